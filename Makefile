@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+MEGATRON := .rigs/megatron/.installed
+
+.PHONY: install demo lint test test-full rigs docs
+
+install: $(INSTALLED)
+
+demo: $(INSTALLED)
+	$(BIN)/train
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+test-full: lint rigs
+	$(BIN)/pytest --full
+
+# The real frameworks' parsers, which tests check rlrun's arguments against.
+rigs: $(MEGATRON)
+
+# The generated pages.
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
+
+$(INSTALLED): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlrun needs Python 3.11+: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+# Megatron declares Python 3.12, but its parser also runs on 3.11 (see tests/rigs/megatron_parser.py).
+$(MEGATRON): $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --only-binary=:all: --python-version 3.12 \
+		$$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["megatron"])')
+	touch $@

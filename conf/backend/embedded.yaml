@@ -1,0 +1,2 @@
+# rlrun's own torch trainer: any Hugging Face causal model, on one CPU, CUDA or MPS device.
+name: embedded

@@ -1,0 +1,5 @@
+# One node of eight H100s.
+nodes: 1
+gpus_per_node: 8
+gpu: h100
+gpu_memory_gib: 80

@@ -1,0 +1,2 @@
+# Child processes of `train`, on this machine.
+name: local

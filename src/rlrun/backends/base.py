@@ -1,0 +1,79 @@
+"""What every backend provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from rlrun.config.schema import NativeValue, Run
+from rlrun.findings import Finding
+from rlrun.probe.needs import Need
+from rlrun.runtime.state import SaveMarker
+
+
+class Argument(NamedTuple):
+    words: tuple[str, ...]
+    """A flag with its values, or one `key=value`."""
+    keys: tuple[str, ...] = ()
+    """The Run keys that it came from."""
+
+
+@dataclass(frozen=True)
+class Command:
+    runner: Sequence[str]
+    """The interpreter, and all else that precedes the entry point."""
+    entrypoint: str
+    arguments: Sequence[Argument]
+    variables: Mapping[str, str]
+    directory: str
+    marker: SaveMarker
+
+    @property
+    def args(self) -> list[str]:
+        return [word for argument in self.arguments for word in argument.words]
+
+    @property
+    def argv(self) -> list[str]:
+        return [*self.runner, self.entrypoint, *self.args]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the probe learnt about a run's inputs."""
+
+    steps: int
+    """The run's length in rollouts, whichever way it was given."""
+    train_problems: int | None
+    digests: Mapping[str, str | None]
+    """Of the inputs' contents, by the key that names each."""
+
+
+class Backend(ABC):
+    """Its methods are pure: they touch no file, start no process and import no framework."""
+
+    title: str
+    only: Mapping[str, tuple[object, ...]]
+    """For each key that this backend cannot vary freely, the values that it has."""
+
+    @abstractmethod
+    def needs(self, run: Run) -> Iterable[Need]:
+        """What must be on this machine."""
+
+    @abstractmethod
+    def check(self, run: Run, facts: Facts) -> Iterable[Finding]:
+        """What would fail, or mean something else, on this backend."""
+
+    @abstractmethod
+    def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
+        """The command. A refused plan is shown too, so this also serves a run that `check` refuses."""
+
+    def input_files(self, run: Run) -> Mapping[str, str]:
+        """Files that native keys name and whose contents decide the result, by key."""
+        return {}
+
+    def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
+        """The native keys that belong in the run's id: all but those for logging."""
+        return run.own_native

@@ -1,0 +1,1 @@
+"""The torch trainer that comes with rlrun."""

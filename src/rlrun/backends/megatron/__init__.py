@@ -1,0 +1,1 @@
+"""Megatron-LM's own GRPO loop, `train_rl.py`."""

@@ -1,0 +1,103 @@
+"""Plans `torchrun train_rl.py` in a Megatron-LM checkout."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+from rlrun.backends.base import Backend, Command, Facts
+from rlrun.backends.megatron import flags, rules
+from rlrun.config.schema import NativeValue, Run
+from rlrun.findings import Finding
+from rlrun.probe.needs import File, Need, SitePath, placeholder
+from rlrun.runtime.state import SaveMarker
+
+ENTRYPOINT = "train_rl.py"
+RENDEZVOUS_PORT = 29500
+_ENV_CONFIG_KEY = f"native.megatron.{flags.ENV_CONFIG}"
+_LOGGING_AND_TIME_LIMITS = re.compile(r"^(no-)?(log|wandb|tensorboard|timing|exit)-|straggler|-timeout-")
+
+
+class Megatron(Backend):
+    title = "Megatron-RL"
+    only = MappingProxyType(
+        {
+            "algorithm.dual_clip": (None,),
+            "algorithm.kl_estimator": ("k3",),
+            "algorithm.normalize_by_std": (True,),
+            "algorithm.loss_aggregation": ("token_mean", "sequence_mean"),
+            "model.lora.rank": (0,),
+            "model.from_scratch": (False,),
+            "run.epochs": (None,),
+        }
+    )
+
+    def needs(self, run: Run) -> Iterator[Need]:
+        backend, model = run.backend, run.model
+        yield SitePath(
+            "backend.python",
+            backend.python,
+            "the interpreter that has Megatron's dependencies",
+            "backends.megatron.python",
+            is_program=True,
+        )
+        yield SitePath(
+            "backend.checkout",
+            backend.checkout,
+            "a clone of Megatron-LM",
+            "backends.megatron.checkout",
+            holding=backend.entrypoint or ENTRYPOINT,
+        )
+        yield SitePath(
+            "model.megatron_checkpoint",
+            model.megatron_checkpoint,
+            "the weights in Megatron's format",
+            f"models.{model.name}.megatron_checkpoint",
+        )
+        if model.tokenizer is None or run.own_native.get("tokenizer-type") != "HuggingFaceTokenizer":
+            yield SitePath("model.tokenizer", model.tokenizer, "the tokenizer", f"models.{model.name}.tokenizer")
+        if (env_config := _env_config(run)) and (backend.checkout or os.path.isabs(env_config)):
+            yield File(_ENV_CONFIG_KEY, os.path.join(backend.checkout or "", env_config), "the env's file")
+
+    def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
+        return rules.check(run, facts)
+
+    def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
+        emitted = (flag.argument() for flag in (*flags.run_flags(run, facts.steps, run_dir), *flags.native_flags(run)))
+        return Command(
+            runner=_torchrun(run, run_dir.name),
+            entrypoint=run.backend.entrypoint or ENTRYPOINT,
+            arguments=[argument for argument in emitted if argument],
+            variables=run.backend.variables,
+            directory=run.backend.checkout or placeholder("backend.checkout"),
+            marker=SaveMarker("checkpoints/latest_checkpointed_iteration.txt", run.algorithm.updates_per_step),
+        )
+
+    def input_files(self, run: Run) -> Mapping[str, str]:
+        # A relative path is part of the checkout, which the id must not depend on.
+        env_config = _env_config(run)
+        return {_ENV_CONFIG_KEY: env_config} if os.path.isabs(env_config) else {}
+
+    def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
+        present = ((name, value) for name, value in run.own_native.items() if value is not False)
+        return {name: value for name, value in present if not _LOGGING_AND_TIME_LIMITS.search(name)}
+
+
+def _env_config(run: Run) -> str:
+    return str(run.own_native.get(flags.ENV_CONFIG, ""))
+
+
+def _torchrun(run: Run, run_id: str) -> list[str]:
+    hardware = run.hardware
+    words = [run.backend.python or placeholder("backend.python"), "-m", "torch.distributed.run"]
+    words += [f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.gpus_per_node}"]
+    if hardware.nodes == 1:
+        return [*words, "--standalone"]
+    endpoint = f"{placeholder('first-node')}:{RENDEZVOUS_PORT}"
+    return [*words, "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={run_id}"]
+
+
+BACKEND = Megatron()

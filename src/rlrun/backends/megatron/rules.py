@@ -1,0 +1,237 @@
+"""What Megatron-RL would refuse, fail on later, or do in its own way."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlrun.backends.base import Facts
+from rlrun.backends.megatron import flags
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, error, note, warning
+
+VERSIONS = ("0.21.0",)
+MAMBA_GROUPS = 8
+GIB = 2**30
+
+
+def check(run: Run, facts: Facts) -> Iterator[Finding]:
+    yield from _native_keys(run, facts)
+    yield from _inputs(run)
+    yield from _layout(run)
+    yield from _lengths(run)
+    yield from _training(run, facts)
+    yield from _memory(run)
+    yield from _differences(run)
+
+
+def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
+    owners = flags.RIVALS | {flag.name: flag.keys[0] for flag in flags.run_flags(run, facts.steps, Path())}
+    for name in run.own_native:
+        key, dashed = f"native.megatron.{name}", name.lstrip("-").replace("_", "-")
+        if owner := owners.get(name) or owners.get(dashed):
+            yield error("native-key-taken", f"{key} is decided by {owner}. Set that instead.", key, owner)
+        elif name != dashed:
+            yield error("unknown-key", f"{key} is not how Megatron spells flags. Write native.megatron.{dashed}.", key)
+    if run.model.recompute and run.own_native.get("cuda-graph-impl") == "local":
+        fix = "Add ~native.megatron.cuda-graph-impl ~native.megatron.rl-persist-cuda-graphs."
+        message = f"Megatron refuses model.recompute=true with local CUDA graphs. {fix}"
+        yield error("recompute-with-cuda-graphs", message, "model.recompute", "native.megatron.cuda-graph-impl")
+    if run.optim.offload and run.own_native.get("async-save"):
+        message = (
+            "With optim.offload=true, an asynchronous save can read the optimiser's state while the next update "
+            "changes it. Add ~native.megatron.async-save."
+        )
+        yield warning("async-save-with-offload", message, "optim.offload", "native.megatron.async-save")
+    if run.backend.version not in VERSIONS:
+        message = (
+            f"backend.version is {run.backend.version}, but these flags are checked against {', '.join(VERSIONS)} only."
+        )
+        yield warning("unverified-version", message, "backend.version")
+
+
+def _inputs(run: Run) -> Iterator[Finding]:
+    shape = run.model.architecture
+    if shape is None or shape.family not in flags.FAMILIES:
+        has = f"is of the family {shape.family}" if shape else "has no model.architecture"
+        message = (
+            f"Megatron builds a model from flags, which rlrun knows for the family {', '.join(flags.FAMILIES)}; "
+            f"model={run.model.name} {has}. Use backend=embedded."
+        )
+        yield error("unknown-family", message, "model.architecture.family")
+    key = f"native.megatron.{flags.ENV_CONFIG}"
+    if run.env.train_data or run.env.eval_data or run.env.reward or flags.ENV_CONFIG not in run.own_native:
+        message = (
+            f"Megatron-RL takes its data and reward only from its own agents, and env={run.env.name} is not just "
+            f"one of those. Use env=dapo, env=gsm8k, or env=native {key}=FILE."
+        )
+        yield error("env-not-portable", message, "env.train_data", "env.reward", key)
+    if run.hardware.device != "cuda":
+        message = f"Megatron needs CUDA GPUs, and hardware={run.hardware.name} has none. Try hardware=2x8h100."
+        yield error("needs-cuda", message, "hardware.gpus_per_node")
+    if run.run.seed == 0:
+        yield error("bad-value", "run.seed is 0, but Megatron needs a positive seed. Try run.seed=1.", "run.seed")
+
+
+def data_parallel(run: Run) -> int | None:
+    """The number of replicas, or None if the GPUs do not make whole ones."""
+    replicas, spare = divmod(run.hardware.gpus, run.model.parallel.gpus_per_replica)
+    return None if spare or not replicas else replicas
+
+
+def _layout(run: Run) -> Iterator[Finding]:
+    parallel, shape, algorithm = run.model.parallel, run.model.architecture, run.algorithm
+    replicas = data_parallel(run)
+    if replicas is None and run.hardware.gpus:
+        message = (
+            f"Tensor {parallel.tensor} x pipeline {parallel.pipeline} x context {parallel.context} = "
+            f"{parallel.gpus_per_replica} GPUs a replica does not divide the run's {run.hardware.gpus}. "
+            "Change model.parallel.* or the hardware."
+        )
+        yield error(
+            "layout-not-divisible", message, "model.parallel.tensor", "hardware.nodes", "hardware.gpus_per_node"
+        )
+    if shape is not None:
+        groups = run.own_native.get("mamba-num-groups", MAMBA_GROUPS)
+        split = math.gcd(shape.attention_heads, groups if shape.layer_pattern and isinstance(groups, int) else 0)
+        if split % parallel.tensor:
+            message = (
+                f"model.parallel.tensor={parallel.tensor} must divide {split}, to split the model's heads and groups. "
+                f"Try model.parallel.tensor={math.gcd(split, parallel.tensor)}."
+            )
+            yield error("layout-not-divisible", message, "model.parallel.tensor")
+        if shape.layers % parallel.pipeline and "|" not in (shape.layer_pattern or "") and not _uneven_stages(run):
+            message = (
+                f"model.parallel.pipeline={parallel.pipeline} does not divide the model's {shape.layers} layers. "
+                f"Try model.parallel.pipeline={math.gcd(shape.layers, parallel.pipeline)}."
+            )
+            yield error("layout-not-divisible", message, "model.parallel.pipeline")
+    if parallel.expert > 1 and "num-experts" not in run.own_native:
+        message = (
+            f"model.parallel.expert is {parallel.expert}, but the model has no experts. Use model.parallel.expert=1."
+        )
+        yield error("layout-not-divisible", message, "model.parallel.expert")
+
+    micro = flags.micro_batch_size(run)
+    if (
+        replicas
+        and algorithm.samples_per_step % algorithm.minibatches == 0
+        and algorithm.samples_per_update % (replicas * micro)
+    ):
+        unit = replicas * micro * algorithm.minibatches
+        prompts = next(n for n in itertools.count(algorithm.prompts_per_step) if n * algorithm.group_size % unit == 0)
+        message = (
+            f"An update's {algorithm.samples_per_update} samples cannot be split over {replicas} data-parallel "
+            f"replicas in micro-batches of {micro}. Try algorithm.prompts_per_step={prompts}."
+        )
+        yield error(
+            "batch-not-divisible",
+            message,
+            "algorithm.prompts_per_step",
+            "algorithm.group_size",
+            "optim.micro_batch_size",
+        )
+
+
+def _uneven_stages(run: Run) -> bool:
+    return any(f"decoder-{end}-pipeline-num-layers" in run.own_native for end in ("first", "last"))
+
+
+def _lengths(run: Run) -> Iterator[Finding]:
+    rollout, parallel, length = run.rollout, run.model.parallel, flags.sequence_length(run)
+    if length is None:
+        message = "Megatron needs one limit for a prompt and its response. Add rollout.max_total_tokens=8192."
+        yield error("no-length-limit", message, "rollout.max_total_tokens")
+        return
+    parts = [key for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens") if run.value(key)]
+    if parts and rollout.max_total_tokens:
+        fix = " ".join(f"{key}=null" for key in parts)
+        message = (
+            f"Megatron limits only a prompt and its response together, and would ignore {' and '.join(parts)}. "
+            f"Use {fix}, or backend=embedded."
+        )
+        yield error("unsupported", message, *parts)
+    elif parts:
+        message = f"Megatron limits only the sum, {length} tokens, so a short prompt's response may run longer."
+        yield note("lengths-differ", message, *parts)
+    unit = (parallel.tensor if run.own_native.get("sequence-parallel") else 1) * (
+        2 * parallel.context if parallel.context > 1 else 1
+    )
+    if length % unit:
+        message = (
+            f"A sequence of {length} tokens cannot be split {unit} ways for sequence and context parallelism; "
+            "Megatron would fail after the first rollout. Try "
+            f"rollout.max_total_tokens={math.ceil(length / unit) * unit}."
+        )
+        yield error("length-not-divisible", message, "rollout.max_total_tokens", "model.parallel.tensor")
+
+
+def _training(run: Run, facts: Facts) -> Iterator[Finding]:
+    if run.optim.warmup_steps >= facts.steps > 0:
+        message = (
+            f"optim.warmup_steps={run.optim.warmup_steps} must be less than the run's {facts.steps} steps, or Megatron "
+            f"fails at start-up. Try optim.warmup_steps={facts.steps // 10}."
+        )
+        yield error("warmup-too-long", message, "optim.warmup_steps", "run.steps")
+    packed = run.own_native.get("rl-use-sequence-packing")
+    if run.algorithm.loss_aggregation == "sequence_mean" and (packed or flags.micro_batch_size(run) > 1):
+        message = (
+            "Megatron averages over a micro-batch's tokens, which is sequence_mean only for one unpacked sample. "
+            "Use optim.micro_batch_size=1 without packing, or algorithm.loss_aggregation=token_mean."
+        )
+        yield error("unsupported", message, "algorithm.loss_aggregation", "optim.micro_batch_size")
+
+
+def _memory(run: Run) -> Iterator[Finding]:
+    """Bytes a weight: 2 in bf16, 4 for its gradient, and 12 for Adam's fp32 copy and moments."""
+    shape, parallel, capacity = run.model.architecture, run.model.parallel, run.hardware.gpu_memory_gib
+    replicas = data_parallel(run)
+    if not (shape and shape.parameters and capacity and replicas):
+        return
+    per_gpu = shape.parameters / (parallel.tensor * parallel.pipeline) / GIB
+    shards = replicas * parallel.context if run.own_native.get("use-distributed-optimizer") else 1
+    weights, optimizer = 6 * per_gpu, 12 * per_gpu / shards
+    resident = weights if run.optim.offload else weights + optimizer
+    if resident > 0.9 * capacity:
+        fix = "Use more GPUs." if run.optim.offload else "Use more GPUs, or optim.offload=true model.recompute=true."
+        message = (
+            f"Training needs about {resident:.0f} GiB a GPU before activations, of {capacity:g} "
+            f"(calculated, not measured). {fix}"
+        )
+        yield warning("memory", message, "optim.offload", "hardware.nodes")
+    elif run.optim.offload:
+        savings = "Optimiser offload and recomputation are on" if run.model.recompute else "Optimiser offload is on"
+        message = (
+            f"{savings}. Otherwise training needs about {weights + optimizer:.0f} GiB a GPU before activations, of "
+            f"{capacity:g}. With offload it needs {weights:.0f}, and over "
+            f"{optimizer * run.hardware.gpus_per_node:.0f} GiB "
+            "of host memory a node. The fit is calculated, not measured."
+        )
+        yield note("offload", message, "optim.offload", "model.recompute")
+
+
+def _differences(run: Run) -> Iterator[Finding]:
+    size = run.algorithm.group_size
+    if size > 1:
+        message = (
+            "Megatron divides by the population standard deviation, not the sample one, so at a group size of "
+            f"{size} its advantages are {math.sqrt(size / (size - 1)) - 1:.1%} larger than the embedded trainer's."
+        )
+        yield note("advantage-differs", message, "algorithm.normalize_by_std")
+    if run.rollout.temperature != 1:
+        message = f"Megatron samples at temperature {run.rollout.temperature:g}, but trains on the probabilities at 1."
+        yield note("temperature-differs", message, "rollout.temperature")
+    if run.algorithm.kl_beta:
+        message = "Megatron does not cap a token's k3 estimate of the KL; the embedded trainer caps it at 10."
+        yield note("kl-differs", message, "algorithm.kl_estimator")
+    if run.algorithm.updates_per_step > 1 and (run.optim.warmup_steps or run.optim.schedule != "constant"):
+        message = "Megatron moves the learning rate after each update, not each rollout; it ends at the same place."
+        yield note("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
+    if (run.run.keep_checkpoints or 1) > 1:
+        message = (
+            f"Megatron keeps only the newest checkpoint, not {run.run.keep_checkpoints}, beside those of "
+            "run.keep_every."
+        )
+        yield note("retention-differs", message, "run.keep_checkpoints")

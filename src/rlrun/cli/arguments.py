@@ -1,0 +1,33 @@
+"""An argument parser whose complaints are findings like any other."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from rlrun.findings import RlrunError, did_you_mean, error
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None, *, add_help: bool = True) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            prog, description=description, formatter_class=formatter, add_help=add_help, allow_abbrev=False
+        )
+
+    def add_config_dir(self) -> None:
+        summary = "a folder of your own config files, ahead of ./conf; may be repeated"
+        self.add_argument("--config-dir", "-cd", action="append", default=[], metavar="DIR", help=summary)
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """Flags and other words may come in any order."""
+        options, unknown = self.parse_known_intermixed_args(arguments)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            hint = did_you_mean(flag, self._option_string_actions) or f" See `{self.prog} --help`."
+            raise RlrunError(error("usage", f"{self.prog} does not take {flag}.{hint}"))
+        return options
+
+    def error(self, message: str) -> NoReturn:
+        raise RlrunError(error("usage", f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`."))

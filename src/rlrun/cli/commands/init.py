@@ -1,0 +1,14 @@
+"""Write a commented site file: $RLRUN_SITE, else rlrun/site.yaml in your config folder. It never overwrites."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rlrun.cli.arguments import Parser
+from rlrun.config.site import write_template
+
+
+def run(arguments: Sequence[str]) -> int:
+    Parser("rlrun init", __doc__).parse(arguments)
+    print(f"Wrote {write_template()}\nUncomment what this site needs; `train ... --dry-run` lists what is missing.")
+    return 0

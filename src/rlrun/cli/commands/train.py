@@ -1,0 +1,126 @@
+"""Compose an experiment from config groups and overrides, check it, and run it."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from omegaconf import OmegaConf
+
+from rlrun import launch
+from rlrun.cli import output, progress_view
+from rlrun.cli.arguments import Parser
+from rlrun.cli.plan_view import print_plan
+from rlrun.config.catalog import GROUPS, Catalog
+from rlrun.config.compose import Composed
+from rlrun.findings import Finding, RlrunError, by_severity, error
+from rlrun.plan.planner import Plan, Request, compose_all, make_plan
+
+EXAMPLES = """\
+examples:
+  train                                    a small model learns a small task, in about two minutes
+  train model=tiny env=copy                the same in seconds, with no download
+  train -m algorithm.kl_beta=0,0.01        a sweep
+  train model=nemotron5_56b env=dapo hardware=2x8h100 --dry-run
+
+exit status: 0 done; 1 a run failed; 2 refused, with nothing launched; 130 interrupted"""
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return _train(arguments)
+    except RlrunError as problem:
+        if "--json" not in arguments:
+            raise
+        output.print_json(Plan(findings=problem.findings).to_json())
+        return output.REFUSED
+
+
+def _parser() -> Parser:
+    parser = Parser("train", __doc__, add_help=False)
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="GROUP=OPTION, KEY=VALUE or ~KEY")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over overrides with several values")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and launch nothing")
+    parser.add_argument("--json", action="store_true", help="put one JSON value on standard output")
+    parser.add_argument("--strict", action="store_true", help="refuse on warnings too")
+    parser.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
+    parser.add_argument("--fresh", action="store_true", help="start over, and keep the old folder as ID.oldN")
+    parser.add_argument(
+        "--from-env", action="store_true", help="apply the variables of the script that a preset replaces"
+    )
+    parser.add_config_dir()
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and launch nothing")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    return parser
+
+
+def _train(arguments: Sequence[str]) -> int:
+    parser = _parser()
+    options = parser.parse(arguments)
+    if options.help:
+        print(f"{parser.format_help()}\n{_groups(Catalog.discover(options.config_dir))}\n\n{EXAMPLES}")
+        return 0
+    request = Request(options.overrides, options.multirun, options.config_dir, options.from_env)
+    if options.cfg:
+        return _print_config(request, options)
+    if options.resolve:
+        raise RlrunError(error("usage", "--resolve goes with --cfg job."))
+
+    plan = make_plan(request, use_network=not options.dry_run)
+    refused = plan.is_refused(launching=not options.dry_run, strict=options.strict)
+    if not (refused or options.dry_run):
+        return _launch(plan, options)
+    if options.json:
+        output.print_json(plan.to_json())
+    elif options.dry_run and plan.runs:
+        print_plan(plan, sys.stdout, with_command=True)
+    else:
+        output.print_findings([finding for finding in plan.all_findings() if finding.level != "note"], sys.stderr)
+        if plan.runs:
+            print("\nNothing was launched. --dry-run shows the whole plan.", file=sys.stderr)
+    return output.REFUSED if refused else 0
+
+
+def _launch(plan: Plan, options: argparse.Namespace) -> int:
+    stream = sys.stderr if options.json else sys.stdout
+    print_plan(plan, stream, with_command=False)
+    print(file=stream, flush=True)
+    jobs = [run.job for run in plan.runs]
+    with progress_view.watching(len(jobs), stream) as watcher:
+        results = launch.get(jobs[0].run.launcher.name).launch(jobs, watcher, fresh=options.fresh)
+    progress_view.print_summary(plan.runs, results, stream)
+    if options.json:
+        document = plan.to_json()
+        for entry, result in zip(document["runs"], results, strict=True):
+            entry |= progress_view.result_json(result)
+        output.print_json(document)
+    states = {result.state for result in results}
+    if states & {"cancelled", "pending"}:
+        return output.INTERRUPTED
+    return output.FAILED if "failed" in states else 0
+
+
+def _print_config(request: Request, options: argparse.Namespace) -> int:
+    found = list(compose_all(request))
+    if problems := [item for item in found if isinstance(item, Finding) and item.level == "error"]:
+        raise RlrunError(*by_severity(problems))
+    points = [item for item in found if isinstance(item, Composed)]
+    configs = [point.run.model_dump() if options.resolve else point.unresolved() for point in points]
+    if options.json:
+        output.print_json(configs if request.multirun else configs[0])
+    else:
+        print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
+    return 0
+
+
+def _groups(catalog: Catalog) -> str:
+    lines = ["config groups (`rlrun list` describes them, and `train --cfg job` shows every key):"]
+    for group in GROUPS:
+        options = ", ".join(catalog.options(group)) or f"none; add your own as conf/{group}/NAME.yaml"
+        lines.append(
+            textwrap.fill(options, output.width(), initial_indent=f"  {group + '=':13}", subsequent_indent=" " * 15)
+        )
+    return "\n".join(lines)

@@ -1,0 +1,56 @@
+"""The `rlrun` and `train` commands."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from rlrun import __version__
+from rlrun.cli import output
+from rlrun.findings import RlrunError, did_you_mean, error
+
+COMMANDS = {
+    "train": "plan a run or a sweep, and launch it",
+    "list": "show the config groups and their options",
+    "status": "show the runs under the run root",
+    "init": "write a commented site file",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except RlrunError as problem:
+        output.print_findings(problem.findings, sys.stderr)
+        return output.REFUSED
+    except KeyboardInterrupt:
+        return output.INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def train() -> int:
+    return main(["train", *sys.argv[1:]])
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    command, *rest = arguments or ["--help"]
+    if command == "--version":
+        print(f"rlrun {__version__}")
+        return 0
+    if command in ("-h", "--help"):
+        listing = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: rlrun COMMAND [--help] ...\n\n{listing}\n\n`train` is short for `rlrun train`.")
+        return 0
+    if command not in COMMANDS:
+        hint = did_you_mean(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
+        raise RlrunError(error("usage", f"{command} is not a command.{hint}"))
+    output.tolerate_any_text()
+    status: int = importlib.import_module(f"rlrun.cli.commands.{command}").run(rest)
+    return status

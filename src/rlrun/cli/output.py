@@ -1,0 +1,76 @@
+"""Plain text for people and JSON for programs. Users' text is never read as markup."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import shlex
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from rlrun.findings import Finding
+
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+
+_COLORS = {"error": 31, "failed": 31, "needs": 35, "warning": 33, "cancelled": 33, "note": 36, "done": 32}
+_INDENT = " " * 9
+
+
+def tolerate_any_text() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def width() -> int:
+    return max(60, min(shutil.get_terminal_size((110, 24)).columns, 120))
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1))
+
+
+def colored(word: str, stream: TextIO) -> str:
+    """A level or a state, in its colour if the stream shows colours."""
+    color = _COLORS.get(word.strip())
+    return f"\033[{color}m{word}\033[0m" if color and stream.isatty() and not os.environ.get("NO_COLOR") else word
+
+
+def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
+    for finding in findings:
+        text = f"{finding.level:9}{finding.code}  {finding.message}"
+        # Off a terminal a finding stays on one line, for grep.
+        if stream.isatty():
+            text = textwrap.fill(
+                text, width(), subsequent_indent=_INDENT, break_long_words=False, break_on_hyphens=False
+            )
+        print(colored(finding.level, stream) + text.removeprefix(finding.level), file=stream)
+
+
+def print_table(rows: Sequence[Sequence[str]], stream: TextIO, *, indent: str = "") -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = [colored(cell, stream) + " " * (size - len(cell)) for cell, size in zip(row, widths, strict=True)]
+        print(indent + "  ".join(padded).rstrip(), file=stream)
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def short_path(path: Path) -> str:
+    """Relative to the working folder if it is inside it, and ready to paste."""
+    here = Path.cwd()
+    return shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -1,0 +1,116 @@
+"""A plan as text: what will run where, the command, and the findings."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from rlrun import backends
+from rlrun.backends.base import Command
+from rlrun.cli import output
+from rlrun.config.overrides import spell
+from rlrun.config.schema import Run
+from rlrun.findings import count
+from rlrun.plan.planner import Plan, PlannedRun
+from rlrun.store.job import Job
+
+
+def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
+    if len(plan.runs) == 1:
+        job = plan.runs[0].job
+        output.print_table(list(_description(job)), stream)
+        if with_command:
+            print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
+    elif plan.runs:
+        print(
+            f"A sweep of {len(plan.runs):,} runs, in {output.short_path(plan.runs[0].job.directory.parent)}",
+            file=stream,
+        )
+        rows = [[run.job.id, *varied_cells(run), _updates(run.job), _verdict(run)] for run in plan.runs]
+        output.print_table([["id", *varied_headings(plan.runs), "updates", ""], *rows], stream, indent="  ")
+    if findings := plan.all_findings():
+        print(file=stream)
+        output.print_findings(findings, stream)
+
+
+def varied_headings(runs: Sequence[PlannedRun]) -> list[str]:
+    full = [axis.key for axis in runs[0].varied]
+    short = [key.rpartition(".")[2] for key in full]
+    return short if len({*short, "id", "steps", "reward"}) == len(short) + 3 else full
+
+
+def varied_cells(run: PlannedRun) -> list[str]:
+    return [spell(axis.value) for axis in run.varied]
+
+
+def command_lines(command: Command) -> Iterator[str]:
+    """The command as a shell takes it, with each flag beside its values."""
+    yield f"cd {shlex.quote(command.directory)}"
+    if command.variables:
+        yield from _folded(["export", *(f"{name}={shlex.quote(value)}" for name, value in command.variables.items())])
+    start = [shlex.quote(word) for word in (*command.runner, command.entrypoint)]
+    yield from _folded([*start, *(shlex.join(argument.words) for argument in command.arguments)])
+
+
+def _folded(pieces: Sequence[str]) -> Iterator[str]:
+    line, room = pieces[0], output.width() - 4
+    for piece in pieces[1:]:
+        if len(line) + 1 + len(piece) > room:
+            yield f"{line} \\"
+            line = f"  {piece}"
+        else:
+            line += f" {piece}"
+    yield line
+
+
+def _description(job: Job) -> Iterator[tuple[str, str]]:
+    run, algorithm = job.run, job.run.algorithm
+    version = f" {run.backend.version}" if run.backend.version else ""
+    tuning = f"LoRA rank {run.model.lora.rank}" if run.model.lora.rank else "all weights"
+    yield "run", f"{job.name}  ({output.short_path(job.directory)})"
+    yield (
+        "trains",
+        f"{run.model.path or run.model.name} ({tuning}) on {run.env.name}, with {backends.get(run.backend.name).title}{version}",
+    )
+    yield "where", f"{_hardware(run)}; launcher {run.launcher.name}"
+    passes = f" ({count(algorithm.passes, 'pass')})" if algorithm.passes > 1 else ""
+    yield (
+        "rollout",
+        (
+            f"{count(algorithm.prompts_per_step, 'prompt')} x {count(algorithm.group_size, 'sample')} at temperature "
+            f"{run.rollout.temperature:g}; {count(algorithm.updates_per_step, 'update')} a rollout, of "
+            f"{count(algorithm.samples_per_update, 'sample')}{passes}"
+        ),
+    )
+    yield (
+        "loss",
+        (
+            f"ratio clamped to [{1 - algorithm.clamp_eps_lower:g}, {1 + algorithm.clamp_eps_upper:g}], "
+            f"KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}; lr {run.optim.lr:g}, {run.optim.schedule}"
+        ),
+    )
+    intervals = {"evaluate": run.run.eval_every, "save": run.run.save_every, "restart": run.run.exit_every}
+    yield (
+        "length",
+        ", ".join([count(job.facts.steps, "rollout"), *(f"{verb} every {n}" for verb, n in intervals.items() if n)]),
+    )
+
+
+def _hardware(run: Run) -> str:
+    hardware, parallel = run.hardware, run.model.parallel
+    if not hardware.gpus:
+        return "the CPU"
+    gpus = f"{count(hardware.nodes, 'node')} x {hardware.gpus_per_node} {(hardware.gpu or 'gpu').upper()}"
+    replicas, spare = divmod(hardware.gpus, parallel.gpus_per_replica)
+    if hardware.gpus == 1 or spare:
+        return gpus
+    return f"{gpus}, as tensor {parallel.tensor} x pipeline {parallel.pipeline} x context {parallel.context} x data {replicas}"
+
+
+def _updates(job: Job) -> str:
+    return f"{job.facts.steps} x {job.run.algorithm.updates_per_step}"
+
+
+def _verdict(run: PlannedRun) -> str:
+    return next((finding.level for finding in run.findings if finding.level != "note"), "")

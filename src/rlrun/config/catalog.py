@@ -1,0 +1,195 @@
+"""The config files on offer, and which of them a choice of options selects.
+
+Hydra resolves the defaults lists. Its repository classes are used directly, and only here, because
+`hydra.compose` keeps global state, ranks a user's folder below the packaged one, and forgets which
+file set which key. The tests hold the result equal to `hydra.compose`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.defaults_list import create_defaults_list
+from hydra.core.default_element import ResultDefault
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Override, OverrideType, ValueType
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlrun.config import keys
+from rlrun.config.layers import Layer, Rank
+from rlrun.config.yaml_file import read_yaml
+from rlrun.findings import RlrunError, did_you_mean, error
+
+GROUPS = ("model", "algorithm", "env", "hardware", "backend", "launcher", "experiment")
+OVERLAYS = {"model_env": ("model", "env"), "model_hardware": ("model", "hardware")}
+PRIMARY = "config"
+SUFFIXES = (".yaml", ".yml")
+
+
+def presets_root() -> Path:
+    """The folder that holds `conf` and `launchers`: inside an installed package, or a checkout's root."""
+    package = Path(__file__).parents[1]
+    return package / "_presets" if (package / "_presets").is_dir() else package.parents[1]
+
+
+class _Folder(ConfigSource):
+    """A folder of config files, some of whose groups may lie elsewhere."""
+
+    def __init__(self, root: Path, rank: Rank, elsewhere: Mapping[str, Path] | None = None) -> None:
+        super().__init__(rank.name, f"file://{root}")
+        self.root, self.rank, self._elsewhere = root, rank, elsewhere or {}
+
+    @staticmethod
+    def scheme() -> str:
+        return "file"
+
+    def file(self, config_path: str) -> Path | None:
+        path = self._path(config_path)
+        names = [path] if path.suffix in SUFFIXES else [Path(f"{path}{suffix}") for suffix in SUFFIXES]
+        return next((name for name in names if name.is_file()), None)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self.file(config_path)
+        assert path is not None
+        content, package = read_yaml(path)
+        return ConfigResult(provider=self.provider, path=str(path), config=content, header={"package": package})
+
+    def is_group(self, config_path: str) -> bool:
+        return self._path(config_path).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return self.file(config_path) is not None
+
+    def available(self) -> bool:
+        return self.root.is_dir()
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        files = self._path(config_path).iterdir()
+        return sorted(file.stem for file in files if file.suffix in SUFFIXES and not file.name.startswith("."))
+
+    def _path(self, config_path: str) -> Path:
+        group, _, rest = config_path.partition("/")
+        return self._elsewhere[group] / rest if group in self._elsewhere else self.root / config_path
+
+
+class _Repository(ConfigRepository):
+    def __init__(self, folders: Sequence[_Folder]) -> None:
+        self.sources = list(folders)
+        self._loaded: dict[str, ConfigResult | None] = {}
+        self.last_asked = PRIMARY
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        self.last_asked = config_path
+        if config_path not in self._loaded:
+            self._loaded[config_path] = super().load_config(config_path)
+        return self._loaded[config_path]
+
+
+class Catalog:
+    def __init__(self, user_folders: Sequence[Path] = ()) -> None:
+        """Earlier folders shadow later ones, and all of them shadow the packaged files."""
+        root = presets_root()
+        packaged = _Folder(root / "conf", Rank.PACKAGED, {"launcher": root / "launchers"})
+        self._folders = [*(_Folder(folder, Rank.USER) for folder in user_folders), packaged]
+        self._repository = _Repository(self._folders)
+
+    @classmethod
+    def discover(cls, config_dirs: Sequence[str] = ()) -> Catalog:
+        """The folders that were named, then `./conf`."""
+        folders = [Path(name).expanduser() for name in config_dirs]
+        for folder in folders:
+            if not folder.is_dir():
+                raise RlrunError(error("no-config-dir", f"--config-dir {folder} is not a folder."))
+        folders += [Path("conf")] if Path("conf").is_dir() else []
+        return cls([folder for folder in folders if folder.resolve() != (presets_root() / "conf").resolve()])
+
+    def is_group(self, name: str) -> bool:
+        return name in GROUPS or (name.isidentifier() and self._repository.group_exists(name))
+
+    def options(self, group: str) -> list[str]:
+        return self._repository.get_group_options(group)
+
+    def file(self, config_path: str) -> Path | None:
+        return next(filter(None, (folder.file(config_path) for folder in self._folders)), None)
+
+    def summary(self, group: str, option: str) -> str:
+        """The first comment of an option's file."""
+        path = self.file(f"{group}/{option}")
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path else []
+        comments = (line.lstrip("# ") for line in lines if line.startswith("#") and "@package" not in line)
+        return next(comments, "")
+
+    def layers(self, choices: Mapping[str, str]) -> list[Layer]:
+        """The selected files, in the order in which they apply."""
+        for group, option in choices.items():
+            if self.file(f"{group}/{option}") is None:
+                raise self._no_such_option(group, option, "")
+        selected, chosen = self._select(choices)
+        if inherited := self._inherited_overlays(selected, chosen):
+            selected, _ = self._select({**inherited, **choices})
+        labels = {
+            f"{group}.name": chosen[group] for group in GROUPS if f"{group}.name" in keys.FIELDS and chosen.get(group)
+        }
+        layers = [Layer(Rank.PACKAGED, "from the option's name", labels), *map(self._layer, selected)]
+        return sorted(layers, key=lambda layer: layer.rank)
+
+    def _select(self, choices: Mapping[str, str | list[str]]) -> tuple[list[ResultDefault], dict[str, str | None]]:
+        # Hydra changes the defaults lists that it is given, so each selection reads its own.
+        self._repository = _Repository(self._folders)
+        try:
+            primary = self._repository.load_config(PRIMARY)
+            declared = {getattr(entry, "group", None) for entry in (primary and primary.defaults_list) or []}
+            overrides = [
+                Override(
+                    OverrideType.CHANGE if group in declared else OverrideType.ADD, group, ValueType.ELEMENT, option
+                )
+                for group, option in choices.items()
+            ]
+            found = create_defaults_list(self._repository, PRIMARY, overrides, prepend_hydra=False, skip_missing=False)
+        except MissingConfigException as problem:
+            group, _, option = str(problem.missing_cfg_file).rpartition("/")
+            parent = str(problem).split("'")[1] if str(problem).startswith("In '") else PRIMARY
+            raise self._no_such_option(group, option, f" (in {self.file(parent)})") from problem
+        except RecursionError as problem:
+            path = self.file(self._repository.last_asked)
+            fix = "To extend an option, give your file another name; to replace it, drop it from `defaults`."
+            raise RlrunError(error("bad-defaults", f"{path} includes itself. {fix}")) from problem
+        except (HydraException, OmegaConfBaseException, ValueError) as problem:
+            cause = " ".join(str(problem).split())
+            raise RlrunError(error("bad-defaults", f"A `defaults` list is wrong. {cause}")) from problem
+        return found.defaults, found.overrides.known_choices
+
+    def _inherited_overlays(
+        self, selected: Sequence[ResultDefault], chosen: Mapping[str, str | None]
+    ) -> dict[str, list[str]]:
+        """An option that extends another keeps that one's overlays."""
+        paths = [str(default.config_path).partition("/") for default in selected]
+        inherited = {}
+        for overlay, groups in OVERLAYS.items():
+            lineages = [[option for folder, _, option in paths if folder == group] for group in groups]
+            names = ["_".join(pair) for pair in itertools.product(*lineages)]
+            existing = [name for name in names if self.file(f"{overlay}/{name}")]
+            if overlay in chosen and existing not in ([], [chosen[overlay]]):
+                inherited[overlay] = existing
+        return inherited
+
+    def _layer(self, default: ResultDefault) -> Layer:
+        config_path = str(default.config_path)
+        loaded = self._repository.load_config(config_path)
+        assert loaded is not None
+        flat = keys.flatten(OmegaConf.to_container(loaded.config), default.package or "")
+        # A section whose lines are all commented out reads as null.
+        values = {key: value for key, value in flat if value is not None or not keys.is_section(key)}
+        return Layer(Rank[loaded.provider], f"in {loaded.path}", values, config_path.rpartition("/")[0])
+
+    def _no_such_option(self, group: str, option: str, where: str) -> RlrunError:
+        options = self.options(group)
+        listing = f" The options are {', '.join(options)}." if options else f" Add conf/{group}/{option}.yaml."
+        hint = did_you_mean(option, options, f"{group}=")
+        return RlrunError(error("unknown-option", f"{group}={option} is not an option{where}.{hint}{listing}", group))

@@ -1,0 +1,89 @@
+"""Dotted keys: which exist, and the way between them and nested data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from rlrun.config.schema import Run, Section
+from rlrun.findings import did_you_mean
+
+OPEN_SECTIONS = ("native", "backend.variables", "from_env")
+"""Below these, names are free."""
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if inner := section_of(field):
+            yield from _fields(inner, f"{prefix}{name}.")
+        elif prefix + name not in OPEN_SECTIONS:
+            yield prefix + name, field
+
+
+FIELDS = dict(_fields(Run))
+SECTIONS = {key.rpartition(".")[0] for key in FIELDS} | set(OPEN_SECTIONS)
+DEFAULTS = {key: field.default for key, field in FIELDS.items() if not field.is_required()}
+
+
+def is_section(key: str) -> bool:
+    return key in SECTIONS or re.fullmatch(r"native\.[^.]+", key) is not None
+
+
+def is_known(key: str) -> bool:
+    return key in FIELDS or (_open_section(key) is not None and not is_section(key))
+
+
+def takes_text(key: str) -> bool:
+    if key not in FIELDS:
+        return _open_section(key) == "backend.variables"
+    kinds = [FIELDS[key].annotation, *get_args(FIELDS[key].annotation)]
+    return any(kind is str or get_args(kind)[:1] == (str,) for kind in kinds)
+
+
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) and key not in FIELDS:
+        for name, inner in value.items():
+            yield from flatten(inner, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
+
+
+def path(key: str) -> list[str]:
+    """The levels of a key. The last level of an open section keeps its dots."""
+    return key.split(".") if key in FIELDS else key.split(".", 2)
+
+
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *parents, name = path(key)
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = value
+    return tree
+
+
+def suggest_key(key: str, groups: Iterable[str] = ()) -> str:
+    """A sentence that offers the nearest key, which may be the same name in another section."""
+    section, _, name = key.rpartition(".")
+    names = {known: known.rpartition(".")[2] for known in FIELDS}
+    if same_name := [known for known in FIELDS if names[known] == name.replace("-", "_")]:
+        return f" Did you mean {' or '.join(same_name[:3])}?"
+    siblings = [names[known] for known in FIELDS if known == f"{section}.{names[known]}"]
+    if siblings:
+        listing = f" The keys of {section} are {', '.join(siblings)}."
+        return did_you_mean(name, siblings, section + ".") or listing
+    return did_you_mean(key, [*FIELDS, *groups]) or " `train --cfg job` shows every key."
+
+
+def _open_section(key: str) -> str | None:
+    return next((section for section in OPEN_SECTIONS if key.startswith(f"{section}.")), None)

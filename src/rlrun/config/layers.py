@@ -1,0 +1,96 @@
+"""Settings as layers of dotted keys, and where each value came from."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlrun.config import keys
+from rlrun.findings import Finding, error
+
+REMOVED = object()
+"""The value of `~key`."""
+
+_LENGTH_RIVALS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
+
+
+class Rank(enum.IntEnum):
+    """A higher rank wins."""
+
+    PACKAGED = enum.auto()
+    USER = enum.auto()
+    SITE = enum.auto()
+    ENVIRONMENT = enum.auto()
+    COMMAND_LINE = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    rank: Rank
+    where: str
+    """Completes a sentence, as in "on the command line"."""
+    values: Mapping[str, Any]
+    group: str = ""
+    """The config group of the file that this is."""
+    base: Path = Path()
+    """What relative paths in it start from."""
+
+
+@dataclass
+class Settings:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Layer] = field(default_factory=dict)
+
+    def copy(self) -> Settings:
+        return Settings(dict(self.values), dict(self.origins))
+
+    def get(self, key: str) -> Any:
+        return self.values.get(key, keys.DEFAULTS.get(key))
+
+    def has(self, key: str) -> bool:
+        return bool(self._at_or_under(key))
+
+    def where(self, key: str) -> str:
+        """A parenthesis, with its leading space, that says where a key was set."""
+        return f" ({self.origins[key].where})" if key in self.origins else ""
+
+    def apply(self, layer: Layer) -> None:
+        for key, value in layer.values.items():
+            # Free-form keys have no null: it takes back what an earlier layer set.
+            if value is REMOVED or (value is None and key not in keys.FIELDS):
+                self._remove(key)
+                continue
+            self.values[key], self.origins[key] = value, layer
+            rival = _LENGTH_RIVALS.get(key)
+            if rival and value is not None and rival not in layer.values:
+                self._remove(rival)
+
+    def _remove(self, key: str) -> None:
+        for name in self._at_or_under(key):
+            del self.values[name], self.origins[name]
+
+    def _at_or_under(self, key: str) -> list[str]:
+        return [name for name in self.values if name == key or name.startswith(f"{key}.")]
+
+
+def unknown_keys(layer: Layer, groups: Iterable[str]) -> Iterator[Finding]:
+    """Checked layer by layer, so that a typo is found even where a later layer hides it."""
+    for key, value in layer.values.items():
+        if keys.is_known(key) or (keys.is_section(key) and value is REMOVED):
+            continue
+        unwrapped = key.removeprefix(f"{layer.group}.")
+        if key in groups and layer.rank <= Rank.USER:
+            fix = f"A file chooses an option under `defaults:`, with `- override /{key}: {value}`."
+            yield error("not-a-value", f"{key} is a group, not a value ({layer.where}). {fix}", key)
+        elif keys.is_section(key):
+            example = next((known for known in keys.FIELDS if known.startswith(f"{key}.")), f"{key}.KEY")
+            fix = f"Set the keys in it, such as {example}."
+            yield error("not-a-value", f"{key} is a section, not a value ({layer.where}). {fix}", key)
+        elif layer.group and keys.is_known(unwrapped):
+            fix = f"To set {unwrapped} from there, start the file with `# @package _global_`."
+            yield error("unknown-key", f"{key} is not a key ({layer.where}). {fix}", key)
+        else:
+            yield error("unknown-key", f"{key} is not a key ({layer.where}).{keys.suggest_key(key, groups)}", key)

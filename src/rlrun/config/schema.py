@@ -1,0 +1,283 @@
+"""The typed run object.
+
+A field's default is its neutral value. Run ids leave neutral values out, so a default must never
+change: a new preference belongs in a preset.
+"""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _digits_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+def _whole_float_as_int(value: object) -> object:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_digits_as_text)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_float_as_int)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Variables = dict[str, Annotated[str, BeforeValidator(_digits_as_text)]]
+
+NativeScalar = bool | int | float | str
+NativeValue = NativeScalar | list[NativeScalar]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class Lora(Section):
+    rank: CountOrZero = 0
+    """Rank of the adapters on all linear layers; 0 trains every weight instead."""
+    alpha: Positive = 16.0
+    """The adapters' output is scaled by alpha / rank."""
+
+
+class Parallel(Section):
+    tensor: Count = 1
+    """GPUs that share each layer."""
+    pipeline: Count = 1
+    """Stages that the layers are cut into."""
+    context: Count = 1
+    """GPUs that share each sequence."""
+    expert: Count = 1
+    """GPUs that share a layer's experts."""
+
+    @property
+    def gpus_per_replica(self) -> int:
+        return self.tensor * self.pipeline * self.context
+
+
+class Architecture(Section):
+    """The model's shape, for trainers that cannot read it from the weights."""
+
+    family: Text
+    """The `model_type` of a Hugging Face config."""
+    layers: Count
+    """Number of layers."""
+    hidden_size: Count
+    """Width of the residual stream."""
+    ffn_hidden_size: Count
+    """Width of the feed-forward layers."""
+    attention_heads: Count
+    """Query heads."""
+    kv_heads: Count
+    """Key and value heads."""
+    head_dim: Count
+    """Width of one head."""
+    tied_embeddings: bool = False
+    """Whether the output layer shares the input embedding."""
+    layer_pattern: Text | None = None
+    """A hybrid's layers: `M` Mamba, `*` attention, `-` feed-forward."""
+    mamba_state_dim: Count | None = None
+    """Size of a Mamba layer's state."""
+    parameters: Count | None = None
+    """Number of weights, for the memory check."""
+
+
+class Model(Section):
+    name: Text
+    """Which model this is: its entry in the site file, and part of the run's id."""
+    path: Text | None = None
+    """Hugging Face weights: a folder or a hub name."""
+    megatron_checkpoint: Text | None = None
+    """Weights in Megatron's format."""
+    tokenizer: Text | None = None
+    """The tokenizer, where it does not come with the weights."""
+    from_scratch: bool = False
+    """Start from random weights of this architecture, with the env's words as the vocabulary."""
+    recompute: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+    lora: Lora = Lora()
+    parallel: Parallel = Parallel()
+    architecture: Architecture | None = None
+
+
+class Algorithm(Section):
+    name: Text
+    """A label; it changes nothing."""
+    clamp_eps_lower: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The probability ratio is held above 1 - this."""
+    clamp_eps_upper: NonNegative = 0.2
+    """The probability ratio is held below 1 + this."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Caps the ratio of a sample with a negative advantage; null for no cap."""
+    group_size: Count = 8
+    """Samples drawn for each prompt."""
+    prompts_per_step: Count = 8
+    """Prompts in each rollout."""
+    minibatches: Count = 1
+    """Optimiser updates in each pass over a rollout."""
+    passes: Count = 1
+    """Passes over each rollout."""
+    kl_beta: NonNegative = 0.0
+    """Weight in the loss of the KL to the starting model; 0 turns it off."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """With d = log p - log p_ref: `k1` is d, `k2` is d²/2, `k3` is exp(-d) + d - 1."""
+    normalize_by_std: bool = True
+    """Divide advantages by the standard deviation of their group's rewards."""
+    loss_aggregation: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
+    """Average a mini-batch over its tokens, over its samples' means, or over its samples' sums / divisor."""
+    loss_divisor: Positive | None = None
+    """What `constant` aggregation divides each sample's summed loss by."""
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.prompts_per_step * self.group_size
+
+    @property
+    def samples_per_update(self) -> int:
+        return self.samples_per_step // self.minibatches
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.minibatches * self.passes
+
+
+class Rollout(Section):
+    temperature: Positive = 1.0
+    """Sampling temperature."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that together have this probability."""
+    max_prompt_tokens: Count | None = None
+    """Longer prompts are left out."""
+    max_response_tokens: Count | None = None
+    """A response is cut off here."""
+    max_total_tokens: Count | None = None
+    """A response is cut off when it and its prompt reach this."""
+
+
+class Optim(Section):
+    lr: Positive = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """After the warm-up the rate stays, or falls to 0 at the run's end."""
+    warmup_steps: CountOrZero = 0
+    """Rollouts over which the rate rises from 0."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    grad_clip: Positive | None = 1.0
+    """Largest gradient norm; null for no clipping."""
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """Decay of the gradient's running mean."""
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """Decay of the squared gradient's running mean."""
+    adam_eps: Positive = 1e-8
+    """Added to Adam's denominator."""
+    micro_batch_size: Count | None = None
+    """Samples in one forward pass on one device; null lets the backend choose."""
+    offload: bool = False
+    """Keep the optimiser's state in host memory."""
+
+
+class Env(Section):
+    name: Text
+    """A label; it changes nothing."""
+    train_data: Text | None = None
+    """A built-in data set's name; null where the env is a framework's own."""
+    eval_data: Text | None = None
+    """A built-in data set's name; null for the held-out part of the training data's set."""
+    reward: Text | None = None
+    """A built-in reward's name; null where the env is a framework's own."""
+
+
+class Hardware(Section):
+    name: Text
+    """A label; it changes nothing."""
+    nodes: Count = 1
+    """All of the job's nodes, inference included."""
+    gpus_per_node: CountOrZero = 0
+    """0 trains on the CPU."""
+    gpu: Text | None = None
+    """The kind of GPU, such as `h100`; `mps` is Apple's, and any other is driven by CUDA."""
+    gpu_memory_gib: Positive | None = None
+    """Memory of one GPU, for the memory check."""
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    @property
+    def device(self) -> Literal["cpu", "cuda", "mps"]:
+        if self.gpus_per_node == 0:
+            return "cpu"
+        return "mps" if self.gpu == "mps" else "cuda"
+
+
+class BackendSettings(Section):
+    name: Text
+    """Which trainer runs. Choose it with `backend=`."""
+    version: Text | None = None
+    """The framework version whose keys are emitted."""
+    python: Text | None = None
+    """The interpreter that has the framework."""
+    checkout: Text | None = None
+    """The framework's source tree."""
+    entrypoint: Text | None = None
+    """A fork's script or module, in place of the framework's."""
+    variables: Variables = {}
+    """Environment variables for the trainer. They are saved with the run, so secrets are refused."""
+
+
+class LauncherSettings(Section):
+    name: Text
+    """What starts the run. Choose it with `launcher=`."""
+    max_parallel: Count | None = None
+    """Most runs of a sweep at once; null for as many as the machine has room for."""
+
+
+class RunSettings(Section):
+    steps: Count | None = None
+    """The run's length in rollouts. Setting it clears an earlier `run.epochs`."""
+    epochs: Count | None = None
+    """The run's length in passes over the data. Setting it clears an earlier `run.steps`."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds the data order, the sampling and new weights."""
+    name: Text | None = None
+    """A label; null builds one from the model, the env and what a sweep varies."""
+    root: Text = "outputs"
+    """Where run folders go."""
+    eval_every: Count | None = None
+    """Rollouts between evaluations on held-out data."""
+    save_every: Count | None = None
+    """Rollouts between checkpoints; null saves only at the end."""
+    exit_every: Count | None = None
+    """Rollouts after which the trainer saves and exits, to be started again."""
+    keep_checkpoints: Count | None = 2
+    """How many of the newest checkpoints stay; null keeps all."""
+    keep_every: Count | None = None
+    """Checkpoints at multiples of this many rollouts stay too."""
+
+
+class Run(Section):
+    """One experiment, fully described."""
+
+    model: Model
+    algorithm: Algorithm
+    rollout: Rollout = Rollout()
+    optim: Optim = Optim()
+    env: Env
+    hardware: Hardware
+    backend: BackendSettings
+    launcher: LauncherSettings
+    run: RunSettings = RunSettings()
+    native: dict[str, dict[str, NativeValue]] = {}
+    """`native.BACKEND.KEY`: any of a framework's own keys, or a flag without its dashes."""
+
+    @property
+    def own_native(self) -> dict[str, NativeValue]:
+        """The native keys of the backend that will run."""
+        return self.native.get(self.backend.name, {})
+
+    def value(self, key: str) -> Any:
+        """The value at a dotted key, such as `optim.lr`."""
+        return attrgetter(key)(self)

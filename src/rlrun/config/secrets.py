@@ -1,0 +1,25 @@
+"""Config is printed and saved, so it must hold no secret."""
+
+from __future__ import annotations
+
+import re
+
+from rlrun.findings import Finding, error
+
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.IGNORECASE)
+_SECRET_KEY = re.compile(r"((api|wandb|access)[-_.]?key|(hf|auth|access)[-_.]?token|secret|password)$", re.IGNORECASE)
+_VARIABLE_READ = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
+
+
+def refusal(key: str, value: object, where: str) -> Finding | None:
+    """The error for a setting that looks like a secret. It never repeats the value."""
+    if value is None or isinstance(value, bool):
+        return None
+    names = _VARIABLE_READ.findall(str(value)) + re.findall(r"\bvariables\.(.+)", key)
+    if not _SECRET_KEY.search(key) and not any(map(_SECRET_VARIABLE.search, names)):
+        return None
+    message = (
+        f"{key} would put a secret in the plan and the run folder{where}. "
+        "Remove it, and export the variable in your shell: the trainer inherits it."
+    )
+    return error("secret-in-config", message, key)

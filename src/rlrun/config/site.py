@@ -1,0 +1,130 @@
+"""The site file: what belongs to a cluster and not to an experiment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from pydantic import ValidationError
+
+from rlrun.config import keys, secrets, validation
+from rlrun.config.layers import Layer, Rank
+from rlrun.config.schema import Section, Text, Variables
+from rlrun.config.yaml_file import read_yaml
+from rlrun.findings import Finding, RlrunError, did_you_mean, error
+
+TEMPLATE = Path(__file__).with_name("site_template.yaml")
+
+
+class Install(Section):
+    python: Text | None = None
+    checkout: Text | None = None
+    variables: Variables = {}
+
+
+class Installs(Install):
+    versions: dict[Text, Install] = {}
+
+
+class ModelPaths(Section):
+    path: Text | None = None
+    megatron_checkpoint: Text | None = None
+    tokenizer: Text | None = None
+
+
+class RunRoot(Section):
+    root: Text | None = None
+
+
+class SiteContent(Section):
+    run: RunRoot = RunRoot()
+    backends: dict[Text, Installs] = {}
+    models: dict[Text, ModelPaths] = {}
+
+
+def site_path() -> Path:
+    if named := os.environ.get("RLRUN_SITE"):
+        return Path(named).expanduser().absolute()
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config").absolute() / "rlrun" / "site.yaml"
+
+
+def write_template() -> Path:
+    path = site_path()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            file.write(TEMPLATE.read_bytes())
+    except OSError as problem:
+        reason = "it exists, and is left as it is" if path.is_file() else problem.strerror
+        message = f"{path} was not written: {reason}. RLRUN_SITE can name another file."
+        raise RlrunError(error("site-not-written", message)) from problem
+    return path
+
+
+@dataclass(frozen=True)
+class Site:
+    path: Path
+    content: SiteContent
+
+    @classmethod
+    def load(cls, backends: Sequence[str]) -> Site:
+        path = site_path()
+        if not os.path.lexists(path):
+            if os.environ.get("RLRUN_SITE"):
+                message = f"RLRUN_SITE names {path}, which does not exist. `rlrun init` writes it."
+                raise RlrunError(error("no-site-file", message))
+            return cls(path, SiteContent.model_construct())
+        data, where = _without_nulls(OmegaConf.to_container(read_yaml(path).content)), f" (in {path})"
+        if problems := list(_unsafe_values(data, where)):
+            raise RlrunError(*problems)
+        try:
+            content = SiteContent.model_validate(data)
+        except ValidationError as problem:
+            found = validation.describe(problem, where=lambda _: where, advice=lambda _: "", siblings=_siblings)
+            raise RlrunError(*found) from problem
+        for name in content.backends.keys() - backends:
+            hint = did_you_mean(name, backends) or f" The backends are {', '.join(backends)}."
+            raise RlrunError(error("unknown-key", f"backends.{name} is not a backend{where}.{hint}"))
+        return cls(path, content)
+
+    def layer(self, model: object, backend: object, version: object) -> Layer:
+        """What the site says about this model and this version of this backend."""
+        installs = self.content.backends.get(str(backend))
+        parts = [
+            ("run", self.content.run),
+            ("model", self.content.models.get(str(model))),
+            ("backend", installs),
+            ("backend", installs and installs.versions.get(str(version))),
+        ]
+        values: dict[str, Any] = {}
+        for section, part in parts:
+            if part is not None:
+                values.update(keys.flatten(part.model_dump(exclude_none=True, exclude={"versions"}), section))
+        return Layer(Rank.SITE, f"in {self.path}", values, base=self.path.parent)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A heading whose lines are still commented out reads as null."""
+    if not isinstance(value, Mapping):
+        return value
+    return {str(name): _without_nulls(inner) for name, inner in value.items() if inner is not None}
+
+
+def _unsafe_values(data: Mapping[str, Any], where: str) -> Iterator[Finding]:
+    for key, value in keys.flatten(data):
+        if leak := secrets.refusal(key, value, where):
+            yield leak
+        elif isinstance(value, str) and value.startswith("$") and not value.startswith("${"):
+            name, slash, rest = value[1:].partition("/")
+            fix = f"Write ${{oc.env:{name}}}{slash}{rest}"
+            yield error("bad-value", f"{key} is {value}{where}, but no shell reads this file. {fix}", key)
+
+
+def _siblings(key: str) -> list[str]:
+    sections: dict[str, type[Section]] = {"run.": RunRoot, "backends.": Installs, "models.": ModelPaths}
+    section = next((section for start, section in sections.items() if key.startswith(start)), SiteContent)
+    return list(section.model_fields)

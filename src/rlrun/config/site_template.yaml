@@ -1,0 +1,29 @@
+# rlrun's site file: what belongs to this machine or cluster, and not to an experiment.
+# Remove the `# ` in front of the lines that you need. All of them are optional.
+#
+# These values beat config files and lose to the command line. None is part of a run's id, so an
+# experiment has the same id on every site. A relative path starts from this file's folder, and
+# ${oc.env:NAME} reads an environment variable. Keep secrets out: export them in your shell.
+
+# Where run folders go. On a cluster, every node must see it.
+run:
+  # root: /scratch/me/rlrun
+
+# Where each framework is installed.
+backends:
+  megatron:
+    # python: /opt/megatron/bin/python
+    # checkout: /opt/Megatron-LM
+    variables:
+      # NCCL_SOCKET_IFNAME: eth0
+    # Installs side by side. The one that `backend.version` names beats the lines above.
+    versions:
+      # "0.21.0": {python: /opt/megatron-0.21/bin/python, checkout: /opt/Megatron-LM-0.21}
+
+# Where each model lies, in each format, under its `model.name`.
+models:
+  nemotron5_56b:
+    # megatron_checkpoint: /models/nemotron5_56b/megatron
+    # tokenizer: /models/nemotron5_56b/tokenizer.json
+  smollm2_135m:
+    # path: /models/SmolLM2-135M-Instruct

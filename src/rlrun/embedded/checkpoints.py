@@ -1,0 +1,80 @@
+"""Checkpoints that a kill at any moment leaves whole."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlrun.backends.embedded.options import MARKER, MODEL_LINK
+from rlrun.config.schema import RunSettings
+from rlrun.embedded.policy import Policy
+from rlrun.runtime.files import write_atomically
+
+TRAINER_STATE = "trainer.pt"
+
+
+class Checkpoints:
+    """`checkpoints/step_N` is a model folder with the optimiser beside it; the marker names the newest."""
+
+    def __init__(self, run_dir: Path, policy: Policy, tokenizer: Any, optimizer: torch.optim.Optimizer) -> None:
+        self._run_dir, self._policy, self._tokenizer, self._optimizer = run_dir, policy, tokenizer, optimizer
+        self._folder = (run_dir / MARKER.file).parent
+
+    def restore(self) -> int:
+        """Load the newest checkpoint, and return its step; 0 if there is none."""
+        step = MARKER.saved_step(self._run_dir)
+        if step:
+            self._policy.restore(self._path(step))
+            state = torch.load(self._path(step) / TRAINER_STATE, map_location="cpu")
+            self._optimizer.load_state_dict(state["optimizer"])
+            # The number of threads decides the order of sums, and so the last bits of the weights.
+            torch.set_num_threads(state["threads"])
+        return step
+
+    def save(self, step: int) -> None:
+        partial = self._folder / ".partial"
+        for leftover in (partial, self._path(step)):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir(parents=True)
+        self._policy.save(partial)
+        self._tokenizer.save_pretrained(partial)
+        state = {"optimizer": self._optimizer.state_dict(), "threads": torch.get_num_threads()}
+        torch.save(state, partial / TRAINER_STATE)
+        for path in partial.iterdir():
+            _flush_to_disk(path)
+        partial.rename(self._path(step))
+        self._link_model(step)
+        write_atomically(self._run_dir / MARKER.file, f"{step}\n")
+
+    def prune(self, settings: RunSettings) -> None:
+        if settings.keep_checkpoints is None:
+            return
+        newest = MARKER.saved_step(self._run_dir)
+        numbers = (path.name.removeprefix("step_") for path in self._folder.glob("step_*"))
+        steps = sorted(int(number) for number in numbers if number.isdecimal() and int(number) <= newest)
+        for step in steps[: -settings.keep_checkpoints]:
+            if not (settings.keep_every and step % settings.keep_every == 0):
+                shutil.rmtree(self._path(step), ignore_errors=True)
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step_{step:06d}"
+
+    def _link_model(self, step: int) -> None:
+        link, partial = self._run_dir / MODEL_LINK, self._run_dir / f".{MODEL_LINK}"
+        if link.is_dir() and not link.is_symlink():  # A copy of the run folder that followed links.
+            shutil.rmtree(link)
+        partial.unlink(missing_ok=True)
+        partial.symlink_to(self._path(step).relative_to(self._run_dir))
+        partial.replace(link)
+
+
+def _flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

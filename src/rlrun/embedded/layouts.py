@@ -1,0 +1,197 @@
+"""The two ways to put samples through a model: padded rows, which suit any, or one trie, which is faster."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from rlrun.embedded.samples import Sample, Sampler
+from rlrun.embedded.trie import Trie
+
+DECODE_ROWS = 128
+"""Most samples decoded at once: each holds a row of logits."""
+DECODE_TOKENS_PER_PACK_TOKEN = 32
+"""Decoding keeps only keys and values, so it has room for many more tokens than a training pass."""
+MAX_TRIE_CACHE_TOKENS = 4096
+MAX_TRIE_RESPONSE_TOKENS = 128
+"""Each new token of a trie attends over every sample's cache, so long responses decode faster as rows."""
+
+
+class PaddedLayout:
+    """One row a sample."""
+
+    def __init__(self, model: Any, pack_tokens: int, max_samples: int | None = None) -> None:
+        self.model = model
+        self.pack_tokens = pack_tokens
+        self.max_samples = max_samples
+        self._selects_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
+        """Consecutive runs of samples, each small enough for one forward and backward pass."""
+        return _rows_within(samples, self.pack_tokens, self.max_samples or len(samples))
+
+    def log_probs(self, pack: Sequence[Sample], temperature: float) -> Tensor:
+        """The log-probability of every response token of a pack, one sample after another."""
+        logits, rows = self._response_logits(pack)
+        logits = logits.float() if temperature == 1 else logits.float() / temperature
+        tokens = torch.tensor([token for sample in pack for token in sample.response], device=logits.device)
+        index = torch.tensor(rows, device=logits.device)
+        # Unlike plain indexing, `gather` adds up a repeated index's gradients in a fixed order on a CPU.
+        return logits.log_softmax(dim=-1).flatten().gather(0, index * logits.shape[-1] + tokens)
+
+    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
+        for batch in _rows_within(samples, DECODE_TOKENS_PER_PACK_TOKEN * self.pack_tokens, DECODE_ROWS):
+            self._generate_rows(batch, sampler)
+
+    def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
+        """Rows of logits, and the row that predicts each response token."""
+        # Padding on the right comes after every real token, so no causal model can see it.
+        width = max(len(sample.inputs) for sample in pack)
+        padded = [sample.inputs + [0] * (width - len(sample.inputs)) for sample in pack]
+        first = min(len(sample.prompt) for sample in pack) - 1
+        input_ids = torch.tensor(padded, device=self.model.device)
+        inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        logits, _ = self._forward(range(first, width), **inputs, use_cache=False)
+        rows = [
+            number * (width - first) + position - first
+            for number, sample in enumerate(pack)
+            for position in range(len(sample.prompt) - 1, len(sample.inputs))
+        ]
+        return logits.flatten(0, 1), rows
+
+    def _forward(self, positions: Sequence[int], **inputs: Any) -> tuple[Tensor, Any]:
+        """The logits at some positions, and the model's whole output."""
+        wanted = torch.tensor(positions, device=self.model.device)
+        if self._selects_logits:
+            output = self.model(**inputs, logits_to_keep=wanted)
+            return output.logits, output
+        output = self.model(**inputs)
+        return output.logits[:, wanted], output
+
+    def _generate_rows(self, batch: Sequence[Sample], sampler: Sampler) -> None:
+        """transformers drives the loop, since it knows each model's cache; the sampler picks the tokens."""
+
+        def force_drawn_tokens(_: Tensor, logits: Tensor) -> Tensor:
+            if rows := [row for row, sample in enumerate(batch) if not sampler.is_finished(sample)]:
+                sampler.extend([batch[row] for row in rows], logits, rows)
+            drawn = torch.tensor([sample.response[-1:] for sample in batch], device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter_(1, drawn, 0.0)
+
+        def finished(input_ids: Tensor, *_: object, **__: object) -> Tensor:
+            return torch.tensor([sampler.is_finished(sample) for sample in batch], device=input_ids.device)
+
+        width = max(len(sample.prompt) for sample in batch)
+        input_ids = [[0] * (width - len(sample.prompt)) + list(sample.prompt) for sample in batch]
+        mask = [[0] * (width - len(sample.prompt)) + [1] * len(sample.prompt) for sample in batch]
+        # The model's own settings, a repetition penalty for one, would change the distribution.
+        shipped = self.model.generation_config
+        longest = max(sample.max_tokens for sample in batch)
+        self.model.generation_config = GenerationConfig(max_new_tokens=longest, pad_token_id=0)
+        try:
+            self.model.generate(
+                input_ids=torch.tensor(input_ids, device=self.model.device),
+                attention_mask=torch.tensor(mask, device=self.model.device),
+                logits_processor=[force_drawn_tokens],
+                stopping_criteria=[finished],
+            )
+        finally:
+            self.model.generation_config = shipped
+
+
+class TrieLayout(PaddedLayout):
+    """One trie a pack, so that each distinct prefix is computed once."""
+
+    def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
+        # A pack with room for only one long sample would share nothing.
+        room = max(self.pack_tokens, 2 * max((len(sample.prompt) for sample in samples), default=0))
+        return _tries_within(samples, room, self.max_samples or len(samples))
+
+    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
+        if any(sample.max_tokens > MAX_TRIE_RESPONSE_TOKENS for sample in samples):
+            super().generate(samples, sampler)
+            return
+        for batch in _tries_within(samples, MAX_TRIE_CACHE_TOKENS, DECODE_ROWS):
+            self._generate_trie(batch, sampler)
+
+    def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
+        trie = Trie()
+        nodes = [node for sample in pack for node in trie.add(sample.inputs)[len(sample.prompt) - 1 :]]
+        logits, rows, _ = self._logits_at(nodes, trie, use_cache=False)
+        return logits, rows
+
+    def _generate_trie(self, batch: Sequence[Sample], sampler: Sampler) -> None:
+        trie, cache = Trie(), None
+        tips = [trie.add(sample.prompt)[-1] for sample in batch]
+        while batch:
+            logits, rows, output = self._logits_at(tips, trie, use_cache=True, past_key_values=cache)
+            cache = output.past_key_values
+            sampler.extend(batch, logits, rows)
+            going = [(sample, tip) for sample, tip in zip(batch, tips, strict=True) if not sampler.is_finished(sample)]
+            batch = [sample for sample, _ in going]
+            tips = [trie.child(tip, sample.response[-1]) for sample, tip in going]
+
+    def _logits_at(self, nodes: Sequence[int], trie: Trie, **options: Any) -> tuple[Tensor, list[int], Any]:
+        """Feed the trie's new nodes: the logits of the distinct `nodes`, and each one's row in them."""
+        inputs = trie.feed(self.model.device, self.model.dtype)
+        first = len(trie) - inputs["input_ids"].shape[1]
+        row_of = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
+        logits, output = self._forward([node - first for node in row_of], **inputs, **options)
+        return logits[0], [row_of[node] for node in nodes], output
+
+
+def can_share_prefixes(model: Any) -> bool:
+    """Whether a trie gives this model the log-probabilities that it gives padded rows."""
+    config = model.config.get_text_config()
+    # A window counts places in the input, not positions, and only shows on inputs longer than the trial's.
+    layer_types = getattr(config, "layer_types", None)
+    windowed = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
+    if windowed or config._attn_implementation != "sdpa":
+        return False
+    branches = [([1, 2, 3], [4, 5, 6, 7]), ([1, 2, 3], [7, 6, 5, 4]), ([5, 2], [3, 1, 4])]
+    trial = [Sample(prompt, response=response) for prompt, response in branches]
+    with torch.no_grad():
+        expected = PaddedLayout(model, 64).log_probs(trial, 1.0)
+        try:
+            TrieLayout(model, 64).generate([Sample([1, 2], 2), Sample([1, 3], 2)], Sampler(frozenset(), greedy=True))
+            found = TrieLayout(model, 64).log_probs(trial, 1.0)
+        except Exception:  # Models refuse a 4D mask in too many ways to list.
+            return False
+    return torch.allclose(found, expected, atol=1e-3 if model.dtype == torch.float32 else 0.25, rtol=0)
+
+
+def _room_for_response(sample: Sample) -> int:
+    return 0 if sample.response else sample.max_tokens
+
+
+def _rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
+    batch: list[Sample] = []
+    width = 0
+    for sample in samples:
+        length = len(sample.inputs) + _room_for_response(sample)
+        if batch and (len(batch) == rows or (len(batch) + 1) * max(width, length) > tokens):
+            yield batch
+            batch, width = [], 0
+        batch.append(sample)
+        width = max(width, length)
+    if batch:
+        yield batch
+
+
+def _tries_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
+    batch: list[Sample] = []
+    trie, reserved = Trie(), 0
+    for sample in samples:
+        growth = trie.new_tokens(sample.inputs) + _room_for_response(sample)
+        if batch and (len(batch) == rows or len(trie) + reserved + growth > tokens):
+            yield batch
+            batch, trie, reserved = [], Trie(), 0
+        batch.append(sample)
+        trie.add(sample.inputs)
+        reserved += _room_for_response(sample)
+    if batch:
+        yield batch

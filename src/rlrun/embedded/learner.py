@@ -1,0 +1,94 @@
+"""The optimiser updates that one rollout gives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from rlrun.config.schema import Algorithm, Optim
+from rlrun.embedded import objective
+from rlrun.embedded.policy import Policy
+from rlrun.embedded.samples import Sample
+from rlrun.findings import RlrunError, error
+
+
+class Learner:
+    def __init__(self, policy: Policy, algorithm: Algorithm, optim: Optim) -> None:
+        self._policy, self._algorithm, self._optim = policy, algorithm, optim
+        self._weights = list(policy.trainable.values())
+        self.optimizer = torch.optim.AdamW(
+            self._weights,
+            lr=optim.lr,
+            betas=(optim.adam_beta1, optim.adam_beta2),
+            eps=optim.adam_eps,
+            weight_decay=optim.weight_decay,
+            fused=True,
+        )
+
+    def learn(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
+        """Train on a rollout whose advantages are set. Returns the means over its updates."""
+        self.prepare(samples)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        size = self._algorithm.samples_per_update
+        minibatches = [samples[first : first + size] for first in range(0, len(samples), size)]
+        updates = [self._update(minibatch) for minibatch in minibatches * self._algorithm.passes]
+        self.optimizer.zero_grad()
+        return {name: fmean(update[name] for update in updates) for name in updates[0]}
+
+    def prepare(self, samples: Sequence[Sample]) -> None:
+        """Note what the policy, before any update, and the reference make of each sample."""
+        useful = self._with_gradient(samples)
+        if self._algorithm.updates_per_step > 1 and not self._policy.sampler_is_exact:
+            for sample, log_probs in zip(useful, self._policy.score(useful), strict=True):
+                sample.log_probs = log_probs
+        if self._algorithm.kl_beta:
+            for sample, log_probs in zip(useful, self._policy.score(useful, reference=True), strict=True):
+                sample.reference_log_probs = log_probs
+
+    def backward(self, minibatch: Sequence[Sample]) -> dict[str, float]:
+        """Leave the gradient of a mini-batch's loss on the weights."""
+        algorithm = self._algorithm
+        # Zeros, not None: Adam's momentum and the decay still act when no sample has a gradient.
+        for weight in self._weights:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
+        # Every sample counts in the denominators, including those that need no forward pass.
+        lengths = [len(sample.response) for sample in minibatch]
+        share = dict(zip(map(id, minibatch), objective.token_weights(lengths, algorithm), strict=True))
+        loss_sum = clipped_tokens = kl_sum = 0.0
+        for pack in self._policy.layout.packs(self._with_gradient(minibatch)):
+            log_probs = self._policy.log_probs(pack)
+            on_policy = algorithm.updates_per_step == 1
+            old = log_probs.detach() if on_policy else self._flat(sample.log_probs for sample in pack)
+            advantages = self._flat([sample.advantage] * len(sample.response) for sample in pack)
+            losses, clipped = objective.policy_loss(log_probs, old, advantages, algorithm)
+            if algorithm.kl_beta:
+                reference = self._flat(sample.reference_log_probs for sample in pack)
+                kl = objective.kl_estimate(log_probs, reference, algorithm)
+                losses = losses + algorithm.kl_beta * kl
+                kl_sum += kl.sum().item()
+            loss = losses @ self._flat([share[id(sample)]] * len(sample.response) for sample in pack)
+            loss.backward()
+            loss_sum += loss.item()
+            clipped_tokens += clipped.sum().item()
+        metrics = {"loss": loss_sum, "clip_fraction": clipped_tokens / sum(lengths)}
+        return metrics | ({"kl": kl_sum / sum(lengths)} if algorithm.kl_beta else {})
+
+    def _update(self, minibatch: Sequence[Sample]) -> dict[str, float]:
+        metrics = self.backward(minibatch)
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._optim.grad_clip or math.inf).item()
+        if not math.isfinite(norm):
+            message = f"The gradient's norm is {norm}: training has diverged. Try a lower optim.lr."
+            raise RlrunError(error("diverged", message, "optim.lr"))
+        self.optimizer.step()
+        return {**metrics, "grad_norm": norm}
+
+    def _with_gradient(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        return samples if self._algorithm.kl_beta else [sample for sample in samples if sample.advantage]
+
+    def _flat(self, rows: Iterable[Sequence[float]]) -> Tensor:
+        return torch.tensor([value for row in rows for value in row], device=self._policy.device)

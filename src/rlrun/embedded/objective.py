@@ -1,0 +1,77 @@
+"""GRPO's arithmetic: advantages, the loss of each token, and the learning rate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rlrun.config.schema import Algorithm, Optim
+
+# These three bounds are verl's and SkyRL's, so that a run means the same here as there.
+STD_EPSILON = 1e-6
+MAX_LOG_RATIO = 20.0
+MAX_K3 = 10.0
+
+
+def group_advantages(rewards: Sequence[float], algorithm: Algorithm) -> list[float]:
+    """Each reward against the others of its prompt; consecutive samples form a group."""
+    groups = torch.tensor(rewards, dtype=torch.float64).view(-1, algorithm.group_size)
+    advantages = groups - groups.mean(dim=1, keepdim=True)
+    if algorithm.normalize_by_std and algorithm.group_size > 1:
+        advantages /= groups.std(dim=1, keepdim=True) + STD_EPSILON
+    # The mean of equal rewards can be off by a rounding error, and their advantage has to be exactly 0.
+    advantages[(groups == groups[:, :1]).all(dim=1)] = 0.0
+    return advantages.flatten().tolist()
+
+
+def token_weights(lengths: Sequence[int], algorithm: Algorithm) -> list[float]:
+    """For each sample of a mini-batch, what one of its tokens counts in the loss."""
+    match algorithm.loss_aggregation:
+        case "token_mean":
+            return [1 / sum(lengths)] * len(lengths)
+        case "sequence_mean":
+            return [1 / (len(lengths) * length) for length in lengths]
+        case "constant":
+            assert algorithm.loss_divisor is not None
+            return [1 / (len(lengths) * algorithm.loss_divisor)] * len(lengths)
+
+
+def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, algorithm: Algorithm) -> tuple[Tensor, Tensor]:
+    """Each token's clipped surrogate loss, and whether the clamp took its gradient away."""
+    ratio = (log_probs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    free = -advantages * ratio
+    clamped = -advantages * ratio.clamp(1 - algorithm.clamp_eps_lower, 1 + algorithm.clamp_eps_upper)
+    loss = torch.maximum(free, clamped)
+    if algorithm.dual_clip is not None:
+        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * algorithm.dual_clip), loss)
+    return loss, clamped > free
+
+
+def kl_estimate(log_probs: Tensor, reference: Tensor, algorithm: Algorithm) -> Tensor:
+    difference = log_probs - reference
+    match algorithm.kl_estimator:
+        case "k1":
+            return difference
+        case "k2":
+            return difference.square() / 2
+        case "k3":
+            bounded = difference.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+            return ((-bounded).exp() + bounded - 1).clamp(max=MAX_K3)
+
+
+def learning_rate(step: int, steps: int, optim: Optim) -> float:
+    """The rate of rollout `step`, counted from 1. As in verl and Megatron, a warm-up starts at 0."""
+    finished = step - 1
+    if finished < optim.warmup_steps:
+        return optim.lr * finished / optim.warmup_steps
+    progress = (finished - optim.warmup_steps) / (steps - optim.warmup_steps)
+    match optim.schedule:
+        case "constant":
+            return optim.lr
+        case "linear":
+            return optim.lr * (1 - progress)
+        case "cosine":
+            return optim.lr * (1 + math.cos(math.pi * progress)) / 2

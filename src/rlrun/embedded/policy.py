@@ -1,0 +1,154 @@
+"""The model being trained: loading it, adapting it, and the reference that it is compared with."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlrun.backends.embedded.options import Options
+from rlrun.config.schema import Run
+from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
+from rlrun.embedded.samples import Sample, Sampler
+from rlrun.findings import RlrunError, error
+from rlrun.probe import hub
+
+log = logging.getLogger(__name__)
+
+
+class Policy:
+    def __init__(self, run: Run, weights: str, options: Options) -> None:
+        self.device = _device(run.hardware.device)
+        self.low_precision = options.precision == "bf16" or (
+            options.precision == "auto" and self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        )
+        self._temperature = run.rollout.temperature
+        lora = run.model.lora
+        # Weights that are trained stay in fp32: an update of 1e-6 is lost in bf16's rounding.
+        dtype = torch.bfloat16 if self.low_precision and lora.rank else torch.float32
+        self.model = load_pretrained(transformers.AutoModelForCausalLM, weights, dtype=dtype).to(self.device)
+
+        layout = TrieLayout if options.share_prefixes and can_share_prefixes(self.model) else PaddedLayout
+        lay_out = partial(layout, pack_tokens=options.pack_tokens, max_samples=run.optim.micro_batch_size)
+        self.layout = self._reference = lay_out(self.model)
+        self._adapted = None
+        if lora.rank:
+            torch.manual_seed(run.run.seed)
+            config = peft.LoraConfig(
+                task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"
+            )
+            self._adapted = peft.get_peft_model(self.model, config)
+        elif run.algorithm.kl_beta:
+            self._reference = lay_out(copy.deepcopy(self.model).requires_grad_(False))
+        # Dropout stays off: it would make the ratio to the sampling policy noise.
+        self.model.eval()
+        if run.model.recompute:
+            _recompute_layers(self.model)
+
+        self.trainable = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        log.info(
+            "%s on %s in %s, %s; training %s weights",
+            type(self.model).__name__,
+            self.device,
+            "bf16" if self.low_precision else "fp32",
+            "sharing prefixes" if layout is TrieLayout else "padded",
+            f"{sum(weight.numel() for weight in self.trainable.values()):,}",
+        )
+
+    @property
+    def sampler_is_exact(self) -> bool:
+        """Whether the log-probabilities noted while sampling can stand for those of a training pass."""
+        return isinstance(self.layout, TrieLayout) and not self.low_precision
+
+    @torch.no_grad()
+    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
+        with self._precision():
+            self.layout.generate(samples, sampler)
+
+    def log_probs(self, pack: Sequence[Sample]) -> Tensor:
+        with self._precision():
+            return self.layout.log_probs(pack, self._temperature)
+
+    @torch.no_grad()
+    def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[list[float]]:
+        """Each sample's log-probabilities, under the policy or under the model that it started as."""
+        layout = self._reference if reference else self.layout
+        scores = []
+        with self._precision(), self._without_adapters() if reference else contextlib.nullcontext():
+            for pack in layout.packs(samples):
+                lengths = [len(sample.response) for sample in pack]
+                scores += [part.tolist() for part in layout.log_probs(pack, self._temperature).split(lengths)]
+        return scores
+
+    def save(self, folder: Path) -> None:
+        """Write what `from_pretrained` of transformers, or of peft for adapters, loads."""
+        if self._adapted is None:
+            self.model.save_pretrained(folder)
+        else:
+            self._adapted.save_pretrained(folder, save_embedding_layers=False)
+
+    def restore(self, folder: Path) -> None:
+        if self._adapted is None:
+            saved = type(self.model).from_pretrained(folder, dtype=self.model.dtype)
+            self.model.load_state_dict(saved.state_dict())
+        else:
+            peft.set_peft_model_state_dict(self._adapted, peft.load_peft_weights(str(folder), device="cpu"))
+
+    def _precision(self) -> contextlib.AbstractContextManager[object]:
+        if self.low_precision:
+            return torch.autocast(self.device.type, torch.bfloat16)
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _without_adapters(self) -> Iterator[None]:
+        with contextlib.nullcontext() if self._adapted is None else self._adapted.disable_adapter():
+            yield
+
+
+def load_pretrained(loader: Any, source: str, **options: Any) -> Any:
+    """`from_pretrained`, without the network if the download cache has it, and with a plain error."""
+    is_tokenizer = loader is transformers.AutoTokenizer
+    if hub.is_cached(source, weights=not is_tokenizer, tokenizer=is_tokenizer):
+        # A cached download may still have been cut short.
+        with contextlib.suppress(OSError):
+            return loader.from_pretrained(source, local_files_only=True, trust_remote_code=False, **options)
+    try:
+        return loader.from_pretrained(source, trust_remote_code=False, **options)
+    except Exception as problem:  # Each file format's reader has exceptions of its own.
+        what = "a tokenizer" if is_tokenizer else "a causal language model"
+        cause = str(problem).strip().partition("\n")[0]
+        raise RlrunError(error("model-not-loadable", f"{source} cannot be loaded as {what}: {cause}")) from problem
+
+
+def _device(kind: str) -> torch.device:
+    if not {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}.get(kind, lambda: True)():
+        message = f"torch {torch.__version__} finds no {kind} device. Install a build that does, or use hardware=cpu."
+        raise RlrunError(error("no-device", message, "hardware.gpus_per_node"))
+    return torch.device(kind)
+
+
+def _recompute_layers(model: torch.nn.Module) -> None:
+    """transformers' own switch acts only in training mode, which would turn dropout on."""
+
+    def recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return forward(*args, **kwargs)
+
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        message = f"{type(model).__name__} cannot recompute its layers. Use model.recompute=false."
+        raise RlrunError(error("unsupported", message, "model.recompute"))
+    for layer in layers:
+        layer.forward = partial(recomputing, layer.forward)

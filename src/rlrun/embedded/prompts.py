@@ -1,0 +1,67 @@
+"""Problems as tokens, within the run's length limits, in the order in which they are trained."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from rlrun.config.schema import Rollout
+from rlrun.envs.data import Message, Problem, shuffled
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    max_response_tokens: int
+    answer: str
+
+
+def encode(problems: Sequence[Problem], tokenizer: Any, rollout: Rollout, context: int | None) -> list[Prompt]:
+    """The problems that fit, each with the room that is left for its response."""
+    prompts = []
+    for problem in problems:
+        tokens = _tokens(problem.prompt, tokenizer)
+        limits = [total - len(tokens) for total in (rollout.max_total_tokens, context) if total]
+        limits += [rollout.max_response_tokens] if rollout.max_response_tokens else []
+        if min(limits) > 0 and len(tokens) <= (rollout.max_prompt_tokens or len(tokens)):
+            prompts.append(Prompt(tokens, min(limits), problem.answer))
+    if len(prompts) < len(problems):
+        log.warning("%d of %d prompts are too long, and are left out", len(problems) - len(prompts), len(problems))
+    return prompts
+
+
+class Order:
+    """Each epoch is a new shuffle without its incomplete last batch. It has no state to save."""
+
+    def __init__(self, prompts: Sequence[Prompt], per_step: int, seed: int) -> None:
+        self._prompts, self._per_step, self._seed = prompts, per_step, seed
+        self._shuffle: tuple[int, list[int]] = (-1, [])
+
+    def batch(self, step: int) -> list[Prompt]:
+        """The prompts of rollout `step`, counted from 1."""
+        epoch, place = divmod(step - 1, len(self._prompts) // self._per_step)
+        if self._shuffle[0] != epoch:
+            self._shuffle = epoch, shuffled(range(len(self._prompts)), f"{self._seed} {epoch}")
+        first = place * self._per_step
+        return [self._prompts[index] for index in self._shuffle[1][first : first + self._per_step]]
+
+
+def _tokens(messages: Sequence[Message], tokenizer: Any) -> list[int]:
+    if not tokenizer.chat_template:
+        return list(tokenizer("".join(f"{message.content}\n" for message in messages)).input_ids)
+    try:
+        chat = [message._asdict() for message in messages]
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    except jinja2.TemplateError:
+        if messages[0].role != "system":
+            raise
+        # Some templates, such as Gemma's, refuse a system turn.
+        system, user, *rest = messages
+        return _tokens([Message(user.role, f"{system.content}\n\n{user.content}"), *rest], tokenizer)
+    return list(tokenizer(text, add_special_tokens=False).input_ids)

@@ -1,0 +1,66 @@
+"""Samples, and how their tokens are drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Sample:
+    prompt: Sequence[int]
+    max_tokens: int = 0
+    dice: Sequence[float] = ()
+    """A uniform number for each token to come, so that how samples are batched does not change them."""
+    response: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    """Of the response's tokens, under the policy that drew them."""
+    entropies: list[float] = field(default_factory=list)
+    advantage: float = 0.0
+    reference_log_probs: list[float] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[int]:
+        """The tokens whose logits predict the response."""
+        return [*self.prompt, *self.response[:-1]]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    stop_tokens: frozenset[int]
+    temperature: float = 1.0
+    top_p: float = 1.0
+    greedy: bool = False
+
+    def is_finished(self, sample: Sample) -> bool:
+        return len(sample.response) >= sample.max_tokens or not self.stop_tokens.isdisjoint(sample.response[-1:])
+
+    def extend(self, samples: Sequence[Sample], logits: Tensor, rows: Sequence[int]) -> None:
+        """Give each sample one more token, drawn from its row of the logits. Rows may be shared."""
+        log_probs = (logits.float() / self.temperature).log_softmax(dim=-1)
+        probabilities = log_probs.exp()
+        index = torch.tensor(rows, device=logits.device)
+        if self.greedy:
+            tokens = log_probs.argmax(dim=-1)[index]
+        else:
+            dice = torch.tensor([sample.dice[len(sample.response)] for sample in samples], device=logits.device)
+            cumulative = self._nucleus(probabilities).cumsum(dim=-1)[index]
+            # The first token whose running total reaches (0, total] is never one of probability 0.
+            targets = (1 - dice[:, None]).clamp(min=1e-12) * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, targets).squeeze(1).clamp(max=logits.shape[-1] - 1)
+        entropies = -(probabilities * log_probs.clamp(min=-1e4)).sum(dim=-1)[index]
+        drawn = zip(samples, tokens.tolist(), log_probs[index, tokens].tolist(), entropies.tolist(), strict=True)
+        for sample, token, log_prob, entropy in drawn:
+            sample.response.append(token)
+            sample.log_probs.append(log_prob)
+            sample.entropies.append(entropy)
+
+    def _nucleus(self, probabilities: Tensor) -> Tensor:
+        if self.top_p == 1:
+            return probabilities
+        descending, order = probabilities.sort(dim=-1, descending=True)
+        beyond = descending.cumsum(dim=-1) - descending >= self.top_p
+        return probabilities.scatter(-1, order, descending.masked_fill(beyond, 0))

@@ -1,0 +1,54 @@
+"""A random model and a tokenizer for it, made here, for runs that download nothing."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from rlrun.config.schema import Architecture
+from rlrun.envs import DataSet
+
+END, UNKNOWN = "<end>", "<unknown>"
+
+
+def create_model(folder: Path, architecture: Architecture, data: DataSet, seed: int) -> None:
+    """Save the model as any other, so that adapters trained on it have a base to be loaded on."""
+    if folder.exists():
+        return
+    tokenizer = _word_tokenizer(data)
+    config = transformers.AutoConfig.for_model(
+        architecture.family,
+        vocab_size=len(tokenizer),
+        num_hidden_layers=architecture.layers,
+        hidden_size=architecture.hidden_size,
+        intermediate_size=architecture.ffn_hidden_size,
+        num_attention_heads=architecture.attention_heads,
+        num_key_value_heads=architecture.kv_heads,
+        head_dim=architecture.head_dim,
+        tie_word_embeddings=architecture.tied_embeddings,
+        bos_token_id=None,
+        pad_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    torch.manual_seed(seed)
+    partial = folder.with_name(f".{folder.name}")
+    shutil.rmtree(partial, ignore_errors=True)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(partial)
+    tokenizer.save_pretrained(partial)
+    partial.rename(folder)
+
+
+def _word_tokenizer(data: DataSet) -> transformers.PreTrainedTokenizerFast:
+    splitter = tokenizers.pre_tokenizers.Whitespace()
+    problems = (*data.train, *data.held_out)
+    texts = {message.content for problem in problems for message in problem.prompt}
+    texts |= {problem.answer for problem in problems}
+    words = sorted({word for text in texts for word, _ in splitter.pre_tokenize_str(text)})
+    vocabulary = {word: number for number, word in enumerate([END, UNKNOWN, *words])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=UNKNOWN))
+    tokenizer.pre_tokenizer = splitter
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, unk_token=UNKNOWN)

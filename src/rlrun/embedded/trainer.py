@@ -1,0 +1,135 @@
+"""The loop: sample, reward, learn, evaluate, save."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+import time
+from collections.abc import Sequence
+from statistics import fmean
+
+import transformers
+
+from rlrun import envs
+from rlrun.backends.embedded.options import Options
+from rlrun.embedded import objective, prompts, scratch
+from rlrun.embedded.checkpoints import Checkpoints
+from rlrun.embedded.learner import Learner
+from rlrun.embedded.policy import Policy, load_pretrained
+from rlrun.embedded.prompts import Prompt
+from rlrun.embedded.samples import Sample, Sampler
+from rlrun.findings import RlrunError, error
+from rlrun.runtime import metrics
+from rlrun.store.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """A step depends only on the weights, the optimiser, the seed and its number, so resuming is exact."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        transformers.logging.disable_progress_bar()
+        record = folder.read()
+        self.run_dir, self.steps = folder.path, record.steps
+        self.run = run = record.run
+        assert run.env.train_data is not None
+        assert run.env.reward is not None
+        data = envs.load(run.env.train_data, run.env.eval_data)
+        self.reward = envs.REWARDS[run.env.reward]
+
+        weights = run.model.path or str(self.run_dir / "base_model")
+        if run.model.from_scratch:
+            assert run.model.architecture is not None
+            scratch.create_model(self.run_dir / "base_model", run.model.architecture, data, run.run.seed)
+        self.policy = Policy(run, weights, Options.model_validate(run.own_native))
+        self.tokenizer = load_pretrained(transformers.AutoTokenizer, run.model.tokenizer or weights)
+        self.learner = Learner(self.policy, run.algorithm, run.optim)
+        self.checkpoints = Checkpoints(self.run_dir, self.policy, self.tokenizer, self.learner.optimizer)
+
+        train = self._encode(data.train, "training", at_least=run.algorithm.prompts_per_step)
+        self.order = prompts.Order(train, run.algorithm.prompts_per_step, run.run.seed)
+        self.held_out = self._encode(data.held_out, "held-out", at_least=1)
+        declared = self.policy.model.generation_config.eos_token_id
+        ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        self.stop_tokens = frozenset(token for token in ends if token is not None)
+
+    def train(self) -> None:
+        settings = self.run.run
+        saved = self.checkpoints.restore()
+        metrics.drop_rows_from(self.run_dir, saved + 1 if saved else 0)
+        if saved:
+            log.info("resuming after step %d", saved)
+        else:
+            self._record({"step": 0, "eval_reward": self.evaluate()}, time.monotonic())
+        for step in range(saved + 1, self.steps + 1):
+            started, last = time.monotonic(), step == self.steps
+            row = {"step": step, **self.train_step(step)}
+            if last or _is_due(step, settings.eval_every):
+                row["eval_reward"] = self.evaluate()
+            self._record(row, started)
+            leaving = last or _is_due(step, settings.exit_every)
+            if leaving or _is_due(step, settings.save_every):
+                self.checkpoints.save(step)
+                self.checkpoints.prune(settings)
+            if leaving:
+                return
+
+    def train_step(self, step: int) -> dict[str, float]:
+        run = self.run
+        rng = random.Random(f"{run.run.seed} {step}")
+        asked = [prompt for prompt in self.order.batch(step) for _ in range(run.algorithm.group_size)]
+        samples = [
+            Sample(prompt.tokens, prompt.max_response_tokens, [rng.random() for _ in range(prompt.max_response_tokens)])
+            for prompt in asked
+        ]
+        self.policy.generate(samples, Sampler(self.stop_tokens, run.rollout.temperature, run.rollout.top_p))
+        rewards = self._rewards(asked, samples)
+        for sample, advantage in zip(samples, objective.group_advantages(rewards, run.algorithm), strict=True):
+            sample.advantage = advantage
+        lr = objective.learning_rate(step, self.steps, run.optim)
+        return {
+            "reward": fmean(rewards),
+            "entropy": fmean(entropy for sample in samples for entropy in sample.entropies),
+            "response_tokens": fmean(len(sample.response) for sample in samples),
+            **self.learner.learn(samples, lr),
+            "lr": lr,
+        }
+
+    def evaluate(self) -> float:
+        """The mean reward of greedy responses to the held-out prompts."""
+        samples = [Sample(prompt.tokens, prompt.max_response_tokens) for prompt in self.held_out]
+        self.policy.generate(samples, Sampler(self.stop_tokens, greedy=True))
+        return fmean(self._rewards(self.held_out, samples))
+
+    def _rewards(self, asked: Sequence[Prompt], samples: Sequence[Sample]) -> list[float]:
+        # A broken model still draws tokens; they would score 0, give no gradient, and pass for a run.
+        if not all(math.isfinite(log_prob) for sample in samples for log_prob in sample.log_probs):
+            message = "The model's probabilities are NaN: training has diverged. Try a lower optim.lr."
+            raise RlrunError(error("diverged", message, "optim.lr"))
+        said = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
+        responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in said]
+        return [self.reward(response, prompt.answer) for prompt, response in zip(asked, responses, strict=True)]
+
+    def _encode(self, problems: Sequence[envs.Problem], kind: str, at_least: int) -> list[Prompt]:
+        rollout = self.run.rollout
+        context = getattr(self.policy.model.config.get_text_config(), "max_position_embeddings", None)
+        fitting = prompts.encode(problems, self.tokenizer, rollout, context if context and context > 0 else None)
+        if len(fitting) < at_least:
+            message = (
+                f"Only {len(fitting)} of {len(problems)} {kind} prompts fit rollout.max_prompt_tokens="
+                f"{rollout.max_prompt_tokens or 'null'}, rollout.max_total_tokens={rollout.max_total_tokens or 'null'} "
+                f"and the model's context, but a step needs {at_least}. Raise the limits."
+            )
+            raise RlrunError(error("prompts-too-long", message, "rollout.max_prompt_tokens"))
+        return fitting
+
+    def _record(self, row: dict[str, float], started: float) -> None:
+        metrics.append_row(self.run_dir, row)
+        figures = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name != "step")
+        log.info("step %d  %s  (%.1f s)", row["step"], figures, time.monotonic() - started)
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,0 +1,56 @@
+"""A run's id: a hash of what decides its result, and of nothing else."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rlrun.backends.base import Backend, Facts
+from rlrun.config import keys
+from rlrun.config.schema import Run
+
+ID_LENGTH = 12
+
+_DECIDING_SECTIONS = ("model.", "algorithm.", "rollout.", "optim.", "env.")
+_LABELS = {"algorithm.name", "env.name", "model.architecture.parameters"}
+_NAMED_BY_CONTENT = {"env.train_data", "env.eval_data"}
+DECIDING_KEYS = (
+    *(key for key in keys.FIELDS if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _NAMED_BY_CONTENT),
+    *("backend.name", "backend.version", "backend.entrypoint"),
+    *("hardware.nodes", "hardware.gpus_per_node", "run.seed"),
+)
+
+
+def run_id(run: Run, backend: Backend, facts: Facts, before_site: Mapping[str, Any]) -> str:
+    text = json.dumps(deciding_values(run, backend, facts, before_site), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:ID_LENGTH]
+
+
+def deciding_values(run: Run, backend: Backend, facts: Facts, before_site: Mapping[str, Any]) -> dict[str, Any]:
+    """Neutral values are left out, so that a new key changes no existing id."""
+    idle = _idle_keys(run)
+    values = {
+        key: before_site[key] if key in before_site else run.value(key)
+        for key in DECIDING_KEYS
+        if not key.startswith(idle)
+    }
+    deciding = {key: value for key, value in values.items() if value != keys.DEFAULTS.get(key)}
+    deciding |= {f"native.{name}": value for name, value in backend.deciding_native(run).items()}
+    deciding |= {f"digest.{key}": digest for key, digest in facts.digests.items()}
+    # Only a decaying rate depends on the length; otherwise a longer run continues a shorter one.
+    if run.optim.schedule != "constant":
+        deciding["run.steps"] = facts.steps
+    return deciding
+
+
+def _idle_keys(run: Run) -> tuple[str, ...]:
+    """Keys, or sections, that another setting has switched off."""
+    is_idle = {
+        "algorithm.kl_estimator": run.algorithm.kl_beta == 0,
+        "algorithm.loss_divisor": run.algorithm.loss_aggregation != "constant",
+        "model.lora.alpha": run.model.lora.rank == 0,
+        "model.architecture.": run.model.architecture is None,
+    }
+    return tuple(key for key, idle in is_idle.items() if idle)

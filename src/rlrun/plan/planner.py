@@ -1,0 +1,135 @@
+"""Compose, probe, translate and check every point of a request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlrun import backends, launch
+from rlrun.config.catalog import Catalog
+from rlrun.config.compose import Composed, Composer
+from rlrun.config.overrides import Override, parse_overrides, spell
+from rlrun.findings import Finding, Level, RlrunError, by_severity, count, note
+from rlrun.plan import rules
+from rlrun.plan.identity import run_id
+from rlrun.plan.probe import Probe
+from rlrun.probe.needs import WritableRoot
+from rlrun.store.job import Job
+
+
+@dataclass(frozen=True)
+class Request:
+    overrides: Sequence[str] = ()
+    multirun: bool = False
+    config_dirs: Sequence[str] = ()
+    from_env: bool = False
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    job: Job
+    varied: Sequence[Override]
+    """This point's value on each axis of the sweep."""
+    findings: Sequence[Finding]
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        return {**self.job.to_json(), "dir": str(self.job.directory), "findings": findings}
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: Sequence[PlannedRun] = ()
+    findings: Sequence[Finding] = ()
+    """Those of the whole sweep or command line."""
+
+    def all_findings(self) -> Sequence[Finding]:
+        return by_severity([*self.findings, *(finding for run in self.runs for finding in run.findings)])
+
+    def is_refused(self, *, launching: bool, strict: bool = False) -> bool:
+        refusing: dict[Level, bool] = {"error": True, "needs": launching, "warning": strict, "note": False}
+        return any(refusing[finding.level] for finding in self.all_findings())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "runs": [run.to_json() for run in self.runs],
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+
+def compose_all(request: Request) -> Iterator[Composed | Finding]:
+    """Each point that composes, and what there is to say of the request or of a point that does not."""
+    try:
+        catalog = Catalog.discover(request.config_dirs)
+        sweep = parse_overrides(request.overrides, catalog, multirun=request.multirun)
+        composer = Composer(catalog, apply_variables=request.from_env)
+    except RlrunError as problem:
+        yield from problem.findings
+        return
+    yield from sweep.findings
+    for point in sweep.points():
+        try:
+            yield composer.compose(point)
+        except RlrunError as problem:
+            yield from problem.findings
+
+
+def make_plan(request: Request, *, use_network: bool = False) -> Plan:
+    """Bad input gives a plan with errors, not an exception. The network is used to look models up."""
+    probe = Probe(use_network=use_network)
+    runs: list[PlannedRun] = []
+    findings: list[Finding] = []
+    for composed in compose_all(request):
+        if isinstance(composed, Finding):
+            findings.append(composed)
+            continue
+        try:
+            runs.append(_plan_run(composed, probe))
+        except RlrunError as problem:
+            findings += problem.findings
+    distinct = _distinct(runs)
+    if len(distinct) < len(runs):
+        message = (
+            f"The sweep's {len(runs)} points are {count(len(distinct), 'distinct run')}; each is trained once, "
+            "to its greatest length."
+        )
+        findings.append(note("same-run", message))
+    return Plan(distinct, by_severity(findings))
+
+
+def _plan_run(composed: Composed, probe: Probe) -> PlannedRun:
+    run = composed.run
+    backend, launcher = backends.get(run.backend.name), launch.get(run.launcher.name)
+    facts = probe.facts(composed, backend)
+    identity = run_id(run, backend, facts, composed.before_site)
+    directory = Path(run.run.root, identity)
+    findings = by_severity(
+        [
+            *composed.findings,
+            *rules.check(composed, backend, facts),
+            *backend.check(run, facts),
+            *probe.unmet([*backend.needs(run), *launcher.needs(run), WritableRoot(run.run.root)]),
+        ]
+    )
+    varied = [override for override in composed.overrides if override.is_swept]
+    labels = [
+        f"{axis.key.rpartition('.')[2]}={spell(axis.value)}" for axis in varied if axis.key not in ("model", "env")
+    ]
+    name = run.run.name or "-".join([run.model.name, run.env.name, *labels])
+    overrides = [override.text for override in composed.overrides]
+    job = Job(identity, name, directory, run, facts, backend.translate(run, facts, directory), overrides)
+    return PlannedRun(job, varied, findings)
+
+
+def _distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    """One run for each folder. A refused twin is the one that is kept, so that its errors are seen."""
+
+    def priority(run: PlannedRun) -> tuple[bool, int]:
+        return any(finding.level == "error" for finding in run.findings), run.job.facts.steps
+
+    by_folder: dict[Path, PlannedRun] = {}
+    for run in runs:
+        by_folder[run.job.directory] = max(by_folder.get(run.job.directory, run), run, key=priority)
+    return list(by_folder.values())

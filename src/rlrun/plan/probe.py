@@ -1,0 +1,43 @@
+"""The planner's one look at the world, shared by all the points of a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from rlrun import envs
+from rlrun.backends.base import Backend, Facts
+from rlrun.config.compose import Composed
+from rlrun.findings import Finding
+from rlrun.probe import digests
+from rlrun.probe.needs import Need
+
+
+class Probe:
+    def __init__(self, *, use_network: bool) -> None:
+        self._use_network = use_network
+        self._checked: dict[Need, Finding | None] = {}
+        self._digest = cache(digests.digest)
+
+    def unmet(self, needs: Iterable[Need]) -> list[Finding]:
+        found = []
+        for need in needs:
+            if need not in self._checked:
+                self._checked[need] = need.check(use_network=self._use_network)
+            found.append(self._checked[need])
+        return [finding for finding in found if finding]
+
+    def facts(self, composed: Composed, backend: Backend) -> Facts:
+        run, env = composed.run, composed.run.env
+        files = dict(backend.input_files(run))
+        # The site's copy of a model is that model; any other folder is known only by what is in it.
+        if run.model.path and Path(run.model.path).is_absolute() and "model.path" not in composed.before_site:
+            files["model.path"] = run.model.path
+        found = {key: self._digest(Path(path)) for key, path in files.items()}
+        problems = None
+        if env.train_data in envs.DATA_SETS and env.eval_data in (None, *envs.DATA_SETS):
+            data = envs.load(env.train_data, env.eval_data)
+            found["env.train_data"], problems = data.digest, len(data.train)
+        steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)
+        return Facts(steps, problems, found)

@@ -1,0 +1,161 @@
+"""What a run needs of this machine. Backends and launchers declare needs; only the planner checks them."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from rlrun.findings import Finding, count, needs, note
+from rlrun.probe import hub, machine
+
+
+class Need(Protocol):
+    """Hashable, so that a sweep checks each need once."""
+
+    def check(self, *, use_network: bool) -> Finding | None: ...
+
+
+def placeholder(key: str) -> str:
+    """What stands in a command for a value that is missing."""
+    return f"<{key}>"
+
+
+@dataclass(frozen=True)
+class SitePath:
+    """A path that a Run key holds, and that usually comes from the site file."""
+
+    key: str
+    value: str | None
+    what: str
+    site_key: str
+    holding: str | None = None
+    """A file that must be inside it."""
+    is_program: bool = False
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        if self.value is None:
+            problem = "is not set"
+        elif self.is_program and shutil.which(self.value) is None:
+            problem = f"is {self.value}, which cannot be run"
+        elif not self.is_program and not os.path.exists(self.value):
+            problem = f"is {self.value}, which does not exist"
+        elif self.holding and not os.path.exists(os.path.join(self.value, self.holding)):
+            problem = f"is {self.value}, which has no {self.holding}"
+        else:
+            return None
+        fix = f"Set {self.site_key} in the site file (`rlrun init`), or add {self.key}=PATH."
+        return needs("missing-path", f"{self.key}, {self.what}, {problem}. {fix}", self.key)
+
+
+@dataclass(frozen=True)
+class File:
+    key: str
+    path: str
+    what: str
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        if os.path.isfile(self.path):
+            return None
+        return needs("missing-path", f"{self.key}, {self.what}, is {self.path}, which does not exist.", self.key)
+
+
+@dataclass(frozen=True)
+class Extra:
+    """An optional part of rlrun, in this interpreter."""
+
+    name: str
+    modules: tuple[str, ...]
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        missing = [module for module in self.modules if importlib.util.find_spec(module) is None]
+        if not missing:
+            return None
+        command = shlex.join(["pip", "install", f".[{self.name}]"])
+        return needs("missing-extra", f"{', '.join(missing)} must be installed. In a clone of rlrun, run: {command}")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Hugging Face weights, a tokenizer or both: a folder, or a name on the hub."""
+
+    key: str
+    source: str
+    weights: bool
+    tokenizer: bool
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        subject = f"{self.key} is {self.source}"
+        if os.path.isabs(self.source):
+            return self._check_folder(subject)
+        if importlib.util.find_spec("huggingface_hub") is None:
+            return None  # The missing extra is reported instead.
+        if hub.is_cached(self.source, weights=self.weights, tokenizer=self.tokenizer):
+            return None
+        if not use_network:
+            return note(
+                "will-download", f"{subject}, which is not in the download cache; a launch fetches it.", self.key
+            )
+        obstacle = hub.download_obstacle(self.source, "config.json" if self.weights else "tokenizer_config.json")
+        if obstacle is None:
+            return note("will-download", f"{subject}, which is downloaded first.", self.key)
+        fix = f"Give a copy with {self.key}=FOLDER, or try `train model=tiny env=copy`, which downloads nothing."
+        return needs(
+            "missing-model",
+            f"{subject}, which is no folder and is not in the download cache, and {obstacle}. {fix}",
+            self.key,
+        )
+
+    def _check_folder(self, subject: str) -> Finding | None:
+        if not os.path.isdir(self.source):
+            problem = "is not a folder"
+        elif parts := hub.missing_parts(Path(self.source), weights=self.weights, tokenizer=self.tokenizer):
+            problem = f"has no {' and no '.join(parts)}"
+        else:
+            return None
+        fix = "Give a folder that `save_pretrained` wrote, or a hub name."
+        return needs("missing-model", f"{subject}, which {problem}. {fix}", self.key)
+
+
+@dataclass(frozen=True)
+class LocalHardware:
+    """All of a run's hardware, on this machine."""
+
+    nodes: int
+    gpus_per_node: int
+    device: str
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        found = {"cuda": machine.cuda_gpus, "mps": machine.has_mps}.get(self.device, int)()
+        here = f"this machine has {count(int(found), 'Apple GPU' if self.device == 'mps' else 'CUDA GPU')}"
+        if self.nodes > 1:
+            message = (
+                f"The run takes {self.nodes} nodes x {count(self.gpus_per_node, 'GPU')}, but launcher=local uses one "
+                f"machine, and {here}. On a cluster, start the command that --dry-run prints on each node, "
+                "or choose hardware with one node."
+            )
+            return needs("missing-nodes", message, "hardware.nodes", "launcher.name")
+        if found < self.gpus_per_node:
+            fix = "Run it where they are, or choose other hardware: `rlrun list hardware`."
+            return needs(
+                "missing-gpus",
+                f"The run takes {count(self.gpus_per_node, 'GPU')}, but {here}. {fix}",
+                "hardware.gpus_per_node",
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class WritableRoot:
+    root: str
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        nearest = next(path for path in (Path(self.root), *Path(self.root).parents) if os.path.lexists(path))
+        if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+            return None
+        message = f"run.root is {self.root}, but {nearest} is not a folder that you can write to. Add run.root=PATH."
+        return needs("unwritable-root", message, "run.root")

@@ -1,0 +1,36 @@
+"""Writes that a kill cannot tear, and the lock that gives a run one owner."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    """Readers see the old content or the new, never a part of either."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def try_lock(path: Path, *, shared: bool = False) -> BinaryIO | None:
+    """Lock `path` until the returned file is closed or its holders die. None if another process has it."""
+    file = path.open("rb" if shared else "ab")
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except OSError as problem:
+        # Some cluster file systems are mounted without locks; a run must still start there.
+        if problem.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            file.close()
+            if isinstance(problem, BlockingIOError):
+                return None
+            raise
+    return file

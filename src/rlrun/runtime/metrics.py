@@ -1,0 +1,44 @@
+"""`metrics.jsonl`: one JSON object a step."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from rlrun.runtime.files import write_atomically
+
+METRICS_FILE = "metrics.jsonl"
+
+Row = dict[str, float]
+
+
+def append_row(run_dir: Path, row: Mapping[str, float]) -> None:
+    # JSON has no NaN, and a value that is not known is left out.
+    known = {name: value for name, value in row.items() if math.isfinite(value)}
+    with (run_dir / METRICS_FILE).open("a") as file:
+        file.write(json.dumps(known) + "\n")
+
+
+def read_rows(run_dir: Path) -> list[Row]:
+    """Every whole row; a kill can leave the last line torn."""
+    try:
+        lines = (run_dir / METRICS_FILE).read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    return [row for line in lines if (row := _parse(line))]
+
+
+def drop_rows_from(run_dir: Path, step: int) -> None:
+    """Forget the steps that are about to be trained again."""
+    kept = [row for row in read_rows(run_dir) if row["step"] < step]
+    write_atomically(run_dir / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in kept))
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and "step" in row else None

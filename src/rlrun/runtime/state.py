@@ -1,0 +1,59 @@
+"""A run's state and progress, as files in its folder."""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from rlrun.runtime.files import write_atomically
+
+Phase = Literal["pending", "running", "done", "failed", "cancelled"]
+
+STATE_FILE = "state.json"
+LOCK_FILE = "lock"
+
+
+@dataclass(frozen=True)
+class State:
+    state: Phase = "pending"
+    attempt: int = 0
+    """How many times the trainer has been started; it names the log."""
+    reason: str | None = None
+    """Why the run failed."""
+
+
+def read_state(run_dir: Path) -> State:
+    try:
+        saved = json.loads((run_dir / STATE_FILE).read_bytes())
+        return State(saved["state"], saved["attempt"], saved["reason"])
+    except (OSError, ValueError, LookupError, TypeError):
+        # Checkpoints, not this file, say how far a run is, so losing it loses no training.
+        return State(attempt=len(list(run_dir.glob("logs/*.log"))))
+
+
+def write_state(run_dir: Path, state: State) -> None:
+    updated = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    write_atomically(run_dir / STATE_FILE, json.dumps({**asdict(state), "updated": updated}) + "\n")
+
+
+def log_path(run_dir: Path, attempt: int) -> Path:
+    return run_dir / "logs" / f"attempt-{attempt:03d}.log"
+
+
+@dataclass(frozen=True)
+class SaveMarker:
+    """The file in which a trainer records its newest whole checkpoint, as a number."""
+
+    file: str
+    """Relative to the run folder."""
+    units_per_step: int = 1
+    """How much the number grows in one rollout."""
+
+    def saved_step(self, run_dir: Path) -> int:
+        try:
+            return int((run_dir / self.file).read_text()) // self.units_per_step
+        except (OSError, ValueError):
+            return 0

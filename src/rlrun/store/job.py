@@ -1,0 +1,39 @@
+"""A run that is ready to be frozen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlrun.backends.base import Command, Facts
+from rlrun.config.schema import Run
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    name: str
+    directory: Path
+    run: Run
+    facts: Facts
+    command: Command
+    overrides: Sequence[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """The part that the plan and `run.json` share."""
+        return {
+            "id": self.id,
+            "name": self.name,
+            "backend": self.run.backend.name,
+            "launcher": self.run.launcher.name,
+            "steps": self.facts.steps,
+            "overrides": list(self.overrides),
+            "config": self.run.model_dump(),
+            "entrypoint": self.command.entrypoint,
+            "args": self.command.args,
+            "variables": dict(self.command.variables),
+            "command": self.command.argv,
+            "workdir": self.command.directory,
+        }
