@@ -40,6 +40,6 @@ $(INSTALLED): requirements.txt pyproject.toml
 # Megatron declares Python 3.12, but its parser also runs on 3.11 (see tests/rigs/megatron_parser.py).
 $(MEGATRON): $(INSTALLED)
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --target $(@D) --only-binary=:all: --python-version 3.12 \
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --only-binary=:all: --python-version 3.12 --ignore-requires-python \
 		$$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["megatron"])')
 	touch $@

@@ -13,6 +13,6 @@ rollout:
   max_response_tokens: 3
 
 run:
-  steps: 32
-  eval_every: 16
+  steps: 24
+  eval_every: 8
   save_every: 8

@@ -74,7 +74,7 @@ native:
 from_env:
   CHECKPOINT: model.megatron_checkpoint
   TOKENIZER_MODEL: model.tokenizer
-  ENV_CONFIG: {key: native.megatron.langrl-env-config, read_as: env_file}
+  ENV_CONFIG: {key: native.megatron.langrl-env-config, read_as: env_file, envs: [dapo, gsm8k]}
   NODES_REQUIRED: hardware.nodes
   TP: model.parallel.tensor
   PP: model.parallel.pipeline

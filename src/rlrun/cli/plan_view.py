@@ -19,7 +19,7 @@ from rlrun.store.job import Job
 def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
     if len(plan.runs) == 1:
         job = plan.runs[0].job
-        output.print_table(list(_description(job)), stream)
+        output.print_table(_description(job), stream)
         if with_command:
             print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
     elif plan.runs:
@@ -64,37 +64,27 @@ def _folded(pieces: Sequence[str]) -> Iterator[str]:
     yield line
 
 
-def _description(job: Job) -> Iterator[tuple[str, str]]:
-    run, algorithm = job.run, job.run.algorithm
-    version = f" {run.backend.version}" if run.backend.version else ""
+def _description(job: Job) -> list[tuple[str, str]]:
+    run, algorithm, optim = job.run, job.run.algorithm, job.run.optim
     tuning = f"LoRA rank {run.model.lora.rank}" if run.model.lora.rank else "all weights"
-    yield "run", f"{job.name}  ({output.short_path(job.directory)})"
-    yield (
-        "trains",
-        f"{run.model.path or run.model.name} ({tuning}) on {run.env.name}, with {backends.get(run.backend.name).title}{version}",
-    )
-    yield "where", f"{_hardware(run)}; launcher {run.launcher.name}"
-    passes = f" ({count(algorithm.passes, 'pass')})" if algorithm.passes > 1 else ""
-    yield (
-        "rollout",
-        (
-            f"{count(algorithm.prompts_per_step, 'prompt')} x {count(algorithm.group_size, 'sample')} at temperature "
-            f"{run.rollout.temperature:g}; {count(algorithm.updates_per_step, 'update')} a rollout, of "
-            f"{count(algorithm.samples_per_update, 'sample')}{passes}"
-        ),
-    )
-    yield (
-        "loss",
-        (
-            f"ratio clamped to [{1 - algorithm.clamp_eps_lower:g}, {1 + algorithm.clamp_eps_upper:g}], "
-            f"KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}; lr {run.optim.lr:g}, {run.optim.schedule}"
-        ),
-    )
+    trainer = " ".join(filter(None, [backends.get(run.backend.name).title, run.backend.version]))
+    samples = f"{count(algorithm.prompts_per_step, 'prompt')} x {count(algorithm.group_size, 'sample')}"
+    updates = f"{count(algorithm.updates_per_step, 'update')} a rollout"
+    clamp = f"ratio clamped to [{1 - algorithm.clamp_eps_lower:g}, {1 + algorithm.clamp_eps_upper:g}]"
     intervals = {"evaluate": run.run.eval_every, "save": run.run.save_every, "restart": run.run.exit_every}
-    yield (
-        "length",
-        ", ".join([count(job.facts.steps, "rollout"), *(f"{verb} every {n}" for verb, n in intervals.items() if n)]),
-    )
+    length = [count(job.facts.steps, "rollout"), *(f"{verb} every {n}" for verb, n in intervals.items() if n)]
+    return [
+        ("run", f"{job.name}  ({output.short_path(job.directory)})"),
+        ("trains", f"{run.model.path or run.model.name} ({tuning}) on {run.env.name}, with {trainer}"),
+        ("where", f"{_hardware(run)}; launcher {run.launcher.name}"),
+        ("rollout", f"{samples} at temperature {run.rollout.temperature:g}"),
+        (
+            "updates",
+            f"{updates}, of {count(algorithm.samples_per_update, 'sample')}; lr {optim.lr:g}, {optim.schedule}",
+        ),
+        ("loss", f"{clamp}, KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}"),
+        ("length", ", ".join(length)),
+    ]
 
 
 def _hardware(run: Run) -> str:
@@ -105,7 +95,8 @@ def _hardware(run: Run) -> str:
     replicas, spare = divmod(hardware.gpus, parallel.gpus_per_replica)
     if hardware.gpus == 1 or spare:
         return gpus
-    return f"{gpus}, as tensor {parallel.tensor} x pipeline {parallel.pipeline} x context {parallel.context} x data {replicas}"
+    sizes = {"tensor": parallel.tensor, "pipeline": parallel.pipeline, "context": parallel.context, "data": replicas}
+    return f"{gpus}, as " + " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
 
 
 def _updates(job: Job) -> str:

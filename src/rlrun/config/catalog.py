@@ -8,6 +8,8 @@ file set which key. The tests hold the result equal to `hydra.compose`.
 from __future__ import annotations
 
 import itertools
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -52,7 +54,7 @@ class _Folder(ConfigSource):
     def file(self, config_path: str) -> Path | None:
         path = self._path(config_path)
         names = [path] if path.suffix in SUFFIXES else [Path(f"{path}{suffix}") for suffix in SUFFIXES]
-        return next((name for name in names if name.is_file()), None)
+        return next((name for name in names if os.path.isfile(name)), None)
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.file(config_path)
@@ -61,7 +63,7 @@ class _Folder(ConfigSource):
         return ConfigResult(provider=self.provider, path=str(path), config=content, header={"package": package})
 
     def is_group(self, config_path: str) -> bool:
-        return self._path(config_path).is_dir()
+        return os.path.isdir(self._path(config_path))
 
     def is_config(self, config_path: str) -> bool:
         return self.file(config_path) is not None
@@ -127,8 +129,9 @@ class Catalog:
 
     def layers(self, choices: Mapping[str, str]) -> list[Layer]:
         """The selected files, in the order in which they apply."""
+        choices = {group: option for group, option in choices.items() if (group, option) != ("experiment", "null")}
         for group, option in choices.items():
-            if self.file(f"{group}/{option}") is None:
+            if ".." in option or self.file(f"{group}/{option}") is None:
                 raise self._no_such_option(group, option, "")
         selected, chosen = self._select(choices)
         if inherited := self._inherited_overlays(selected, chosen):
@@ -162,7 +165,10 @@ class Catalog:
             raise RlrunError(error("bad-defaults", f"{path} includes itself. {fix}")) from problem
         except (HydraException, OmegaConfBaseException, ValueError) as problem:
             cause = " ".join(str(problem).split())
-            raise RlrunError(error("bad-defaults", f"A `defaults` list is wrong. {cause}")) from problem
+            named = re.search(r"[Ii]n '?([^\s':,]+)", cause)
+            path = self.file(named[1]) if named else None
+            message = f"A `defaults` list is wrong{f' (in {path})' if path else ''}. {cause}"
+            raise RlrunError(error("bad-defaults", message)) from problem
         return found.defaults, found.overrides.known_choices
 
     def _inherited_overlays(
@@ -183,7 +189,7 @@ class Catalog:
         config_path = str(default.config_path)
         loaded = self._repository.load_config(config_path)
         assert loaded is not None
-        flat = keys.flatten(OmegaConf.to_container(loaded.config), default.package or "")
+        flat = keys.flatten(OmegaConf.to_container(loaded.config), default.package or "") if loaded.config else ()
         # A section whose lines are all commented out reads as null.
         values = {key: value for key, value in flat if value is not None or not keys.is_section(key)}
         return Layer(Rank[loaded.provider], f"in {loaded.path}", values, config_path.rpartition("/")[0])

@@ -113,7 +113,11 @@ class Composer:
             section, _, rest = key.partition(".")
             if value is not REMOVED and (leak := secrets.refusal(key, value, where)):
                 yield leak
-            elif key in ("backend.name", "launcher.name") and layer.rank > Rank.PACKAGED and layer.group != section:
+            elif (
+                key in ("backend.name", "launcher.name")
+                and layer.group != section
+                and below.get(key) not in (None, value)
+            ):
                 message = f"{key} cannot be set{where}: its option's other settings would be missed."
                 yield error("not-a-value", f"{message} Choose it with {section}=NAME.", key)
             elif section == "from_env" and layer.rank > Rank.USER:

@@ -27,6 +27,8 @@ OWN_ENV = "native"
 class Variable(Section):
     key: str | None = None
     read_as: Literal["value", "env_file", "samples_per_update", "nothing"] = "value"
+    envs: list[str] = []
+    """For an `env_file`: the envs that a file of the same name selects."""
 
 
 def declared_and_set(settings: Settings) -> dict[str, Variable]:
@@ -67,7 +69,7 @@ def as_overrides(name: str, variable: Variable, catalog: Catalog) -> list[Overri
     if variable.key is None or variable.read_as == "samples_per_update":
         return []
     if variable.read_as == "env_file":
-        env = Path(text).stem if Path(text).stem in catalog.options("env") else OWN_ENV
+        env = Path(text).stem if Path(text).stem in variable.envs else OWN_ENV
         return [Override("env", env, is_group=True), Override(variable.key, text)]
     if keys.takes_text(variable.key):
         return [Override(variable.key, text.replace("${", r"\${"))]

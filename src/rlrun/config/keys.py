@@ -49,7 +49,8 @@ def takes_text(key: str) -> bool:
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) and key not in FIELDS:
+    # An empty mapping under a misspelt name is kept, so that the name is reported.
+    if isinstance(value, Mapping) and key not in FIELDS and (value or not key or is_section(key)):
         for name, inner in value.items():
             yield from flatten(inner, f"{key}.{name}" if key else str(name))
     else:

@@ -31,6 +31,7 @@ def read_yaml(path: Path) -> YamlFile:
         raise refuse(f"cannot be read: {problem.strerror}.") from problem
     # Indentation pasted from a web page: YAML would take these spaces as part of the key.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=[:-])\xa0", lambda spaces: " " * len(spaces[0]), text)
+    text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)  # PyYAML refuses a tab even at the end of a line.
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         if not (root is None or isinstance(root, yaml.MappingNode) or root.tag.endswith(":null")):

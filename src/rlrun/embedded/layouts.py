@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import DynamicCache, GenerationConfig
 
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.embedded.trie import Trie
@@ -29,7 +29,7 @@ class PaddedLayout:
         self.model = model
         self.pack_tokens = pack_tokens
         self.max_samples = max_samples
-        self._selects_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._parameters = inspect.signature(model.forward).parameters
 
     def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
         """Consecutive runs of samples, each small enough for one forward and backward pass."""
@@ -56,7 +56,7 @@ class PaddedLayout:
         first = min(len(sample.prompt) for sample in pack) - 1
         input_ids = torch.tensor(padded, device=self.model.device)
         inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        logits, _ = self._forward(range(first, width), **inputs, use_cache=False)
+        logits = self._forward(range(first, width), **inputs, use_cache=False)
         rows = [
             number * (width - first) + position - first
             for number, sample in enumerate(pack)
@@ -64,14 +64,12 @@ class PaddedLayout:
         ]
         return logits.flatten(0, 1), rows
 
-    def _forward(self, positions: Sequence[int], **inputs: Any) -> tuple[Tensor, Any]:
-        """The logits at some positions, and the model's whole output."""
+    def _forward(self, positions: Sequence[int], **inputs: Any) -> Tensor:
+        """The logits at some positions; over a large vocabulary, the others cost much."""
         wanted = torch.tensor(positions, device=self.model.device)
-        if self._selects_logits:
-            output = self.model(**inputs, logits_to_keep=wanted)
-            return output.logits, output
-        output = self.model(**inputs)
-        return output.logits[:, wanted], output
+        if "logits_to_keep" in self._parameters:
+            return cast(Tensor, self.model(**inputs, logits_to_keep=wanted).logits)
+        return cast(Tensor, self.model(**inputs).logits[:, wanted])
 
     def _generate_rows(self, batch: Sequence[Sample], sampler: Sampler) -> None:
         """transformers drives the loop, since it knows each model's cache; the sampler picks the tokens."""
@@ -121,27 +119,27 @@ class TrieLayout(PaddedLayout):
     def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
         trie = Trie()
         nodes = [node for sample in pack for node in trie.add(sample.inputs)[len(sample.prompt) - 1 :]]
-        logits, rows, _ = self._logits_at(nodes, trie, use_cache=False)
-        return logits, rows
+        return self._logits_at(nodes, trie, use_cache=False)
 
     def _generate_trie(self, batch: Sequence[Sample], sampler: Sampler) -> None:
-        trie, cache = Trie(), None
+        trie = Trie()
+        # transformers is renaming this argument.
+        cache = {"cache" if "cache" in self._parameters else "past_key_values": DynamicCache(config=self.model.config)}
         tips = [trie.add(sample.prompt)[-1] for sample in batch]
         while batch:
-            logits, rows, output = self._logits_at(tips, trie, use_cache=True, past_key_values=cache)
-            cache = output.past_key_values
+            logits, rows = self._logits_at(tips, trie, use_cache=True, **cache)
             sampler.extend(batch, logits, rows)
             going = [(sample, tip) for sample, tip in zip(batch, tips, strict=True) if not sampler.is_finished(sample)]
             batch = [sample for sample, _ in going]
             tips = [trie.child(tip, sample.response[-1]) for sample, tip in going]
 
-    def _logits_at(self, nodes: Sequence[int], trie: Trie, **options: Any) -> tuple[Tensor, list[int], Any]:
+    def _logits_at(self, nodes: Sequence[int], trie: Trie, **options: Any) -> tuple[Tensor, list[int]]:
         """Feed the trie's new nodes: the logits of the distinct `nodes`, and each one's row in them."""
         inputs = trie.feed(self.model.device, self.model.dtype)
         first = len(trie) - inputs["input_ids"].shape[1]
         row_of = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
-        logits, output = self._forward([node - first for node in row_of], **inputs, **options)
-        return logits[0], [row_of[node] for node in nodes], output
+        logits = self._forward([node - first for node in row_of], **inputs, **options)
+        return logits[0], [row_of[node] for node in nodes]
 
 
 def can_share_prefixes(model: Any) -> bool:
@@ -152,16 +150,17 @@ def can_share_prefixes(model: Any) -> bool:
     windowed = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
     if windowed or config._attn_implementation != "sdpa":
         return False
-    branches = [([1, 2, 3], [4, 5, 6, 7]), ([1, 2, 3], [7, 6, 5, 4]), ([5, 2], [3, 1, 4])]
-    trial = [Sample(prompt, response=response) for prompt, response in branches]
+    trial = [Sample(prompt, 3, [die] * 3) for prompt, die in (([1, 2, 3], 0.1), ([1, 2, 3], 0.9), ([5, 2], 0.5))]
     with torch.no_grad():
-        expected = PaddedLayout(model, 64).log_probs(trial, 1.0)
         try:
-            TrieLayout(model, 64).generate([Sample([1, 2], 2), Sample([1, 3], 2)], Sampler(frozenset(), greedy=True))
-            found = TrieLayout(model, 64).log_probs(trial, 1.0)
+            TrieLayout(model, 64).generate(trial, Sampler(frozenset()))
+            scored = TrieLayout(model, 64).log_probs(trial, 1.0).cpu()
         except Exception:  # Models refuse a 4D mask in too many ways to list.
             return False
-    return torch.allclose(found, expected, atol=1e-3 if model.dtype == torch.float32 else 0.25, rtol=0)
+        expected = PaddedLayout(model, 64).log_probs(trial, 1.0).cpu()
+    sampled = torch.tensor([log_prob for sample in trial for log_prob in sample.log_probs])
+    tolerance = 1e-3 if model.dtype == torch.float32 else 0.25
+    return all(torch.allclose(found, expected, atol=tolerance, rtol=0) for found in (sampled, scored))
 
 
 def _room_for_response(sample: Sample) -> int:

@@ -18,13 +18,16 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlrun.backends.embedded.options import Options
-from rlrun.config.schema import Run
+from rlrun.config.schema import Lora, Run
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.findings import RlrunError, error
 from rlrun.probe import hub
 
 log = logging.getLogger(__name__)
+
+FEW_WEIGHTS = 5_000_000
+"""Below this, threads spend longer waiting for each other than computing."""
 
 
 class Policy:
@@ -38,6 +41,8 @@ class Policy:
         # Weights that are trained stay in fp32: an update of 1e-6 is lost in bf16's rounding.
         dtype = torch.bfloat16 if self.low_precision and lora.rank else torch.float32
         self.model = load_pretrained(transformers.AutoModelForCausalLM, weights, dtype=dtype).to(self.device)
+        if self.model.num_parameters() < FEW_WEIGHTS:
+            torch.set_num_threads(1)
 
         layout = TrieLayout if options.share_prefixes and can_share_prefixes(self.model) else PaddedLayout
         lay_out = partial(layout, pack_tokens=options.pack_tokens, max_samples=run.optim.micro_batch_size)
@@ -45,10 +50,7 @@ class Policy:
         self._adapted = None
         if lora.rank:
             torch.manual_seed(run.run.seed)
-            config = peft.LoraConfig(
-                task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"
-            )
-            self._adapted = peft.get_peft_model(self.model, config)
+            self._adapted = _with_adapters(self.model, lora)
         elif run.algorithm.kl_beta:
             self._reference = lay_out(copy.deepcopy(self.model).requires_grad_(False))
         # Dropout stays off: it would make the ratio to the sampling policy noise.
@@ -132,10 +134,27 @@ def load_pretrained(loader: Any, source: str, **options: Any) -> Any:
 
 
 def _device(kind: str) -> torch.device:
-    if not {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}.get(kind, lambda: True)():
+    if not torch.get_device_module(kind).is_available():
         message = f"torch {torch.__version__} finds no {kind} device. Install a build that does, or use hardware=cpu."
         raise RlrunError(error("no-device", message, "hardware.gpus_per_node"))
     return torch.device(kind)
+
+
+def _with_adapters(model: torch.nn.Module, lora: Lora) -> Any:
+    # A Mamba layer hands its output projection's weights straight to a kernel, past any adapter.
+    bypassed = [f"{name}.out_proj" for name, module in model.named_modules() if hasattr(module, "conv1d")]
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules="all-linear",
+        exclude_modules=bypassed or None,
+    )
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as problem:
+        message = f"peft cannot adapt {type(model).__name__}: {problem} Use model.lora.rank=0."
+        raise RlrunError(error("unsupported", message, "model.lora.rank")) from problem
 
 
 def _recompute_layers(model: torch.nn.Module) -> None:

@@ -207,7 +207,7 @@ def _memory(run: Run) -> Iterator[Finding]:
             f"{savings}. Otherwise training needs about {weights + optimizer:.0f} GiB a GPU before activations, of "
             f"{capacity:g}. With offload it needs {weights:.0f}, and over "
             f"{optimizer * run.hardware.gpus_per_node:.0f} GiB "
-            "of host memory a node. The fit is calculated, not measured."
+            "of host memory a node for Adam alone. The fit is calculated, not measured."
         )
         yield note("offload", message, "optim.offload", "model.recompute")
 

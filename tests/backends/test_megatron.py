@@ -1,0 +1,179 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import HEADLINE, findings, job, megatron_flags, plan, the_error
+
+EXPECTED = Path(__file__).with_name("expected")
+
+SITE_AND_FOLDER_PATHS = {
+    "save",
+    "load",
+    "tensorboard-dir",
+    "data-cache-path",
+    "pretrained-checkpoint",
+    "tokenizer-model",
+}
+OPT_IN_LOGGER = {"wandb-project", "wandb-exp-name"}
+ADDED = {
+    # Megatron's defaults, written out because they decide the maths.
+    "context-parallel-size": ["1"],
+    "expert-model-parallel-size": ["1"],
+    "rl-default-top-p": [0.0],
+    # Lets a longer run load a shorter one's checkpoint.
+    "override-opt-param-scheduler": [],
+}
+
+
+def numbers_as_numbers(flags):
+    def read(word):
+        try:
+            return float(word)
+        except ValueError:
+            return word
+
+    ignored = SITE_AND_FOLDER_PATHS | OPT_IN_LOGGER
+    return {name: [read(word) for word in words] for name, words in flags.items() if name not in ignored}
+
+
+def flags_of(*overrides):
+    return megatron_flags(job(*overrides).command.args)
+
+
+def test_the_headline_is_the_launch_script_with_its_faults_corrected():
+    expected = json.loads((EXPECTED / "nemotron5_56b_dapo_2x8h100.json").read_text())
+    command = job(*HEADLINE).command
+    assert numbers_as_numbers(megatron_flags(command.args)) == numbers_as_numbers(expected["flags"] | ADDED)
+    assert command.variables == expected["variables"]
+    assert command.entrypoint == "train_rl.py"
+
+
+def test_with_room_to_spare_gsm8k_keeps_the_scripts_cuda_graphs_and_async_saves():
+    expected = json.loads((EXPECTED / "nemotron5_56b_gsm8k.json").read_text())["flags"]
+    del expected["train-samples"], expected["lr-warmup-samples"]
+    corrected = {"train-iters": [320], "lr-warmup-iters": [0], "lr-decay-style": ["constant"]}
+    corrected |= {"rl-default-temperature": [1.2], "save-interval": [16], "exit-interval": [16]}
+    found = flags_of("model=nemotron5_56b", "env=gsm8k", "hardware=8x8h100")
+    assert numbers_as_numbers(found) == numbers_as_numbers(expected | corrected | ADDED)
+
+
+def test_a_save_resumes():
+    planned = job(*HEADLINE)
+    flags = megatron_flags(planned.command.args)
+    assert flags["save"] == flags["load"] == [str(planned.directory / "checkpoints")]
+    assert "finetune" not in flags
+
+
+def changes(*overrides):
+    before, after = numbers_as_numbers(flags_of(*HEADLINE)), numbers_as_numbers(flags_of(*HEADLINE, *overrides))
+    return {name: after.get(name) for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+
+
+@pytest.mark.parametrize("size", [8, 24, 32])
+def test_the_group_size_changes_only_the_batch(size):
+    assert changes(f"algorithm.group_size={size}") == {"grpo-group-size": [size], "global-batch-size": [64 * size]}
+
+
+def test_minibatches_and_passes_keep_every_interval_the_same_in_rollouts():
+    rollouts = {
+        "train-iters": 320,
+        "save-interval": 16,
+        "exit-interval": 16,
+        "eval-interval": 20,
+        "save-retain-interval": 160,
+    }
+    in_updates = {name: [4 * count] for name, count in rollouts.items()}
+    assert changes("algorithm.minibatches=4") == {"global-batch-size": [256], **in_updates}
+    assert changes("algorithm.passes=4") == {"grpo-iterations": [4], **in_updates}
+    assert changes("algorithm.minibatches=4", "optim.warmup_steps=5")["lr-warmup-iters"] == [20]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["run.save_every=25"], {"save-interval": [25], "save-retain-interval": [800]}),
+        (["run.keep_every=null"], {"save-retain-interval": [336]}),
+        (["run.keep_checkpoints=null"], {"save-retain-interval": None}),
+        (["run.eval_every=null"], {"eval-interval": [320], "eval-iters": [0]}),
+        (["optim.grad_clip=null"], {"clip-grad": [0]}),
+        (["rollout.top_p=0.9"], {"rl-default-top-p": [0.9]}),
+        (["optim.schedule=cosine"], {"lr-decay-style": ["cosine"], "override-opt-param-scheduler": None}),
+        (["algorithm.loss_aggregation=sequence_mean"], {"calculate-per-token-loss": None}),
+        (["native.megatron.fp16=true", "+native.megatron.bf16=false"], {"fp16": [], "bf16": None}),
+        (["native.megatron.rl-inference-parsers=[a,b]"], {"rl-inference-parsers": ["a", "b"]}),
+        (["native.megatron.wandb-entity=-team"], {"wandb-entity": ["-team"]}),
+    ],
+)
+def test_translation(overrides, expected):
+    assert changes(*overrides) == expected
+
+
+def test_each_argument_knows_its_keys():
+    sources = {argument.words[0]: argument.keys for argument in job(*HEADLINE).command.arguments}
+    assert all(sources.values())
+    assert set(sources["--save-interval"]) == {"run.save_every", "algorithm.minibatches", "algorithm.passes"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "code"),
+    [
+        (["rollout.max_total_tokens=8191"], "length-not-divisible"),
+        (["rollout.max_total_tokens=null"], "no-length-limit"),
+        (["rollout.max_response_tokens=512"], "unsupported"),
+        (["hardware=6x8h100"], "batch-not-divisible"),
+        (["optim.micro_batch_size=5"], "batch-not-divisible"),
+        (["model.parallel.tensor=16"], "layout-not-divisible"),
+        (["model.parallel.pipeline=4", "hardware=4x8h100"], "layout-not-divisible"),
+        (["model.parallel.expert=2"], "layout-not-divisible"),
+        (["optim.warmup_steps=320"], "warmup-too-long"),
+        (["run.seed=0"], "bad-value"),
+        (["model.lora.rank=8"], "unsupported"),
+        (["algorithm.dual_clip=3"], "unsupported"),
+        (["algorithm.normalize_by_std=false"], "unsupported"),
+        (["hardware=cpu"], "needs-cuda"),
+        (["hardware=8x8h100", "model.recompute=true"], "recompute-with-cuda-graphs"),
+    ],
+)
+def test_a_fault_is_refused_with_a_fix_that_works_when_pasted(overrides, code):
+    found = the_error(*HEADLINE, *overrides)
+    assert found.code == code
+    advice = re.search(r"(?:Try|Use|Add) (.*?)(?:, or .*)?\.$", found.message)[1]
+    assert job(*HEADLINE, *overrides, *advice.split())
+
+
+def test_an_unsupported_value_names_the_backends_that_have_it():
+    assert "backend=embedded" in the_error(*HEADLINE, "model.lora.rank=8").message
+
+
+@pytest.mark.parametrize(
+    ("flag", "key"),
+    [
+        ("grpo-group-size", "algorithm.group_size"),
+        ("global_batch_size", "algorithm.minibatches"),
+        ("model-temperature", "rollout.temperature"),
+        ("train-samples", "run.steps"),
+        ("recompute-method", "model.recompute"),
+    ],
+)
+def test_a_native_key_that_the_run_sets_names_the_runs_key(flag, key):
+    found = the_error(*HEADLINE, f"native.megatron.{flag}=1")
+    assert (found.code, found.keys[1]) == ("native-key-taken", key)
+
+
+def test_memory_is_calculated_and_says_so():
+    # 56.3e9 weights over 8 GPUs at 2 + 4 + 12 / 2 bytes each are 78.7 GiB; without Adam's share, 39.3.
+    (found,) = findings(*HEADLINE, code="offload")
+    for part in ("offload and recomputation are on", "79 GiB", "needs 39", "calculated, not measured"):
+        assert part in found.message
+    (found,) = findings(*HEADLINE, "optim.offload=false", level="warning")
+    assert (found.code, "79 GiB" in found.message) == ("memory", True)
+    assert not findings(*HEADLINE, level="warning")
+
+
+def test_what_megatron_cannot_build_or_grade_is_refused():
+    assert {"unknown-family", "env-not-portable"} <= {
+        finding.code for finding in findings("backend=megatron", level="error")
+    }
+    assert plan("model=nemotron5_56b", "hardware=1x1l40s").is_refused(launching=False)

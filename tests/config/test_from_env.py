@@ -1,0 +1,78 @@
+import pytest
+
+from tests.helpers import HEADLINE, findings, job, megatron_flags, plan, the_error
+
+
+def test_a_variable_is_noted_but_not_used_without_the_flag(monkeypatch):
+    monkeypatch.setenv("TP", "4")
+    monkeypatch.setenv("PP", "")
+    assert job(*HEADLINE).run.model.parallel.tensor == 8
+    (found,) = findings(*HEADLINE, code="variable-not-used")
+    assert (found.level, found.keys) == ("note", ("model.parallel.tensor",))
+    assert "TP is set" in found.message
+    assert not findings(code="variable-not-used")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "flag"),
+    [
+        ("TP", "4", "tensor-model-parallel-size"),
+        ("PP", "2", "pipeline-model-parallel-size"),
+        ("GRPO_CLAMP_EPS_LOWER", "0.1", "grpo-clamp-eps-lower"),
+        ("GRPO_CLAMP_EPS_UPPER", "0.3", "grpo-clamp-eps-upper"),
+        ("GRPO_GROUP_SIZE", "8", "grpo-group-size"),
+        ("GRPO_PROMPTS_PER_STEP", "16", "grpo-prompts-per-step"),
+        ("GRPO_ITERATIONS", "2", "grpo-iterations"),
+        ("GRPO_KL_BETA", "0.01", "grpo-kl-beta"),
+        ("TRAINING_BATCH_SIZE", "256", "global-batch-size"),
+        ("MICRO_BATCH_SIZE", "2", "micro-batch-size"),
+        ("MAX_SEQ_LENGTH", "8192", "seq-length"),
+        ("MAX_INFERENCE_BS", "8", "inference-max-requests"),
+        ("ADAM_BETA2", "0.9", "adam-beta2"),
+        ("EXIT_INTERVAL", "8", "exit-interval"),
+        ("CHKPT_SAVE_INTERVAL", "8", "save-interval"),
+        ("CHECKPOINT", "/my models/a,b=${c}", "pretrained-checkpoint"),
+        ("TOKENIZER_MODEL", "/tok/é.json", "tokenizer-model"),
+    ],
+)
+def test_each_variable_reaches_its_flag_as_a_recorded_override(monkeypatch, name, text, flag):
+    monkeypatch.setenv(name, text)
+    applied = job(*HEADLINE, from_env=True)
+    assert megatron_flags(applied.command.args)[flag] == [text]
+    assert len(applied.overrides) == len(HEADLINE) + 1
+    monkeypatch.delenv(name)
+    assert job(*applied.overrides).run == applied.run
+
+
+def test_the_command_line_beats_a_variable(monkeypatch):
+    monkeypatch.setenv("GRPO_GROUP_SIZE", "8")
+    monkeypatch.setenv("ENV_CONFIG", "elsewhere/gsm8k.yaml")
+    assert job(*HEADLINE, "algorithm.group_size=32", from_env=True).id == job(*HEADLINE, "algorithm.group_size=32").id
+
+
+@pytest.mark.parametrize(
+    ("file", "env", "prompts"),
+    [("dapo", "dapo", 64), ("gsm8k", "gsm8k", 32), ("math", "native", 32), ("copy", "native", 32)],
+)
+def test_env_config_chooses_the_env_and_so_its_defaults(monkeypatch, file, env, prompts):
+    monkeypatch.setenv("ENV_CONFIG", f"configs/{file}.yaml")
+    applied = job("model=nemotron5_56b", from_env=True)
+    assert (applied.run.env.name, applied.run.algorithm.prompts_per_step) == (env, prompts)
+    assert megatron_flags(applied.command.args)["langrl-env-config"] == [f"configs/{file}.yaml"]
+
+
+def test_a_batch_size_in_samples_holds_across_a_sweep(monkeypatch):
+    monkeypatch.setenv("TRAINING_BATCH_SIZE", "512")
+    runs = plan(*HEADLINE, "algorithm.group_size=8,32", multirun=True, from_env=True).runs
+    assert [run.job.run.algorithm.minibatches for run in runs] == [1, 4]
+
+
+@pytest.mark.parametrize(("name", "text"), [("TP", "many"), ("TP", "2,4"), ("TRAINING_BATCH_SIZE", "1000")])
+def test_a_bad_variable_is_named(monkeypatch, name, text):
+    monkeypatch.setenv(name, text)
+    assert f"${name}" in the_error(*HEADLINE, from_env=True).message
+
+
+def test_a_variable_with_no_effect_is_noted_even_with_the_flag(monkeypatch):
+    monkeypatch.setenv("BLEND_PATH", "/data/blend.json")
+    assert findings(*HEADLINE, from_env=True, code="variable-not-used")

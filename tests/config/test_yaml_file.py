@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import job, write
+
+CLEAN = """\
+# @package _global_
+defaults:
+  - override /model: tiny
+# a café's settings
+run:
+  name: café
+optim:
+  lr: 1e-5
+"""
+
+SAVED_AS = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "no last newline": CLEAN.rstrip().encode(),
+    "trailing spaces": CLEAN.replace("\n", "  \n").encode(),
+    "trailing tabs": CLEAN.replace("\n", "\t\n").encode(),
+    "comment first": f"# My experiment\n\n{CLEAN}".encode(),
+    "document markers": f"---\n{CLEAN}...\n".encode(),
+    "pasted from a page": CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").encode(),
+    "empty section": f"{CLEAN}rollout:\n  # top_p: 0.9\n".encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_file_means_the_same_however_it_was_saved(form):
+    write("conf/experiment/e.yaml", "")
+    Path("conf/experiment/e.yaml").write_bytes(SAVED_AS[form])
+    run = job("experiment=e").run
+    assert (run.model.name, run.run.name, run.optim.lr) == ("tiny", "café", 1e-5)
+
+
+@pytest.mark.parametrize("text", ["", "# nothing yet\n", "---\n"])
+def test_an_empty_file_sets_nothing(text):
+    write("conf/experiment/e.yaml", text)
+    assert job("experiment=e").id == job().id

@@ -1,0 +1,62 @@
+import json
+import os
+from typing import NamedTuple
+
+import pytest
+
+from rlrun.cli.main import main
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the slow cases, and random tests at their full counts")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
+
+
+@pytest.fixture
+def samples(request):
+    """`samples(20, 200)` is the number of random cases to try: the second under --full."""
+    return lambda quick, full: full if request.config.getoption("--full") else quick
+
+
+@pytest.fixture(autouse=True)
+def new_user(tmp_path, monkeypatch):
+    """Every test starts in an empty folder, with no site file."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("RLRUN_SITE", "TP", "PP", "CHECKPOINT", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def no_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def rlrun(capfd):
+    def call(*arguments):
+        capfd.readouterr()
+        return Result(main([os.fspath(argument) for argument in arguments]), *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def train(rlrun):
+    return lambda *arguments: rlrun("train", *arguments)

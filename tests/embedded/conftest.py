@@ -1,0 +1,48 @@
+import pytest
+import torch
+import transformers
+
+from rlrun.embedded.trainer import Trainer
+from rlrun.store.folder import RunFolder
+from rlrun.store.freeze import freeze
+from tests.helpers import TINY, job
+
+SMALL = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL |= {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.2}
+FAMILIES = {
+    "llama": {"num_key_value_heads": 2},
+    "qwen2": {"num_key_value_heads": 2},
+    "qwen3": {"num_key_value_heads": 2, "head_dim": 8},
+    "gpt2": {},
+    "mistral": {"num_key_value_heads": 2, "sliding_window": 8},
+    "gemma2": {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 8},
+    "bloom": {},
+    "mamba": {"state_size": 4},
+}
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def small_model():
+    def build(family):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family])
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+    return build
+
+
+@pytest.fixture
+def trainer():
+    """The trainer of a frozen run, in this process."""
+
+    def build(*overrides, base=TINY):
+        frozen = job(*base, *overrides)
+        freeze(frozen, fresh=False)
+        return Trainer(RunFolder(frozen.directory))
+
+    return build

@@ -1,0 +1,161 @@
+import json
+import os
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from rlrun import envs
+from rlrun.embedded import objective
+from rlrun.embedded.prompts import Order
+from rlrun.findings import RlrunError
+from rlrun.runtime.metrics import read_rows
+
+METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr"}
+
+
+def trained(one):
+    one.train()
+    return read_rows(one.run_dir)
+
+
+def saved_weights(one):
+    (file,) = (one.run_dir / "model").glob("*.safetensors")
+    return load_file(file)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_tiny_model_learns_to_copy(trainer, seed):
+    rows = trained(trainer(f"run.seed={seed}"))
+    assert rows[0]["eval_reward"] < 0.3
+    assert rows[-1]["eval_reward"] >= 0.95
+    assert [row["step"] for row in rows] == list(range(101))
+    assert [row["step"] for row in rows if "eval_reward" in row] == [0, 20, 40, 60, 80, 100]
+    assert set(rows[1]) == METRICS
+
+
+def test_with_the_advantages_sign_flipped_it_fails_to_learn(trainer, monkeypatch):
+    honest = objective.group_advantages
+    monkeypatch.setattr(objective, "group_advantages", lambda *given: [-advantage for advantage in honest(*given)])
+    assert trained(trainer())[-1]["eval_reward"] < 0.05
+
+
+@pytest.mark.parametrize("device", ["1gpu", "mps"])
+def test_it_learns_on_a_gpu(trainer, device):
+    if not {"1gpu": torch.cuda, "mps": torch.mps}[device].is_available():
+        pytest.skip(f"this machine has no device for hardware={device}")
+    assert trained(trainer(f"hardware={device}"))[-1]["eval_reward"] >= 0.95
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_it_learns_in_bf16(trainer, lora):
+    rows = trained(
+        trainer("native.embedded.precision=bf16", f"model.lora.rank={lora}", "run.steps=60", "algorithm.kl_beta=0.001")
+    )
+    assert rows[-1]["eval_reward"] >= rows[0]["eval_reward"] + 0.3
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    ["algorithm.kl_beta=0.1 optim.schedule=cosine optim.warmup_steps=2", "model.lora.rank=4 algorithm.kl_beta=0.1"],
+)
+def test_resuming_is_exact(trainer, overrides):
+    settings = [*overrides.split(), "run.steps=9", "rollout.max_response_tokens=2", "env.reward=exact_match"]
+    straight = trainer(*settings, "run.root=straight")
+    expected = trained(straight)
+    for stop in (4, 8, 9):
+        resumed = trainer(*settings, "run.root=resumed", "run.exit_every=4")
+        rows = trained(resumed)
+        assert rows[-1]["step"] == stop
+        with (resumed.run_dir / "metrics.jsonl").open("a") as file:  # An unsaved step, and a torn line.
+            file.write(json.dumps({"step": stop + 1}) + '\n{"step": 1')
+    assert rows == expected
+    assert any(row.get("grad_norm") for row in rows[5:])
+    torch.testing.assert_close(saved_weights(resumed), saved_weights(straight), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [0, 8])
+def test_the_saved_model_loads_and_has_learnt(trainer, lora):
+    one = trainer(f"model.lora.rank={lora}", "run.steps=40")
+    reported = trained(one)[-1]["eval_reward"]
+    loader = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
+    model, tokenizer = (
+        loader.from_pretrained(one.run_dir / "model"),
+        transformers.AutoTokenizer.from_pretrained(one.run_dir / "model"),
+    )
+    problems = envs.load("copy", None).held_out
+    prompts = tokenizer([problem.prompt[0].content for problem in problems], return_tensors="pt").input_ids
+    answers = tokenizer.batch_decode(model(prompts).logits[:, -1:].argmax(-1))
+    correct = sum(answer == problem.answer for answer, problem in zip(answers, problems, strict=True))
+    assert correct / len(problems) == pytest.approx(reported)
+    assert reported > 0.3
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "mamba"])
+@pytest.mark.parametrize("lora", [0, 2])
+def test_any_causal_model_in_a_folder_trains_and_resumes(trainer, small_model, family, lora):
+    small_model(family).save_pretrained("weights")
+    trainer().tokenizer.save_pretrained("weights")
+    for steps in (1, 2):
+        one = trainer(
+            f"model.lora.rank={lora}",
+            f"run.steps={steps}",
+            base=["model=hf", "env=copy", "model.path=weights", "rollout.temperature=5"],
+        )
+        rows = trained(one)
+    assert [row["step"] for row in rows] == [0, 1, 2]
+    assert any(row["grad_norm"] > 0 for row in rows[1:])
+
+
+def test_checkpoints_are_pruned(trainer):
+    one = trainer("run.steps=11", "run.save_every=2", "run.keep_every=4")
+    one.train()
+    assert sorted(os.listdir(one.run_dir / "checkpoints")) == [
+        "latest",
+        *(f"step_{step:06d}" for step in (4, 8, 10, 11)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("limits", "room"),
+    [
+        ("rollout.max_response_tokens=5", 5),
+        ("rollout.max_response_tokens=null rollout.max_total_tokens=7", 3),
+        ("rollout.max_response_tokens=2 rollout.max_total_tokens=7 rollout.max_prompt_tokens=4", 2),
+    ],
+)
+def test_length_limits_on_prompts_of_four_tokens(trainer, limits, room):
+    one = trainer(*limits.split())
+    assert {prompt.max_response_tokens for prompt in one.order.batch(1)} == {room}
+    assert 1 < one.train_step(1)["response_tokens"] <= room
+
+
+def test_top_p_reaches_the_sampler(trainer):
+    # The smallest nucleus is one token, so a group's samples are all alike and nothing is learnt.
+    assert trainer("rollout.top_p=0.001").train_step(1)["grad_norm"] == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "part"), [("rollout.max_prompt_tokens=3", "Only 0 of 800"), ("optim.lr=1e30", "diverged")]
+)
+def test_a_run_that_cannot_go_on_says_why(trainer, overrides, part):
+    with pytest.raises(RlrunError, match=part):
+        trainer(overrides).train()
+
+
+def test_damaged_weights_are_a_plain_error(trainer, small_model):
+    small_model("llama").save_pretrained("weights")
+    Path("weights/model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(RlrunError, match="cannot be loaded as a causal language model"):
+        trainer(base=["model=hf", "model.path=weights"])
+
+
+def test_each_epoch_visits_prompts_once_in_a_new_order():
+    order = Order(range(10), per_step=3, seed=0)
+    first, second = ([prompt for step in steps for prompt in order.batch(step)] for steps in ([1, 2, 3], [4, 5, 6]))
+    assert len(set(first)) == len(set(second)) == 9
+    assert first != second
+    assert Order(range(10), per_step=3, seed=1).batch(1) != first[:3]

@@ -1,0 +1,85 @@
+import contextlib
+import os
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rlrun.plan.planner import Request, make_plan
+
+ROOT = Path(__file__).parents[1]
+TRAIN = [sys.executable, "-m", "rlrun", "train"]
+TINY = ("model=tiny", "env=copy")
+HEADLINE = ("model=nemotron5_56b", "env=dapo", "hardware=2x8h100")
+AWKWARD = "a b,c='d' \"é\" $(touch pwned) `touch pwned` ;&|*?[x]{y}\\ #~!%"
+
+
+def plan(*overrides, **options):
+    return make_plan(Request(overrides, **options))
+
+
+def job(*overrides, **options):
+    """The one job of a plan that has no error."""
+    planned = plan(*overrides, **options)
+    assert [finding.message for finding in planned.all_findings() if finding.level == "error"] == []
+    (run,) = planned.runs
+    return run.job
+
+
+def findings(*overrides, level=None, code=None, **options):
+    found = plan(*overrides, **options).all_findings()
+    return [finding for finding in found if level in (None, finding.level) and code in (None, finding.code)]
+
+
+def the_error(*overrides, **options):
+    (finding,) = findings(*overrides, level="error", **options)
+    return finding
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path.absolute()
+
+
+def write_site(text):
+    return write(Path(os.environ["XDG_CONFIG_HOME"], "rlrun", "site.yaml"), text)
+
+
+def megatron_flags(args):
+    """Each flag's values. A flag that is given twice is a fault."""
+    flags = {}
+    for word in args:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            assert name not in flags
+            flags[name] = [value] if equals else []
+        else:
+            flags[name].append(word)
+    return flags
+
+
+def require_rig(is_present, reason):
+    if not is_present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found

@@ -1,0 +1,41 @@
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from rlrun.config.overrides import spell
+from tests.helpers import AWKWARD, HEADLINE, ROOT, write, write_site
+
+
+def test_each_rank_gets_the_plan_and_the_run_restarts_until_its_end(train, monkeypatch):
+    checkout = write("Megatron LM/examples/rl/environment_configs/dapo.yaml", "[]").parents[3]
+    shutil.copy(ROOT / "tests" / "rigs" / "train_rl.py", checkout)
+    write_site(
+        json.dumps(
+            {
+                "backends": {"megatron": {"python": sys.executable, "checkout": str(checkout)}},
+                "models": {
+                    "nemotron5_56b": {"megatron_checkpoint": str(checkout), "tokenizer": str(write(AWKWARD, ""))}
+                },
+            }
+        )
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    small = [
+        "hardware.nodes=1",
+        "hardware.gpus_per_node=2",
+        "model.parallel.tensor=2",
+        "algorithm.minibatches=4",
+        "run.steps=20",
+    ]
+    result = train(*HEADLINE, *small, f"backend.variables.NOTE={spell(AWKWARD)}", "--json")
+    (run,) = result.json["runs"]
+    assert (result.status, run["state"], run["step"]) == (0, "done", 20)
+    folder = Path(run["dir"])
+    assert len(os.listdir(folder / "logs")) == 2
+    for rank in (0, 1):
+        seen = json.loads((folder / "checkpoints" / f"rank{rank}.json").read_text())
+        variables = {"WORLD_SIZE": "2", "UB_TIMEOUT": "720", "NOTE": AWKWARD}
+        assert seen == {"args": run["args"], "variables": variables, "cwd": str(checkout)}
+    assert not list(Path().rglob("pwned"))
