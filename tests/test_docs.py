@@ -1,0 +1,52 @@
+import re
+import shlex
+
+import pytest
+
+from docs.generate import PAGES
+from tests.helpers import HEADLINE, ROOT, job, write, write_site
+
+DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [block for page in DOCS for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_generated_pages_are_current(name):
+    assert (ROOT / "docs" / name).read_text() == PAGES[name](), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    "line", [line for block in blocks("sh") for line in block.splitlines() if line.startswith("train")]
+)
+def test_each_train_command_plans(train, line):
+    assert train(*shlex.split(line, comments=True)[1:], "--dry-run").status == 0
+
+
+def test_the_errors_shown_are_the_real_ones(train):
+    examples = re.findall(r"\$ train (.*)\n(error[^$]*)", "".join(blocks("console")))
+    assert examples
+    for arguments, shown in examples:
+        assert " ".join(shown.split()) in " ".join(train(*shlex.split(arguments)).err.split())
+
+
+def test_the_example_files_work():
+    for block in blocks("yaml"):
+        if named := re.match(r"# (conf/\S+), for `train (.*)`", block):
+            write(named[1], block)
+            assert job(*named[2].split())
+        else:
+            write_site(block)
+            assert job(*HEADLINE).run.backend.python
+
+
+@pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = [
+            re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ .*", text)
+        ]
+        assert not anchor or anchor in headings
