@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-MEGATRON := .rigs/megatron/.installed
+# The requirements of one of pyproject.toml's dependency groups.
+pinned = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["$(1)"])')
 
 .PHONY: install demo lint test test-full rigs docs
 
@@ -24,7 +25,7 @@ test-full: lint rigs
 	$(BIN)/pytest --full
 
 # The real frameworks' parsers, which tests check rlrun's arguments against.
-rigs: $(MEGATRON)
+rigs:
 
 # The generated pages.
 docs: $(INSTALLED)
@@ -37,9 +38,5 @@ $(INSTALLED): requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
-# Megatron declares Python 3.12, but its parser also runs on 3.11 (see tests/rigs/megatron_parser.py).
-$(MEGATRON): $(INSTALLED)
-	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --target $(@D) --only-binary=:all: --python-version 3.12 --ignore-requires-python \
-		$$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["megatron"])')
-	touch $@
+# Each adds its environment to `rigs`.
+include tests/rigs/*.mk

@@ -1,5 +1,25 @@
 # @package _global_
-# GSM8K through Megatron-RL's own agent, which gives a wrong but boxed answer 0.5.
+# GSM8K, with each framework's own grader.
+#
+# Megatron-RL's gives a wrong but boxed answer 0.5. verl picks its grader by each row's data_source.
 native:
   megatron:
     langrl-env-config: examples/rl/environment_configs/gsm8k.yaml
+  skyrl:
+    environment.env_class: gsm8k
+  slime:
+    rm-type: math
+
+algorithm:
+  prompts_per_step: 64
+  group_size: 8
+  minibatches: 4
+
+rollout:
+  max_prompt_tokens: 512
+  max_response_tokens: 1024
+
+run:
+  steps: 100
+  eval_every: 20
+  save_every: 20

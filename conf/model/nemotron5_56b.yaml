@@ -24,9 +24,12 @@ model:
 algorithm:
   prompts_per_step: 32
   group_size: 16
+  minibatches: 1
 
 rollout:
   temperature: 1.2
+  max_prompt_tokens: null
+  max_response_tokens: null
   max_total_tokens: 12000
 
 optim:

@@ -18,7 +18,7 @@ from tests.helpers import HEADLINE, TINY, job, plan, the_error, write
         ("modle=tiny", "unknown-key", ["Did you mean model?"]),
         ("optim.lr.x=1", "unknown-key", ["optim.lr.x"]),
         ("native.megatrn.bf16=true", "unknown-key", ["Did you mean megatron?"]),
-        ("native.embedded.pack_token=8", "unknown-key", ["Did you mean native.embedded.pack_tokens?"]),
+        ("native.embedded.precison=8", "unknown-key", ["Did you mean native.embedded.precision?"]),
         ("~native.embedded.precision", "unknown-key", ["removes nothing"]),
         ("model=nemotron56b", "unknown-option", ["Did you mean model=nemotron5_56b?"]),
         ("model=", "unknown-option", ["The options are"]),

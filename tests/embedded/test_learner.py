@@ -67,7 +67,7 @@ def plain_grpo(model, reference, samples, run):
         "algorithm.minibatches=4 optim.weight_decay=0.1 optim.adam_beta1=0.5 optim.adam_beta2=0.9",
         "algorithm.passes=2 algorithm.dual_clip=1.05 optim.grad_clip=null",
         "algorithm.loss_aggregation=sequence_mean optim.micro_batch_size=3 optim.grad_clip=0.01",
-        "algorithm.loss_aggregation=constant algorithm.loss_divisor=7 native.embedded.pack_tokens=10",
+        "algorithm.loss_aggregation=constant algorithm.loss_divisor=7 optim.micro_batch_tokens=10",
         "algorithm.kl_beta=0.5 rollout.temperature=0.7",
         "algorithm.kl_beta=0.5 algorithm.kl_estimator=k1 native.embedded.share_prefixes=false",
         "algorithm.kl_beta=0.5 algorithm.kl_estimator=k2 model.lora.rank=4 model.lora.alpha=8",

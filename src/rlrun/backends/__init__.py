@@ -1,24 +1,51 @@
-"""A backend turns a Run into a trainer's command. Each has a folder, and only this table names them."""
+"""A backend turns a Run into a trainer's command. Each has a folder, or comes from another package."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import pkgutil
 from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 
 from rlrun.backends.base import Backend
 from rlrun.findings import RlrunError, error
 
-_MODULES = {"embedded": "rlrun.backends.embedded.backend", "megatron": "rlrun.backends.megatron.backend"}
+ENTRY_POINT_GROUP = "rlrun.backends"
+
+
+@cache
+def _sources() -> dict[str, EntryPoint]:
+    folders = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    own = {name: EntryPoint(name, f"{__name__}.{name}.backend:BACKEND", ENTRY_POINT_GROUP) for name in folders}
+    return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)} | own
 
 
 def names() -> list[str]:
-    return list(_MODULES)
+    return sorted(_sources())
 
 
 @cache
 def get(name: str) -> Backend:
-    if name not in _MODULES:
+    if name not in _sources():
         message = f"backend.name is {name}, but must be one of {', '.join(names())}. Extend one in `defaults`."
         raise RlrunError(error("bad-value", message, "backend.name"))
-    backend: Backend = importlib.import_module(_MODULES[name]).BACKEND
+    try:
+        backend: Backend = _sources()[name].load()
+    except (ImportError, AttributeError) as problem:
+        message = (
+            f"The backend {name} cannot be loaded from {_sources()[name].value}: {problem}. Reinstall its package."
+        )
+        raise RlrunError(error("broken-backend", message, "backend.name")) from problem
     return backend
+
+
+def preset_folders() -> list[Path]:
+    """The `conf` folder beside the module of each backend from another package."""
+    modules = (entry.module for entry in _sources().values() if not entry.module.startswith(f"{__name__}."))
+    folders = []
+    for module in modules:
+        with contextlib.suppress(ImportError):  # It is reported when the backend is used.
+            folders.append(Path(str(importlib.import_module(module).__file__)).with_name("conf"))
+    return [folder for folder in folders if folder.is_dir()]

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from rlrun.config.schema import NativeValue, Run
+from rlrun.backends.support import Support
+from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
 from rlrun.probe.needs import Need
 from rlrun.runtime.state import SaveMarker
@@ -45,7 +47,7 @@ class Facts:
     """What the probe learnt about a run's inputs."""
 
     steps: int
-    """The run's length in rollouts, whichever way it was given."""
+    """The run's length in rollouts, or 0 if it is given in epochs of a file that only the framework reads."""
     train_problems: int | None
     digests: Mapping[str, str | None]
     """Of the inputs' contents, by the key that names each."""
@@ -55,8 +57,10 @@ class Backend(ABC):
     """Its methods are pure: they touch no file, start no process and import no framework."""
 
     title: str
-    only: Mapping[str, tuple[object, ...]]
-    """For each key that this backend cannot vary freely, the values that it has."""
+    support: Mapping[str | None, Mapping[str, Support]]
+    """For each `backend.version`, the default one first: how it treats each key of the vocabulary."""
+    reads_data_files: bool = False
+    """Whether `env.train_data` and `env.eval_data` are files in the framework's own layout."""
 
     @abstractmethod
     def needs(self, run: Run) -> Iterable[Need]:
@@ -64,7 +68,7 @@ class Backend(ABC):
 
     @abstractmethod
     def check(self, run: Run, facts: Facts) -> Iterable[Finding]:
-        """What would fail, or mean something else, on this backend."""
+        """What would fail here, and what means something else: a note whose code ends in `-differs`."""
 
     @abstractmethod
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
@@ -77,3 +81,10 @@ class Backend(ABC):
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         """The native keys that belong in the run's id: all but those for logging."""
         return run.own_native
+
+    def leaves_maths_alone(self, native_key: str) -> bool:
+        """Whether a native key is known to affect only memory, speed or logging, so that a move may drop it."""
+        return False
+
+    def support_for(self, version: str | None) -> Mapping[str, Support]:
+        return self.support.get(version) or next(iter(self.support.values()))

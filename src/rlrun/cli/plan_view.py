@@ -72,7 +72,10 @@ def _description(job: Job) -> list[tuple[str, str]]:
     updates = f"{count(algorithm.updates_per_step, 'update')} a rollout"
     clamp = f"ratio clamped to [{1 - algorithm.clamp_eps_lower:g}, {1 + algorithm.clamp_eps_upper:g}]"
     intervals = {"evaluate": run.run.eval_every, "save": run.run.save_every, "restart": run.run.exit_every}
-    length = [count(job.facts.steps, "rollout"), *(f"{verb} every {n}" for verb, n in intervals.items() if n)]
+    total = (
+        count(run.run.epochs, "epoch") if run.run.epochs and not job.facts.steps else count(job.facts.steps, "rollout")
+    )
+    length = [total, *(f"{verb} every {n}" for verb, n in intervals.items() if n)]
     return [
         ("run", f"{job.name}  ({output.short_path(job.directory)})"),
         ("trains", f"{run.model.path or run.model.name} ({tuning}) on {run.env.name}, with {trainer}"),
@@ -82,7 +85,7 @@ def _description(job: Job) -> list[tuple[str, str]]:
             "updates",
             f"{updates}, of {count(algorithm.samples_per_update, 'sample')}; lr {optim.lr:g}, {optim.schedule}",
         ),
-        ("loss", f"{clamp}, KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}"),
+        ("loss", f"{algorithm.policy_loss}, {clamp}, KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}"),
         ("length", ", ".join(length)),
     ]
 
@@ -92,8 +95,9 @@ def _hardware(run: Run) -> str:
     if not hardware.gpus:
         return "the CPU"
     gpus = f"{count(hardware.nodes, 'node')} x {hardware.gpus_per_node} {(hardware.gpu or 'gpu').upper()}"
-    replicas, spare = divmod(hardware.gpus, parallel.gpus_per_replica)
-    if hardware.gpus == 1 or spare:
+    gpus += f" ({run.rollout.separate_gpus} only generate)" if run.rollout.separate_gpus else ""
+    replicas, spare = divmod(run.training_gpus, parallel.gpus_per_replica)
+    if run.training_gpus <= 1 or spare:
         return gpus
     sizes = {"tensor": parallel.tensor, "pipeline": parallel.pipeline, "context": parallel.context, "data": replicas}
     return f"{gpus}, as " + " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)

@@ -11,6 +11,7 @@ import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hydra._internal.config_repository import ConfigRepository
@@ -94,22 +95,25 @@ class _Repository(ConfigRepository):
 
 
 class Catalog:
-    def __init__(self, user_folders: Sequence[Path] = ()) -> None:
+    def __init__(self, user_folders: Sequence[Path] = (), plugin_folders: Sequence[Path] = ()) -> None:
         """Earlier folders shadow later ones, and all of them shadow the packaged files."""
         root = presets_root()
         packaged = _Folder(root / "conf", Rank.PACKAGED, {"launcher": root / "launchers"})
         self._folders = [*(_Folder(folder, Rank.USER) for folder in user_folders), packaged]
+        self._folders += [_Folder(folder, Rank.PACKAGED) for folder in plugin_folders]
         self._repository = _Repository(self._folders)
 
     @classmethod
-    def discover(cls, config_dirs: Sequence[str] = ()) -> Catalog:
+    def discover(cls, config_dirs: Sequence[str] = (), plugin_folders: Sequence[Path] = ()) -> Catalog:
         """The folders that were named, then `./conf`."""
         folders = [Path(name).expanduser() for name in config_dirs]
         for folder in folders:
             if not folder.is_dir():
                 raise RlrunError(error("no-config-dir", f"--config-dir {folder} is not a folder."))
         folders += [Path("conf")] if Path("conf").is_dir() else []
-        return cls([folder for folder in folders if folder.resolve() != (presets_root() / "conf").resolve()])
+        return cls(
+            [folder for folder in folders if folder.resolve() != (presets_root() / "conf").resolve()], plugin_folders
+        )
 
     def is_group(self, name: str) -> bool:
         return name in GROUPS or (name.isidentifier() and self._repository.group_exists(name))
@@ -140,6 +144,10 @@ class Catalog:
             f"{group}.name": chosen[group] for group in GROUPS if f"{group}.name" in keys.FIELDS and chosen.get(group)
         }
         layers = [Layer(Rank.PACKAGED, "from the option's name", labels), *map(self._layer, selected)]
+        if "backend" in choices and any(_backend_keys(layer) for layer in layers):
+            _, proposed = self._select({group: option for group, option in choices.items() if group != "backend"})
+            if proposed["backend"] not in (choices["backend"], self._select({})[1]["backend"]):
+                layers = [_moved(layer) for layer in layers]
         return sorted(layers, key=lambda layer: layer.rank)
 
     def _select(self, choices: Mapping[str, str | list[str]]) -> tuple[list[ResultDefault], dict[str, str | None]]:
@@ -199,3 +207,14 @@ class Catalog:
         listing = f" The options are {', '.join(options)}." if options else f" Add conf/{group}/{option}.yaml."
         hint = did_you_mean(option, options, f"{group}=")
         return RlrunError(error("unknown-option", f"{group}={option} is not an option{where}.{hint}{listing}", group))
+
+
+def _backend_keys(layer: Layer) -> list[str]:
+    return [] if layer.group in ("backend", "") else [key for key in layer.values if key.startswith("backend.")]
+
+
+def _moved(layer: Layer) -> Layer:
+    """An experiment's entry point, version and variables were written for the backend that it chose."""
+    dropped = _backend_keys(layer)
+    values = {key: value for key, value in layer.values.items() if key not in dropped}
+    return replace(layer, values=values, left_behind={key: layer.values[key] for key in dropped})

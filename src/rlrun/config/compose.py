@@ -10,10 +10,10 @@ from rlrun.config import from_env, keys, secrets
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.config.layers import REMOVED, Layer, Rank, Settings, unknown_keys
 from rlrun.config.overrides import Override, spell
-from rlrun.config.resolve import resolve
+from rlrun.config.resolve import missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
-from rlrun.findings import Finding, RlrunError, did_you_mean, error, warning
+from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, warning
 
 
 @dataclass(frozen=True)
@@ -87,13 +87,18 @@ class Composer:
         above_site = [_layer(Rank.ENVIRONMENT, f"from ${name}", found) for name, found in implied.items()]
         above_site.append(_layer(Rank.COMMAND_LINE, "on the command line", typed))
         settings = self._applied(presets.copy(), above_site)
-        site = self._site.layer(*map(settings.get, ("model.name", "backend.name", "backend.version")))
+        site = self._site.layer(settings)
         before_site = {
             key: settings.get(key) for key in site.values if not any(key in layer.values for layer in above_site)
         }
         findings = [*findings, *_site_surprises(settings, site, before_site)]
         for key in before_site:
             settings.values[key], settings.origins[key] = site.values[key], site
+        # A value that is built from the site's is the same experiment on every site.
+        before_site |= {
+            key: value for key, value in settings.values.items() if isinstance(value, str) and "${site." in value
+        }
+        findings += [_unfilled(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
         return Composed(resolve(settings, presets), settings, overrides, before_site, findings)
 
@@ -120,6 +125,9 @@ class Composer:
             ):
                 message = f"{key} cannot be set{where}: its option's other settings would be missed."
                 yield error("not-a-value", f"{message} Choose it with {section}=NAME.", key)
+            elif section == "site" and layer.rank > Rank.USER and key not in below.values:
+                hint = did_you_mean(key, [known for known in below.values if known.startswith("site.")])
+                yield error("unknown-key", f"{key} is not a value that these presets read{where}.{hint}", key)
             elif section == "from_env" and layer.rank > Rank.USER:
                 yield error("not-a-value", f"{key} can only be set in a file. Did you mean --from-env?", key)
             elif section == "native" and rest and (backend := rest.partition(".")[0]) not in self._backends:
@@ -143,6 +151,11 @@ def _site_surprises(settings: Settings, site: Layer, replaced: Iterable[str]) ->
                 "If it is another model, set model.name in that file too."
             )
             yield warning("site-replaces-path", message, key, "model.name")
+
+
+def _unfilled(key: str, settings: Settings) -> Finding:
+    fix = f"Set values.{key.removeprefix('site.')} in the site file (`rlrun init`), or add {key}=VALUE."
+    return needs("missing-site-value", f"{key} is left for your site to fill in{settings.where(key)}. {fix}", key)
 
 
 def _layer(rank: Rank, where: str, overrides: Iterable[Override]) -> Layer:

@@ -17,7 +17,7 @@ from rlrun.config import keys, validation
 from rlrun.config.catalog import Catalog
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import Override, parse_overrides
-from rlrun.config.schema import Section
+from rlrun.config.types import Section
 from rlrun.findings import Finding, RlrunError, error, note
 
 OWN_ENV = "native"

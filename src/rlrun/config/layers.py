@@ -37,15 +37,18 @@ class Layer:
     """The config group of the file that this is."""
     base: Path = Path()
     """What relative paths in it start from."""
+    left_behind: Mapping[str, Any] = field(default_factory=dict)
+    """What it says of its own backend, when another was chosen."""
 
 
 @dataclass
 class Settings:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Layer] = field(default_factory=dict)
+    left_behind: dict[str, Any] = field(default_factory=dict)
 
     def copy(self) -> Settings:
-        return Settings(dict(self.values), dict(self.origins))
+        return Settings(dict(self.values), dict(self.origins), dict(self.left_behind))
 
     def get(self, key: str) -> Any:
         return self.values.get(key, keys.DEFAULTS.get(key))
@@ -58,6 +61,7 @@ class Settings:
         return f" ({self.origins[key].where})" if key in self.origins else ""
 
     def apply(self, layer: Layer) -> None:
+        self.left_behind |= layer.left_behind
         for key, value in layer.values.items():
             # Free-form keys have no null: it takes back what an earlier layer set.
             if value is REMOVED or (value is None and key not in keys.FIELDS):

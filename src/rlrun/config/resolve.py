@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -17,18 +18,24 @@ from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
 
 MISSING = "???"
+RUN_DIR = "<run.dir>"
+"""What `${run.dir}` stands for until the id, and so the folder, is known."""
 _PATHS = ("run.root", "backend.checkout", "model.megatron_checkpoint")
-_PATHS_OR_HUB_NAMES = ("model.path", "model.tokenizer")
+_PATHS_OR_NAMES = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data")
+
+OmegaConf.register_new_resolver("rlrun.percent", lambda percent, whole: int(whole) * int(percent) // 100, replace=True)
 
 
 def resolve(settings: Settings, presets: Settings) -> Run:
     """`presets` holds the values to propose in place of bad ones."""
     values = {key: value for key, value in settings.values.items() if not key.startswith("from_env.")}
-    if unset := [key for key, value in values.items() if value == MISSING]:
+    values |= {key: f"<{key}>" for key in missing_site_values(settings)}
+    if unset := [key for key, value in values.items() if value == MISSING and not key.startswith("site.")]:
         raise RlrunError(
             *(error("missing-value", f"{key} needs a value{settings.where(key)}: add {key}=...", key) for key in unset)
         )
     values |= _interpolated(values, settings)
+    values = {key: value for key, value in values.items() if not key.startswith("site.")}
     values |= _absolute_paths(values, settings)
 
     def advice(key: str) -> str:
@@ -44,12 +51,34 @@ def resolve(settings: Settings, presets: Settings) -> Run:
     for key, value in values.items():
         if isinstance(value, str) and "\0" in value:
             raise RlrunError(error("bad-value", f"{key} holds a NUL character{settings.where(key)}.", key))
-    for name in run.backend.variables:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            key = f"backend.variables.{name}"
+    for key in values:
+        section, _, name = key.partition(".variables.")
+        if section in ("backend", "env") and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             message = f"{key} is not a variable's name{settings.where(key)}. Use letters, digits and `_`."
             raise RlrunError(error("unknown-key", message, key))
     return run
+
+
+def missing_site_values(settings: Settings) -> list[str]:
+    """The `site.*` keys that a preset left open, that nothing has filled in, and that something reads."""
+    open_keys = [key for key, value in settings.values.items() if key.startswith("site.") and value == MISSING]
+    return [key for key in open_keys if any(f"${{{key}}}" in str(value) for value in settings.values.values())]
+
+
+def with_run_dir(run: Run, run_dir: str) -> Run:
+    """`${run.dir}` may stand in native keys and variables."""
+
+    def fill(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value.replace(RUN_DIR, run_dir) if isinstance(value, str) else value for name, value in values.items()
+        }
+
+    sections = {"backend": run.backend, "env": run.env}
+    filled = {
+        name: section.model_copy(update={"variables": fill(run.value(f"{name}.variables"))})
+        for name, section in sections.items()
+    }
+    return run.model_copy(update={**filled, "native": {name: fill(native) for name, native in run.native.items()}})
 
 
 def _interpolated(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
@@ -59,7 +88,7 @@ def _interpolated(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
         return {}
     key = pending[0]
     try:
-        tree = OmegaConf.create(keys.nest(keys.DEFAULTS | values))
+        tree = OmegaConf.create(keys.nest(keys.DEFAULTS | values | {"run.dir": RUN_DIR}))
         resolved = {}
         for key in pending:
             node: Any = tree
@@ -93,13 +122,15 @@ def _as_number(value: Any) -> Any:
 def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, str]:
     """The trainer starts in another folder. Links are kept: resolving a venv's python would leave the venv."""
     paths = {}
-    for key in (*_PATHS, *_PATHS_OR_HUB_NAMES, "backend.python"):
+    for key in (*_PATHS, *_PATHS_OR_NAMES, "backend.python"):
         text = values.get(key, keys.DEFAULTS[key])
-        if not text or not isinstance(text, str):
+        if not text or not isinstance(text, str) or text.startswith("<site."):
             continue
         base = settings.origins[key].base if key in settings.origins else ""
         path = os.path.abspath(os.path.join(base, os.path.expanduser(text)))
-        if key in _PATHS_OR_HUB_NAMES:
+        if key.startswith("env."):
+            is_path = not text.isidentifier()
+        elif key in _PATHS_OR_NAMES:
             is_path = os.path.exists(path) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)
         else:
             is_path = key in _PATHS or "/" in text

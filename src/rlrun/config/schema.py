@@ -9,30 +9,10 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import Field
 
-
-def _digits_as_text(value: object) -> object:
-    return str(value) if type(value) is int else value
-
-
-def _whole_float_as_int(value: object) -> object:
-    return int(value) if type(value) is float and value.is_integer() else value
-
-
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_digits_as_text)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
-CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_float_as_int)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Variables = dict[str, Annotated[str, BeforeValidator(_digits_as_text)]]
-
-NativeScalar = bool | int | float | str
-NativeValue = NativeScalar | list[NativeScalar]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+from rlrun.config.architecture import Architecture
+from rlrun.config.types import Count, CountOrZero, NativeValue, NonNegative, Positive, Section, Share, Text, Variables
 
 
 class Lora(Section):
@@ -57,33 +37,6 @@ class Parallel(Section):
         return self.tensor * self.pipeline * self.context
 
 
-class Architecture(Section):
-    """The model's shape, for trainers that cannot read it from the weights."""
-
-    family: Text
-    """The `model_type` of a Hugging Face config."""
-    layers: Count
-    """Number of layers."""
-    hidden_size: Count
-    """Width of the residual stream."""
-    ffn_hidden_size: Count
-    """Width of the feed-forward layers."""
-    attention_heads: Count
-    """Query heads."""
-    kv_heads: Count
-    """Key and value heads."""
-    head_dim: Count
-    """Width of one head."""
-    tied_embeddings: bool = False
-    """Whether the output layer shares the input embedding."""
-    layer_pattern: Text | None = None
-    """A hybrid's layers: `M` Mamba, `*` attention, `-` feed-forward."""
-    mamba_state_dim: Count | None = None
-    """Size of a Mamba layer's state."""
-    parameters: Count | None = None
-    """Number of weights, for the memory check."""
-
-
 class Model(Section):
     name: Text
     """Which model this is: its entry in the site file, and part of the run's id."""
@@ -105,6 +58,8 @@ class Model(Section):
 class Algorithm(Section):
     name: Text
     """A label; it changes nothing."""
+    policy_loss: Literal["ppo", "gspo", "cispo"] = "ppo"
+    """Clamp each token's ratio; clamp one length-normalised ratio a sample; or weight by the clamped ratio."""
     clamp_eps_lower: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The probability ratio is held above 1 - this."""
     clamp_eps_upper: NonNegative = 0.2
@@ -123,12 +78,30 @@ class Algorithm(Section):
     """Weight in the loss of the KL to the starting model; 0 turns it off."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """With d = log p - log p_ref: `k1` is d, `k2` is d²/2, `k3` is exp(-d) + d - 1."""
+    kl_reward_beta: NonNegative = 0.0
+    """A sample's summed log p - log p_ref, times this, is taken off its reward."""
+    entropy_bonus: NonNegative = 0.0
+    """Weight of the policy's entropy, which is taken off the loss."""
+    tis_cap: Positive | None = None
+    """Weight each token by trainer probability / sampler probability, capped here; null for no weights."""
+    dynamic_sampling: bool = False
+    """Replace groups whose rewards are all equal with new prompts."""
+    overlong_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Over this last part of `rollout.max_response_tokens`, a penalty grows from 0; 0 turns it off."""
+    overlong_penalty: Positive = 1.0
+    """What a response of the greatest length loses."""
+    baseline: Literal["group_mean", "leave_one_out"] = "group_mean"
+    """An advantage is a reward less the mean of its group, or of the others in its group."""
     normalize_by_std: bool = True
     """Divide advantages by the standard deviation of their group's rewards."""
     loss_aggregation: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
     """Average a mini-batch over its tokens, over its samples' means, or over its samples' sums / divisor."""
     loss_divisor: Positive | None = None
     """What `constant` aggregation divides each sample's summed loss by."""
+
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self.kl_beta or self.kl_reward_beta)
 
     @property
     def samples_per_step(self) -> int:
@@ -146,14 +119,34 @@ class Algorithm(Section):
 class Rollout(Section):
     temperature: Positive = 1.0
     """Sampling temperature."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Share = 1.0
     """Sample from the likeliest tokens that together have this probability."""
     max_prompt_tokens: Count | None = None
     """Longer prompts are left out."""
     max_response_tokens: Count | None = None
-    """A response is cut off here."""
+    """One turn of a response is cut off here."""
     max_total_tokens: Count | None = None
     """A response is cut off when it and its prompt reach this."""
+    max_turns: Count = 1
+    """Most turns of the model in one sample."""
+    eval_temperature: NonNegative = 0.0
+    """Sampling temperature of evaluations; 0 is greedy."""
+    eval_top_p: Share = 1.0
+    """Top-p of evaluations."""
+    eval_samples: Count = 1
+    """Samples for each evaluation prompt."""
+    engine: Literal["vllm", "sglang"] | None = None
+    """The inference engine; null for the backend's usual one."""
+    engine_gpus: Count = 1
+    """GPUs that share one engine, by tensor parallelism."""
+    engine_memory_fraction: Share | None = None
+    """The part of a GPU's memory that the engine takes; null for the backend's default."""
+    separate_gpus: CountOrZero = 0
+    """How many of the hardware's GPUs only generate; with 0, all of them train and generate in turn."""
+    asynchronous: bool = False
+    """Generate while training, with weights that may be some updates old."""
+    partial: bool = False
+    """Let an unfinished sample go on under newer weights."""
 
 
 class Optim(Section):
@@ -175,6 +168,8 @@ class Optim(Section):
     """Added to Adam's denominator."""
     micro_batch_size: Count | None = None
     """Samples in one forward pass on one device; null lets the backend choose."""
+    micro_batch_tokens: Count | None = None
+    """Fill each forward pass with up to this many tokens instead."""
     offload: bool = False
     """Keep the optimiser's state in host memory."""
 
@@ -183,11 +178,15 @@ class Env(Section):
     name: Text
     """A label; it changes nothing."""
     train_data: Text | None = None
-    """A built-in data set's name; null where the env is a framework's own."""
+    """A built-in data set's name, or a file in the layout that the backend reads."""
     eval_data: Text | None = None
-    """A built-in data set's name; null for the held-out part of the training data's set."""
+    """The same; for a built-in data set, null is its held-out part."""
     reward: Text | None = None
     """A built-in reward's name; null where the env is a framework's own."""
+    shuffle: bool = True
+    """Shuffle the prompts in each epoch."""
+    variables: Variables = {}
+    """Environment variables that define the env, and so are part of the run's id."""
 
 
 class Hardware(Section):
@@ -218,6 +217,8 @@ class BackendSettings(Section):
     """Which trainer runs. Choose it with `backend=`."""
     version: Text | None = None
     """The framework version whose keys are emitted."""
+    engine: Literal["fsdp", "megatron"] | None = None
+    """Where the framework has both; null is `megatron` if a tensor, pipeline or expert size needs it."""
     python: Text | None = None
     """The interpreter that has the framework."""
     checkout: Text | None = None
@@ -277,6 +278,26 @@ class Run(Section):
     def own_native(self) -> dict[str, NativeValue]:
         """The native keys of the backend that will run."""
         return self.native.get(self.backend.name, {})
+
+    @property
+    def training_gpus(self) -> int:
+        return self.hardware.gpus - self.rollout.separate_gpus
+
+    @property
+    def training_engine(self) -> Literal["fsdp", "megatron"]:
+        parallel = self.model.parallel
+        return self.backend.engine or (
+            "megatron" if parallel.tensor * parallel.pipeline * parallel.expert > 1 else "fsdp"
+        )
+
+    @property
+    def overlong_buffer_tokens(self) -> int:
+        """How many tokens before the response limit the overlong penalty starts; 0 if there is none."""
+        return int(round(self.algorithm.overlong_fraction * (self.rollout.max_response_tokens or 0), 6))
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return self.backend.variables | self.env.variables
 
     def value(self, key: str) -> Any:
         """The value at a dotted key, such as `optim.lr`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,17 @@ from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from rlrun.config import keys, secrets, validation
-from rlrun.config.layers import Layer, Rank
-from rlrun.config.schema import Section, Text, Variables
+from rlrun.config.layers import Layer, Rank, Settings
+from rlrun.config.types import Section, Text, Variables
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, RlrunError, did_you_mean, error
 
 TEMPLATE = Path(__file__).with_name("site_template.yaml")
+
+
+class DataPaths(Section):
+    train_data: Text | None = None
+    eval_data: Text | None = None
 
 
 class Install(Section):
@@ -28,6 +34,7 @@ class Install(Section):
 
 class Installs(Install):
     versions: dict[Text, Install] = {}
+    data: dict[Text, DataPaths] = {}
 
 
 class ModelPaths(Section):
@@ -44,6 +51,7 @@ class SiteContent(Section):
     run: RunRoot = RunRoot()
     backends: dict[Text, Installs] = {}
     models: dict[Text, ModelPaths] = {}
+    values: dict[Text, Text] = {}
 
 
 def site_path() -> Path:
@@ -91,19 +99,24 @@ class Site:
             raise RlrunError(error("unknown-key", f"backends.{name} is not a backend{where}.{hint}"))
         return cls(path, content)
 
-    def layer(self, model: object, backend: object, version: object) -> Layer:
-        """What the site says about this model and this version of this backend."""
-        installs = self.content.backends.get(str(backend))
-        parts = [
-            ("run", self.content.run),
-            ("model", self.content.models.get(str(model))),
-            ("backend", installs),
-            ("backend", installs and installs.versions.get(str(version))),
-        ]
-        values: dict[str, Any] = {}
+    def layer(self, settings: Settings) -> Layer:
+        """What the site says about this model, this env and this version of this backend."""
+        model, env, backend, version = (
+            str(settings.get(key)) for key in ("model.name", "env.name", "backend.name", "backend.version")
+        )
+        parts: list[tuple[str, Section | None]] = [("run", self.content.run), ("model", self.content.models.get(model))]
+        if installs := self.content.backends.get(backend):
+            parts += [
+                ("backend", installs),
+                ("backend", installs.versions.get(version)),
+                ("env", installs.data.get(env)),
+            ]
+        values = {
+            f"site.{name}": value for name, value in self.content.values.items() if f"site.{name}" in settings.values
+        }
         for section, part in parts:
             if part is not None:
-                values.update(keys.flatten(part.model_dump(exclude_none=True, exclude={"versions"}), section))
+                values.update(keys.flatten(part.model_dump(exclude_none=True, exclude={"versions", "data"}), section))
         return Layer(Rank.SITE, f"in {self.path}", values, base=self.path.parent)
 
 
@@ -125,6 +138,11 @@ def _unsafe_values(data: Mapping[str, Any], where: str) -> Iterator[Finding]:
 
 
 def _siblings(key: str) -> list[str]:
-    sections: dict[str, type[Section]] = {"run.": RunRoot, "backends.": Installs, "models.": ModelPaths}
-    section = next((section for start, section in sections.items() if key.startswith(start)), SiteContent)
+    sections: dict[str, type[Section]] = {
+        r"run\.": RunRoot,
+        r"backends\.\w+\.data\.": DataPaths,
+        r"backends\.": Installs,
+        r"models\.": ModelPaths,
+    }
+    section = next((section for start, section in sections.items() if re.match(start, key)), SiteContent)
     return list(section.model_fields)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
-from rlrun.embedded.samples import Sample, Sampler
+from rlrun.embedded.samples import Sample, Sampler, entropy_of
 from rlrun.embedded.trie import Trie
 
 DECODE_ROWS = 128
@@ -37,12 +37,18 @@ class PaddedLayout:
 
     def log_probs(self, pack: Sequence[Sample], temperature: float) -> Tensor:
         """The log-probability of every response token of a pack, one sample after another."""
+        return self.score(pack, temperature, with_entropies=False)[0]
+
+    def score(
+        self, pack: Sequence[Sample], temperature: float, *, with_entropies: bool
+    ) -> tuple[Tensor, Tensor | None]:
         logits, rows = self._response_logits(pack)
-        logits = logits.float() if temperature == 1 else logits.float() / temperature
+        table = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(dim=-1)
         tokens = torch.tensor([token for sample in pack for token in sample.response], device=logits.device)
         index = torch.tensor(rows, device=logits.device)
         # Unlike plain indexing, `gather` adds up a repeated index's gradients in a fixed order on a CPU.
-        return logits.log_softmax(dim=-1).flatten().gather(0, index * logits.shape[-1] + tokens)
+        log_probs = table.flatten().gather(0, index * table.shape[-1] + tokens)
+        return log_probs, entropy_of(table).gather(0, index) if with_entropies else None
 
     def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
         for batch in _rows_within(samples, DECODE_TOKENS_PER_PACK_TOKEN * self.pack_tokens, DECODE_ROWS):

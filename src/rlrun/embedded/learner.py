@@ -30,8 +30,8 @@ class Learner:
         )
 
     def learn(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
-        """Train on a rollout whose advantages are set. Returns the means over its updates."""
-        self.prepare(samples)
+        """Train on a rollout whose rewards are set. Returns the means over its updates."""
+        self._prepare(samples)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         size = self._algorithm.samples_per_update
@@ -40,17 +40,31 @@ class Learner:
         self.optimizer.zero_grad()
         return {name: fmean(update[name] for update in updates) for name in updates[0]}
 
-    def prepare(self, samples: Sequence[Sample]) -> None:
-        """Note what the policy, before any update, and the reference make of each sample."""
-        useful = self._with_gradient(samples)
-        if self._algorithm.updates_per_step > 1 and not self._policy.sampler_is_exact:
-            for sample, log_probs in zip(useful, self._policy.score(useful), strict=True):
-                sample.log_probs = log_probs
-        if self._algorithm.kl_beta:
-            for sample, log_probs in zip(useful, self._policy.score(useful, reference=True), strict=True):
+    def _prepare(self, samples: Sequence[Sample]) -> None:
+        """Note each sample's advantage, and what the reference and the policy, before any update, make of it."""
+        algorithm = self._algorithm
+        if algorithm.uses_reference:
+            for sample, log_probs in zip(samples, self._policy.score(samples, reference=True), strict=True):
                 sample.reference_log_probs = log_probs
+        rewards = [sample.reward for sample in samples]
+        if algorithm.kl_reward_beta:
+            self._note_old_log_probs(samples)
+            rewards = [
+                s.reward - objective.kl_penalty(s.old_log_probs, s.reference_log_probs, algorithm) for s in samples
+            ]
+        for sample, advantage in zip(samples, objective.group_advantages(rewards, algorithm), strict=True):
+            sample.advantage = advantage
+        if algorithm.updates_per_step > 1 and not algorithm.kl_reward_beta:
+            self._note_old_log_probs(self._with_gradient(samples))
 
-    def backward(self, minibatch: Sequence[Sample]) -> dict[str, float]:
+    def _note_old_log_probs(self, samples: Sequence[Sample]) -> None:
+        # Normalising would blow a rounding error in the KL penalty up to a whole advantage.
+        reuse = self._policy.sampler_is_exact and not self._algorithm.kl_reward_beta
+        found = [sample.log_probs for sample in samples] if reuse else self._policy.score(samples)
+        for sample, log_probs in zip(samples, found, strict=True):
+            sample.old_log_probs = log_probs
+
+    def _backward(self, minibatch: Sequence[Sample]) -> dict[str, float]:
         """Leave the gradient of a mini-batch's loss on the weights."""
         algorithm = self._algorithm
         # Zeros, not None: Adam's momentum and the decay still act when no sample has a gradient.
@@ -61,25 +75,31 @@ class Learner:
         share = dict(zip(map(id, minibatch), objective.token_weights(lengths, algorithm), strict=True))
         loss_sum = clipped_tokens = kl_sum = 0.0
         for pack in self._policy.layout.packs(self._with_gradient(minibatch)):
-            log_probs = self._policy.log_probs(pack)
-            on_policy = algorithm.updates_per_step == 1
-            old = log_probs.detach() if on_policy else self._flat(sample.log_probs for sample in pack)
-            advantages = self._flat([sample.advantage] * len(sample.response) for sample in pack)
-            losses, clipped = objective.policy_loss(log_probs, old, advantages, algorithm)
-            if algorithm.kl_beta:
-                reference = self._flat(sample.reference_log_probs for sample in pack)
-                kl = objective.kl_estimate(log_probs, reference, algorithm)
-                losses = losses + algorithm.kl_beta * kl
-                kl_sum += kl.sum().item()
-            loss = losses @ self._flat([share[id(sample)]] * len(sample.response) for sample in pack)
+            losses = objective.token_losses(self._tokens(pack), algorithm)
+            loss = losses.total @ self._flat([share[id(sample)]] * len(sample.response) for sample in pack)
             loss.backward()
             loss_sum += loss.item()
-            clipped_tokens += clipped.sum().item()
+            clipped_tokens += losses.clipped.sum().item()
+            kl_sum += 0 if losses.kl is None else losses.kl.sum().item()
         metrics = {"loss": loss_sum, "clip_fraction": clipped_tokens / sum(lengths)}
-        return metrics | ({"kl": kl_sum / sum(lengths)} if algorithm.kl_beta else {})
+        return metrics | ({"kl": kl_sum / sum(lengths)} if algorithm.uses_reference else {})
+
+    def _tokens(self, pack: Sequence[Sample]) -> objective.Tokens:
+        algorithm = self._algorithm
+        log_probs, entropies = self._policy.forward(pack, with_entropies=algorithm.entropy_bonus > 0)
+        on_policy = algorithm.updates_per_step == 1
+        return objective.Tokens(
+            lengths=[len(sample.response) for sample in pack],
+            advantages=self._flat([sample.advantage] * len(sample.response) for sample in pack),
+            log_probs=log_probs,
+            old=log_probs.detach() if on_policy else self._flat(sample.old_log_probs for sample in pack),
+            sampled=self._flat(sample.log_probs for sample in pack),
+            reference=self._flat(sample.reference_log_probs for sample in pack) if algorithm.uses_reference else None,
+            entropies=entropies,
+        )
 
     def _update(self, minibatch: Sequence[Sample]) -> dict[str, float]:
-        metrics = self.backward(minibatch)
+        metrics = self._backward(minibatch)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, self._optim.grad_clip or math.inf).item()
         if not math.isfinite(norm):
             message = f"The gradient's norm is {norm}: training has diverged. Try a lower optim.lr."
@@ -88,7 +108,8 @@ class Learner:
         return {**metrics, "grad_norm": norm}
 
     def _with_gradient(self, samples: Sequence[Sample]) -> Sequence[Sample]:
-        return samples if self._algorithm.kl_beta else [sample for sample in samples if sample.advantage]
+        all_count = self._algorithm.uses_reference or self._algorithm.entropy_bonus
+        return samples if all_count else [sample for sample in samples if sample.advantage]
 
     def _flat(self, rows: Iterable[Sequence[float]]) -> Tensor:
         return torch.tensor([value for row in rows for value in row], device=self._policy.device)

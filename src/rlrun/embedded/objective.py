@@ -4,22 +4,59 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlrun.config.schema import Algorithm, Optim
+from rlrun.config.schema import Algorithm, Optim, Run
 
-# These three bounds are verl's and SkyRL's, so that a run means the same here as there.
+# These bounds are verl's and SkyRL's, so that a run means the same here as there.
 STD_EPSILON = 1e-6
 MAX_LOG_RATIO = 20.0
 MAX_K3 = 10.0
+MAX_SEQUENCE_LOG_RATIO = 10.0
+
+
+class Tokens(NamedTuple):
+    """The response tokens of some samples, one sample after another."""
+
+    lengths: Sequence[int]
+    advantages: Tensor
+    log_probs: Tensor
+    old: Tensor
+    """The log-probabilities before this rollout's first update."""
+    sampled: Tensor
+    """The same, as the sampler computed them."""
+    reference: Tensor | None = None
+    entropies: Tensor | None = None
+
+
+class Losses(NamedTuple):
+    """One value a token."""
+
+    total: Tensor
+    clipped: Tensor
+    kl: Tensor | None
+
+
+def overlong_penalty(length: int, run: Run) -> float:
+    buffer, limit = run.overlong_buffer_tokens, run.rollout.max_response_tokens
+    if not (buffer and limit):
+        return 0.0
+    return run.algorithm.overlong_penalty * max(0, length - (limit - buffer)) / buffer
+
+
+def kl_penalty(old: Sequence[float], reference: Sequence[float], algorithm: Algorithm) -> float:
+    return algorithm.kl_reward_beta * (math.fsum(old) - math.fsum(reference))
 
 
 def group_advantages(rewards: Sequence[float], algorithm: Algorithm) -> list[float]:
     """Each reward against the others of its prompt; consecutive samples form a group."""
     groups = torch.tensor(rewards, dtype=torch.float64).view(-1, algorithm.group_size)
     advantages = groups - groups.mean(dim=1, keepdim=True)
+    if algorithm.baseline == "leave_one_out":
+        advantages *= algorithm.group_size / (algorithm.group_size - 1)
     if algorithm.normalize_by_std and algorithm.group_size > 1:
         advantages /= groups.std(dim=1, keepdim=True) + STD_EPSILON
     # The mean of equal rewards can be off by a rounding error, and their advantage has to be exactly 0.
@@ -39,11 +76,33 @@ def token_weights(lengths: Sequence[int], algorithm: Algorithm) -> list[float]:
             return [1 / (len(lengths) * algorithm.loss_divisor)] * len(lengths)
 
 
+def token_losses(tokens: Tokens, algorithm: Algorithm) -> Losses:
+    log_probs, old = tokens.log_probs, tokens.old
+    if algorithm.policy_loss == "gspo":
+        # Each token gets its sample's mean log-ratio as its value, and keeps its own gradient.
+        parts = (log_probs - old).detach().split(list(tokens.lengths))
+        means = torch.cat([part.mean().expand_as(part) for part in parts])
+        log_probs, old = (
+            (log_probs - log_probs.detach() + means).clamp(max=MAX_SEQUENCE_LOG_RATIO),
+            torch.zeros_like(old),
+        )
+    total, clipped = policy_loss(log_probs, old, tokens.advantages, algorithm)
+    if algorithm.tis_cap is not None:
+        weights = (tokens.old - tokens.sampled).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+        total = total * weights.clamp(max=algorithm.tis_cap)
+    if tokens.entropies is not None:
+        total = total - algorithm.entropy_bonus * tokens.entropies
+    kl = None if tokens.reference is None else kl_estimate(tokens.log_probs, tokens.reference, algorithm)
+    return Losses(total if kl is None else total + algorithm.kl_beta * kl, clipped, kl)
+
+
 def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, algorithm: Algorithm) -> tuple[Tensor, Tensor]:
-    """Each token's clipped surrogate loss, and whether the clamp took its gradient away."""
+    """Each token's surrogate loss, and whether the clamp acted on it."""
     ratio = (log_probs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-    free = -advantages * ratio
-    clamped = -advantages * ratio.clamp(1 - algorithm.clamp_eps_lower, 1 + algorithm.clamp_eps_upper)
+    bounded = ratio.clamp(1 - algorithm.clamp_eps_lower, 1 + algorithm.clamp_eps_upper)
+    if algorithm.policy_loss == "cispo":
+        return -bounded.detach() * advantages * log_probs, bounded != ratio
+    free, clamped = -advantages * ratio, -advantages * bounded
     loss = torch.maximum(free, clamped)
     if algorithm.dual_clip is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * algorithm.dual_clip), loss)

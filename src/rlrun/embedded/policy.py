@@ -26,6 +26,7 @@ from rlrun.probe import hub
 
 log = logging.getLogger(__name__)
 
+PACK_TOKENS = 1024
 FEW_WEIGHTS = 5_000_000
 """Below this, threads spend longer waiting for each other than computing."""
 
@@ -45,13 +46,15 @@ class Policy:
             torch.set_num_threads(1)
 
         layout = TrieLayout if options.share_prefixes and can_share_prefixes(self.model) else PaddedLayout
-        lay_out = partial(layout, pack_tokens=options.pack_tokens, max_samples=run.optim.micro_batch_size)
+        lay_out = partial(
+            layout, pack_tokens=run.optim.micro_batch_tokens or PACK_TOKENS, max_samples=run.optim.micro_batch_size
+        )
         self.layout = self._reference = lay_out(self.model)
         self._adapted = None
         if lora.rank:
             torch.manual_seed(run.run.seed)
             self._adapted = _with_adapters(self.model, lora)
-        elif run.algorithm.kl_beta:
+        elif run.algorithm.uses_reference:
             self._reference = lay_out(copy.deepcopy(self.model).requires_grad_(False))
         # Dropout stays off: it would make the ratio to the sampling policy noise.
         self.model.eval()
@@ -78,9 +81,9 @@ class Policy:
         with self._precision():
             self.layout.generate(samples, sampler)
 
-    def log_probs(self, pack: Sequence[Sample]) -> Tensor:
+    def forward(self, pack: Sequence[Sample], *, with_entropies: bool) -> tuple[Tensor, Tensor | None]:
         with self._precision():
-            return self.layout.log_probs(pack, self._temperature)
+            return self.layout.score(pack, self._temperature, with_entropies=with_entropies)
 
     @torch.no_grad()
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[list[float]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,8 @@ def encode(problems: Sequence[Problem], tokenizer: Any, rollout: Rollout, contex
 class Order:
     """Each epoch is a new shuffle without its incomplete last batch. It has no state to save."""
 
-    def __init__(self, prompts: Sequence[Prompt], per_step: int, seed: int) -> None:
+    def __init__(self, prompts: Sequence[Prompt], per_step: int, seed: int | None) -> None:
+        """With no seed, the data's own order is kept."""
         self._prompts, self._per_step, self._seed = prompts, per_step, seed
         self._shuffle: tuple[int, list[int]] = (-1, [])
 
@@ -47,9 +49,14 @@ class Order:
         """The prompts of rollout `step`, counted from 1."""
         epoch, place = divmod(step - 1, len(self._prompts) // self._per_step)
         if self._shuffle[0] != epoch:
-            self._shuffle = epoch, shuffled(range(len(self._prompts)), f"{self._seed} {epoch}")
+            indices = range(len(self._prompts))
+            self._shuffle = epoch, list(indices) if self._seed is None else shuffled(indices, f"{self._seed} {epoch}")
         first = place * self._per_step
         return [self._prompts[index] for index in self._shuffle[1][first : first + self._per_step]]
+
+    def spare_batch(self, seed: str) -> list[Prompt]:
+        """Prompts to replace those that dynamic sampling dropped. They take none from later steps."""
+        return random.Random(seed).sample(self._prompts, self._per_step)
 
 
 def _tokens(messages: Sequence[Message], tokenizer: Any) -> list[int]:

@@ -19,13 +19,20 @@ class Sample:
     log_probs: list[float] = field(default_factory=list)
     """Of the response's tokens, under the policy that drew them."""
     entropies: list[float] = field(default_factory=list)
+    reward: float = 0.0
     advantage: float = 0.0
+    old_log_probs: list[float] = field(default_factory=list)
+    """The same as `log_probs`, but as a training pass computes them."""
     reference_log_probs: list[float] = field(default_factory=list)
 
     @property
     def inputs(self) -> list[int]:
         """The tokens whose logits predict the response."""
         return [*self.prompt, *self.response[:-1]]
+
+
+def entropy_of(log_probs: Tensor) -> Tensor:
+    return -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(dim=-1)
 
 
 @dataclass(frozen=True)
@@ -41,17 +48,16 @@ class Sampler:
     def extend(self, samples: Sequence[Sample], logits: Tensor, rows: Sequence[int]) -> None:
         """Give each sample one more token, drawn from its row of the logits. Rows may be shared."""
         log_probs = (logits.float() / self.temperature).log_softmax(dim=-1)
-        probabilities = log_probs.exp()
         index = torch.tensor(rows, device=logits.device)
         if self.greedy:
             tokens = log_probs.argmax(dim=-1)[index]
         else:
             dice = torch.tensor([sample.dice[len(sample.response)] for sample in samples], device=logits.device)
-            cumulative = self._nucleus(probabilities).cumsum(dim=-1)[index]
+            cumulative = self._nucleus(log_probs.exp()).cumsum(dim=-1)[index]
             # The first token whose running total reaches (0, total] is never one of probability 0.
             targets = (1 - dice[:, None]).clamp(min=1e-12) * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, targets).squeeze(1).clamp(max=logits.shape[-1] - 1)
-        entropies = -(probabilities * log_probs.clamp(min=-1e4)).sum(dim=-1)[index]
+        entropies = entropy_of(log_probs)[index]
         drawn = zip(samples, tokens.tolist(), log_probs[index, tokens].tolist(), entropies.tolist(), strict=True)
         for sample, token, log_prob, entropy in drawn:
             sample.response.append(token)

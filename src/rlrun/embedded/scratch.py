@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from rlrun.config.schema import Architecture
+from rlrun.config.architecture import Architecture
 from rlrun.envs import DataSet
 
 END, UNKNOWN = "<end>", "<unknown>"

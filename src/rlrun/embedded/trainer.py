@@ -12,7 +12,7 @@ from statistics import fmean
 import transformers
 
 from rlrun import envs
-from rlrun.backends.embedded.options import Options
+from rlrun.backends.embedded.options import MAX_SAMPLING_ROUNDS, Options
 from rlrun.embedded import objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
 from rlrun.embedded.learner import Learner
@@ -49,7 +49,7 @@ class Trainer:
         self.checkpoints = Checkpoints(self.run_dir, self.policy, self.tokenizer, self.learner.optimizer)
 
         train = self._encode(data.train, "training", at_least=run.algorithm.prompts_per_step)
-        self.order = prompts.Order(train, run.algorithm.prompts_per_step, run.run.seed)
+        self.order = prompts.Order(train, run.algorithm.prompts_per_step, run.run.seed if run.env.shuffle else None)
         self.held_out = self._encode(data.held_out, "held-out", at_least=1)
         declared = self.policy.model.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
@@ -77,20 +77,10 @@ class Trainer:
                 return
 
     def train_step(self, step: int) -> dict[str, float]:
-        run = self.run
-        rng = random.Random(f"{run.run.seed} {step}")
-        asked = [prompt for prompt in self.order.batch(step) for _ in range(run.algorithm.group_size)]
-        samples = [
-            Sample(prompt.tokens, prompt.max_response_tokens, [rng.random() for _ in range(prompt.max_response_tokens)])
-            for prompt in asked
-        ]
-        self.policy.generate(samples, Sampler(self.stop_tokens, run.rollout.temperature, run.rollout.top_p))
-        rewards = self._rewards(asked, samples)
-        for sample, advantage in zip(samples, objective.group_advantages(rewards, run.algorithm), strict=True):
-            sample.advantage = advantage
-        lr = objective.learning_rate(step, self.steps, run.optim)
+        samples, scores = self._rollout(step)
+        lr = objective.learning_rate(step, self.steps, self.run.optim)
         return {
-            "reward": fmean(rewards),
+            "reward": fmean(scores),
             "entropy": fmean(entropy for sample in samples for entropy in sample.entropies),
             "response_tokens": fmean(len(sample.response) for sample in samples),
             **self.learner.learn(samples, lr),
@@ -98,10 +88,44 @@ class Trainer:
         }
 
     def evaluate(self) -> float:
-        """The mean reward of greedy responses to the held-out prompts."""
-        samples = [Sample(prompt.tokens, prompt.max_response_tokens) for prompt in self.held_out]
-        self.policy.generate(samples, Sampler(self.stop_tokens, greedy=True))
-        return fmean(self._rewards(self.held_out, samples))
+        """The mean reward on the held-out prompts. Each evaluation rolls the same dice."""
+        rollout = self.run.rollout
+        sampler = Sampler(
+            self.stop_tokens, rollout.eval_temperature or 1, rollout.eval_top_p, not rollout.eval_temperature
+        )
+        return fmean(self._draw(self.held_out, rollout.eval_samples, sampler, f"{self.run.run.seed} eval")[1])
+
+    def _rollout(self, step: int) -> tuple[list[Sample], list[float]]:
+        """The samples to train on, and the env's score of all that were drawn."""
+        run, size = self.run, self.run.algorithm.group_size
+        sampler = Sampler(self.stop_tokens, run.rollout.temperature, run.rollout.top_p)
+        kept: list[Sample] = []
+        dropped: list[Sample] = []
+        all_scores: list[float] = []
+        for attempt in range(MAX_SAMPLING_ROUNDS):
+            seed = f"{run.run.seed} {step}" + (f" {attempt}" if attempt else "")
+            asked = self.order.spare_batch(seed) if attempt else self.order.batch(step)
+            samples, scores = self._draw(asked, size, sampler, seed)
+            all_scores += scores
+            for sample, score in zip(samples, scores, strict=True):
+                sample.reward = score - objective.overlong_penalty(len(sample.response), run)
+            for group in (samples[first : first + size] for first in range(0, len(samples), size)):
+                is_flat = len({sample.reward for sample in group}) == 1
+                (dropped if is_flat and run.algorithm.dynamic_sampling else kept).extend(group)
+            if len(kept) >= run.algorithm.samples_per_step:
+                break
+        return (kept + dropped)[: run.algorithm.samples_per_step], all_scores
+
+    def _draw(
+        self, batch: Sequence[Prompt], each: int, sampler: Sampler, seed: str
+    ) -> tuple[list[Sample], list[float]]:
+        rng, asked = random.Random(seed), [prompt for prompt in batch for _ in range(each)]
+        samples = [
+            Sample(prompt.tokens, prompt.max_response_tokens, [rng.random() for _ in range(prompt.max_response_tokens)])
+            for prompt in asked
+        ]
+        self.policy.generate(samples, sampler)
+        return samples, self._rewards(asked, samples)
 
     def _rewards(self, asked: Sequence[Prompt], samples: Sequence[Sample]) -> list[float]:
         # A broken model still draws tokens; they would score 0, give no gradient, and pass for a run.

@@ -109,7 +109,7 @@ class _Child:
             return False
         self._is_frozen, progress.remark = True, None
         saved = self.job.command.marker.saved_step(self.job.directory)
-        progress.first_step = progress.step = min(saved, self.job.facts.steps)
+        progress.first_step = progress.step = min(saved, self.job.facts.steps or saved)
         progress.rows = [row for row in self._folder.rows() if saved and row["step"] <= progress.step]
         if outcome == "finished":
             progress.state = "done"

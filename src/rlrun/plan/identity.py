@@ -15,10 +15,15 @@ ID_LENGTH = 12
 
 _DECIDING_SECTIONS = ("model.", "algorithm.", "rollout.", "optim.", "env.")
 _LABELS = {"algorithm.name", "env.name", "model.architecture.parameters"}
+_MEMORY_ONLY = {"optim.micro_batch_tokens", "rollout.engine_memory_fraction"}
 _NAMED_BY_CONTENT = {"env.train_data", "env.eval_data"}
 DECIDING_KEYS = (
-    *(key for key in keys.FIELDS if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _NAMED_BY_CONTENT),
-    *("backend.name", "backend.version", "backend.entrypoint"),
+    *(
+        key
+        for key in keys.FIELDS
+        if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _MEMORY_ONLY | _NAMED_BY_CONTENT
+    ),
+    *("backend.name", "backend.version", "backend.engine", "backend.entrypoint"),
     *("hardware.nodes", "hardware.gpus_per_node", "run.seed"),
 )
 
@@ -37,11 +42,14 @@ def deciding_values(run: Run, backend: Backend, facts: Facts, before_site: Mappi
         if not key.startswith(idle)
     }
     deciding = {key: value for key, value in values.items() if value != keys.DEFAULTS.get(key)}
-    deciding |= {f"native.{name}": value for name, value in backend.deciding_native(run).items()}
+    for name, value in backend.deciding_native(run).items():
+        deciding[f"native.{name}"] = before_site.get(f"native.{run.backend.name}.{name}", value)
+    for name, value in run.env.variables.items():
+        deciding[f"env.variables.{name}"] = before_site.get(f"env.variables.{name}", value)
     deciding |= {f"digest.{key}": digest for key, digest in facts.digests.items()}
     # Only a decaying rate depends on the length; otherwise a longer run continues a shorter one.
     if run.optim.schedule != "constant":
-        deciding["run.steps"] = facts.steps
+        deciding |= {"run.steps": facts.steps} if facts.steps else {"run.epochs": run.run.epochs}
     return deciding
 
 
@@ -50,6 +58,7 @@ def _idle_keys(run: Run) -> tuple[str, ...]:
     is_idle = {
         "algorithm.kl_estimator": run.algorithm.kl_beta == 0,
         "algorithm.loss_divisor": run.algorithm.loss_aggregation != "constant",
+        "algorithm.overlong_penalty": run.algorithm.overlong_fraction == 0,
         "model.lora.alpha": run.model.lora.rank == 0,
         "model.architecture.": run.model.architecture is None,
     }

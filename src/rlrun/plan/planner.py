@@ -11,8 +11,9 @@ from rlrun import backends, launch
 from rlrun.config.catalog import Catalog
 from rlrun.config.compose import Composed, Composer
 from rlrun.config.overrides import Override, parse_overrides, spell
+from rlrun.config.resolve import with_run_dir
 from rlrun.findings import Finding, Level, RlrunError, by_severity, count, note
-from rlrun.plan import rules
+from rlrun.plan import moving, rules
 from rlrun.plan.identity import run_id
 from rlrun.plan.probe import Probe
 from rlrun.probe.needs import WritableRoot
@@ -25,11 +26,13 @@ class Request:
     multirun: bool = False
     config_dirs: Sequence[str] = ()
     from_env: bool = False
+    allow_left_behind: bool = False
 
 
 @dataclass(frozen=True)
 class PlannedRun:
     job: Job
+    composed: Composed
     varied: Sequence[Override]
     """This point's value on each axis of the sweep."""
     findings: Sequence[Finding]
@@ -59,10 +62,14 @@ class Plan:
         }
 
 
+def open_catalog(config_dirs: Sequence[str] = ()) -> Catalog:
+    return Catalog.discover(config_dirs, backends.preset_folders())
+
+
 def compose_all(request: Request) -> Iterator[Composed | Finding]:
     """Each point that composes, and what there is to say of the request or of a point that does not."""
     try:
-        catalog = Catalog.discover(request.config_dirs)
+        catalog = open_catalog(request.config_dirs)
         sweep = parse_overrides(request.overrides, catalog, multirun=request.multirun)
         composer = Composer(catalog, apply_variables=request.from_env)
     except RlrunError as problem:
@@ -86,7 +93,7 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
             findings.append(composed)
             continue
         try:
-            runs.append(_plan_run(composed, probe))
+            runs.append(_plan_run(composed, probe, request))
         except RlrunError as problem:
             findings += problem.findings
     distinct = _distinct(runs)
@@ -99,16 +106,18 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     return Plan(distinct, by_severity(findings))
 
 
-def _plan_run(composed: Composed, probe: Probe) -> PlannedRun:
+def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
     run = composed.run
     backend, launcher = backends.get(run.backend.name), launch.get(run.launcher.name)
     facts = probe.facts(composed, backend)
     identity = run_id(run, backend, facts, composed.before_site)
     directory = Path(run.run.root, identity)
+    run = with_run_dir(probe.described(run), str(directory))
     findings = by_severity(
         [
             *composed.findings,
-            *rules.check(composed, backend, facts),
+            *rules.check(run, backend, facts),
+            *moving.check(composed, allow_left_behind=request.allow_left_behind),
             *backend.check(run, facts),
             *probe.unmet([*backend.needs(run), *launcher.needs(run), WritableRoot(run.run.root)]),
         ]
@@ -120,7 +129,7 @@ def _plan_run(composed: Composed, probe: Probe) -> PlannedRun:
     name = run.run.name or "-".join([run.model.name, run.env.name, *labels])
     overrides = [override.text for override in composed.overrides]
     job = Job(identity, name, directory, run, facts, backend.translate(run, facts, directory), overrides)
-    return PlannedRun(job, varied, findings)
+    return PlannedRun(job, composed, varied, findings)
 
 
 def _distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from rlrun import envs
 from rlrun.backends.base import Backend, Facts
+from rlrun.config.architecture import from_hf_config
 from rlrun.config.compose import Composed
+from rlrun.config.schema import Run
 from rlrun.findings import Finding
-from rlrun.probe import digests
+from rlrun.probe import digests, hub
 from rlrun.probe.needs import Need
 
 
@@ -19,6 +21,7 @@ class Probe:
         self._use_network = use_network
         self._checked: dict[Need, Finding | None] = {}
         self._digest = cache(digests.digest)
+        self._shape = cache(lambda source: from_hf_config(hub.read_config(source)))
 
     def unmet(self, needs: Iterable[Need]) -> list[Finding]:
         found = []
@@ -28,6 +31,13 @@ class Probe:
             found.append(self._checked[need])
         return [finding for finding in found if finding]
 
+    def described(self, run: Run) -> Run:
+        """The run with the model's shape read from its config.json, where no preset gives it."""
+        if run.model.architecture or not run.model.path:
+            return run
+        shape = self._shape(run.model.path)
+        return run.model_copy(update={"model": run.model.model_copy(update={"architecture": shape})})
+
     def facts(self, composed: Composed, backend: Backend) -> Facts:
         run, env = composed.run, composed.run.env
         files = dict(backend.input_files(run))
@@ -36,7 +46,11 @@ class Probe:
             files["model.path"] = run.model.path
         found = {key: self._digest(Path(path)) for key, path in files.items()}
         problems = None
-        if env.train_data in envs.DATA_SETS and env.eval_data in (None, *envs.DATA_SETS):
+        if backend.reads_data_files:
+            for key in ("env.train_data", "env.eval_data"):
+                # While a file is missing, the env's name keeps two envs of a sweep apart.
+                found[key] = (run.value(key) and self._digest(Path(run.value(key)))) or env.name
+        elif env.train_data in envs.DATA_SETS and env.eval_data in (None, *envs.DATA_SETS):
             data = envs.load(env.train_data, env.eval_data)
             found["env.train_data"], problems = data.digest, len(data.train)
         steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)

@@ -7,58 +7,65 @@ from collections.abc import Collection, Iterator
 from rlrun import backends, envs
 from rlrun.backends.base import Backend, Facts
 from rlrun.config import keys
-from rlrun.config.compose import Composed
-from rlrun.config.layers import Rank
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, count, did_you_mean, error, note, warning
+from rlrun.findings import Finding, did_you_mean, error, note, warning
 
 
-def check(composed: Composed, backend: Backend, facts: Facts) -> Iterator[Finding]:
-    run = composed.run
+def check(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
+    yield from _version(run, backend)
     yield from _unsupported(run, backend)
-    yield from _left_behind(composed)
-    yield from _env(run, facts)
+    yield from _env(run, backend, facts)
     yield from _length(run)
     yield from _algorithm(run)
+    yield from _combinations(run)
     yield from _token_limits(run)
     yield from _without_effect(run, facts)
 
 
-def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
-    for key, values in backend.only.items():
-        if (value := run.value(key)) not in values:
-            others = [name for name in backends.names() if value in backends.get(name).only.get(key, (value,))]
-            elsewhere = "".join(f", or backend={name}" for name in others)
-            message = (
-                f"{key}={spell(value)} is not supported by {backend.title}. Use {key}={spell(values[0])}{elsewhere}."
+def _version(run: Run, backend: Backend) -> Iterator[Finding]:
+    versions = [version for version in backend.support if version]
+    if versions and run.backend.version not in versions:
+        message = (
+            f"backend.version is {spell(run.backend.version)}, but rlrun knows the keys of "
+            f"{' and '.join(versions)} only."
+        )
+        if len(versions) == 1:
+            yield warning("unverified-version", message, "backend.version")
+        else:
+            yield error(
+                "unknown-version",
+                f"{message} Choose the nearest, as in backend.version={versions[0]}.",
+                "backend.version",
             )
+
+
+def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
+    for key, support in backend.support_for(run.backend.version).items():
+        allowed = support.allowed(key)
+        if allowed is not None and (value := run.value(key)) not in allowed:
+            others = [name for name in backends.names() if name != run.backend.name and _has(name, key, value)]
+            elsewhere = f", or backend={' or '.join(others)}" if others else ""
+            trainer = " ".join(filter(None, [backend.title, run.backend.version]))
+            message = f"{key}={spell(value)} is not supported by {trainer}. Use {key}={spell(allowed[0])}{elsewhere}."
             yield error("unsupported", message, key)
 
 
-def _left_behind(composed: Composed) -> Iterator[Finding]:
-    run = composed.run
-    backend_is_swept = any(override.key == "backend" and override.is_swept for override in composed.overrides)
-    for other in sorted(run.native.keys() - {run.backend.name}):
-        inherited = []
-        for key in (f"native.{other}.{name}" for name in run.native[other]):
-            origin = composed.settings.origins.get(key)
-            if origin and origin.rank == Rank.COMMAND_LINE and not backend_is_swept:
-                message = (
-                    f"{key} would be ignored, as the backend is {run.backend.name}. Remove it, or add backend={other}."
-                )
-                yield error("native-key-for-other-backend", message, key)
-            else:
-                inherited.append(key)
-        if inherited:
-            names = ", ".join(key.split(".", 2)[2] for key in inherited)
+def _has(backend: str, key: str, value: object) -> bool:
+    support = backends.get(backend).support_for(None).get(key)
+    allowed = support.allowed(key) if support else None
+    return allowed is None or value in allowed
+
+
+def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
+    if backend.reads_data_files:
+        if run.env.reward or {run.env.train_data, run.env.eval_data} & envs.DATA_SETS.keys():
             message = (
-                f"backend={run.backend.name} leaves behind {count(len(inherited), f'native {other} key')}: {names}."
+                f"env={run.env.name} has built-in data or a built-in reward, which only the embedded trainer runs; "
+                f"{backend.title} reads files in its own layout. Use env=gsm8k, env=dapo or env=native."
             )
-            yield note("left-behind", message, *inherited)
-
-
-def _env(run: Run, facts: Facts) -> Iterator[Finding]:
+            yield error("env-not-portable", message, "env.train_data", "env.reward")
+        return
     built_in: dict[str, Collection[str]] = {
         "env.train_data": envs.DATA_SETS,
         "env.eval_data": envs.DATA_SETS,
@@ -66,7 +73,7 @@ def _env(run: Run, facts: Facts) -> Iterator[Finding]:
     }
     for key, names in built_in.items():
         if (name := run.value(key)) not in (None, *names):
-            message = f"{key} is {name}, but must be built in: {', '.join(names)}.{did_you_mean(name, names)}"
+            message = f"{key} is {name}, but {backend.title} has only {', '.join(names)}.{did_you_mean(name, names)}"
             yield error("bad-value", message, key)
     if facts.train_problems is not None and facts.train_problems < run.algorithm.prompts_per_step:
         message = (
@@ -103,6 +110,49 @@ def _algorithm(run: Run) -> Iterator[Finding]:
         usual = run.rollout.max_response_tokens or run.rollout.max_total_tokens or 1024
         message = f"algorithm.loss_aggregation=constant needs its constant. Add algorithm.loss_divisor={usual}."
         yield error("missing-value", message, "algorithm.loss_divisor", "algorithm.loss_aggregation")
+
+
+def _combinations(run: Run) -> Iterator[Finding]:
+    algorithm, rollout, optim = run.algorithm, run.rollout, run.optim
+    if algorithm.dual_clip and algorithm.policy_loss != "ppo":
+        message = f"algorithm.policy_loss={algorithm.policy_loss} has no dual clip. Use algorithm.dual_clip=null."
+        yield error("conflict", message, "algorithm.dual_clip", "algorithm.policy_loss")
+    if algorithm.baseline == "leave_one_out" and (algorithm.normalize_by_std or algorithm.group_size == 1):
+        message = (
+            "algorithm.baseline=leave_one_out takes groups of 2 or more, and is not divided by their spread. "
+            f"Use algorithm.normalize_by_std=false algorithm.group_size={max(2, algorithm.group_size)}."
+        )
+        yield error("conflict", message, "algorithm.baseline", "algorithm.normalize_by_std")
+    if algorithm.dynamic_sampling and algorithm.group_size == 1:
+        message = "Dynamic sampling would drop every group of one. Try algorithm.group_size=8."
+        yield error("conflict", message, "algorithm.dynamic_sampling", "algorithm.group_size")
+    if algorithm.overlong_fraction and rollout.max_response_tokens is None:
+        message = "The overlong penalty needs rollout.max_response_tokens. Use algorithm.overlong_fraction=0."
+        yield error("conflict", message, "algorithm.overlong_fraction", "rollout.max_response_tokens")
+    elif algorithm.overlong_fraction and not run.overlong_buffer_tokens:
+        message = (
+            f"{algorithm.overlong_fraction:g} of {rollout.max_response_tokens} tokens is less than one, so no "
+            "response is penalised."
+        )
+        yield note("no-effect", message, "algorithm.overlong_fraction")
+    if optim.micro_batch_size and optim.micro_batch_tokens:
+        message = (
+            "optim.micro_batch_size and optim.micro_batch_tokens both size a forward pass. Use "
+            "optim.micro_batch_size=null."
+        )
+        yield error("conflict", message, "optim.micro_batch_size", "optim.micro_batch_tokens")
+    if rollout.separate_gpus and run.training_gpus < 1:
+        message = (
+            f"rollout.separate_gpus={rollout.separate_gpus} leaves none of the {run.hardware.gpus} GPUs to "
+            f"train. Try rollout.separate_gpus={run.hardware.gpus // 2}."
+        )
+        yield error("conflict", message, "rollout.separate_gpus", "hardware.nodes")
+    if rollout.eval_temperature == 0 and (rollout.eval_samples > 1 or rollout.eval_top_p < 1):
+        message = (
+            "Greedy evaluation has no use for rollout.eval_samples or rollout.eval_top_p. Add "
+            "rollout.eval_temperature=1."
+        )
+        yield warning("no-effect", message, "rollout.eval_samples", "rollout.eval_top_p", "rollout.eval_temperature")
 
 
 def _token_limits(run: Run) -> Iterator[Finding]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import os
 from pathlib import Path
+from typing import Any
 
 HUB_TIMEOUT_SECONDS = 30
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
@@ -17,15 +20,30 @@ def missing_parts(folder: Path, *, weights: bool, tokenizer: bool) -> list[str]:
     return [part for part, patterns in wanted.items() if not any(any(folder.glob(p)) for p in patterns)]
 
 
-def is_cached(name: str, *, weights: bool, tokenizer: bool) -> bool:
-    from huggingface_hub import constants
-
-    repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+def cached_folder(name: str) -> Path | None:
+    """Where the download cache holds a model's main branch. Importing the hub's client to ask would be slow."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    repository = Path(os.path.expanduser(os.path.expandvars(cache)), "models--" + name.replace("/", "--"))
     try:
-        snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:
-        return False
-    return not missing_parts(snapshot, weights=weights, tokenizer=tokenizer)
+        return None
+
+
+def is_cached(name: str, *, weights: bool, tokenizer: bool) -> bool:
+    folder = cached_folder(name)
+    return folder is not None and not missing_parts(folder, weights=weights, tokenizer=tokenizer)
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """The config.json of a folder or of a cached model; empty if there is none to read."""
+    folder = Path(source) if os.path.isabs(source) else cached_folder(source)
+    try:
+        config = json.loads((folder / "config.json").read_bytes()) if folder else {}
+    except (OSError, ValueError):
+        return {}
+    return config if isinstance(config, dict) else {}
 
 
 def download_obstacle(name: str, filename: str) -> str | None:

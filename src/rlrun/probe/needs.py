@@ -38,6 +38,8 @@ class SitePath:
     is_program: bool = False
 
     def check(self, *, use_network: bool) -> Finding | None:
+        if self.value and "<site." in self.value:
+            return None  # The site value that it is built from is reported instead.
         if self.value is None:
             problem = "is not set"
         elif self.is_program and shutil.which(self.value) is None:
@@ -92,11 +94,9 @@ class Pretrained:
         subject = f"{self.key} is {self.source}"
         if os.path.isabs(self.source):
             return self._check_folder(subject)
-        if importlib.util.find_spec("huggingface_hub") is None:
-            return None  # The missing extra is reported instead.
-        if hub.is_cached(self.source, weights=self.weights, tokenizer=self.tokenizer):
+        if "<site." in self.source or hub.is_cached(self.source, weights=self.weights, tokenizer=self.tokenizer):
             return None
-        if not use_network:
+        if not use_network or importlib.util.find_spec("huggingface_hub") is None:
             return note(
                 "will-download", f"{subject}, which is not in the download cache; a launch fetches it.", self.key
             )

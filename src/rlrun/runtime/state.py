@@ -51,9 +51,11 @@ class SaveMarker:
     """Relative to the run folder."""
     units_per_step: int = 1
     """How much the number grows in one rollout."""
+    offset: int = 0
+    """Added to the number: 1 for a trainer that counts from 0."""
 
     def saved_step(self, run_dir: Path) -> int:
         try:
-            return int((run_dir / self.file).read_text()) // self.units_per_step
+            return (int((run_dir / self.file).read_text()) + self.offset) // self.units_per_step
         except (OSError, ValueError):
             return 0

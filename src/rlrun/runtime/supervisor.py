@@ -27,6 +27,7 @@ class Supervisor:
     run_dir: Path
     command: Sequence[str]
     steps: int
+    """0 if only the trainer knows the length; its clean exit is then the end."""
     marker: SaveMarker
     parent: int | None = None
     """The process whose death cancels the run."""
@@ -48,7 +49,7 @@ class Supervisor:
 
     def _train_to_the_end(self, lock: BinaryIO) -> State:
         attempt = read_state(self.run_dir).attempt
-        while (before := self.marker.saved_step(self.run_dir)) < self.steps:
+        while (before := self.marker.saved_step(self.run_dir)) < self.steps or not self.steps:
             if self._is_cancelled():
                 return State("cancelled", attempt)
             attempt += 1
@@ -61,6 +62,8 @@ class Supervisor:
                 continue
             if status != 0:
                 return State("failed", attempt, _describe(status))
+            if not self.steps:
+                break
             if self.marker.saved_step(self.run_dir) <= before:
                 reason = f"the trainer exited at step {before} of {self.steps} without saving a checkpoint"
                 return State("failed", attempt, reason)
@@ -101,11 +104,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True, help="the run's length in rollouts")
     parser.add_argument("--marker", required=True, help="the file that numbers the newest checkpoint")
     parser.add_argument("--marker-units", type=int, default=1, help="that number's growth in a rollout")
+    parser.add_argument("--marker-offset", type=int, default=0, help="what to add to that number")
     parser.add_argument("--parent", type=int, help="cancel the run if this process dies")
     # argparse would read a `--` inside the trainer's own arguments.
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     own, command = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
     if not command:
         parser.error("give the trainer's command after --")
-    marker = SaveMarker(own.marker, own.marker_units)
+    marker = SaveMarker(own.marker, own.marker_units, own.marker_offset)
     sys.exit(Supervisor(own.run_dir, command, own.steps, marker, own.parent).run())

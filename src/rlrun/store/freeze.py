@@ -49,7 +49,8 @@ def _freeze(job: Job, fresh: bool) -> Literal["ready", "finished", "busy"]:
         if fresh and (state.attempt or saved):
             folder.rename(_unused_name(folder))
             return _freeze(job, fresh=False)
-        if saved > job.facts.steps or (saved == job.facts.steps and state.state == "done" and _is_whole(folder)):
+        steps = job.facts.steps
+        if steps and (saved > steps or (saved == steps and state.state == "done" and _is_whole(folder))):
             return "finished"
         write_atomically(folder / RUNTIME_FILE, _runtime_archive())
         write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
@@ -60,10 +61,14 @@ def _freeze(job: Job, fresh: bool) -> Literal["ready", "finished", "busy"]:
 
 def script(job: Job) -> str:
     """`run.sh`: launchers start it, and so can a person."""
-    command = job.command
+    command, marker = job.command, job.command.marker
     supervisor = [sys.executable, "-I", str(job.directory / RUNTIME_FILE)]
     options = [f"--run-dir={job.directory}", f"--steps={job.facts.steps}"]
-    options += [f"--marker={command.marker.file}", f"--marker-units={command.marker.units_per_step}"]
+    options += [
+        f"--marker={marker.file}",
+        f"--marker-units={marker.units_per_step}",
+        f"--marker-offset={marker.offset}",
+    ]
     lines = [
         f"exec {shlex.join(supervisor)}",
         f'{shlex.join(options)} "$@" --',

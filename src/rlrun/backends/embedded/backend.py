@@ -5,47 +5,50 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import MappingProxyType
 
 from pydantic import ValidationError
 
 from rlrun.backends.base import Argument, Backend, Command, Facts
-from rlrun.backends.embedded.options import MARKER, Options
+from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, Options
+from rlrun.backends.mapping import interpreter_need, weights_need
+from rlrun.backends.support import VOCABULARY, differs, exact, unsupported
 from rlrun.config import validation
-from rlrun.config.schema import NativeValue, Run
+from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, note
-from rlrun.probe.needs import Extra, Need, Pretrained, SitePath
+from rlrun.probe.needs import Extra, Need, Pretrained
 
 SCRATCH_FAMILIES = ("llama", "qwen2", "qwen3")
+_OF_CLUSTERS = (
+    *(f"model.parallel.{size}" for size in ("tensor", "pipeline", "context", "expert")),
+    *(f"rollout.{key}" for key in ("engine", "engine_gpus", "engine_memory_fraction", "separate_gpus")),
+    *("rollout.asynchronous", "rollout.partial", "optim.offload", "hardware.nodes"),
+    *("backend.engine", "backend.version", "backend.checkout"),
+)
 
 
 class Embedded(Backend):
     title = "the embedded trainer"
-    only = MappingProxyType(
-        {
-            "hardware.nodes": (1,),
-            "hardware.gpus_per_node": (0, 1),
-            "model.parallel.tensor": (1,),
-            "model.parallel.pipeline": (1,),
-            "model.parallel.context": (1,),
-            "model.parallel.expert": (1,),
-            "optim.offload": (False,),
-            "backend.version": (None,),
-            "backend.checkout": (None,),
+    support = {
+        None: {
+            **dict.fromkeys(VOCABULARY, exact("computed")),
+            **dict.fromkeys(_OF_CLUSTERS, unsupported("One device", "computed")),
+            "algorithm.dynamic_sampling": differs(
+                "computed", f"After {MAX_SAMPLING_ROUNDS} batches it trains on what it has"
+            ),
+            "rollout.max_turns": unsupported("Its envs have one turn", "computed"),
+            "hardware.gpus_per_node": exact("computed", only=(0, 1)),
         }
-    )
+    }
 
     def needs(self, run: Run) -> Iterator[Need]:
         if run.backend.python is None:
             yield Extra("embedded", ("torch", "transformers", "peft"))
         else:
-            what = "an interpreter that has rlrun and torch"
-            yield SitePath("backend.python", run.backend.python, what, "backends.embedded.python", is_program=True)
+            yield interpreter_need(run, "an interpreter that has rlrun and torch")
         model = run.model
-        if model.path is not None:
-            yield Pretrained("model.path", model.path, weights=True, tokenizer=model.tokenizer is None)
-        elif not model.from_scratch:
-            yield SitePath("model.path", None, "the Hugging Face weights", f"models.{model.name}.path")
+        if not model.from_scratch:
+            yield weights_need(run)
         if model.tokenizer is not None:
             yield Pretrained("model.tokenizer", model.tokenizer, weights=False, tokenizer=True)
 
@@ -61,6 +64,9 @@ class Embedded(Backend):
         elif run.rollout.max_response_tokens is None and run.rollout.max_total_tokens is None:
             message = "Nothing limits a response's length. Add rollout.max_response_tokens=256."
             yield error("no-length-limit", message, "rollout.max_response_tokens", "rollout.max_total_tokens")
+        if run.algorithm.dynamic_sampling:
+            message = f"After {MAX_SAMPLING_ROUNDS} batches of prompts, a step trains on the groups that it has."
+            yield note("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
         if run.run.epochs and (run.rollout.max_prompt_tokens or run.rollout.max_total_tokens):
             message = f"run.epochs={run.run.epochs} is {facts.steps} steps, counted before long prompts are left out."
             yield note("epochs-before-filter", message, "run.epochs")
@@ -70,10 +76,13 @@ class Embedded(Backend):
             runner=[run.backend.python or sys.executable, "-m"],
             entrypoint=run.backend.entrypoint or "rlrun.embedded",
             arguments=[Argument((str(run_dir),), ("run.root",))],
-            variables=run.backend.variables,
+            variables=run.variables,
             directory=str(run_dir),
             marker=MARKER,
         )
+
+    def leaves_maths_alone(self, native_key: str) -> bool:
+        return True
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         # The others change only speed and memory, so a run that ran out of memory can go on with new ones.

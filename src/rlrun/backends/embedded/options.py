@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
-from rlrun.config.schema import Count, Section
+from rlrun.config.types import Section
 from rlrun.runtime.state import SaveMarker
 
 MARKER = SaveMarker("checkpoints/latest")
 MODEL_LINK = "model"
+MAX_SAMPLING_ROUNDS = 10
+"""Dynamic sampling would never end once a task is solved."""
 
 
 class Options(Section):
@@ -18,5 +20,3 @@ class Options(Section):
     """Of the forward pass; `auto` is bf16 on a CUDA GPU that has it, and fp32 elsewhere."""
     share_prefixes: bool = True
     """Compute each distinct prefix once, on models that allow it."""
-    pack_tokens: Count = 1024
-    """Tokens in one training pass. It bounds the memory that activations take."""

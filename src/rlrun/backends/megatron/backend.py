@@ -6,11 +6,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import MappingProxyType
 
 from rlrun.backends.base import Backend, Command, Facts
+from rlrun.backends.mapping import as_flags, native_settings
 from rlrun.backends.megatron import flags, rules
-from rlrun.config.schema import NativeValue, Run
+from rlrun.backends.support import differs, exact, unsupported
+from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
 from rlrun.probe.needs import File, Need, SitePath, placeholder
 from rlrun.runtime.state import SaveMarker
@@ -23,17 +25,17 @@ _LOGGING_AND_TIME_LIMITS = re.compile(r"^(no-)?(log|wandb|tensorboard|timing|exi
 
 class Megatron(Backend):
     title = "Megatron-RL"
-    only = MappingProxyType(
-        {
-            "algorithm.dual_clip": (None,),
-            "algorithm.kl_estimator": ("k3",),
-            "algorithm.normalize_by_std": (True,),
-            "algorithm.loss_aggregation": ("token_mean", "sequence_mean"),
-            "model.lora.rank": (0,),
-            "model.from_scratch": (False,),
-            "run.epochs": (None,),
+    support = {
+        "0.21.0": {
+            "algorithm.dual_clip": unsupported(),
+            "algorithm.kl_estimator": differs("read", "No cap", only=("k3",)),
+            "algorithm.normalize_by_std": differs("read", "Population std", only=(True,)),
+            "algorithm.loss_aggregation": exact("parsed", only=("token_mean", "sequence_mean")),
+            "model.lora.rank": unsupported(),
+            "model.from_scratch": unsupported(),
+            "run.epochs": unsupported(),
         }
-    )
+    }
 
     def needs(self, run: Run) -> Iterator[Need]:
         backend, model = run.backend, run.model
@@ -66,12 +68,11 @@ class Megatron(Backend):
         return rules.check(run, facts)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
-        emitted = (flag.argument() for flag in (*flags.run_flags(run, facts.steps, run_dir), *flags.native_flags(run)))
         return Command(
             runner=_torchrun(run, run_dir.name),
             entrypoint=run.backend.entrypoint or ENTRYPOINT,
-            arguments=[argument for argument in emitted if argument],
-            variables=run.backend.variables,
+            arguments=as_flags([*flags.run_flags(run, facts.steps, run_dir), *native_settings(run)]),
+            variables=run.variables,
             directory=run.backend.checkout or placeholder("backend.checkout"),
             marker=SaveMarker("checkpoints/latest_checkpointed_iteration.txt", run.algorithm.updates_per_step),
         )

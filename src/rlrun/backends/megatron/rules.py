@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlrun.backends import mcore
 from rlrun.backends.base import Facts
+from rlrun.backends.mapping import next_fitting_prompts, taken_native_keys
 from rlrun.backends.megatron import flags
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 
-VERSIONS = ("0.21.0",)
 MAMBA_GROUPS = 8
 GIB = 2**30
 
@@ -28,12 +28,11 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
 
 
 def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
-    owners = flags.RIVALS | {flag.name: flag.keys[0] for flag in flags.run_flags(run, facts.steps, Path())}
+    taken = list(taken_native_keys(run, flags.run_flags(run, facts.steps, Path()), flags.RIVALS))
+    yield from taken
     for name in run.own_native:
         key, dashed = f"native.megatron.{name}", name.lstrip("-").replace("_", "-")
-        if owner := owners.get(name) or owners.get(dashed):
-            yield error("native-key-taken", f"{key} is decided by {owner}. Set that instead.", key, owner)
-        elif name != dashed:
+        if name != dashed and not any(key in finding.keys for finding in taken):
             yield error("unknown-key", f"{key} is not how Megatron spells flags. Write native.megatron.{dashed}.", key)
     if run.model.recompute and run.own_native.get("cuda-graph-impl") == "local":
         fix = "Add ~native.megatron.cuda-graph-impl ~native.megatron.rl-persist-cuda-graphs."
@@ -45,19 +44,14 @@ def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
             "changes it. Add ~native.megatron.async-save."
         )
         yield warning("async-save-with-offload", message, "optim.offload", "native.megatron.async-save")
-    if run.backend.version not in VERSIONS:
-        message = (
-            f"backend.version is {run.backend.version}, but these flags are checked against {', '.join(VERSIONS)} only."
-        )
-        yield warning("unverified-version", message, "backend.version")
 
 
 def _inputs(run: Run) -> Iterator[Finding]:
     shape = run.model.architecture
-    if shape is None or shape.family not in flags.FAMILIES:
+    if shape is None or shape.family not in mcore.FAMILIES:
         has = f"is of the family {shape.family}" if shape else "has no model.architecture"
         message = (
-            f"Megatron builds a model from flags, which rlrun knows for the family {', '.join(flags.FAMILIES)}; "
+            f"Megatron builds a model from flags, which rlrun knows for the family {', '.join(mcore.FAMILIES)}; "
             f"model={run.model.name} {has}. Use backend=embedded."
         )
         yield error("unknown-family", message, "model.architecture.family")
@@ -120,8 +114,7 @@ def _layout(run: Run) -> Iterator[Finding]:
         and algorithm.samples_per_step % algorithm.minibatches == 0
         and algorithm.samples_per_update % (replicas * micro)
     ):
-        unit = replicas * micro * algorithm.minibatches
-        prompts = next(n for n in itertools.count(algorithm.prompts_per_step) if n * algorithm.group_size % unit == 0)
+        prompts = next_fitting_prompts(run, replicas * micro)
         message = (
             f"An update's {algorithm.samples_per_update} samples cannot be split over {replicas} data-parallel "
             f"replicas in micro-batches of {micro}. Try algorithm.prompts_per_step={prompts}."

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
-from rlrun.config.catalog import GROUPS, Catalog
+from rlrun.config.catalog import GROUPS
 from rlrun.findings import RlrunError, did_you_mean, error
+from rlrun.plan.planner import open_catalog
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -17,7 +18,7 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print {group: [option, ...]}")
     parser.add_config_dir()
     options = parser.parse(arguments)
-    catalog = Catalog.discover(options.config_dir)
+    catalog = open_catalog(options.config_dir)
     if options.group and not catalog.is_group(options.group):
         hint = did_you_mean(options.group, GROUPS) or f" The groups are {', '.join(GROUPS)}."
         raise RlrunError(error("usage", f"{options.group} is not a group.{hint}"))

@@ -9,9 +9,9 @@ from typing import Any
 
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
-from rlrun.config.catalog import Catalog
 from rlrun.config.compose import Composer
 from rlrun.findings import Finding, RlrunError
+from rlrun.plan.planner import open_catalog
 from rlrun.store.folder import RunFolder, find_runs
 
 
@@ -21,7 +21,7 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="put one JSON value on standard output")
     parser.add_config_dir()
     options = parser.parse(arguments)
-    root = options.root or Composer(Catalog.discover(options.config_dir)).compose([]).run.run.root
+    root = options.root or Composer(open_catalog(options.config_dir)).compose([]).run.run.root
     runs, findings = [], list[Finding]()
     for folder in find_runs(Path(root).expanduser().absolute()):
         try:

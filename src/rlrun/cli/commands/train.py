@@ -16,7 +16,7 @@ from rlrun.cli.plan_view import print_plan
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.config.compose import Composed
 from rlrun.findings import Finding, RlrunError, by_severity, error
-from rlrun.plan.planner import Plan, Request, compose_all, make_plan
+from rlrun.plan.planner import Plan, Request, compose_all, make_plan, open_catalog
 
 EXAMPLES = """\
 examples:
@@ -50,6 +50,9 @@ def _parser() -> Parser:
     parser.add_argument(
         "--from-env", action="store_true", help="apply the variables of the script that a preset replaces"
     )
+    parser.add_argument(
+        "--allow-left-behind", action="store_true", help="change backend although settings cannot follow"
+    )
     parser.add_config_dir()
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and launch nothing")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
@@ -61,9 +64,11 @@ def _train(arguments: Sequence[str]) -> int:
     parser = _parser()
     options = parser.parse(arguments)
     if options.help:
-        print(f"{parser.format_help()}\n{_groups(Catalog.discover(options.config_dir))}\n\n{EXAMPLES}")
+        print(f"{parser.format_help()}\n{_groups(open_catalog(options.config_dir))}\n\n{EXAMPLES}")
         return 0
-    request = Request(options.overrides, options.multirun, options.config_dir, options.from_env)
+    request = Request(
+        options.overrides, options.multirun, options.config_dir, options.from_env, options.allow_left_behind
+    )
     if options.cfg:
         return _print_config(request, options)
     if options.resolve:

@@ -1,0 +1,5 @@
+# @package _global_
+# SkyRL: main_base. backend.version=0.3.1 is its predecessor, skyrl-train.
+backend:
+  name: skyrl
+  version: "0.4.0"

@@ -1,0 +1,5 @@
+# @package _global_
+# verl: main_ppo, with FSDP or Megatron. backend.version=0.4.1 speaks the older keys.
+backend:
+  name: verl
+  version: "0.9.1"

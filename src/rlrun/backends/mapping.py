@@ -1,0 +1,86 @@
+"""The parts that every backend's key mapping is built from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from rlrun.backends.base import Argument
+from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
+from rlrun.findings import Finding, error
+from rlrun.probe.needs import Need, Pretrained, SitePath, placeholder
+
+UPDATE_KEYS = ("algorithm.minibatches", "algorithm.passes")
+
+
+class Setting(NamedTuple):
+    """One native key, and the Run keys that it came from, the chief one first."""
+
+    name: str
+    value: NativeValue | None
+    """None leaves it out of the command, yet it still belongs to its keys."""
+    keys: tuple[str, ...]
+
+
+def renamed(run: Run, table: Mapping[str, str]) -> Iterator[Setting]:
+    """The settings of a table of native key to Run key."""
+    return (Setting(name, run.value(key), (key,)) for name, key in table.items())
+
+
+def native_settings(run: Run) -> Iterator[Setting]:
+    return (Setting(name, value, (f"native.{run.backend.name}.{name}",)) for name, value in run.own_native.items())
+
+
+def required(run: Run, key: str) -> str:
+    """A path, or what stands for it while it is missing."""
+    return run.value(key) or placeholder(key)
+
+
+def as_flags(settings: Iterable[Setting]) -> list[Argument]:
+    """For argparse: true is a bare flag, false is none, and a list is several words."""
+    arguments = []
+    for name, value, keys in settings:
+        if value is None or value is False:
+            continue
+        words = [] if value is True else [str(item) for item in (value if isinstance(value, list) else [value])]
+        # argparse would take a value that starts with a dash for another flag.
+        joined = len(words) == 1 and words[0].startswith("-")
+        arguments.append(Argument((f"--{name}={words[0]}",) if joined else (f"--{name}", *words), keys))
+    return arguments
+
+
+def taken_native_keys(run: Run, settings: Iterable[Setting], rivals: Mapping[str, str]) -> Iterator[Finding]:
+    """Native keys that the Run decides. `rivals` are never emitted, but would restate or undo a Run key."""
+    owners = {**rivals, **{setting.name: setting.keys[0] for setting in settings}}
+    for name in run.own_native:
+        if owner := owners.get(name) or owners.get(name.replace("_", "-")):
+            key = f"native.{run.backend.name}.{name}"
+            yield error("native-key-taken", f"{key} is decided by {owner}. Set that instead.", key, owner)
+
+
+def next_fitting_prompts(run: Run, samples_unit: int, prompts_unit: int = 1) -> int:
+    """The least `prompts_per_step` from the run's up, whose mini-batches hold whole units of both."""
+    algorithm = run.algorithm
+    samples = samples_unit * algorithm.minibatches
+    step = math.lcm(samples // math.gcd(samples, algorithm.group_size), prompts_unit)
+    return -(-algorithm.prompts_per_step // step) * step
+
+
+def interpreter_need(run: Run, what: str) -> Need:
+    site_key = f"backends.{run.backend.name}.python"
+    return SitePath("backend.python", run.backend.python, what, site_key, is_program=True)
+
+
+def weights_need(run: Run) -> Need:
+    model = run.model
+    if model.path is None:
+        return SitePath("model.path", None, "the Hugging Face weights", f"models.{model.name}.path")
+    return Pretrained("model.path", model.path, weights=True, tokenizer=model.tokenizer is None)
+
+
+def data_need(run: Run, key: str, layout: str) -> Need:
+    """`layout` describes the rows, as in "rows in verl's layout"."""
+    site_key = f"backends.{run.backend.name}.data.{run.env.name}.{key.removeprefix('env.')}"
+    return SitePath(key, run.value(key), layout, site_key)

@@ -1,0 +1,31 @@
+"""The value types that every section of the config is built from."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _digits_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+def _whole_float_as_int(value: object) -> object:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_digits_as_text)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_float_as_int)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+NonNegative = Annotated[float, Field(ge=0)]
+Variables = dict[str, Annotated[str, BeforeValidator(_digits_as_text)]]
+
+NativeScalar = bool | int | float | str
+NativeValue = NativeScalar | list[NativeScalar]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
