@@ -8,3 +8,17 @@ defaults:
 model:
   name: qwen3_4b
   path: Qwen/Qwen3-4B
+  architecture:
+    family: qwen3
+    layers: 36
+    hidden_size: 2560
+    ffn_hidden_size: 9728
+    attention_heads: 32
+    kv_heads: 8
+    head_dim: 128
+    tied_embeddings: true
+    vocab_size: 151936
+    context_tokens: 40960
+    norm_eps: 1.0e-6
+    rope_base: 1_000_000
+    parameters: 4_022_468_096

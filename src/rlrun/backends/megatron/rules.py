@@ -13,14 +13,15 @@ from rlrun.backends.megatron import flags
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 
-MAMBA_GROUPS = 8
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "nemotron_h")
 GIB = 2**30
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _native_keys(run, facts)
     yield from _inputs(run)
-    yield from _layout(run)
+    yield from mcore.check_model(run, FAMILIES, "Megatron-RL")
+    yield from _batch(run)
     yield from _lengths(run)
     yield from _training(run, facts)
     yield from _memory(run)
@@ -47,14 +48,6 @@ def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
 
 
 def _inputs(run: Run) -> Iterator[Finding]:
-    shape = run.model.architecture
-    if shape is None or shape.family not in mcore.FAMILIES:
-        has = f"is of the family {shape.family}" if shape else "has no model.architecture"
-        message = (
-            f"Megatron builds a model from flags, which rlrun knows for the family {', '.join(mcore.FAMILIES)}; "
-            f"model={run.model.name} {has}. Use backend=embedded."
-        )
-        yield error("unknown-family", message, "model.architecture.family")
     key = f"native.megatron.{flags.ENV_CONFIG}"
     if run.env.train_data or run.env.eval_data or run.env.reward or flags.ENV_CONFIG not in run.own_native:
         message = (
@@ -69,45 +62,8 @@ def _inputs(run: Run) -> Iterator[Finding]:
         yield error("bad-value", "run.seed is 0, but Megatron needs a positive seed. Try run.seed=1.", "run.seed")
 
 
-def data_parallel(run: Run) -> int | None:
-    """The number of replicas, or None if the GPUs do not make whole ones."""
-    replicas, spare = divmod(run.hardware.gpus, run.model.parallel.gpus_per_replica)
-    return None if spare or not replicas else replicas
-
-
-def _layout(run: Run) -> Iterator[Finding]:
-    parallel, shape, algorithm = run.model.parallel, run.model.architecture, run.algorithm
-    replicas = data_parallel(run)
-    if replicas is None and run.hardware.gpus:
-        message = (
-            f"Tensor {parallel.tensor} x pipeline {parallel.pipeline} x context {parallel.context} = "
-            f"{parallel.gpus_per_replica} GPUs a replica does not divide the run's {run.hardware.gpus}. "
-            "Change model.parallel.* or the hardware."
-        )
-        yield error(
-            "layout-not-divisible", message, "model.parallel.tensor", "hardware.nodes", "hardware.gpus_per_node"
-        )
-    if shape is not None:
-        groups = run.own_native.get("mamba-num-groups", MAMBA_GROUPS)
-        split = math.gcd(shape.attention_heads, groups if shape.layer_pattern and isinstance(groups, int) else 0)
-        if split % parallel.tensor:
-            message = (
-                f"model.parallel.tensor={parallel.tensor} must divide {split}, to split the model's heads and groups. "
-                f"Try model.parallel.tensor={math.gcd(split, parallel.tensor)}."
-            )
-            yield error("layout-not-divisible", message, "model.parallel.tensor")
-        if shape.layers % parallel.pipeline and "|" not in (shape.layer_pattern or "") and not _uneven_stages(run):
-            message = (
-                f"model.parallel.pipeline={parallel.pipeline} does not divide the model's {shape.layers} layers. "
-                f"Try model.parallel.pipeline={math.gcd(shape.layers, parallel.pipeline)}."
-            )
-            yield error("layout-not-divisible", message, "model.parallel.pipeline")
-    if parallel.expert > 1 and "num-experts" not in run.own_native:
-        message = (
-            f"model.parallel.expert is {parallel.expert}, but the model has no experts. Use model.parallel.expert=1."
-        )
-        yield error("layout-not-divisible", message, "model.parallel.expert")
-
+def _batch(run: Run) -> Iterator[Finding]:
+    algorithm, replicas = run.algorithm, mcore.data_parallel(run)
     micro = flags.micro_batch_size(run)
     if (
         replicas
@@ -126,10 +82,6 @@ def _layout(run: Run) -> Iterator[Finding]:
             "algorithm.group_size",
             "optim.micro_batch_size",
         )
-
-
-def _uneven_stages(run: Run) -> bool:
-    return any(f"decoder-{end}-pipeline-num-layers" in run.own_native for end in ("first", "last"))
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
@@ -180,7 +132,7 @@ def _training(run: Run, facts: Facts) -> Iterator[Finding]:
 def _memory(run: Run) -> Iterator[Finding]:
     """Bytes a weight: 2 in bf16, 4 for its gradient, and 12 for Adam's fp32 copy and moments."""
     shape, parallel, capacity = run.model.architecture, run.model.parallel, run.hardware.gpu_memory_gib
-    replicas = data_parallel(run)
+    replicas = mcore.data_parallel(run)
     if not (shape and shape.parameters and capacity and replicas):
         return
     per_gpu = shape.parameters / (parallel.tensor * parallel.pipeline) / GIB
