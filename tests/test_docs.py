@@ -32,6 +32,13 @@ def test_the_errors_shown_are_the_real_ones(train):
         assert " ".join(shown.split()) in " ".join(train(*shlex.split(arguments)).err.split())
 
 
+def test_the_output_shown_is_the_real_one(rlrun):
+    examples = re.findall(r"\$ rlrun (.*)\n([^$]*)", "".join(blocks("console")))
+    assert examples
+    for arguments, shown in examples:
+        assert shown.split() == rlrun(*shlex.split(arguments)).out.split()
+
+
 def test_the_example_files_work():
     for block in blocks("yaml"):
         if named := re.match(r"# (conf/\S+), for `train (.*)`", block):

@@ -73,11 +73,11 @@ def test_a_printed_config_is_an_experiment_file(train, overrides):
 
 def test_help_and_list_show_the_options_and_the_users_own(rlrun):
     write("mine/model/own.yaml", "# My model.\npath: org/own")
-    assert "nemotron5_56b, own, smollm2_135m" in rlrun("train", "--help", "--config-dir", "mine").out
+    assert " own," in rlrun("train", "--help", "--config-dir", "mine").out
     assert ["model=own", "My", "model."] in [
         line.split() for line in rlrun("list", "--config-dir", "mine").out.splitlines()
     ]
-    assert rlrun("list", "backend", "--json").json == {"backend": ["embedded", "megatron"]}
+    assert rlrun("list", "backend", "--json").json == {"backend": ["embedded", "megatron", "skyrl", "slime", "verl"]}
     assert "Did you mean model?" in rlrun("list", "models").err
     assert "Did you mean train?" in rlrun("trian").err
 

@@ -100,7 +100,7 @@ def test_native_keys_of_another_backend():
     assert the_error(*TINY, "native.megatron.bf16=true").code == "native-key-for-other-backend"
     swept = findings(*TINY, "backend=embedded,megatron", "native.megatron.bf16=true", multirun=True)
     assert "native-key-for-other-backend" not in {finding.code for finding in swept}
-    (left,) = findings(*HEADLINE, "backend=embedded", code="left-behind")
+    (left,) = findings(*HEADLINE, "backend=embedded", code="left-behind", level="error")
     assert "fp8-format" in left.message
 
 
@@ -110,7 +110,7 @@ def test_every_packaged_option_composes_and_is_described(group):
     for option in catalog.options(group):
         assert plan(f"{group}={option}", "model.path=org/name").runs
         assert catalog.summary(group, option)
-    assert catalog.options(group) or group == "experiment"
+    assert catalog.options(group)
 
 
 def test_composition_equals_hydras_own(samples, tmp_path):

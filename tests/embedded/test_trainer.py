@@ -159,3 +159,48 @@ def test_each_epoch_visits_prompts_once_in_a_new_order():
     assert len(set(first)) == len(set(second)) == 9
     assert first != second
     assert Order(range(10), per_step=3, seed=1).batch(1) != first[:3]
+
+
+def test_without_shuffling_the_data_keeps_its_order(trainer):
+    expected = [problem.answer for problem in envs.load("copy", None).train[16:32]]
+    assert [prompt.answer for prompt in trainer("env.shuffle=false").order.batch(2)] == expected
+
+
+@pytest.mark.parametrize("algorithm", ["dapo", "dr_grpo", "gspo", "cispo", "rloo"])
+def test_each_algorithm_learns(trainer, algorithm):
+    assert trained(trainer(f"algorithm={algorithm}"))[-1]["eval_reward"] >= 0.6
+
+
+def trained_on(one, monkeypatch):
+    seen = []
+    monkeypatch.setattr(one.learner, "learn", lambda samples, lr: seen.extend(samples) or {})
+    one.train_step(1)
+    return seen
+
+
+def test_dynamic_sampling_fills_a_step_with_groups_that_disagree(trainer, monkeypatch):
+    def flat_groups(*overrides):
+        samples = trained_on(trainer(*overrides), monkeypatch)
+        assert len(samples) == 16 * 8
+        return sum(len({sample.reward for sample in samples[first : first + 8]}) == 1 for first in range(0, 128, 8))
+
+    assert flat_groups() > 0
+    assert flat_groups("algorithm.dynamic_sampling=true") == 0
+    assert flat_groups("algorithm.dynamic_sampling=true", "rollout.top_p=0.001") == 16
+
+
+def test_the_overlong_penalty_grows_over_the_buffer(trainer, monkeypatch):
+    one = trainer("rollout.max_response_tokens=10", "algorithm.overlong_fraction=0.4", "algorithm.overlong_penalty=2")
+    one.reward = lambda response, answer: 1.0
+    by_length = {len(sample.response): sample.reward for sample in trained_on(one, monkeypatch)}
+    assert [by_length[length] for length in range(5, 11)] == [1, 1, 0.5, 0, -0.5, -1]
+
+
+def test_evaluation_samples_as_told(trainer):
+    one, responses = trainer("rollout.eval_temperature=1", "rollout.eval_samples=4"), []
+    one.reward = lambda response, answer: responses.append(response) or 0.0
+    one.evaluate()
+    assert len(responses) == 4 * 200
+    assert sum(len(set(responses[first : first + 4])) > 1 for first in range(0, 800, 4)) > 150
+    narrow = trainer("rollout.eval_temperature=1", "rollout.eval_top_p=0.001")
+    assert narrow.evaluate() == trainer().evaluate()

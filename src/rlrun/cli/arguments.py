@@ -20,6 +20,23 @@ class Parser(argparse.ArgumentParser):
         summary = "a folder of your own config files, ahead of ./conf; may be repeated"
         self.add_argument("--config-dir", "-cd", action="append", default=[], metavar="DIR", help=summary)
 
+    def add_composition(self) -> None:
+        self.add_config_dir()
+        self.add_argument(
+            "--from-env", action="store_true", help="apply the variables of the script that a preset replaces"
+        )
+        self.add_argument(
+            "--allow-left-behind", action="store_true", help="change backend though some settings stay behind"
+        )
+
+    def add_root(self) -> None:
+        self.add_argument(
+            "--root", metavar="DIR", help="where the runs are; by default, the run.root of a bare `train`"
+        )
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="put one JSON value on standard output")
+
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Flags and other words may come in any order."""
         options, unknown = self.parse_known_intermixed_args(arguments)

@@ -14,6 +14,8 @@ from rlrun.findings import RlrunError, did_you_mean, error
 
 COMMANDS = {
     "train": "plan a run or a sweep, and launch it",
+    "explain": "show each value, where it came from and what it became",
+    "diff": "compare two runs, or two sets of overrides, by meaning",
     "list": "show the config groups and their options",
     "status": "show the runs under the run root",
     "init": "write a commented site file",
@@ -21,11 +23,15 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        status = _dispatch(sys.argv[1:] if arguments is None else arguments)
+        status = _dispatch(arguments)
         sys.stdout.flush()
     except RlrunError as problem:
-        output.print_findings(problem.findings, sys.stderr)
+        if "--json" in arguments:
+            output.print_json({"runs": [], "findings": [finding.to_json() for finding in problem.findings]})
+        else:
+            output.print_findings(problem.findings, sys.stderr)
         return output.REFUSED
     except KeyboardInterrupt:
         return output.INTERRUPTED
@@ -45,7 +51,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         print(f"rlrun {__version__}")
         return 0
     if command in ("-h", "--help"):
-        listing = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+        listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
         print(f"usage: rlrun COMMAND [--help] ...\n\n{listing}\n\n`train` is short for `rlrun train`.")
         return 0
     if command not in COMMANDS:

@@ -1,7 +1,7 @@
 # rlrun's site file: what belongs to this machine or cluster, and not to an experiment.
 # Remove the `# ` in front of the lines that you need. All of them are optional.
 #
-# These values beat config files and lose to the command line. None is part of a run's id, so an
+# These values beat config files and lose to the command line. No path here is part of a run's id, so an
 # experiment has the same id on every site. A relative path starts from this file's folder, and
 # ${oc.env:NAME} reads an environment variable. Keep secrets out: export them in your shell.
 
@@ -19,6 +19,16 @@ backends:
     # Installs side by side. The one that `backend.version` names beats the lines above.
     versions:
       # "0.21.0": {python: /opt/megatron-0.21/bin/python, checkout: /opt/Megatron-LM-0.21}
+  verl:
+    # python: /opt/verl/bin/python
+    # Each env's files, in this framework's layout, under its `env.name`.
+    data:
+      # gsm8k: {train_data: /data/gsm8k/train.parquet, eval_data: /data/gsm8k/test.parquet}
+  skyrl:
+    # python: /opt/skyrl/bin/python
+  slime:
+    # python: /opt/slime-env/bin/python
+    # checkout: /opt/slime
 
 # Where each model lies, in each format, under its `model.name`.
 models:
@@ -27,3 +37,7 @@ models:
     # tokenizer: /models/nemotron5_56b/tokenizer.json
   smollm2_135m:
     # path: /models/SmolLM2-135M-Instruct
+
+# What presets read as ${site.NAME}. A dry run names those that it needs.
+values:
+  # data_root: /data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +107,20 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     return Plan(distinct, by_severity(findings))
 
 
+def plan_one(request: Request) -> PlannedRun:
+    """The request's one run, even if it would be refused."""
+    plan = make_plan(request)
+    if not plan.runs:
+        raise RlrunError(*plan.findings)
+    return plan.runs[0]
+
+
+def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
+    """The folder that was named, or else the one that a bare `train` writes to."""
+    root = given or Composer(open_catalog(config_dirs)).compose([]).run.run.root
+    return Path(os.path.abspath(os.path.expanduser(root)))
+
+
 def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
     run = composed.run
     backend, launcher = backends.get(run.backend.name), launch.get(run.launcher.name)
@@ -119,6 +134,7 @@ def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
             *rules.check(run, backend, facts),
             *moving.check(composed, allow_left_behind=request.allow_left_behind),
             *backend.check(run, facts),
+            *probe.shape_mismatch(run),
             *probe.unmet([*backend.needs(run), *launcher.needs(run), WritableRoot(run.run.root)]),
         ]
     )

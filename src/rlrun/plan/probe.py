@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from rlrun.backends.base import Backend, Facts
 from rlrun.config.architecture import from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
-from rlrun.findings import Finding
+from rlrun.findings import Finding, error
 from rlrun.probe import digests, hub
 from rlrun.probe.needs import Need
 
@@ -37,6 +37,19 @@ class Probe:
             return run
         shape = self._shape(run.model.path)
         return run.model_copy(update={"model": run.model.model_copy(update={"architecture": shape})})
+
+    def shape_mismatch(self, run: Run) -> Iterator[Finding]:
+        """Megatron would build the preset's shape, and fail to load these weights into it."""
+        stated, found = run.model.architecture, self._shape(run.model.path) if run.model.path else None
+        if stated is None or found is None:
+            return
+        sizes = ("family", "layers", "hidden_size", "attention_heads", "kv_heads")
+        if name := next((name for name in sizes if getattr(stated, name) != getattr(found, name)), None):
+            message = (
+                f"model.architecture.{name} is {getattr(stated, name)}, but {getattr(found, name)} in the config.json "
+                f"of {run.model.path}. Use model=hf for a model that no preset describes."
+            )
+            yield error("shape-mismatch", message, f"model.architecture.{name}", "model.path")
 
     def facts(self, composed: Composed, backend: Backend) -> Facts:
         run, env = composed.run, composed.run.env

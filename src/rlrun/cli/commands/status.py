@@ -9,21 +9,20 @@ from typing import Any
 
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
-from rlrun.config.compose import Composer
 from rlrun.findings import Finding, RlrunError
-from rlrun.plan.planner import open_catalog
+from rlrun.plan.planner import run_root
 from rlrun.store.folder import RunFolder, find_runs
 
 
 def run(arguments: Sequence[str]) -> int:
     parser = Parser("rlrun status", __doc__)
-    parser.add_argument("--root", metavar="DIR", help="where the runs are; by default, the run.root of a bare `train`")
-    parser.add_argument("--json", action="store_true", help="put one JSON value on standard output")
+    parser.add_root()
+    parser.add_json()
     parser.add_config_dir()
     options = parser.parse(arguments)
-    root = options.root or Composer(open_catalog(options.config_dir)).compose([]).run.run.root
+    root = run_root(options.root, options.config_dir)
     runs, findings = [], list[Finding]()
-    for folder in find_runs(Path(root).expanduser().absolute()):
+    for folder in find_runs(root):
         try:
             runs.append(_entry(folder))
         except RlrunError as problem:

@@ -28,39 +28,23 @@ examples:
 exit status: 0 done; 1 a run failed; 2 refused, with nothing launched; 130 interrupted"""
 
 
-def run(arguments: Sequence[str]) -> int:
-    try:
-        return _train(arguments)
-    except RlrunError as problem:
-        if "--json" not in arguments:
-            raise
-        output.print_json(Plan(findings=problem.findings).to_json())
-        return output.REFUSED
-
-
 def _parser() -> Parser:
     parser = Parser("train", __doc__, add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="GROUP=OPTION, KEY=VALUE or ~KEY")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over overrides with several values")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and launch nothing")
-    parser.add_argument("--json", action="store_true", help="put one JSON value on standard output")
+    parser.add_json()
     parser.add_argument("--strict", action="store_true", help="refuse on warnings too")
     parser.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
     parser.add_argument("--fresh", action="store_true", help="start over, and keep the old folder as ID.oldN")
-    parser.add_argument(
-        "--from-env", action="store_true", help="apply the variables of the script that a preset replaces"
-    )
-    parser.add_argument(
-        "--allow-left-behind", action="store_true", help="change backend although settings cannot follow"
-    )
-    parser.add_config_dir()
+    parser.add_composition()
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and launch nothing")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     return parser
 
 
-def _train(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str]) -> int:
     parser = _parser()
     options = parser.parse(arguments)
     if options.help:
@@ -124,7 +108,7 @@ def _print_config(request: Request, options: argparse.Namespace) -> int:
 def _groups(catalog: Catalog) -> str:
     lines = ["config groups (`rlrun list` describes them, and `train --cfg job` shows every key):"]
     for group in GROUPS:
-        options = ", ".join(catalog.options(group)) or f"none; add your own as conf/{group}/NAME.yaml"
+        options = ", ".join(catalog.options(group))
         lines.append(
             textwrap.fill(options, output.width(), initial_indent=f"  {group + '=':13}", subsequent_indent=" " * 15)
         )
