@@ -32,7 +32,6 @@ native:
     transformer-impl: transformer_engine
     te-rng-tracker: true
     attention-backend: flash
-    use-mcore-models: true
     cuda-graph-impl: local
     rl-persist-cuda-graphs: true
 

@@ -50,6 +50,7 @@ native:
     tokenizer-type: TikTokenizer
     tiktoken-pattern: v2
     init-method-std: 0.0099
+    use-mcore-models: true
 
     fp8-format: hybrid
     fp8-recipe: tensorwise

@@ -9,9 +9,10 @@ from rlrun.backends.mapping import Setting
 from rlrun.config.architecture import Architecture
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import Finding, error
+from rlrun.findings import Finding, error, note
 
 MAMBA_GROUPS = 8
+BUILT_ROPE_FACTOR = 8
 UNEVEN_STAGES = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
 
 SHAPE_RENAMES = {
@@ -99,7 +100,8 @@ def check_model(run: Run, families: Collection[str], title: str) -> Iterator[Fin
     yield from _buildable(run, families, title)
     yield from _replicas(run)
     if shape := run.model.architecture:
-        yield from _tensor_split(run, shape)
+        yield from _rope_scaling(shape, title)
+        yield from check_tensor_split(run, shape, "model.parallel.tensor")
         yield from _pipeline_split(run, shape)
         yield from _expert_split(run, shape)
 
@@ -123,6 +125,16 @@ def _buildable(run: Run, families: Collection[str], title: str) -> Iterator[Find
         yield error("unknown-architecture", message, "model.architecture.undescribed")
 
 
+def _rope_scaling(shape: Architecture, title: str) -> Iterator[Finding]:
+    if shape.llama3_rope_factor not in (None, BUILT_ROPE_FACTOR):
+        message = (
+            f"The model's rope scaling has a factor of {shape.llama3_rope_factor:g}. {title} parses "
+            f"--rope-scaling-factor, but the source that was read builds the model with {BUILT_ROPE_FACTOR}, so "
+            "distant positions are encoded differently. Check that yours passes it to GPTModel."
+        )
+        yield note("rope-scaling-differs", message, "model.architecture.llama3_rope_factor")
+
+
 def _replicas(run: Run) -> Iterator[Finding]:
     parallel = run.model.parallel
     if data_parallel(run) is None and run.training_gpus > 0:
@@ -134,8 +146,9 @@ def _replicas(run: Run) -> Iterator[Finding]:
         yield _not_divisible(message, "model.parallel.tensor", "hardware.nodes", "hardware.gpus_per_node")
 
 
-def _tensor_split(run: Run, shape: Architecture) -> Iterator[Finding]:
-    tensor = run.model.parallel.tensor
+def check_tensor_split(run: Run, shape: Architecture, key: str) -> Iterator[Finding]:
+    """Whether as many GPUs as `key` holds can share each layer."""
+    tensor = run.value(key)
     mamba_groups = (_native_count(run, "mamba-num-groups") or MAMBA_GROUPS) if shape.layer_pattern else 0
     split = math.gcd(shape.attention_heads, mamba_groups)
 
@@ -144,11 +157,11 @@ def _tensor_split(run: Run, shape: Architecture) -> Iterator[Finding]:
 
     if not fits(tensor):
         message = (
-            f"model.parallel.tensor={tensor} must divide {split}, to split the model's heads and groups, and divide "
+            f"{key}={tensor} must divide {split}, to split the model's heads and groups, and divide "
             f"or be a multiple of its {shape.kv_heads} key and value heads. "
-            f"Try model.parallel.tensor={max(filter(fits, range(1, min(tensor, split) + 1)))}."
+            f"Try {key}={max(filter(fits, range(1, min(tensor, split) + 1)))}."
         )
-        yield _not_divisible(message, "model.parallel.tensor")
+        yield _not_divisible(message, key)
 
 
 def _pipeline_split(run: Run, shape: Architecture) -> Iterator[Finding]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-from pydantic import ValidationError
 
 from rlrun.config.types import Count, Positive, Section, Share, Text
 
@@ -55,19 +53,98 @@ class Architecture(Section):
     """Number of weights, for the memory check."""
 
 
+_HF_NAMES = {
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    "hidden_size": ("hidden_size", "n_embd", "d_model"),
+    "ffn_hidden_size": ("intermediate_size", "n_inner", "ffn_dim", "d_ff"),
+    "attention_heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "kv_heads": ("num_key_value_heads",),
+    "head_dim": ("head_dim", "attention_head_dim"),
+    "tied_embeddings": ("tie_word_embeddings",),
+    "vocab_size": ("vocab_size",),
+    "context_tokens": ("max_position_embeddings", "n_positions"),
+    "norm_eps": ("rms_norm_eps", "layer_norm_epsilon"),
+    "experts": ("num_experts", "num_local_experts"),
+    "experts_per_token": ("num_experts_per_tok",),
+    "expert_ffn_hidden_size": ("moe_intermediate_size",),
+    "layer_pattern": ("hybrid_override_pattern",),
+    "mamba_state_dim": ("ssm_state_size",),
+}
+"""Each field's names in a config.json, where families and versions of transformers differ."""
+
+_LAYER_SYMBOLS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-"}
+
+_TAKEN_FOR_GRANTED: Mapping[str, Any] = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "attn_output_gate": True,
+    "mlp_hidden_act": "relu2",
+    "mamba_head_dim": 64,
+    "mamba_proj_bias": False,
+    "n_groups": 8,
+    "conv_kernel": 4,
+}
+"""Keys that no field carries, with the one value that a family's name stands for."""
+
+_LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+
+
 def from_hf_config(config: Mapping[str, Any]) -> Architecture | None:
-    """The shape that a Hugging Face config.json describes; None if it does not describe one in the usual terms."""
+    """The language model that a Hugging Face config.json describes; None if it is not in any known terms."""
     try:
-        heads = config["num_attention_heads"]
-        return Architecture(
-            family=config["model_type"],
-            layers=config["num_hidden_layers"],
-            hidden_size=config["hidden_size"],
-            ffn_hidden_size=config["intermediate_size"],
-            attention_heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
-            tied_embeddings=config.get("tie_word_embeddings", False),
-        )
-    except (KeyError, TypeError, ZeroDivisionError, ValidationError):
+        text = _without_nulls(config) | _without_nulls(config.get("text_config") or {})
+        # Older files have rope_theta at the top, beside rope_scaling.
+        text |= _without_nulls(text.get("rope_scaling") or text.get("rope_parameters") or {})
+        fields = _sizes(text) | _rope(text)
+        undescribed = ", ".join(_undescribed(text, fields)) or None
+        return Architecture(family=config["model_type"], undescribed=undescribed, **fields)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):  # The file can hold anything.
         return None
+
+
+def _without_nulls(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _sizes(config: Mapping[str, Any]) -> dict[str, Any]:
+    sizes = {field: config[name] for field, names in _HF_NAMES.items() for name in reversed(names) if name in config}
+    if kinds := config.get("layers_block_type"):
+        sizes |= {"layers": len(kinds), "layer_pattern": "".join(_LAYER_SYMBOLS.get(kind, "E") for kind in kinds)}
+    if not sizes.get("experts"):
+        sizes |= dict.fromkeys(("experts", "experts_per_token", "expert_ffn_hidden_size"))
+    width, heads = sizes["hidden_size"], sizes["attention_heads"]
+    return {"ffn_hidden_size": 4 * width, "kv_heads": heads, "head_dim": width // heads, "norm_eps": 1e-6} | sizes
+
+
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    fraction = config.get("partial_rotary_factor", 1)
+    return {
+        "rope_base": round(config["rope_theta"]) if "rope_theta" in config else None,
+        "rope_fraction": None if fraction == 1 else fraction,
+        "llama3_rope_factor": config["factor"] if _rope_type(config) == "llama3" else None,
+    }
+
+
+def _rope_type(config: Mapping[str, Any]) -> str:
+    return str(config.get("rope_type", config.get("type", "default")))
+
+
+def _undescribed(config: Mapping[str, Any], fields: Mapping[str, Any]) -> Iterator[str]:
+    assumed = {**_TAKEN_FOR_GRANTED, "rope_theta": fields["rope_base"]}
+    if fields["llama3_rope_factor"]:
+        assumed |= _LLAMA3_ROPE
+    elif _rope_type(config) != "default":
+        yield f"{_rope_type(config)} rope scaling"
+    if pattern := fields.get("layer_pattern"):
+        assumed["mamba_num_heads"] = 2 * fields["hidden_size"] // assumed["mamba_head_dim"]
+        if "E" in pattern:
+            yield "expert layers in a hybrid"
+    yield from (f"{key}={config[key]}" for key, value in assumed.items() if config.get(key, value) != value)
+    if fields["experts"] and not config.get("norm_topk_prob"):
+        yield "norm_topk_prob=False"
+    if "quantization_config" in config:
+        yield "quantised weights"

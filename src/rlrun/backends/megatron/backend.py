@@ -8,44 +8,32 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.mapping import as_flags, native_settings
-from rlrun.backends.megatron import flags, rules
-from rlrun.backends.support import differs, exact, unsupported
+from rlrun.backends.mapping import as_flags, interpreter_need, native_settings
+from rlrun.backends.megatron import flags, rules, support
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
-from rlrun.probe.needs import File, Need, SitePath, placeholder
+from rlrun.probe.needs import File, Need, Pretrained, SitePath, placeholder
 from rlrun.runtime.state import SaveMarker
 
 ENTRYPOINT = "train_rl.py"
 RENDEZVOUS_PORT = 29500
 _ENV_CONFIG_KEY = f"native.megatron.{flags.ENV_CONFIG}"
 _LOGGING_AND_TIME_LIMITS = re.compile(r"^(no-)?(log|wandb|tensorboard|timing|exit)-|straggler|-timeout-")
+_MEMORY_AND_SPEED = re.compile(
+    r"^(no-)?(overlap|ckpt|dist-ckpt|recompute|inference-dynamic-batching|rl-offload|rl-profile)\b|cuda-graph|-fusion$"
+    r"|^(async-save|use-persistent-ckpt-worker|use-distributed-optimizer|sequence-parallel|attention-backend"
+    r"|empty-unused-memory-level|inference-max-requests|use-mcore-models|decoder-(first|last)-pipeline-num-layers)$"
+)
 
 
 class Megatron(Backend):
     title = "Megatron-RL"
-    support = {
-        "0.21.0": {
-            "algorithm.dual_clip": unsupported(),
-            "algorithm.kl_estimator": differs("read", "No cap", only=("k3",)),
-            "algorithm.normalize_by_std": differs("read", "Population std", only=(True,)),
-            "algorithm.loss_aggregation": exact("parsed", only=("token_mean", "sequence_mean")),
-            "model.lora.rank": unsupported(),
-            "model.from_scratch": unsupported(),
-            "run.epochs": unsupported(),
-        }
-    }
+    support = {"0.21.0": support.TABLE}
 
     def needs(self, run: Run) -> Iterator[Need]:
         backend, model = run.backend, run.model
-        yield SitePath(
-            "backend.python",
-            backend.python,
-            "the interpreter that has Megatron's dependencies",
-            "backends.megatron.python",
-            is_program=True,
-        )
+        yield interpreter_need(run, "the interpreter that has Megatron's dependencies")
         yield SitePath(
             "backend.checkout",
             backend.checkout,
@@ -59,13 +47,17 @@ class Megatron(Backend):
             "the weights in Megatron's format",
             f"models.{model.name}.megatron_checkpoint",
         )
-        if model.tokenizer is None or run.own_native.get("tokenizer-type") != "HuggingFaceTokenizer":
+        key = flags.tokenizer_key(run)
+        if flags.has_hf_tokenizer(run) and run.value(key):
+            yield Pretrained(key, run.value(key), weights=False, tokenizer=True)
+        else:
             yield SitePath("model.tokenizer", model.tokenizer, "the tokenizer", f"models.{model.name}.tokenizer")
         if (env_config := _env_config(run)) and (backend.checkout or os.path.isabs(env_config)):
             yield File(_ENV_CONFIG_KEY, os.path.join(backend.checkout or "", env_config), "the env's file")
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
-        return rules.check(run, facts)
+        yield from rules.check(run, facts)
+        yield from support.differences(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         return Command(
@@ -85,6 +77,9 @@ class Megatron(Backend):
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         present = ((name, value) for name, value in run.own_native.items() if value is not False)
         return {name: value for name, value in present if not _LOGGING_AND_TIME_LIMITS.search(name)}
+
+    def leaves_maths_alone(self, native_key: str) -> bool:
+        return any(pattern.search(native_key) for pattern in (_LOGGING_AND_TIME_LIMITS, _MEMORY_AND_SPEED))
 
 
 def _env_config(run: Run) -> str:

@@ -11,6 +11,7 @@ from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required
 from rlrun.config.schema import Run
 
 ENV_CONFIG = "langrl-env-config"
+HF_TOKENIZER = "HuggingFaceTokenizer"
 
 RENAMES = {
     "grpo-group-size": "algorithm.group_size",
@@ -19,6 +20,8 @@ RENAMES = {
     "grpo-clamp-eps-lower": "algorithm.clamp_eps_lower",
     "grpo-clamp-eps-upper": "algorithm.clamp_eps_upper",
     "grpo-kl-beta": "algorithm.kl_beta",
+    "grpo-filter-groups-with-same-reward": "algorithm.dynamic_sampling",
+    "rl-importance-sampling-truncation-coef": "algorithm.tis_cap",
     "rl-default-temperature": "rollout.temperature",
     "lr": "optim.lr",
     "lr-decay-style": "optim.schedule",
@@ -46,15 +49,30 @@ RIVALS = {
 """Flags that are never emitted: another spelling of a Run key's setting, or one that would undo it."""
 
 
-def sequence_length(run: Run) -> int | None:
+def length_keys(run: Run) -> tuple[str, ...]:
+    """The keys whose sum is Megatron's one limit."""
     rollout = run.rollout
     if rollout.max_total_tokens is None and rollout.max_prompt_tokens and rollout.max_response_tokens:
-        return rollout.max_prompt_tokens + rollout.max_response_tokens
-    return rollout.max_total_tokens
+        return ("rollout.max_response_tokens", "rollout.max_prompt_tokens")
+    return ("rollout.max_total_tokens",)
+
+
+def sequence_length(run: Run) -> int | None:
+    return sum(run.value(key) or 0 for key in length_keys(run)) or None
 
 
 def micro_batch_size(run: Run) -> int:
     return run.optim.micro_batch_size or 1
+
+
+def has_hf_tokenizer(run: Run) -> bool:
+    return run.own_native.get("tokenizer-type", HF_TOKENIZER) == HF_TOKENIZER
+
+
+def tokenizer_key(run: Run) -> str:
+    """Hugging Face weights come with their tokenizer."""
+    model = run.model
+    return "model.path" if model.path and not model.tokenizer and has_hf_tokenizer(run) else "model.tokenizer"
 
 
 def run_flags(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
@@ -62,9 +80,10 @@ def run_flags(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield Setting("perform-rl-step", True, ("backend.name",))
     yield from renamed(run, RENAMES)
     yield from _batch_and_loss(run)
+    yield from _generation(run)
     yield from _intervals(run, steps)
     yield from _memory(run)
-    yield from mcore.shape_settings(run)
+    yield from _model(run)
     yield from _paths(run, run_dir)
 
 
@@ -74,12 +93,39 @@ def _batch_and_loss(run: Run) -> Iterator[Setting]:
     yield Setting("micro-batch-size", micro_batch_size(run), ("optim.micro_batch_size",))
     per_token = run.algorithm.loss_aggregation == "token_mean"
     yield Setting("calculate-per-token-loss", per_token, ("algorithm.loss_aggregation",))
-    # Megatron spells "off" as 0 for both of these.
-    yield Setting("clip-grad", run.optim.grad_clip or 0.0, ("optim.grad_clip",))
-    yield Setting("rl-default-top-p", 0.0 if run.rollout.top_p == 1 else run.rollout.top_p, ("rollout.top_p",))
+    yield Setting("grpo-entropy-term-weight", run.algorithm.entropy_bonus or None, ("algorithm.entropy_bonus",))
+    # Without this switch the cap is ignored.
+    yield Setting("rl-inference-logprobs-is-correction", run.algorithm.tis_cap is not None, ("algorithm.tis_cap",))
+    yield Setting("clip-grad", run.optim.grad_clip or 0.0, ("optim.grad_clip",))  # 0 is off.
+
+
+def _generation(run: Run) -> Iterator[Setting]:
+    rollout = run.rollout
+    yield Setting("rl-default-top-p", 0.0 if rollout.top_p == 1 else rollout.top_p, ("rollout.top_p",))  # 0 is off.
     # A rollout that is longer than the training length, or cut off below it, fails after it was generated.
     for name in ("seq-length", "inference-max-seq-length", "max-position-embeddings"):
-        yield Setting(name, sequence_length(run), ("rollout.max_total_tokens",))
+        yield Setting(name, sequence_length(run), length_keys(run))
+    runs_ahead = rollout.partial or rollout.asynchronous
+    yield Setting("rl-partial-rollouts", runs_ahead, ("rollout.partial", "rollout.asynchronous"))
+    # Any value here, even the training one, makes Megatron keep a second copy of the weights.
+    own_layout = rollout.engine_gpus not in (1, run.model.parallel.tensor)
+    engine_gpus = rollout.engine_gpus if own_layout else None
+    yield Setting("rl-inference-tensor-model-parallel-size", engine_gpus, ("rollout.engine_gpus",))
+
+
+def _model(run: Run) -> Iterator[Setting]:
+    for setting in mcore.shape_settings(run):
+        if setting.name != "vocab-size" or not has_hf_tokenizer(run):
+            yield setting
+        elif isinstance(setting.value, int):
+            # Beside this tokenizer --vocab-size is ignored, and the embedding would lose the weights' spare rows.
+            unit = math.lcm(run.model.parallel.tensor, run.rollout.engine_gpus)
+            yield Setting("padded-vocab-size", math.ceil(setting.value / unit) * unit, setting.keys)
+    if "tokenizer-type" not in run.own_native:
+        yield Setting("tokenizer-type", HF_TOKENIZER, (tokenizer_key(run),))
+    # The inference engine insists on it, once the model is built.
+    if run.model.parallel.expert > 1 and run.own_native.get("cuda-graph-impl") == "local":
+        yield Setting("moe-pad-experts-for-cuda-graph-inference", True, ("model.parallel.expert",))
 
 
 def _intervals(run: Run, steps: int) -> Iterator[Setting]:
@@ -114,7 +160,7 @@ def _memory(run: Run) -> Iterator[Setting]:
 
 
 def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
-    for name, key in (("pretrained-checkpoint", "model.megatron_checkpoint"), ("tokenizer-model", "model.tokenizer")):
+    for name, key in (("pretrained-checkpoint", "model.megatron_checkpoint"), ("tokenizer-model", tokenizer_key(run))):
         yield Setting(name, required(run, key), (key,))
     # With an empty --load, Megatron starts from the pretrained checkpoint; --finetune would restart each time.
     folders = {

@@ -1,8 +1,7 @@
-"""What Megatron-RL would refuse, fail on later, or do in its own way."""
+"""What Megatron-RL would refuse, or fail on later."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,11 +20,11 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _native_keys(run, facts)
     yield from _inputs(run)
     yield from mcore.check_model(run, FAMILIES, "Megatron-RL")
+    yield from _engine(run)
     yield from _batch(run)
     yield from _lengths(run)
     yield from _training(run, facts)
     yield from _memory(run)
-    yield from _differences(run)
 
 
 def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
@@ -62,6 +61,20 @@ def _inputs(run: Run) -> Iterator[Finding]:
         yield error("bad-value", "run.seed is 0, but Megatron needs a positive seed. Try run.seed=1.", "run.seed")
 
 
+def _engine(run: Run) -> Iterator[Finding]:
+    shape, parallel, key = run.model.architecture, run.model.parallel, "rollout.engine_gpus"
+    if run.rollout.engine_gpus == parallel.tensor or not (shape and mcore.data_parallel(run)):
+        return
+    if run.training_gpus % (run.rollout.engine_gpus * parallel.pipeline):
+        message = (
+            f"{key}={run.rollout.engine_gpus} x pipeline {parallel.pipeline} does not divide the run's "
+            f"{run.training_gpus} GPUs. Try {key}={parallel.tensor}."
+        )
+        yield error("layout-not-divisible", message, key)
+    else:
+        yield from mcore.check_tensor_split(run, shape, key)
+
+
 def _batch(run: Run) -> Iterator[Finding]:
     algorithm, replicas = run.algorithm, mcore.data_parallel(run)
     micro = flags.micro_batch_size(run)
@@ -95,22 +108,19 @@ def _lengths(run: Run) -> Iterator[Finding]:
         fix = " ".join(f"{key}=null" for key in parts)
         message = (
             f"Megatron limits only a prompt and its response together, and would ignore {' and '.join(parts)}. "
-            f"Use {fix}, or backend=embedded."
+            f"Use {fix}."
         )
         yield error("unsupported", message, *parts)
-    elif parts:
-        message = f"Megatron limits only the sum, {length} tokens, so a short prompt's response may run longer."
-        yield note("lengths-differ", message, *parts)
     unit = (parallel.tensor if run.own_native.get("sequence-parallel") else 1) * (
         2 * parallel.context if parallel.context > 1 else 1
     )
     if length % unit:
+        key = flags.length_keys(run)[0]
         message = (
             f"A sequence of {length} tokens cannot be split {unit} ways for sequence and context parallelism; "
-            "Megatron would fail after the first rollout. Try "
-            f"rollout.max_total_tokens={math.ceil(length / unit) * unit}."
+            f"Megatron would fail after the first rollout. Try {key}={run.value(key) + -length % unit}."
         )
-        yield error("length-not-divisible", message, "rollout.max_total_tokens", "model.parallel.tensor")
+        yield error("length-not-divisible", message, key, "model.parallel.tensor")
 
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
@@ -137,10 +147,15 @@ def _memory(run: Run) -> Iterator[Finding]:
         return
     per_gpu = shape.parameters / (parallel.tensor * parallel.pipeline) / GIB
     shards = replicas * parallel.context if run.own_native.get("use-distributed-optimizer") else 1
-    weights, optimizer = 6 * per_gpu, 12 * per_gpu / shards
+    in_experts = 3 * shape.layers * shape.hidden_size * (shape.experts or 0) * (shape.expert_ffn_hidden_size or 0)
+    held = 1 - in_experts / shape.parameters * (1 - 1 / parallel.expert)
+    weights, optimizer = 6 * per_gpu * held, 12 * per_gpu * (1 / shards if shards > 1 else held)
     resident = weights if run.optim.offload else weights + optimizer
     if resident > 0.9 * capacity:
-        fix = "Use more GPUs." if run.optim.offload else "Use more GPUs, or optim.offload=true model.recompute=true."
+        if weights > 0.9 * capacity:
+            fix = "Split the model further with model.parallel.tensor, .pipeline or .expert."
+        else:
+            fix = "Use more GPUs, or optim.offload=true model.recompute=true."
         message = (
             f"Training needs about {resident:.0f} GiB a GPU before activations, of {capacity:g} "
             f"(calculated, not measured). {fix}"
@@ -155,28 +170,3 @@ def _memory(run: Run) -> Iterator[Finding]:
             "of host memory a node for Adam alone. The fit is calculated, not measured."
         )
         yield note("offload", message, "optim.offload", "model.recompute")
-
-
-def _differences(run: Run) -> Iterator[Finding]:
-    size = run.algorithm.group_size
-    if size > 1:
-        message = (
-            "Megatron divides by the population standard deviation, not the sample one, so at a group size of "
-            f"{size} its advantages are {math.sqrt(size / (size - 1)) - 1:.1%} larger than the embedded trainer's."
-        )
-        yield note("advantage-differs", message, "algorithm.normalize_by_std")
-    if run.rollout.temperature != 1:
-        message = f"Megatron samples at temperature {run.rollout.temperature:g}, but trains on the probabilities at 1."
-        yield note("temperature-differs", message, "rollout.temperature")
-    if run.algorithm.kl_beta:
-        message = "Megatron does not cap a token's k3 estimate of the KL; the embedded trainer caps it at 10."
-        yield note("kl-differs", message, "algorithm.kl_estimator")
-    if run.algorithm.updates_per_step > 1 and (run.optim.warmup_steps or run.optim.schedule != "constant"):
-        message = "Megatron moves the learning rate after each update, not each rollout; it ends at the same place."
-        yield note("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
-    if (run.run.keep_checkpoints or 1) > 1:
-        message = (
-            f"Megatron keeps only the newest checkpoint, not {run.run.keep_checkpoints}, beside those of "
-            "run.keep_every."
-        )
-        yield note("retention-differs", message, "run.keep_checkpoints")

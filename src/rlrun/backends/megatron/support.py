@@ -1,0 +1,157 @@
+"""How Megatron-RL treats each setting, and what to tell a run that one of its differences touches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from rlrun.backends.megatron import flags
+from rlrun.backends.support import Support, differs, exact, unsupported
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, note
+
+_EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
+
+TABLE: Mapping[str, Support] = {
+    "algorithm.policy_loss": exact("computed", only=("ppo",)),
+    "algorithm.clamp_eps_lower": exact("computed"),
+    "algorithm.clamp_eps_upper": exact("computed"),
+    "algorithm.dual_clip": unsupported(),
+    "algorithm.group_size": exact("parsed"),
+    "algorithm.prompts_per_step": exact("parsed"),
+    "algorithm.minibatches": exact("parsed"),
+    "algorithm.passes": exact("parsed"),
+    "algorithm.kl_beta": exact("computed"),
+    "algorithm.kl_estimator": differs("read", "No cap", only=("k3",)),
+    "algorithm.kl_reward_beta": unsupported(),
+    "algorithm.entropy_bonus": differs("parsed", "Of the sampled token only"),
+    "algorithm.tis_cap": exact("computed"),
+    "algorithm.dynamic_sampling": exact("parsed", "No limit on retries"),
+    "algorithm.overlong_fraction": unsupported(),
+    "algorithm.overlong_penalty": unsupported(),
+    "algorithm.baseline": exact("read", only=("group_mean",)),
+    "algorithm.normalize_by_std": differs("read", "Population std", only=(True,)),
+    "algorithm.loss_aggregation": exact("parsed", only=("token_mean", "sequence_mean")),
+    "algorithm.loss_divisor": unsupported(),
+    "rollout.temperature": differs("parsed", "Sampling only"),
+    "rollout.top_p": exact("parsed"),
+    "rollout.max_prompt_tokens": differs("parsed", "Only the sum is limited"),
+    "rollout.max_response_tokens": differs("parsed", "Only the sum is limited"),
+    "rollout.max_total_tokens": exact("parsed"),
+    "rollout.max_turns": unsupported("An argument of its agents"),
+    "rollout.eval_temperature": differs("read", "The agent's own", only=(0.0,)),
+    "rollout.eval_top_p": differs("read", "The agent's own", only=(1.0,)),
+    "rollout.eval_samples": differs("read", "Always 32 + 1", only=(1,)),
+    "rollout.engine": unsupported("Its own engine"),
+    "rollout.engine_gpus": differs("parsed", "1 is the training layout"),
+    "rollout.engine_memory_fraction": unsupported("Sized in GB, by a native flag"),
+    "rollout.separate_gpus": unsupported(),
+    "rollout.asynchronous": differs("parsed", "Also partial"),
+    "rollout.partial": differs("parsed", "Also asynchronous"),
+    "optim.lr": exact("parsed"),
+    "optim.schedule": differs("parsed", "Moves after each update"),
+    "optim.warmup_steps": differs("parsed", "Moves after each update"),
+    "optim.weight_decay": differs("parsed", "Not on norms or biases"),
+    "optim.grad_clip": exact("parsed"),
+    "optim.adam_beta1": exact("parsed"),
+    "optim.adam_beta2": exact("parsed"),
+    "optim.adam_eps": exact("parsed"),
+    "optim.micro_batch_size": exact("parsed"),
+    "optim.micro_batch_tokens": unsupported("Its packing has no budget, and repeats samples"),
+    "optim.offload": exact("parsed"),
+    "model.lora.rank": unsupported(),
+    "model.lora.alpha": unsupported(),
+    "model.parallel.tensor": exact("parsed"),
+    "model.parallel.pipeline": exact("parsed"),
+    "model.parallel.context": exact("parsed"),
+    "model.parallel.expert": exact("parsed"),
+    "model.recompute": exact("parsed"),
+    "model.from_scratch": unsupported(),
+    "backend.engine": exact("read", only=(None, "megatron")),
+    "env.shuffle": differs("read", "Drawn with replacement", only=(True,)),
+    "run.seed": exact("parsed", "Not 0"),
+    "run.steps": exact("parsed"),
+    "run.epochs": unsupported("Prompts are drawn with replacement"),
+}
+
+
+def differences(run: Run) -> Iterator[Finding]:
+    yield from _loss(run)
+    yield from _sampling(run)
+    yield from _engine(run)
+    yield from _optimiser(run)
+    yield from _files(run)
+
+
+def _loss(run: Run) -> Iterator[Finding]:
+    size = run.algorithm.group_size
+    if size > 1:
+        message = (
+            "Megatron divides by the population standard deviation, not the sample one, so at a group size of "
+            f"{size} its advantages are {math.sqrt(size / (size - 1)) - 1:.1%} larger than the embedded trainer's."
+        )
+        yield note("advantage-differs", message, "algorithm.normalize_by_std")
+    if run.algorithm.kl_beta:
+        message = "Megatron does not cap a token's k3 estimate of the KL; the embedded trainer caps it at 10."
+        yield note("kl-differs", message, "algorithm.kl_estimator")
+    if run.algorithm.entropy_bonus:
+        message = (
+            "Megatron's entropy is -p log p of the sampled token alone, at most 0.37, and not the sum over the "
+            "vocabulary. A weight that was tuned elsewhere does not carry over."
+        )
+        yield note("entropy-differs", message, "algorithm.entropy_bonus")
+
+
+def _sampling(run: Run) -> Iterator[Finding]:
+    yield note("order-differs", "Megatron's agents draw prompts with replacement, not epoch by epoch.", "env.shuffle")
+    if run.rollout.temperature != 1:
+        message = f"Megatron samples at temperature {run.rollout.temperature:g}, but trains on the probabilities at 1."
+        yield note("temperature-differs", message, "rollout.temperature")
+    if len(keys := flags.length_keys(run)) > 1:
+        message = (
+            f"Megatron limits only the sum, {flags.sequence_length(run)} tokens, so a short prompt's response may "
+            "run longer, and a long prompt is kept."
+        )
+        yield note("length-differs", message, *keys)
+    if run.run.eval_every:
+        message = "Megatron evaluates with 32 samples a prompt, and one that it calls greedy but samples at 1."
+        yield note("evaluation-differs", message, *_EVALUATION_KEYS)
+
+
+def _engine(run: Run) -> Iterator[Finding]:
+    rollout, tensor = run.rollout, run.model.parallel.tensor
+    if rollout.engine_gpus == 1 and tensor > 1:
+        message = f"Megatron generates with the training model, so an engine spans {tensor} GPUs, not 1."
+        yield note("engine-differs", message, "rollout.engine_gpus")
+    if rollout.partial or rollout.asynchronous:
+        message = (
+            "Megatron has one switch for both: it generates ahead of training, and unfinished samples go on under "
+            "newer weights. It runs as far ahead as the engine has room for, unless "
+            "native.megatron.rl-generation-lag gives a number of rollouts."
+        )
+        yield note("staleness-differs", message, "rollout.asynchronous", "rollout.partial")
+
+
+def _optimiser(run: Run) -> Iterator[Finding]:
+    if run.algorithm.updates_per_step > 1 and (run.optim.warmup_steps or run.optim.schedule != "constant"):
+        message = "Megatron moves the learning rate after each update, not each rollout; it ends at the same place."
+        yield note("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
+    if run.optim.weight_decay:
+        message = "Megatron does not decay norms or biases; the embedded trainer decays every weight."
+        yield note("weight-decay-differs", message, "optim.weight_decay")
+
+
+def _files(run: Run) -> Iterator[Finding]:
+    if run.model.path:
+        use = "gives only the tokenizer" if flags.tokenizer_key(run) == "model.path" else "is not read"
+        message = (
+            f"Megatron cannot load Hugging Face weights, so model.path={run.model.path} {use}. It starts from "
+            "model.megatron_checkpoint, which has to be the same weights, converted."
+        )
+        yield note("weights-not-read", message, "model.path", "model.megatron_checkpoint")
+    if (run.run.keep_checkpoints or 1) > 1:
+        message = (
+            f"Megatron keeps only the newest checkpoint, not {run.run.keep_checkpoints}, beside those of "
+            "run.keep_every."
+        )
+        yield note("retention-differs", message, "run.keep_checkpoints")
