@@ -1,0 +1,279 @@
+"""A Run as verl's keys. verl counts batches in prompts and intervals in rollouts, as a Run does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlrun.backends.mapping import Setting, renamed, required
+from rlrun.backends.verl import layout
+from rlrun.config.schema import Run
+
+ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))
+CHECKPOINTS = "checkpoints"
+NEVER = 10**9
+
+RENAMES = {
+    "data.train_batch_size": "algorithm.prompts_per_step",
+    "data.shuffle": "env.shuffle",
+    f"{ACTOR}.clip_ratio_low": "algorithm.clamp_eps_lower",
+    f"{ACTOR}.clip_ratio_high": "algorithm.clamp_eps_upper",
+    f"{ACTOR}.entropy_coeff": "algorithm.entropy_bonus",
+    f"{ACTOR}.ppo_epochs": "algorithm.passes",
+    f"{ACTOR}.optim.lr": "optim.lr",
+    f"{ACTOR}.optim.weight_decay": "optim.weight_decay",
+    f"{MODEL}.tokenizer_path": "model.tokenizer",
+    f"{ROLLOUT}.n": "algorithm.group_size",
+    f"{ROLLOUT}.temperature": "rollout.temperature",
+    f"{ROLLOUT}.top_p": "rollout.top_p",
+    f"{ROLLOUT}.tensor_model_parallel_size": "rollout.engine_gpus",
+    f"{ROLLOUT}.gpu_memory_utilization": "rollout.engine_memory_fraction",
+    f"{ROLLOUT}.val_kwargs.n": "rollout.eval_samples",
+    f"{ROLLOUT}.val_kwargs.top_p": "rollout.eval_top_p",
+    "trainer.max_actor_ckpt_to_keep": "run.keep_checkpoints",
+}
+MEGATRON_RENAMES = {
+    f"{ACTOR}.megatron.tensor_model_parallel_size": "model.parallel.tensor",
+    f"{ACTOR}.megatron.pipeline_model_parallel_size": "model.parallel.pipeline",
+    f"{ACTOR}.megatron.context_parallel_size": "model.parallel.context",
+    f"{ACTOR}.megatron.expert_model_parallel_size": "model.parallel.expert",
+    f"{ACTOR}.megatron.optimizer_offload": "optim.offload",
+    f"{ACTOR}.megatron.seed": "run.seed",
+    f"{ACTOR}.optim.lr_decay_style": "optim.schedule",
+    # This engine has optim.betas too, but does not pass it on.
+    f"{ACTOR}.optim.override_optimizer_config.adam_beta1": "optim.adam_beta1",
+    f"{ACTOR}.optim.override_optimizer_config.adam_beta2": "optim.adam_beta2",
+    f"{ACTOR}.optim.override_optimizer_config.adam_eps": "optim.adam_eps",
+    f"{MODEL}.lora.rank": "model.lora.rank",
+}
+FSDP_RENAMES = {
+    f"{ACTOR}.fsdp_config.optimizer_offload": "optim.offload",
+    f"{MODEL}.enable_gradient_checkpointing": "model.recompute",
+    f"{MODEL}.lora_rank": "model.lora.rank",
+}
+CURRENT_FSDP_RENAMES = {
+    f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": "model.parallel.context",
+    f"{REF}.fsdp_config.ulysses_sequence_parallel_size": "model.parallel.context",
+    f"{ACTOR}.optim.lr_scheduler_type": "optim.schedule",
+    f"{ACTOR}.optim.override_optimizer_config.eps": "optim.adam_eps",
+}
+LEGACY_FSDP_RENAMES = {
+    f"{ACTOR}.ulysses_sequence_parallel_size": "model.parallel.context",
+    f"{ACTOR}.optim.warmup_style": "optim.schedule",
+}
+
+_CORRECTION = "algorithm.rollout_correction"
+_ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo"}
+_LOSSES = {"ppo": "vanilla", "gspo": "gspo", "cispo": "cispo"}
+_KL_TYPES = {"k1": "kl", "k2": "mse", "k3": "low_var_kl"}
+_AGGREGATIONS = {
+    "token_mean": "token-mean",
+    "sequence_mean": "seq-mean-token-mean",
+    "constant": "seq-mean-token-sum-norm",
+}
+
+
+def decided(run: Run, run_dir: Path) -> Iterator[Setting]:
+    """Every key that the Run's own keys decide."""
+    yield Setting("model_engine", "megatron" if layout.on_megatron(run) else None, ("backend.engine",))
+    yield from _inputs(run)
+    yield from renamed(run, RENAMES)
+    yield from _advantages(run)
+    yield from _loss(run)
+    yield from _overlong_penalty(run)
+    yield from _batches(run)
+    yield from _megatron(run) if layout.on_megatron(run) else _fsdp(run)
+    yield from _generation(run)
+    yield from _placement(run)
+    yield from _steps(run, run_dir)
+
+
+def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
+    """Values that rlrun chooses, unless a native key does."""
+    limits, backend = layout.lengths(run), ("backend.name",)
+    yield Setting("trainer.logger", ["console"], backend)
+    yield Setting("trainer.critic_warmup", 0, backend)
+    yield Setting("trainer.val_before_train", run.run.eval_every is not None, ("run.eval_every",))
+    yield Setting(f"{ACTOR}.shuffle", False, backend)
+    yield Setting(f"{ROLLOUT}.top_k", -1, backend)
+    yield Setting(f"{MODEL}.use_remove_padding", True, backend)
+    if run.backend.checkout:
+        yield Setting("hydra.run.dir", str(run_dir / "hydra"), ("run.root",))
+    if layout.is_legacy(run):
+        if limits and layout.inference_engine(run) == "vllm":
+            # 0.4.1 refuses to start vLLM with less room than the longest sample.
+            tokens = max(limits.total, 8192)
+            yield Setting(f"{ROLLOUT}.max_num_batched_tokens", tokens, ("rollout.max_response_tokens",))
+        return
+    if run.algorithm.dynamic_sampling:
+        yield Setting("algorithm.filter_groups.metric", "reward", ("algorithm.dynamic_sampling",))
+    if run.rollout.max_turns > 1:
+        yield Setting(f"{ROLLOUT}.agent.default_agent_loop", "tool_agent", ("rollout.max_turns",))
+    if run.rollout.separate_gpus:
+        yield Setting(f"{ROLLOUT}.checkpoint_engine.backend", "nccl", ("rollout.separate_gpus",))
+
+
+def eval_data_key(run: Run) -> str:
+    """verl loads a validation file even if it never evaluates, and then the training file will do."""
+    return "env.eval_data" if run.env.eval_data or run.run.eval_every else "env.train_data"
+
+
+def _inputs(run: Run) -> Iterator[Setting]:
+    limits, total = layout.lengths(run), "rollout.max_total_tokens"
+    yield Setting(f"{MODEL}.path", required(run, "model.path"), ("model.path",))
+    yield Setting("data.train_files", required(run, "env.train_data"), ("env.train_data",))
+    yield Setting("data.val_files", required(run, eval_data_key(run)), ("env.eval_data",))
+    prompt, response = limits or (None, None)
+    yield Setting("data.max_prompt_length", prompt, ("rollout.max_prompt_tokens", total))
+    yield Setting("data.max_response_length", response, ("rollout.max_response_tokens", total, "rollout.max_turns"))
+    # Otherwise a long prompt is cut from the left.
+    yield Setting("data.filter_overlong_prompts", True, ("rollout.max_prompt_tokens",))
+    yield Setting("data.seed", run.run.seed if run.env.shuffle else None, ("run.seed", "env.shuffle"))
+
+
+def _advantages(run: Run) -> Iterator[Setting]:
+    algorithm = run.algorithm
+    yield Setting("algorithm.adv_estimator", _ESTIMATORS[algorithm.baseline], ("algorithm.baseline",))
+    normalize = algorithm.normalize_by_std if algorithm.baseline == "group_mean" else None
+    yield Setting("algorithm.norm_adv_by_std_in_grpo", normalize, ("algorithm.normalize_by_std",))
+    beta = algorithm.kl_reward_beta
+    yield from _switched(
+        Setting("algorithm.use_kl_in_reward", beta > 0, ("algorithm.kl_reward_beta",)),
+        {"algorithm.kl_ctrl.kl_coef": beta, "algorithm.kl_ctrl.type": "fixed", "algorithm.kl_penalty": "kl"},
+    )
+    if not layout.is_legacy(run):
+        yield Setting("algorithm.filter_groups.enable", algorithm.dynamic_sampling, ("algorithm.dynamic_sampling",))
+
+
+def _loss(run: Run) -> Iterator[Setting]:
+    algorithm = run.algorithm
+    yield Setting(f"{ACTOR}.policy_loss.loss_mode", _LOSSES[algorithm.policy_loss], ("algorithm.policy_loss",))
+    # verl's dual clip has no switch.
+    dual_clip = (algorithm.dual_clip or math.inf) if algorithm.policy_loss == "ppo" else None
+    yield Setting(f"{ACTOR}.clip_ratio_c", dual_clip, ("algorithm.dual_clip",))
+    yield from _switched(
+        Setting(f"{ACTOR}.use_kl_loss", algorithm.kl_beta > 0, ("algorithm.kl_beta",)),
+        {f"{ACTOR}.kl_loss_coef": algorithm.kl_beta},
+    )
+    estimator = _KL_TYPES[algorithm.kl_estimator] if algorithm.kl_beta else None
+    yield Setting(f"{ACTOR}.kl_loss_type", estimator, ("algorithm.kl_estimator",))
+
+    divisor = algorithm.loss_divisor if algorithm.loss_aggregation == "constant" else None
+    mode = "seq-mean-token-sum" if divisor == 1 else _AGGREGATIONS[algorithm.loss_aggregation]
+    yield Setting(f"{ACTOR}.loss_agg_mode", mode, ("algorithm.loss_aggregation", "algorithm.loss_divisor"))
+    if not layout.is_legacy(run):
+        yield Setting(f"{ACTOR}.loss_scale_factor", None if divisor == 1 else divisor, ("algorithm.loss_divisor",))
+        yield from _switched(
+            Setting(f"{_CORRECTION}.rollout_is", "token" if algorithm.tis_cap else None, ("algorithm.tis_cap",)),
+            {f"{_CORRECTION}.rollout_is_threshold": algorithm.tis_cap, f"{ROLLOUT}.calculate_log_probs": True},
+        )
+
+
+def _overlong_penalty(run: Run) -> Iterator[Setting]:
+    limits, keys = layout.lengths(run), ("algorithm.overlong_fraction", "rollout.max_response_tokens")
+    if not (run.overlong_buffer_tokens and limits):
+        return
+    section, manager = (
+        ("reward_model", "reward_manager") if layout.is_legacy(run) else ("reward", "reward_manager.name")
+    )
+    buffer = f"{section}.reward_kwargs.overlong_buffer_cfg"
+    yield Setting(f"{section}.{manager}", "dapo", keys)
+    yield Setting(f"{section}.reward_kwargs.max_resp_len", limits.response, keys)
+    yield Setting(f"{buffer}.enable", True, keys)
+    yield Setting(f"{buffer}.len", min(run.overlong_buffer_tokens, limits.response), keys)
+    yield Setting(f"{buffer}.penalty_factor", run.algorithm.overlong_penalty, ("algorithm.overlong_penalty",))
+    yield Setting(f"{buffer}.log", False, keys)
+
+
+def _batches(run: Run) -> Iterator[Setting]:
+    algorithm, size, budget = run.algorithm, run.optim.micro_batch_size, layout.token_budget(run)
+    prompts = algorithm.prompts_per_step // algorithm.minibatches
+    yield Setting(f"{ACTOR}.ppo_mini_batch_size", prompts, ("algorithm.minibatches", "algorithm.prompts_per_step"))
+    # The passes for the old and the reference probabilities inherit a token budget, but not a number of samples.
+    yield from _switched(
+        Setting(f"{ACTOR}.use_dynamic_bsz", budget is not None, ("optim.micro_batch_tokens", "optim.micro_batch_size")),
+        {f"{ACTOR}.ppo_max_token_len_per_gpu": budget},
+    )
+    keys = ("optim.micro_batch_size",)
+    yield Setting(f"{ACTOR}.ppo_micro_batch_size_per_gpu", size, keys)
+    yield Setting(f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu", size, keys)
+    yield Setting(f"{REF}.log_prob_micro_batch_size_per_gpu", size if algorithm.uses_reference else None, keys)
+
+
+def _fsdp(run: Run) -> Iterator[Setting]:
+    optim, lora, is_legacy = run.optim, run.model.lora, layout.is_legacy(run)
+    yield from renamed(run, FSDP_RENAMES | (LEGACY_FSDP_RENAMES if is_legacy else CURRENT_FSDP_RENAMES))
+    yield Setting(f"{MODEL}.lora_alpha", lora.alpha if lora.rank else None, ("model.lora.alpha",))
+    betas = ("optim.adam_beta1", "optim.adam_beta2")
+    yield Setting(f"{ACTOR}.optim.betas", [optim.adam_beta1, optim.adam_beta2], betas)
+    # A limit of 0 would zero the gradient.
+    clip = f"{ACTOR}.grad_clip" if is_legacy else f"{ACTOR}.optim.clip_grad"
+    yield Setting(clip, optim.grad_clip or math.inf, ("optim.grad_clip",))
+
+
+def _megatron(run: Run) -> Iterator[Setting]:
+    lora = run.model.lora
+    yield from renamed(run, MEGATRON_RENAMES)
+    yield Setting(f"{MODEL}.lora.alpha", lora.alpha if lora.rank else None, ("model.lora.alpha",))
+    yield Setting(f"{ACTOR}.optim.clip_grad", run.optim.grad_clip or 0.0, ("optim.grad_clip",))
+    if run.model.recompute:
+        recompute = f"{ACTOR}.megatron.override_transformer_config.recompute"
+        yield Setting(f"{recompute}_granularity", "full", ("model.recompute",))
+        yield Setting(f"{recompute}_method", "uniform", ("model.recompute",))
+        yield Setting(f"{recompute}_num_layers", 1, ("model.recompute",))
+
+
+def _generation(run: Run) -> Iterator[Setting]:
+    rollout, engine = run.rollout, layout.inference_engine(run)
+    yield Setting(f"{ROLLOUT}.name", engine, ("rollout.engine",))
+    temperature, turns = ("rollout.eval_temperature",), ("rollout.max_turns",)
+    if not layout.is_legacy(run):
+        yield Setting(f"{ROLLOUT}.val_kwargs.temperature", rollout.eval_temperature, temperature)
+        yield Setting(f"{ROLLOUT}.multi_turn.max_assistant_turns", rollout.max_turns, turns)
+        yield Setting(f"{ROLLOUT}.seed", run.run.seed if engine == "vllm" else None, ("run.seed",))
+        return
+    yield Setting(f"{ROLLOUT}.val_kwargs.do_sample", rollout.eval_temperature > 0, temperature)
+    if rollout.eval_temperature:
+        yield Setting(f"{ROLLOUT}.val_kwargs.temperature", rollout.eval_temperature, temperature)
+    yield from _switched(
+        Setting(f"{ROLLOUT}.multi_turn.enable", rollout.max_turns > 1, turns),
+        {f"{ROLLOUT}.multi_turn.max_assistant_turns": rollout.max_turns},
+    )
+
+
+def _placement(run: Run) -> Iterator[Setting]:
+    training, generating = layout.pools(run)
+    separate = "rollout.separate_gpus"
+    yield Setting("trainer.nnodes", training.nodes, ("hardware.nodes", separate))
+    yield Setting("trainer.n_gpus_per_node", training.gpus_per_node, ("hardware.gpus_per_node", separate))
+    if layout.is_legacy(run):
+        return
+    mode = "separate_async" if run.rollout.separate_gpus else "colocate_async" if run.rollout.asynchronous else "sync"
+    yield Setting("trainer.v1.trainer_mode", mode, ("rollout.asynchronous", "rollout.partial", separate))
+    if run.rollout.separate_gpus:
+        yield Setting(f"{ROLLOUT}.nnodes", generating.nodes, (separate,))
+        yield Setting(f"{ROLLOUT}.n_gpus_per_node", generating.gpus_per_node, (separate,))
+        updates = run.algorithm.minibatches
+        yield Setting("trainer.v1.separate_async.parameter_sync_step", updates, ("algorithm.minibatches",))
+
+
+def _steps(run: Run, run_dir: Path) -> Iterator[Setting]:
+    settings = run.run
+    yield Setting("trainer.total_training_steps", settings.steps, ("run.steps",))
+    # verl stops at whichever limit comes first, and then does not save. An epoch has at least one step.
+    yield Setting("trainer.total_epochs", settings.epochs or settings.steps, ("run.epochs", "run.steps"))
+    # With separate GPUs the scheduler moves after each mini-batch.
+    warmup = run.optim.warmup_steps * (run.algorithm.minibatches if run.rollout.separate_gpus else 1)
+    yield Setting(f"{ACTOR}.optim.lr_warmup_steps", warmup or -1, ("optim.warmup_steps",))
+    yield Setting("trainer.test_freq", settings.eval_every or -1, ("run.eval_every",))
+    # Any positive interval also saves at the last step.
+    yield Setting("trainer.save_freq", settings.save_every or settings.steps or NEVER, ("run.save_every",))
+    yield Setting("trainer.default_local_dir", str(run_dir / CHECKPOINTS), ("run.root",))
+    yield Setting("trainer.resume_mode", "auto", ("run.root",))
+
+
+def _switched(switch: Setting, values: dict[str, float | str | None]) -> Iterator[Setting]:
+    """A switch, and the keys that verl reads only while it is on."""
+    yield switch
+    yield from (Setting(name, value if switch.value else None, switch.keys) for name, value in values.items())
