@@ -1,0 +1,1 @@
+"""SkyRL, and its predecessor skyrl-train."""

@@ -1,0 +1,100 @@
+"""Plans SkyRL's `main_base`, or an entry point that takes the same keys."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rlrun.backends.base import Backend, Command, Facts
+from rlrun.backends.mapping import data_need, interpreter_need, native_settings, required, weights_need
+from rlrun.backends.skyrl import differences, rules, settings
+from rlrun.backends.skyrl.dialects import dialect_of
+from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
+from rlrun.findings import Finding
+from rlrun.probe.needs import File, Need, SitePath
+from rlrun.runtime.state import SaveMarker
+
+_LOGGING = re.compile(
+    r"trainer\.(logger|project_name|run_name|tags|hf_save_interval|enable_ray_gpu_monitor|dump_\w+|num_logger_\w+"
+    r"|(print|log)_example_interval|.*\.record_memory|.*\.torch_profiler_config\..+)"
+    r"|generator\.inference_engine\.enable_ray_prometheus_stats"
+)
+_MEMORY_AND_SPEED = re.compile(
+    r"data\.dataloader\..+|environment\.skyrl_gym\.max_env_workers"
+    r"|trainer\.(eval_batch_size|micro_forward_batch_size_per_gpu|flash_attn|remove_microbatch_padding"
+    r"|use_sample_packing|use_expandable_segments|gradient_checkpointing_use_reentrant|logprobs_chunk_size"
+    r"|placement\.colocate_policy_ref)"
+    r"|trainer\..+\.(cpu_offload|offload_after_step|reshard_after_forward|fsdp_size|use_torch_compile"
+    r"|empty_cuda_cache|overlap_\w+|recompute_(granularity|method|modules|num_layers))"
+    r"|generator\.(inference_engine\.)?(batched|async_engine|run_engines_locally|weight_sync_backend|enforce_eager"
+    r"|enable_prefix_caching|enable_chunked_prefill|max_num_seqs|max_num_batched_tokens|distributed_executor_backend)"
+)
+
+
+class SkyRL(Backend):
+    title = "SkyRL"
+    support = differences.SUPPORT
+    reads_data_files = True
+
+    def needs(self, run: Run) -> Iterator[Need]:
+        yield interpreter_need(run, "the interpreter that has SkyRL")
+        yield from _source_needs(run)
+        yield weights_need(run)
+        yield data_need(run, "env.train_data", "rows in SkyRL's layout")
+        if run.run.eval_every:
+            yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
+
+    def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
+        yield from rules.check(run)
+        yield from differences.notes(run)
+
+    def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
+        dialect, python, entrypoint = dialect_of(run), required(run, "backend.python"), _entrypoint(run)
+        every = [*settings.decided(run, run_dir), *settings.proposed(run, run_dir), *native_settings(run)]
+        return Command(
+            runner=[python] if entrypoint.endswith(".py") else [python, "-m"],
+            entrypoint=entrypoint,
+            arguments=[dialect.argument(setting) for setting in every if setting.value is not None],
+            variables=_variables(run),
+            directory=run.backend.checkout or str(run_dir),
+            # It holds the step that was saved; 0.3.1 numbers only the save at a run's end one too high.
+            marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_ckpt_global_step.txt"),
+        )
+
+    def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
+        return {name: value for name, value in run.own_native.items() if not _LOGGING.fullmatch(name)}
+
+    def leaves_maths_alone(self, native_key: str) -> bool:
+        return bool(_LOGGING.fullmatch(native_key) or _MEMORY_AND_SPEED.fullmatch(native_key))
+
+
+def _entrypoint(run: Run) -> str:
+    return run.backend.entrypoint or dialect_of(run).entrypoint
+
+
+def _source_needs(run: Run) -> Iterator[Need]:
+    entrypoint, checkout = _entrypoint(run), run.backend.checkout
+    is_script = entrypoint.endswith(".py")
+
+    def checkout_with(file: str | None) -> Need:
+        return SitePath("backend.checkout", checkout, "the source tree", "backends.skyrl.checkout", holding=file)
+
+    if is_script and os.path.isabs(entrypoint):
+        yield File("backend.entrypoint", entrypoint, "the script")
+    if is_script and not os.path.isabs(entrypoint):
+        yield checkout_with(entrypoint)
+    elif checkout:
+        # A custom module may be installed elsewhere; without SkyRL's own, the checkout would go unused.
+        yield checkout_with(None if run.backend.entrypoint else f"{entrypoint.replace('.', '/')}.py")
+
+
+def _variables(run: Run) -> Mapping[str, str]:
+    """A checkout comes before the installed package, in Ray's workers too."""
+    path = os.pathsep.join(filter(None, [run.backend.checkout, run.variables.get("PYTHONPATH")]))
+    return {"SKYRL_PYTHONPATH_EXPORT": "1", **run.variables, "PYTHONPATH": path} if path else run.variables
+
+
+BACKEND = SkyRL()

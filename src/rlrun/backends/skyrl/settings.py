@@ -1,0 +1,264 @@
+"""A Run as SkyRL's keys. SkyRL counts batches in prompts, the warm-up in updates, and all else in rollouts.
+
+A key that SkyRL would not read in this run has the value None: it is left out, but still belongs to its Run key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required
+from rlrun.backends.skyrl import sizes
+from rlrun.backends.skyrl.dialects import dialect_of
+from rlrun.config.schema import Run
+
+ALGORITHM = "trainer.algorithm"
+OPTIMIZER = "trainer.policy.optimizer_config"
+MEGATRON_OPTIMIZER = "trainer.policy.megatron_config.optimizer_config_kwargs"
+ENGINE = "generator.inference_engine"
+
+CHECKPOINTS = "checkpoints"
+RARELY = 100_000
+"""SkyRL saves at a run's end only if it has a save interval."""
+
+RENAMES = {
+    "trainer.train_batch_size": "algorithm.prompts_per_step",
+    "trainer.update_epochs_per_batch": "algorithm.passes",
+    "trainer.policy.model.lora.rank": "model.lora.rank",
+    "trainer.gradient_checkpointing": "model.recompute",
+    "trainer.seed": "run.seed",
+    f"{OPTIMIZER}.lr": "optim.lr",
+    f"{OPTIMIZER}.weight_decay": "optim.weight_decay",
+    "generator.n_samples_per_prompt": "algorithm.group_size",
+    "generator.max_turns": "rollout.max_turns",
+    "generator.sampling_params.temperature": "rollout.temperature",
+    "generator.sampling_params.top_p": "rollout.top_p",
+    f"{ENGINE}.tensor_parallel_size": "rollout.engine_gpus",
+    f"{ENGINE}.gpu_memory_utilization": "rollout.engine_memory_fraction",
+}
+EVAL_RENAMES = {
+    "generator.eval_n_samples_per_prompt": "rollout.eval_samples",
+    "generator.eval_sampling_params.temperature": "rollout.eval_temperature",
+    "generator.eval_sampling_params.top_p": "rollout.eval_top_p",
+}
+MEGATRON_RENAMES = {
+    "tensor_model_parallel_size": "model.parallel.tensor",
+    "pipeline_model_parallel_size": "model.parallel.pipeline",
+    "context_parallel_size": "model.parallel.context",
+    "expert_model_parallel_size": "model.parallel.expert",
+}
+REDUCTIONS = {"token_mean": "token_mean", "sequence_mean": "sequence_mean", "constant": "seq_mean_token_sum_norm"}
+SCHEDULERS = {"constant": "constant_with_warmup", "cosine": "cosine", "linear": "linear"}
+
+RIVALS = {
+    f"{ALGORITHM}.temperature": "rollout.temperature",
+    f"{ALGORITHM}.use_abs_kl": "algorithm.kl_estimator",
+    f"{ALGORITHM}.use_kl_estimator_k3": "algorithm.kl_estimator",
+    f"{ENGINE}.pipeline_parallel_size": "rollout.engine_gpus",
+    f"{ENGINE}.data_parallel_size": "rollout.engine_gpus",
+    "generator.inference_engine_pipeline_parallel_size": "rollout.engine_gpus",
+    "generator.inference_engine_data_parallel_size": "rollout.engine_gpus",
+    "trainer.override_entrypoint": "backend.entrypoint",
+    "trainer.resume_path": "model.path",
+}
+"""Keys that are never emitted: another spelling of a Run key's setting, or one that would undo it."""
+
+
+def decided(run: Run, run_dir: Path) -> list[Setting]:
+    """Every key that the Run's own keys decide, by its name in the run's dialect."""
+    settings = [
+        *_paths(run, run_dir),
+        *renamed(run, RENAMES),
+        *_policy_loss(run),
+        *_loss_terms(run),
+        *_optimizer(run),
+        *_batches(run),
+        *_evaluation(run),
+        *_layout(run),
+        *_intervals(run),
+    ]
+    names = dialect_of(run).names
+    return [setting._replace(name=names.get(setting.name, setting.name)) for setting in settings]
+
+
+def proposed(run: Run, run_dir: Path) -> list[Setting]:
+    """The keys that a native key may replace."""
+    forward = None if run.optim.micro_batch_tokens else sizes.micro_batch_size(run)
+    settings = [
+        Setting("trainer.micro_forward_batch_size_per_gpu", forward, ("optim.micro_batch_size",)),
+        Setting("trainer.logger", "console", ("backend.name",)),
+        Setting("trainer.run_name", run.run.name or run_dir.name, ("run.name",)),
+    ]
+    return [setting for setting in settings if setting.name not in run.own_native]
+
+
+def _only_if(is_read: object, *settings: Setting) -> Iterable[Setting]:
+    return settings if is_read else [setting._replace(value=None) for setting in settings]
+
+
+def _whole(number: float | None) -> float | None:
+    """SkyRL declares some numbers as integers, and converts nothing."""
+    return int(number) if number is not None and number == int(number) else number
+
+
+def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
+    yield Setting("trainer.policy.model.path", required(run, "model.path"), ("model.path",))
+    yield Setting("data.train_data", [required(run, "env.train_data")], ("env.train_data",))
+    folders = {"trainer.ckpt_path": CHECKPOINTS, "trainer.export_path": "exports", "trainer.log_path": "skyrl_logs"}
+    yield from (Setting(name, str(run_dir / folder), ("run.root",)) for name, folder in folders.items())
+    yield Setting("trainer.resume_mode", "latest", ("run.root",))
+    yield from _only_if(
+        run.model.lora.rank,
+        Setting("trainer.policy.model.lora.alpha", _whole(run.model.lora.alpha), ("model.lora.alpha",)),
+        # The default is one folder under /tmp, which other runs share and other nodes do not.
+        Setting("trainer.policy.model.lora.lora_sync_path", str(run_dir / "lora_sync"), ("run.root",)),
+    )
+
+
+def _algorithm(name: str, value: bool | float | str | None, *keys: str) -> Setting:
+    return Setting(f"{ALGORITHM}.{name}", value, tuple(f"algorithm.{key}" for key in keys))
+
+
+def _policy_loss(run: Run) -> Iterator[Setting]:
+    algorithm = run.algorithm
+    is_grpo = algorithm.baseline == "group_mean"
+    yield _algorithm("advantage_estimator", "grpo" if is_grpo else "rloo", "baseline")
+    yield from _only_if(is_grpo, _algorithm("grpo_norm_by_std", algorithm.normalize_by_std, "normalize_by_std"))
+    yield _algorithm("dynamic_sampling.type", "filter" if algorithm.dynamic_sampling else None, "dynamic_sampling")
+
+    ppo = "dual_clip" if algorithm.dual_clip else "regular"
+    loss = ppo if algorithm.policy_loss == "ppo" else algorithm.policy_loss
+    yield _algorithm("policy_loss_type", loss, "policy_loss", "dual_clip")
+    yield _algorithm("clip_ratio_c", algorithm.dual_clip, "dual_clip")
+    for prefix, is_read in (("", loss != "cispo"), ("cispo.cispo_", loss == "cispo")):
+        yield from _only_if(
+            is_read,
+            _algorithm(f"{prefix}eps_clip_low", algorithm.clamp_eps_lower, "clamp_eps_lower"),
+            _algorithm(f"{prefix}eps_clip_high", algorithm.clamp_eps_upper, "clamp_eps_upper"),
+        )
+
+    yield _algorithm("loss_reduction", REDUCTIONS[algorithm.loss_aggregation], "loss_aggregation")
+    yield from _only_if(
+        algorithm.loss_aggregation == "constant" and not dialect_of(run).is_legacy,
+        _algorithm("max_seq_len", _whole(algorithm.loss_divisor), "loss_divisor"),
+    )
+
+
+def _loss_terms(run: Run) -> Iterator[Setting]:
+    """Each of these coefficients acts only once its own switch is on."""
+    algorithm, is_legacy = run.algorithm, dialect_of(run).is_legacy
+    yield _algorithm("use_kl_loss", algorithm.kl_beta > 0, "kl_beta")
+    yield _algorithm("use_kl_in_reward", algorithm.kl_reward_beta > 0, "kl_reward_beta")
+    # The two kinds of KL share a coefficient and an estimator.
+    if algorithm.kl_reward_beta:
+        yield _algorithm("kl_loss_coef", algorithm.kl_reward_beta, "kl_reward_beta")
+        yield _algorithm("kl_estimator_type", "k1", "kl_reward_beta")
+    else:
+        yield from _only_if(
+            algorithm.kl_beta,
+            _algorithm("kl_loss_coef", algorithm.kl_beta, "kl_beta"),
+            _algorithm("kl_estimator_type", algorithm.kl_estimator, "kl_estimator"),
+        )
+
+    yield _algorithm("use_entropy_loss", algorithm.entropy_bonus > 0, "entropy_bonus")
+    yield _algorithm("entropy_loss_coef", algorithm.entropy_bonus or None, "entropy_bonus")
+
+    cap = algorithm.tis_cap
+    yield from _only_if(
+        is_legacy, _algorithm("use_tis", cap is not None, "tis_cap"), _algorithm("tis_imp_ratio_cap", cap, "tis_cap")
+    )
+    yield from _only_if(
+        cap and not is_legacy,
+        _algorithm("off_policy_correction.tis_ratio_type", "token", "tis_cap"),
+        _algorithm("off_policy_correction.token_tis_ratio_clip_high", cap, "tis_cap"),
+    )
+    if cap:
+        yield Setting("generator.sampling_params.logprobs", 0 if is_legacy else 1, ("algorithm.tis_cap",))
+
+
+def _optimizer(run: Run) -> Iterator[Setting]:
+    optim, is_megatron = run.optim, run.training_engine == "megatron"
+    yield Setting(f"{OPTIMIZER}.scheduler", SCHEDULERS[optim.schedule], ("optim.schedule",))
+    warmup = optim.warmup_steps * run.algorithm.updates_per_step
+    yield Setting(f"{OPTIMIZER}.num_warmup_steps", warmup, ("optim.warmup_steps", *UPDATE_KEYS))
+    yield Setting(f"{OPTIMIZER}.max_grad_norm", optim.grad_clip or 0.0, ("optim.grad_clip",))
+
+    # skyrl-train does not hand `adam_betas` to Megatron.
+    betas_by_name = is_megatron and dialect_of(run).is_legacy
+    betas = ("optim.adam_beta1", "optim.adam_beta2")
+    yield from _only_if(not betas_by_name, Setting(f"{OPTIMIZER}.adam_betas", [run.value(key) for key in betas], betas))
+    by_name = {f"{MEGATRON_OPTIMIZER}.{key.removeprefix('optim.')}": key for key in betas}
+    yield from _only_if(betas_by_name, *renamed(run, by_name))
+
+    offload = ("optim.offload",)
+    yield from _only_if(not is_megatron, Setting("trainer.policy.fsdp_config.cpu_offload", optim.offload, offload))
+    yield from _only_if(
+        is_megatron,
+        Setting(f"{MEGATRON_OPTIMIZER}.adam_eps", optim.adam_eps, ("optim.adam_eps",)),
+        Setting(f"{MEGATRON_OPTIMIZER}.optimizer_cpu_offload", optim.offload, offload),
+    )
+    if is_megatron and optim.offload:
+        yield Setting(f"{MEGATRON_OPTIMIZER}.optimizer_offload_fraction", 1.0, offload)
+        yield Setting(f"{MEGATRON_OPTIMIZER}.use_precision_aware_optimizer", True, offload)
+
+
+def _batches(run: Run) -> Iterator[Setting]:
+    algorithm, budget, lengths = run.algorithm, run.optim.micro_batch_tokens, sizes.lengths(run)
+    prompts = algorithm.prompts_per_step // algorithm.minibatches
+    yield Setting("trainer.policy_mini_batch_size", prompts, ("algorithm.minibatches", "algorithm.prompts_per_step"))
+    yield Setting("trainer.max_tokens_per_microbatch", budget, ("optim.micro_batch_tokens",))
+    samples = None if budget else sizes.micro_batch_size(run)
+    yield Setting("trainer.micro_train_batch_size_per_gpu", samples, ("optim.micro_batch_size",))
+
+    yield Setting("trainer.max_prompt_length", lengths.prompt, ("rollout.max_prompt_tokens",))
+    yield Setting("generator.sampling_params.max_generate_length", lengths.response, ("rollout.max_response_tokens",))
+    limit = "rollout.max_prompt_tokens" if run.rollout.max_turns == 1 else "rollout.max_total_tokens"
+    yield Setting("generator.max_input_length", lengths.context, (limit,))
+
+
+def _evaluation(run: Run) -> Iterator[Setting]:
+    every, length = run.run.eval_every, sizes.lengths(run).response
+    yield Setting("trainer.eval_interval", every or -1, ("run.eval_every",))
+    yield from _only_if(
+        every,
+        Setting("trainer.eval_before_train", True, ("run.eval_every",)),
+        Setting("data.val_data", [required(run, "env.eval_data")], ("env.eval_data",)),
+        *renamed(run, EVAL_RENAMES),
+        # Setting any of the evaluation's sampling keys would reset its length to 1,024.
+        Setting("generator.eval_sampling_params.max_generate_length", length, ("rollout.max_response_tokens",)),
+    )
+
+
+def _layout(run: Run) -> Iterator[Setting]:
+    rollout, is_megatron = run.rollout, run.training_engine == "megatron"
+    fsdp2 = "fsdp2" if dialect_of(run).is_legacy else "fsdp"
+    yield Setting("trainer.strategy", "megatron" if is_megatron else fsdp2, ("backend.engine",))
+    yield Setting("trainer.placement.colocate_all", not rollout.separate_gpus, ("rollout.separate_gpus",))
+    yield Setting(f"{ENGINE}.backend", rollout.engine or "vllm", ("rollout.engine",))
+    engines = sizes.generating_gpus(run) // rollout.engine_gpus
+    yield Setting(f"{ENGINE}.num_engines", engines, ("rollout.engine_gpus", "rollout.separate_gpus"))
+
+    # The reference model inherits neither the policy's GPUs nor its parallelism.
+    nodes, per_node = sizes.placement(run)
+    for role, is_built in (("policy", True), ("ref", run.algorithm.uses_reference)):
+        ulysses = {f"trainer.{role}.sequence_parallel_size": "model.parallel.context"}
+        megatron = {f"trainer.{role}.megatron_config.{name}": key for name, key in MEGATRON_RENAMES.items()}
+        yield from _only_if(
+            is_built,
+            Setting(f"trainer.placement.{role}_num_nodes", nodes, ("hardware.nodes",)),
+            Setting(f"trainer.placement.{role}_num_gpus_per_node", per_node, ("hardware.gpus_per_node",)),
+            *_only_if(not is_megatron, *renamed(run, ulysses)),
+            *_only_if(is_megatron, *renamed(run, megatron)),
+        )
+
+
+def _intervals(run: Run) -> Iterator[Setting]:
+    settings = run.run
+    # SkyRL stops at the nearer of its two limits, and an epoch has at least one step.
+    length = "run.steps" if settings.steps else "run.epochs"
+    yield Setting("trainer.epochs", run.value(length), (length,))
+    cap = Setting("trainer.max_training_steps", settings.steps, ("run.steps",))
+    yield from _only_if(not dialect_of(run).is_legacy, cap)
+    yield Setting("trainer.ckpt_interval", settings.save_every or RARELY, ("run.save_every",))
+    yield Setting("trainer.max_ckpts_to_keep", settings.keep_checkpoints or -1, ("run.keep_checkpoints",))

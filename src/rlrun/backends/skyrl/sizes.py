@@ -1,0 +1,47 @@
+"""The GPU counts and token limits that SkyRL wants spelt out, derived from a Run."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rlrun.config.schema import Run
+
+
+class Placement(NamedTuple):
+    nodes: int
+    gpus_per_node: int
+
+
+class Lengths(NamedTuple):
+    """None where the Run neither gives nor implies a limit."""
+
+    prompt: int | None
+    response: int | None
+    """Of one turn."""
+    context: int | None
+    """The longest conversation after which another turn starts."""
+
+
+def placement(run: Run) -> Placement:
+    """Where the policy trains: on whole nodes, or on a part of one."""
+    per_node = max(1, min(run.training_gpus, run.hardware.gpus_per_node))
+    return Placement(max(1, run.training_gpus // per_node), per_node)
+
+
+def generating_gpus(run: Run) -> int:
+    return run.rollout.separate_gpus or run.hardware.gpus
+
+
+def lengths(run: Run) -> Lengths:
+    rollout, total = run.rollout, run.rollout.max_total_tokens
+
+    def rest(part: int | None) -> int | None:
+        return total - part if total and part and part < total else None
+
+    prompt = rollout.max_prompt_tokens or rest(rollout.max_response_tokens)
+    response = rollout.max_response_tokens or rest(rollout.max_prompt_tokens)
+    return Lengths(prompt, response, prompt if rollout.max_turns == 1 else rest(response))
+
+
+def micro_batch_size(run: Run) -> int:
+    return run.optim.micro_batch_size or 1
