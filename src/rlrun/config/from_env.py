@@ -6,50 +6,54 @@ meaning, how it is `read_as`.
 
 from __future__ import annotations
 
+import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import InstanceOf, ValidationError
 
-from rlrun.config import keys, validation
+from rlrun.config import keys, secrets, validation
 from rlrun.config.catalog import Catalog
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import Override, parse_overrides
-from rlrun.config.types import Section
+from rlrun.config.types import Section, Text
 from rlrun.findings import Finding, RlrunError, error, note
 
 OWN_ENV = "native"
 """The env of a framework's config file that matches no preset."""
 
+Reading = Literal["value", "text", "switch", "json_update", "layout", "env_file", "samples_per_update", "nothing"]
+"""A `value` is in the override grammar, a `switch` is on at 1, and a `json_update` adds to the preset's JSON object."""
 
-class Variable(Section):
+
+class Entry(Section):
+    """What a preset says of a variable."""
+
     key: str | None = None
-    read_as: Literal["value", "env_file", "samples_per_update", "nothing"] = "value"
+    read_as: Reading = "value"
+    default: Text | None = None
+    """The script's own value, which the preset already stands for."""
+    also: list[str] = []
+    """Overrides that come with any other value."""
     envs: list[str] = []
     """For an `env_file`: the envs that a file of the same name selects."""
 
 
+class Variable(Entry):
+    presets: InstanceOf[Settings]
+    """The settings that it changes."""
+
+
 def declared_and_set(settings: Settings) -> dict[str, Variable]:
     """Those of the presets' variables that have a value. As in bash's `${X:-}`, empty is unset."""
-    declared = keys.nest({key: value for key, value in settings.values.items() if key.startswith("from_env.")})
-    variables = {}
-    for name, entry in declared.get("from_env", {}).items():
-        try:
-            variable = Variable.model_validate({"key": entry} if isinstance(entry, str) else entry)
-        except ValidationError as problem:
-            found = validation.describe(
-                problem,
-                where=settings.where,
-                advice=lambda _: "",
-                siblings=lambda _: list(Variable.model_fields),
-                prefix=f"from_env.{name}.",
-            )
-            raise RlrunError(*found) from problem
-        if os.environ.get(name):
-            variables[name] = variable
-    return variables
+    return {
+        name: Variable(**entry.model_dump(), presets=settings)
+        for name, entry in _declared(settings).items()
+        if os.environ.get(name) not in (None, "", entry.default)
+    }
 
 
 def unused(variables: Mapping[str, Variable], *, applied: bool) -> Iterator[Finding]:
@@ -64,20 +68,11 @@ def unused(variables: Mapping[str, Variable], *, applied: bool) -> Iterator[Find
 
 
 def as_overrides(name: str, variable: Variable, catalog: Catalog) -> list[Override]:
-    """What a variable sets, unless that depends on the other settings."""
-    text = os.environ[name]
+    """What a variable sets, unless that depends on the command line."""
     if variable.key is None or variable.read_as == "samples_per_update":
         return []
-    if variable.read_as == "env_file":
-        env = Path(text).stem if Path(text).stem in variable.envs else OWN_ENV
-        return [Override("env", env, is_group=True), Override(variable.key, text)]
-    if keys.takes_text(variable.key):
-        return [Override(variable.key, text.replace("${", r"\${"))]
-    try:
-        return list(parse_overrides([f"{variable.key}={text}"], catalog).axes[0])
-    except RlrunError as problem:
-        message = f"${name} is {text}, which is not one value for {variable.key}."
-        raise RlrunError(error("bad-value", message, variable.key)) from problem
+    companions = [axis[0] for axis in parse_overrides(variable.also, catalog).axes] if variable.also else []
+    return [*_read(name, variable.key, variable, catalog), *companions]
 
 
 def minibatches(name: str, samples_per_step: int) -> Override:
@@ -90,3 +85,87 @@ def minibatches(name: str, samples_per_step: int) -> Override:
         )
         raise RlrunError(error("batch-not-divisible", message, "algorithm.minibatches"))
     return Override("algorithm.minibatches", samples_per_step // int(text))
+
+
+def _declared(settings: Settings) -> dict[str, Entry]:
+    declared = keys.nest({key: value for key, value in settings.values.items() if key.startswith("from_env.")})
+    entries = {}
+    for name, entry in declared.get("from_env", {}).items():
+        try:
+            entries[name] = Entry.model_validate({"key": entry} if isinstance(entry, str) else entry)
+        except ValidationError as problem:
+            found = validation.describe(
+                problem,
+                where=settings.where,
+                advice=lambda _: "",
+                siblings=lambda _: list(Entry.model_fields),
+                prefix=f"from_env.{name}.",
+            )
+            raise RlrunError(*found) from problem
+    return entries
+
+
+def _read(name: str, key: str, variable: Variable, catalog: Catalog) -> list[Override]:
+    text = os.environ[name]
+    if variable.read_as == "env_file":
+        env = Path(text).stem if Path(text).stem in variable.envs else OWN_ENV
+        return [Override("env", env, is_group=True), Override(key, text)]
+    if variable.read_as == "switch":
+        return [Override(key, text == "1")]
+    if variable.read_as == "json_update":
+        return [Override(key, _updated_json(variable.presets.get(key) or "{}", _json_object(name, key)))]
+    if variable.read_as == "layout":
+        layout = _layout(variable.presets)
+        return [Override(changed, layout[changed]) for changed in dict.fromkeys([key, "hardware.nodes"])]
+    if variable.read_as == "text" or keys.takes_text(key):
+        return [Override(key, _literal(text))]
+    try:
+        return list(parse_overrides([f"{key}={text}"], catalog).axes[0])
+    except RlrunError as problem:
+        raise RlrunError(error("bad-value", f"${name} is {text}, which is not one value for {key}.", key)) from problem
+
+
+def _literal(text: str) -> str:
+    return text.replace("${", r"\${")
+
+
+def _updated_json(preset: str, update: Mapping[str, Any]) -> str:
+    """The preset's interpolations stay live, and the update is taken literally."""
+    members = {name: json.dumps(value) for name, value in json.loads(preset).items()}
+    members |= {name: _literal(json.dumps(value)) for name, value in update.items()}
+    return "{" + ", ".join(f"{json.dumps(name)}: {value}" for name, value in members.items()) + "}"
+
+
+def _json_object(name: str, key: str) -> dict[str, Any]:
+    """A variable that holds more variables. Any of them may be a secret, so no message repeats it."""
+    fix = 'Write it like {"NAME": "value"}.'
+    try:
+        found = json.loads(os.environ[name])
+    except json.JSONDecodeError as problem:
+        message = f"${name} is not JSON ({problem.msg}: line {problem.lineno}, column {problem.colno}). {fix}"
+        raise RlrunError(error("bad-value", message, key)) from problem
+    if not isinstance(found, dict):
+        raise RlrunError(error("bad-value", f"${name} is not an object. {fix}", key))
+    for inner, value in found.items():
+        if leak := secrets.refusal(f"{key}.{inner}", value, f" (from ${name})"):
+            raise RlrunError(leak)
+    return found
+
+
+def _layout(presets: Settings) -> dict[str, int]:
+    """The keys of the `layout` variables. A script counts the nodes that train, and `hardware.nodes` all of them."""
+    nodes, per_node, separate = "hardware.nodes", "hardware.gpus_per_node", "rollout.separate_gpus"
+    layout: dict[str, int] = {key: presets.get(key) for key in (nodes, per_node, separate)}
+
+    def generating_nodes() -> int:
+        return math.ceil(layout[separate] / max(layout[per_node], 1))
+
+    layout[nodes] -= generating_nodes()
+    for name, variable in declared_and_set(presets).items():
+        if variable.read_as == "layout" and variable.key:
+            if not os.environ[name].strip().isdecimal():
+                message = f"${name} is {os.environ[name]}, but must be a whole number."
+                raise RlrunError(error("bad-value", message, variable.key))
+            layout[variable.key] = int(os.environ[name])
+    layout[nodes] += generating_nodes()
+    return layout

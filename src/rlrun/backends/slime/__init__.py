@@ -1,0 +1,1 @@
+"""slime: Megatron trains, SGLang generates, and Ray places both."""

@@ -1,0 +1,103 @@
+"""Plans `python train.py` in a slime checkout."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rlrun.backends.base import Backend, Command, Facts
+from rlrun.backends.mapping import as_flags, data_need, interpreter_need, required, weights_need
+from rlrun.backends.slime import coding_agent, dialects, differences, flags, native, rules
+from rlrun.backends.slime.inputs import MegatronCheckout, PromptFile
+from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
+from rlrun.findings import Finding
+from rlrun.probe.needs import Need, SitePath
+from rlrun.runtime.state import SaveMarker
+
+ENTRYPOINT = "train.py"
+MARKER_FILE = "latest_checkpointed_iteration.txt"
+
+
+class Slime(Backend):
+    title = "slime"
+    support = dialects.SUPPORT
+    reads_data_files = True
+
+    def needs(self, run: Run) -> Iterator[Need]:
+        yield from _install_needs(run)
+        yield from _model_needs(run)
+        yield from _data_needs(run)
+        yield from coding_agent.needs_of(run)
+
+    def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
+        yield from native.check(run)
+        yield from rules.check(run, facts)
+        yield from differences.check(run)
+
+    def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
+        python, checkout = required(run, "backend.python"), required(run, "backend.checkout")
+        search_path = os.pathsep.join(filter(None, [checkout, run.variables.get("PYTHONPATH")]))
+        return Command(
+            runner=[python] if _script(run) else [python, "-m"],
+            entrypoint=run.backend.entrypoint or ENTRYPOINT,
+            arguments=as_flags(flags.all_flags(run, run_dir)),
+            variables=run.variables | {"PYTHONPATH": search_path},
+            directory=checkout,
+            # slime numbers a checkpoint by its rollout, from 0.
+            marker=SaveMarker(f"{flags.CHECKPOINTS}/{MARKER_FILE}", offset=1),
+        )
+
+    def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
+        present = ((name, value) for name, value in run.own_native.items() if value is not False)
+        return {name: value for name, value in present if not native.LOGGING.match(name)}
+
+    def leaves_maths_alone(self, native_key: str) -> bool:
+        return bool(native.LOGGING.match(native_key) or native.MEMORY_OR_SPEED.match(native_key))
+
+
+def _script(run: Run) -> str | None:
+    """The entry point, unless it is a module."""
+    entrypoint = run.backend.entrypoint or ENTRYPOINT
+    return entrypoint if entrypoint.endswith(".py") else None
+
+
+def _install_needs(run: Run) -> Iterator[Need]:
+    checkout = run.backend.checkout
+    yield interpreter_need(run, "the interpreter that has slime's dependencies")
+    yield SitePath("backend.checkout", checkout, "a clone of slime", "backends.slime.checkout", holding=_script(run))
+    if search_path := run.variables.get("PYTHONPATH"):
+        yield MegatronCheckout(search_path, checkout or "")
+
+
+def _model_needs(run: Run) -> Iterator[Need]:
+    model = run.model
+    if model.megatron_checkpoint:
+        key, site_key = "model.megatron_checkpoint", f"models.{model.name}.megatron_checkpoint"
+        yield SitePath(key, model.megatron_checkpoint, "the weights in Megatron's format", site_key)
+    if model.path and not os.path.isabs(model.path) and not model.megatron_checkpoint:
+        what = "a folder of Hugging Face weights (slime does not download them)"
+        yield SitePath("model.path", model.path, what, f"models.{model.name}.path")
+    else:
+        yield weights_need(run)
+
+
+def _data_needs(run: Run) -> Iterator[Need]:
+    evaluates = run.run.eval_every and (run.env.eval_data or not flags.has_native_eval_data(run))
+    for key in ("env.train_data", "env.eval_data") if evaluates else ("env.train_data",):
+        yield data_need(run, key, "rows in slime's layout")
+        if path := run.value(key):
+            yield PromptFile(key, path, tuple(_row_fields(run, is_eval=key == "env.eval_data")))
+
+
+def _row_fields(run: Run, *, is_eval: bool) -> Iterator[tuple[str, str]]:
+    if not dialects.is_recorded(run) or "data-source-path" in run.own_native:
+        return  # Its reader is not the one that rlrun knows.
+    for name in ("input-key", "label-key"):
+        named_by = f"eval-{name}" if is_eval and f"eval-{name}" in run.own_native else name
+        if field := run.own_native.get(named_by):
+            yield native.key_of(named_by), str(field)
+
+
+BACKEND = Slime()

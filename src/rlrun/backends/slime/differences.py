@@ -1,0 +1,109 @@
+"""Where a run that slime accepts means something else than on the embedded trainer, or less than it says."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from rlrun.backends.slime import flags
+from rlrun.backends.slime.dialects import RECORDED
+from rlrun.backends.slime.native import key_of
+from rlrun.config.keys import DEFAULTS
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, note
+
+
+def check(run: Run) -> Iterator[Finding]:
+    yield from _sampling(run)
+    yield from _lengths(run)
+    yield from _optimizer(run)
+    yield from _without_effect(run)
+    if run.run.keep_checkpoints:
+        message = f"slime keeps every checkpoint, not the newest {run.run.keep_checkpoints}."
+        yield note("retention-differs", message, "run.keep_checkpoints")
+
+
+def _sampling(run: Run) -> Iterator[Finding]:
+    rollout, native = run.rollout, run.own_native
+    if rollout.top_p < 1:
+        message = (
+            f"slime also trains on probabilities renormalised over the top {rollout.top_p:g}, which raises a token's "
+            f"log-probability by up to {-math.log(rollout.top_p):.3f}. This needs its patched SGLang."
+        )
+        yield note("top-p-differs", message, "rollout.top_p")
+    if run.algorithm.dynamic_sampling:
+        message = (
+            "slime draws new prompts without limit, and keeps the groups that finish first. If no group's rewards "
+            "ever differ, the rollout never ends."
+        )
+        yield note("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
+    if rollout.asynchronous:
+        message = (
+            "slime trains on whichever groups finish first, with no bound on how many updates old their weights are. "
+            "A sample that an update interrupts is taken up again, whatever rollout.partial says."
+        )
+        yield note("staleness-differs", message, "rollout.asynchronous")
+    if native.get(flags.GENERATOR) and not native.get("custom-reward-post-process-path"):
+        message = (
+            f"slime {RECORDED} finds groups by position. If {native[flags.GENERATOR]} returns other than "
+            f"{run.algorithm.samples_per_step} samples for a rollout, they are all normalised as one group. "
+            f"{key_of('custom-reward-post-process-path')} can group them."
+        )
+        yield note("groups-by-position", message, key_of(flags.GENERATOR), "algorithm.group_size")
+
+
+def _lengths(run: Run) -> Iterator[Finding]:
+    prompt, total, response = run.rollout.max_prompt_tokens, run.rollout.max_total_tokens, flags.response_tokens(run)
+    if prompt and not run.own_native.get("apply-chat-template"):
+        message = (
+            f"Without --apply-chat-template, slime keeps a prompt of over {prompt} tokens if it is a list of messages."
+        )
+        yield note("prompt-limit-differs", message, "rollout.max_prompt_tokens")
+    if not (total and response):
+        return
+    if run.rollout.max_response_tokens is None:
+        message = f"slime cuts every response at {total} - {prompt} = {response} tokens, however short its prompt is."
+        yield note("length-differs", message, "rollout.max_total_tokens")
+    elif (longest := (prompt or total - 1) + response) > total and not flags.has_custom_generator(run):
+        message = (
+            f"slime's generator limits a prompt and its response separately, so together they can reach {longest} "
+            f"tokens, not {total}."
+        )
+        yield note("length-differs", message, "rollout.max_total_tokens")
+
+
+def _optimizer(run: Run) -> Iterator[Finding]:
+    optim, updates = run.optim, run.algorithm.minibatches
+    if updates > 1 and (optim.warmup_steps or optim.schedule != "constant"):
+        message = (
+            f"slime moves the learning rate after each of a rollout's {updates} updates, so it is less than one "
+            "rollout ahead of the embedded trainer's."
+        )
+        yield note("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
+    if optim.weight_decay:
+        message = (
+            "slime does not decay biases or the weights of norms; the embedded trainer shrinks those too, by "
+            f"{optim.lr * optim.weight_decay:.1g} of their size an update."
+        )
+        yield note("weight-decay-differs", message, "optim.weight_decay")
+
+
+def _without_effect(run: Run) -> Iterator[Finding]:
+    native = run.own_native
+    if native.get("use-score-centering"):
+        message = (
+            "--use-score-centering replaces the clamped loss with REINFORCE, so the clamp eps has no effect at any "
+            f"algorithm.minibatches. ~{key_of('use-score-centering')} brings the clamp back."
+        )
+        keys = ("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", key_of("use-score-centering"))
+        yield note("clamp-has-no-effect", message, *keys)
+    if native.get("use-stateless-adam"):
+        message = "--use-stateless-adam follows the gradient's sign, so Adam's betas have no effect."
+        yield note("no-effect", message, "optim.adam_beta1", "optim.adam_beta2", key_of("use-stateless-adam"))
+    if "rollout-seed" in native:
+        key = key_of("rollout-seed")
+        message = f"{key}={native['rollout-seed']} fixes the order of the prompts. With ~{key} it follows run.seed."
+        yield note("no-effect", message, "run.seed", key)
+    changed = [key for key in flags.EVALUATION_RENAMES.values() if run.value(key) != DEFAULTS[key]]
+    if changed and not run.run.eval_every:
+        yield note("no-effect", f"Without run.eval_every, slime has no use for {', '.join(changed)}.", *changed)

@@ -1,0 +1,207 @@
+"""A Run as slime's flags. slime counts a batch in samples, a warm-up in updates, and all else in rollouts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlrun.backends import mcore
+from rlrun.backends.mapping import Setting, native_settings, renamed, required
+from rlrun.config.schema import Run
+
+CHECKPOINTS = "checkpoints"
+GENERATOR = "custom-generate-function-path"
+ROLLOUT_FUNCTION = "rollout-function-path"
+
+ASYNCHRONOUS_ROLLOUT = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
+UNEQUAL_REWARDS_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
+LONGER_THAN_ANY_RUN = 10**9
+
+RENAMES = {
+    "rollout-batch-size": "algorithm.prompts_per_step",
+    "n-samples-per-prompt": "algorithm.group_size",
+    "num-steps-per-rollout": "algorithm.minibatches",
+    "eps-clip": "algorithm.clamp_eps_lower",
+    "eps-clip-high": "algorithm.clamp_eps_upper",
+    "eps-clip-c": "algorithm.dual_clip",
+    "kl-loss-coef": "algorithm.kl_beta",
+    "kl-coef": "algorithm.kl_reward_beta",
+    "entropy-coef": "algorithm.entropy_bonus",
+    "tis-clip": "algorithm.tis_cap",
+    "rollout-temperature": "rollout.temperature",
+    "rollout-top-p": "rollout.top_p",
+    "rollout-max-prompt-len": "rollout.max_prompt_tokens",
+    "rollout-num-gpus-per-engine": "rollout.engine_gpus",
+    "sglang-mem-fraction-static": "rollout.engine_memory_fraction",
+    "partial-rollout": "rollout.partial",
+    "rollout-shuffle": "env.shuffle",
+    "lr": "optim.lr",
+    "lr-decay-style": "optim.schedule",
+    "weight-decay": "optim.weight_decay",
+    "adam-beta1": "optim.adam_beta1",
+    "adam-beta2": "optim.adam_beta2",
+    "adam-eps": "optim.adam_eps",
+    "max-tokens-per-gpu": "optim.micro_batch_tokens",
+    "optimizer-cpu-offload": "optim.offload",
+    "tensor-model-parallel-size": "model.parallel.tensor",
+    "pipeline-model-parallel-size": "model.parallel.pipeline",
+    "context-parallel-size": "model.parallel.context",
+    "expert-model-parallel-size": "model.parallel.expert",
+    "num-gpus-per-node": "hardware.gpus_per_node",
+    "num-rollout": "run.steps",
+    "num-epoch": "run.epochs",
+    "eval-interval": "run.eval_every",
+    "seed": "run.seed",
+}
+
+EVALUATION_RENAMES = {
+    "eval-temperature": "rollout.eval_temperature",
+    "eval-top-p": "rollout.eval_top_p",
+    "n-samples-per-eval-prompt": "rollout.eval_samples",
+}
+
+RIVALS = {
+    "train-iters": "run.steps",
+    "train-samples": "run.steps",
+    "lr-warmup-samples": "optim.warmup_steps",
+    "lr-warmup-fraction": "optim.warmup_steps",
+    "persistent-save-interval": "run.save_every",
+    "pretrained-checkpoint": "model.megatron_checkpoint",
+    "finetune": "model.megatron_checkpoint",
+    **EVALUATION_RENAMES,
+}
+"""Flags that may not be emitted, but that restate a Run key or would undo it."""
+
+ADVANTAGE_ESTIMATORS = {"ppo": "grpo", "gspo": "gspo", "cispo": "cispo"}
+"""This flag chooses the loss; all three have GRPO's advantages. slime's own `ppo` would add a critic."""
+
+KL_TYPES = {"k1": "k1", "k2": "k2", "k3": "low_var_kl"}
+"""slime's `k3` lacks the cap at 10."""
+
+
+def all_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
+    yield from run_flags(run, run_dir)
+    yield from (setting for setting in _replaceable(run) if setting.name not in run.own_native)
+    yield from native_settings(run)
+
+
+def run_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
+    """Every flag that the Run's own keys decide."""
+    yield from renamed(run, RENAMES)
+    yield from _loss(run)
+    yield from _optimizer(run)
+    yield from _generation(run)
+    yield from _placement(run)
+    yield from _memory(run)
+    yield from mcore.shape_settings(run)
+    yield from _data(run)
+    yield from _checkpoints(run, run_dir)
+
+
+def has_custom_generator(run: Run) -> bool:
+    return bool(run.own_native.get(GENERATOR) or run.own_native.get(ROLLOUT_FUNCTION))
+
+
+def has_native_eval_data(run: Run) -> bool:
+    return bool(run.own_native.get("eval-prompt-data") or run.own_native.get("eval-config"))
+
+
+def response_tokens(run: Run) -> int | None:
+    rollout = run.rollout
+    if rollout.max_response_tokens is None and rollout.max_total_tokens and rollout.max_prompt_tokens:
+        return max(rollout.max_total_tokens - rollout.max_prompt_tokens, 0) or None
+    return rollout.max_response_tokens
+
+
+def context_tokens(run: Run) -> int | None:
+    """The total limit, where something reads it: slime's own generator only derives a missing prompt limit."""
+    is_read = has_custom_generator(run) or run.rollout.max_prompt_tokens is None
+    return run.rollout.max_total_tokens if is_read else None
+
+
+def generating_gpus(run: Run) -> int:
+    return run.rollout.separate_gpus or run.hardware.gpus
+
+
+def micro_batch_size(run: Run) -> int:
+    return run.optim.micro_batch_size or 1
+
+
+def _loss(run: Run) -> Iterator[Setting]:
+    algorithm = run.algorithm
+    yield Setting("advantage-estimator", ADVANTAGE_ESTIMATORS[algorithm.policy_loss], ("algorithm.policy_loss",))
+    yield Setting("disable-grpo-std-normalization", not algorithm.normalize_by_std, ("algorithm.normalize_by_std",))
+    per_token = algorithm.loss_aggregation == "token_mean"
+    yield Setting("calculate-per-token-loss", per_token, ("algorithm.loss_aggregation",))
+    # A coefficient does nothing without its switch.
+    yield Setting("use-tis", algorithm.tis_cap is not None, ("algorithm.tis_cap",))
+    yield Setting("use-kl-loss", algorithm.kl_beta > 0, ("algorithm.kl_beta",))
+    kl_type = KL_TYPES[algorithm.kl_estimator] if algorithm.kl_beta else None
+    yield Setting("kl-loss-type", kl_type, ("algorithm.kl_estimator",))
+
+
+def _optimizer(run: Run) -> Iterator[Setting]:
+    algorithm, optim = run.algorithm, run.optim
+    batch_keys = ("algorithm.minibatches", "algorithm.prompts_per_step", "algorithm.group_size")
+    yield Setting("global-batch-size", algorithm.samples_per_update, batch_keys)
+    warmup_updates = optim.warmup_steps * algorithm.minibatches
+    yield Setting("lr-warmup-iters", warmup_updates, ("optim.warmup_steps", "algorithm.minibatches"))
+    yield Setting("clip-grad", optim.grad_clip or 0.0, ("optim.grad_clip",))  # 0 is Megatron's "off".
+    # Raising run.steps continues a run, but Megatron refuses a checkpoint made for another length.
+    yield Setting("override-opt-param-scheduler", optim.schedule == "constant", ("optim.schedule",))
+
+
+def _generation(run: Run) -> Iterator[Setting]:
+    yield Setting("rollout-max-response-len", response_tokens(run), ("rollout.max_response_tokens",))
+    yield Setting("rollout-max-context-len", context_tokens(run), ("rollout.max_total_tokens",))
+    # While these two are off, their flags are free for a user's own functions.
+    if run.algorithm.dynamic_sampling:
+        yield Setting("dynamic-sampling-filter-path", UNEQUAL_REWARDS_FILTER, ("algorithm.dynamic_sampling",))
+    if run.rollout.asynchronous:
+        yield Setting(ROLLOUT_FUNCTION, ASYNCHRONOUS_ROLLOUT, ("rollout.asynchronous",))
+
+
+def _placement(run: Run) -> Iterator[Setting]:
+    per_node = min(run.hardware.gpus_per_node, run.training_gpus)
+    nodes = run.training_gpus // per_node if per_node > 0 else 0
+    yield Setting("actor-num-nodes", nodes, ("hardware.nodes", "rollout.separate_gpus"))
+    yield Setting("actor-num-gpus-per-node", per_node, ("hardware.gpus_per_node", "rollout.separate_gpus"))
+    yield Setting("rollout-num-gpus", generating_gpus(run), ("rollout.separate_gpus",))
+    yield Setting("colocate", not run.rollout.separate_gpus, ("rollout.separate_gpus",))
+
+
+def _memory(run: Run) -> Iterator[Setting]:
+    yield Setting("micro-batch-size", micro_batch_size(run), ("optim.micro_batch_size",))
+    yield Setting("use-dynamic-batch-size", run.optim.micro_batch_tokens is not None, ("optim.micro_batch_tokens",))
+    if run.optim.offload:
+        yield Setting("use-precision-aware-optimizer", True, ("optim.offload",))
+    if run.model.recompute:
+        yield Setting("recompute-granularity", "full", ("model.recompute",))
+        yield Setting("recompute-method", "uniform", ("model.recompute",))
+        yield Setting("recompute-num-layers", 1, ("model.recompute",))
+
+
+def _data(run: Run) -> Iterator[Setting]:
+    yield Setting("prompt-data", required(run, "env.train_data"), ("env.train_data",))
+    if run.run.eval_every:
+        yield from renamed(run, EVALUATION_RENAMES)
+        if run.env.eval_data or not has_native_eval_data(run):
+            yield Setting("eval-prompt-data", ["held_out", required(run, "env.eval_data")], ("env.eval_data",))
+
+
+def _checkpoints(run: Run, run_dir: Path) -> Iterator[Setting]:
+    yield Setting("hf-checkpoint", required(run, "model.path"), ("model.path",))
+    # Until --load holds a checkpoint slime starts from --ref-load, so one command both starts and resumes.
+    start = "model.megatron_checkpoint" if run.model.megatron_checkpoint else "model.path"
+    yield Setting("ref-load", required(run, start), (start,))
+    yield from (Setting(name, str(run_dir / CHECKPOINTS), ("run.root",)) for name in ("load", "save"))
+    # With any interval slime also saves after its last rollout; with none, never.
+    interval = run.run.save_every or run.run.steps or LONGER_THAN_ANY_RUN
+    yield Setting("save-interval", interval, ("run.save_every",))
+
+
+def _replaceable(run: Run) -> Iterator[Setting]:
+    """Flags that follow from the Run unless a native key says more than the Run can."""
+    yield Setting("rollout-seed", run.run.seed, ("run.seed",))
+    yield Setting("tis-clip-low", None if run.algorithm.tis_cap is None else 0.0, ("algorithm.tis_cap",))
+    yield Setting("sequence-parallel", run.model.parallel.tensor > 1, ("model.parallel.tensor",))
