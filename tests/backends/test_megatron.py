@@ -4,9 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from rlrun import backends
+from rlrun.backends.support import VOCABULARY
 from tests.helpers import HEADLINE, findings, job, megatron_flags, plan, the_error
 
 EXPECTED = Path(__file__).with_name("expected")
+QWEN = ("model=qwen3_4b", "backend=megatron")
+MEGATRON = backends.get("megatron")
 
 SITE_AND_FOLDER_PATHS = {
     "save",
@@ -101,6 +105,16 @@ def test_minibatches_and_passes_keep_every_interval_the_same_in_rollouts():
         (["rollout.top_p=0.9"], {"rl-default-top-p": [0.9]}),
         (["optim.schedule=cosine"], {"lr-decay-style": ["cosine"], "override-opt-param-scheduler": None}),
         (["algorithm.loss_aggregation=sequence_mean"], {"calculate-per-token-loss": None}),
+        (["algorithm.entropy_bonus=0.01"], {"grpo-entropy-term-weight": [0.01]}),
+        (["algorithm.dynamic_sampling=true"], {"grpo-filter-groups-with-same-reward": []}),
+        (
+            ["algorithm.tis_cap=2"],
+            {"rl-inference-logprobs-is-correction": [], "rl-importance-sampling-truncation-coef": [2]},
+        ),
+        (["rollout.partial=true"], {"rl-partial-rollouts": []}),
+        (["rollout.asynchronous=true"], {"rl-partial-rollouts": []}),
+        (["rollout.engine_gpus=4"], {"rl-inference-tensor-model-parallel-size": [4]}),
+        (["rollout.engine_gpus=8"], {}),
         (["native.megatron.fp16=true", "+native.megatron.bf16=false"], {"fp16": [], "bf16": None}),
         (["native.megatron.rl-inference-parsers=[a,b]"], {"rl-inference-parsers": ["a", "b"]}),
         (["native.megatron.wandb-entity=-team"], {"wandb-entity": ["-team"]}),
@@ -132,6 +146,14 @@ def test_each_argument_knows_its_keys():
         (["model.lora.rank=8"], "unsupported"),
         (["algorithm.dual_clip=3"], "unsupported"),
         (["algorithm.normalize_by_std=false"], "unsupported"),
+        (["optim.micro_batch_size=null", "optim.micro_batch_tokens=12000"], "unsupported"),
+        (["rollout.separate_gpus=8"], "unsupported"),
+        (["rollout.engine_gpus=3"], "layout-not-divisible"),
+        (["rollout.engine_gpus=16"], "layout-not-divisible"),
+        (
+            ["rollout.max_total_tokens=null", "rollout.max_prompt_tokens=100", "rollout.max_response_tokens=101"],
+            "length-not-divisible",
+        ),
         (["hardware=cpu"], "needs-cuda"),
         (["hardware=8x8h100", "model.recompute=true"], "recompute-with-cuda-graphs"),
     ],
@@ -144,7 +166,9 @@ def test_a_fault_is_refused_with_a_fix_that_works_when_pasted(overrides, code):
 
 
 def test_an_unsupported_value_names_the_backends_that_have_it():
-    assert "backend=embedded" in the_error(*HEADLINE, "model.lora.rank=8").message
+    elsewhere = the_error(*HEADLINE, "model.lora.rank=8").message.partition("backend=")[2]
+    assert "embedded" in elsewhere
+    assert "megatron" not in elsewhere
 
 
 @pytest.mark.parametrize(
@@ -174,6 +198,75 @@ def test_memory_is_calculated_and_says_so():
 
 def test_what_megatron_cannot_build_or_grade_is_refused():
     assert {"unknown-family", "env-not-portable"} <= {
-        finding.code for finding in findings("backend=megatron", level="error")
+        finding.code for finding in findings("model=qwen3_27b", "env=pick", "backend=megatron", level="error")
     }
     assert plan("model=nemotron5_56b", "hardware=1x1l40s").is_refused(launching=False)
+
+
+def test_experts_that_are_spread_take_less_room():
+    # 29.0e9 of 30.5e9 weights are in experts: 6 x (1.5e9 + 29.0e9 / 8) bytes are 29 GiB, and all of them 171.
+    moe = ("model=qwen3_30b_a3b", "backend=megatron", "optim.offload=true")
+    assert "171 GiB" in findings(*moe, code="memory")[0].message
+    assert "needs 29," in findings(*moe, "model.parallel.expert=8", code="offload")[0].message
+
+
+def test_the_table_covers_the_vocabulary():
+    assert MEGATRON.support_for(None).keys() == {*VOCABULARY, "model.from_scratch"}
+
+
+def test_each_difference_is_told_to_a_run_that_it_touches_and_to_no_other():
+    def told(*overrides):
+        notes = [found for found in findings(*QWEN, *overrides, level="note") if found.code.endswith("-differs")]
+        return {key for found in notes for key in found.keys}
+
+    touched = told(
+        *("algorithm.kl_beta=0.01", "algorithm.entropy_bonus=0.01", "rollout.temperature=0.7", "rollout.partial=true"),
+        *("optim.warmup_steps=2", "optim.weight_decay=0.1", "model.parallel.tensor=2"),
+    )
+    assert touched == {key for key, support in MEGATRON.support_for(None).items() if support.level == "differs"}
+    one_limit = ("rollout.max_prompt_tokens=null", "rollout.max_response_tokens=null", "rollout.max_total_tokens=512")
+    assert told(*one_limit, "run.eval_every=null") == {"algorithm.normalize_by_std", "env.shuffle"}
+
+
+def test_truncated_importance_sampling_is_megatrons():
+    """The expected values are what `calculate_grpo_loss` of Megatron-LM d98e8a64 returns."""
+    import torch
+
+    from rlrun.embedded import objective
+
+    run = job(*HEADLINE, "algorithm.tis_cap=2", "algorithm.kl_beta=0.01").run
+    rows = [[1.0] * 3, [-0.5, -1, -2], [-1.0] * 3, [-2, -1.3, -0.5], [-1.2] * 3]
+    losses = objective.token_losses(objective.Tokens([3], *torch.tensor(rows)), run.algorithm)
+    assert losses.total.tolist() == pytest.approx([-2.5580341470, -1.3496715000, -0.2188747509])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "tokenizer", "use"),
+    [
+        ([], "Qwen/Qwen3-4B", "gives only the tokenizer"),
+        (["model.path=/tuned"], "/tuned", "gives only the tokenizer"),
+        (["model.tokenizer=/other"], "/other", "is not read"),
+        (["native.megatron.tokenizer-type=TikTokenizer"], "<model.tokenizer>", "is not read"),
+    ],
+)
+def test_hugging_face_weights_give_at_most_the_tokenizer(overrides, tokenizer, use):
+    assert flags_of(*QWEN, *overrides)["tokenizer-model"] == [tokenizer]
+    assert use in findings(*QWEN, *overrides, code="weights-not-read")[0].message
+    assert any("model.megatron_checkpoint" in found.keys for found in findings(*QWEN, *overrides, level="needs"))
+
+
+def test_the_vocabulary_is_given_by_the_flag_that_is_read():
+    def sizes(*overrides):
+        return {name: words for name, words in flags_of(*overrides).items() if "vocab" in name}
+
+    assert sizes(*QWEN) == {"padded-vocab-size": ["151936"]}
+    assert sizes(*QWEN, "native.megatron.tokenizer-type=TikTokenizer") == {"vocab-size": ["151936"]}
+    assert sizes(*QWEN, "model.architecture.vocab_size=1001", "model.parallel.tensor=4") == {
+        "padded-vocab-size": ["1004"]
+    }
+
+
+def test_a_move_may_drop_only_flags_for_memory_speed_or_logging():
+    harmless = ["overlap-grad-reduce", "async-save", "ckpt-format", "cuda-graph-impl", "no-rope-fusion", "log-interval"]
+    deciding = ["fp8-format", "bf16", "attention-dropout", "tokenizer-type", "rl-generation-lag", "langrl-env-config"]
+    assert [name for name in harmless + deciding if MEGATRON.leaves_maths_alone(name)] == harmless

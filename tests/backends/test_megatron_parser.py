@@ -1,5 +1,6 @@
 """rlrun's arguments before the real megatron-core: it must accept them, and resolve them as intended."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -7,26 +8,38 @@ import sys
 
 import pytest
 
+from rlrun.config.catalog import Catalog
 from rlrun.config.overrides import spell
-from tests.helpers import AWKWARD, HEADLINE, ROOT, job, plan, require_rig
+from tests.helpers import AWKWARD, HEADLINE, ROOT, job, plan, require_rig, write
 
 MEGATRON = ROOT / ".rigs" / "megatron"
+MODELS = sorted({*Catalog().options("model")} - {"hf", "smollm2_135m", "tiny"})
+LAYOUTS = {
+    "qwen2_5_14b": ["model.parallel.tensor=4"],
+    "qwen2_5_32b": ["model.parallel.tensor=8"],
+    "qwen3_14b": ["model.parallel.tensor=4"],
+    "qwen3_32b": ["model.parallel.tensor=8"],
+    "qwen3_30b_a3b": ["model.parallel.expert=8"],
+    "llama3_1_70b": ["model.parallel.tensor=8", "model.parallel.pipeline=2"],
+}
+"""For the models that do not fit one GPU."""
 
 
 @pytest.fixture
 def megatron():
     require_rig((MEGATRON / "megatron").is_dir(), "megatron-core is not installed: run `make rigs`")
 
-    def ask(jobs, extra=()):
+    def ask(jobs, extra=(), rig="megatron_parser.py"):
         cases = [
             {
                 "args": [*one.command.args, *extra],
                 "variables": one.command.variables,
                 "world_size": one.run.hardware.gpus,
+                "folder": one.run.model.path,
             }
             for one in jobs
         ]
-        command = [sys.executable, ROOT / "tests" / "rigs" / "megatron_parser.py", MEGATRON]
+        command = [sys.executable, ROOT / "tests" / "rigs" / rig, MEGATRON]
         result = subprocess.run(command, input=json.dumps(cases), capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return [json.loads(line) for line in result.stdout.splitlines()]
@@ -37,6 +50,8 @@ def megatron():
 def assert_resolved_as_intended(planned, verdict):
     assert verdict.get("refused") is None, planned.overrides
     run, algorithm, found = planned.run, planned.run.algorithm, verdict["resolved"]
+    rollout, optim, parallel = run.rollout, run.optim, run.model.parallel
+    length = rollout.max_total_tokens or rollout.max_prompt_tokens + rollout.max_response_tokens
     # How Megatron's loop counts the updates that it takes from one rollout.
     updates = (
         found["grpo_prompts_per_step"]
@@ -52,24 +67,71 @@ def assert_resolved_as_intended(planned, verdict):
         "grpo_clamp_eps_upper": algorithm.clamp_eps_upper,
         "grpo_kl_beta": algorithm.kl_beta,
         "calculate_per_token_loss": algorithm.loss_aggregation == "token_mean",
-        "rl_default_temperature": run.rollout.temperature,
-        "seq_length": run.rollout.max_total_tokens,
-        "inference_max_seq_length": run.rollout.max_total_tokens,
-        "lr": run.optim.lr,
-        "lr_decay_style": run.optim.schedule,
-        "lr_warmup_iters": run.optim.warmup_steps * updates,
+        "rl_default_temperature": rollout.temperature,
+        "seq_length": length,
+        "inference_max_seq_length": length,
+        "lr": optim.lr,
+        "lr_decay_style": optim.schedule,
+        "lr_warmup_iters": optim.warmup_steps * updates,
         "train_iters": run.run.steps * updates,
         "save_interval": (run.run.save_every or run.run.steps) * updates,
         "exit_interval": run.run.exit_every and run.run.exit_every * updates,
-        "optimizer_cpu_offload": run.optim.offload,
+        "optimizer_cpu_offload": optim.offload,
         "recompute_granularity": "full" if run.model.recompute else None,
-        "num_layers": 118,
+        "grpo_entropy_term_weight": algorithm.entropy_bonus,
+        "grpo_filter_groups_with_same_reward": algorithm.dynamic_sampling,
+        "rl_inference_logprobs_is_correction": algorithm.tis_cap is not None,
+        "rl_importance_sampling_truncation_coef": algorithm.tis_cap,
+        "rl_default_top_p": rollout.top_p % 1,
+        "rl_partial_rollouts": rollout.partial or rollout.asynchronous,
+        "weight_decay": optim.weight_decay,
+        "clip_grad": optim.grad_clip or 0,
+        "adam_beta1": optim.adam_beta1,
+        "adam_beta2": optim.adam_beta2,
+        "adam_eps": optim.adam_eps,
+        "micro_batch_size": optim.micro_batch_size or 1,
+        "tensor_model_parallel_size": parallel.tensor,
+        "pipeline_model_parallel_size": parallel.pipeline,
+        "context_parallel_size": parallel.context,
+        "expert_model_parallel_size": parallel.expert,
+        "seed": run.run.seed,
         "finetune": False,
         "load": found["save"],
         "attention_dropout": 0,
         "hidden_dropout": 0,
     }
+    intended |= intended_model(run.model.architecture)
     assert {name: found[name] for name in intended} == intended, planned.overrides
+    if rollout.engine_gpus > 1:
+        assert (found["rl_inference_tensor_model_parallel_size"] or parallel.tensor) == rollout.engine_gpus
+
+
+def intended_model(shape):
+    sizes = {
+        "num_layers": shape.layers,
+        "hidden_size": shape.hidden_size,
+        "ffn_hidden_size": shape.ffn_hidden_size,
+        "num_attention_heads": shape.attention_heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_dim,
+        "untie_embeddings_and_output_weights": not shape.tied_embeddings,
+        "num_experts": shape.experts,
+        "add_bias_linear": False,
+    }
+    if shape.family == "nemotron_h":
+        return sizes
+    if shape.experts:
+        sizes |= {"moe_router_topk": shape.experts_per_token, "moe_ffn_hidden_size": shape.expert_ffn_hidden_size}
+    return sizes | {
+        "tokenizer_type": "HuggingFaceTokenizer",
+        "layernorm_epsilon": shape.norm_eps,
+        "position_embedding_type": "rope",
+        "rotary_base": shape.rope_base,
+        "use_rope_scaling": shape.family == "llama",
+        "rope_scaling_factor": shape.llama3_rope_factor or 8,
+        "add_qkv_bias": shape.family == "qwen2",
+        "qk_layernorm": shape.family.startswith("qwen3"),
+    }
 
 
 def test_the_headline_and_its_variations(megatron):
@@ -97,6 +159,28 @@ def test_the_parser_does_refuse_the_scripts_fault(megatron):
     assert "unrecognized arguments: --model-temperature" in verdict["refused"]
 
 
+def test_every_model_and_algorithm_that_rlrun_accepts(megatron, samples):
+    accepted = {}
+    for model, algorithm in itertools.product(MODELS, Catalog().options("algorithm")):
+        planned = plan(f"model={model}", f"algorithm={algorithm}", "backend=megatron", *LAYOUTS.get(model, ()))
+        if not planned.is_refused(launching=False):
+            assert "memory" not in [finding.code for finding in planned.all_findings()], model
+            accepted[model, algorithm] = planned.runs[0].job
+    # Megatron-RL has no other loss, and no spec for that model.
+    assert accepted.keys() == {(model, "grpo") for model in MODELS if model != "qwen3_27b"}
+    jobs = random.Random(0).sample(list(accepted.values()), samples(6, len(accepted)))
+    for planned, verdict in zip(jobs, megatron(jobs), strict=True):
+        assert_resolved_as_intended(planned, verdict)
+
+
+def test_units_switches_and_awkward_paths(megatron):
+    batch = ("algorithm.prompts_per_step=64", "algorithm.group_size=16", "algorithm.minibatches=4")
+    path = f"model.path={spell('/' + AWKWARD)}"
+    (verdict,) = megatron([job("model=qwen3_4b", "backend=megatron", *batch, "algorithm.kl_beta=0.01", path)])
+    names = ("global_batch_size", "grpo_kl_beta", "seq_length", "padded_vocab_size", "tokenizer_model")
+    assert [verdict["resolved"][name] for name in names] == [256, 0.01, 512 + 1024, 151_936, "/" + AWKWARD]
+
+
 def test_random_runs_that_rlrun_accepts(megatron, samples):
     choices = {
         "env": ["dapo", "gsm8k"],
@@ -104,6 +188,7 @@ def test_random_runs_that_rlrun_accepts(megatron, samples):
         "model.parallel.tensor": [1, 2, 3, 4, 8, 16],
         "model.parallel.pipeline": [1, 2, 4],
         "model.parallel.context": [1, 2, 3],
+        "model.parallel.expert": [1, 2, 8],
         "model.recompute": [True, False],
         "algorithm.group_size": [2, 5, 8, 24],
         "algorithm.prompts_per_step": [3, 16, 48],
@@ -112,6 +197,19 @@ def test_random_runs_that_rlrun_accepts(megatron, samples):
         "algorithm.kl_beta": [0, 1e-5],
         "algorithm.loss_aggregation": ["token_mean", "sequence_mean"],
         "rollout.max_total_tokens": [4096, 8191, 12000],
+        "rollout.max_response_tokens": [1000, 4096],
+        "algorithm.clamp_eps_lower": [0.1, 1],
+        "algorithm.entropy_bonus": [0.001],
+        "algorithm.tis_cap": [2, 1.5],
+        "algorithm.dynamic_sampling": [True],
+        "rollout.temperature": [0.6],
+        "rollout.engine_gpus": [2, 4, 8],
+        "rollout.partial": [True],
+        "rollout.asynchronous": [True],
+        "optim.weight_decay": [0, 0.05],
+        "optim.adam_beta1": [0.8],
+        "optim.adam_eps": [1e-15],
+        "run.seed": [1, 77],
         "rollout.top_p": [0.9, 1],
         "optim.schedule": ["constant", "linear", "cosine"],
         "optim.warmup_steps": [0, 7, 400],
@@ -126,10 +224,33 @@ def test_random_runs_that_rlrun_accepts(megatron, samples):
         "run.keep_checkpoints": [None, 1, 3],
     }
     rng, jobs = random.Random(0), []
-    while len(jobs) < samples(30, 200):
-        overrides = [f"{key}={spell(rng.choice(choices[key]))}" for key in rng.sample(list(choices), 8)]
-        planned = plan("model=nemotron5_56b", *overrides)
+    while len(jobs) < samples(20, 200):
+        overrides = [f"{key}={spell(rng.choice(choices[key]))}" for key in rng.sample(list(choices), 10)]
+        # The two models with rules of their own come up more often.
+        model = rng.choice(rng.choice([MODELS, ["nemotron5_56b", "qwen3_30b_a3b"]]))
+        planned = plan(f"model={model}", "backend=megatron", *overrides)
         if not planned.is_refused(launching=False):
             jobs.append(planned.runs[0].job)
     for planned, verdict in zip(jobs, megatron(jobs), strict=True):
         assert_resolved_as_intended(planned, verdict)
+
+
+def test_the_flags_build_the_model_that_the_config_describes(megatron):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 96}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 5000.0, "rms_norm_eps": 0.01}
+    scaling = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    scaling["original_max_position_embeddings"] = 8192
+    configs = [
+        {"model_type": "llama", "head_dim": 32, "rope_scaling": scaling, "max_position_embeddings": 131_072},
+        {"model_type": "qwen2", "tie_word_embeddings": True},
+        {"model_type": "qwen3", "head_dim": 16},
+    ]
+    folders = [write(f"{config['model_type']}/config.json", json.dumps(sizes | config)).parent for config in configs]
+    gpu_only = ("bf16", "sequence-parallel", "cuda-graph-impl", "rl-persist-cuda-graphs", "attention-backend")
+    overrides = ["model=hf", "model.lora.rank=0", "backend=megatron", "env=gsm8k", "hardware=1x1h100"]
+    overrides += [f"~native.megatron.{flag}" for flag in gpu_only]
+    jobs = [job(*overrides, f"model.path={folder}") for folder in folders]
+    unfused = ("rope-fusion", "masked-softmax-fusion", "bias-swiglu-fusion", "gradient-accumulation-fusion")
+    on_cpu = ["--transformer-impl=local", "--use-cpu-initialization", "--no-persist-layer-norm"]
+    on_cpu += [f"--no-{name}" for name in unfused]
+    assert megatron(jobs, on_cpu, "megatron_model.py") == [{"difference": pytest.approx(0, abs=1e-4)}] * len(configs)

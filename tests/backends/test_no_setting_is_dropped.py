@@ -1,29 +1,83 @@
+"""On every backend and dialect, a changed setting changes the command, or a finding names it."""
+
+from functools import cache
 from typing import get_args
 
 import pytest
 
+from rlrun import backends
 from rlrun.config import keys
 from rlrun.config.overrides import spell
+from rlrun.plan import planner
 from tests.helpers import HEADLINE, job, plan
 
-SETTINGS = [key for key in keys.FIELDS if key.startswith(("algorithm.", "rollout.", "optim.", "model.", "run."))]
-NOT_FOR_THE_TRAINER = {"algorithm.name", "model.name", "run.name", "model.architecture.parameters"}
-IN_ANOTHER_FORM = {"model.path": "model.megatron_checkpoint", "model.architecture.layers": "layer_pattern"}
+DIALECTS = [
+    (name, version) for name in backends.names() if name != "embedded" for version in backends.get(name).support
+]
+ARCHITECTURE = {key for key in keys.FIELDS if key.startswith("model.architecture.")}
+SECTIONS = ("algorithm.", "rollout.", "optim.", "model.", "run.", "env.shuffle", "backend.engine")
+LABELS = {"algorithm.name", "model.name", "run.name"}
+SETTINGS = {key for key in keys.FIELDS if key.startswith(SECTIONS)} - ARCHITECTURE - LABELS
+MET_ANYWAY = {"slime": {"run.keep_every"}}  # It keeps every checkpoint.
+SWITCHED_ON_BY = {
+    "algorithm.kl_estimator": "algorithm.kl_beta=0.01",
+    "algorithm.overlong_penalty": "algorithm.overlong_fraction=0.25",
+    "rollout.eval_top_p": "rollout.eval_temperature=1",
+    "rollout.eval_samples": "rollout.eval_temperature=1",
+}
+IN_PLACE_OF_NULL = {
+    "rollout.engine_memory_fraction": 0.55,
+    "rollout.max_total_tokens": 1280,
+    "model.architecture.rope_fraction": 0.5,
+}
 
 
-def another_value(key, value):
+@pytest.fixture(autouse=True)
+def presets_are_read_once(monkeypatch):
+    """As in a sweep: reading them is most of a plan's time."""
+    for name in ("open_catalog", "Composer"):
+        monkeypatch.setattr(planner, name, cache(getattr(planner, name)))
+
+
+def other_values(key, value):
+    annotation = keys.FIELDS[key].annotation
+    literals = [choice for kind in (annotation, *get_args(annotation)) for choice in get_args(kind)]
+    if choices := [choice for choice in literals if isinstance(choice, str) and choice != value]:
+        return choices
     if isinstance(value, bool):
-        return not value
+        return [not value]
     if isinstance(value, int | float):
-        return value * 2 + 1 if isinstance(value, int) else value * 0.5 + 0.01
-    return next(
-        (choice for choice in get_args(keys.FIELDS[key].annotation) if isinstance(choice, str) and choice != value), 64
-    )
+        return [value * 2 + 1 if isinstance(value, int) else value * 0.5 + 0.01]
+    return [IN_PLACE_OF_NULL.get(key, 64)]
 
 
-@pytest.mark.parametrize("key", sorted({*SETTINGS} - NOT_FOR_THE_TRAINER - IN_ANOTHER_FORM.keys()))
-def test_on_megatron_a_changed_setting_changes_the_command_or_is_reported(key):
-    before = job(*HEADLINE)
-    after = plan(*HEADLINE, f"{key}={spell(another_value(key, before.run.value(key)))}").runs[0]
-    args = [word.replace(after.job.id, before.id) for word in after.job.command.args]
-    assert args != before.command.args or any(key in finding.keys for finding in after.findings)
+def is_dropped(base, key):
+    """A key with named values is dropped only if all are: one of them may be what null stands for."""
+    base = [*base, *SWITCHED_ON_BY.get(key, "").split()]
+    before = plan(*base).runs[0].job
+
+    def command(planned):
+        words = [*planned.command.argv, *planned.command.variables.values()]
+        return [word.replace(planned.id, "") for word in words]
+
+    def is_unnoticed(value):
+        (after,) = plan(*base, f"{key}={spell(value)}").runs
+        return command(after.job) == command(before) and not any(key in finding.keys for finding in after.findings)
+
+    return all(map(is_unnoticed, other_values(key, before.run.value(key))))
+
+
+@pytest.mark.parametrize(("backend", "version"), DIALECTS)
+def test_no_setting_is_dropped(backend, version):
+    base = ["model=qwen3_4b", "hardware=2x8h100", f"backend={backend}", f"backend.version={spell(version)}"]
+    if backends.get(backend).support_for(version)["run.steps"].level == "unsupported":
+        base.append("run.epochs=1")
+    sources = {key for argument in job(*base).command.arguments for key in argument.keys}
+    # Where the framework builds the model from its config.json, the description only serves the checks.
+    described = ARCHITECTURE - {"model.architecture.parameters", "model.architecture.context_tokens"}
+    settings = SETTINGS | described if sources & ARCHITECTURE else SETTINGS
+    assert [key for key in sorted(settings - MET_ANYWAY.get(backend, set())) if is_dropped(base, key)] == []
+
+
+def test_nor_on_the_headline():
+    assert [key for key in sorted(SETTINGS) if is_dropped(HEADLINE, key)] == []

@@ -78,7 +78,7 @@ def resolve(case):
     sys.argv = ["train_rl.py", *case["args"]]
     args = arguments.parse_args(None)
     arguments.validate_args(args, {})
-    args.padded_vocab_size = VOCABULARY
+    args.padded_vocab_size = args.padded_vocab_size or VOCABULARY
     build = argument_utils.hybrid_config_from_args if args.hybrid_layer_pattern else argument_utils.gpt_config_from_args
     container = argument_utils.pretrain_cfg_container_from_args(args, build(args))
     container.validate()
@@ -99,27 +99,27 @@ def resolve(case):
     return vars(args)
 
 
-def verdict(case):
+def verdict(answer, case):
     output = io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         try:
-            return {"resolved": resolve(case)}
+            return answer(case)
         except SystemExit:
             return {"refused": output.getvalue().strip().splitlines()[-1]}
         except Exception as problem:
             return {"refused": f"{type(problem).__name__}: {problem}"}
 
 
-def main():
+def answer_each_case(answer):
     with contextlib.redirect_stdout(io.StringIO()):
         import_megatron(sys.argv[1])
     for case in json.load(sys.stdin):
         # Megatron keeps global state, so each case gets a process of its own.
         if (child := os.fork()) == 0:
-            print(json.dumps(verdict(case), default=str), flush=True)
+            print(json.dumps(verdict(answer, case), default=str), flush=True)
             os._exit(0)
         os.waitpid(child, 0)
 
 
 if __name__ == "__main__":
-    main()
+    answer_each_case(lambda case: {"resolved": resolve(case)})
