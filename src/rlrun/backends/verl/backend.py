@@ -9,7 +9,7 @@ from pathlib import Path
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, required, weights_need
 from rlrun.backends.verl import differences, native, rules, settings, table
-from rlrun.backends.verl.overrides import as_overrides
+from rlrun.backends.verl.overrides import as_overrides, check_text
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
@@ -43,6 +43,7 @@ class Verl(Backend):
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from native.check(run)
         yield from rules.check(run, facts)
+        yield from check_text([*settings.decided(run, Path(run.run.root)), *native_settings(run)])
         yield from differences.check(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:

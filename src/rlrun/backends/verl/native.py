@@ -85,7 +85,7 @@ def check(run: Run) -> Iterator[Finding]:
     if run.algorithm.dynamic_sampling or run.rollout.asynchronous:
         key = "native.verl.trainer.use_v1"
         if run.own_native.get("trainer.use_v1") is False:
-            yield error("conflict", f"Only the V1 trainer filters groups or runs asynchronously. Add ~{key}.", key)
+            yield error("conflict", f"Only the V1 trainer filters groups or runs asynchronously. Use {key}=true.", key)
 
 
 def _unread(run: Run, name: str, key: str) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import resources
 
 from rlrun.backends.base import Argument
@@ -12,6 +12,7 @@ from rlrun.backends.verl import layout
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
+from rlrun.findings import Finding, warning
 
 
 def _read_keys(config: str) -> frozenset[str]:
@@ -40,6 +41,16 @@ def as_overrides(run: Run, settings: Iterable[Setting]) -> list[Argument]:
         for name, value, keys in settings
         if value is not None
     ]
+
+
+def check_text(settings: Iterable[Setting]) -> Iterator[Finding]:
+    for _, value, (key, *_) in settings:
+        if "${" in str(value):
+            message = (
+                f"{key} holds `${{`. verl's parser gets it as it is, but its trainer resolves the config a second "
+                "time, and then takes it for a reference to one of verl's keys. Unless it is one, use another name."
+            )
+            yield warning("resolved-twice", message, key)
 
 
 def _literal(value: NativeValue) -> object:
