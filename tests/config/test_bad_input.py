@@ -35,7 +35,7 @@ from tests.helpers import HEADLINE, TINY, job, plan, the_error, write
         ("optim.schedule=cosin", "bad-value", ["Did you mean cosine?"]),
         ("env.reward=exact", "bad-value", ["exact_match"]),
         ("optim=3", "not-a-value", ["optim.lr"]),
-        ("backend.name=megatron", "not-a-value", ["backend=NAME"]),
+        ("backend.name=megatron", "not-a-value", ["backend=megatron"]),
         ("run.name=${nothing}", "bad-interpolation", ["nothing"]),
         ("run.name=${run.name}", "bad-interpolation", ["run.name"]),
         ("algorithm.group_size=4,8", "bad-override", ["Add -m"]),
@@ -45,16 +45,16 @@ from tests.helpers import HEADLINE, TINY, job, plan, the_error, write
         ("algorithm.minibatches=3", "batch-not-divisible", ["128", "algorithm.minibatches=2"]),
         ("algorithm.loss_aggregation=constant", "missing-value", ["algorithm.loss_divisor=3"]),
         ("algorithm.prompts_per_step=2000", "too-few-prompts", ["1024"]),
-        ("env=dapo", None, []),
+        ("model.megatron_checkpoint=/weights", "unsupported", ["would ignore"]),
+        ("env=dapo", "env-not-portable", ["env=pick"]),
     ],
 )
 def test_one_clear_message_and_status_2(train, override, code, parts):
     status, out, err = train(override)
     assert (status, out) == (2, "")
     assert not Path("outputs").exists()
-    if code:
-        assert err.count("error ") == 1
-        assert err.startswith(f"error    {code}  ")
+    assert err.count("error ") == 1
+    assert err.startswith(f"error    {code}  ")
     for part in parts:
         assert part in err
 
@@ -75,6 +75,10 @@ def test_one_clear_message_and_status_2(train, override, code, parts):
         ("algorithm/a.yaml", "defaults: [grop]", ["algorithm=a"], ["Did you mean algorithm=grpo?"]),
         ("algorithm/a.yaml", "defaults: grpo", ["algorithm=a"], ["must be a list"]),
         ("algorithm/grpo.yaml", "defaults: [grpo, _self_]", [], ["includes itself"]),
+        ("config.yaml", "defaults: [_self_]", [], ["another project"]),
+        ("experiment/e.yaml", "defaults: [{model: tiny}]", ["experiment=e"], ["override /model: tiny"]),
+        ("experiment/e.yaml", "# @package _global_\nrun: {seed: 010}", ["experiment=e"], ["'010'", "whole number"]),
+        ("experiment/e.yaml", "# @package _global_\nrun: {seed: 1}\nrun.seed: 2", ["experiment=e"], ["run.seed twice"]),
         ("model/m.yaml", "lora:\n\trank: 2", ["model=m"], ["a tab at line 2"]),
         ("model/m.yaml", "optim: {lr: 0.1}", ["model=m"], ["# @package _global_"]),
         ("model_env/tiny_copy.yaml", "# @package _global_\noptim: {rl: 1}", TINY, ["optim.rl"]),
@@ -101,7 +105,8 @@ def test_a_bad_flag_or_folder_is_refused(train):
         "",
         "error    no-config-dir  --config-dir nowhere is not a folder.\n",
     )
-    assert train("--cfg", "all").status == 2
+    assert train("--cfg", "all").status == train("--config-dir=~nobody-here/x").status == 2
+    assert train("--cfg", "job", "native.embedded.typo=1").status == 2
 
 
 @pytest.mark.parametrize("arguments", [["algorithm.kl_bta=1"], ["--nope"], ["model=x", "--cfg", "job"]])

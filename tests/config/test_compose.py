@@ -126,15 +126,38 @@ def test_composition_equals_hydras_own(samples, tmp_path):
         overrides += ["++model.path=org/name", *(f"++{value}" for value in rng.sample(values, 2))]
         with hydra.initialize_config_dir(str(conf), version_base="1.3"):
             theirs = OmegaConf.to_container(hydra.compose("config", overrides))
-        expected = {key: value for key, value in keys.flatten(theirs) if value is not None}
-        ours = dict(keys.flatten(plan(*overrides).runs[0].job.run.model_dump()))
-        expected = {key: str(value) if "variables" in key else value for key, value in expected.items()}
-        differing = {
-            key for key in ours.keys() | expected.keys() if ours.get(key) != expected.get(key, keys.DEFAULTS.get(key))
+        ours = plan(*overrides).runs[0].composed.settings.values
+        # rlrun adds the options' names, and drops null native keys and an env's keys for other backends.
+        own = f"native.{ours['backend.name']}."
+        expected = {
+            key: value
+            for key, value in keys.flatten(theirs)
+            if key in ours or not key.startswith("native.") or (key.startswith(own) and value is not None)
         }
-        assert {key for key in differing if not key.startswith("from_env.")} <= {
-            "run.root",
-            "env.name",
-            "hardware.name",
-            "model.architecture.tied_embeddings",
-        }, overrides
+        assert ours == {key: ours[key] for key in ours if key.endswith(".name")} | expected, overrides
+
+
+@pytest.mark.parametrize("path", ["model/nemotron5_56b.yaml", "backend/megatron.yaml", "config.yaml"])
+def test_a_copy_of_a_packaged_file_changes_only_what_was_edited(path):
+    original, text = job(*HEADLINE), (ROOT / "conf" / path).read_text()
+    write(f"conf/{path}", text)
+    assert job(*HEADLINE).command == original.command
+    write(f"conf/{path}", text.replace("prompts_per_step: 32", "prompts_per_step: 8"))
+    assert job(*HEADLINE).run.algorithm.prompts_per_step == (8 if path.startswith("model") else 64)
+
+
+def test_an_options_file_name_means_the_option():
+    assert job("model=nemotron5_56b.yaml").id == job(*HEADLINE).id
+    assert the_error("model=nemotron5_56b", "env=./dapo").code == "unknown-option"
+
+
+def test_dict_overrides_merge():
+    run = job("model=tiny", "model={lora:{rank:4}}", "optim={lr:0.5}", "optim={weight_decay:0.1}").run
+    assert (run.model.name, run.model.lora.rank, run.optim.lr, run.optim.weight_decay) == ("tiny", 4, 0.5, 0.1)
+
+
+def test_names_that_nothing_would_look_up_are_reported():
+    write("conf/model_env/tiny-copy.yaml", "")
+    write_site("models: {smolm2_135m: {path: /a}, qwen3_9b: {path: /b}, mine: {path: /c}}")
+    assert sorted(finding.code for finding in findings(level="warning")) == ["stray-overlay", "unknown-site-model"]
+    assert "Did you mean ~native.megatron.fp8-margin?" in the_error(*HEADLINE, "native.megatron.fp8-margn=null").message

@@ -64,3 +64,8 @@ def test_a_site_path_that_replaces_other_weights_is_not_silent():
     assert findings("model=tuned", code="site-replaces-path")
     assert not findings("model=own", code="site-replaces-path")
     assert job("model=own").run.model.path == "/site/own"
+
+
+def test_a_version_needs_no_quotes():
+    write_site("backends: {megatron: {versions: {0.20: {checkout: /old}}}}")
+    assert job(*HEADLINE, "backend.version=0.20").run.backend.checkout == "/old"

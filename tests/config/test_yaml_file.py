@@ -43,3 +43,11 @@ def test_a_file_means_the_same_however_it_was_saved(form):
 def test_an_empty_file_sets_nothing(text):
     write("conf/experiment/e.yaml", text)
     assert job("experiment=e").id == job().id
+
+
+def test_what_only_looks_like_a_number_stays_text():
+    write(
+        "conf/experiment/e.yaml",
+        "# @package _global_\nbackend:\n  variables: {A: 010, B: &time 4:00:00, C: *time, D: 10}",
+    )
+    assert job("experiment=e").run.backend.variables == {"A": "010", "B": "4:00:00", "C": "4:00:00", "D": "10"}

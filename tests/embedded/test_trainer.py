@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import peft
@@ -204,3 +205,11 @@ def test_evaluation_samples_as_told(trainer):
     assert sum(len(set(responses[first : first + 4])) > 1 for first in range(0, 800, 4)) > 150
     narrow = trainer("rollout.eval_temperature=1", "rollout.eval_top_p=0.001")
     assert narrow.evaluate() == trainer().evaluate()
+
+
+def test_a_deleted_checkpoint_is_a_plain_error(trainer):
+    one = trainer("run.steps=1")
+    one.train()
+    shutil.rmtree(one.run_dir / "checkpoints" / "step_000001")
+    with pytest.raises(RlrunError, match="start over with --fresh"):
+        trainer("run.steps=2").train()

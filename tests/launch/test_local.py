@@ -50,13 +50,19 @@ def test_a_run_from_start_to_finish(train, rlrun, monkeypatch):
     assert entry == {"id": run["id"], "name": AWKWARD, "dir": run["dir"], "state": "done", "step": 100, "steps": 100}
 
     assert "already trained" in train(*settings).out
-    assert "already trained, up to step 100" in train(*settings, "run.steps=50").out
+    shorter = train(*settings, "run.steps=50").out.split("\n\n")[-1]
+    assert "already trained, up to step 100" in shorter
+    assert not {"model", "held-out"} & {line.split()[0] for line in shorter.splitlines()}
     assert os.listdir(folder / "logs") == ["attempt-001.log"]
     assert "resumed after step 100" in train(*settings, "run.steps=102").out
     assert [row["step"] for row in read_rows(folder)] == list(range(103))
 
     assert train(*settings, "run.steps=1", "--fresh").status == 0
     assert [len(read_rows(path)) for path in sorted(Path(AWKWARD).iterdir())] == [2, 103]
+    assert {entry["id"] for entry in rlrun("status", "--json", "--root", AWKWARD).json["runs"]} == {
+        run["id"],
+        f"{run['id']}.old1",
+    }
 
 
 def test_a_sweep_trains_eight_runs_and_ends_with_a_table(train, samples):
@@ -130,6 +136,14 @@ def test_two_trains_at_once_train_the_run_once(background):
     assert [process.wait() for process in processes] == [0, 0]
     (folder,) = Path("outputs").iterdir()
     assert os.listdir(folder / "logs") == ["attempt-001.log"]
+
+
+def test_a_waiting_point_is_trained_as_planned_even_if_another_train_froze_it(background):
+    process = background("-m", *TINY, "run.steps=4", "run.seed=1,2", "launcher.max_parallel=1")
+    shorter = job(*TINY, "run.steps=1", "run.seed=2")
+    wait_until((shorter.directory / "state.json").exists)
+    wait_until(lambda: freeze(shorter, fresh=False) != "busy")
+    assert (process.wait(), read_rows(shorter.directory)[-1]["step"]) == (0, 4)
 
 
 def test_run_sh_trains_a_frozen_run_by_hand():

@@ -8,7 +8,7 @@ from tests.helpers import HEADLINE, TINY, job, write, write_site
 
 
 @pytest.mark.parametrize(
-    ("overrides", "golden"), [((), "4881d6be235b"), (TINY, "0865e396ac67"), (HEADLINE, "b75955477b93")]
+    ("overrides", "golden"), [((), "4881d6be235b"), (TINY, "0865e396ac67"), (HEADLINE, "acde83508217")]
 )
 def test_golden_ids(overrides, golden):
     """A change here orphans every run folder that users have."""
@@ -97,9 +97,19 @@ def test_site_paths_do_not_count():
 def test_the_contents_of_inputs_count():
     for path, overrides in [
         ("agents.yaml", lambda file: [*HEADLINE, f"native.megatron.langrl-env-config={file}"]),
+        ("words/tokenizer.json", lambda file: [f"model.tokenizer={file.parent}"]),
+        (
+            "start/latest_checkpointed_iteration.txt",
+            lambda file: [*HEADLINE, f"model.megatron_checkpoint={file.parent}"],
+        ),
         ("weights/model.safetensors", lambda file: [f"model.path={file.parent}"]),
     ]:
         first = job(*overrides(write(path, "one"))).id
         assert job(*overrides(write(path, "two"))).id != first
         assert job(*overrides(write(path, "one"))).id == first
     assert job(*TINY, "env.eval_data=pick").id != job(*TINY).id
+
+
+def test_a_model_folder_may_move():
+    here, there = (write(f"{folder}/model.safetensors", "weights").parent for folder in ("here", "there"))
+    assert job(f"model.path={here}").id == job(f"model.path={there}").id

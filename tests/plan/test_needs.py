@@ -34,6 +34,7 @@ def test_a_dry_run_lists_needs_with_placeholders_and_exits_0(train):
     [
         ("model.path=/no/such/folder", "is not a folder"),
         ("model.path=half", "has no weights and no tokenizer"),
+        ("model.path=adapter", "holds a LoRA adapter"),
         ("backend.python=/no/python", "cannot be run"),
         ("hardware=1gpu", "has 0 CUDA GPUs"),
         ("run.root=half/config.json/runs", "not a folder that you can write to"),
@@ -41,6 +42,7 @@ def test_a_dry_run_lists_needs_with_placeholders_and_exits_0(train):
 )
 def test_a_missing_thing_is_named(no_gpus, override, part):
     write("half/config.json", "{}")
+    write("adapter/adapter_config.json", "{}")
     (found,) = findings(override, level="needs")
     assert part in found.message
 

@@ -2,6 +2,7 @@ import ast
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -83,3 +84,10 @@ def test_the_runtime_needs_only_the_standard_library_of_python_3_10(path):
     modules += [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
     outside = {module.partition(".")[0] for module in modules if not module.startswith("rlrun.runtime")}
     assert outside <= sys.stdlib_module_names - {"tomllib"}
+
+
+def test_the_script_of_a_copied_folder_leaves_the_original_alone():
+    folder = frozen(SAVE)
+    shutil.copytree(folder.path, "copy")
+    assert subprocess.run("copy/run.sh").returncode == 2
+    assert folder.state().state == "pending"

@@ -95,10 +95,12 @@ def _values(progress: Progress, metric: str) -> list[float]:
 
 def _change(progress: Progress, metric: str) -> str:
     values = _values(progress, metric)
+    if progress.state == "done" and values and metric not in progress.rows[-1]:
+        return ""  # An earlier step's figure would pass for the result.
     return " -> ".join(f"{value:.2f}" for value in values[:1] + values[1:][-1:])
 
 
-def print_summary(runs: Sequence[PlannedRun], results: Sequence[Progress], stream: TextIO) -> None:
+def print_summary(runs: Sequence[PlannedRun], results: Sequence[Progress], stream: TextIO, *, fresh: bool) -> None:
     print(file=stream)
     if len(results) == 1:
         output.print_table(list(_summary(results[0])), stream)
@@ -119,7 +121,8 @@ def print_summary(runs: Sequence[PlannedRun], results: Sequence[Progress], strea
                 print(f"The end of {output.short_path(folder.log())}:", file=stream)
                 print(*(f"  {output.printable(line)}" for line in lines), sep="\n", file=stream)
     if any(result.state in ("cancelled", "pending") for result in results):
-        print("\nInterrupted. The same command goes on from the last checkpoint.", file=stream)
+        without = ", without --fresh," if fresh else ""
+        print(f"\nInterrupted. The same command{without} goes on from the last checkpoint.", file=stream)
 
 
 def _summary(result: Progress) -> Iterator[tuple[str, str]]:
@@ -134,7 +137,7 @@ def _summary(result: Progress) -> Iterator[tuple[str, str]]:
         if change := _change(result, metric):
             yield label, change
     yield "folder", output.short_path(job.directory)
-    if (job.directory / "model").exists():
+    if (job.directory / "model").exists() and job.command.marker.saved_step(job.directory) == result.step:
         yield "model", output.short_path(job.directory / "model")
 
 
@@ -145,5 +148,5 @@ def _result_cells(result: Progress) -> list[str]:
 
 
 def result_json(result: Progress) -> dict[str, Any]:
-    latest = {name: value for row in result.rows for name, value in row.items()}
+    latest = result.rows[-1] if result.rows else {}
     return {"state": result.state, "step": result.step, "remark": result.remark, "metrics": latest}

@@ -13,6 +13,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
@@ -21,7 +22,7 @@ from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, OverrideType, ValueType
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlrun.config import keys
@@ -106,7 +107,7 @@ class Catalog:
     @classmethod
     def discover(cls, config_dirs: Sequence[str] = (), plugin_folders: Sequence[Path] = ()) -> Catalog:
         """The folders that were named, then `./conf`."""
-        folders = [Path(name).expanduser() for name in config_dirs]
+        folders = [Path(os.path.expanduser(name)) for name in config_dirs]
         for folder in folders:
             if not folder.is_dir():
                 raise RlrunError(error("no-config-dir", f"--config-dir {folder} is not a folder."))
@@ -135,7 +136,7 @@ class Catalog:
         """The selected files, in the order in which they apply."""
         choices = {group: option for group, option in choices.items() if (group, option) != ("experiment", "null")}
         for group, option in choices.items():
-            if ".." in option or self.file(f"{group}/{option}") is None:
+            if re.search(r"(^|/)[./]|/$", option) or self.file(f"{group}/{option}") is None:
                 raise self._no_such_option(group, option, "")
         selected, chosen = self._select(choices)
         if inherited := self._inherited_overlays(selected, chosen):
@@ -143,7 +144,10 @@ class Catalog:
         labels = {
             f"{group}.name": chosen[group] for group in GROUPS if f"{group}.name" in keys.FIELDS and chosen.get(group)
         }
-        layers = [Layer(Rank.PACKAGED, "from the option's name", labels), *map(self._layer, selected)]
+        layers = [
+            Layer(Rank.PACKAGED, "from the option's name", labels),
+            *(layer for default in selected for layer in self._layers_of(default)),
+        ]
         if "backend" in choices and any(_backend_keys(layer) for layer in layers):
             _, proposed = self._select({group: option for group, option in choices.items() if group != "backend"})
             if proposed["backend"] not in (choices["backend"], self._select({})[1]["backend"]):
@@ -156,6 +160,12 @@ class Catalog:
         try:
             primary = self._repository.load_config(PRIMARY)
             declared = {getattr(entry, "group", None) for entry in (primary and primary.defaults_list) or []}
+            if missing := [group for group in GROUPS if group not in declared and group != "experiment"]:
+                fix = "If it belongs to another project, run from another folder."
+                message = (
+                    f"{self.file(PRIMARY)} replaces rlrun's config.yaml, but selects no {', '.join(missing)}. {fix}"
+                )
+                raise RlrunError(error("bad-defaults", message))
             overrides = [
                 Override(
                     OverrideType.CHANGE if group in declared else OverrideType.ADD, group, ValueType.ELEMENT, option
@@ -193,20 +203,50 @@ class Catalog:
                 inherited[overlay] = existing
         return inherited
 
-    def _layer(self, default: ResultDefault) -> Layer:
-        config_path = str(default.config_path)
+    def _layers_of(self, default: ResultDefault) -> list[Layer]:
+        config_path, package = str(default.config_path), default.package or ""
         loaded = self._repository.load_config(config_path)
         assert loaded is not None
-        flat = keys.flatten(OmegaConf.to_container(loaded.config), default.package or "") if loaded.config else ()
-        # A section whose lines are all commented out reads as null.
-        values = {key: value for key, value in flat if value is not None or not keys.is_section(key)}
-        return Layer(Rank[loaded.provider], f"in {loaded.path}", values, config_path.rpartition("/")[0])
+        values = _values(loaded.config, package, loaded.path)
+        layer = Layer(Rank[loaded.provider], f"in {loaded.path}", values, config_path.rpartition("/")[0])
+        shadowed = (folder.file(config_path) for folder in self._folders if folder.rank == Rank.PACKAGED)
+        if layer.rank == Rank.PACKAGED or (original := next(filter(None, shadowed), None)) is None:
+            return [layer]
+        # In a copy of a packaged file, only the edits are the user's word; the rest still yields to overlays.
+        before = _values(read_yaml(original).content, package, str(original))
+        edited = {key: value for key, value in values.items() if key not in before or before[key] != value}
+        kept = {key: value for key, value in values.items() if key not in edited}
+        return [replace(layer, rank=Rank.PACKAGED, values=kept), replace(layer, values=edited)]
+
+    def stray_overlays(self) -> list[Path]:
+        """A user's overlay files that no pair of options would ever select."""
+        strays = []
+        for overlay, groups in OVERLAYS.items():
+            own = [f for f in self._folders if f.rank == Rank.USER and f.is_group(overlay)]
+            pairs = {"_".join(pair) for pair in itertools.product(*map(self.options, groups))} if own else set()
+            strays += [f.file(f"{overlay}/{name}") for f in own for name in f.list(overlay, None) if name not in pairs]
+        return list(filter(None, strays))
 
     def _no_such_option(self, group: str, option: str, where: str) -> RlrunError:
-        options = self.options(group)
-        listing = f" The options are {', '.join(options)}." if options else f" Add conf/{group}/{option}.yaml."
+        options, (parent, _, inner) = self.options(group), group.rpartition("/")
+        listing = f" The options are {', '.join(options)}." if options else ""
+        if parent and inner in GROUPS:
+            listing = f" To choose another group's option, write `- override /{inner}: {option}`."
+        elif where == "":
+            listing += f" Your own go in conf/{group}/, or in that folder under --config-dir."
         hint = did_you_mean(option, options, f"{group}=")
         return RlrunError(error("unknown-option", f"{group}={option} is not an option{where}.{hint}{listing}", group))
+
+
+def _values(content: Container, package: str, path: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in keys.flatten(OmegaConf.to_container(content), package) if content else ():
+        if key in values:
+            raise RlrunError(error("bad-yaml", f"{path} sets {key} twice.", key))
+        # A section whose lines are all commented out reads as null.
+        if value is not None or not keys.is_section(key):
+            values[key] = value
+    return values
 
 
 def _backend_keys(layer: Layer) -> list[str]:

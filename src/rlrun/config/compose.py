@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rlrun.config import from_env, keys, secrets
@@ -13,7 +14,7 @@ from rlrun.config.overrides import Override, spell
 from rlrun.config.resolve import missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
-from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, warning
+from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, note, warning
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Composer:
         self._catalog, self._apply_variables = catalog, apply_variables
         self._backends = catalog.options("backend")
         self._site = Site.load(self._backends)
+        self.findings = [*self._site.misspelt_models(catalog.options("model")), *map(_stray, catalog.stray_overlays())]
+        """What there is to say of the files, whichever point is composed."""
         self._presets: dict[
             tuple[tuple[str, str], ...], tuple[Settings, dict[str, from_env.Variable]] | RlrunError
         ] = {}
@@ -56,6 +59,10 @@ class Composer:
             # One variable's overrides stand or fall together: `env=` also beats a variable's env file.
             if typed_keys.isdisjoint(override.key for override in overrides):
                 implied[name] = overrides
+            else:
+                findings.append(note("variable-not-used", f"{name} is not used: the command line has the last word."))
+        if not presets.has("from_env"):
+            findings.append(note("variable-not-used", "--from-env changes nothing: these presets read no variables."))
         presets, _ = self._select([*(override for found in implied.values() for override in found), *typed])
         composed = self._merge(presets, implied, typed, findings)
         for name, variable in variables.items():
@@ -70,6 +77,7 @@ class Composer:
         if choices not in self._presets:
             try:
                 presets = self._applied(Settings(), self._catalog.layers(dict(choices)))
+                _keep_one_spelling_of_the_env(presets)
                 self._presets[choices] = presets, from_env.declared_and_set(presets)
             except RlrunError as problem:
                 self._presets[choices] = problem
@@ -124,7 +132,12 @@ class Composer:
                 and below.get(key) not in (None, value)
             ):
                 message = f"{key} cannot be set{where}: its option's other settings would be missed."
-                yield error("not-a-value", f"{message} Choose it with {section}=NAME.", key)
+                choice = (
+                    f"{section}={value}"
+                    if layer.rank > Rank.USER
+                    else f"`- override /{section}: {value}` in `defaults`"
+                )
+                yield error("not-a-value", f"{message} Choose it with {choice}.", key)
             elif section == "site" and layer.rank > Rank.USER and key not in below.values:
                 hint = did_you_mean(key, [known for known in below.values if known.startswith("site.")])
                 yield error("unknown-key", f"{key} is not a value that these presets read{where}.{hint}", key)
@@ -133,7 +146,12 @@ class Composer:
             elif section == "native" and rest and (backend := rest.partition(".")[0]) not in self._backends:
                 hint = did_you_mean(backend, self._backends) or f" The backends are {', '.join(self._backends)}."
                 yield error("unknown-key", f"{key}{where} is for {backend}, which is not a backend.{hint}", key)
-            elif value is REMOVED and key not in keys.FIELDS and keys.is_known(key) and not below.has(key):
+            elif (
+                (value is REMOVED or (value is None and layer.rank > Rank.USER))
+                and key not in keys.FIELDS
+                and keys.is_known(key)
+                and not below.has(key)
+            ):
                 hint = did_you_mean(key, below.values, "~")
                 yield error("unknown-key", f"~{key} removes nothing: no preset sets it.{hint}", key)
 
@@ -151,6 +169,19 @@ def _site_surprises(settings: Settings, site: Layer, replaced: Iterable[str]) ->
                 "If it is another model, set model.name in that file too."
             )
             yield warning("site-replaces-path", message, key, "model.name")
+
+
+def _keep_one_spelling_of_the_env(settings: Settings) -> None:
+    """An env's file spells that env in each framework's native keys, so dropping the others loses nothing."""
+    own = f"native.{settings.get('backend.name')}."
+    for key, origin in list(settings.origins.items()):
+        if origin.group == "env" and key.startswith("native.") and not key.startswith(own):
+            settings.remove(key)
+
+
+def _stray(path: Path) -> Finding:
+    message = f"{path} is never applied: an overlay is named after two options, joined by `_`, as in tiny_copy.yaml."
+    return warning("stray-overlay", message)
 
 
 def _unfilled(key: str, settings: Settings) -> Finding:

@@ -65,14 +65,14 @@ class Settings:
         for key, value in layer.values.items():
             # Free-form keys have no null: it takes back what an earlier layer set.
             if value is REMOVED or (value is None and key not in keys.FIELDS):
-                self._remove(key)
+                self.remove(key)
                 continue
             self.values[key], self.origins[key] = value, layer
             rival = _LENGTH_RIVALS.get(key)
             if rival and value is not None and rival not in layer.values:
-                self._remove(rival)
+                self.remove(rival)
 
-    def _remove(self, key: str) -> None:
+    def remove(self, key: str) -> None:
         for name in self._at_or_under(key):
             del self.values[name], self.origins[name]
 

@@ -62,14 +62,15 @@ def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = 
     findings, problems = [], list[Finding]()
     for text in texts:
         try:
-            axis = _axis(text, parser, catalog, multirun)
+            found = _split(_axis(text, parser, catalog, multirun))
         except RlrunError as problem:
             problems += problem.findings
             continue
-        key = axis[0].key
-        if axes.pop(key, axis) != axis:
-            findings.append(note("repeated-key", f"{key} is given twice; the last one counts.", key))
-        axes[key] = axis
+        for axis in found:
+            key = axis[0].key
+            if axes.pop(key, axis) != axis:
+                findings.append(note("repeated-key", f"{key} is given twice; the last one counts.", key))
+            axes[key] = axis
     if problems:
         raise RlrunError(*problems)
     if math.prod(map(len, axes.values())) > MAX_POINTS:
@@ -77,6 +78,14 @@ def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = 
         message = f"The sweep over {', '.join(swept)} has more than {MAX_POINTS:,} points. Use fewer values."
         raise RlrunError(error("sweep-too-large", message, *swept))
     return Sweep(list(axes.values()), findings)
+
+
+def _split(axis: list[Override]) -> list[list[Override]]:
+    """`optim={lr:1,adam_eps:2}` is two overrides, which replace no others of `optim`."""
+    first = axis[0]
+    if first.is_swept or not isinstance(first.value, dict):
+        return [axis]
+    return [[Override(key, value)] for key, value in keys.flatten(first.value, first.key)]
 
 
 def _axis(text: str, parser: OverridesParser, catalog: Catalog, multirun: bool) -> list[Override]:
@@ -136,7 +145,7 @@ def _override(key: str, value: Any, typed: str, is_group: bool, *, is_swept: boo
     is_group = is_group and not isinstance(value, dict)
     if not isinstance(value, str) and (is_group or (keys.takes_text(key) and isinstance(value, int | float))):
         value = typed.strip()
-    return Override(key, value, is_group, is_swept)
+    return Override(key, re.sub(r"\.ya?ml$", "", value) if is_group else value, is_group, is_swept)
 
 
 def _reads_as_non_text(word: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from rlrun.config import keys, secrets, validation
 from rlrun.config.layers import Layer, Rank, Settings
 from rlrun.config.types import Section, Text, Variables
 from rlrun.config.yaml_file import read_yaml
-from rlrun.findings import Finding, RlrunError, did_you_mean, error
+from rlrun.findings import Finding, RlrunError, did_you_mean, error, warning
 
 TEMPLATE = Path(__file__).with_name("site_template.yaml")
 
@@ -56,7 +57,7 @@ class SiteContent(Section):
 
 def site_path() -> Path:
     if named := os.environ.get("RLRUN_SITE"):
-        return Path(named).expanduser().absolute()
+        return Path(os.path.expanduser(named)).absolute()
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config").absolute() / "rlrun" / "site.yaml"
 
 
@@ -98,6 +99,16 @@ class Site:
             hint = did_you_mean(name, backends) or f" The backends are {', '.join(backends)}."
             raise RlrunError(error("unknown-key", f"backends.{name} is not a backend{where}.{hint}"))
         return cls(path, content)
+
+    def misspelt_models(self, options: Sequence[str]) -> Iterator[Finding]:
+        """An entry may be for a model in a config folder that is not in use now, so only a near miss counts."""
+        for name in self.content.models.keys() - options:
+            digits = re.findall(r"\d+", name)  # Another size is another model.
+            alike = [option for option in options if re.findall(r"\d+", option) == digits]
+            if nearest := difflib.get_close_matches(name, alike, n=1, cutoff=0.9):
+                yield warning(
+                    "unknown-site-model", f"models.{name} (in {self.path}) names no model. Did you mean {nearest[0]}?"
+                )
 
     def layer(self, settings: Settings) -> Layer:
         """What the site says about this model, this env and this version of this backend."""

@@ -36,7 +36,7 @@ def read_yaml(path: Path) -> YamlFile:
         root = yaml.compose(text, yaml.SafeLoader)
         if not (root is None or isinstance(root, yaml.MappingNode) or root.tag.endswith(":null")):
             raise refuse("must hold `key: value` lines, with a space after each colon.")
-        content = OmegaConf.load(io.StringIO(text))
+        content = OmegaConf.load(io.StringIO(_with_lookalikes_quoted(text, root)))
     except yaml.MarkedYAMLError as problem:
         raise refuse(_describe(problem, text)) from problem
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as problem:
@@ -56,6 +56,25 @@ def _decode(data: bytes) -> str:
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
     return re.sub(r"\r\n?", "\n", text)
+
+
+def _with_lookalikes_quoted(text: str, root: yaml.Node | None) -> str:
+    """YAML reads `010` as 8, `4:00:00` as 14400 and the key `0.20` as 0.2. Nobody means that."""
+    spans, seen, nodes = set(), set(), [(root, False)]
+    while nodes:
+        node, is_key = nodes.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, yaml.MappingNode):
+            nodes += [pair for key, value in node.value for pair in ((key, True), (value, False))]
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += [(item, False) for item in node.value]
+        elif node and node.tag.endswith((":int", ":float")) and (is_key or re.match(r"[-+]?0\d+$|.*:", node.value)):
+            spans.add((node.end_mark.index - len(node.value), node.end_mark.index))
+    for start, end in sorted(spans, reverse=True):
+        text = f'{text[:start]}"{text[start:end]}"{text[end:]}'
+    return text
 
 
 def _package(text: str) -> str | None:

@@ -12,6 +12,7 @@ import torch
 from rlrun.backends.embedded.options import MARKER, MODEL_LINK
 from rlrun.config.schema import RunSettings
 from rlrun.embedded.policy import Policy
+from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import write_atomically
 
 TRAINER_STATE = "trainer.pt"
@@ -27,6 +28,9 @@ class Checkpoints:
     def restore(self) -> int:
         """Load the newest checkpoint, and return its step; 0 if there is none."""
         step = MARKER.saved_step(self._run_dir)
+        if step and not (self._path(step) / TRAINER_STATE).is_file():
+            message = f"The checkpoint {self._path(step)} is gone. Put it back, or start over with --fresh."
+            raise RlrunError(error("missing-checkpoint", message))
         if step:
             self._policy.restore(self._path(step))
             state = torch.load(self._path(step) / TRAINER_STATE, map_location="cpu")

@@ -21,6 +21,7 @@ from rlrun.store.job import Job
 
 POLL_SECONDS = 0.1
 GIB_PER_CPU_RUN = 4
+_CACHES = ("HF_HOME", "HF_HUB_CACHE")
 
 
 class LocalLauncher(Launcher):
@@ -93,21 +94,21 @@ class _Child:
     def __init__(self, job: Job, watcher: Watcher, fresh: bool) -> None:
         self.job, self.progress = job, Progress(job)
         self._folder, self._watcher, self._fresh = RunFolder(job.directory), watcher, fresh
-        self._is_frozen = False
         self._started = 0.0
         self._metrics_seen: tuple[int, int] | None = None
 
     def freeze(self) -> bool:
-        """False while another process owns the run."""
-        if self._is_frozen:
-            return True
+        """False while another process owns the run.
+
+        It is called again just before the start: another `train` may have frozen the run anew while it waited.
+        """
         progress, outcome = self.progress, freeze(self.job, fresh=self._fresh)
         if outcome == "busy":
             if progress.remark is None:
                 progress.remark = "another process is training it; waiting"
                 self._watcher(progress)
             return False
-        self._is_frozen, progress.remark = True, None
+        self._fresh, progress.remark = False, None
         saved = self.job.command.marker.saved_step(self.job.directory)
         progress.first_step = progress.step = min(saved, self.job.facts.steps or saved)
         progress.rows = [row for row in self._folder.rows() if saved and row["step"] <= progress.step]
@@ -119,10 +120,14 @@ class _Child:
 
     def start(self, threads: int | None) -> None:
         variables = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        # The trainer starts in another folder.
+        caches = {
+            name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _CACHES if os.environ.get(name)
+        }
         # In a session of its own, the supervisor survives a kill of our group, and then cleans up.
         self._process = subprocess.Popen(
             ["sh", self.job.directory / SCRIPT_FILE, f"--parent={os.getpid()}"],
-            env={"PYTHONUNBUFFERED": "1", **variables, **os.environ},
+            env={"PYTHONUNBUFFERED": "1", **variables, **os.environ, **caches},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
@@ -155,7 +160,9 @@ class _Child:
 
     def _conclude(self, status: int) -> None:
         progress = self.progress
-        if status == 0:
+        if status == 0 and progress.step < self.job.facts.steps:
+            progress.state, progress.remark = "failed", "another `train` shortened it; repeat this command to go on"
+        elif status == 0:
             progress.state = "done"
         elif status in (130, -signal.SIGTERM):
             progress.state = "cancelled"

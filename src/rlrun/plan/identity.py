@@ -15,7 +15,7 @@ ID_LENGTH = 12
 
 _DECIDING_SECTIONS = ("model.", "algorithm.", "rollout.", "optim.", "env.")
 _LABELS = {"algorithm.name", "env.name", "model.architecture.parameters"}
-_MEMORY_ONLY = {"optim.micro_batch_tokens", "rollout.engine_memory_fraction"}
+_MEMORY_ONLY = {"model.recompute", "optim.micro_batch_tokens", "rollout.engine_memory_fraction"}
 _NAMED_BY_CONTENT = {"env.train_data", "env.eval_data"}
 DECIDING_KEYS = (
     *(
@@ -46,6 +46,9 @@ def deciding_values(run: Run, backend: Backend, facts: Facts, before_site: Mappi
         deciding[f"native.{name}"] = before_site.get(f"native.{run.backend.name}.{name}", value)
     for name, value in run.env.variables.items():
         deciding[f"env.variables.{name}"] = before_site.get(f"env.variables.{name}", value)
+    for key in ("model.path", "model.tokenizer"):
+        if facts.digests.get(key):
+            deciding.pop(key, None)  # Known by its contents, it may be moved.
     deciding |= {f"digest.{key}": digest for key, digest in facts.digests.items()}
     # Only a decaying rate depends on the length; otherwise a longer run continues a shorter one.
     if run.optim.schedule != "constant":

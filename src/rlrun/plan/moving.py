@@ -25,8 +25,6 @@ def check(composed: Composed, *, allow_left_behind: bool) -> Iterator[Finding]:
                     f"{key} would be ignored, as the backend is {run.backend.name}. Remove it, or add backend={other}."
                 )
                 yield error("native-key-for-other-backend", message, key)
-            elif origin.group == "env":
-                continue  # An env's file spells that env for each framework, so nothing is lost by using one spelling.
             elif origin.rank == Rank.COMMAND_LINE or backends.get(other).leaves_maths_alone(name):
                 harmless.append(key)
             else:

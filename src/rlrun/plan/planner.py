@@ -67,7 +67,7 @@ def open_catalog(config_dirs: Sequence[str] = ()) -> Catalog:
     return Catalog.discover(config_dirs, backends.preset_folders())
 
 
-def compose_all(request: Request) -> Iterator[Composed | Finding]:
+def _compose_all(request: Request) -> Iterator[Composed | Finding]:
     """Each point that composes, and what there is to say of the request or of a point that does not."""
     try:
         catalog = open_catalog(request.config_dirs)
@@ -76,7 +76,7 @@ def compose_all(request: Request) -> Iterator[Composed | Finding]:
     except RlrunError as problem:
         yield from problem.findings
         return
-    yield from sweep.findings
+    yield from (*sweep.findings, *composer.findings)
     for point in sweep.points():
         try:
             yield composer.compose(point)
@@ -89,7 +89,7 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     probe = Probe(use_network=use_network)
     runs: list[PlannedRun] = []
     findings: list[Finding] = []
-    for composed in compose_all(request):
+    for composed in _compose_all(request):
         if isinstance(composed, Finding):
             findings.append(composed)
             continue
@@ -128,11 +128,13 @@ def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
     identity = run_id(run, backend, facts, composed.before_site)
     directory = Path(run.run.root, identity)
     run = with_run_dir(probe.described(run), str(directory))
+    command = backend.translate(run, facts, directory)
     findings = by_severity(
         [
             *composed.findings,
             *rules.check(run, backend, facts),
             *moving.check(composed, allow_left_behind=request.allow_left_behind),
+            *rules.unused_weights(composed, command),
             *backend.check(run, facts),
             *probe.shape_mismatch(run),
             *probe.unmet([*backend.needs(run), *launcher.needs(run), WritableRoot(run.run.root)]),
@@ -144,7 +146,7 @@ def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
     ]
     name = run.run.name or "-".join([run.model.name, run.env.name, *labels])
     overrides = [override.text for override in composed.overrides]
-    job = Job(identity, name, directory, run, facts, backend.translate(run, facts, directory), overrides)
+    job = Job(identity, name, directory, run, facts, command, overrides)
     return PlannedRun(job, composed, varied, findings)
 
 

@@ -55,8 +55,9 @@ class Probe:
         run, env = composed.run, composed.run.env
         files = dict(backend.input_files(run))
         # The site's copy of a model is that model; any other folder is known only by what is in it.
-        if run.model.path and Path(run.model.path).is_absolute() and "model.path" not in composed.before_site:
-            files["model.path"] = run.model.path
+        for key in ("model.path", "model.tokenizer", "model.megatron_checkpoint"):
+            if (path := run.value(key)) and Path(path).is_absolute() and key not in composed.before_site:
+                files[key] = path
         found = {key: self._digest(Path(path)) for key, path in files.items()}
         problems = None
         if backend.reads_data_files:

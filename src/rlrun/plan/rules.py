@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from rlrun import backends, envs
-from rlrun.backends.base import Backend, Facts
+from rlrun.backends.base import Backend, Command, Facts
 from rlrun.config import keys
+from rlrun.config.compose import Composed
+from rlrun.config.layers import Rank
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, did_you_mean, error, note, warning
@@ -194,3 +196,11 @@ def _without_effect(run: Run, facts: Facts) -> Iterator[Finding]:
             "is never reached."
         )
         yield warning("warmup-too-long", message, "optim.warmup_steps", "run.steps")
+
+
+def unused_weights(composed: Composed, command: Command) -> Iterator[Finding]:
+    """A site lists a model in every format, but whoever types a path expects those weights to be trained."""
+    key, run = "model.megatron_checkpoint", composed.run
+    is_used = any(key in argument.keys for argument in command.arguments)
+    if run.model.megatron_checkpoint and not is_used and composed.settings.origins[key].rank > Rank.SITE:
+        yield error("unsupported", f"backend={run.backend.name} would ignore {key}. Give model.path instead.", key)

@@ -6,11 +6,18 @@ import hashlib
 from pathlib import Path
 
 _BLOCKS, _BLOCK_BYTES = 64, 16_384
-_MODEL_FILES = ("config.json", "tokenizer*", "*.jinja", "*.safetensors", "pytorch_model*.bin")
+_MODEL_FILES = (
+    "config.json",
+    "tokenizer*",
+    "*.jinja",
+    "*.safetensors",
+    "pytorch_model*.bin",
+    "latest_checkpointed_iteration.txt",
+)
 
 
 def digest(path: Path) -> str | None:
-    """Of a file, or of a Hugging Face model folder. None if it cannot be read."""
+    """Of a file, or of a model's or a tokenizer's folder. None if it cannot be read."""
     try:
         if not path.is_dir():
             with path.open("rb") as file:

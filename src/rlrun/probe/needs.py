@@ -111,6 +111,9 @@ class Pretrained:
         )
 
     def _check_folder(self, subject: str) -> Finding | None:
+        if self.weights and os.path.exists(f"{self.source}/adapter_config.json") and not hub.read_config(self.source):
+            fix = "Merge it into its base with peft's `merge_and_unload`, and give the folder that you save that in."
+            return needs("missing-model", f"{subject}, which holds a LoRA adapter and not a model. {fix}", self.key)
         if not os.path.isdir(self.source):
             problem = "is not a folder"
         elif parts := hub.missing_parts(Path(self.source), weights=self.weights, tokenizer=self.tokenizer):

@@ -22,11 +22,20 @@ from rlrun import runtime
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import try_lock, write_atomically
 from rlrun.runtime.state import LOCK_FILE, State, read_state, write_state
-from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, SCRIPT_FILE
+from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, SCRIPT_FILE, RunFolder
 from rlrun.store.job import Job
 
 RUNTIME_FILE = "runtime.pyz"
 _RECORDED_PACKAGES = ("hydra-core", "torch", "transformers", "peft")
+_SCRIPT_HEADER = """\
+#!/bin/sh
+# Trains run {id}, going on from its last checkpoint. The output goes to logs/.
+set -e
+if ! [ "$(dirname "$0")" -ef {folder} ]; then
+  echo "This run folder was moved or copied, and its command names the old place. Repeat its train command." >&2
+  exit 2
+fi
+"""
 
 
 def freeze(job: Job, *, fresh: bool) -> Literal["ready", "finished", "busy"]:
@@ -49,8 +58,7 @@ def _freeze(job: Job, fresh: bool) -> Literal["ready", "finished", "busy"]:
         if fresh and (state.attempt or saved):
             folder.rename(_unused_name(folder))
             return _freeze(job, fresh=False)
-        steps = job.facts.steps
-        if steps and (saved > steps or (saved == steps and state.state == "done" and _is_whole(folder))):
+        if _has_reached(job, saved, state):
             return "finished"
         write_atomically(folder / RUNTIME_FILE, _runtime_archive())
         write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
@@ -76,10 +84,8 @@ def script(job: Job) -> str:
         *(shlex.join(argument.words) for argument in command.arguments),
     ]
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in command.variables.items())
-    return (
-        f"#!/bin/sh\n# Trains run {job.id}, going on from its last checkpoint. The output goes to logs/.\nset -e\n"
-        f"cd {shlex.quote(command.directory)}\n{exports}" + " \\\n  ".join(lines) + "\n"
-    )
+    header = _SCRIPT_HEADER.format(id=job.id, folder=shlex.quote(str(job.directory)))
+    return f"{header}cd {shlex.quote(command.directory)}\n{exports}" + " \\\n  ".join(lines) + "\n"
 
 
 def _record(job: Job) -> dict[str, Any]:
@@ -94,11 +100,15 @@ def _record(job: Job) -> dict[str, Any]:
     }
 
 
-def _is_whole(folder: Path) -> bool:
-    try:
-        return "config" in json.loads((folder / RECORD_FILE).read_bytes())
-    except (OSError, ValueError, TypeError):
+def _has_reached(job: Job, saved: int, state: State) -> bool:
+    """A request for fewer steps than are saved leaves the longer run as it is."""
+    if not 0 < job.facts.steps <= saved:
         return False
+    try:
+        frozen_steps = RunFolder(job.directory).read().steps
+    except RlrunError:
+        return False
+    return state.state == "done" or frozen_steps > job.facts.steps
 
 
 def _unused_name(folder: Path) -> Path:

@@ -111,6 +111,11 @@ def _check_scratch_model(run: Run) -> Iterator[Finding]:
     if model.path or model.tokenizer:
         message = f"model={model.name} makes its own weights and tokenizer. To load some, use model=hf model.path=..."
         yield error("weights-given-twice", message, "model.from_scratch", "model.path", "model.tokenizer")
+    if shape and shape.attention_heads % shape.kv_heads:
+        message = (
+            f"model.architecture.kv_heads={shape.kv_heads} must divide the {shape.attention_heads} attention heads."
+        )
+        yield error("bad-value", message, "model.architecture.kv_heads")
     if shape is None or shape.family not in SCRATCH_FAMILIES:
         message = f"model.from_scratch needs a model.architecture of the family {', '.join(SCRATCH_FAMILIES)}."
         yield error("unknown-family", message, "model.from_scratch", "model.architecture.family")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from rlrun.cli import output
@@ -30,7 +29,7 @@ def run(arguments: Sequence[str]) -> int:
     if options.json:
         output.print_json({"runs": runs, "findings": [finding.to_json() for finding in findings]})
         return 0
-    rows = [[Path(run["dir"]).name, run["state"], f"{run['step']}/{run['steps']}", run["name"]] for run in runs]
+    rows = [[run["id"], run["state"], f"{run['step']}/{run['steps']}", run["name"]] for run in runs]
     output.print_table([["id", "state", "step", "name"], *rows] if rows else [[f"No runs in {root}."]], sys.stdout)
     output.print_findings(findings, sys.stderr)
     return 0
@@ -39,7 +38,8 @@ def run(arguments: Sequence[str]) -> int:
 def _entry(folder: RunFolder) -> dict[str, Any]:
     record = folder.read()
     return {
-        "id": record.id,
+        # A folder that --fresh set aside must not pass for the run that replaced it.
+        "id": folder.path.name if folder.path.name.startswith(f"{record.id}.") else record.id,
         "name": record.name,
         "dir": str(folder.path),
         "state": folder.state().state,

@@ -14,9 +14,8 @@ from rlrun.cli import output, progress_view
 from rlrun.cli.arguments import Parser
 from rlrun.cli.plan_view import print_plan
 from rlrun.config.catalog import GROUPS, Catalog
-from rlrun.config.compose import Composed
-from rlrun.findings import Finding, RlrunError, by_severity, error
-from rlrun.plan.planner import Plan, Request, compose_all, make_plan, open_catalog
+from rlrun.findings import RlrunError, by_severity, error
+from rlrun.plan.planner import Plan, Request, make_plan, open_catalog
 
 EXAMPLES = """\
 examples:
@@ -80,7 +79,7 @@ def _launch(plan: Plan, options: argparse.Namespace) -> int:
     jobs = [run.job for run in plan.runs]
     with progress_view.watching(len(jobs), stream) as watcher:
         results = launch.get(jobs[0].run.launcher.name).launch(jobs, watcher, fresh=options.fresh)
-    progress_view.print_summary(plan.runs, results, stream)
+    progress_view.print_summary(plan.runs, results, stream, fresh=options.fresh)
     if options.json:
         document = plan.to_json()
         for entry, result in zip(document["runs"], results, strict=True):
@@ -93,10 +92,12 @@ def _launch(plan: Plan, options: argparse.Namespace) -> int:
 
 
 def _print_config(request: Request, options: argparse.Namespace) -> int:
-    found = list(compose_all(request))
-    if problems := [item for item in found if isinstance(item, Finding) and item.level == "error"]:
+    plan = make_plan(request)
+    # A config that could not be launched is still worth seeing, unless it has a key or value that cannot be.
+    invalid = [finding for finding in plan.all_findings() if finding.code in ("unknown-key", "bad-value")]
+    if problems := [*invalid, *(finding for finding in plan.findings if finding.level == "error")]:
         raise RlrunError(*by_severity(problems))
-    points = [item for item in found if isinstance(item, Composed)]
+    points = [run.composed for run in plan.runs]
     configs = [point.run.model_dump() if options.resolve else point.unresolved() for point in points]
     if options.json:
         output.print_json(configs if request.multirun else configs[0])
