@@ -76,3 +76,51 @@ def test_a_bad_variable_is_named(monkeypatch, name, text):
 def test_a_variable_with_no_effect_is_noted_even_with_the_flag(monkeypatch):
     monkeypatch.setenv("BLEND_PATH", "/data/blend.json")
     assert findings(*HEADLINE, from_env=True, code="variable-not-used")
+
+
+AGENT = "experiment=coding_agent"
+
+
+def test_a_variable_at_the_scripts_default_is_not_noted(monkeypatch):
+    monkeypatch.setenv("SAVE_INTERVAL", "0")
+    assert not any("SAVE_INTERVAL" in found.message for found in findings(AGENT, code="variable-not-used"))
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"ACTOR_NUM_NODES": "6", "ROLLOUT_NUM_GPUS": "8"},
+        {"ENABLE_HICACHE": "0", "WANDB_PROJECT": "a ${b}", "WANDB_NAME": "c"},
+        {"SLIME_AGENT_CC_EXTRA_ENVS": '{"A": "it\'s ${b}"}', "DATA_ROOT": "/my data"},
+    ],
+)
+def test_variables_that_set_several_keys_are_recorded_as_overrides_too(monkeypatch, variables):
+    for name, text in variables.items():
+        monkeypatch.setenv(name, text)
+    applied = job(AGENT, from_env=True)
+    assert applied.run != job(AGENT).run
+    assert job(*applied.overrides).run == applied.run
+
+
+def test_a_scripts_training_nodes_and_generating_gpus_add_up_to_the_hardware(monkeypatch):
+    monkeypatch.setenv("ROLLOUT_NUM_GPUS", "8")
+    assert job(AGENT, from_env=True).run.hardware.nodes == 3 + 1
+    monkeypatch.setenv("ACTOR_NUM_NODES", "6")
+    assert job(AGENT, from_env=True).run.hardware.nodes == 6 + 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "code"),
+    [
+        ("ACTOR_NUM_NODES", "three", "bad-value"),
+        ("SLIME_AGENT_CC_EXTRA_ENVS", "A=hush", "bad-value"),
+        ("SLIME_AGENT_CC_EXTRA_ENVS", '["hush"]', "bad-value"),
+        ("SLIME_AGENT_CC_EXTRA_ENVS", '{"SOME_API_KEY": "hush"}', "secret-in-config"),
+    ],
+)
+def test_a_bad_layout_or_json_variable_is_named_and_no_secret_is_repeated(monkeypatch, name, text, code):
+    monkeypatch.setenv(name, text)
+    refusal = the_error(AGENT, from_env=True)
+    assert refusal.code == code
+    assert f"${name}" in refusal.message
+    assert "hush" not in refusal.message
