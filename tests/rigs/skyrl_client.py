@@ -1,0 +1,43 @@
+"""The tests' side of skyrl_oracle.py."""
+
+import atexit
+import json
+import subprocess
+from functools import cache
+
+from tests.helpers import ROOT, require_rig
+
+RIG = ROOT / ".rigs" / "skyrl"
+
+
+@cache
+def _oracle(version):
+    """One process for all tests, as importing SkyRL takes far longer than they do."""
+    command = [RIG / "env" / "bin" / "python", ROOT / "tests" / "rigs" / "skyrl_oracle.py", version]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=RIG)
+    atexit.register(process.communicate)
+    return process
+
+
+def ask(version, **request):
+    require_rig((RIG / ".installed").exists(), "SkyRL is not installed: run `make rigs`")
+    oracle = _oracle(version)
+    print(json.dumps(request), file=oracle.stdin, flush=True)
+    line = oracle.stdout.readline()
+    assert line, "the oracle died: see its standard error"
+    return json.loads(line)
+
+
+def accepted(version, args, **request):
+    reply = ask(version, args=args, **request)
+    assert "refusal" not in reply, f"{reply['refusal']}\n{args}"
+    return reply
+
+
+def resolved(job):
+    """SkyRL's config after its parser and validator, by dotted key."""
+    return accepted(job.run.backend.version, job.command.args)["config"]
+
+
+def computed(job, batch):
+    return accepted(job.run.backend.version, job.command.args, batch=batch)

@@ -1,0 +1,182 @@
+"""Puts arguments before SkyRL's own code, on a CPU and without Ray. It runs in the environment of skyrl.mk.
+
+skyrl_oracle.py VERSION         answers each line of JSON, `{"args": [...], "batch": optional}`, with one line
+skyrl_oracle.py VERSION keys    prints src/rlrun/backends/skyrl/known_keys/VERSION.txt
+"""
+
+import dataclasses
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+LEGACY = Path(sys.prefix).with_name("legacy")
+
+
+def flatten(tree, prefix=""):
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+class Current:
+    def parse(self, args):
+        from skyrl.train.config import SkyRLTrainConfig
+
+        return SkyRLTrainConfig.from_cli_overrides(args)
+
+    def validate(self, config):
+        from skyrl.train.utils.utils import validate_cfg
+
+        validate_cfg(config)
+
+    def values(self, config):
+        return dict(flatten(dataclasses.asdict(config)))
+
+    def compute(self, config, batch):
+        """One update on one GPU: the trainer's and the FSDP worker's own methods, around a model that is a table."""
+        from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+        from skyrl.backends.skyrl_train.utils import ppo_utils
+        from skyrl.backends.skyrl_train.workers.worker import PolicyWorkerBase
+        from skyrl.backends.skyrl_train.workers.worker_utils import BatchIterator
+        from skyrl.train.trainer import RayPPOTrainer
+
+        def padded(rows):
+            return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, padding_side="left")
+
+        algorithm, samples = config.trainer.algorithm, len(batch["scores"])
+        mask = padded([[1.0] * len(row) for row in batch["old"]])
+        log_probs, entropies = padded(batch["log_probs"]).requires_grad_(), padded(batch["entropies"])
+        rewards = torch.zeros_like(mask)
+        rewards[:, -1] = torch.tensor(batch["scores"])
+        data = TrainingInputBatch(
+            {
+                "sequences": torch.arange(samples)[:, None],
+                **dict.fromkeys(("attention_mask", "loss_mask", "response_mask"), mask),
+                "rewards": rewards,
+                "values": None,
+                "action_log_probs": padded(batch["old"]),
+                "base_action_log_probs": padded(batch["reference"]),
+                "rollout_logprobs": padded(batch["sampled"]),
+            }
+        )
+        groups = [sample // config.generator.n_samples_per_prompt for sample in range(samples)]
+        data.metadata = {"uids": groups, "response_length": mask.shape[1], "avg_response_length": 0}
+
+        controller = ppo_utils.get_kl_controller(algorithm)
+        trainer = SimpleNamespace(cfg=config, all_metrics={}, reward_kl_controller=controller)
+        if algorithm.use_kl_in_reward:
+            data = RayPPOTrainer.apply_reward_kl_penalty(trainer, data)
+        data = RayPPOTrainer.compute_advantages_and_returns(trainer, data)
+        advantages = data["advantages"][:, -1].tolist()
+        data = RayPPOTrainer._normalize_advantages(trainer, data, [(0, samples)])
+
+        def model(sequences, *_, **__):
+            rows = sequences[:, 0]
+            return log_probs[rows], {"entropy": torch.nn.functional.pad(entropies[rows], (0, 1))}
+
+        losses = []
+        worker = SimpleNamespace(
+            cfg=config.trainer,
+            model=mock.Mock(side_effect=model),
+            policy_loss_fn=ppo_utils.PolicyLossRegistry.get(algorithm.policy_loss_type),
+            mesh_rank=SimpleNamespace(dp_size=1),
+            strategy=SimpleNamespace(backward=lambda loss, *_: losses.append(loss)),
+            optimizer=None,
+            scheduler=SimpleNamespace(get_last_lr=lambda: [0.0]),
+        )
+        with mock.patch("torch.cuda.current_device", return_value="cpu"):
+            for micro in data.chunk(config.trainer.micro_train_batch_size_per_gpu):
+                experience = BatchIterator.batch_to_experience(micro)
+                PolicyWorkerBase._forward_backward_micro(worker, experience, len(micro) / samples)
+        loss = sum(losses)
+        loss.backward()
+        return {"advantages": advantages, "loss": loss.item(), "gradients": log_probs.grad[mask.bool()].tolist()}
+
+
+class Legacy:
+    def __init__(self):
+        sys.path.insert(0, str(LEGACY))
+
+    def parse(self, args):
+        from hydra import compose, initialize_config_dir
+
+        with initialize_config_dir(str(LEGACY / "skyrl_train" / "config"), version_base=None):
+            return compose("ppo_base_config", overrides=args)
+
+    def validate(self, config):
+        from skyrl_train.utils.utils import validate_cfg
+
+        # It imports flash_attn, which needs CUDA, only to read its version.
+        sys.modules["flash_attn"] = SimpleNamespace(__version__="2.8.1")
+        try:
+            validate_cfg(config)
+        finally:
+            del sys.modules["flash_attn"]
+
+    def values(self, config):
+        from omegaconf import OmegaConf
+
+        return dict(flatten(OmegaConf.to_container(config, resolve=True)))
+
+    def compute(self, config, batch):
+        """Only whether the KL term could move the policy."""
+        from skyrl_train.utils.ppo_utils import compute_approx_kl
+
+        log_probs = torch.tensor(batch["log_probs"][0], requires_grad=True)
+        return {"kl_has_gradient": compute_approx_kl(log_probs, torch.tensor(batch["reference"][0])).requires_grad}
+
+
+def known_keys(skyrl):
+    keys = set()
+    for key, value in skyrl.values(skyrl.parse([])).items():
+        section, kwargs, _ = key.partition("_kwargs")
+        # Sections that are unset by default, and mappings that are handed on whole.
+        if kwargs:
+            keys.add(f"{section}{kwargs}.*")
+        elif value == {} or key.endswith(("mixed_precision", "delta_weight_sync", "_config", "rope_scaling")):
+            keys.add(f"{key}.*")
+        elif key.startswith("deepspeed_config.") or ".deepspeed_config." in key:
+            continue  # rlrun never chooses that strategy.
+        else:
+            keys.add(key)
+    if isinstance(skyrl, Legacy):
+        keys |= {"generator.sampling_params.*", "generator.eval_sampling_params.*"}
+    return sorted(keys)
+
+
+def answer(skyrl, request):
+    if request.get("keys"):
+        return {"keys": known_keys(skyrl)}
+    try:
+        config = skyrl.parse(request["args"])
+        skyrl.validate(config)
+    except ImportError:
+        raise  # A broken rig is no verdict on the arguments.
+    except Exception:
+        return {"refusal": traceback.format_exc(limit=-1)}
+    return skyrl.compute(config, request["batch"]) if "batch" in request else {"config": skyrl.values(config)}
+
+
+def main(version, mode=None):
+    # SkyRL prints and logs to standard output.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    torch.set_num_threads(1)
+    skyrl = Legacy() if version == "0.3.1" else Current()
+    if mode == "keys":
+        print(*known_keys(skyrl), sep="\n", file=replies, flush=True)
+        return
+    for line in sys.stdin:
+        print(json.dumps(answer(skyrl, json.loads(line))), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
