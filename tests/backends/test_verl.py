@@ -213,7 +213,8 @@ def test_a_key_that_only_the_old_verl_reads_is_refused_with_its_new_name():
     ("overrides", "code", "part"),
     [
         ("native.verl.data.promt_key=q", "unknown-native-key", "Did you mean native.verl.data.prompt_key?"),
-        (r"env.train_data='/a\${b}'", "resolved-twice", "env.train_data"),
+        (r"env.train_data='/a\${b}.json'", "resolved-twice", "env.train_data"),
+        (f"{OLD} env.train_data=/a.jsonl", "data-format", "only .parquet"),
         ("rollout.max_response_tokens=50000", "longer-than-context", "40960"),
         # 8.19e9 weights at 16 bytes each.
         ("hardware=1x1h100", "memory", "122 GiB"),

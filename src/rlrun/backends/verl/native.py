@@ -16,7 +16,7 @@ from rlrun.findings import Finding, did_you_mean, error, warning
 
 LOGGING = re.compile(
     r"^trainer\.(logger|(project|experiment)_name|log_val_generations|(rollout|validation)_data_dir|val_before_train)$"
-    r"|^hydra\.|profile|nsight|timeline|prometheus|\.trace\.|\.disable_log_stats$|timeout$"
+    r"|^hydra\.|profiler\.|\.profile_steps$|nsight|timeline_json|\.(prometheus|trace)\.|log_stats$|(nccl|center)_timeout$"
 )
 MEMORY_AND_SPEED = re.compile(
     r"_offload$|\.offload_policy$|workers$|^(ray_init|ray_kwargs|transfer_queue)\.|\.checkpoint_engine\.|\.recompute_"

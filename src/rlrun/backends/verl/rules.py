@@ -25,6 +25,7 @@ _PARTNERS = (
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
+    yield from _data(run)
     yield from _lengths(run)
     yield from _training(run, facts)
     yield from _lora(run)
@@ -38,6 +39,14 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         yield from _megatron_splits(run) if layout.on_megatron(run) else _fsdp_splits(run)
         yield from _batches(run)
         yield from _memory(run)
+
+
+def _data(run: Run) -> Iterator[Finding]:
+    suffixes = (".parquet",) if layout.is_legacy(run) else (".parquet", ".json", ".jsonl")
+    for key in ("env.train_data", "env.eval_data"):
+        if (path := run.value(key)) and "/" in path and not path.endswith(suffixes):
+            message = f"{key} is {path}, but verl {run.backend.version} reads only {', '.join(suffixes)} files."
+            yield warning("data-format", f"{message} Convert it to Parquet.", key)
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
