@@ -171,17 +171,17 @@ def _loss(run: Run) -> Iterator[Setting]:
 
 
 def _overlong_penalty(run: Run) -> Iterator[Setting]:
-    limits, keys = layout.lengths(run), ("algorithm.overlong_fraction", "rollout.max_response_tokens")
-    if not (run.overlong_buffer_tokens and limits):
+    limit, keys = run.rollout.max_response_tokens, ("algorithm.overlong_fraction", "rollout.max_response_tokens")
+    if not (run.overlong_buffer_tokens and limit):
         return
     section, manager = (
         ("reward_model", "reward_manager") if layout.is_legacy(run) else ("reward", "reward_manager.name")
     )
     buffer = f"{section}.reward_kwargs.overlong_buffer_cfg"
     yield Setting(f"{section}.{manager}", "dapo", keys)
-    yield Setting(f"{section}.reward_kwargs.max_resp_len", limits.response, keys)
+    yield Setting(f"{section}.reward_kwargs.max_resp_len", limit * run.rollout.max_turns, keys)
     yield Setting(f"{buffer}.enable", True, keys)
-    yield Setting(f"{buffer}.len", min(run.overlong_buffer_tokens, limits.response), keys)
+    yield Setting(f"{buffer}.len", run.overlong_buffer_tokens, keys)
     yield Setting(f"{buffer}.penalty_factor", run.algorithm.overlong_penalty, ("algorithm.overlong_penalty",))
     yield Setting(f"{buffer}.log", False, keys)
 
