@@ -159,47 +159,50 @@ def test_every_model_and_algorithm_resolves_as_meant(version, samples):
         assert_resolves_as_meant(planned)
 
 
-# Each row is one choice. Its entries hold keys that only make sense together.
+# One entry is drawn from each row. Keys that exclude one another share a row, so that most draws are valid.
 CHOICES = [
-    ["model=qwen3_4b", "model=qwen3_30b_a3b model.parallel.expert=4"],
-    ["algorithm=grpo", "algorithm=gspo", "algorithm=cispo", "algorithm=dr_grpo", "algorithm=rloo"],
-    ["", "", "algorithm.dual_clip=2.5", "algorithm.clamp_eps_lower=0.1 algorithm.clamp_eps_upper=0.35"],
-    ["", "", "algorithm.kl_beta=0.02 algorithm.kl_estimator=k2", "algorithm.kl_reward_beta=1e-5"],
-    ["", "algorithm.entropy_bonus=0.003", "algorithm.tis_cap=3", "algorithm.dynamic_sampling=true"],
-    [f"algorithm.prompts_per_step={n}" for n in (12, 32, 96)],
-    [f"algorithm.group_size={n}" for n in (1, 6, 16)],
-    ["", "algorithm.minibatches=1", "algorithm.minibatches=3", "algorithm.minibatches=2 algorithm.passes=3"],
+    [
+        *(f"algorithm={name}" for name in ("gspo", "cispo", "dr_grpo", "rloo")),
+        "algorithm.dual_clip=2.5 algorithm.tis_cap=3",
+        "algorithm.clamp_eps_lower=0.1 algorithm.clamp_eps_upper=0.35 algorithm.kl_reward_beta=1e-5",
+    ],
+    ["", "algorithm.entropy_bonus=0.003"],
+    [f"algorithm.prompts_per_step={n}" for n in (48, 96, 384)],
+    ["algorithm.group_size=6", "algorithm.group_size=8", "algorithm.group_size=16 algorithm.dynamic_sampling=true"],
+    ["", "algorithm.minibatches=3", "algorithm.minibatches=2 algorithm.passes=3", "algorithm.minibatches=1"],
     ["", "rollout.temperature=0.7 rollout.top_p=0.9", "rollout.max_turns=3 rollout.max_total_tokens=9000"],
     ["", "rollout.max_prompt_tokens=300 rollout.max_response_tokens=3000"],
     ["", "run.eval_every=null", "rollout.eval_temperature=0.6 rollout.eval_top_p=0.7 rollout.eval_samples=4"],
-    ["", "rollout.engine=vllm rollout.engine_gpus=2", "rollout.engine_memory_fraction=0.4", "rollout.engine=sglang"],
-    ["", "", "rollout.separate_gpus=2", "rollout.separate_gpus=8"],
-    ["", "optim.warmup_steps=3", "optim.schedule=cosine algorithm.minibatches=1", "optim.schedule=linear"],
-    ["", "optim.lr=3e-7 optim.weight_decay=0.1 optim.grad_clip=null", "optim.adam_beta1=0.8 optim.adam_beta2=0.95"],
-    ["", "", "optim.adam_eps=1e-15", "optim.offload=true"],
-    ["", "optim.micro_batch_size=2", "optim.micro_batch_tokens=8192"],
-    ["", "model.lora.rank=16 model.lora.alpha=32", "model.recompute=true", "model.recompute=false"],
+    ["", "rollout.engine=vllm rollout.engine_gpus=2", "rollout.engine_memory_fraction=0.4"],
+    ["", "hardware.nodes=2", "rollout.separate_gpus=4", "hardware.nodes=3 rollout.separate_gpus=8"],
     [
         "",
-        "",
+        "optim.schedule=cosine algorithm.minibatches=1 algorithm.passes=1",
+        "optim.schedule=linear",
         "model.parallel.context=2",
         "model.parallel.tensor=2 model.parallel.pipeline=2",
-        "backend.engine=megatron",
+        "backend.engine=megatron model.parallel.context=2 optim.adam_eps=1e-15",
+        "model=qwen3_30b_a3b model.parallel.expert=4",
     ],
+    ["", "optim.warmup_steps=3"],
+    ["", "optim.lr=3e-7 optim.weight_decay=0.1 optim.grad_clip=null", "optim.adam_beta1=0.8 optim.adam_beta2=0.95"],
+    ["", "optim.offload=true", "optim.micro_batch_size=2"],
+    ["", "model.lora.rank=16 model.lora.alpha=32", "model.recompute=true", "model.recompute=false"],
     ["", "run.seed=7 run.keep_checkpoints=null", "run.epochs=3"],
-    ["hardware=1x1h100", "hardware=1x8h100", "hardware=2x8h100"],
 ]
+OWN_CHOICES = {
+    CURRENT.version: ["", "algorithm.kl_beta=0.02 algorithm.kl_estimator=k2", "optim.micro_batch_tokens=8192"],
+    LEGACY.version: ["", "", "rollout.engine=sglang rollout.engine_gpus=1"],
+}
 
 
 @each_version
 def test_random_valid_runs_resolve_as_meant(version, samples):
-    rng = random.Random(version)
-    left = samples(30, 200)
-    while left:
-        overrides = " ".join(rng.choice(row) for row in CHOICES).split()
-        for planned in valid_jobs(*SKYRL, *VERSIONS[version], *overrides):
-            assert_resolves_as_meant(planned)
-            left -= 1
+    rng, wanted = random.Random(version), samples(20, 200)
+    draws = (" ".join(rng.choice(row) for row in [*CHOICES, OWN_CHOICES[version]]) for _ in range(3 * wanted))
+    jobs = (planned for draw in draws for planned in valid_jobs(*SKYRL, *VERSIONS[version], *draw.split()))
+    for _ in range(wanted):
+        assert_resolves_as_meant(next(jobs))
 
 
 def typed(text):

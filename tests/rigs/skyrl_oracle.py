@@ -106,10 +106,18 @@ class Legacy:
         sys.path.insert(0, str(LEGACY))
 
     def parse(self, args):
-        from hydra import compose, initialize_config_dir
+        """Through `hydra.main`, as SkyRL does: it can fail where composition alone does not."""
+        import hydra
 
-        with initialize_config_dir(str(LEGACY / "skyrl_train" / "config"), version_base=None):
-            return compose("ppo_base_config", overrides=args)
+        configs = []
+
+        @hydra.main(str(LEGACY / "skyrl_train" / "config"), "ppo_base_config", version_base=None)
+        def main(config):
+            configs.append(config)
+
+        with mock.patch("sys.argv", ["main_base.py", *args]), mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+            main()
+        return configs[0]
 
     def validate(self, config):
         from skyrl_train.utils.utils import validate_cfg

@@ -57,7 +57,7 @@ class SkyRL(Backend):
         return Command(
             runner=[python] if entrypoint.endswith(".py") else [python, "-m"],
             entrypoint=entrypoint,
-            arguments=[dialect.argument(setting) for setting in every if setting.value is not None],
+            arguments=dialect.arguments(every),
             variables=_variables(run),
             directory=run.backend.checkout or str(run_dir),
             # It holds the step that was saved; 0.3.1 numbers only the save at a run's end one too high.

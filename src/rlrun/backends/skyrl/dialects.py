@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.resources import files
@@ -25,6 +25,8 @@ class Dialect:
     """Whether this is skyrl-train, which Hydra configures. Its successor reads each value as YAML."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Its own name for each key that the newest version names otherwise."""
+    preamble: tuple[str, ...] = ()
+    """Arguments for its parser, and not for SkyRL."""
 
     @cached_property
     def keys(self) -> frozenset[str]:
@@ -35,14 +37,19 @@ class Dialect:
         sections = (key[: dot.start()] for dot in re.finditer(r"\.", key))
         return key in self.keys or any(f"{section}.*" in self.keys for section in sections)
 
-    def argument(self, setting: Setting) -> Argument:
-        name, value, keys = setting
-        assert value is not None
+    def arguments(self, settings: Iterable[Setting]) -> list[Argument]:
+        given = [setting for setting in settings if setting.value is not None]
+        return [
+            *(Argument((word,), ("backend.version",)) for word in self.preamble),
+            *(Argument((self._assignment(name, _escaped(value)),), keys) for name, value, keys in given),
+        ]
+
+    def _assignment(self, name: str, value: object) -> str:
         if not self.is_legacy:
-            return Argument((f"{name}={_as_yaml(_escaped(value))}",), keys)
+            return f"{name}={_as_yaml(value)}"
         # `++` adds a key to Hydra's config, and also overrides one that a fork has added.
-        prefix = "" if name in self.keys or name.startswith("hydra.") else "++"
-        return Argument((f"{prefix}{name}={spell(_escaped(value))}",), keys)
+        prefix = "" if name in self.keys else "++"
+        return f"{prefix}{name}={spell(value)}"
 
 
 CURRENT = Dialect("0.4.0", "skyrl.train.entrypoints.main_base")
@@ -56,8 +63,9 @@ LEGACY = Dialect(
         "generator.inference_engine.tensor_parallel_size": "generator.inference_engine_tensor_parallel_size",
         "generator.inference_engine.gpu_memory_utilization": "generator.gpu_memory_utilization",
         "trainer.remove_microbatch_padding": "trainer.use_sample_packing",
-        "trainer.log_path": "hydra.run.dir",
     },
+    # Hydra would write its own files where the run starts, and fail on a `${` in that folder's name.
+    preamble=("hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=stdout"),
 )
 
 

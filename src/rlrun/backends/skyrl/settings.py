@@ -103,16 +103,20 @@ def _whole(number: float | None) -> float | None:
 
 
 def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
+    def folder(key: str, name: str) -> Setting:
+        return Setting(key, str(run_dir / name), ("run.root",))
+
     yield Setting("trainer.policy.model.path", required(run, "model.path"), ("model.path",))
     yield Setting("data.train_data", [required(run, "env.train_data")], ("env.train_data",))
-    folders = {"trainer.ckpt_path": CHECKPOINTS, "trainer.export_path": "exports", "trainer.log_path": "skyrl_logs"}
-    yield from (Setting(name, str(run_dir / folder), ("run.root",)) for name, folder in folders.items())
+    yield folder("trainer.ckpt_path", CHECKPOINTS)
+    yield folder("trainer.export_path", "exports")
+    yield from _only_if(not dialect_of(run).is_legacy, folder("trainer.log_path", "skyrl_logs"))
     yield Setting("trainer.resume_mode", "latest", ("run.root",))
     yield from _only_if(
         run.model.lora.rank,
         Setting("trainer.policy.model.lora.alpha", _whole(run.model.lora.alpha), ("model.lora.alpha",)),
         # The default is one folder under /tmp, which other runs share and other nodes do not.
-        Setting("trainer.policy.model.lora.lora_sync_path", str(run_dir / "lora_sync"), ("run.root",)),
+        folder("trainer.policy.model.lora.lora_sync_path", "lora_sync"),
     )
 
 
