@@ -3,3 +3,6 @@
 backend:
   name: skyrl
   version: "0.4.0"
+
+model:
+  recompute: true  # As SkyRL does by default.

@@ -3,3 +3,6 @@
 backend:
   name: verl
   version: "0.9.1"
+
+model:
+  recompute: true  # As verl does by default.

@@ -50,13 +50,11 @@ native:
     tokenizer-type: TikTokenizer
     tiktoken-pattern: v2
     init-method-std: 0.0099
-    use-mcore-models: true
 
     fp8-format: hybrid
     fp8-recipe: tensorwise
     fp8-amax-history-len: 1
     fp8-amax-compute-algo: max
-    fp8-interval: 1
     fp8-margin: 0
     first-last-layers-bf16: true
     attention-softmax-in-fp32: true
@@ -68,7 +66,6 @@ native:
     exit-duration-in-mins: 5750
 
     dist-ckpt-strictness: log_unexpected
-    ckpt-fully-parallel-save: true
     ckpt-fully-parallel-load: true
     ckpt-assume-constant-structure: true
     async-save: true

@@ -66,5 +66,5 @@ def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
 
 def count(number: int, noun: str) -> str:
     """`count(1, "node")` is "1 node", and `count(2, "node")` is "2 nodes"."""
-    plural = "es" if noun.endswith(("s", "ch")) else "s"
+    plural = "es" if noun.endswith(("s", "tch")) else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"

@@ -21,6 +21,7 @@ SITE_AND_FOLDER_PATHS = {
     "tokenizer-model",
 }
 OPT_IN_LOGGER = {"wandb-project", "wandb-exp-name"}
+DECLARED_IGNORED = {"fp8-interval", "use-mcore-models", "ckpt-fully-parallel-save"}
 ADDED = {
     # Megatron's defaults, written out because they decide the maths.
     "context-parallel-size": ["1"],
@@ -38,7 +39,7 @@ def numbers_as_numbers(flags):
         except ValueError:
             return word
 
-    ignored = SITE_AND_FOLDER_PATHS | OPT_IN_LOGGER
+    ignored = SITE_AND_FOLDER_PATHS | OPT_IN_LOGGER | DECLARED_IGNORED
     return {name: [read(word) for word in words] for name, words in flags.items() if name not in ignored}
 
 
@@ -52,6 +53,7 @@ def test_the_headline_is_the_launch_script_with_its_faults_corrected():
     assert numbers_as_numbers(megatron_flags(command.args)) == numbers_as_numbers(expected["flags"] | ADDED)
     assert command.variables == expected["variables"]
     assert command.entrypoint == "train_rl.py"
+    assert DECLARED_IGNORED.isdisjoint(megatron_flags(command.args))
 
 
 def test_with_room_to_spare_gsm8k_keeps_the_scripts_cuda_graphs_and_async_saves():

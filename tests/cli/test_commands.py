@@ -17,7 +17,12 @@ def test_the_headline_plan_is_readable(train):
         "1 update a rollout, of 1,024 samples",
     ):
         assert part in out
-    for part in ("torch.distributed.run --nnodes=2 --nproc-per-node=8", "--global-batch-size 1024", "note     offload"):
+    for part in (
+        "# torchrun, on each of the 2 nodes",
+        "torch.distributed.run --nnodes=2 --nproc-per-node=8",
+        "--global-batch-size 1024",
+        "note     offload",
+    ):
         assert part in out
 
 

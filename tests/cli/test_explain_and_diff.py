@@ -72,6 +72,8 @@ def test_diff_across_backends_lists_what_differs_in_the_maths(rlrun):
     verl, megatron = rlrun("diff", "--json", f"{settings} backend=verl", f"{settings} backend=megatron").json["runs"]
     codes = {finding["code"] for finding in megatron["findings"]} - {finding["code"] for finding in verl["findings"]}
     assert codes >= {"advantage-differs", "temperature-differs"}
+    found = differences(rlrun, settings, f"{settings} backend=megatron")
+    assert {key for key in found if found[key][2]} == {"run.seed", "native.megatron.langrl-env-config"}
     assert "6.9% larger" in rlrun("diff", settings, f"{settings} backend=megatron").out  # sqrt(8 / 7)
 
 

@@ -180,3 +180,8 @@ def test_no_override_gives_a_traceback(samples):
         ]
         planned = plan(*rng.choice([TINY, HEADLINE]), *overrides, multirun=rng.random() < 0.5)
         assert planned.runs or planned.is_refused(launching=False), overrides
+
+
+@pytest.mark.parametrize("override", ["model.architecture.experts=4", "model.architecture.kv_heads=3"])
+def test_a_shape_that_the_tiny_model_cannot_take_is_refused(override):
+    assert the_error(*TINY, override).keys == (override.partition("=")[0],)

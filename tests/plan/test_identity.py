@@ -8,7 +8,7 @@ from tests.helpers import HEADLINE, TINY, job, write, write_site
 
 
 @pytest.mark.parametrize(
-    ("overrides", "golden"), [((), "4881d6be235b"), (TINY, "0865e396ac67"), (HEADLINE, "acde83508217")]
+    ("overrides", "golden"), [((), "4881d6be235b"), (TINY, "0865e396ac67"), (HEADLINE, "a3fb5daaabd9")]
 )
 def test_golden_ids(overrides, golden):
     """A change here orphans every run folder that users have."""

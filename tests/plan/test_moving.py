@@ -114,3 +114,13 @@ def test_weights_of_another_shape_than_the_presets_are_refused():
     }
     write("weights/config.json", json.dumps({"model_type": "qwen3", **sizes}))
     assert the_error("model=qwen3_8b", "model.path=weights").code == "shape-mismatch"
+
+
+def test_samples_longer_than_the_models_context_get_a_warning():
+    assert not findings("model=qwen3_8b", "env=dapo", code="beyond-context")
+    assert findings("model=qwen3_8b", "rollout.max_response_tokens=50000", code="beyond-context")
+
+
+def test_a_backends_own_note_replaces_the_general_one():
+    (found,) = findings("experiment=coding_agent", code="clamp-has-no-effect")
+    assert "score-centering" in found.message

@@ -32,6 +32,8 @@ class Command:
     variables: Mapping[str, str]
     directory: str
     marker: SaveMarker
+    how_to_start: str = ""
+    """For whoever starts it by hand."""
 
     @property
     def args(self) -> list[str]:

@@ -74,3 +74,8 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def fraction(step: int, steps: int) -> str:
+    """The total is 0 where only the framework knows it."""
+    return f"{step}/{steps}" if steps else str(step)

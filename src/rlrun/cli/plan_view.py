@@ -46,6 +46,8 @@ def varied_cells(run: PlannedRun) -> list[str]:
 
 def command_lines(command: Command) -> Iterator[str]:
     """The command as a shell takes it, with each flag beside its values."""
+    if command.how_to_start:
+        yield f"# {command.how_to_start}"
     yield f"cd {shlex.quote(command.directory)}"
     if command.variables:
         yield from _folded(["export", *(f"{name}={shlex.quote(value)}" for name, value in command.variables.items())])

@@ -64,7 +64,7 @@ def _bars(runs: int, stream: TextIO) -> Iterator[Watcher]:
     def watch(progress: Progress) -> None:
         if progress not in tasks:
             label = progress.job.id if runs > 1 else output.printable(progress.job.name)
-            tasks[progress] = bars.add_task(label, total=progress.job.facts.steps, figures="")
+            tasks[progress] = bars.add_task(label, total=progress.job.facts.steps or None, figures="")
         bars.update(
             tasks[progress], completed=progress.step, figures=progress.remark or _figures(progress) or "starting"
         )
@@ -80,7 +80,13 @@ def _bars(runs: int, stream: TextIO) -> Iterator[Watcher]:
 
 def _line(progress: Progress) -> str:
     job = progress.job
-    parts = [job.name, progress.state, f"step {progress.step}/{job.facts.steps}", _figures(progress), progress.remark]
+    parts = [
+        job.name,
+        progress.state,
+        f"step {output.fraction(progress.step, job.facts.steps)}",
+        _figures(progress),
+        progress.remark,
+    ]
     return output.printable("  ".join(filter(None, parts)))
 
 
@@ -127,7 +133,7 @@ def print_summary(runs: Sequence[PlannedRun], results: Sequence[Progress], strea
 
 def _summary(result: Progress) -> Iterator[tuple[str, str]]:
     job = result.job
-    reached = f"step {result.step} of {job.facts.steps}"
+    reached = f"step {result.step}" + (f" of {job.facts.steps}" if job.facts.steps else "")
     if result.state == "done" and result.remark:
         yield result.state, f"{result.remark}; --fresh starts over"
     else:
@@ -143,7 +149,7 @@ def _summary(result: Progress) -> Iterator[tuple[str, str]]:
 
 def _result_cells(result: Progress) -> list[str]:
     spent = output.duration(result.seconds) if result.seconds else "-"
-    steps = f"{result.step}/{result.job.facts.steps}"
+    steps = output.fraction(result.step, result.job.facts.steps)
     return [result.state, steps, _change(result, "reward"), _change(result, "eval_reward"), spent]
 
 

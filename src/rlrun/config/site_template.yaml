@@ -40,4 +40,4 @@ models:
 
 # What presets read as ${site.NAME}. A dry run names those that it needs.
 values:
-  # data_root: /data
+  # megatron_checkout: /opt/Megatron-LM-for-slime

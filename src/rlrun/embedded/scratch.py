@@ -9,6 +9,7 @@ import tokenizers
 import torch
 import transformers
 
+from rlrun.backends.embedded.options import SCRATCH_FIELDS
 from rlrun.config.architecture import Architecture
 from rlrun.envs import DataSet
 
@@ -23,13 +24,7 @@ def create_model(folder: Path, architecture: Architecture, data: DataSet, seed: 
     config = transformers.AutoConfig.for_model(
         architecture.family,
         vocab_size=len(tokenizer),
-        num_hidden_layers=architecture.layers,
-        hidden_size=architecture.hidden_size,
-        intermediate_size=architecture.ffn_hidden_size,
-        num_attention_heads=architecture.attention_heads,
-        num_key_value_heads=architecture.kv_heads,
-        head_dim=architecture.head_dim,
-        tie_word_embeddings=architecture.tied_embeddings,
+        **{theirs: getattr(architecture, ours) for ours, theirs in SCRATCH_FIELDS.items()},
         bos_token_id=None,
         pad_token_id=None,
         eos_token_id=tokenizer.eos_token_id,

@@ -15,6 +15,7 @@ from rlrun.findings import Finding, note
 from rlrun.plan import rules
 from rlrun.plan.explain import flat_values
 from rlrun.plan.identity import deciding_values
+from rlrun.plan.planner import open_catalog
 
 _MATHS = ("algorithm.", "rollout.", "optim.", "env.", "model.", "run.seed", "run.steps", "run.epochs")
 _NOT_MATHS = (
@@ -53,6 +54,8 @@ def compare(first: Side, second: Side) -> Comparison:
     # Equal ids are one experiment, even if two sites keep its files in different places.
     maths = set() if first.id == second.id else _maths_keys(first, left) | _maths_keys(second, right)
     maths |= {"run.steps", "run.epochs"}
+    if first.run.backend.name != second.run.backend.name:
+        maths -= _usual_native_keys(first, left) | _usual_native_keys(second, right)
     differing = [key for key in left | right if left.get(key) != right.get(key)]
     values = [Difference(key, left.get(key), right.get(key), key in maths) for key in differing]
     ours, theirs = _departures(first, second), _departures(second, first)
@@ -64,7 +67,8 @@ def _values(side: Side) -> dict[str, Any]:
         key: value.replace(str(side.directory), RUN_DIR) if isinstance(value, str) else value
         for key, value in flat_values(side.run).items()
     }
-    return values | {f"contents of {key}": digest and digest[:12] for key, digest in side.facts.digests.items()}
+    digests = {key: digest for key, digest in side.facts.digests.items() if digest not in (None, side.run.env.name)}
+    return values | {f"contents of {key}": str(digest)[:12] for key, digest in digests.items()}
 
 
 def _maths_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
@@ -76,11 +80,18 @@ def _maths_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
     return found | {"backend.entrypoint"} | {key for key in values if key.startswith("contents of ")}
 
 
+def _usual_native_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
+    """What a backend's own file sets only makes it mean the same as the others."""
+    layers = open_catalog().layers({"backend": side.run.backend.name})
+    usual = (pair for layer in layers if layer.group == "backend" for pair in layer.values.items())
+    return {key for key, value in usual if key.startswith("native.") and values.get(key) == value}
+
+
 def _departures(side: Side, other: Side) -> list[Finding]:
     run = side.run
     backend = backends.get(run.backend.name)
     findings = [*rules.check(run, backend, side.facts), *backend.check(run, side.facts)]
-    found = [finding for finding in findings if finding.code.endswith(("-differs", "-differ", "unsupported"))]
+    found = [finding for finding in findings if finding.code.endswith(("-differs", "unsupported"))]
     if run.env.reward is None and run.backend.name != other.run.backend.name:
         found.append(
             note("reward-differs", f"env={run.env.name} is graded by {backend.title}'s own code.", "env.reward")

@@ -129,13 +129,21 @@ def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
     directory = Path(run.run.root, identity)
     run = with_run_dir(probe.described(run), str(directory))
     command = backend.translate(run, facts, directory)
+    specific = list(backend.check(run, facts))
+    # Where a backend has its own word on a matter, that is the truer one.
+    covered = {(finding.code, finding.keys[:1]) for finding in specific}
+    general = [
+        finding
+        for finding in rules.check(run, backend, facts)
+        if (finding.code, finding.keys[:1]) not in covered or finding.level == "error"
+    ]
     findings = by_severity(
         [
             *composed.findings,
-            *rules.check(run, backend, facts),
+            *general,
             *moving.check(composed, allow_left_behind=request.allow_left_behind),
             *rules.unused_weights(composed, command),
-            *backend.check(run, facts),
+            *specific,
             *probe.shape_mismatch(run),
             *probe.unmet([*backend.needs(run), *launcher.needs(run), WritableRoot(run.run.root)]),
         ]

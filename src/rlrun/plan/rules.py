@@ -48,8 +48,11 @@ def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
         if allowed is not None and (value := run.value(key)) not in allowed:
             others = [name for name in backends.names() if name != run.backend.name and _has(name, key, value)]
             elsewhere = f", or backend={' or '.join(others)}" if others else ""
+            why = f" ({support.note})" if support.note and support.level == "unsupported" else ""
             trainer = " ".join(filter(None, [backend.title, run.backend.version]))
-            message = f"{key}={spell(value)} is not supported by {trainer}. Use {key}={spell(allowed[0])}{elsewhere}."
+            message = (
+                f"{key}={spell(value)} is not supported by {trainer}{why}. Use {key}={spell(allowed[0])}{elsewhere}."
+            )
             yield error("unsupported", message, key)
 
 
@@ -158,7 +161,14 @@ def _combinations(run: Run) -> Iterator[Finding]:
 
 
 def _token_limits(run: Run) -> Iterator[Finding]:
-    total = run.rollout.max_total_tokens
+    rollout, total = run.rollout, run.rollout.max_total_tokens
+    longest = total or (rollout.max_prompt_tokens or 0) + (rollout.max_response_tokens or 0)
+    if (shape := run.model.architecture) and shape.context_tokens and longest > shape.context_tokens:
+        message = (
+            f"Samples may reach {longest} tokens, but the model was made for {shape.context_tokens}. Lower "
+            "rollout's token limits."
+        )
+        yield warning("beyond-context", message, "rollout.max_total_tokens", "rollout.max_response_tokens")
     for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens"):
         if total and (run.value(key) or 0) >= total:
             message = (

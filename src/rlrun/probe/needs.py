@@ -138,7 +138,7 @@ class LocalHardware:
         if self.nodes > 1:
             message = (
                 f"The run takes {self.nodes} nodes x {count(self.gpus_per_node, 'GPU')}, but launcher=local uses one "
-                f"machine, and {here}. On a cluster, start the command that --dry-run prints on each node, "
+                f"machine, and {here}. On a cluster, start the command that --dry-run prints yourself, "
                 "or choose hardware with one node."
             )
             return needs("missing-nodes", message, "hardware.nodes", "launcher.name")

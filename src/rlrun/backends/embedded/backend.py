@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rlrun.backends.base import Argument, Backend, Command, Facts
-from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, Options
+from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, SCRATCH_FIELDS, Options
 from rlrun.backends.mapping import interpreter_need, weights_need
 from rlrun.backends.support import VOCABULARY, differs, exact, unsupported
 from rlrun.config import validation
@@ -111,6 +111,13 @@ def _check_scratch_model(run: Run) -> Iterator[Finding]:
     if model.path or model.tokenizer:
         message = f"model={model.name} makes its own weights and tokenizer. To load some, use model=hf model.path=..."
         yield error("weights-given-twice", message, "model.from_scratch", "model.path", "model.tokenizer")
+    for name in (
+        sorted(shape.model_dump(exclude_defaults=True).keys() - SCRATCH_FIELDS.keys() - {"family", "parameters"})
+        if shape
+        else ()
+    ):
+        key = f"model.architecture.{name}"
+        yield error("unsupported", f"model.from_scratch would ignore {key}. Use {key}=null.", key)
     if shape and shape.attention_heads % shape.kv_heads:
         message = (
             f"model.architecture.kv_heads={shape.kv_heads} must divide the {shape.attention_heads} attention heads."

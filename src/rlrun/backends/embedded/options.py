@@ -12,6 +12,17 @@ MODEL_LINK = "model"
 MAX_SAMPLING_ROUNDS = 10
 """Dynamic sampling would never end once a task is solved."""
 
+SCRATCH_FIELDS = {
+    "layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "attention_heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "tied_embeddings": "tie_word_embeddings",
+}
+"""What `model.from_scratch` takes from `model.architecture`, with transformers' name for each."""
+
 
 class Options(Section):
     """The `native.embedded` keys."""

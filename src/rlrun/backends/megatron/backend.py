@@ -23,7 +23,7 @@ _LOGGING_AND_TIME_LIMITS = re.compile(r"^(no-)?(log|wandb|tensorboard|timing|exi
 _MEMORY_AND_SPEED = re.compile(
     r"^(no-)?(overlap|ckpt|dist-ckpt|recompute|inference-dynamic-batching|rl-offload|rl-profile)\b|cuda-graph|-fusion$"
     r"|^(async-save|use-persistent-ckpt-worker|use-distributed-optimizer|sequence-parallel|attention-backend"
-    r"|empty-unused-memory-level|inference-max-requests|use-mcore-models|decoder-(first|last)-pipeline-num-layers)$"
+    r"|empty-unused-memory-level|inference-max-requests|decoder-(first|last)-pipeline-num-layers)$"
 )
 
 
@@ -60,6 +60,7 @@ class Megatron(Backend):
         yield from support.differences(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
+        nodes = run.hardware.nodes
         return Command(
             runner=_torchrun(run, run_dir.name),
             entrypoint=run.backend.entrypoint or ENTRYPOINT,
@@ -67,6 +68,7 @@ class Megatron(Backend):
             variables=run.variables,
             directory=run.backend.checkout or placeholder("backend.checkout"),
             marker=SaveMarker("checkpoints/latest_checkpointed_iteration.txt", run.algorithm.updates_per_step),
+            how_to_start=f"torchrun, on each of the {nodes} nodes" if nodes > 1 else "torchrun",
         )
 
     def input_files(self, run: Run) -> Mapping[str, str]:

@@ -29,7 +29,7 @@ def run(arguments: Sequence[str]) -> int:
     if options.json:
         output.print_json({"runs": runs, "findings": [finding.to_json() for finding in findings]})
         return 0
-    rows = [[run["id"], run["state"], f"{run['step']}/{run['steps']}", run["name"]] for run in runs]
+    rows = [[run["id"], run["state"], output.fraction(run["step"], run["steps"]), run["name"]] for run in runs]
     output.print_table([["id", "state", "step", "name"], *rows] if rows else [[f"No runs in {root}."]], sys.stdout)
     output.print_findings(findings, sys.stderr)
     return 0
