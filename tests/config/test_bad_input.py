@@ -77,7 +77,6 @@ def test_one_clear_message_and_status_2(train, override, code, parts):
         ("algorithm/grpo.yaml", "defaults: [grpo, _self_]", [], ["includes itself"]),
         ("config.yaml", "defaults: [_self_]", [], ["another project"]),
         ("experiment/e.yaml", "defaults: [{model: tiny}]", ["experiment=e"], ["override /model: tiny"]),
-        ("experiment/e.yaml", "# @package _global_\nrun: {seed: 010}", ["experiment=e"], ["'010'", "whole number"]),
         ("experiment/e.yaml", "# @package _global_\nrun: {seed: 1}\nrun.seed: 2", ["experiment=e"], ["run.seed twice"]),
         ("model/m.yaml", "lora:\n\trank: 2", ["model=m"], ["a tab at line 2"]),
         ("model/m.yaml", "optim: {lr: 0.1}", ["model=m"], ["# @package _global_"]),

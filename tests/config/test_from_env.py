@@ -31,7 +31,7 @@ def test_a_variable_is_noted_but_not_used_without_the_flag(monkeypatch):
         ("ADAM_BETA2", "0.9", "adam-beta2"),
         ("EXIT_INTERVAL", "8", "exit-interval"),
         ("CHKPT_SAVE_INTERVAL", "8", "save-interval"),
-        ("CHECKPOINT", "/my models/a,b=${c}", "pretrained-checkpoint"),
+        ("CHECKPOINT", r"/my models/a,b=${c}\${d}", "pretrained-checkpoint"),
         ("TOKENIZER_MODEL", "/tok/é.json", "tokenizer-model"),
     ],
 )

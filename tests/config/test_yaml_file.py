@@ -51,3 +51,9 @@ def test_what_only_looks_like_a_number_stays_text():
         "# @package _global_\nbackend:\n  variables: {A: 010, B: &time 4:00:00, C: *time, D: 10}",
     )
     assert job("experiment=e").run.backend.variables == {"A": "010", "B": "4:00:00", "C": "4:00:00", "D": "10"}
+
+
+def test_a_number_may_be_quoted_or_have_leading_zeros():
+    write("conf/experiment/e.yaml", "# @package _global_\nrun: {seed: 010, steps: '1200'}")
+    run = job("experiment=e").run.run
+    assert (run.seed, run.steps) == (10, 1200)

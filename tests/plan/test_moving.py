@@ -117,8 +117,8 @@ def test_weights_of_another_shape_than_the_presets_are_refused():
 
 
 def test_samples_longer_than_the_models_context_get_a_warning():
-    assert not findings("model=qwen3_8b", "env=dapo", code="beyond-context")
-    assert findings("model=qwen3_8b", "rollout.max_response_tokens=50000", code="beyond-context")
+    assert not findings("model=qwen3_8b", "env=dapo", code="longer-than-context")
+    assert findings("model=qwen3_8b", "backend=skyrl", "rollout.max_response_tokens=50000", code="longer-than-context")
 
 
 def test_a_backends_own_note_replaces_the_general_one():

@@ -1,11 +1,11 @@
-"""Megatron-Core's model flags and layout rules, which Megatron-RL and slime share."""
+"""Megatron-Core's flags and rules, which Megatron-RL and slime share."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-from rlrun.backends.mapping import Setting
+from rlrun.backends.mapping import Setting, renamed
 from rlrun.config.architecture import Architecture
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
@@ -14,6 +14,21 @@ from rlrun.findings import Finding, error, note
 MAMBA_GROUPS = 8
 BUILT_ROPE_FACTOR = 8
 UNEVEN_STAGES = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
+
+TRAINING_RENAMES = {
+    "lr": "optim.lr",
+    "lr-decay-style": "optim.schedule",
+    "weight-decay": "optim.weight_decay",
+    "adam-beta1": "optim.adam_beta1",
+    "adam-beta2": "optim.adam_beta2",
+    "adam-eps": "optim.adam_eps",
+    "optimizer-cpu-offload": "optim.offload",
+    "tensor-model-parallel-size": "model.parallel.tensor",
+    "pipeline-model-parallel-size": "model.parallel.pipeline",
+    "context-parallel-size": "model.parallel.context",
+    "expert-model-parallel-size": "model.parallel.expert",
+    "seed": "run.seed",
+}
 
 SHAPE_RENAMES = {
     "hidden-size": "hidden_size",
@@ -72,6 +87,17 @@ FAMILIES: Mapping[str, Mapping[str, NativeValue]] = {
 """What a family implies beyond its sizes."""
 
 
+def training_settings(run: Run) -> Iterator[Setting]:
+    """The optimiser, the layout and the ways to save memory."""
+    yield from renamed(run, TRAINING_RENAMES)
+    if run.optim.offload:
+        yield Setting("use-precision-aware-optimizer", True, ("optim.offload",))
+    if run.model.recompute:
+        yield Setting("recompute-granularity", "full", ("model.recompute",))
+        yield Setting("recompute-method", "uniform", ("model.recompute",))
+        yield Setting("recompute-num-layers", 1, ("model.recompute",))
+
+
 def shape_settings(run: Run) -> Iterator[Setting]:
     shape = run.model.architecture
     if shape is None:
@@ -104,6 +130,15 @@ def check_model(run: Run, families: Collection[str], title: str) -> Iterator[Fin
         yield from check_tensor_split(run, shape, "model.parallel.tensor")
         yield from _pipeline_split(run, shape)
         yield from _expert_split(run, shape)
+
+
+def check_warmup(run: Run, steps: int) -> Iterator[Finding]:
+    if run.optim.warmup_steps >= steps > 0:
+        message = (
+            f"optim.warmup_steps={run.optim.warmup_steps} must be less than the run's {steps} steps, or Megatron "
+            f"fails at start-up. Try optim.warmup_steps={steps // 10}."
+        )
+        yield error("warmup-too-long", message, "optim.warmup_steps", "run.steps")
 
 
 def _buildable(run: Run, families: Collection[str], title: str) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from pydantic import InstanceOf, ValidationError
 from rlrun.config import keys, secrets, validation
 from rlrun.config.catalog import Catalog
 from rlrun.config.layers import Settings
-from rlrun.config.overrides import Override, parse_overrides
+from rlrun.config.overrides import Override, literal, parse_overrides
 from rlrun.config.types import Section, Text
 from rlrun.findings import Finding, RlrunError, error, note
 
@@ -118,21 +118,17 @@ def _read(name: str, key: str, variable: Variable, catalog: Catalog) -> list[Ove
         layout = _layout(variable.presets)
         return [Override(changed, layout[changed]) for changed in dict.fromkeys([key, "hardware.nodes"])]
     if variable.read_as == "text" or keys.takes_text(key):
-        return [Override(key, _literal(text))]
+        return [Override(key, literal(text))]
     try:
         return list(parse_overrides([f"{key}={text}"], catalog).axes[0])
     except RlrunError as problem:
         raise RlrunError(error("bad-value", f"${name} is {text}, which is not one value for {key}.", key)) from problem
 
 
-def _literal(text: str) -> str:
-    return text.replace("${", r"\${")
-
-
 def _updated_json(preset: str, update: Mapping[str, Any]) -> str:
     """The preset's interpolations stay live, and the update is taken literally."""
     members = {name: json.dumps(value) for name, value in json.loads(preset).items()}
-    members |= {name: _literal(json.dumps(value)) for name, value in update.items()}
+    members |= {name: literal(json.dumps(value)) for name, value in update.items()}
     return "{" + ", ".join(f"{json.dumps(name)}: {value}" for name, value in members.items()) + "}"
 
 

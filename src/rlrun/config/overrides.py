@@ -56,6 +56,13 @@ def spell(value: Any) -> str:
     return value if is_plain else hydra_types.QuotedString(value, hydra_types.Quote.single).with_quotes()
 
 
+def literal(value: Any) -> Any:
+    """OmegaConf would interpolate `${`, unless an odd number of backslashes precedes it."""
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) -> Sweep:
     parser = OverridesParser.create()
     axes: dict[str, list[Override]] = {}

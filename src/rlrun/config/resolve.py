@@ -20,6 +20,7 @@ from rlrun.findings import RlrunError, error
 MISSING = "???"
 RUN_DIR = "<run.dir>"
 """What `${run.dir}` stands for until the id, and so the folder, is known."""
+_NOT_TEXT = {key for key in keys.FIELDS if not keys.takes_text(key)}
 _PATHS = ("run.root", "backend.checkout", "model.megatron_checkpoint")
 _PATHS_OR_NAMES = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data")
 
@@ -36,6 +37,7 @@ def resolve(settings: Settings, presets: Settings) -> Run:
         )
     values |= _interpolated(values, settings)
     values = {key: value for key, value in values.items() if not key.startswith("site.")}
+    values |= {key: _as_number(value) for key, value in values.items() if isinstance(value, str) and key in _NOT_TEXT}
     values |= _absolute_paths(values, settings)
 
     def advice(key: str) -> str:
@@ -102,14 +104,11 @@ def _interpolated(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
             r"Write ${KEY} for another key, ${oc.env:NAME} for a variable, and \${ for the two characters."
         )
         raise RlrunError(error("bad-interpolation", message, key)) from problem
-    return {
-        key: _as_number(value) if not keys.takes_text(key) and key in keys.FIELDS else value
-        for key, value in resolved.items()
-    }
+    return resolved
 
 
 def _as_number(value: Any) -> Any:
-    """`${oc.env:NAME}` gives text, also where a number is meant."""
+    """A quoted number is text, and so is what `${oc.env:NAME}` gives."""
     if isinstance(value, str):
         for kind in (int, float):
             try:

@@ -168,7 +168,7 @@ def _token_limits(run: Run) -> Iterator[Finding]:
             f"Samples may reach {longest} tokens, but the model was made for {shape.context_tokens}. Lower "
             "rollout's token limits."
         )
-        yield warning("beyond-context", message, "rollout.max_total_tokens", "rollout.max_response_tokens")
+        yield warning("longer-than-context", message, "rollout.max_prompt_tokens", "rollout.max_response_tokens")
     for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens"):
         if total and (run.value(key) or 0) >= total:
             message = (

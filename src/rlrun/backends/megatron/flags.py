@@ -23,18 +23,6 @@ RENAMES = {
     "grpo-filter-groups-with-same-reward": "algorithm.dynamic_sampling",
     "rl-importance-sampling-truncation-coef": "algorithm.tis_cap",
     "rl-default-temperature": "rollout.temperature",
-    "lr": "optim.lr",
-    "lr-decay-style": "optim.schedule",
-    "weight-decay": "optim.weight_decay",
-    "adam-beta1": "optim.adam_beta1",
-    "adam-beta2": "optim.adam_beta2",
-    "adam-eps": "optim.adam_eps",
-    "optimizer-cpu-offload": "optim.offload",
-    "tensor-model-parallel-size": "model.parallel.tensor",
-    "pipeline-model-parallel-size": "model.parallel.pipeline",
-    "context-parallel-size": "model.parallel.context",
-    "expert-model-parallel-size": "model.parallel.expert",
-    "seed": "run.seed",
 }
 
 RIVALS = {
@@ -82,7 +70,7 @@ def run_flags(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from _batch_and_loss(run)
     yield from _generation(run)
     yield from _intervals(run, steps)
-    yield from _memory(run)
+    yield from mcore.training_settings(run)
     yield from _model(run)
     yield from _paths(run, run_dir)
 
@@ -148,15 +136,6 @@ def _intervals(run: Run, steps: int) -> Iterator[Setting]:
     yield in_updates("save-retain-interval", retained if settings.keep_checkpoints else None, "run.keep_every")
     # Raising run.steps continues a run, but Megatron refuses a checkpoint made for another length.
     yield Setting("override-opt-param-scheduler", run.optim.schedule == "constant", ("optim.schedule",))
-
-
-def _memory(run: Run) -> Iterator[Setting]:
-    if run.optim.offload:
-        yield Setting("use-precision-aware-optimizer", True, ("optim.offload",))
-    if run.model.recompute:
-        yield Setting("recompute-granularity", "full", ("model.recompute",))
-        yield Setting("recompute-method", "uniform", ("model.recompute",))
-        yield Setting("recompute-num-layers", 1, ("model.recompute",))
 
 
 def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:

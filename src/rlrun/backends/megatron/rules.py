@@ -124,12 +124,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
 
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
-    if run.optim.warmup_steps >= facts.steps > 0:
-        message = (
-            f"optim.warmup_steps={run.optim.warmup_steps} must be less than the run's {facts.steps} steps, or Megatron "
-            f"fails at start-up. Try optim.warmup_steps={facts.steps // 10}."
-        )
-        yield error("warmup-too-long", message, "optim.warmup_steps", "run.steps")
+    yield from mcore.check_warmup(run, facts.steps)
     packed = run.own_native.get("rl-use-sequence-packing")
     if run.algorithm.loss_aggregation == "sequence_mean" and (packed or flags.micro_batch_size(run) > 1):
         message = (

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.mapping import data_need, interpreter_need, native_settings, required, weights_need
+from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
 from rlrun.backends.skyrl import differences, rules, settings
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
-from rlrun.probe.needs import File, Need, SitePath
+from rlrun.probe.needs import Need
 from rlrun.runtime.state import SaveMarker
 
 _LOGGING = re.compile(
@@ -41,7 +41,7 @@ class SkyRL(Backend):
 
     def needs(self, run: Run) -> Iterator[Need]:
         yield interpreter_need(run, "the interpreter that has SkyRL")
-        yield from _source_needs(run)
+        yield from entry.source_needs(run, _entrypoint(run))
         yield weights_need(run)
         yield data_need(run, "env.train_data", "rows in SkyRL's layout")
         if run.run.eval_every:
@@ -52,10 +52,10 @@ class SkyRL(Backend):
         yield from differences.notes(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
-        dialect, python, entrypoint = dialect_of(run), required(run, "backend.python"), _entrypoint(run)
+        dialect, entrypoint = dialect_of(run), _entrypoint(run)
         every = [*settings.decided(run, run_dir), *settings.proposed(run, run_dir), *native_settings(run)]
         return Command(
-            runner=[python] if entrypoint.endswith(".py") else [python, "-m"],
+            runner=entry.runner(run, entrypoint),
             entrypoint=entrypoint,
             arguments=dialect.arguments(every),
             variables=_variables(run),
@@ -75,26 +75,10 @@ def _entrypoint(run: Run) -> str:
     return run.backend.entrypoint or dialect_of(run).entrypoint
 
 
-def _source_needs(run: Run) -> Iterator[Need]:
-    entrypoint, checkout = _entrypoint(run), run.backend.checkout
-    is_script = entrypoint.endswith(".py")
-
-    def checkout_with(file: str | None) -> Need:
-        return SitePath("backend.checkout", checkout, "the source tree", "backends.skyrl.checkout", holding=file)
-
-    if is_script and os.path.isabs(entrypoint):
-        yield File("backend.entrypoint", entrypoint, "the script")
-    if is_script and not os.path.isabs(entrypoint):
-        yield checkout_with(entrypoint)
-    elif checkout:
-        # A custom module may be installed elsewhere; without SkyRL's own, the checkout would go unused.
-        yield checkout_with(None if run.backend.entrypoint else f"{entrypoint.replace('.', '/')}.py")
-
-
 def _variables(run: Run) -> Mapping[str, str]:
-    """A checkout comes before the installed package, in Ray's workers too."""
-    path = os.pathsep.join(filter(None, [run.backend.checkout, run.variables.get("PYTHONPATH")]))
-    return {"SKYRL_PYTHONPATH_EXPORT": "1", **run.variables, "PYTHONPATH": path} if path else run.variables
+    """SkyRL passes PYTHONPATH on to Ray's workers only when told to."""
+    variables = entry.variables(run, run.backend.checkout)
+    return {"SKYRL_PYTHONPATH_EXPORT": "1", **variables} if variables.get("PYTHONPATH") else variables
 
 
 BACKEND = SkyRL()

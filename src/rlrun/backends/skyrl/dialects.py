@@ -11,7 +11,7 @@ from importlib.resources import files
 
 from rlrun.backends.base import Argument
 from rlrun.backends.mapping import Setting
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import literal, spell
 from rlrun.config.schema import Run
 
 _YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off"}
@@ -41,7 +41,7 @@ class Dialect:
         given = [setting for setting in settings if setting.value is not None]
         return [
             *(Argument((word,), ("backend.version",)) for word in self.preamble),
-            *(Argument((self._assignment(name, _escaped(value)),), keys) for name, value, keys in given),
+            *(Argument((self._assignment(name, literal(value)),), keys) for name, value, keys in given),
         ]
 
     def _assignment(self, name: str, value: object) -> str:
@@ -71,13 +71,6 @@ LEGACY = Dialect(
 
 def dialect_of(run: Run) -> Dialect:
     return LEGACY if run.backend.version == LEGACY.version else CURRENT
-
-
-def _escaped(value: object) -> object:
-    """Both versions hand the value to OmegaConf, which would resolve a `${...}` in it."""
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _as_yaml(value: object) -> str:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import as_flags, data_need, interpreter_need, required, weights_need
 from rlrun.backends.slime import coding_agent, dialects, differences, flags, native, rules
@@ -37,13 +38,12 @@ class Slime(Backend):
         yield from differences.check(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
-        python, checkout = required(run, "backend.python"), required(run, "backend.checkout")
-        search_path = os.pathsep.join(filter(None, [checkout, run.variables.get("PYTHONPATH")]))
+        checkout, entrypoint = required(run, "backend.checkout"), run.backend.entrypoint or ENTRYPOINT
         return Command(
-            runner=[python] if _script(run) else [python, "-m"],
-            entrypoint=run.backend.entrypoint or ENTRYPOINT,
+            runner=entry.runner(run, entrypoint),
+            entrypoint=entrypoint,
             arguments=as_flags(flags.all_flags(run, run_dir)),
-            variables=run.variables | {"PYTHONPATH": search_path},
+            variables=entry.variables(run, checkout),
             directory=checkout,
             # slime numbers a checkpoint by its rollout, from 0.
             marker=SaveMarker(f"{flags.CHECKPOINTS}/{MARKER_FILE}", offset=1),
@@ -57,16 +57,10 @@ class Slime(Backend):
         return bool(native.LOGGING.match(native_key) or native.MEMORY_OR_SPEED.match(native_key))
 
 
-def _script(run: Run) -> str | None:
-    """The entry point, unless it is a module."""
-    entrypoint = run.backend.entrypoint or ENTRYPOINT
-    return entrypoint if entrypoint.endswith(".py") else None
-
-
 def _install_needs(run: Run) -> Iterator[Need]:
-    checkout = run.backend.checkout
+    checkout, script = run.backend.checkout, entry.script_of(run.backend.entrypoint or ENTRYPOINT)
     yield interpreter_need(run, "the interpreter that has slime's dependencies")
-    yield SitePath("backend.checkout", checkout, "a clone of slime", "backends.slime.checkout", holding=_script(run))
+    yield SitePath("backend.checkout", checkout, "a clone of slime", "backends.slime.checkout", holding=script)
     if search_path := run.variables.get("PYTHONPATH"):
         yield MegatronCheckout(search_path, checkout or "")
 

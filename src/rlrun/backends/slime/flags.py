@@ -35,23 +35,11 @@ RENAMES = {
     "sglang-mem-fraction-static": "rollout.engine_memory_fraction",
     "partial-rollout": "rollout.partial",
     "rollout-shuffle": "env.shuffle",
-    "lr": "optim.lr",
-    "lr-decay-style": "optim.schedule",
-    "weight-decay": "optim.weight_decay",
-    "adam-beta1": "optim.adam_beta1",
-    "adam-beta2": "optim.adam_beta2",
-    "adam-eps": "optim.adam_eps",
     "max-tokens-per-gpu": "optim.micro_batch_tokens",
-    "optimizer-cpu-offload": "optim.offload",
-    "tensor-model-parallel-size": "model.parallel.tensor",
-    "pipeline-model-parallel-size": "model.parallel.pipeline",
-    "context-parallel-size": "model.parallel.context",
-    "expert-model-parallel-size": "model.parallel.expert",
     "num-gpus-per-node": "hardware.gpus_per_node",
     "num-rollout": "run.steps",
     "num-epoch": "run.epochs",
     "eval-interval": "run.eval_every",
-    "seed": "run.seed",
 }
 
 EVALUATION_RENAMES = {
@@ -173,12 +161,7 @@ def _placement(run: Run) -> Iterator[Setting]:
 def _memory(run: Run) -> Iterator[Setting]:
     yield Setting("micro-batch-size", micro_batch_size(run), ("optim.micro_batch_size",))
     yield Setting("use-dynamic-batch-size", run.optim.micro_batch_tokens is not None, ("optim.micro_batch_tokens",))
-    if run.optim.offload:
-        yield Setting("use-precision-aware-optimizer", True, ("optim.offload",))
-    if run.model.recompute:
-        yield Setting("recompute-granularity", "full", ("model.recompute",))
-        yield Setting("recompute-method", "uniform", ("model.recompute",))
-        yield Setting("recompute-num-layers", 1, ("model.recompute",))
+    yield from mcore.training_settings(run)
 
 
 def _data(run: Run) -> Iterator[Setting]:

@@ -147,12 +147,7 @@ def _asynchronous(run: Run) -> Iterator[Finding]:
 
 
 def _schedule(run: Run, facts: Facts) -> Iterator[Finding]:
-    if run.optim.warmup_steps >= facts.steps > 0:
-        message = (
-            f"optim.warmup_steps={run.optim.warmup_steps} must be less than the run's {facts.steps} steps, or slime "
-            f"fails as it builds the optimiser. Try optim.warmup_steps={facts.steps // 10}."
-        )
-        yield error("warmup-too-long", message, "optim.warmup_steps", "run.steps")
+    yield from mcore.check_warmup(run, facts.steps)
     if run.own_native.get("no-load-optim") and (run.optim.warmup_steps or run.optim.schedule != "constant"):
         message = (
             "With --no-load-optim, a restart begins the learning rate's schedule again. "

@@ -6,14 +6,15 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.mapping import data_need, interpreter_need, native_settings, required, weights_need
+from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
 from rlrun.backends.verl import differences, native, rules, settings, table
 from rlrun.backends.verl.overrides import as_overrides, check_text
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
-from rlrun.probe.needs import File, Need, Pretrained, SitePath
+from rlrun.probe.needs import File, Need, Pretrained
 from rlrun.runtime.state import SaveMarker
 
 ENTRYPOINT = "verl.trainer.main_ppo"
@@ -25,17 +26,14 @@ class Verl(Backend):
     reads_data_files = True
 
     def needs(self, run: Run) -> Iterator[Need]:
-        checkout, script = run.backend.checkout, _script(run)
+        checkout = run.backend.checkout
         yield interpreter_need(run, "the interpreter that has verl")
         yield weights_need(run)
         if run.model.tokenizer:
             yield Pretrained("model.tokenizer", run.model.tokenizer, weights=False, tokenizer=True)
         for key in dict.fromkeys(["env.train_data", settings.eval_data_key(run)]):
             yield data_need(run, key, "rows in verl's layout")
-        if checkout or (script and not os.path.isabs(script)):
-            yield SitePath("backend.checkout", checkout, "a source tree", "backends.verl.checkout", holding=script)
-        elif script:
-            yield File("backend.entrypoint", script, "the script")
+        yield from entry.source_needs(run, _entrypoint(run))
         for key, path in native.files(run).items():
             if checkout or os.path.isabs(path):
                 yield File(key, os.path.join(checkout or "", path), "a file that verl loads")
@@ -47,13 +45,12 @@ class Verl(Backend):
         yield from differences.check(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
-        python = required(run, "backend.python")
         proposed = (setting for setting in settings.proposed(run, run_dir) if setting.name not in run.own_native)
         return Command(
-            runner=[python] if _script(run) else [python, "-m"],
-            entrypoint=run.backend.entrypoint or ENTRYPOINT,
+            runner=entry.runner(run, _entrypoint(run)),
+            entrypoint=_entrypoint(run),
             arguments=as_overrides(run, [*settings.decided(run, run_dir), *proposed, *native_settings(run)]),
-            variables=_variables(run),
+            variables=entry.variables(run, run.backend.checkout),
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
         )
@@ -69,18 +66,8 @@ class Verl(Backend):
         return bool(native.LOGGING.search(native_key) or native.MEMORY_AND_SPEED.search(native_key))
 
 
-def _script(run: Run) -> str | None:
-    """The entry point, if it is a file and not a module."""
-    entrypoint = run.backend.entrypoint
-    return entrypoint if entrypoint and entrypoint.endswith(".py") else None
-
-
-def _variables(run: Run) -> dict[str, str]:
-    """A checkout comes before the installed verl."""
-    if not run.backend.checkout:
-        return run.variables
-    folders = filter(None, [run.backend.checkout, run.variables.get("PYTHONPATH")])
-    return run.variables | {"PYTHONPATH": os.pathsep.join(folders)}
+def _entrypoint(run: Run) -> str:
+    return run.backend.entrypoint or ENTRYPOINT
 
 
 BACKEND = Verl()

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from importlib import resources
 
 from rlrun.backends.base import Argument
 from rlrun.backends.mapping import Setting
 from rlrun.backends.verl import layout
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import literal, spell
 from rlrun.config.schema import Run
-from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, warning
 
 
@@ -37,7 +35,7 @@ def as_overrides(run: Run, settings: Iterable[Setting]) -> list[Argument]:
     """A new key gets `++`, which also serves where a fork's config has it."""
     known = known_keys(run)
     return [
-        Argument((f"{'' if name in known else '++'}{name}={spell(_literal(value))}",), keys)
+        Argument((f"{'' if name in known else '++'}{name}={spell(literal(value))}",), keys)
         for name, value, keys in settings
         if value is not None
     ]
@@ -51,10 +49,3 @@ def check_text(settings: Iterable[Setting]) -> Iterator[Finding]:
                 "time, and then takes it for a reference to one of verl's keys. Unless it is one, use another name."
             )
             yield warning("resolved-twice", message, key)
-
-
-def _literal(value: NativeValue) -> object:
-    """OmegaConf would interpolate `${`, unless an odd number of backslashes precedes it."""
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
