@@ -108,9 +108,7 @@ def test_a_refusal_ends_with_a_fix_that_works(code, overrides):
 
 
 def test_the_old_version_is_told_to_count_in_epochs():
-    assert the_error(*SKYRL, "backend.version=0.3.1").keys == ("run.steps",)
-    (advice,) = findings(*SKYRL, "backend.version=0.3.1", code="no-step-cap")
-    assert "run.epochs=1" in advice.message
+    assert "Use run.epochs=1, or backend.version=0.4.0" in the_error(*SKYRL, "backend.version=0.3.1").message
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,9 @@ def test_json_is_printed_when_refusing_too(train, arguments):
         "backend.variables={WANDB_API_KEY:hunter2}",
         "backend.variables.HF_TOKEN=hunter2,[",
         "native.megatron.wandb-key=hunter2",
+        "native.verl.ray_kwargs.ray_init.runtime_env.env_vars.GITHUB_TOKEN=hunter2",
+        """native.slime.train-env-vars='{"WANDB_API_KEY": "hunter2"}'""",
+        "backend.variables.https_proxy=http://me:hunter2@proxy.invalid",
         "run.name=${oc.env:MY_SECRET}",
     ],
 )

@@ -124,3 +124,53 @@ def test_samples_longer_than_the_models_context_get_a_warning():
 def test_a_backends_own_note_replaces_the_general_one():
     (found,) = findings("experiment=coding_agent", code="clamp-has-no-effect")
     assert "score-centering" in found.message
+
+
+def test_a_typed_algorithm_beats_an_experiments_loss():
+    assert job("experiment=travelplanner", "algorithm=dr_grpo").run.algorithm.kl_beta == 0
+    assert job("experiment=gridsim", "algorithm=gspo").run.algorithm.minibatches == 4
+
+
+@pytest.mark.parametrize("option", ["env=gsm8k", "model=qwen3_8b"])
+def test_an_option_that_an_experiment_would_override_is_refused(option):
+    assert the_error("experiment=gridsim", option).code == "experiment-overrides-option"
+
+
+def test_an_own_experiment_that_overrides_part_of_an_option_says_so():
+    write("conf/experiment/e.yaml", "# @package _global_\nalgorithm: {clamp_eps_upper: 0.1}")
+    (found,) = findings("experiment=e", "algorithm=dapo", level="warning")
+    assert "algorithm.clamp_eps_upper=0.28" in found.message
+    assert not findings("experiment=e", "algorithm=dapo", "algorithm.clamp_eps_upper=0.28", level="warning")
+
+
+def test_what_the_site_lists_for_other_weights_or_backends_is_not_used():
+    write_site("models: {qwen3_8b: {megatron_checkpoint: /converted, tokenizer: /megatrons.json}}")
+    assert "/converted" in job("model=qwen3_8b", "backend=slime").command.args
+    assert "/converted" not in job("model=qwen3_8b", "backend=slime", "model.path=/mine").command.args
+    assert job("model=qwen3_8b", "backend=skyrl").run.model.tokenizer is None
+    assert "/megatrons.json" in job("model=qwen3_8b", "backend=megatron").command.args
+
+
+def test_the_sites_search_path_is_added_to_the_presets():
+    write_site("{values: {megatron_checkout: /m}, backends: {slime: {checkout: /s, variables: {PYTHONPATH: /more}}}}")
+    assert job("model=qwen3_8b", "backend=slime").command.variables["PYTHONPATH"] == "/s:/m:/more"
+
+
+@pytest.mark.parametrize("backend", ["slime", "megatron"])
+def test_a_mapping_is_no_flag(backend):
+    mapping = f"native.{backend}.apply-chat-template-kwargs={{enable_thinking:false}}"
+    assert "quote it" in the_error("model=qwen3_8b", f"backend={backend}", mapping).message
+
+
+def test_missing_files_and_micro_batches_that_change_the_loss_keep_runs_apart():
+    def runs(*overrides):
+        return len(plan("model=qwen3_8b", *overrides, multirun=True).runs)
+
+    assert runs("env.train_data=/a.parquet,/b.parquet") == 2
+    assert runs("optim.micro_batch_tokens=4096,8192") == 1
+    assert runs("optim.micro_batch_tokens=4096,8192", "backend.version=0.4.1") == 2
+
+
+def test_an_overlong_penalty_that_verl_never_reaches_gets_a_warning():
+    (found,) = findings("model=qwen3_8b", "algorithm=dapo", "rollout.max_total_tokens=1200", level="warning")
+    assert "starts after 820 tokens, but responses are cut off at 688" in found.message

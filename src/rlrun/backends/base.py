@@ -88,5 +88,9 @@ class Backend(ABC):
         """Whether a native key is known to affect only memory, speed or logging, so that a move may drop it."""
         return False
 
+    def averages_by_micro_batch(self, run: Run) -> bool:
+        """Whether the size of a forward pass changes the loss."""
+        return self.support_for(run.backend.version)["algorithm.loss_aggregation"].level == "differs"
+
     def support_for(self, version: str | None) -> Mapping[str, Support]:
         return self.support.get(version) or next(iter(self.support.values()))

@@ -57,7 +57,22 @@ def taken_native_keys(run: Run, settings: Iterable[Setting], rivals: Mapping[str
     for name in run.own_native:
         if owner := owners.get(name) or owners.get(name.replace("_", "-")):
             key = f"native.{run.backend.name}.{name}"
-            yield error("native-key-taken", f"{key} is decided by {owner}. Set that instead.", key, owner)
+            yield error(
+                "native-key-taken",
+                f"{key} is decided by {owner}. Set only that; ~{key} removes a preset's.",
+                key,
+                owner,
+            )
+
+
+def nested_flags(run: Run) -> Iterator[Finding]:
+    """For argparse: a mapping has become dotted keys, which are no flags."""
+    for name in run.own_native:
+        flag, dot, inner = name.partition(".")
+        if dot:
+            key = f"native.{run.backend.name}.{flag}"
+            message = f"""{key} takes text, not a mapping. For JSON, quote it: {key}='{{"{inner}": ...}}'"""
+            yield error("bad-value", message, f"{key}.{inner}")
 
 
 def next_fitting_prompts(run: Run, samples_unit: int, prompts_unit: int = 1) -> int:

@@ -152,7 +152,8 @@ class Catalog:
             _, proposed = self._select({group: option for group, option in choices.items() if group != "backend"})
             if proposed["backend"] not in (choices["backend"], self._select({})[1]["backend"]):
                 layers = [_moved(layer) for layer in layers]
-        return sorted(layers, key=lambda layer: layer.rank)
+        # An algorithm that the user names beats the loss that an experiment came with.
+        return sorted(layers, key=lambda layer: (layer.rank, layer.group == "algorithm" and "algorithm" in choices))
 
     def _select(self, choices: Mapping[str, str | list[str]]) -> tuple[list[ResultDefault], dict[str, str | None]]:
         # Hydra changes the defaults lists that it is given, so each selection reads its own.

@@ -76,7 +76,9 @@ class Composer:
         choices = tuple((override.key, override.value) for override in overrides if override.is_group)
         if choices not in self._presets:
             try:
-                presets = self._applied(Settings(), self._catalog.layers(dict(choices)))
+                layers = self._catalog.layers(dict(choices))
+                presets = self._applied(Settings(), layers)
+                presets.outvoted = _outvoted(layers, presets, dict(choices))
                 _keep_one_spelling_of_the_env(presets)
                 self._presets[choices] = presets, from_env.declared_and_set(presets)
             except RlrunError as problem:
@@ -106,6 +108,7 @@ class Composer:
         before_site |= {
             key: value for key, value in settings.values.items() if isinstance(value, str) and "${site." in value
         }
+        findings += _experiment_surprises(settings)
         findings += [_unfilled(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
         return Composed(resolve(settings, presets), settings, overrides, before_site, findings)
@@ -177,6 +180,43 @@ def _keep_one_spelling_of_the_env(settings: Settings) -> None:
     for key, origin in list(settings.origins.items()):
         if origin.group == "env" and key.startswith("native.") and not key.startswith(own):
             settings.remove(key)
+
+
+def _outvoted(layers: Sequence[Layer], presets: Settings, choices: Mapping[str, str]) -> dict[str, Any]:
+    said = {
+        key: value
+        for layer in layers
+        if layer.group in ("", *choices.keys() - {"experiment"})
+        for key, value in layer.values.items()
+    }
+    return {
+        key: value
+        for key, value in said.items()
+        if key.partition(".")[0] in choices.keys() & {"model", "env", "algorithm", "hardware"}
+        and key in presets.origins
+        and presets.origins[key].group == "experiment"
+        and presets.values[key] != value
+    }
+
+
+def _experiment_surprises(settings: Settings) -> Iterator[Finding]:
+    """The user's word should win, but an experiment comes after the options."""
+    origins = settings.origins
+    lost = {
+        key: value for key, value in settings.outvoted.items() if key in origins and origins[key].group == "experiment"
+    }
+    for group in ("model", "env"):
+        if (key := f"{group}.name") in lost:
+            message = (
+                f"{group}={lost[key]} would be ignored: the experiment has its own {group}, {settings.get(key)}"
+                f"{settings.where(key)}. Drop {group}=, or copy the experiment's file and change it."
+            )
+            yield error("experiment-overrides-option", message, key)
+            return
+    if lost:
+        fix = " ".join(f"{key}={spell(value)}" for key, value in lost.items())
+        message = f"The experiment overrides a part of the options that you chose. To have all of them, add {fix}."
+        yield warning("experiment-overrides-option", message, *lost)
 
 
 def _stray(path: Path) -> Finding:

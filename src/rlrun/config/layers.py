@@ -46,9 +46,11 @@ class Settings:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Layer] = field(default_factory=dict)
     left_behind: dict[str, Any] = field(default_factory=dict)
+    outvoted: dict[str, Any] = field(default_factory=dict)
+    """What an option that the user named says of its own section, where an experiment says otherwise."""
 
     def copy(self) -> Settings:
-        return Settings(dict(self.values), dict(self.origins), dict(self.left_behind))
+        return Settings(dict(self.values), dict(self.origins), dict(self.left_behind), self.outvoted)
 
     def get(self, key: str) -> Any:
         return self.values.get(key, keys.DEFAULTS.get(key))

@@ -9,6 +9,9 @@ from rlrun.findings import Finding, error
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.IGNORECASE)
 _SECRET_KEY = re.compile(r"((api|wandb|access)[-_.]?key|(hf|auth|access)[-_.]?token|secret|password)$", re.IGNORECASE)
 _VARIABLE_READ = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
+_VARIABLE_NAMED = re.compile(r"""(?:^|[.\s{,"'])([A-Z][A-Z0-9_]*)\\?["']?\s*[:=]""")
+"""A variable's name at the end of a native key, or inside a value that is JSON."""
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 
 
 def refusal(key: str, value: object, where: str) -> Finding | None:
@@ -16,7 +19,8 @@ def refusal(key: str, value: object, where: str) -> Finding | None:
     if value is None or isinstance(value, bool):
         return None
     names = _VARIABLE_READ.findall(str(value)) + re.findall(r"\bvariables\.(.+)", key)
-    if not _SECRET_KEY.search(key) and not any(map(_SECRET_VARIABLE.search, names)):
+    names += _VARIABLE_NAMED.findall(f"{key}={value}")
+    if not (_SECRET_KEY.search(key) or _URL_PASSWORD.search(str(value)) or any(map(_SECRET_VARIABLE.search, names))):
         return None
     message = (
         f"{key} would put a secret in the plan and the run folder{where}. "

@@ -19,6 +19,7 @@ from rlrun.config.types import Section, Text, Variables
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, warning
 
+_SEARCH_PATH = "backend.variables.PYTHONPATH"
 TEMPLATE = Path(__file__).with_name("site_template.yaml")
 
 
@@ -128,6 +129,12 @@ class Site:
         for section, part in parts:
             if part is not None:
                 values.update(keys.flatten(part.model_dump(exclude_none=True, exclude={"versions", "data"}), section))
+        path = settings.origins.get("model.path")
+        if path and path.rank > Rank.SITE and settings.get("model.path"):
+            values.pop("model.megatron_checkpoint", None)  # It is a conversion of other weights than those typed.
+        # A search path grows: the presets' entries are still needed.
+        if _SEARCH_PATH in values and (presets_path := settings.get(_SEARCH_PATH)):
+            values[_SEARCH_PATH] = f"{presets_path}{os.pathsep}{values[_SEARCH_PATH]}"
         return Layer(Rank.SITE, f"in {self.path}", values, base=self.path.parent)
 
 

@@ -62,7 +62,8 @@ class Trainer:
         if saved:
             log.info("resuming after step %d", saved)
         else:
-            self._record({"step": 0, "eval_reward": self.evaluate()}, time.monotonic())
+            started = time.monotonic()
+            self._record({"step": 0, "eval_reward": self.evaluate()}, started)
         for step in range(saved + 1, self.steps + 1):
             started, last = time.monotonic(), step == self.steps
             row = {"step": step, **self.train_step(step)}

@@ -67,8 +67,8 @@ def _values(side: Side) -> dict[str, Any]:
         key: value.replace(str(side.directory), RUN_DIR) if isinstance(value, str) else value
         for key, value in flat_values(side.run).items()
     }
-    digests = {key: digest for key, digest in side.facts.digests.items() if digest not in (None, side.run.env.name)}
-    return values | {f"contents of {key}": str(digest)[:12] for key, digest in digests.items()}
+    digests = {key: digest for key, digest in side.facts.digests.items() if digest and digest != side.run.env.name}
+    return values | {f"contents of {key}": digest if "/" in digest else digest[:12] for key, digest in digests.items()}
 
 
 def _maths_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
@@ -76,6 +76,7 @@ def _maths_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
     backend, prefix = backends.get(run.backend.name), f"native.{run.backend.name}."
     deciding = deciding_values(run, backend, side.facts, {}).keys()
     found = {key for key in deciding if key.startswith(_MATHS) and not key.startswith(_NOT_MATHS)}
+    found |= {"optim.micro_batch_size", "optim.micro_batch_tokens"} if backend.averages_by_micro_batch(run) else set()
     found |= {prefix + name for name in backend.deciding_native(run) if not backend.leaves_maths_alone(name)}
     return found | {"backend.entrypoint"} | {key for key in values if key.startswith("contents of ")}
 

@@ -42,6 +42,8 @@ def deciding_values(run: Run, backend: Backend, facts: Facts, before_site: Mappi
         if not key.startswith(idle)
     }
     deciding = {key: value for key, value in values.items() if value != keys.DEFAULTS.get(key)}
+    if run.optim.micro_batch_tokens and backend.averages_by_micro_batch(run):
+        deciding["optim.micro_batch_tokens"] = run.optim.micro_batch_tokens
     for name, value in backend.deciding_native(run).items():
         deciding[f"native.{name}"] = before_site.get(f"native.{run.backend.name}.{name}", value)
     for name, value in run.env.variables.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +124,14 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
 def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
     run = composed.run
     backend, launcher = backends.get(run.backend.name), launch.get(run.launcher.name)
+    if "model.tokenizer" in composed.before_site and not rules.has(
+        run.backend.name, "model.tokenizer", run.model.tokenizer, run.backend.version
+    ):
+        # The site lists it for another backend.
+        run = run.model_copy(
+            update={"model": run.model.model_copy(update={"tokenizer": composed.before_site["model.tokenizer"]})}
+        )
+        composed = replace(composed, run=run)
     facts = probe.facts(composed, backend)
     identity = run_id(run, backend, facts, composed.before_site)
     directory = Path(run.run.root, identity)

@@ -62,8 +62,10 @@ class Probe:
         problems = None
         if backend.reads_data_files:
             for key in ("env.train_data", "env.eval_data"):
-                # While a file is missing, the env's name keeps two envs of a sweep apart.
-                found[key] = (run.value(key) and self._digest(Path(run.value(key)))) or env.name
+                path = run.value(key)
+                # While a file is missing, its typed path or else the env's name keeps a sweep's points apart.
+                stand_in = path if path and key not in composed.before_site else env.name
+                found[key] = (path and self._digest(Path(path))) or stand_in
         elif env.train_data in envs.DATA_SETS and env.eval_data in (None, *envs.DATA_SETS):
             data = envs.load(env.train_data, env.eval_data)
             found["env.train_data"], problems = data.digest, len(data.train)

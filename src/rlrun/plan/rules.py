@@ -13,6 +13,8 @@ from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, did_you_mean, error, note, warning
 
+_OTHER_LENGTH = {"run.steps": "run.epochs=1", "run.epochs": "run.steps=100"}
+
 
 def check(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
     yield from _version(run, backend)
@@ -46,18 +48,19 @@ def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
     for key, support in backend.support_for(run.backend.version).items():
         allowed = support.allowed(key)
         if allowed is not None and (value := run.value(key)) not in allowed:
-            others = [name for name in backends.names() if name != run.backend.name and _has(name, key, value)]
-            elsewhere = f", or backend={' or '.join(others)}" if others else ""
+            others = [name for name in backends.names() if name != run.backend.name and has(name, key, value)]
+            versions = [version for version in backend.support if has(run.backend.name, key, value, version)]
+            elsewhere = "".join(f", or backend.version={version}" for version in versions)
+            elsewhere += f", or backend={' or '.join(others)}" if others else ""
+            fix = _OTHER_LENGTH.get(key) or f"{key}={spell(allowed[0])}"
             why = f" ({support.note})" if support.note and support.level == "unsupported" else ""
             trainer = " ".join(filter(None, [backend.title, run.backend.version]))
-            message = (
-                f"{key}={spell(value)} is not supported by {trainer}{why}. Use {key}={spell(allowed[0])}{elsewhere}."
-            )
+            message = f"{key}={spell(value)} is not supported by {trainer}{why}. Use {fix}{elsewhere}."
             yield error("unsupported", message, key)
 
 
-def _has(backend: str, key: str, value: object) -> bool:
-    support = backends.get(backend).support_for(None).get(key)
+def has(backend: str, key: str, value: object, version: str | None = None) -> bool:
+    support = backends.get(backend).support_for(version).get(key)
     allowed = support.allowed(key) if support else None
     return allowed is None or value in allowed
 
@@ -78,7 +81,9 @@ def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
     }
     for key, names in built_in.items():
         if (name := run.value(key)) not in (None, *names):
-            message = f"{key} is {name}, but {backend.title} has only {', '.join(names)}.{did_you_mean(name, names)}"
+            message = (
+                f"{key} is {name}, which is not built in; rlrun has {', '.join(names)}.{did_you_mean(name, names)}"
+            )
             yield error("bad-value", message, key)
     if facts.train_problems is not None and facts.train_problems < run.algorithm.prompts_per_step:
         message = (

@@ -65,5 +65,7 @@ def download_obstacle(name: str, filename: str) -> str | None:
             return f"the hub has no such model, or none that you may read (HTTP {status})"
         return f"the hub answered HTTP {status}"
     except Exception as problem:  # The hub's HTTP library, and so its exceptions, differ between versions.
-        return f"{constants.ENDPOINT} cannot be reached ({problem or type(problem).__name__}); is there a network?"
+        return (
+            f"{constants.ENDPOINT} cannot be reached ({problem or type(problem).__name__}), so there may be no network"
+        )
     return None

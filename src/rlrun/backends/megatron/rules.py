@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlrun.backends import mcore
 from rlrun.backends.base import Facts
-from rlrun.backends.mapping import next_fitting_prompts, taken_native_keys
+from rlrun.backends.mapping import nested_flags, next_fitting_prompts, taken_native_keys
 from rlrun.backends.megatron import flags
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
@@ -28,7 +28,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
 
 
 def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
-    taken = list(taken_native_keys(run, flags.run_flags(run, facts.steps, Path()), flags.RIVALS))
+    taken = [*taken_native_keys(run, flags.run_flags(run, facts.steps, Path()), flags.RIVALS), *nested_flags(run)]
     yield from taken
     for name in run.own_native:
         key, dashed = f"native.megatron.{name}", name.lstrip("-").replace("_", "-")
@@ -53,6 +53,8 @@ def _inputs(run: Run) -> Iterator[Finding]:
             f"Megatron-RL takes its data and reward only from its own agents, and env={run.env.name} is not just "
             f"one of those. Use env=dapo, env=gsm8k, or env=native {key}=FILE."
         )
+        if own := [part for part in ("env.train_data", "env.eval_data", "env.reward") if run.value(part)]:
+            message += f" Where an experiment sets its own data, add {' '.join(f'{part}=null' for part in own)}."
         yield error("env-not-portable", message, "env.train_data", "env.reward", key)
     if run.hardware.device != "cuda":
         message = f"Megatron needs CUDA GPUs, and hardware={run.hardware.name} has none. Try hardware=2x8h100."

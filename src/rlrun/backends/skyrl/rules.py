@@ -123,9 +123,6 @@ def _training_engine(run: Run) -> Iterator[Finding]:
 
 def _legacy(run: Run) -> Iterator[Finding]:
     algorithm, is_megatron = run.algorithm, run.training_engine == "megatron"
-    if run.run.steps:
-        message = "SkyRL 0.3.1 cannot stop inside an epoch. Give the length with run.epochs=1."
-        yield note("no-step-cap", message, "run.steps", "run.epochs")
     if algorithm.updates_per_step > 1 and run.optim.schedule != "constant" and not is_megatron:
         message = (
             f"SkyRL 0.3.1 sizes its schedule in rollouts but moves it in each of a rollout's "

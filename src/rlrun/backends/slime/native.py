@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from rlrun.backends.mapping import taken_native_keys
+from rlrun.backends.mapping import nested_flags, taken_native_keys
 from rlrun.backends.slime import flags
 from rlrun.backends.slime.dialects import RECORDED, UNVERIFIED, is_recorded
 from rlrun.config.overrides import spell
@@ -92,7 +92,7 @@ def key_of(name: str) -> str:
 
 
 def check(run: Run) -> Iterator[Finding]:
-    taken = list(taken_native_keys(run, flags.run_flags(run, Path()), flags.RIVALS))
+    taken = [*taken_native_keys(run, flags.run_flags(run, Path()), flags.RIVALS), *nested_flags(run)]
     yield from taken
     refused = {finding.keys[0] for finding in taken}
     free = {name: value for name, value in run.own_native.items() if key_of(name) not in refused and value is not False}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rlrun.backends.verl import layout
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, note
+from rlrun.findings import Finding, note, warning
 
 
 def check(run: Run) -> Iterator[Finding]:
@@ -22,6 +22,14 @@ def _lengths(run: Run) -> Iterator[Finding]:
     rollout, limits = run.rollout, layout.lengths(run)
     if limits is None:
         return
+    penalty_start = (rollout.max_response_tokens or 0) * rollout.max_turns - run.overlong_buffer_tokens
+    if run.overlong_buffer_tokens and penalty_start >= limits.response:
+        message = (
+            f"The overlong penalty starts after {penalty_start} tokens, but responses are cut off at "
+            f"{limits.response}. "
+            "Use rollout.max_total_tokens=null, or algorithm.overlong_fraction=0."
+        )
+        yield warning("no-effect", message, "algorithm.overlong_fraction", "rollout.max_total_tokens")
     if rollout.max_turns > 1:
         penalty = " The overlong penalty counts all of these too." if run.overlong_buffer_tokens else ""
         message = (
