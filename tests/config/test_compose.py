@@ -123,7 +123,7 @@ def test_composition_equals_hydras_own(samples, tmp_path):
     for _ in range(samples(15, 150)):
         groups = rng.sample(["model", "env", "hardware", "backend"], rng.randint(0, 4))
         overrides = [f"{group}={rng.choice(catalog.options(group))}" for group in groups]
-        overrides += ["++model.path=org/name", *(f"++{value}" for value in rng.sample(values, 2))]
+        overrides += ["launcher=local", "++model.path=org/name", *(f"++{value}" for value in rng.sample(values, 2))]
         with hydra.initialize_config_dir(str(conf), version_base="1.3"):
             theirs = OmegaConf.to_container(hydra.compose("config", overrides))
         ours = plan(*overrides).runs[0].composed.settings.values

@@ -17,8 +17,13 @@ COMMANDS = {
     "explain": "show each value, where it came from and what it became",
     "diff": "compare two runs, or two sets of overrides, by meaning",
     "list": "show the config groups and their options",
-    "status": "show the runs under the run root",
+    "status": "show where runs stand, and why they failed",
+    "logs": "print or follow the output of runs",
+    "cancel": "stop runs, queued or running",
+    "resume": "start stopped runs again, as they were frozen",
+    "report": "compare runs: a table, CSV, JSON or a page with plots",
     "init": "write a commented site file",
+    "completion": "print the Tab completion script for bash or zsh",
 }
 
 
@@ -51,7 +56,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         print(f"rlrun {__version__}")
         return 0
     if command in ("-h", "--help"):
-        listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+        listing = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
         print(f"usage: rlrun COMMAND [--help] ...\n\n{listing}\n\n`train` is short for `rlrun train`.")
         return 0
     if command not in COMMANDS:

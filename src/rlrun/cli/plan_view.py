@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from rlrun import backends
+from rlrun import backends, launch
 from rlrun.backends.base import Command
 from rlrun.cli import output
 from rlrun.config.overrides import spell
@@ -29,6 +29,8 @@ def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
         )
         rows = [[run.job.id, *varied_cells(run), _updates(run.job), _verdict(run)] for run in plan.runs]
         output.print_table([["id", *varied_headings(plan.runs), "updates", ""], *rows], stream, indent="  ")
+    if with_command and (lines := launch.preview([run.job for run in plan.runs])):
+        print("", *(f"  {line}".rstrip() for line in lines), sep="\n", file=stream)
     if findings := plan.all_findings():
         print(file=stream)
         output.print_findings(findings, stream)

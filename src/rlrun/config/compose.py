@@ -39,8 +39,8 @@ class Composer:
     def __init__(self, catalog: Catalog, *, apply_variables: bool = False) -> None:
         self._catalog, self._apply_variables = catalog, apply_variables
         self._backends = catalog.options("backend")
-        self._site = Site.load(self._backends)
-        self.findings = [*self._site.misspelt_models(catalog.options("model")), *map(_stray, catalog.stray_overlays())]
+        self.site = Site.load(self._backends, catalog.options("launcher"))
+        self.findings = [*self.site.misspelt_models(catalog.options("model")), *map(_stray, catalog.stray_overlays())]
         """What there is to say of the files, whichever point is composed."""
         self._presets: dict[
             tuple[tuple[str, str], ...], tuple[Settings, dict[str, from_env.Variable]] | RlrunError
@@ -71,9 +71,17 @@ class Composer:
                 composed = self._merge(presets, implied, typed, findings)
         return composed
 
-    def _select(self, overrides: Iterable[Override]) -> tuple[Settings, dict[str, from_env.Variable]]:
+    def _select(self, overrides: Sequence[Override]) -> tuple[Settings, dict[str, from_env.Variable]]:
         """The files' settings for these options, and the script variables that they declare."""
         choices = tuple((override.key, override.value) for override in overrides if override.is_group)
+        presets, variables = self._read(choices)
+        typed = {override.key: override.value for override in overrides}
+        nodes = str(typed.get("hardware.nodes", presets.get("hardware.nodes")))
+        if nodes.isdecimal() and int(nodes) > 1 and "launcher" not in typed and presets.get("launcher.name") == "local":
+            return self._read((*choices, ("launcher", "slurm")))
+        return presets, variables
+
+    def _read(self, choices: tuple[tuple[str, str], ...]) -> tuple[Settings, dict[str, from_env.Variable]]:
         if choices not in self._presets:
             try:
                 layers = self._catalog.layers(dict(choices))
@@ -97,7 +105,7 @@ class Composer:
         above_site = [_layer(Rank.ENVIRONMENT, f"from ${name}", found) for name, found in implied.items()]
         above_site.append(_layer(Rank.COMMAND_LINE, "on the command line", typed))
         settings = self._applied(presets.copy(), above_site)
-        site = self._site.layer(settings)
+        site = self.site.layer(settings)
         before_site = {
             key: settings.get(key) for key in site.values if not any(key in layer.values for layer in above_site)
         }

@@ -12,7 +12,7 @@ from rlrun.config.schema import Run
 from rlrun.config.types import Section
 from rlrun.findings import did_you_mean
 
-OPEN_SECTIONS = ("native", "backend.variables", "env.variables", "site", "from_env")
+OPEN_SECTIONS = ("native", "backend.variables", "env.variables", "launcher.sbatch", "site", "from_env")
 """Below these, names are free."""
 
 
@@ -44,7 +44,7 @@ def is_known(key: str) -> bool:
 
 def takes_text(key: str) -> bool:
     if key not in FIELDS:
-        return _open_section(key) in ("backend.variables", "env.variables", "site")
+        return _open_section(key) in ("backend.variables", "env.variables", "launcher.sbatch", "site")
     kinds = [FIELDS[key].annotation, *get_args(FIELDS[key].annotation)]
     return any(kind is str or get_args(kind)[:1] == (str,) for kind in kinds)
 

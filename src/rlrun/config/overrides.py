@@ -13,7 +13,7 @@ from hydra.core.override_parser import types as hydra_types
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from rlrun.config import keys, secrets
+from rlrun.config import keys, secrets, submitit_keys
 from rlrun.config.catalog import Catalog
 from rlrun.config.layers import REMOVED
 from rlrun.findings import Finding, RlrunError, error, note
@@ -69,7 +69,7 @@ def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = 
     findings, problems = [], list[Finding]()
     for text in texts:
         try:
-            found = _split(_axis(text, parser, catalog, multirun))
+            found = _split(_axis(submitit_keys.translated(text), parser, catalog, multirun))
         except RlrunError as problem:
             problems += problem.findings
             continue
@@ -106,7 +106,7 @@ def _axis(text: str, parser: OverridesParser, catalog: Catalog, multirun: bool) 
         raise RlrunError(leak)
     if not equals and not text.startswith("~"):
         raise refuse("is not an override. Write KEY=VALUE, with no spaces around the `=`.")
-    if key.startswith("native.") and ".-" in key:
+    if key.startswith(("native.", "launcher.sbatch.")) and ".-" in key:
         raise refuse(f"names a flag with its dashes. Write {re.sub(r'[.]-+', '.', key)}.")
     is_group = catalog.is_group(key)
     try:

@@ -21,7 +21,7 @@ MISSING = "???"
 RUN_DIR = "<run.dir>"
 """What `${run.dir}` stands for until the id, and so the folder, is known."""
 _NOT_TEXT = {key for key in keys.FIELDS if not keys.takes_text(key)}
-_PATHS = ("run.root", "backend.checkout", "model.megatron_checkpoint")
+_PATHS = ("run.root", "backend.checkout", "model.megatron_checkpoint", "launcher.token_file")
 _PATHS_OR_NAMES = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data")
 
 OmegaConf.register_new_resolver("rlrun.percent", lambda percent, whole: int(whole) * int(percent) // 100, replace=True)
@@ -51,7 +51,7 @@ def resolve(settings: Settings, presets: Settings) -> Run:
     except ValidationError as problem:
         raise RlrunError(*validation.describe(problem, where=settings.where, advice=advice)) from problem
     for key, value in values.items():
-        if isinstance(value, str) and "\0" in value:
+        if "\0" in "".join(map(str, value if isinstance(value, list) else [value])):
             raise RlrunError(error("bad-value", f"{key} holds a NUL character{settings.where(key)}.", key))
     for key in values:
         section, _, name = key.partition(".variables.")
@@ -85,6 +85,7 @@ def with_run_dir(run: Run, run_dir: str) -> Run:
 
 def _interpolated(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """OmegaConf is slow, so it sees only the runs that need it."""
+    values = {key: value for key, value in values.items() if key != "launcher.setup"}  # Its `${` is the shell's.
     pending = [key for key, value in values.items() if isinstance(value, str | list) and "${" in str(value)]
     if not pending:
         return {}
@@ -121,7 +122,7 @@ def _as_number(value: Any) -> Any:
 def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, str]:
     """The trainer starts in another folder. Links are kept: resolving a venv's python would leave the venv."""
     paths = {}
-    for key in (*_PATHS, *_PATHS_OR_NAMES, "backend.python"):
+    for key in (*_PATHS, *_PATHS_OR_NAMES, "backend.python", "backend.container"):
         text = values.get(key, keys.DEFAULTS[key])
         if not text or not isinstance(text, str) or text.startswith("<site."):
             continue
@@ -129,6 +130,8 @@ def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, str
         path = os.path.abspath(os.path.join(base, os.path.expanduser(text)))
         if key.startswith("env."):
             is_path = not text.isidentifier()
+        elif key == "backend.container":
+            is_path = os.path.exists(path) or text.endswith((".sif", ".sqsh"))
         elif key in _PATHS_OR_NAMES:
             is_path = os.path.exists(path) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)
         else:

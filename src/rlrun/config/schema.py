@@ -12,7 +12,19 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rlrun.config.architecture import Architecture
-from rlrun.config.types import Count, CountOrZero, NativeValue, NonNegative, Positive, Section, Share, Text, Variables
+from rlrun.config.duration import Duration
+from rlrun.config.types import (
+    Count,
+    CountOrZero,
+    NativeValue,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Texts,
+    Variables,
+)
 
 
 class Lora(Section):
@@ -227,13 +239,64 @@ class BackendSettings(Section):
     """A fork's script or module, in place of the framework's."""
     variables: Variables = {}
     """Environment variables for the trainer. They are saved with the run, so secrets are refused."""
+    container: Text | None = None
+    """An image for the trainer to run in; `python` and `checkout` are then paths inside it."""
+    container_runtime: Literal["pyxis", "apptainer"] | None = None
+    """Null is `apptainer` for a `.sif` file and for any launcher but SLURM, and otherwise `pyxis`."""
+    mounts: Texts = []
+    """Folders for the container to see, as `PATH` or `PATH:INSIDE`. The run, the model and the data always are."""
 
 
 class LauncherSettings(Section):
     name: Text
     """What starts the run. Choose it with `launcher=`."""
     max_parallel: Count | None = None
-    """Most runs of a sweep at once; null for as many as the machine has room for."""
+    """Most runs of a sweep at once; null for as many as there is room for."""
+    retries: CountOrZero = 0
+    """How often in a row a run is started again after an attempt that saved nothing; with 0 any crash fails it."""
+    startup_time: Duration = "00:10:00"
+    """How long the nodes may take to start and to register their GPUs."""
+    interface: Text | None = None
+    """The network interface on which nodes reach each other, such as `ib0`; null goes by host name."""
+    ray_start: Texts = []
+    """More arguments for `ray start`, where rlrun starts a private Ray."""
+    account: Text | None = None
+    """SLURM: the account to charge."""
+    partition: Text | None = None
+    """SLURM: the partition."""
+    qos: Text | None = None
+    """SLURM: the quality of service."""
+    constraint: Text | None = None
+    """SLURM: the features that the nodes must have."""
+    time: Duration | None = None
+    """SLURM: the limit of one allocation, such as `4:00:00` or `4h`; null for the partition's."""
+    save_margin: Duration | None = None
+    """SLURM: how long before the limit a run saves and requeues; null is a tenth of it, from 30 s to 15 min."""
+    cpus_per_node: Count | None = None
+    """SLURM: null is 8 for each GPU, or 4 without GPUs."""
+    memory: Text | None = None
+    """SLURM: memory for each node, such as `500G`; `0` is all of it, and null the cluster's default."""
+    setup: Texts = []
+    """SLURM: lines for bash to run first, such as `module load cuda`. Nothing in them is interpolated."""
+    sbatch: dict[str, bool | int | str] = {}
+    """SLURM: any other option of sbatch, without its dashes; `true` is a bare flag."""
+    srun: Texts = []
+    """SLURM: more arguments for srun."""
+    address: Text | None = None
+    """Ray: the dashboard's URL; null is `$RAY_API_SERVER_ADDRESS`, or `$RAY_ADDRESS` if that is a URL."""
+    token_file: Text | None = None
+    """Ray: the file that holds its token; null looks where Ray's own tools do."""
+
+
+class Wandb(Section):
+    project: Text | None = None
+    """The Weights & Biases project to log to; null logs nothing there."""
+    entity: Text | None = None
+    """Its team or user; null for your default."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` only writes files, for `wandb sync`; null follows `$WANDB_MODE`."""
+    tags: Texts = []
+    """Tags for the W&B run."""
 
 
 class RunSettings(Section):
@@ -257,6 +320,8 @@ class RunSettings(Section):
     """How many of the newest checkpoints stay; null keeps all."""
     keep_every: Count | None = None
     """Checkpoints at multiples of this many rollouts stay too."""
+    secrets: Texts = []
+    """Names of environment variables that the trainer needs, and whose values are written nowhere."""
 
 
 class Run(Section):
@@ -271,6 +336,7 @@ class Run(Section):
     backend: BackendSettings
     launcher: LauncherSettings
     run: RunSettings = RunSettings()
+    wandb: Wandb = Wandb()
     native: dict[str, dict[str, NativeValue]] = {}
     """`native.BACKEND.KEY`: any of a framework's own keys, or a flag without its dashes."""
 

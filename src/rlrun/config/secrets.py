@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from rlrun.findings import Finding, error
+from rlrun.runtime.secrets import SECRET_NAME
 
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.IGNORECASE)
 _SECRET_KEY = re.compile(r"((api|wandb|access)[-_.]?key|(hf|auth|access)[-_.]?token|secret|password)$", re.IGNORECASE)
 _VARIABLE_READ = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
 _VARIABLE_NAMED = re.compile(r"""(?:^|[.\s{,"'])([A-Z][A-Z0-9_]*)\\?["']?\s*[:=]""")
@@ -18,12 +18,23 @@ def refusal(key: str, value: object, where: str) -> Finding | None:
     """The error for a setting that looks like a secret. It never repeats the value."""
     if value is None or isinstance(value, bool):
         return None
+    if key == "run.secrets":
+        return _names_only(value, where)
+    if key == "launcher.setup":
+        value = re.sub(r"""\w+=\\?"?\$""", "", str(value))  # TOKEN=$(cat FILE) holds none.
     names = _VARIABLE_READ.findall(str(value)) + re.findall(r"\bvariables\.(.+)", key)
     names += _VARIABLE_NAMED.findall(f"{key}={value}")
-    if not (_SECRET_KEY.search(key) or _URL_PASSWORD.search(str(value)) or any(map(_SECRET_VARIABLE.search, names))):
+    if not (_SECRET_KEY.search(key) or _URL_PASSWORD.search(str(value)) or any(map(SECRET_NAME.search, names))):
         return None
     message = (
         f"{key} would put a secret in the plan and the run folder{where}. "
-        "Remove it, and export the variable in your shell: the trainer inherits it."
+        "Remove it, export the variable in your shell, and name it in run.secrets."
     )
     return error("secret-in-config", message, key)
+
+
+def _names_only(value: object, where: str) -> Finding | None:
+    if all(re.fullmatch(r"[A-Z_][A-Z0-9_]*", word) for word in re.findall(r"""[^][,'"\s]+""", str(value))):
+        return None
+    message = f"run.secrets{where} takes the names of variables, in capitals, and never their values."
+    return error("secret-in-config", f"{message} Try run.secrets=[HF_TOKEN].", "run.secrets")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from rlrun.config import keys, secrets, validation
 from rlrun.config.layers import Layer, Rank, Settings
-from rlrun.config.types import Section, Text, Variables
+from rlrun.config.types import Positive, Section, Text, Texts, Variables
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, warning
 
@@ -32,6 +32,9 @@ class Install(Section):
     python: Text | None = None
     checkout: Text | None = None
     variables: Variables = {}
+    container: Text | None = None
+    container_runtime: Text | None = None
+    mounts: Texts | None = None
 
 
 class Installs(Install):
@@ -45,12 +48,20 @@ class ModelPaths(Section):
     tokenizer: Text | None = None
 
 
-class RunRoot(Section):
+class SiteRun(Section):
     root: Text | None = None
+    secrets: Texts | None = None
+
+
+class Limits(Section):
+    gpu_hours: Positive | None = None
 
 
 class SiteContent(Section):
-    run: RunRoot = RunRoot()
+    run: SiteRun = SiteRun()
+    launchers: dict[Text, dict[str, Any]] = {}
+    wandb: dict[str, Any] = {}
+    limits: Limits = Limits()
     backends: dict[Text, Installs] = {}
     models: dict[Text, ModelPaths] = {}
     values: dict[Text, Text] = {}
@@ -81,7 +92,7 @@ class Site:
     content: SiteContent
 
     @classmethod
-    def load(cls, backends: Sequence[str]) -> Site:
+    def load(cls, backends: Sequence[str], launchers: Sequence[str]) -> Site:
         path = site_path()
         if not os.path.lexists(path):
             if os.environ.get("RLRUN_SITE"):
@@ -96,9 +107,15 @@ class Site:
         except ValidationError as problem:
             found = validation.describe(problem, where=lambda _: where, advice=lambda _: "", siblings=_siblings)
             raise RlrunError(*found) from problem
-        for name in content.backends.keys() - backends:
-            hint = did_you_mean(name, backends) or f" The backends are {', '.join(backends)}."
-            raise RlrunError(error("unknown-key", f"backends.{name} is not a backend{where}.{hint}"))
+        unknown = [
+            *_unknown_names("backend", content.backends, backends, where),
+            *_unknown_names("launcher", content.launchers, launchers, where),
+            *_unknown_keys("wandb", "wandb", content.wandb, where),
+        ]
+        for name, options in content.launchers.items():
+            unknown += _unknown_keys(f"launchers.{name}", "launcher", options, where)
+        if unknown:
+            raise RlrunError(*unknown)
         return cls(path, content)
 
     def misspelt_models(self, options: Sequence[str]) -> Iterator[Finding]:
@@ -123,12 +140,16 @@ class Site:
                 ("backend", installs.versions.get(version)),
                 ("env", installs.data.get(env)),
             ]
-        values = {
+        values: dict[str, Any] = {
             f"site.{name}": value for name, value in self.content.values.items() if f"site.{name}" in settings.values
         }
         for section, part in parts:
             if part is not None:
                 values.update(keys.flatten(part.model_dump(exclude_none=True, exclude={"versions", "data"}), section))
+        values.update(keys.flatten(self.content.launchers.get(settings.get("launcher.name"), {}), "launcher"))
+        values.update(keys.flatten(self.content.wandb, "wandb"))
+        if "run.secrets" in values and isinstance(named := settings.get("run.secrets"), list | str):
+            values["run.secrets"] += [named] if isinstance(named, str) else named
         path = settings.origins.get("model.path")
         if path and path.rank > Rank.SITE and settings.get("model.path"):
             values.pop("model.megatron_checkpoint", None)  # It is a conversion of other weights than those typed.
@@ -136,6 +157,23 @@ class Site:
         if _SEARCH_PATH in values and (presets_path := settings.get(_SEARCH_PATH)):
             values[_SEARCH_PATH] = f"{presets_path}{os.pathsep}{values[_SEARCH_PATH]}"
         return Layer(Rank.SITE, f"in {self.path}", values, base=self.path.parent)
+
+
+def _unknown_names(group: str, given: Iterable[str], options: Sequence[str], where: str) -> Iterator[Finding]:
+    for name in given:
+        if name not in options:
+            hint = did_you_mean(name, options) or f" The {group}s are {', '.join(options)}."
+            yield error("unknown-key", f"{group}s.{name} is not a {group}{where}.{hint}")
+
+
+def _unknown_keys(heading: str, section: str, given: Iterable[str], where: str) -> Iterator[Finding]:
+    """For a heading that holds a section of the Run. Its values are checked when they are used."""
+    every = (key.partition(".") for key in (*keys.FIELDS, *keys.OPEN_SECTIONS))
+    names = [name for start, _, name in every if start == section and name != "name"]
+    for name in given:
+        if name not in names:
+            hint = did_you_mean(name, names, f"{heading}.") or f" The keys there are {', '.join(names)}."
+            yield error("unknown-key", f"{heading}.{name} is not a key{where}.{hint}", f"{heading}.{name}")
 
 
 def _without_nulls(value: Any) -> Any:
@@ -147,8 +185,11 @@ def _without_nulls(value: Any) -> Any:
 
 def _unsafe_values(data: Mapping[str, Any], where: str) -> Iterator[Finding]:
     for key, value in keys.flatten(data):
-        if leak := secrets.refusal(key, value, where):
+        is_shell = re.fullmatch(r"launchers\.[^.]+\.setup", key)
+        if leak := secrets.refusal("launcher.setup" if is_shell else key, value, where):
             yield leak
+        elif is_shell:
+            continue
         elif isinstance(value, str) and value.startswith("$") and not value.startswith("${"):
             name, slash, rest = value[1:].partition("/")
             fix = f"Write ${{oc.env:{name}}}{slash}{rest}"
@@ -157,7 +198,8 @@ def _unsafe_values(data: Mapping[str, Any], where: str) -> Iterator[Finding]:
 
 def _siblings(key: str) -> list[str]:
     sections: dict[str, type[Section]] = {
-        r"run\.": RunRoot,
+        r"run\.": SiteRun,
+        r"limits\.": Limits,
         r"backends\.\w+\.data\.": DataPaths,
         r"backends\.": Installs,
         r"models\.": ModelPaths,

@@ -15,7 +15,12 @@ def _whole_float_as_int(value: object) -> object:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
+def _one_as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_digits_as_text)]
+Texts = Annotated[list[Text], BeforeValidator(_one_as_list)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_float_as_int)]
 Positive = Annotated[float, Field(gt=0)]

@@ -14,11 +14,11 @@ from rlrun.config.compose import Composed, Composer
 from rlrun.config.overrides import Override, parse_overrides, spell
 from rlrun.config.resolve import with_run_dir
 from rlrun.findings import Finding, Level, RlrunError, by_severity, count, note
-from rlrun.plan import moving, rules
+from rlrun.plan import moving, rules, tracking
 from rlrun.plan.identity import run_id
 from rlrun.plan.probe import Probe
-from rlrun.probe.needs import WritableRoot
 from rlrun.store.job import Job
+from rlrun.store.sweeps import SweepTag
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,9 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
             "to its greatest length."
         )
         findings.append(note("same-run", message))
+    if distinct and distinct[0].varied:
+        sweep = SweepTag.of("sweep", (run.job.id for run in distinct), (axis.key for axis in distinct[0].varied))
+        distinct = [replace(run, job=replace(run.job, sweep=sweep)) for run in distinct]
     return Plan(distinct, by_severity(findings))
 
 
@@ -123,7 +126,7 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
 
 def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
     run = composed.run
-    backend, launcher = backends.get(run.backend.name), launch.get(run.launcher.name)
+    backend = backends.get(run.backend.name)
     if "model.tokenizer" in composed.before_site and not rules.has(
         run.backend.name, "model.tokenizer", run.model.tokenizer, run.backend.version
     ):
@@ -153,7 +156,8 @@ def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
             *rules.unused_weights(composed, command),
             *specific,
             *probe.shape_mismatch(run),
-            *probe.unmet([*backend.needs(run), *launcher.needs(run), WritableRoot(run.run.root)]),
+            *launch.check(run, command, facts),
+            *probe.unmet([*launch.needs(run, backend.needs(run)), *tracking.needs(run)]),
         ]
     )
     varied = [override for override in composed.overrides if override.is_swept]
@@ -162,7 +166,7 @@ def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
     ]
     name = run.run.name or "-".join([run.model.name, run.env.name, *labels])
     overrides = [override.text for override in composed.overrides]
-    job = Job(identity, name, directory, run, facts, command, overrides)
+    job = Job(identity, name, directory, run, facts, command, overrides, companion=tracking.companion(run, directory))
     return PlannedRun(job, composed, varied, findings)
 
 

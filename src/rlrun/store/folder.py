@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlrun.config.schema import Run
-from rlrun.findings import RlrunError, did_you_mean, error
+from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.state import LOCK_FILE, SaveMarker, State, log_path, read_state
@@ -102,24 +100,3 @@ def find_runs(root: Path) -> list[RunFolder]:
     """The run folders under a root, oldest first."""
     records = sorted(root.glob(f"*/{RECORD_FILE}"), key=lambda record: record.lstat().st_mtime)
     return [RunFolder(record.parent) for record in records]
-
-
-def find_run(reference: str, root: Callable[[], Path]) -> RunFolder:
-    """By its folder, its `run.json`, its name, or the start of its id."""
-    if os.path.exists(reference):
-        path = Path(reference).absolute()
-        return RunFolder(path if path.is_dir() else path.parent)
-    names = {}
-    for folder in find_runs(root()):
-        if folder.path.name == reference:
-            return folder
-        with contextlib.suppress(RlrunError):
-            names[folder] = folder.read().name
-    matches = [folder for folder, name in names.items() if name == reference or folder.path.name.startswith(reference)]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        message = f"{reference} could be any of {', '.join(folder.path.name for folder in matches)}. Give one of those."
-        raise RlrunError(error("ambiguous-run", message))
-    hint = did_you_mean(reference, names.values()) or " `rlrun status` lists them."
-    raise RlrunError(error("unknown-run", f"{reference} is no folder, and no run in {root()}.{hint}"))

@@ -24,6 +24,7 @@ from rlrun.runtime.files import try_lock, write_atomically
 from rlrun.runtime.state import LOCK_FILE, State, read_state, write_state
 from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, SCRIPT_FILE, RunFolder
 from rlrun.store.job import Job
+from rlrun.store.sweeps import join_sweep
 
 RUNTIME_FILE = "runtime.pyz"
 _RECORDED_PACKAGES = ("hydra-core", "torch", "transformers", "peft")
@@ -50,6 +51,8 @@ def freeze(job: Job, *, fresh: bool) -> Literal["ready", "finished", "busy"]:
 def _freeze(job: Job, fresh: bool) -> Literal["ready", "finished", "busy"]:
     folder = job.directory
     folder.mkdir(parents=True, exist_ok=True)
+    if job.sweep:
+        join_sweep(folder, job.sweep)
     lock = try_lock(folder / LOCK_FILE)
     if lock is None:
         return "busy"

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlrun.backends.base import Command, Facts
 from rlrun.config.schema import Run
+from rlrun.store.sweeps import SweepTag
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Job:
     facts: Facts
     command: Command
     overrides: Sequence[str]
+    sweep: SweepTag | None = None
+    companion: Sequence[str] = ()
+    """A command that runs beside the trainer, until its standard input closes. Its failure stops nothing."""
 
     def to_json(self) -> dict[str, Any]:
         """The part that the plan and `run.json` share."""
@@ -28,6 +32,7 @@ class Job:
             "name": self.name,
             "backend": self.run.backend.name,
             "launcher": self.run.launcher.name,
+            "sweep": self.sweep and self.sweep.id,
             "steps": self.facts.steps,
             "overrides": list(self.overrides),
             "config": self.run.model_dump(),

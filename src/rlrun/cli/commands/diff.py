@@ -19,7 +19,7 @@ from rlrun.config.overrides import spell
 from rlrun.findings import RlrunError, error
 from rlrun.plan.compare import Comparison, Difference, Side, compare
 from rlrun.plan.planner import Request, plan_one, run_root
-from rlrun.store.folder import find_run
+from rlrun.store.select import select_run
 
 _SEPARATOR = "\0"  # argparse would swallow `--`.
 
@@ -59,7 +59,7 @@ def _two_sides(words: list[str]) -> list[list[str]]:
 
 def _side(words: list[str], options: argparse.Namespace) -> Side:
     if len(words) == 1 and (os.path.exists(words[0]) or ("=" not in words[0] and not words[0].startswith("~"))):
-        folder = find_run(words[0], lambda: run_root(options.root, options.config_dir))
+        folder = select_run(words[0], lambda: run_root(options.root, options.config_dir))
         record = folder.read()
         return Side(record.id, record.name, folder.path, record.run, Facts(record.steps, None, record.digests))
     job = plan_one(Request(words, False, options.config_dir, options.from_env, allow_left_behind=True)).job

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
-from rlrun import launch
-from rlrun.cli import output, progress_view
+from rlrun.cli import output
 from rlrun.cli.arguments import Parser
+from rlrun.cli.launching import launch_plan
 from rlrun.cli.plan_view import print_plan
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.findings import RlrunError, by_severity, error
-from rlrun.plan.planner import Plan, Request, make_plan, open_catalog
+from rlrun.plan.planner import Request, make_plan, open_catalog
 
 EXAMPLES = """\
 examples:
@@ -24,7 +24,7 @@ examples:
   train -m algorithm.kl_beta=0,0.01        a sweep
   train model=nemotron5_56b env=dapo hardware=2x8h100 --dry-run
 
-exit status: 0 done; 1 a run failed; 2 refused, with nothing launched; 130 interrupted"""
+exit status: 0 done or submitted; 1 a run failed; 2 refused, with nothing launched; 130 interrupted"""
 
 
 def _parser() -> Parser:
@@ -60,7 +60,7 @@ def run(arguments: Sequence[str]) -> int:
     plan = make_plan(request, use_network=not options.dry_run)
     refused = plan.is_refused(launching=not options.dry_run, strict=options.strict)
     if not (refused or options.dry_run):
-        return _launch(plan, options)
+        return launch_plan(plan, fresh=options.fresh, wait=options.wait, as_json=options.json)
     if options.json:
         output.print_json(plan.to_json())
     elif options.dry_run and plan.runs:
@@ -70,25 +70,6 @@ def run(arguments: Sequence[str]) -> int:
         if plan.runs:
             print("\nNothing was launched. --dry-run shows the whole plan.", file=sys.stderr)
     return output.REFUSED if refused else 0
-
-
-def _launch(plan: Plan, options: argparse.Namespace) -> int:
-    stream = sys.stderr if options.json else sys.stdout
-    print_plan(plan, stream, with_command=False)
-    print(file=stream, flush=True)
-    jobs = [run.job for run in plan.runs]
-    with progress_view.watching(len(jobs), stream) as watcher:
-        results = launch.get(jobs[0].run.launcher.name).launch(jobs, watcher, fresh=options.fresh)
-    progress_view.print_summary(plan.runs, results, stream, fresh=options.fresh)
-    if options.json:
-        document = plan.to_json()
-        for entry, result in zip(document["runs"], results, strict=True):
-            entry |= progress_view.result_json(result)
-        output.print_json(document)
-    states = {result.state for result in results}
-    if states & {"cancelled", "pending"}:
-        return output.INTERRUPTED
-    return output.FAILED if "failed" in states else 0
 
 
 def _print_config(request: Request, options: argparse.Namespace) -> int:

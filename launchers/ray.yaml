@@ -1,0 +1,3 @@
+# A job on a Ray cluster that is already up, through its Jobs API.
+name: ray
+retries: 3

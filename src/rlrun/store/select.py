@@ -1,0 +1,102 @@
+"""From what a user calls some runs to their folders."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from rlrun.findings import RlrunError, did_you_mean, error
+from rlrun.store.folder import RECORD_FILE, RunFolder, find_runs
+from rlrun.store.sweeps import SweepTag, sweeps_of
+
+_LISTED = 8
+
+
+def select_runs(references: Sequence[str], root: Callable[[], Path]) -> list[RunFolder]:
+    """Each reference is a folder, a `run.json`, a run's name, the start of its id, or a sweep. None is every run."""
+    if not references:
+        return find_runs(root())
+    index = _Index(root)
+    return list(dict.fromkeys(folder for reference in references for folder in index.resolve(reference)))
+
+
+def select_run(reference: str, root: Callable[[], Path]) -> RunFolder:
+    first, *others = select_runs([reference], root)
+    if others:
+        raise _ambiguous(reference, [folder.path.name for folder in (first, *others)])
+    return first
+
+
+class _Index:
+    def __init__(self, root: Callable[[], Path]) -> None:
+        self._root = root
+
+    def resolve(self, reference: str) -> list[RunFolder]:
+        path = Path(reference).absolute()
+        if reference and os.path.isfile(path) and path.name == RECORD_FILE:
+            return [RunFolder(path.parent)]
+        if reference and os.path.isfile(path / RECORD_FILE):
+            return [RunFolder(path)]
+        if reference and os.path.isdir(path) and (inside := find_runs(path)):
+            return inside
+        if exact := [folder for folder in self._folders if folder.path.name == reference]:
+            return exact
+        return self._sweep(reference) or [self._run(reference)]
+
+    def _run(self, reference: str) -> RunFolder:
+        named = [folder for folder, name in self._names.items() if name == reference]
+        matches = named or [folder for folder in self._current if reference and folder.path.name.startswith(reference)]
+        if len(matches) > 1:
+            raise _ambiguous(reference, [folder.path.name for folder in matches])
+        if not matches:
+            known = [*self._names.values(), *(word for sweep in self._sweeps for word in (sweep.name, sweep.id))]
+            hint = did_you_mean(reference, known) or " `rlrun status` lists them."
+            message = f"{reference or repr('')} is no run folder, and no run or sweep in {self._root()}.{hint}"
+            raise RlrunError(error("unknown-run", message))
+        return matches[0]
+
+    def _sweep(self, reference: str) -> list[RunFolder]:
+        found = {
+            sweep.id: frozenset(runs) for sweep, runs in self._sweeps.items() if reference in (sweep.id, sweep.name)
+        }
+        # A name means the widest grid that was run under it.
+        widest = {runs: sweep for sweep, runs in found.items() if not any(runs < other for other in found.values())}
+        if len(widest) > 1:
+            raise _ambiguous(reference, list(widest.values()))
+        return [folder for runs in widest for folder in self._current if folder in runs]
+
+    @cached_property
+    def _folders(self) -> list[RunFolder]:
+        return find_runs(self._root())
+
+    @cached_property
+    def _current(self) -> list[RunFolder]:
+        """A folder that --fresh set aside answers only to its own name."""
+        return [folder for folder in self._folders if not re.search(r"\.old\d+$", folder.path.name)]
+
+    @cached_property
+    def _names(self) -> dict[RunFolder, str]:
+        names = {}
+        for folder in self._current:
+            with contextlib.suppress(RlrunError):
+                names[folder] = folder.read().name
+        return names
+
+    @cached_property
+    def _sweeps(self) -> dict[SweepTag, list[RunFolder]]:
+        members = defaultdict(list)
+        for folder in self._current:
+            for sweep in sweeps_of(folder.path):
+                members[sweep].append(folder)
+        return members
+
+
+def _ambiguous(reference: str, choices: Sequence[str]) -> RlrunError:
+    more = f" and {len(choices) - _LISTED:,} more" if len(choices) > _LISTED else ""
+    message = f"{reference} could be any of {', '.join(choices[:_LISTED])}{more}. Give one of those."
+    return RlrunError(error("ambiguous-run", message))

@@ -1,0 +1,1 @@
+# Clamp eps, group size and KL beta together, on three seeds.
