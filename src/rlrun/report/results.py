@@ -1,0 +1,67 @@
+"""The selected runs, and their plain rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rlrun.findings import Finding, RlrunError, warning
+from rlrun.report.run import LoadedRun, load_run
+from rlrun.report.varied import Varied, find_varied
+from rlrun.store.select import select_runs
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Results:
+    runs: Sequence[LoadedRun]
+    varied: Varied
+    findings: Sequence[Finding]
+    """A warning for each folder that could not be read."""
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(metric for run in self.runs for metric in run.curves))
+
+    def values_of(self, index: int) -> Row:
+        """What varied, as the run at this index has it."""
+        return {key: column[index] for key, column in self.varied.columns.items()}
+
+    def run_rows(self) -> list[Row]:
+        """`id`, `name`, `dir`, `state`, `step`, `steps`, `seed`, each key that varied, and each metric's last value."""
+        rows, metrics = [], self.metrics
+        for index, run in enumerate(self.runs):
+            row: Row = {"id": run.id, "name": run.name, "dir": str(run.path), "state": run.state.state}
+            row |= {"step": run.step, "steps": run.facts.steps, "seed": run.seed, **self.values_of(index)}
+            last = {metric: curve[max(curve)] for metric, curve in run.curves.items()}
+            rows.append(row | {metric: last.get(metric) for metric in metrics if metric not in row})
+        return rows
+
+    def step_rows(self) -> list[Row]:
+        """`id`, `name`, `seed`, each key that varied, `step`, and each metric: None where that step has none."""
+        rows, metrics = list[Row](), self.metrics
+        for index, run in enumerate(self.runs):
+            labels = {"id": run.id, "name": run.name, "seed": run.seed, **self.values_of(index)}
+            curves = {metric: run.curves.get(metric, {}) for metric in metrics if metric not in labels}
+            rows += [
+                labels | {"step": step} | {metric: curve.get(step) for metric, curve in curves.items()}
+                for step in sorted({step for curve in curves.values() for step in curve})
+            ]
+        return rows
+
+
+def load(references: Sequence[str], root: Callable[[], Path]) -> Results:
+    """Each reference is a folder, a run's name, the start of its id, or a sweep. None is every run under the root."""
+    runs, findings = [], list[Finding]()
+    for folder in select_runs(references, root):
+        try:
+            runs.append(load_run(folder, folder.state()))
+        except RlrunError as problem:
+            findings += [replace(finding, level="warning") for finding in problem.findings]
+        except OSError as problem:
+            message = f"{problem.filename or folder.path} cannot be read: {problem.strerror}. Its run is left out."
+            findings.append(warning("damaged-run-folder", message))
+    return Results(runs, find_varied(runs), findings)

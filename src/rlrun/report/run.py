@@ -1,0 +1,100 @@
+"""One run folder, read once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlrun import backends
+from rlrun.backends.base import Facts
+from rlrun.config import keys
+from rlrun.config.resolve import RUN_DIR
+from rlrun.config.schema import Run
+from rlrun.plan.identity import deciding_values
+from rlrun.runtime.state import State
+from rlrun.store.folder import Record, RunFolder
+from rlrun.store.sweeps import SweepTag, sweeps_of
+
+Curve = Mapping[int, float]
+"""A metric by step, in order."""
+
+_DIVERGED = 1e100
+"""Larger values count as infinite, so that no sum of squares overflows."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedRun:
+    id: str
+    name: str
+    path: Path
+    state: State
+    step: int
+    """The last one trained."""
+    config: Run
+    facts: Facts
+    sweeps: list[SweepTag]
+    deciding: Mapping[str, Any]
+    """The values that decide its result, other than defaults."""
+    curves: Mapping[str, Curve]
+
+    @property
+    def seed(self) -> int:
+        return self.config.run.seed
+
+    def value(self, key: str) -> Any:
+        if key in self.deciding or key not in keys.FIELDS:
+            return self.deciding.get(key)
+        has_section = self.config.model.architecture or not key.startswith("model.architecture.")
+        return self.config.value(key) if has_section else None
+
+
+def load_run(folder: RunFolder, state: State) -> LoadedRun:
+    record = folder.read()
+    facts = Facts(record.steps, None, record.digests)
+    rows = [row for row in folder.rows() if _is_step(row["step"])]
+    return LoadedRun(
+        # A folder that --fresh set aside must not pass for the run that replaced it.
+        id=folder.path.name if folder.path.name.startswith(f"{record.id}.") else record.id,
+        name=record.name,
+        path=folder.path,
+        state=state,
+        step=max(int(row["step"]) for row in rows) if rows else record.marker.saved_step(folder.path),
+        config=record.run,
+        facts=facts,
+        sweeps=sweeps_of(folder.path),
+        deciding=_deciding(record, facts),
+        curves=_curves(rows),
+    )
+
+
+def _deciding(record: Record, facts: Facts) -> dict[str, Any]:
+    backend = record.run.backend.name
+    own_folder = f"{record.run.run.root}/{record.id}"
+    found = {}
+    for key, value in deciding_values(record.run, backends.get(backend), facts, {}).items():
+        if key.startswith("native."):
+            key = f"native.{backend}.{key.removeprefix('native.')}"
+        elif key.startswith("digest.") and value and "/" not in value:
+            value = value[:12]
+        found[key] = value.replace(own_folder, RUN_DIR) if isinstance(value, str) else value
+    return found
+
+
+def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
+    """Finite numbers only. Where a step was logged twice, the later line is the one that counts."""
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for row in sorted(rows, key=lambda row: row["step"]):
+        step = int(row["step"])
+        for metric, value in row.items():
+            if type(value) in (float, int) and abs(value) < _DIVERGED:
+                curves[metric][step] = value
+            elif metric in curves:
+                curves[metric].pop(step, None)
+    return {metric: curve for metric, curve in curves.items() if curve and metric != "step"}
+
+
+def _is_step(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**53 and value % 1 == 0
