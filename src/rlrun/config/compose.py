@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from rlrun.config import from_env, keys, secrets
+from rlrun.config import from_env, keys, surprises
 from rlrun.config.catalog import GROUPS, Catalog
-from rlrun.config.layers import REMOVED, Layer, Rank, Settings, unknown_keys
-from rlrun.config.overrides import Override, spell
+from rlrun.config.layers import Layer, Rank, Settings, misplaced_keys, unknown_keys
+from rlrun.config.overrides import Override
 from rlrun.config.resolve import missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
-from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, note, warning
+from rlrun.findings import Finding, RlrunError, note
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,10 @@ class Composer:
         self._catalog, self._apply_variables = catalog, apply_variables
         self._backends = catalog.options("backend")
         self.site = Site.load(self._backends, catalog.options("launcher"))
-        self.findings = [*self.site.misspelt_models(catalog.options("model")), *map(_stray, catalog.stray_overlays())]
+        self.findings = [
+            *self.site.misspelt_models(catalog.options("model")),
+            *map(surprises.stray_overlay, catalog.stray_overlays()),
+        ]
         """What there is to say of the files, whichever point is composed."""
         self._presets: dict[
             tuple[tuple[str, str], ...], tuple[Settings, dict[str, from_env.Variable]] | RlrunError
@@ -86,7 +88,7 @@ class Composer:
             try:
                 layers = self._catalog.layers(dict(choices))
                 presets = self._applied(Settings(), layers)
-                presets.outvoted = _outvoted(layers, presets, dict(choices))
+                presets.outvoted = surprises.outvoted(layers, presets, dict(choices))
                 _keep_one_spelling_of_the_env(presets)
                 self._presets[choices] = presets, from_env.declared_and_set(presets)
             except RlrunError as problem:
@@ -109,77 +111,26 @@ class Composer:
         before_site = {
             key: settings.get(key) for key in site.values if not any(key in layer.values for layer in above_site)
         }
-        findings = [*findings, *_site_surprises(settings, site, before_site)]
+        findings = [*findings, *surprises.of_site(settings, site, before_site)]
         for key in before_site:
             settings.values[key], settings.origins[key] = site.values[key], site
         # A value that is built from the site's is the same experiment on every site.
         before_site |= {
             key: value for key, value in settings.values.items() if isinstance(value, str) and "${site." in value
         }
-        findings += _experiment_surprises(settings)
-        findings += [_unfilled(key, settings) for key in missing_site_values(settings)]
+        findings += surprises.of_experiment(settings)
+        findings += [surprises.unfilled(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
         return Composed(resolve(settings, presets), settings, overrides, before_site, findings)
 
     def _applied(self, settings: Settings, layers: Sequence[Layer]) -> Settings:
         problems: list[Finding] = []
         for layer in layers:
-            problems += [*unknown_keys(layer, GROUPS), *self._misplaced(layer, settings)]
+            problems += [*unknown_keys(layer, GROUPS), *misplaced_keys(layer, settings, self._backends)]
             settings.apply(layer)
         if problems:
             raise RlrunError(*problems)
         return settings
-
-    def _misplaced(self, layer: Layer, below: Settings) -> Iterator[Finding]:
-        """Keys that exist, but cannot be set like this."""
-        where = f" ({layer.where})"
-        for key, value in layer.values.items():
-            section, _, rest = key.partition(".")
-            if value is not REMOVED and (leak := secrets.refusal(key, value, where)):
-                yield leak
-            elif (
-                key in ("backend.name", "launcher.name")
-                and layer.group != section
-                and below.get(key) not in (None, value)
-            ):
-                message = f"{key} cannot be set{where}: its option's other settings would be missed."
-                choice = (
-                    f"{section}={value}"
-                    if layer.rank > Rank.USER
-                    else f"`- override /{section}: {value}` in `defaults`"
-                )
-                yield error("not-a-value", f"{message} Choose it with {choice}.", key)
-            elif section == "site" and layer.rank > Rank.USER and key not in below.values:
-                hint = did_you_mean(key, [known for known in below.values if known.startswith("site.")])
-                yield error("unknown-key", f"{key} is not a value that these presets read{where}.{hint}", key)
-            elif section == "from_env" and layer.rank > Rank.USER:
-                yield error("not-a-value", f"{key} can only be set in a file. Did you mean --from-env?", key)
-            elif section == "native" and rest and (backend := rest.partition(".")[0]) not in self._backends:
-                hint = did_you_mean(backend, self._backends) or f" The backends are {', '.join(self._backends)}."
-                yield error("unknown-key", f"{key}{where} is for {backend}, which is not a backend.{hint}", key)
-            elif (
-                (value is REMOVED or (value is None and layer.rank > Rank.USER))
-                and key not in keys.FIELDS
-                and keys.is_known(key)
-                and not below.has(key)
-            ):
-                hint = did_you_mean(key, below.values, "~")
-                yield error("unknown-key", f"~{key} removes nothing: no preset sets it.{hint}", key)
-
-
-def _site_surprises(settings: Settings, site: Layer, replaced: Iterable[str]) -> Iterator[Finding]:
-    """A file that changes a model's weights but inherits its name would get the parent's weights back."""
-    named_by = settings.origins.get("model.name")
-    if named_by is None or named_by.rank != Rank.PACKAGED or not named_by.group:
-        return
-    for key in replaced:
-        if key.startswith("model.") and settings.get(key) and settings.origins[key].rank == Rank.USER:
-            message = (
-                f"{key} is {spell(settings.get(key))}{settings.where(key)}, but the site file replaces it with "
-                f"{spell(site.values[key])}, as the model is named {settings.get('model.name')}. "
-                "If it is another model, set model.name in that file too."
-            )
-            yield warning("site-replaces-path", message, key, "model.name")
 
 
 def _keep_one_spelling_of_the_env(settings: Settings) -> None:
@@ -188,53 +139,6 @@ def _keep_one_spelling_of_the_env(settings: Settings) -> None:
     for key, origin in list(settings.origins.items()):
         if origin.group == "env" and key.startswith("native.") and not key.startswith(own):
             settings.remove(key)
-
-
-def _outvoted(layers: Sequence[Layer], presets: Settings, choices: Mapping[str, str]) -> dict[str, Any]:
-    said = {
-        key: value
-        for layer in layers
-        if layer.group in ("", *choices.keys() - {"experiment"})
-        for key, value in layer.values.items()
-    }
-    return {
-        key: value
-        for key, value in said.items()
-        if key.partition(".")[0] in choices.keys() & {"model", "env", "algorithm", "hardware"}
-        and key in presets.origins
-        and presets.origins[key].group == "experiment"
-        and presets.values[key] != value
-    }
-
-
-def _experiment_surprises(settings: Settings) -> Iterator[Finding]:
-    """The user's word should win, but an experiment comes after the options."""
-    origins = settings.origins
-    lost = {
-        key: value for key, value in settings.outvoted.items() if key in origins and origins[key].group == "experiment"
-    }
-    for group in ("model", "env"):
-        if (key := f"{group}.name") in lost:
-            message = (
-                f"{group}={lost[key]} would be ignored: the experiment has its own {group}, {settings.get(key)}"
-                f"{settings.where(key)}. Drop {group}=, or copy the experiment's file and change it."
-            )
-            yield error("experiment-overrides-option", message, key)
-            return
-    if lost:
-        fix = " ".join(f"{key}={spell(value)}" for key, value in lost.items())
-        message = f"The experiment overrides a part of the options that you chose. To have all of them, add {fix}."
-        yield warning("experiment-overrides-option", message, *lost)
-
-
-def _stray(path: Path) -> Finding:
-    message = f"{path} is never applied: an overlay is named after two options, joined by `_`, as in tiny_copy.yaml."
-    return warning("stray-overlay", message)
-
-
-def _unfilled(key: str, settings: Settings) -> Finding:
-    fix = f"Set values.{key.removeprefix('site.')} in the site file (`rlrun init`), or add {key}=VALUE."
-    return needs("missing-site-value", f"{key} is left for your site to fill in{settings.where(key)}. {fix}", key)
 
 
 def _layer(rank: Rank, where: str, overrides: Iterable[Override]) -> Layer:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlrun.config import keys
-from rlrun.findings import Finding, error
+from rlrun.config import keys, secrets
+from rlrun.findings import Finding, did_you_mean, error
 
 REMOVED = object()
 """The value of `~key`."""
@@ -100,3 +100,36 @@ def unknown_keys(layer: Layer, groups: Iterable[str]) -> Iterator[Finding]:
             yield error("unknown-key", f"{key} is not a key ({layer.where}). {fix}", key)
         else:
             yield error("unknown-key", f"{key} is not a key ({layer.where}).{keys.suggest_key(key, groups)}", key)
+
+
+def misplaced_keys(layer: Layer, below: Settings, backends: Sequence[str]) -> Iterator[Finding]:
+    """Keys that exist, but cannot be set like this."""
+    where = f" ({layer.where})"
+    for key, value in layer.values.items():
+        section, _, rest = key.partition(".")
+        if value is not REMOVED and (leak := secrets.refusal(key, value, where)):
+            yield leak
+        elif (
+            key in ("backend.name", "launcher.name") and layer.group != section and below.get(key) not in (None, value)
+        ):
+            message = f"{key} cannot be set{where}: its option's other settings would be missed."
+            choice = (
+                f"{section}={value}" if layer.rank > Rank.USER else f"`- override /{section}: {value}` in `defaults`"
+            )
+            yield error("not-a-value", f"{message} Choose it with {choice}.", key)
+        elif section == "site" and layer.rank > Rank.USER and key not in below.values:
+            hint = did_you_mean(key, [known for known in below.values if known.startswith("site.")])
+            yield error("unknown-key", f"{key} is not a value that these presets read{where}.{hint}", key)
+        elif section == "from_env" and layer.rank > Rank.USER:
+            yield error("not-a-value", f"{key} can only be set in a file. Did you mean --from-env?", key)
+        elif section == "native" and rest and (backend := rest.partition(".")[0]) not in backends:
+            hint = did_you_mean(backend, backends) or f" The backends are {', '.join(backends)}."
+            yield error("unknown-key", f"{key}{where} is for {backend}, which is not a backend.{hint}", key)
+        elif (
+            (value is REMOVED or (value is None and layer.rank > Rank.USER))
+            and key not in keys.FIELDS
+            and keys.is_known(key)
+            and not below.has(key)
+        ):
+            hint = did_you_mean(key, below.values, "~")
+            yield error("unknown-key", f"~{key} removes nothing: no preset sets it.{hint}", key)
