@@ -1,5 +1,6 @@
 # Later files beat earlier ones, and may choose an earlier group's option with `override`.
 # Keys that no file sets have the defaults of src/rlrun/config/schema.py.
+# `sweep=` is not listed: its file stands for overrides, and so beats all of these.
 defaults:
   - _self_
   - launcher: local

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
@@ -11,29 +12,40 @@ from rlrun.backends.base import Command
 from rlrun.cli import output
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.findings import count
+from rlrun.findings import Finding, count
+from rlrun.plan import limits
 from rlrun.plan.planner import Plan, PlannedRun
 from rlrun.store.job import Job
+
+ALIKE_SHOWN = 4
 
 
 def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
     if len(plan.runs) == 1:
         job = plan.runs[0].job
-        output.print_table(_description(job), stream)
+        so_far = [("so far", _standing(plan.runs[0]))] if with_command and plan.runs[0].standing.state else []
+        output.print_table([*_description(job), *so_far], stream)
         if with_command:
             print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
     elif plan.runs:
-        print(
-            f"A sweep of {len(plan.runs):,} runs, in {output.short_path(plan.runs[0].job.directory.parent)}",
-            file=stream,
-        )
-        rows = [[run.job.id, *varied_cells(run), _updates(run.job), _verdict(run)] for run in plan.runs]
-        output.print_table([["id", *varied_headings(plan.runs), "updates", ""], *rows], stream, indent="  ")
+        _print_sweep(plan, stream)
     if with_command and (lines := launch.preview([run.job for run in plan.runs])):
         print("", *(f"  {line}".rstrip() for line in lines), sep="\n", file=stream)
     if findings := plan.all_findings():
         print(file=stream)
-        output.print_findings(findings, stream)
+        print_findings(findings, stream)
+
+
+def print_findings(findings: Sequence[Finding], stream: TextIO) -> None:
+    """The points of a sweep often give one finding with other numbers in it, and a few of those are enough."""
+    alike = defaultdict(list)
+    for finding in findings:
+        alike[finding.level, finding.code, finding.keys].append(finding)
+    for (level, code, keys), group in alike.items():
+        if len(group) > ALIKE_SHOWN + 1:
+            rest = Finding(level, code, keys, f"And {len(group) - ALIKE_SHOWN:,} more like these; --json has them all.")
+            group[ALIKE_SHOWN:] = [rest]
+        output.print_findings(group, stream)
 
 
 def varied_headings(runs: Sequence[PlannedRun]) -> list[str]:
@@ -66,6 +78,46 @@ def _folded(pieces: Sequence[str]) -> Iterator[str]:
         else:
             line += f" {piece}"
     yield line
+
+
+def _print_sweep(plan: Plan, stream: TextIO) -> None:
+    runs = plan.runs
+    title = f"Sweep {plan.sweep.id}" if plan.sweep else "A sweep"
+    print(f"{title}: {len(runs):,} runs, in {output.short_path(runs[0].job.directory.parent)}", file=stream)
+    updates = [_updates(run.job) for run in runs]
+    optional = [
+        ("updates", updates if len(set(updates)) > 1 else []),
+        ("so far", [_standing(run) for run in runs]),
+        ("", [_verdict(run) for run in runs]),
+    ]
+    rows = [["id", *varied_headings(runs)], *([run.job.id, *varied_cells(run)] for run in runs)]
+    for heading, cells in optional:
+        if any(cells):
+            rows = [[*row, cell] for row, cell in zip(rows, [heading, *cells], strict=True)]
+    output.print_table(rows, stream, indent="  ")
+    shared = set.intersection(*(set(_description(run.job)) for run in runs))
+    print(file=stream)
+    output.print_table([*(line for line in _description(runs[0].job) if line in shared), _work(plan)], stream)
+
+
+def _standing(run: PlannedRun) -> str:
+    action, state, saved = run.standing
+    if state is None or action == "skip":
+        return "done" if state not in (None, "running", "pending") else state or ""
+    step = f"after step {saved}" if saved and action != "start" else "from the start"
+    return f"{state}: {'retries' if action == 'retry' else 'trains'} {step}"
+
+
+def _work(plan: Plan) -> tuple[str, str]:
+    """What a launch would do."""
+    actions = Counter(run.standing.action for run in plan.runs)
+    left = plan.to_train()
+    summary = f"{len(left):,} of {count(len(plan.runs), 'run')}"
+    if details := [f"{actions[action]:,} to {action}" for action in ("resume", "retry") if actions[action]]:
+        summary += f" ({', '.join(details)})"
+    if left and all(run.launcher.time for run in left) and (hours := limits.gpu_hours(left)):
+        summary += f", asking for {limits.in_figures(hours)} GPU-hours"
+    return "to train", summary
 
 
 def _description(job: Job) -> list[tuple[str, str]]:

@@ -30,14 +30,17 @@ from rlrun.config.layers import Layer, Rank
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import RlrunError, did_you_mean, error
 
-GROUPS = ("model", "algorithm", "env", "hardware", "backend", "launcher", "experiment")
+SWEEP = "sweep"
+"""The one group whose files hold overrides, not settings; `sweep_file` reads them."""
+_REQUIRED_GROUPS = ("model", "algorithm", "env", "hardware", "backend", "launcher")
+GROUPS = (*_REQUIRED_GROUPS, "experiment", SWEEP)
 OVERLAYS = {"model_env": ("model", "env"), "model_hardware": ("model", "hardware")}
 PRIMARY = "config"
 SUFFIXES = (".yaml", ".yml")
 
 
 def presets_root() -> Path:
-    """The folder that holds `conf` and `launchers`: inside an installed package, or a checkout's root."""
+    """The folder that holds `conf`, `launchers` and `sweeps`: inside an installed package, or a checkout's root."""
     package = Path(__file__).parents[1]
     return package / "_presets" if (package / "_presets").is_dir() else package.parents[1]
 
@@ -96,25 +99,30 @@ class _Repository(ConfigRepository):
 
 
 class Catalog:
-    def __init__(self, user_folders: Sequence[Path] = (), plugin_folders: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, user_folders: Sequence[Path] = (), plugin_folders: Sequence[Path] = (), sweeps: Path | None = None
+    ) -> None:
         """Earlier folders shadow later ones, and all of them shadow the packaged files."""
         root = presets_root()
-        packaged = _Folder(root / "conf", Rank.PACKAGED, {"launcher": root / "launchers"})
-        self._folders = [*(_Folder(folder, Rank.USER) for folder in user_folders), packaged]
+        self._folders = [_Folder(folder, Rank.USER) for folder in user_folders]
+        if sweeps:
+            self._folders.append(_Folder(Path(os.devnull), Rank.USER, {SWEEP: sweeps}))  # It holds no other group.
+        self._folders.append(
+            _Folder(root / "conf", Rank.PACKAGED, {"launcher": root / "launchers", SWEEP: root / "sweeps"})
+        )
         self._folders += [_Folder(folder, Rank.PACKAGED) for folder in plugin_folders]
         self._repository = _Repository(self._folders)
 
     @classmethod
     def discover(cls, config_dirs: Sequence[str] = (), plugin_folders: Sequence[Path] = ()) -> Catalog:
-        """The folders that were named, then `./conf`."""
+        """The folders that were named, then `./conf`, and for sweeps `./sweeps`."""
         folders = [Path(os.path.expanduser(name)) for name in config_dirs]
         for folder in folders:
             if not folder.is_dir():
                 raise RlrunError(error("no-config-dir", f"--config-dir {folder} is not a folder."))
         folders += [Path("conf")] if Path("conf").is_dir() else []
-        return cls(
-            [folder for folder in folders if folder.resolve() != (presets_root() / "conf").resolve()], plugin_folders
-        )
+        own = [folder for folder in folders if folder.resolve() != (presets_root() / "conf").resolve()]
+        return cls(own, plugin_folders, Path("sweeps"))
 
     def is_group(self, name: str) -> bool:
         return name in GROUPS or (name.isidentifier() and self._repository.group_exists(name))
@@ -125,6 +133,12 @@ class Catalog:
     def file(self, config_path: str) -> Path | None:
         return next(filter(None, (folder.file(config_path) for folder in self._folders)), None)
 
+    def require(self, group: str, option: str, where: str = "") -> Path:
+        path = None if re.search(r"(^|/)[./]|/$", option) else self.file(f"{group}/{option}")
+        if path is None:
+            raise self._no_such_option(group, option, where)
+        return path
+
     def summary(self, group: str, option: str) -> str:
         """The first comment of an option's file."""
         path = self.file(f"{group}/{option}")
@@ -134,10 +148,13 @@ class Catalog:
 
     def layers(self, choices: Mapping[str, str]) -> list[Layer]:
         """The selected files, in the order in which they apply."""
-        choices = {group: option for group, option in choices.items() if (group, option) != ("experiment", "null")}
+        choices = {
+            group: option
+            for group, option in choices.items()
+            if group != SWEEP and (group, option) != ("experiment", "null")
+        }
         for group, option in choices.items():
-            if re.search(r"(^|/)[./]|/$", option) or self.file(f"{group}/{option}") is None:
-                raise self._no_such_option(group, option, "")
+            self.require(group, option)
         selected, chosen = self._select(choices)
         if inherited := self._inherited_overlays(selected, chosen):
             selected, _ = self._select({**inherited, **choices})
@@ -161,7 +178,7 @@ class Catalog:
         try:
             primary = self._repository.load_config(PRIMARY)
             declared = {getattr(entry, "group", None) for entry in (primary and primary.defaults_list) or []}
-            if missing := [group for group in GROUPS if group not in declared and group != "experiment"]:
+            if missing := [group for group in _REQUIRED_GROUPS if group not in declared]:
                 fix = "If it belongs to another project, run from another folder."
                 message = (
                     f"{self.file(PRIMARY)} replaces rlrun's config.yaml, but selects no {', '.join(missing)}. {fix}"

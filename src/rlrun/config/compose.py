@@ -9,7 +9,7 @@ from typing import Any
 from rlrun.config import from_env, keys, surprises
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.config.layers import Layer, Rank, Settings, misplaced_keys, unknown_keys
-from rlrun.config.overrides import Override
+from rlrun.config.overrides import TYPED, Override
 from rlrun.config.resolve import missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
@@ -22,7 +22,7 @@ class Composed:
     settings: Settings
     """The unresolved values, and where each came from."""
     overrides: Sequence[Override]
-    """Those that were typed, after those that `--from-env` stood for."""
+    """Those that were typed or are a sweep's, after those that `--from-env` stood for."""
     before_site: Mapping[str, Any]
     """For each key that the site file set, the value that it replaced."""
     findings: Sequence[Finding]
@@ -105,7 +105,11 @@ class Composer:
         findings: Sequence[Finding],
     ) -> Composed:
         above_site = [_layer(Rank.ENVIRONMENT, f"from ${name}", found) for name, found in implied.items()]
-        above_site.append(_layer(Rank.COMMAND_LINE, "on the command line", typed))
+        # A sweep's file stands for a command line. Its layer is its own only so that messages can name it.
+        places = sorted(dict.fromkeys(override.where for override in typed), key=lambda where: where == TYPED)
+        above_site += [
+            _layer(Rank.COMMAND_LINE, where, [one for one in typed if one.where == where]) for where in places
+        ]
         settings = self._applied(presets.copy(), above_site)
         site = self.site.layer(settings)
         before_site = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
@@ -42,11 +43,17 @@ def is_known(key: str) -> bool:
     return key in FIELDS or (_open_section(key) is not None and not is_section(key))
 
 
+@cache
 def takes_text(key: str) -> bool:
     if key not in FIELDS:
         return _open_section(key) in ("backend.variables", "env.variables", "launcher.sbatch", "site")
     kinds = [FIELDS[key].annotation, *get_args(FIELDS[key].annotation)]
     return any(kind is str or get_args(kind)[:1] == (str,) for kind in kinds)
+
+
+def takes_whole_number(key: str) -> bool:
+    kinds = [FIELDS[key].annotation, *get_args(FIELDS[key].annotation)] if key in FIELDS else []
+    return any(kind is int or get_args(kind)[:1] == (int,) for kind in kinds)
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

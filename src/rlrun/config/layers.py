@@ -82,6 +82,11 @@ class Settings:
         return [name for name in self.values if name == key or name.startswith(f"{key}.")]
 
 
+def replaces(later: str, earlier: str) -> bool:
+    """Whether an override of one key leaves nothing of another."""
+    return later in (earlier, _LENGTH_RIVALS.get(earlier)) or earlier.startswith(f"{later}.")
+
+
 def unknown_keys(layer: Layer, groups: Iterable[str]) -> Iterator[Finding]:
     """Checked layer by layer, so that a typo is found even where a later layer hides it."""
     for key, value in layer.values.items():
@@ -95,6 +100,9 @@ def unknown_keys(layer: Layer, groups: Iterable[str]) -> Iterator[Finding]:
             example = next((known for known in keys.FIELDS if known.startswith(f"{key}.")), f"{key}.KEY")
             fix = f"Set the keys in it, such as {example}."
             yield error("not-a-value", f"{key} is a section, not a value ({layer.where}). {fix}", key)
+        elif key.startswith(("hydra.sweeper.", "hydra.mode")):
+            fix = "A file with Hydra's sweep goes in conf/sweep/, and runs as sweep=NAME."
+            yield error("unknown-key", f"{key} is not a key ({layer.where}). {fix}", key)
         elif layer.group and keys.is_known(unwrapped):
             fix = f"To set {unwrapped} from there, start the file with `# @package _global_`."
             yield error("unknown-key", f"{key} is not a key ({layer.where}). {fix}", key)

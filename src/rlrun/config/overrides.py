@@ -1,12 +1,13 @@
-"""The command line's overrides, in Hydra's grammar, and the points of the sweep that they span."""
+"""Overrides in Hydra's grammar, each as the values that it gives its key."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from hydra.core.override_parser import types as hydra_types
@@ -14,11 +15,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from rlrun.config import keys, secrets, submitit_keys
-from rlrun.config.catalog import Catalog
+from rlrun.config.catalog import SWEEP, Catalog
 from rlrun.config.layers import REMOVED
+from rlrun.config.sweep_samples import Choice, Distribution, Interval
 from rlrun.findings import Finding, RlrunError, error, note
 
 MAX_POINTS = 100_000
+TYPED = "on the command line"
+_TAGS = {"log", "random"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Override:
     value: Any
     is_group: bool = False
     is_swept: bool = False
+    where: str = TYPED
+    """Or in which sweep's file."""
 
     @property
     def text(self) -> str:
@@ -34,14 +40,14 @@ class Override:
         return f"~{self.key}" if self.value is REMOVED else f"{self.key}={spell(self.value)}"
 
 
-@dataclass(frozen=True)
-class Sweep:
-    axes: Sequence[Sequence[Override]]
-    """For each key, the overrides that it takes in turn."""
-    findings: Sequence[Finding] = ()
+Axis = list[Override]
+"""The overrides that one key takes in turn, or one whose value is a `Distribution`."""
 
-    def points(self) -> Iterator[tuple[Override, ...]]:
-        return itertools.product(*self.axes)
+
+@dataclass(frozen=True)
+class Typed:
+    axes: Sequence[Axis]
+    findings: Sequence[Finding] = ()
 
 
 def spell(value: Any) -> str:
@@ -63,13 +69,12 @@ def literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) -> Sweep:
-    parser = OverridesParser.create()
-    axes: dict[str, list[Override]] = {}
+def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) -> Typed:
+    axes: dict[str, Axis] = {}
     findings, problems = [], list[Finding]()
     for text in texts:
         try:
-            found = _split(_axis(submitit_keys.translated(text), parser, catalog, multirun))
+            found = _split(parse_axis(text, catalog, multirun=multirun))
         except RlrunError as problem:
             problems += problem.findings
             continue
@@ -80,14 +85,67 @@ def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = 
             axes[key] = axis
     if problems:
         raise RlrunError(*problems)
-    if math.prod(map(len, axes.values())) > MAX_POINTS:
-        swept = [key for key, axis in axes.items() if len(axis) > 1]
-        message = f"The sweep over {', '.join(swept)} has more than {MAX_POINTS:,} points. Use fewer values."
-        raise RlrunError(error("sweep-too-large", message, *swept))
-    return Sweep(list(axes.values()), findings)
+    return Typed(list(axes.values()), findings)
 
 
-def _split(axis: list[Override]) -> list[list[Override]]:
+def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: str = TYPED) -> Axis:
+    text = submitit_keys.translated(text)
+    name, equals, typed = text.partition("=")
+    key = name.lstrip("+~")
+
+    def refuse(problem: str) -> RlrunError:
+        return RlrunError(error("bad-override", f"{text}{'' if where == TYPED else f' ({where})'} {problem}", key))
+
+    if leak := secrets.refusal(key, typed or None, f" ({where})"):
+        raise RlrunError(leak)
+    if not equals and not text.startswith("~"):
+        raise refuse("is not an override. Write KEY=VALUE, with no spaces around the `=`.")
+    if key.startswith(("native.", "launcher.sbatch.")) and ".-" in key:
+        raise refuse(f"names a flag with its dashes. Write {re.sub(r'[.]-+', '.', key)}.")
+    blank = Override(key, None, catalog.is_group(key), where=where)
+    try:
+        parsed = OverridesParser.create().parse_override(text)
+    except (HydraException, RecursionError) as problem:
+        # Hydra wants quotes around `~`, accents and brackets, but in a path or a name they can only be text.
+        if (keys.takes_text(key) or blank.is_group) and not re.search(r"""^["'\[{]|,|\$\{""", typed):
+            return [replace(blank, value=typed)]
+        cause = f": {str(problem).splitlines()[0]}" if str(problem).strip() else ""
+        raise refuse(f'does not parse{cause}. If the value is text, quote it: "{name}={spell(typed)}"') from problem
+    if parsed.package is not None:
+        raise refuse("moves a group to another package, which rlrun does not do.")
+    if parsed.is_delete():
+        if blank.is_group:
+            raise refuse(f"would leave no {key}. Choose another with {key}=NAME.")
+        return [replace(blank, value=REMOVED)]
+    if not parsed.is_sweep_override():
+        return [_with_value(blank, parsed.value(), typed)]
+    if not multirun:
+        raise refuse(f'has several values. Add -m to sweep over them, or quote one text: "{name}={spell(typed)}"')
+    try:
+        return _swept(parsed, typed, replace(blank, is_swept=True), catalog)
+    except ValueError as problem:
+        raise refuse(str(problem)) from problem
+
+
+def drawn_from(axis: Axis) -> Axis:
+    """An axis whose values are chosen among at random, and not taken in turn."""
+    if isinstance(axis[0].value, Distribution):
+        return axis
+    return [replace(axis[0], value=Choice([override.value for override in axis]), is_swept=True)]
+
+
+def too_large(sizes: Mapping[str, int], places: Iterable[str]) -> RlrunError:
+    """`sizes` has the number of values on each axis."""
+    total = math.prod(sizes.values())
+    factors = " x ".join(f"{size:,} of {name}" for name, size in sizes.items()) if total < 10**30 else ", ".join(sizes)
+    message = (
+        f"The sweep has more than {MAX_POINTS:,} points: {factors} ({' and '.join(dict.fromkeys(places))}). "
+        f"Use fewer values, or draw some at random with {SWEEP}.samples."
+    )
+    return RlrunError(error("sweep-too-large", message, *(key for name in sizes for key in name.split(" with "))))
+
+
+def _split(axis: Axis) -> list[Axis]:
     """`optim={lr:1,adam_eps:2}` is two overrides, which replace no others of `optim`."""
     first = axis[0]
     if first.is_swept or not isinstance(first.value, dict):
@@ -95,64 +153,63 @@ def _split(axis: list[Override]) -> list[list[Override]]:
     return [[Override(key, value)] for key, value in keys.flatten(first.value, first.key)]
 
 
-def _axis(text: str, parser: OverridesParser, catalog: Catalog, multirun: bool) -> list[Override]:
-    name, equals, typed = text.partition("=")
-    key = name.lstrip("+~")
-
-    def refuse(problem: str) -> RlrunError:
-        return RlrunError(error("bad-override", f"{text} {problem}", key))
-
-    if leak := secrets.refusal(key, typed or None, " (on the command line)"):
-        raise RlrunError(leak)
-    if not equals and not text.startswith("~"):
-        raise refuse("is not an override. Write KEY=VALUE, with no spaces around the `=`.")
-    if key.startswith(("native.", "launcher.sbatch.")) and ".-" in key:
-        raise refuse(f"names a flag with its dashes. Write {re.sub(r'[.]-+', '.', key)}.")
-    is_group = catalog.is_group(key)
-    try:
-        parsed = parser.parse_override(text)
-    except (HydraException, RecursionError) as problem:
-        # Hydra wants quotes around `~`, accents and brackets, but in a path or a name they can only be text.
-        if (keys.takes_text(key) or is_group) and not re.search(r"""^["'\[{]|,|\$\{""", typed):
-            return [Override(key, typed, is_group)]
-        cause = f": {str(problem).splitlines()[0]}" if str(problem).strip() else ""
-        quoted = f"{name}={spell(typed)}"
-        raise refuse(f'does not parse{cause}. If the value is text, quote it: "{quoted}"') from problem
-    if parsed.package is not None:
-        raise refuse("moves a group to another package, which rlrun does not do.")
-    if parsed.is_delete():
-        if is_group:
-            raise refuse(f"would leave no {key}. Choose another with {key}=NAME.")
-        return [Override(key, REMOVED)]
-    if not parsed.is_sweep_override():
-        return [_override(key, parsed.value(), typed, is_group)]
-
-    if not multirun:
-        quoted = f"{name}={spell(typed)}"
-        raise refuse(f'has several values. Add -m to sweep over them, or quote one text: "{quoted}"')
-    if parsed.is_interval_sweep():
-        raise refuse("has no end of values. List them, or use range(START,STOP,STEP).")
+def _swept(parsed: hydra_types.Override, typed: str, blank: Override, catalog: Catalog) -> Axis:
+    """A ValueError completes a sentence that starts with the override."""
     sweep = parsed.value()
-    if isinstance(sweep, hydra_types.RangeSweep):
-        if sweep.step == 0:
-            raise refuse("has a step of 0.")
-        # Shuffling lists every value first, which a range that is about to be refused has too many for.
-        sweep.shuffle &= next(itertools.islice(sweep.range(), MAX_POINTS, None), None) is None
-    values = sweep.filter(catalog.options(key)) if isinstance(sweep, hydra_types.Glob) else parsed.sweep_iterator()
+    if isinstance(sweep, hydra_types.IntervalSweep):
+        return [replace(blank, value=_interval(sweep, blank))]
+    tags = sweep.tags if isinstance(sweep, hydra_types.Sweep) else set()
+    if "log" in tags:
+        raise ValueError("has the tag `log`, which only an interval takes, as in tag(log,interval(1e-6,1e-4)).")
+    if isinstance(sweep, hydra_types.RangeSweep) and (size := _range_size(sweep)) > MAX_POINTS:
+        raise too_large({blank.key: size}, [blank.where])
+    values = (
+        sweep.filter(catalog.options(blank.key)) if isinstance(sweep, hydra_types.Glob) else parsed.sweep_iterator()
+    )
     listed = [hydra_types.Override._convert_value(value) for value in itertools.islice(values, MAX_POINTS + 1)]
     if not listed:
-        raise refuse("has no values.")
+        raise ValueError("has no values.")
     # A plain list keeps each value's own spelling, which matters where `1.10` is text.
     words = typed.split(",")
-    spellings = words if len(words) == len(listed) and "(" not in typed else map(spell, listed)
-    return [_override(key, *pair, is_group, is_swept=True) for pair in zip(listed, spellings, strict=True)]
+    spellings = words if len(words) == len(listed) and "(" not in typed else [None] * len(listed)
+    axis = [_with_value(blank, *pair) for pair in zip(listed, spellings, strict=True)]
+    return drawn_from(axis) if "random" in tags else axis
 
 
-def _override(key: str, value: Any, typed: str, is_group: bool, *, is_swept: bool = False) -> Override:
-    is_group = is_group and not isinstance(value, dict)
-    if not isinstance(value, str) and (is_group or (keys.takes_text(key) and isinstance(value, int | float))):
-        value = typed.strip()
-    return Override(key, re.sub(r"\.ya?ml$", "", value) if is_group else value, is_group, is_swept)
+def _range_size(sweep: hydra_types.RangeSweep) -> int:
+    if sweep.step == 0:
+        raise ValueError("has a step of 0.")
+    try:
+        start, stop, step = (Fraction(str(number)) for number in (sweep.start, sweep.stop, sweep.step))
+    except ValueError as problem:
+        raise ValueError("has no end of values. Give it finite numbers.") from problem
+    return math.ceil((stop - start) / step)
+
+
+def _interval(sweep: hydra_types.IntervalSweep, blank: Override) -> Interval:
+    assert sweep.start is not None
+    assert sweep.end is not None
+    if blank.is_group or (keys.takes_text(blank.key) and blank.key in keys.FIELDS):
+        raise ValueError("would draw numbers for a name. List the names.")
+    if unknown := sorted(sweep.tags - _TAGS):
+        raise ValueError(f"has the tag `{unknown[0]}`. An interval is uniform, or log-uniform with the tag `log`.")
+    if not -math.inf < sweep.start < sweep.end < math.inf:
+        raise ValueError("must go from a lower number to a higher one, both finite.")
+    if "log" in sweep.tags and sweep.start <= 0:
+        raise ValueError("is log-uniform, so it must start above 0.")
+    if keys.takes_whole_number(blank.key):
+        if math.ceil(sweep.start) == math.ceil(sweep.end):
+            raise ValueError("holds no whole number.")
+        return Interval(math.ceil(sweep.start), math.ceil(sweep.end), "log" in sweep.tags)
+    return Interval(sweep.start, sweep.end, "log" in sweep.tags)
+
+
+def _with_value(blank: Override, value: Any, typed: str | None) -> Override:
+    is_group = blank.is_group and not isinstance(value, dict)
+    if not isinstance(value, str) and (is_group or (keys.takes_text(blank.key) and isinstance(value, int | float))):
+        value = spell(value) if typed is None else typed.strip()
+    value = re.sub(r"\.ya?ml$", "", value) if is_group else value
+    return Override(blank.key, value, is_group, blank.is_swept, blank.where)
 
 
 def _reads_as_non_text(word: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +12,16 @@ from typing import Any
 from rlrun import backends, launch
 from rlrun.config.catalog import Catalog
 from rlrun.config.compose import Composed, Composer
-from rlrun.config.overrides import Override, parse_overrides, spell
+from rlrun.config.layers import REMOVED
+from rlrun.config.overrides import Override, spell
 from rlrun.config.resolve import with_run_dir
-from rlrun.findings import Finding, Level, RlrunError, by_severity, count, note
-from rlrun.plan import moving, rules, tracking
+from rlrun.config.schema import Run
+from rlrun.config.sweep import Sweep, expand
+from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note, warning
+from rlrun.plan import limits, moving, rules, tracking
 from rlrun.plan.identity import run_id
 from rlrun.plan.probe import Probe
+from rlrun.plan.standing import NEW, Standing, standing_of
 from rlrun.store.job import Job
 from rlrun.store.sweeps import SweepTag
 
@@ -28,6 +33,10 @@ class Request:
     config_dirs: Sequence[str] = ()
     from_env: bool = False
     allow_left_behind: bool = False
+    fresh: bool = False
+    """The launch will start every run over, so none counts as trained."""
+    yes: bool = False
+    """Go over the site's limit on GPU-hours."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +44,19 @@ class PlannedRun:
     job: Job
     composed: Composed
     varied: Sequence[Override]
-    """This point's value on each axis of the sweep."""
+    """This point's value on each axis that varies."""
     findings: Sequence[Finding]
+    standing: Standing = NEW
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
-        return {**self.job.to_json(), "dir": str(self.job.directory), "findings": findings}
+        return {
+            **self.job.to_json(),
+            "dir": str(self.job.directory),
+            "varied": {axis.key: axis.value for axis in self.varied},
+            "action": self.standing.action,
+            "findings": findings,
+        }
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,14 @@ class Plan:
     runs: Sequence[PlannedRun] = ()
     findings: Sequence[Finding] = ()
     """Those of the whole sweep or command line."""
+
+    @property
+    def sweep(self) -> SweepTag | None:
+        return self.runs[0].job.sweep if self.runs else None
+
+    def to_train(self) -> list[Run]:
+        """The runs that are neither finished nor under way."""
+        return [run.job.run for run in self.runs if run.standing.action != "skip"]
 
     def all_findings(self) -> Sequence[Finding]:
         return by_severity([*self.findings, *(finding for run in self.runs for finding in run.findings)])
@@ -67,47 +91,29 @@ def open_catalog(config_dirs: Sequence[str] = ()) -> Catalog:
     return Catalog.discover(config_dirs, backends.preset_folders())
 
 
-def _compose_all(request: Request) -> Iterator[Composed | Finding]:
-    """Each point that composes, and what there is to say of the request or of a point that does not."""
-    try:
-        catalog = open_catalog(request.config_dirs)
-        sweep = parse_overrides(request.overrides, catalog, multirun=request.multirun)
-        composer = Composer(catalog, apply_variables=request.from_env)
-    except RlrunError as problem:
-        yield from problem.findings
-        return
-    yield from (*sweep.findings, *composer.findings)
-    for point in sweep.points():
-        try:
-            yield composer.compose(point)
-        except RlrunError as problem:
-            yield from problem.findings
-
-
 def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     """Bad input gives a plan with errors, not an exception. The network is used to look models up."""
+    try:
+        catalog = open_catalog(request.config_dirs)
+        sweep = expand(request.overrides, catalog, multirun=request.multirun)
+        composer = Composer(catalog, apply_variables=request.from_env)
+    except RlrunError as problem:
+        return Plan((), by_severity(problem.findings))
     probe = Probe(use_network=use_network)
-    runs: list[PlannedRun] = []
-    findings: list[Finding] = []
-    for composed in _compose_all(request):
-        if isinstance(composed, Finding):
-            findings.append(composed)
-            continue
+    points: list[PlannedRun] = []
+    findings = [*sweep.findings, *composer.findings]
+    for point in sweep.points():
         try:
-            runs.append(_plan_run(composed, probe, request))
+            points.append(_plan_run(composer.compose(point), sweep, probe, request))
         except RlrunError as problem:
             findings += problem.findings
-    distinct = _distinct(runs)
-    if len(distinct) < len(runs):
-        message = (
-            f"The sweep's {len(runs)} points are {count(len(distinct), 'distinct run')}; each is trained once, "
-            "to its greatest length."
-        )
-        findings.append(note("same-run", message))
-    if distinct and distinct[0].varied:
-        sweep = SweepTag.of("sweep", (run.job.id for run in distinct), (axis.key for axis in distinct[0].varied))
-        distinct = [replace(run, job=replace(run.job, sweep=sweep)) for run in distinct]
-    return Plan(distinct, by_severity(findings))
+    runs = _distinct(points)
+    if sweep.name or sweep.axes:
+        tag = SweepTag.of(sweep.name or "sweep", (run.job.id for run in runs), sweep.varied)
+        runs = [replace(run, job=replace(run.job, sweep=tag)) for run in runs]
+    findings += _wasted_points(sweep, points, runs)
+    findings += limits.check(Plan(runs).to_train(), composer.site, yes=request.yes)
+    return Plan(runs, by_severity(findings))
 
 
 def plan_one(request: Request) -> PlannedRun:
@@ -115,6 +121,10 @@ def plan_one(request: Request) -> PlannedRun:
     plan = make_plan(request)
     if not plan.runs:
         raise RlrunError(*plan.findings)
+    if len(plan.runs) > 1:
+        pins = shlex.join(axis.text for axis in plan.runs[0].varied)
+        message = f"This takes one run, but the sweep has {len(plan.runs):,}. Choose one, as by adding {pins}."
+        raise RlrunError(error("several-runs", message, *(axis.key for axis in plan.runs[0].varied)))
     return plan.runs[0]
 
 
@@ -124,7 +134,7 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(root)))
 
 
-def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
+def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) -> PlannedRun:
     run = composed.run
     backend = backends.get(run.backend.name)
     if "model.tokenizer" in composed.before_site and not rules.has(
@@ -160,14 +170,38 @@ def _plan_run(composed: Composed, probe: Probe, request: Request) -> PlannedRun:
             *probe.unmet([*launch.needs(run, backend.needs(run)), *tracking.needs(run)]),
         ]
     )
-    varied = [override for override in composed.overrides if override.is_swept]
+    place = _place(composed, sweep.axes)
     labels = [
-        f"{axis.key.rpartition('.')[2]}={spell(axis.value)}" for axis in varied if axis.key not in ("model", "env")
+        f"{axis.key.rpartition('.')[2]}={spell(axis.value)}" for axis in place if axis.key not in ("model", "env")
     ]
     name = run.run.name or "-".join([run.model.name, run.env.name, *labels])
     overrides = [override.text for override in composed.overrides]
     job = Job(identity, name, directory, run, facts, command, overrides, companion=tracking.companion(run, directory))
-    return PlannedRun(job, composed, varied, findings)
+    varied = [axis for axis in place if axis.key in sweep.varied]
+    return PlannedRun(job, composed, varied, findings, standing_of(job, fresh=request.fresh))
+
+
+def _place(composed: Composed, axes: Sequence[str]) -> list[Override]:
+    """A point's value on each axis. Where it gives none, it has the presets' value."""
+    given = {override.key: override for override in composed.overrides if override.value is not REMOVED}
+    settings = composed.settings
+    return [given.get(key) or Override(key, settings.get(f"{key}.name") or settings.get(key)) for key in axes]
+
+
+def _wasted_points(sweep: Sweep, points: Sequence[PlannedRun], runs: Sequence[PlannedRun]) -> Iterator[Finding]:
+    if len(runs) < len(points):
+        message = (
+            f"The sweep's {len(points):,} points are {count(len(runs), 'distinct run')}; each is trained once, "
+            "to its greatest length."
+        )
+        yield note("same-run", message)
+    clamps = [key for key in sweep.varied if key.startswith("algorithm.clamp_eps_")]
+    if clamps and runs and all(any(found.code == "clamp-has-no-effect" for found in run.findings) for run in runs):
+        message = (
+            f"The sweep varies {' and '.join(clamps)}, which will change nothing at one update a rollout. "
+            "Add algorithm.minibatches=4."
+        )
+        yield warning("axis-has-no-effect", message, *clamps, "algorithm.minibatches")
 
 
 def _distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:

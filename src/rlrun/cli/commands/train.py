@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.cli.launching import launch_plan
-from rlrun.cli.plan_view import print_plan
+from rlrun.cli.plan_view import print_findings, print_plan
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.findings import RlrunError, by_severity, error
 from rlrun.plan.planner import Request, make_plan, open_catalog
@@ -22,6 +22,7 @@ examples:
   train                                    a small model learns a small task, in about two minutes
   train model=tiny env=copy                the same in seconds, with no download
   train -m algorithm.kl_beta=0,0.01        a sweep
+  train sweep=grpo_grid                    a named sweep; the same command again trains only what is left
   train model=nemotron5_56b env=dapo hardware=2x8h100 --dry-run
 
 exit status: 0 done or submitted; 1 a run failed; 2 refused, with nothing launched; 130 interrupted"""
@@ -36,6 +37,7 @@ def _parser() -> Parser:
     parser.add_argument("--strict", action="store_true", help="refuse on warnings too")
     parser.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
     parser.add_argument("--fresh", action="store_true", help="start over, and keep the old folder as ID.oldN")
+    parser.add_argument("--yes", "-y", action="store_true", help="go over the site's limit on GPU-hours")
     parser.add_composition()
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and launch nothing")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
@@ -50,7 +52,13 @@ def run(arguments: Sequence[str]) -> int:
         print(f"{parser.format_help()}\n{_groups(open_catalog(options.config_dir))}\n\n{EXAMPLES}")
         return 0
     request = Request(
-        options.overrides, options.multirun, options.config_dir, options.from_env, options.allow_left_behind
+        options.overrides,
+        options.multirun,
+        options.config_dir,
+        options.from_env,
+        options.allow_left_behind,
+        fresh=options.fresh,
+        yes=options.yes,
     )
     if options.cfg:
         return _print_config(request, options)
@@ -66,7 +74,7 @@ def run(arguments: Sequence[str]) -> int:
     elif options.dry_run and plan.runs:
         print_plan(plan, sys.stdout, with_command=True)
     else:
-        output.print_findings([finding for finding in plan.all_findings() if finding.level != "note"], sys.stderr)
+        print_findings([finding for finding in plan.all_findings() if finding.level != "note"], sys.stderr)
         if plan.runs:
             print("\nNothing was launched. --dry-run shows the whole plan.", file=sys.stderr)
     return output.REFUSED if refused else 0
@@ -81,7 +89,7 @@ def _print_config(request: Request, options: argparse.Namespace) -> int:
     points = [run.composed for run in plan.runs]
     configs = [point.run.model_dump() if options.resolve else point.unresolved() for point in points]
     if options.json:
-        output.print_json(configs if request.multirun else configs[0])
+        output.print_json(configs if request.multirun or plan.sweep else configs[0])
     else:
         print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
     return 0
