@@ -1,0 +1,73 @@
+"""The groups, options, keys and runs that there are to complete."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+from rlrun.cli.completion.cache import cached
+
+
+class Vocabulary(NamedTuple):
+    groups: list[str]
+    values: dict[str, list[str]]
+    """For each group and key, the values that can be listed."""
+    text_keys: list[str]
+    """Those that may hold a path."""
+    open_sections: list[str]
+
+
+def vocabulary(config_dirs: Sequence[str]) -> Vocabulary:
+    return Vocabulary(*cached("vocabulary", list(config_dirs), lambda: _read(config_dirs)))
+
+
+def run_references(root: str | None, config_dirs: Sequence[str]) -> Iterator[str]:
+    """The id and the name of each run, and of each sweep."""
+    from rlrun.plan.planner import run_root
+    from rlrun.store.folder import RECORD_FILE, find_runs
+    from rlrun.store.sweeps import sweeps_of
+
+    for folder in find_runs(run_root(root, config_dirs)):
+        yield folder.path.name
+        if not folder.path.suffix.startswith(".old"):  # What --fresh set aside answers only to its folder's name.
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                yield str(json.loads((folder.path / RECORD_FILE).read_bytes())["name"])
+            yield from (word for sweep in sweeps_of(folder.path) for word in (sweep.name, sweep.id))
+
+
+def _read(config_dirs: Sequence[str]) -> tuple[Vocabulary, list[Path]]:
+    from rlrun import backends, envs
+    from rlrun.config import keys
+    from rlrun.config.catalog import GROUPS, OVERLAYS, presets_root
+    from rlrun.plan.planner import open_catalog
+
+    catalog = open_catalog(config_dirs)
+    roots = [base / name for base in (Path(), presets_root()) for name in ("conf", "launchers", "sweeps")]
+    roots += [*(Path(os.path.expanduser(name)) for name in config_dirs), *backends.preset_folders()]
+    folders = [folder for root in roots for folder in root.glob("*/")]
+    names = dict.fromkeys([*GROUPS, *(folder.name for folder in folders)])
+    groups = [name for name in names if catalog.is_group(name) and name not in OVERLAYS and catalog.options(name)]
+
+    values = {key: list(_listed_values(field.annotation)) for key, field in keys.FIELDS.items()}
+    for key, built_in in (("train_data", envs.DATA_SETS), ("eval_data", envs.DATA_SETS), ("reward", envs.REWARDS)):
+        values[f"env.{key}"] += built_in
+    values |= {group: catalog.options(group) for group in groups}
+    sections = [section for section in keys.OPEN_SECTIONS if section not in ("native", "from_env")]
+    sections += [f"native.{name}" for name in backends.names()]
+    return Vocabulary(groups, values, list(filter(keys.takes_text, keys.FIELDS)), sections), [*roots, *folders]
+
+
+def _listed_values(annotation: Any) -> Iterator[str]:
+    if annotation is bool:
+        yield from ("true", "false")
+    elif annotation is type(None):
+        yield "null"
+    elif get_origin(annotation) is Literal:
+        yield from map(str, get_args(annotation))
+    else:
+        for member in get_args(annotation):
+            yield from _listed_values(member)
