@@ -1,19 +1,75 @@
-"""Sending a run's metrics elsewhere, from a process beside its trainer."""
+"""Sending a run's metrics to Weights & Biases, from a process beside its trainer."""
 
 from __future__ import annotations
 
+import netrc
+import os
+import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
+from rlrun.findings import Finding, error, warning
 from rlrun.probe.needs import Extra, Need
+
+_NOT_IN_A_PROJECT = r"[/\\#?%:]"
+_LONGEST_PROJECT, _LONGEST_TAG = 128, 64
 
 
 def companion(run: Run, run_dir: Path) -> list[str]:
-    return [sys.executable, "-m", "rlrun.tracking", str(run_dir)] if run.wandb.project else []
+    # -P keeps the files of the trainer's working folder from being imported.
+    return [sys.executable, "-P", "-m", "rlrun.tracking", str(run_dir)] if run.wandb.project else []
 
 
 def needs(run: Run) -> Iterator[Need]:
     if run.wandb.project:
         yield Extra("wandb", ("wandb",))
+        yield _AcceptedNames(run.wandb.project, tuple(run.wandb.tags))
+        is_online = (run.wandb.mode or os.environ.get("WANDB_MODE") or "online") == "online"
+        if is_online and "wandb" not in " ".join(run.launcher.setup).lower():  # Those lines may log in.
+            yield _Login()
+
+
+@dataclass(frozen=True)
+class _AcceptedNames:
+    """W&B would refuse the run only once it trains, where nobody sees it."""
+
+    project: str
+    tags: tuple[str, ...]
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        accepted = re.sub(_NOT_IN_A_PROJECT, "-", self.project)[:_LONGEST_PROJECT]
+        if accepted != self.project:
+            message = (
+                f"wandb.project is {spell(self.project)}, but W&B takes at most {_LONGEST_PROJECT} characters, and "
+                f"none of / \\ # ? % :. Try wandb.project={spell(accepted)}; a team goes in wandb.entity."
+            )
+            return error("bad-value", message, "wandb.project")
+        if long := [tag for tag in self.tags if len(tag) > _LONGEST_TAG]:
+            message = f"wandb.tags has {spell(long[0])}, but W&B takes at most {_LONGEST_TAG} characters. Shorten it."
+            return error("bad-value", message, "wandb.tags")
+        return None
+
+
+@dataclass(frozen=True)
+class _Login:
+    def check(self, *, use_network: bool) -> Finding | None:
+        if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or _has_logged_in():
+            return None
+        message = (
+            "W&B has no key here, so the metrics would only be kept for `wandb sync`. "
+            "Run `wandb login`, export WANDB_API_KEY, or add wandb.mode=offline."
+        )
+        return warning("no-wandb-login", message, "wandb.mode")
+
+
+def _has_logged_in() -> bool:
+    """`wandb login` files its key under the login `user`, whatever the server's name."""
+    try:
+        hosts = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts
+    except (OSError, ValueError, netrc.NetrcParseError):
+        return False
+    return any(login == "user" or "wandb" in host for host, (login, _, _) in hosts.items())

@@ -1,0 +1,1 @@
+"""The process that copies a run's metrics to Weights & Biases, beside its trainer and apart from it."""

@@ -1,0 +1,26 @@
+"""`python -m rlrun.tracking RUN_DIR` follows the run until standard input closes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from rlrun.findings import RlrunError
+from rlrun.store.folder import RunFolder
+from rlrun.tracking.mirror import mirror
+
+
+def main(arguments: list[str]) -> str | None:
+    """What went wrong, if anything."""
+    if len(arguments) != 1:
+        return "usage: python -m rlrun.tracking RUN_DIR < /dev/null"
+    try:
+        mirror(RunFolder(Path(os.path.abspath(arguments[0]))), until_closed=sys.stdin.fileno())
+    except RlrunError as problem:
+        return str(problem)
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
