@@ -22,3 +22,19 @@ def plant(*overrides, score=None, base=TINY, steps=4):
 def rewrite(folder, rows, state="done", reason=None):
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     write_state(folder, State(state, 1, reason))
+
+
+def plant_grid(effect, *overrides):
+    """Twelve runs whose seeds give 0.49, 0.50 and 0.51; the larger groups add `effect`, and twice that with a KL."""
+
+    def score(run):
+        algorithm = run.algorithm
+        noise = ((run.run.seed + algorithm.group_size // 4 + (algorithm.kl_beta > 0)) % 3 - 1) / 100
+        return 0.5 + noise + effect * (algorithm.group_size == 8) * (1 + (algorithm.kl_beta > 0))
+
+    return plant("algorithm.group_size=4,8", "algorithm.kl_beta=0,0.01", "run.seed=0,1,2", *overrides, score=score)
+
+
+def rename(folder, name):
+    record = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(record | {"name": name}))

@@ -16,8 +16,15 @@ def test_a_run_row_has_what_varied_and_the_last_metrics():
     row = rows[folders[3].name]
     assert row.pop("name").startswith("tiny-copy")
     assert row == {
-        "id": folders[3].name, "dir": str(folders[3]), "state": "done", "step": 4, "steps": 4, "seed": 1,
-        "algorithm.group_size": 8, "eval_reward": 0.8, "reward": 0.4,
+        "id": folders[3].name,
+        "dir": str(folders[3]),
+        "state": "done",
+        "step": 4,
+        "steps": 4,
+        "seed": 1,
+        "algorithm.group_size": 8,
+        "eval_reward": 0.8,
+        "reward": 0.4,
     }
 
 

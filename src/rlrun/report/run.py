@@ -44,6 +44,10 @@ class LoadedRun:
     def seed(self) -> int:
         return self.config.run.seed
 
+    @property
+    def is_set_aside(self) -> bool:
+        return ".old" in self.id
+
     def value(self, key: str) -> Any:
         if key in self.deciding or key not in keys.FIELDS:
             return self.deciding.get(key)

@@ -1,0 +1,90 @@
+"""Compare runs: which setting did best, and whether that is more than luck.
+
+rlrun report grpo_grid
+rlrun report grpo_grid --html report.html
+rlrun report 4881 0865 --metric kl --minimize --csv"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlrun.cli import output, report_view
+from rlrun.cli.arguments import Parser
+from rlrun.findings import RlrunError, error
+from rlrun.plan.planner import run_root
+from rlrun.probe.needs import Extra
+from rlrun.report import Report, analyse, export, load
+from rlrun.report.measure import Step
+
+PLOTS = Extra("plots", ("matplotlib", "jinja2"))
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = _parse(arguments)
+    results = load(options.runs, lambda: run_root(options.root, options.config_dir))
+    report = analyse(
+        results, metric=options.metric, step=options.step, window=options.window, minimize=options.minimize
+    )
+    if options.html:
+        _write_page(report, " ".join(options.runs) or "All runs", options.html)
+    if options.json:
+        output.print_json(export.to_json(report))
+    elif options.csv:
+        export.write_csv(export.TABLES[options.per or "run"](report), sys.stdout)
+        report_view.print_caveats(report, sys.stderr)
+    else:
+        report_view.print_report(report, sys.stdout)
+        if options.html:
+            print(f"\nThe page is in {output.short_path(options.html.absolute())}.")
+    return 0
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("rlrun report", __doc__)
+    parser.add_argument("runs", nargs="*", metavar="RUN", help="a sweep, a folder, a name or an id; by default, all")
+    parser.add_argument("--metric", help="what to rank by; by default eval_reward, or else reward")
+    parser.add_argument("--minimize", action="store_true", help="lower is better")
+    parser.add_argument("--step", type=_step, help="where to compare: a step, or `end` for each finished run's last")
+    parser.add_argument("--window", type=int, default=1, metavar="N", help="average over the N steps up to there")
+    parser.add_argument("--html", type=_page_file, metavar="FILE", help="also write a page with plots")
+    parser.add_argument("--csv", action="store_true", help="put a table on standard output")
+    parser.add_argument("--per", choices=export.TABLES, help="what a row of the CSV is; by default, a run")
+    parser.add_json()
+    parser.add_root()
+    parser.add_config_dir()
+    options = parser.parse(arguments)
+    if options.csv and options.json:
+        parser.error("--csv and --json both take standard output, so give only one")
+    if options.per and not options.csv:
+        parser.error("--per chooses the rows of the CSV, so add --csv")
+    if options.html and (missing := PLOTS.check(use_network=False)):
+        raise RlrunError(missing)
+    return options
+
+
+def _step(text: str) -> Step:
+    if text != "end" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor `end`")
+    return "end" if text == "end" else int(text)
+
+
+def _page_file(text: str) -> Path:
+    # This also catches `--html grpo_grid`, and keeps a slip from overwriting a file of another kind.
+    if not text.lower().endswith((".html", ".htm")):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .html, as in --html report.html")
+    return Path(text)
+
+
+def _write_page(report: Report, title: str, file: Path) -> None:
+    from rlrun.report.page import render  # Only this needs the extra.
+
+    page = render(report, title)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as problem:
+        message = f"{file} cannot be written: {problem.strerror}. Give --html another path."
+        raise RlrunError(error("unwritable-page", message)) from problem

@@ -1,0 +1,69 @@
+"""A report in the terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import replace
+from typing import TextIO
+
+from rlrun.cli import output
+from rlrun.findings import count
+from rlrun.report import Report, wording
+from rlrun.report.wording import Wording
+
+SHOWN_SETTINGS = 40
+
+
+def print_report(report: Report, stream: TextIO) -> None:
+    words = Wording(report)
+    _say(words.summary(), stream)
+    _say(words.method(), stream)
+    print(file=stream)
+    _print_ranking(report, words, stream)
+    print(file=stream)
+    _say(". ".join(words.verdict()), stream)
+    if report.effects:
+        print(file=stream)
+        _print_effects(report, words, stream)
+    if report.caveats:
+        print(file=stream)
+        print_caveats(report, stream)
+
+
+def print_caveats(report: Report, stream: TextIO) -> None:
+    findings = (caveat.finding for caveat in report.caveats)
+    output.print_findings((replace(one, message=output.printable(one.message)) for one in findings), stream)
+
+
+def _print_ranking(report: Report, words: Wording, stream: TextIO) -> None:
+    rows = [["#", *words.headings.values(), report.measure.metric, "seeds"]]
+    for rank, setting in enumerate(report.settings[:SHOWN_SETTINGS], 1):
+        values = map(wording.label, setting.values.values())
+        rows.append(
+            [str(rank) if setting.score else "-", *values, words.estimate(setting.score), wording.seeds(setting)]
+        )
+    output.print_table(rows, stream, indent="  ")
+    if hidden := len(report.settings[SHOWN_SETTINGS:]):
+        print(f"  and {count(hidden, 'more setting')}; `--csv --per setting` and --html have all.", file=stream)
+
+
+def _print_effects(report: Report, words: Wording, stream: TextIO) -> None:
+    _say(wording.EFFECTS_METHOD, stream)
+    rows = [
+        [
+            words.axis(effect.axis),
+            f"{wording.level(effect.axis.levels[0])} -> {wording.level(effect.level)}",
+            words.estimate(effect.change, "+"),
+            wording.reading(effect),
+            count(effect.pairs, "pair"),
+        ]
+        for effect in report.effects
+    ]
+    output.print_table(rows, stream, indent="  ")
+
+
+def _say(text: str, stream: TextIO) -> None:
+    text = output.printable(text)
+    if stream.isatty():
+        text = textwrap.fill(text, output.width(), break_long_words=False, break_on_hyphens=False)
+    print(text, file=stream)

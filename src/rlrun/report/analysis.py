@@ -1,0 +1,40 @@
+"""From loaded runs to a ranking, a verdict and each axis's effect."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlrun.findings import RlrunError, error
+from rlrun.report.caveats import Caveat, find_caveats
+from rlrun.report.effects import Axis, Effect, find_axes, find_effects
+from rlrun.report.measure import Measure, Step, choose_measure
+from rlrun.report.results import Results
+from rlrun.report.settings import Setting, rank, seeds_by_setting
+from rlrun.report.verdict import Verdict, judge
+
+
+@dataclass(frozen=True)
+class Report:
+    results: Results
+    measure: Measure
+    settings: Sequence[Setting]
+    """Best first."""
+    verdict: Verdict
+    axes: Sequence[Axis]
+    effects: Sequence[Effect]
+    caveats: Sequence[Caveat]
+
+
+def analyse(
+    results: Results, *, metric: str | None = None, step: Step | None = None, window: int = 1, minimize: bool = False
+) -> Report:
+    if not results.runs:
+        message = "There is no run to report on. Start one with `train`, or give the folder that holds them."
+        raise RlrunError(error("no-runs", message), *results.findings)
+    groups = seeds_by_setting(results)
+    measure = choose_measure([run for _, runs in groups for run in runs], metric, step, window, minimize=minimize)
+    settings = rank(groups, measure)
+    axes = find_axes(settings)
+    caveats = find_caveats(results, settings, measure)
+    return Report(results, measure, settings, judge(settings), axes, find_effects(settings, axes), caveats)

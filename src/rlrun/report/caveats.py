@@ -1,0 +1,139 @@
+"""What a reader must know before believing the ranking."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlrun import backends
+from rlrun.findings import Finding, count, note, warning
+from rlrun.report.measure import Measure
+from rlrun.report.results import Results
+from rlrun.report.run import LoadedRun
+from rlrun.report.settings import Setting
+
+_LISTED = 6
+_BOOKKEEPING = ("run.keep_", "run.exit_", "run.save_")
+
+
+@dataclass(frozen=True)
+class Caveat:
+    finding: Finding
+    runs: Sequence[LoadedRun] = ()
+    """All that it is about; its message names only the first few."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self.finding.to_json(), "runs": [run.id for run in self.runs]}
+
+
+def find_caveats(results: Results, settings: Sequence[Setting], measure: Measure) -> list[Caveat]:
+    counted = {run for setting in settings for run in setting.runs}
+    runs = [run for run in results.runs if run in counted]
+    return [
+        *map(Caveat, results.findings),
+        *_failed(runs),
+        *_unscored(runs, measure),
+        *_unequal_lengths(runs, measure),
+        *_different_tasks(runs),
+        *_backend_departures(settings),
+        *_repeats([run for run in results.runs if run not in counted]),
+        *_followers(results.varied.followers),
+    ]
+
+
+def _failed(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
+    by_reason = defaultdict(list)
+    for run in runs:
+        if run.state.state == "failed":
+            by_reason[run.state.reason or "no reason was recorded"].append(run)
+    for reason, failed in by_reason.items():
+        message = f"{_named(failed)} failed: {reason}. See `rlrun logs {failed[0].id}`."
+        yield Caveat(warning("run-failed", message), failed)
+
+
+def _unscored(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
+    unscored = [run for run in runs if measure.step_of(run) is None]
+    if waiting := [run for run in unscored if run.state.state in ("pending", "running")]:
+        yield Caveat(note("not-there-yet", f"Left out for now, with no {measure} yet: {_named(waiting)}."), waiting)
+    if ended := [run for run in unscored if run.state.state not in ("pending", "running")]:
+        message = (
+            f"Left out, having ended with no finite {measure}: {_named(ended)}. "
+            "If they went badly, their settings look better than they are."
+        )
+        yield Caveat(warning("no-score", message), ended)
+
+
+def _unequal_lengths(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
+    scored = {run: step for run in runs if (step := measure.step_of(run)) is not None}
+    first, last = min(scored.values(), default=0), max(scored.values(), default=0)
+    if first < last:
+        message = f"The runs are compared at different steps, from {first} to {last}. Without --step they share one."
+        yield Caveat(warning("different-steps", message), list(scored))
+    elif longer := [run for run in scored if max(run.curves[measure.metric]) > last]:
+        furthest = max(max(run.curves[measure.metric]) for run in longer)
+        message = (
+            f"All are compared at step {last}, though {count(len(longer), 'run')} went further, up to step {furthest}. "
+            "--step N chooses another, and --step end takes each finished run's last."
+        )
+        yield Caveat(note("went-further", message), longer)
+
+
+def _different_tasks(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
+    tasks = {(run.config.env.name, run.config.env.reward, run.facts.digests.get("env.eval_data")) for run in runs}
+    if len(tasks) > 1:
+        names = sorted({name for name, _, _ in tasks})
+        message = (
+            f"The runs differ in their env, reward or held-out data ({_listing(names)}), "
+            "so their scores may be on different scales. Name a sweep, or the runs to compare."
+        )
+        yield Caveat(warning("different-tasks", message, "env.name", "env.reward", "env.eval_data"))
+
+
+def _backend_departures(settings: Sequence[Setting]) -> Iterator[Caveat]:
+    """Between runs on one backend, its habits favour none."""
+    trainers = {_trainer(setting.runs[0]) for setting in settings}
+    if len(trainers) < 2:
+        return
+    touched = defaultdict[Finding, list[LoadedRun]](list)
+    for setting in settings:
+        for finding in dict.fromkeys(_departures(setting.runs[0])):
+            touched[finding] += setting.runs
+    for finding, runs in touched.items():
+        if len(runs) < sum(len(setting.runs) for setting in settings):
+            message = f"{finding.message} This touches {_named(runs)}."
+            yield Caveat(note(finding.code, message, *finding.keys), runs)
+
+
+def _trainer(run: LoadedRun) -> tuple[str | None, ...]:
+    return run.config.backend.name, run.config.backend.version, run.config.training_engine
+
+
+def _departures(run: LoadedRun) -> Iterator[Finding]:
+    backend, env = backends.get(run.config.backend.name), run.config.env
+    for finding in backend.check(run.config, run.facts):
+        if finding.code.endswith("-differs") and not any(key.startswith(_BOOKKEEPING) for key in finding.keys):
+            yield finding
+    if env.reward is None:
+        yield note("reward-differs", f"env={env.name} is graded by {backend.title}'s own code.", "env.reward")
+
+
+def _repeats(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
+    if runs:
+        message = f"Left out, since another folder has the same setting and seed: {_named(runs)}."
+        yield Caveat(note("repeated-run", message), runs)
+
+
+def _followers(keys: Sequence[str]) -> Iterator[Caveat]:
+    if keys:
+        message = f"Along with the table's columns, these change too: {_listing(keys)}. `rlrun diff` shows how."
+        yield Caveat(note("also-varies", message, *keys))
+
+
+def _named(runs: Sequence[LoadedRun]) -> str:
+    return f"{count(len(runs), 'run')} ({_listing([run.id for run in runs])})"
+
+
+def _listing(words: Sequence[str]) -> str:
+    return ", ".join(words[:_LISTED]) + (f" and {len(words) - _LISTED:,} more" if len(words) > _LISTED else "")

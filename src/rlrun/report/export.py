@@ -1,0 +1,88 @@
+"""A report for programs and spreadsheets."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, TextIO
+
+from rlrun.config.overrides import spell
+from rlrun.report.analysis import Report
+from rlrun.report.effects import Effect
+from rlrun.report.results import Row
+from rlrun.report.settings import Setting
+from rlrun.report.wording import Wording
+
+_NO_SCORE = {"mean": None, "low": None, "high": None}
+
+
+def run_rows(report: Report) -> list[Row]:
+    """The plain rows, each with the figure that the ranking used."""
+    scored = {run for setting in report.settings for run in setting.runs if run.seed in setting.scores}
+    measure = report.measure
+    return [
+        row | {"score": measure.score(run), "score_step": measure.step_of(run)}
+        if run in scored
+        else row | {"score": None, "score_step": None}
+        for run, row in zip(report.results.runs, report.results.run_rows(), strict=True)
+    ]
+
+
+def setting_rows(report: Report) -> list[Row]:
+    measured = {"metric": report.measure.metric, "step": report.measure.step}
+    return [
+        {"rank": rank if setting.score else None, **setting.values, **measured, **_score(setting)}
+        for rank, setting in enumerate(report.settings, 1)
+    ]
+
+
+TABLES: dict[str, Callable[[Report], list[Row]]] = {
+    "run": run_rows,
+    "setting": setting_rows,
+    "step": lambda report: report.results.step_rows(),
+}
+
+
+def to_json(report: Report) -> dict[str, Any]:
+    verdict = report.verdict
+    return {
+        "measure": asdict(report.measure),
+        "varied": list(report.results.varied.columns),
+        "verdict": {
+            "outcome": verdict.outcome,
+            "rival": verdict.rival,
+            "lead": verdict.lead and verdict.lead.to_json(),
+            "message": ". ".join(Wording(report).verdict()),
+        },
+        "settings": [
+            {"values": setting.values, **_score(setting), "runs": [run.id for run in setting.runs]}
+            for setting in report.settings
+        ],
+        "effects": [_effect(effect) for effect in report.effects],
+        "runs": run_rows(report),
+        "findings": [caveat.to_json() for caveat in report.caveats],
+    }
+
+
+def write_csv(rows: Sequence[Row], stream: TextIO) -> None:
+    if rows:
+        csv.writer(stream).writerows(map(_cell, cells) for cells in [rows[0], *(row.values() for row in rows)])
+
+
+def _score(setting: Setting) -> Row:
+    return {"seeds": len(setting.scores), **(setting.score.to_json() if setting.score else _NO_SCORE)}
+
+
+def _effect(effect: Effect) -> dict[str, Any]:
+    levels = {"keys": effect.axis.keys, "from": effect.axis.levels[0], "to": effect.level}
+    evidence = {"clear": effect.change.excludes_zero, "pairs": effect.pairs, "seeds": effect.seeds}
+    return {**levels, **effect.change.to_json(), **evidence}
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula; after an apostrophe it stays text."""
+    if isinstance(value, bool | list | dict):
+        return spell(value)
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value

@@ -1,0 +1,46 @@
+"""A report as one HTML file that needs no network. It takes the `plots` extra."""
+
+from __future__ import annotations
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from rlrun import __version__
+from rlrun.findings import count
+from rlrun.report import wording
+from rlrun.report.analysis import Report
+from rlrun.report.page import charts
+from rlrun.report.page.heat import heat_maps
+from rlrun.report.page.scale import Scale
+
+_MOST_METRICS = 12
+_MOST_AXES = 12
+_USUAL_METRICS = ("eval_reward", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm")
+
+
+def render(report: Report, title: str) -> str:
+    templates = Environment(
+        loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {"label": wording.label, "level": wording.level, "counted": count}
+    words = wording.Wording(report)
+    drawn = report.settings[: len(charts.COLORS)]
+    logged = dict.fromkeys(metric for setting in drawn for run in setting.runs for metric in run.curves)
+    metrics = [
+        metric for metric in dict.fromkeys([report.measure.metric, *_USUAL_METRICS, *logged]) if metric in logged
+    ]
+    scores = [setting.score for setting in report.settings if setting.score]
+    return templates.get_template("page.html").render(
+        title=title,
+        version=__version__,
+        report=report,
+        words=words,
+        wording=wording,
+        drawn=list(zip(drawn, charts.COLORS, strict=False)),
+        curves=[(metric, charts.curves(drawn, metric, report.measure)) for metric in metrics[:_MOST_METRICS]],
+        axis_charts=[chart for axis in report.axes if scores for chart in charts.along(report, axis, words)][
+            :_MOST_AXES
+        ],
+        heat_maps=heat_maps(report),
+        score_scale=Scale.around(scores),
+        effect_scale=Scale.around([effect.change for effect in report.effects], centred=True),
+    )

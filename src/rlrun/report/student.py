@@ -1,0 +1,96 @@
+"""Means over seeds and their differences, with Student t intervals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+RISK = 0.05
+"""How often an interval may miss the truth."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    margin: float | None
+    """Half of the interval's width; None where the noise cannot be measured."""
+
+    @property
+    def low(self) -> float | None:
+        return None if self.margin is None else self.mean - self.margin
+
+    @property
+    def high(self) -> float | None:
+        return None if self.margin is None else self.mean + self.margin
+
+    @property
+    def excludes_zero(self) -> bool:
+        return bool(self.margin and abs(self.mean) > self.margin)
+
+    def to_json(self) -> dict[str, float | None]:
+        return {"mean": self.mean, "low": self.low, "high": self.high}
+
+
+def estimate(values: Sequence[float], risk: float = RISK) -> Estimate:
+    if len(values) < 2:
+        return Estimate(values[0], None)
+    return Estimate(mean(values), critical_t(len(values) - 1, risk) * math.sqrt(variance(values) / len(values)))
+
+
+def difference(first: Sequence[float], second: Sequence[float], risk: float = RISK) -> Estimate:
+    """The first mean less the second, by Welch's method: a bad setting is often a noisier one too."""
+    gap = mean(first) - mean(second)
+    if min(len(first), len(second)) < 2:
+        return Estimate(gap, None)
+    errors = [(variance(values) / len(values), len(values) - 1) for values in (first, second)]
+    total = sum(error for error, _ in errors)
+    if not total:
+        return Estimate(gap, None)
+    freedom = 1 / sum((error / total) ** 2 / degrees for error, degrees in errors)
+    # Rounding down errs towards a wider interval.
+    return Estimate(gap, critical_t(math.floor(freedom + 1e-9), risk) * math.sqrt(total))
+
+
+def pooled_difference(first: Sequence[float], second: Sequence[float], groups: Iterable[Sequence[float]]) -> Estimate:
+    """The same, with the noise taken from all the groups."""
+    spreads = [(variance(group), len(group) - 1) for group in groups if len(group) > 1]
+    freedom, squares = sum(degrees for _, degrees in spreads), sum(spread * degrees for spread, degrees in spreads)
+    if not squares:
+        return Estimate(mean(first) - mean(second), None)
+    error = math.sqrt(squares / freedom * (1 / len(first) + 1 / len(second)))
+    return Estimate(mean(first) - mean(second), critical_t(freedom, RISK) * error)
+
+
+def mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)
+
+
+def variance(values: Sequence[float]) -> float:
+    """Exactly 0 for values that differ only by rounding, which must not pass for very little noise."""
+    if math.isclose(min(values), max(values)):
+        return 0.0
+    centre = mean(values)
+    return math.fsum((value - centre) ** 2 for value in values) / (len(values) - 1)
+
+
+@cache
+def critical_t(freedom: int, risk: float) -> float:
+    """The t that is exceeded, on either side, with this probability. SciPy has it, but would double the install."""
+    low, high = 0.0, math.pi / 2
+    for _ in range(60):
+        angle = (low + high) / 2
+        low, high = (angle, high) if _coverage(angle, freedom) < 1 - risk else (low, angle)
+    return math.sqrt(freedom) * math.tan(low)
+
+
+def _coverage(angle: float, freedom: int) -> float:
+    """P(|T| < sqrt(freedom) tan(angle)), which for whole degrees of freedom is a finite series in the cosine."""
+    is_odd, cosine = freedom % 2, math.cos(angle)
+    series, term = 0.0, cosine if is_odd else 1.0
+    for power in range(is_odd, freedom - 1, 2):
+        series += term
+        term *= cosine**2 * (power + 1) / (power + 2)
+    series *= math.sin(angle)
+    return (angle + series) * 2 / math.pi if is_odd else series

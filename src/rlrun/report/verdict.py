@@ -1,0 +1,46 @@
+"""Whether the best setting is really the best.
+
+Some setting always comes first. It is called the winner only if a two-sided test puts it ahead of every other. That
+pays for having picked it from many: the more equal settings there are, the closer the runner-up comes by luck.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rlrun.report.settings import Setting
+from rlrun.report.student import Estimate, difference, pooled_difference
+
+Outcome = Literal["winner", "within_noise", "one_seed", "no_spread", "one_setting", "no_scores"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    rival: int | None = None
+    """The index of the first setting that the best does not clearly beat; for a winner, the runner-up's."""
+    lead: Estimate | None = None
+    """How far the best is ahead of that one."""
+
+
+def judge(ranked: Sequence[Setting]) -> Verdict:
+    scores = [list(setting.scores.values()) for setting in ranked if setting.scores]
+    if len(scores) < 2:
+        return Verdict("one_setting" if scores else "no_scores")
+    best, *others = scores
+    # Seeds can tie by luck on a small evaluation set. The noise is then taken from the other settings.
+    pooled_margins: dict[int, float | None] = {}
+    leads = []
+    for index, other in enumerate(others, 1):
+        gap = difference(best, other)
+        if min(len(best), len(other)) < 2:
+            return Verdict("one_seed", index, Estimate(abs(gap.mean), None))
+        if gap.margin is None and len(other) not in pooled_margins:
+            pooled_margins[len(other)] = pooled_difference(best, other, scores).margin
+        lead = Estimate(abs(gap.mean), gap.margin or pooled_margins[len(other)])
+        if not lead.excludes_zero:
+            return Verdict("no_spread" if lead.margin is None else "within_noise", index, lead)
+        leads.append(lead)
+    return Verdict("winner", 1, leads[0])

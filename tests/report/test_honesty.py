@@ -1,0 +1,114 @@
+"""How often the report is wrong, on made-up sweeps whose truth is known."""
+
+import itertools
+import math
+import random
+import statistics
+
+import pytest
+
+from rlrun.report.effects import find_axes, find_effects
+from rlrun.report.settings import Setting
+from rlrun.report.verdict import judge
+
+NOISES = {
+    "equal": lambda draw, index: draw.gauss(0, 1),
+    "unequal": lambda draw, index: draw.gauss(0, 1 if index % 2 else 0.3),
+    "one wild setting": lambda draw, index: draw.gauss(0, 0.1 if index else 1),
+    "skewed": lambda draw, index: -draw.expovariate(1),
+    "accuracy on 16 prompts": lambda draw, index: sum(draw.random() < 0.9 for _ in range(16)) / 16,
+}
+
+
+def verdict(*scores):
+    ranked = sorted(scores, key=statistics.fmean, reverse=True)
+    return judge([Setting({}, [], dict(enumerate(seeds))) for seeds in ranked])
+
+
+def effects(score, seeds=3, points=None):
+    points = points or itertools.product((0, 1), repeat=3)
+    settings = [
+        Setting(dict(zip("abc", point, strict=True)), [], {seed: score(*point, seed) for seed in range(seeds)})
+        for point in points
+    ]
+    return {"".join(effect.axis.keys): effect for effect in find_effects(settings, find_axes(settings))}
+
+
+def at_most_5_percent(events):
+    return statistics.fmean(events) <= 0.05 + 3 * math.sqrt(0.05 * 0.95 / len(events))
+
+
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize(("settings", "seeds"), [(2, 2), (2, 3), (2, 8), (8, 3), (30, 3)])
+def test_equal_settings_seldom_have_a_winner(noise, settings, seeds, samples):
+    draw = random.Random(0)
+    verdicts = [
+        verdict(*([NOISES[noise](draw, index) for _ in range(seeds)] for index in range(settings)))
+        for _ in range(samples(4_000, 40_000) // settings)
+    ]
+    assert at_most_5_percent([one.outcome == "winner" for one in verdicts])
+
+
+def test_two_equally_good_settings_among_bad_ones_seldom_have_a_winner():
+    draw = random.Random(0)
+    verdicts = [verdict(*([draw.gauss(true, 1) for _ in range(3)] for true in (20, 20, 0, 0, 0))) for _ in range(1_000)]
+    assert at_most_5_percent([one.outcome == "winner" for one in verdicts])
+
+
+def test_a_setting_that_is_well_ahead_is_nearly_always_found():
+    draw = random.Random(0)
+    verdicts = [verdict(*([draw.gauss(true, 1) for _ in range(3)] for true in [8] + [0] * 7)) for _ in range(300)]
+    assert statistics.fmean(one.outcome == "winner" for one in verdicts) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("scores", "outcome", "rival"),
+    [
+        ([[10, 11, 12], [1, 2, 3]], "winner", 1),
+        ([[3, 4, 5], [1, 2, 3]], "within_noise", 1),
+        ([[10, 10.1, 10.2], [9, 9.1, 9.2], [0, 8, 16]], "within_noise", 2),
+        ([[100], [1, 2, 3]], "one_seed", 1),
+        ([[10, 11, 12], [1, 2, 3], [0]], "one_seed", 2),
+        ([[1, 1], [0, 0]], "no_spread", 1),
+        ([[1, 1], [0.98, 0.98], [0.8, 0.9]], "within_noise", 1),
+        ([[1, 2, 3]], "one_setting", None),
+        ([], "no_scores", None),
+    ],
+)
+def test_each_outcome(scores, outcome, rival):
+    found = verdict(*scores)
+    assert (found.outcome, found.rival) == (outcome, rival)
+
+
+def test_an_effect_is_the_mean_change_over_the_grid_with_one_number_a_seed():
+    found = effects(lambda a, b, c, seed: a * (1 + seed) + 10 * b + 4 * a * b + 100 * seed)["a"]
+    # By seed the changes are 3, 4 and 5. With two degrees of freedom, t = p sqrt(2 / (1 - p²)) for coverage p.
+    coverage = 1 - 0.05 / 3
+    margin = coverage * math.sqrt(2 / (1 - coverage**2)) / math.sqrt(3)
+    assert (found.change.mean, found.change.margin, found.pairs, found.seeds) == pytest.approx((4, margin, 12, 3))
+
+
+def test_a_hole_in_the_grid_does_not_lend_one_axis_the_effect_of_another():
+    points = [point for point in itertools.product((0, 1), repeat=3) if point[:2] != (0, 1)]
+    found = effects(lambda a, b, c, seed: 10 * b + seed / 10, points=points)
+    assert {name: effect.change.mean for name, effect in found.items()} == pytest.approx({"a": 0, "b": 10, "c": 0})
+    assert [name for name, effect in found.items() if effect.change.excludes_zero] == ["b"]
+
+
+def test_keys_that_were_varied_together_are_one_axis():
+    found = effects(lambda a, b, c, seed: a, points=[(a, -a, c) for a in (0, 1) for c in (0, 1)])
+    assert {name: effect.level for name, effect in found.items()} == {"ab": (1, -1), "c": (1,)}
+
+
+def test_one_seed_gives_no_effect_an_interval():
+    assert [effect.change.margin for effect in effects(lambda a, b, c, seed: a, seeds=1).values()] == [None] * 3
+
+
+@pytest.mark.parametrize("shared", [0, 10])
+def test_idle_axes_seldom_show_an_effect_though_runs_share_their_luck(shared, samples):
+    draw, claims = random.Random(0), []
+    for _ in range(samples(600, 10_000)):
+        luck = {place: draw.gauss(0, shared) for place in itertools.product((0, 1), range(3))}
+        found = effects(lambda a, b, c, seed, luck=luck: luck[a, seed] + draw.gauss(0, 1))
+        claims.append(any(effect.change.excludes_zero for effect in found.values()))
+    assert at_most_5_percent(claims)
