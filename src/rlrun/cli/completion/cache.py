@@ -15,16 +15,16 @@ from rlrun.runtime.files import write_atomically
 
 
 def cached(name: str, question: list[str], compute: Callable[[], tuple[Any, Iterable[Path]]]) -> Any:
-    """`compute` gives JSON data, and the folders whose listings it depends on."""
+    """`compute` gives JSON data, and the files and folders that it depends on."""
     file = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlrun", "completion", f"{name}.json").expanduser()
     question = [sys.executable, rlrun.__file__, *question]
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(file.read_bytes())
         if saved["question"] == question and all(_stamp(path) == stamp for path, stamp in saved["stamps"]):
             return saved["answer"]
-    answer, folders = compute()
+    answer, inputs = compute()
     # A new package on the path may be a backend.
-    paths = [*map(str, folders), *_own_sources(), *sys.path]
+    paths = [*map(str, inputs), *_own_sources(), *sys.path]
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         stamps = [(path, _stamp(path)) for path in paths]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from rlrun.cli.completion.cache import cached
+from rlrun.store.sweeps import sweeps_of
 
 
 class Vocabulary(NamedTuple):
@@ -27,27 +29,43 @@ def vocabulary(config_dirs: Sequence[str]) -> Vocabulary:
 
 def run_references(root: str | None, config_dirs: Sequence[str]) -> Iterator[str]:
     """The id and the name of each run, and of each sweep."""
-    from rlrun.plan.planner import run_root
-    from rlrun.store.folder import RECORD_FILE, find_runs
-    from rlrun.store.sweeps import sweeps_of
-
-    for folder in find_runs(run_root(root, config_dirs)):
-        yield folder.path.name
-        if not folder.path.suffix.startswith(".old"):  # What --fresh set aside answers only to its folder's name.
+    if not root:
+        # The root may be built from any variable. Only their hash is saved.
+        variables = hashlib.sha256(repr(sorted(os.environ.items())).encode()).hexdigest()
+        root = str(cached("root", [os.getcwd(), variables, *config_dirs], lambda: _default_root(config_dirs)))
+    for record in Path(os.path.expanduser(root)).glob("*/run.json"):
+        yield record.parent.name
+        if not record.parent.suffix.startswith(".old"):  # What --fresh set aside answers only to its folder's name.
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                yield str(json.loads((folder.path / RECORD_FILE).read_bytes())["name"])
-            yield from (word for sweep in sweeps_of(folder.path) for word in (sweep.name, sweep.id))
+                yield str(json.loads(record.read_bytes())["name"])
+            yield from (word for sweep in sweeps_of(record.parent) for word in (sweep.name, sweep.id))
+
+
+def _default_root(config_dirs: Sequence[str]) -> tuple[str, list[Path]]:
+    from rlrun.config.site import site_path
+    from rlrun.plan.planner import run_root
+
+    roots = _config_roots(config_dirs)
+    files = [file for root in roots for pattern in ("*", "*/*") for file in root.glob(pattern)]
+    return str(run_root(None, config_dirs)), [site_path(), *roots, *files]
+
+
+def _config_roots(config_dirs: Sequence[str]) -> list[Path]:
+    from rlrun import backends
+    from rlrun.config.catalog import presets_root
+
+    roots = [base / name for base in (Path(), presets_root()) for name in ("conf", "launchers", "sweeps")]
+    return [*roots, *(Path(os.path.expanduser(name)) for name in config_dirs), *backends.preset_folders()]
 
 
 def _read(config_dirs: Sequence[str]) -> tuple[Vocabulary, list[Path]]:
     from rlrun import backends, envs
     from rlrun.config import keys
-    from rlrun.config.catalog import GROUPS, OVERLAYS, presets_root
+    from rlrun.config.catalog import GROUPS, OVERLAYS
     from rlrun.plan.planner import open_catalog
 
     catalog = open_catalog(config_dirs)
-    roots = [base / name for base in (Path(), presets_root()) for name in ("conf", "launchers", "sweeps")]
-    roots += [*(Path(os.path.expanduser(name)) for name in config_dirs), *backends.preset_folders()]
+    roots = _config_roots(config_dirs)
     folders = [folder for root in roots for folder in root.glob("*/")]
     names = dict.fromkeys([*GROUPS, *(folder.name for folder in folders)])
     groups = [name for name in names if catalog.is_group(name) and name not in OVERLAYS and catalog.options(name)]
