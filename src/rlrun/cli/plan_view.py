@@ -102,10 +102,13 @@ def _print_sweep(plan: Plan, stream: TextIO) -> None:
 
 def _standing(run: PlannedRun) -> str:
     action, state, saved = run.standing
-    if state is None or action == "skip":
-        return "done" if state not in (None, "running", "pending") else state or ""
-    step = f"after step {saved}" if saved and action != "start" else "from the start"
-    return f"{state}: {'retries' if action == 'retry' else 'trains'} {step}"
+    if state is None:
+        return ""
+    if action == "skip":
+        return "running" if state == "running" else "done"
+    if saved and action != "start":
+        return f"{state}: resumes after step {saved}"
+    return state if state == "pending" else f"{state}: starts again"
 
 
 def _work(plan: Plan) -> tuple[str, str]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlrun.config import from_env, keys, surprises
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.config.layers import Layer, Rank, Settings, misplaced_keys, unknown_keys
-from rlrun.config.overrides import TYPED, Override
+from rlrun.config.overrides import TYPED, Override, Repeat
 from rlrun.config.resolve import missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
@@ -50,6 +50,7 @@ class Composer:
 
     def compose(self, typed: Sequence[Override]) -> Composed:
         presets, variables = self._select(typed)
+        typed = [_counted(override, presets) for override in typed]
         findings = list(from_env.unused(variables, applied=self._apply_variables))
         if not self._apply_variables:
             return self._merge(presets, {}, typed, findings)
@@ -143,6 +144,13 @@ def _keep_one_spelling_of_the_env(settings: Settings) -> None:
     for key, origin in list(settings.origins.items()):
         if origin.group == "env" and key.startswith("native.") and not key.startswith(own):
             settings.remove(key)
+
+
+def _counted(override: Override, presets: Settings) -> Override:
+    if not isinstance(override.value, Repeat):
+        return override
+    first = presets.get(override.key)
+    return replace(override, value=(first if isinstance(first, int) else 0) + override.value.number)
 
 
 def _layer(rank: Rank, where: str, overrides: Iterable[Override]) -> Layer:

@@ -40,6 +40,13 @@ class Override:
         return f"~{self.key}" if self.value is REMOVED else f"{self.key}={spell(self.value)}"
 
 
+@dataclass(frozen=True)
+class Repeat:
+    """The value of a seed that is counted from the presets' own. Not every backend takes 0."""
+
+    number: int
+
+
 Axis = list[Override]
 """The overrides that one key takes in turn, or one whose value is a `Distribution`."""
 

@@ -54,6 +54,7 @@ def expand(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) ->
         )
         raise RlrunError(error("bad-sweep", message, given.key))
     tables, findings = _with_samples(design)
+    findings += _rounding_errors(tables)
     differing = {key for table in tables for key in columns(table) if _differs(key, table)}
     return Sweep(name, tables, design.axes, [key for key in design.axes if key in differing], findings)
 
@@ -127,6 +128,20 @@ def _with_samples(design: Design) -> tuple[list[Table], list[Finding]]:
         findings.append(note("few-samples", f"{message} {count(len(samples), 'combination')}.", *drawn))
     tables.insert(next(n for n, table in enumerate(design.tables) if table[0].keys() & drawn.keys()), samples)
     return tables, findings
+
+
+def _rounding_errors(tables: Sequence[Table]) -> Iterator[Finding]:
+    """Hydra's `range` adds binary fractions up, and 0.30000000000000004 is another run than 0.3."""
+    for table in tables:
+        swept = (one for row in table for one in row.values() if one.is_swept and isinstance(one.value, float))
+        for override in swept:
+            if override.value != (meant := float(f"{override.value:.12g}")) == float(f"{override.value:.15g}"):
+                message = (
+                    f"{override.text} ({override.where}) is not the same run as {meant}. A range of fractions "
+                    "gathers rounding errors, and may reach its end. List the values instead."
+                )
+                yield note("inexact-range", message, override.key)
+                break
 
 
 def _differs(key: str, table: Table) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from rlrun.config import keys
 from rlrun.config.layers import replaces
-from rlrun.config.overrides import MAX_POINTS, Axis, Override, spell, too_large
+from rlrun.config.overrides import MAX_POINTS, Axis, Override, Repeat, too_large
 from rlrun.config.sweep_samples import Distribution
 from rlrun.findings import Finding, RlrunError, count, error, note
 
@@ -97,7 +97,7 @@ def seeds(axis: Axis) -> Axis:
     elif isinstance(first.value, list) and first.value:
         values = first.value
     elif (number := whole_number(axis, least=1)) <= MAX_POINTS:
-        values = list(range(number))
+        values = [Repeat(repeat) for repeat in range(number)]
     else:
         raise too_large({SEED: number}, [first.where])
     return [Override(SEED, value, is_swept=True, where=first.where) for value in values]
@@ -134,5 +134,5 @@ def _unpaired(table: Table, rest: Table, taken: Sequence[str], top: Design) -> l
     if any(rest):
         message += f" Of the {len(table)} combinations there, {len(rest)} still differ{'s' * (len(rest) == 1)}."
     if any(key in top.axes for key in taken):
-        message += f" For new pairs, give each of these keys its values, and add sweep.paired={spell(together)}."
+        message += f" For new pairs, give each of these keys its values, and add sweep.paired={','.join(together)}."
     return [note("pairing-replaced", message, *taken)]

@@ -104,7 +104,7 @@ class _SweepFile:
             self.parents += [] if entry == "_self_" else [str(entry).removeprefix(f"/{SWEEP}/")]
             return
         for key, option in entry.items():
-            group = str(key).split()[-1].lstrip("/")
+            group = str(key).rpartition(" ")[2].lstrip("/")
             if group == "hydra/sweeper" and option != "basic":
                 raise self._refuse(f"asks for Hydra's {option} sweeper. rlrun has grids, and `random:` samples.")
             if group == "hydra/launcher" or not group.startswith("hydra/"):
