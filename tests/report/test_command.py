@@ -125,7 +125,7 @@ def test_runs_without_metrics_are_still_listed(report):
         rewrite(folder, [], "pending")
     found = report("--html", "page.html")
     assert found.status == 0
-    assert {"- 4 - 0 of 1", "- 8 - 0 of 1", "No verdict. No run has a score."} <= set(lines(found))
+    assert {"1 4 - 0 of 1", "2 8 - 0 of 1", "No verdict. No run has a score."} <= set(lines(found))
 
 
 def test_the_training_reward_stands_in_where_only_step_0_was_evaluated(report):
@@ -151,6 +151,7 @@ def test_runs_whose_backend_changes_the_maths_or_the_grader_are_listed(report):
     assert caveats(found)["order-differs"] == {megatron.name}
     graded = [finding["runs"] for finding in found.json["findings"] if finding["code"] == "reward-differs"]
     assert sorted(graded) == sorted([[verl.name], [megatron.name]])
+    assert "different-tasks" not in caveats(found)
     assert caveats(report(megatron, "--json")) == {}
 
 

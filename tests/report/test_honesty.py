@@ -8,7 +8,7 @@ import statistics
 import pytest
 
 from rlrun.report.effects import find_axes, find_effects
-from rlrun.report.settings import Setting
+from rlrun.report.settings import Setting, overall
 from rlrun.report.verdict import judge
 
 NOISES = {
@@ -93,6 +93,12 @@ def test_a_hole_in_the_grid_does_not_lend_one_axis_the_effect_of_another():
     found = effects(lambda a, b, c, seed: 10 * b + seed / 10, points=points)
     assert {name: effect.change.mean for name, effect in found.items()} == pytest.approx({"a": 0, "b": 10, "c": 0})
     assert [name for name, effect in found.items() if effect.change.excludes_zero] == ["b"]
+
+
+def test_a_lost_run_does_not_tilt_the_mean_of_several_settings():
+    assert overall([Setting({}, [], {0: 1, 1: 2, 2: 3}), Setting({}, [], {0: 9, 2: 11})]).to_json() == pytest.approx(
+        {"mean": 6, "low": 6 - 4.303 / math.sqrt(3), "high": 6 + 4.303 / math.sqrt(3)}, abs=1e-3
+    )
 
 
 def test_keys_that_were_varied_together_are_one_axis():

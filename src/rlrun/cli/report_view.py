@@ -39,9 +39,7 @@ def _print_ranking(report: Report, words: Wording, stream: TextIO) -> None:
     rows = [["#", *words.headings.values(), report.measure.metric, "seeds"]]
     for rank, setting in enumerate(report.settings[:SHOWN_SETTINGS], 1):
         values = map(wording.label, setting.values.values())
-        rows.append(
-            [str(rank) if setting.score else "-", *values, words.estimate(setting.score), wording.seeds(setting)]
-        )
+        rows.append([str(rank), *values, words.estimate(setting.score), wording.seeds(setting)])
     output.print_table(rows, stream, indent="  ")
     if hidden := len(report.settings[SHOWN_SETTINGS:]):
         print(f"  and {count(hidden, 'more setting')}; `--csv --per setting` and --html have all.", file=stream)

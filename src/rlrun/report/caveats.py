@@ -81,9 +81,11 @@ def _unequal_lengths(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Ca
 
 
 def _different_tasks(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
-    tasks = {(run.config.env.name, run.config.env.reward, run.facts.digests.get("env.eval_data")) for run in runs}
-    if len(tasks) > 1:
-        names = sorted({name for name, _, _ in tasks})
+    tasks = {(run.config.env.name, run.config.env.reward) for run in runs}
+    # Each backend reads the same problems from a file of its own.
+    held_out = {(run.config.backend.name, run.facts.digests.get("env.eval_data")) for run in runs}
+    if len(tasks) > 1 or len(held_out) > len(dict(held_out)):
+        names = sorted({name for name, _ in tasks})
         message = (
             f"The runs differ in their env, reward or held-out data ({_listing(names)}), "
             "so their scores may be on different scales. Name a sweep, or the runs to compare."
@@ -96,13 +98,14 @@ def _backend_departures(settings: Sequence[Setting]) -> Iterator[Caveat]:
     trainers = {_trainer(setting.runs[0]) for setting in settings}
     if len(trainers) < 2:
         return
-    touched = defaultdict[Finding, list[LoadedRun]](list)
-    for setting in settings:
-        for finding in dict.fromkeys(_departures(setting.runs[0])):
-            touched[finding] += setting.runs
-    for finding, runs in touched.items():
-        if len(runs) < sum(len(setting.runs) for setting in settings):
-            message = f"{finding.message} This touches {_named(runs)}."
+    touched = defaultdict[Finding, dict[int, Setting]](dict)
+    for rank, setting in enumerate(settings, 1):
+        for finding in _departures(setting.runs[0]):
+            touched[finding][rank] = setting
+    for finding, some in touched.items():
+        if len(some) < len(settings):
+            runs = [run for setting in some.values() for run in setting.runs]
+            message = f"{count(len(runs), 'run')} ({_listing([f'#{rank}' for rank in some])}): {finding.message}"
             yield Caveat(note(finding.code, message, *finding.keys), runs)
 
 

@@ -14,6 +14,8 @@ from rlrun.store.select import select_runs
 
 Row = dict[str, Any]
 
+_USUAL_METRICS = ("eval_reward", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm")
+
 
 @dataclass(frozen=True)
 class Results:
@@ -24,7 +26,9 @@ class Results:
 
     @property
     def metrics(self) -> list[str]:
-        return list(dict.fromkeys(metric for run in self.runs for metric in run.curves))
+        """Those that any run has logged, in an order that does not depend on the runs."""
+        logged = {metric for run in self.runs for metric in run.curves}
+        return [metric for metric in _USUAL_METRICS if metric in logged] + sorted(logged.difference(_USUAL_METRICS))
 
     def values_of(self, index: int) -> Row:
         """What varied, as the run at this index has it."""

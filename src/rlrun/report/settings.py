@@ -56,11 +56,13 @@ def rank(groups: Iterable[tuple[Mapping[str, Any], Sequence[LoadedRun]]], measur
 
 def overall(settings: Iterable[Setting]) -> Estimate:
     """The mean of several settings. Runs that share a seed share their luck, so each seed counts once."""
-    by_seed = defaultdict(list)
+    means, luck = [], defaultdict(list)
     for setting in settings:
+        means.append(mean(list(setting.scores.values())))
+        # Measured from the setting's own mean, so that a lost run shifts no weight to other settings.
         for seed, score in setting.scores.items():
-            by_seed[seed].append(score)
-    return estimate([mean(scores) for scores in by_seed.values()])
+            luck[seed].append(score - means[-1])
+    return Estimate(mean(means), estimate([mean(by_seed) for by_seed in luck.values()]).margin)
 
 
 def in_order(values: Iterable[Hashable]) -> list[tuple[int, float, str]]:

@@ -14,7 +14,6 @@ from rlrun.report.page.scale import Scale
 
 _MOST_METRICS = 12
 _MOST_AXES = 12
-_USUAL_METRICS = ("eval_reward", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm")
 
 
 def render(report: Report, title: str) -> str:
@@ -24,10 +23,8 @@ def render(report: Report, title: str) -> str:
     templates.filters |= {"label": wording.label, "level": wording.level, "counted": count}
     words = wording.Wording(report)
     drawn = report.settings[: len(charts.COLORS)]
-    logged = dict.fromkeys(metric for setting in drawn for run in setting.runs for metric in run.curves)
-    metrics = [
-        metric for metric in dict.fromkeys([report.measure.metric, *_USUAL_METRICS, *logged]) if metric in logged
-    ]
+    logged = {metric for setting in drawn for run in setting.runs for metric in run.curves}
+    metrics = [metric for metric in dict.fromkeys([report.measure.metric, *report.results.metrics]) if metric in logged]
     scores = [setting.score for setting in report.settings if setting.score]
     return templates.get_template("page.html").render(
         title=title,

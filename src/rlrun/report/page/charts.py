@@ -135,7 +135,7 @@ def _shortened(text: str) -> str:
 def _figure(size: tuple[float, float]) -> tuple[Figure, Axes]:
     figure = Figure(size, layout="constrained")
     plot = figure.add_subplot()
-    plot.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    plot.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
     return figure, plot
 
 
