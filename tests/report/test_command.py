@@ -228,3 +228,22 @@ def test_only_the_page_needs_the_extra(report, monkeypatch):
     monkeypatch.setattr(command, "PLOTS", Extra("plots", ("not_installed",)))
     assert "pip install '.[plots]'" in report("--html", "page.html").err
     assert report().status == 0
+
+
+def test_no_mess_of_metrics_breaks_any_output(report, samples):
+    folders, draw = plant("algorithm.dual_clip=null,3", "algorithm=grpo,rloo", "run.seed=0,1"), random.Random(0)
+    values = [0, -1, 1e-300, 1e99, 1e308, math.nan, -math.inf, None, "0.5", True, [1], 0.25, 0.25, 0.7]
+    for trial in range(samples(10, 100)):
+        for folder in folders:
+            steps = draw.choices([0, 1, 2, 2, 3, -1, 1.5, "2", math.nan], k=draw.randint(0, 6))
+            rows = [{"step": step, "reward": draw.choice(values), "id": draw.choice(values)} for step in steps]
+            rewrite(folder, rows, draw.choice(["done", "done", "failed", "running", "pending", "cancelled"]))
+        flags = draw.choice([[], ["--step", "end"], ["--window", "2", "--minimize"]])
+        found = report("--json", *flags, *(["--html", "page.html"] if trial % 10 == 0 else []))
+        assert "NaN" not in found.out
+        assert "Infinity" not in found.out
+        # Every run either counts or is named as left out.
+        left_out = caveats(found).get("no-score", set()) | caveats(found).get("not-there-yet", set())
+        scored = {run["id"] for run in found.json["runs"] if run["score"] is not None}
+        assert sorted([*scored, *left_out]) == sorted(folder.name for folder in folders)
+        assert report(*flags).status == report("--csv", "--per", "step").status == 0

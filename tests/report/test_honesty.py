@@ -118,3 +118,11 @@ def test_idle_axes_seldom_show_an_effect_though_runs_share_their_luck(shared, sa
         found = effects(lambda a, b, c, seed, luck=luck: luck[a, seed] + draw.gauss(0, 1))
         claims.append(any(effect.change.excludes_zero for effect in found.values()))
     assert at_most_5_percent(claims)
+
+
+def test_settings_with_one_seed_each_have_no_interval_between_them():
+    assert overall([Setting({}, [], {0: 1}), Setting({}, [], {1: 3})]).to_json() == {
+        "mean": 2,
+        "low": None,
+        "high": None,
+    }

@@ -54,7 +54,7 @@ def rank(groups: Iterable[tuple[Mapping[str, Any], Sequence[LoadedRun]]], measur
     return sorted(settings, key=lambda setting: sign * setting.score.mean if setting.score else float("inf"))
 
 
-def overall(settings: Iterable[Setting]) -> Estimate:
+def overall(settings: Sequence[Setting]) -> Estimate:
     """The mean of several settings. Runs that share a seed share their luck, so each seed counts once."""
     means, luck = [], defaultdict(list)
     for setting in settings:
@@ -62,7 +62,8 @@ def overall(settings: Iterable[Setting]) -> Estimate:
         # Measured from the setting's own mean, so that a lost run shifts no weight to other settings.
         for seed, score in setting.scores.items():
             luck[seed].append(score - means[-1])
-    return Estimate(mean(means), estimate([mean(by_seed) for by_seed in luck.values()]).margin)
+    margin = estimate([mean(by_seed) for by_seed in luck.values()]).margin
+    return Estimate(mean(means), margin if all(len(setting.scores) > 1 for setting in settings) else None)
 
 
 def in_order(values: Iterable[Hashable]) -> list[tuple[int, float, str]]:

@@ -92,7 +92,7 @@ def _slopes(settings: Sequence[Setting], axis: Axis) -> Markup:
     plot.add_collection(LineCollection(shown, colors=_GREY, linewidths=0.8, alpha=0.5))
     plot.plot(*zip(*(point for line in shown for point in line), strict=True), "o", color=_GREY, ms=3)
     if whole := [line for line in lines if len(line) == len(places)]:
-        scores = [overall(line[level] for line in whole) for level in places]
+        scores = [overall([line[level] for line in whole]) for level in places]
         means, margins = [score.mean for score in scores], [score.margin or 0 for score in scores]
         plot.errorbar(list(places.values()), means, margins, color=COLORS[0], lw=2, elinewidth=1, marker="o", zorder=3)
     labelled = axis.levels[:: 1 + len(places) // 13]

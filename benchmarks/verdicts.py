@@ -1,0 +1,27 @@
+"""How often a report names a winner, when one setting is truly ahead by some standard deviations of a seed's noise.
+
+python benchmarks/verdicts.py
+"""
+
+import random
+
+from rlrun.report.settings import Setting
+from rlrun.report.verdict import judge
+
+TRIALS = 4_000
+LEADS = (0, 2, 3, 5, 10)
+
+
+def has_winner(draw, settings, seeds, lead):
+    scores = [[draw.gauss(true, 1) for _ in range(seeds)] for true in [lead] + [0] * (settings - 1)]
+    ranked = [Setting({}, [], dict(enumerate(own))) for own in sorted(scores, key=sum, reverse=True)]
+    return judge(ranked).outcome == "winner"
+
+
+if __name__ == "__main__":
+    draw = random.Random(0)
+    print("settings  seeds", *(f"lead {lead:<2}" for lead in LEADS), sep="  ")
+    for settings in (2, 8):
+        for seeds in (2, 3, 5):
+            wins = [sum(has_winner(draw, settings, seeds, lead) for _ in range(TRIALS)) for lead in LEADS]
+            print(f"{settings:8}  {seeds:5}", *(f"{number / TRIALS:7.1%}" for number in wins), sep="  ")
