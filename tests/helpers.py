@@ -68,11 +68,11 @@ def require_rig(is_present, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=180, every=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(every)
     return result
 
 

@@ -5,7 +5,36 @@ import subprocess
 import psutil
 import pytest
 
-from tests.helpers import TRAIN, alive
+from tests.helpers import TRAIN, alive, require_rig, write
+from tests.launch.cluster import MARK, RAY_PYTHON, Cluster
+
+
+@pytest.fixture(autouse=True)
+def marked_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv(MARK, str(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    started = Cluster()
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def slurm(cluster, monkeypatch):
+    """An idle cluster. Its nodes claim 64 cores, but share this machine's."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    yield cluster
+    cluster.clear()
+
+
+@pytest.fixture
+def quiet_ray(cluster, tmp_path, monkeypatch):
+    """Ray asks cloud metadata servers and its own for things, unless it finds these. The rig has no route out, too."""
+    require_rig(RAY_PYTHON.exists(), "Ray is not installed: run `make rigs`")
+    monkeypatch.setenv("HOME", str(write(tmp_path / "home" / "ray_bootstrap_config.yaml", "{}").parent))
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "http://127.0.0.1:9/")
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
 from rlrun.probe.needs import Need
+from rlrun.runtime.recipe import Starts
 from rlrun.runtime.state import SaveMarker
 
 
@@ -34,6 +35,9 @@ class Command:
     marker: SaveMarker
     how_to_start: str = ""
     """For whoever starts it by hand."""
+    starts: Starts = "alone"
+    saves_on_sigterm: bool = False
+    """Whether the trainer answers SIGTERM by saving at the end of its step, and exiting."""
 
     @property
     def args(self) -> list[str]:

@@ -34,6 +34,12 @@ class Parser(argparse.ArgumentParser):
             "--root", metavar="DIR", help="where the runs are; by default, the run.root of a bare `train`"
         )
 
+    def add_runs(self, *, required: bool) -> None:
+        summary = "a run's name, folder or the start of its id; or a sweep"
+        self.add_argument("runs", nargs="+" if required else "*", metavar="RUN", help=summary)
+        self.add_root()
+        self.add_config_dir()
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="put one JSON value on standard output")
 

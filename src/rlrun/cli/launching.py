@@ -1,29 +1,41 @@
-"""Launching a plan from the command line."""
+"""Launching jobs from the command line, and what is said afterwards."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from typing import TextIO
 
 from rlrun import launch
-from rlrun.cli import output, progress_view
-from rlrun.cli.plan_view import print_plan
+from rlrun.cli import output, progress_view, summary_view
+from rlrun.cli.plan_view import print_plan, varied_cells, varied_headings
+from rlrun.launch import Progress
 from rlrun.plan.planner import Plan
+from rlrun.store.job import Job
 
 
 def launch_plan(plan: Plan, *, fresh: bool, wait: bool, as_json: bool) -> int:
     stream = sys.stderr if as_json else sys.stdout
     print_plan(plan, stream, with_command=False)
     print(file=stream, flush=True)
-    jobs = [run.job for run in plan.runs]
-    with progress_view.watching(len(jobs), stream) as watcher:
-        results = launch.launch(jobs, watcher, fresh=fresh, wait=wait)
-    progress_view.print_summary(plan.runs, results, stream, fresh=fresh)
+    labels = [varied_headings(plan.runs), *map(varied_cells, plan.runs)]
+    results, status = launch_jobs([run.job for run in plan.runs], labels, stream, fresh=fresh, wait=wait)
     if as_json:
         document = plan.to_json()
         for entry, result in zip(document["runs"], results, strict=True):
-            entry |= progress_view.result_json(result)
+            entry |= summary_view.result_json(result)
         output.print_json(document)
-    states = {result.state for result in results}
-    if states & {"cancelled", "pending"}:
-        return output.INTERRUPTED
-    return output.FAILED if "failed" in states else 0
+    return status
+
+
+def launch_jobs(
+    jobs: Sequence[Job], labels: Sequence[Sequence[str]], stream: TextIO, *, fresh: bool, wait: bool
+) -> tuple[list[Progress], int]:
+    """`labels` are a table's headings, and then each job's cells. Also returns the exit status."""
+    with progress_view.watching(len(jobs), stream) as watcher:
+        results = launch.launch(jobs, watcher, fresh=fresh, wait=wait)
+    summary_view.print_summary(results, labels, stream, fresh=fresh)
+    left = [result for result in results if wait or not launch.is_on_a_cluster(result.job)]
+    if any(result.is_live or result.state == "cancelled" for result in left):
+        return results, output.INTERRUPTED
+    return results, output.FAILED if any(result.state == "failed" for result in results) else 0

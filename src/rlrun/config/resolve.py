@@ -16,6 +16,7 @@ from rlrun.config.layers import Settings
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
+from rlrun.runtime.secrets import secret_values
 
 MISSING = "???"
 RUN_DIR = "<run.dir>"
@@ -53,6 +54,10 @@ def resolve(settings: Settings, presets: Settings) -> Run:
     for key, value in values.items():
         if "\0" in "".join(map(str, value if isinstance(value, list) else [value])):
             raise RlrunError(error("bad-value", f"{key} holds a NUL character{settings.where(key)}.", key))
+    for name, secret in secret_values(run.run.secrets).items() if run.run.secrets else ():
+        if name in run.run.secrets and (holders := [key for key, value in values.items() if secret in str(value)]):
+            message = f"{holders[0]} holds the value of the secret {name}{settings.where(holders[0])}. Remove it."
+            raise RlrunError(error("secret-in-config", message, holders[0]))
     for key in values:
         section, _, name = key.partition(".variables.")
         if section in ("backend", "env") and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):

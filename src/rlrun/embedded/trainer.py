@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import math
 import random
+import signal
+import threading
 import time
 from collections.abc import Sequence
 from statistics import fmean
@@ -56,7 +58,6 @@ class Trainer:
         self.stop_tokens = frozenset(token for token in ends if token is not None)
 
     def train(self) -> None:
-        settings = self.run.run
         saved = self.checkpoints.restore()
         metrics.drop_rows_from(self.run_dir, saved + 1 if saved else 0)
         if saved:
@@ -64,13 +65,22 @@ class Trainer:
         else:
             started = time.monotonic()
             self._record({"step": 0, "eval_reward": self.evaluate()}, started)
+        asked_to_leave = threading.Event()
+        previous = signal.signal(signal.SIGTERM, lambda *_: asked_to_leave.set())
+        try:
+            self._train_from(saved, asked_to_leave)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def _train_from(self, saved: int, asked_to_leave: threading.Event) -> None:
+        settings = self.run.run
         for step in range(saved + 1, self.steps + 1):
             started, last = time.monotonic(), step == self.steps
             row = {"step": step, **self.train_step(step)}
             if last or _is_due(step, settings.eval_every):
                 row["eval_reward"] = self.evaluate()
             self._record(row, started)
-            leaving = last or _is_due(step, settings.exit_every)
+            leaving = last or _is_due(step, settings.exit_every) or asked_to_leave.is_set()
             if leaving or _is_due(step, settings.save_every):
                 self.checkpoints.save(step)
                 self.checkpoints.prune(settings)

@@ -1,38 +1,43 @@
-"""A launcher freezes jobs and gets them run. Only this table names them."""
+"""Getting jobs frozen and run: here, on SLURM or on a Ray cluster."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Sequence
 
-from rlrun.backends.base import Command, Facts
-from rlrun.config.schema import Run
-from rlrun.findings import Finding, RlrunError, error
-from rlrun.launch.base import Launcher, Progress, Watcher
-from rlrun.launch.local import LocalLauncher
-from rlrun.probe.needs import Need, WritableRoot
+from rlrun.launch import cluster, local
+from rlrun.launch.cancelling import cancel
+from rlrun.launch.progress import Progress, Watcher
+from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
+from rlrun.launch.rules import check, needs
+from rlrun.launch.standing import states
 from rlrun.store.job import Job
 
-_LAUNCHERS: dict[str, Launcher] = dict.fromkeys(["local", "slurm", "ray"], LocalLauncher())
-
-
-def get(name: str) -> Launcher:
-    if name not in _LAUNCHERS:
-        message = f"launcher.name is {name}, but must be one of {', '.join(_LAUNCHERS)}. Extend one in `defaults`."
-        raise RlrunError(error("bad-value", message, "launcher.name"))
-    return _LAUNCHERS[name]
-
-
-def check(run: Run, command: Command, facts: Facts) -> Iterable[Finding]:
-    return ()
-
-
-def needs(run: Run, of_backend: Iterable[Need]) -> Iterable[Need]:
-    return [*of_backend, *get(run.launcher.name).needs(run), WritableRoot(run.run.root)]
-
-
-def preview(jobs: Sequence[Job]) -> list[str]:
-    return []
+__all__ = ["Progress", "Watcher", "cancel", "check", "is_on_a_cluster", "launch", "needs", "preview", "states"]
 
 
 def launch(jobs: Sequence[Job], watcher: Watcher, *, fresh: bool, wait: bool) -> list[Progress]:
-    return get(jobs[0].run.launcher.name).launch(jobs, watcher, fresh=fresh)
+    """Local jobs are always followed to their end, and a cluster's only with `wait`."""
+    launched = [Progress(job) for job in jobs]
+    remote = [progress for progress in launched if is_on_a_cluster(progress.job)]
+    if remote:
+        cluster.submit(remote, fresh=fresh)
+        for progress in remote if wait else ():
+            watcher(progress)
+    local.train_here([progress for progress in launched if not is_on_a_cluster(progress.job)], watcher, fresh=fresh)
+    if wait:
+        with contextlib.suppress(KeyboardInterrupt):  # The jobs go on, and the caller is told where they stand.
+            cluster.follow(remote, watcher)
+    return launched
+
+
+def is_on_a_cluster(job: Job) -> bool:
+    return job.run.launcher.name in SCHEDULERS
+
+
+def preview(jobs: Sequence[Job]) -> list[str]:
+    return [
+        line
+        for name, launcher in LAUNCHERS.items()
+        for line in launcher.preview([job for job in jobs if job.run.launcher.name == name])
+    ]

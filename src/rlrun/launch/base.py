@@ -4,40 +4,70 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Literal
 
+from rlrun.backends.base import Command
 from rlrun.config.schema import Run
+from rlrun.findings import Finding
+from rlrun.launch.progress import Progress as Progress
 from rlrun.probe.needs import Need
-from rlrun.runtime.metrics import Row
-from rlrun.runtime.state import Phase
+from rlrun.runtime.submission import Submission
 from rlrun.store.job import Job
 
 
-@dataclass(eq=False)
-class Progress:
-    """Where one job of a launch stands."""
-
-    job: Job
-    state: Phase = "pending"
-    first_step: int = 0
-    """The checkpoint that this launch found."""
-    step: int = 0
-    rows: list[Row] = field(default_factory=list)
-    """Its metrics so far."""
-    seconds: float = 0.0
-    remark: str | None = None
-    """Why it failed, waits, or needed no training."""
-
-
-Watcher = Callable[[Progress], None]
-"""Called whenever a job's state, step or remark changes."""
-
-
 class Launcher(ABC):
+    own_keys: tuple[str, ...] = ()
+    """The `launcher.*` keys that no other launcher reads."""
+
     @abstractmethod
     def needs(self, run: Run) -> Iterable[Need]:
         """What must be on this machine."""
 
+    def check(self, run: Run, command: Command) -> Iterable[Finding]:
+        return ()
+
+    def preview(self, jobs: Sequence[Job]) -> list[str]:
+        """What a dry run shows of the launch."""
+        return []
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Runs that go to a scheduler in one call."""
+
+    jobs: Sequence[Job]
+    submissions: Sequence[Submission]
+    send: Callable[[], Sequence[str]]
+    """Returns the scheduler's id for each run."""
+    remark: str | None = None
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What a scheduler says of a job."""
+
+    phase: Literal["pending", "running", "cancelled", "ended", "gone", "unreachable"]
+    detail: str = ""
+    job_id: str | None = None
+
+
+class Scheduler(Launcher):
+    """A launcher that hands runs to a cluster, where they outlive this process."""
+
+    title: str
+
     @abstractmethod
-    def launch(self, jobs: Sequence[Job], watcher: Watcher, *, fresh: bool) -> list[Progress]:
-        """Freeze all the jobs, then run them. One's failure does not stop the others."""
+    def batches(self, jobs: Sequence[Job]) -> list[Batch]:
+        """Asks the cluster whether it would take them, and raises if not. Nothing has been frozen yet."""
+
+    @abstractmethod
+    def inherits_environment(self, run: Run) -> bool:
+        """Whether the job gets the submitter's variables, and so its secrets."""
+
+    @abstractmethod
+    def look(self, submissions: Sequence[Submission]) -> list[Sighting]: ...
+
+    @abstractmethod
+    def cancel(self, submissions: Sequence[Submission]) -> None:
+        """Their folders already ask their supervisors to stop."""

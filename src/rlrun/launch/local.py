@@ -10,49 +10,47 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from rlrun.config.schema import Run
-from rlrun.launch.base import Launcher, Progress, Watcher
-from rlrun.probe import machine
-from rlrun.probe.needs import LocalHardware, Need
-from rlrun.runtime import metrics
-from rlrun.store.folder import SCRIPT_FILE, RunFolder
+from rlrun.launch.progress import Progress, Watcher
+from rlrun.launch.standing import states
+from rlrun.launch.this_machine import Machine, Share
+from rlrun.probe.hub import absolute_caches
+from rlrun.runtime.recipe import SCRIPT_FILE
+from rlrun.runtime.submission import read_submission
+from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
-from rlrun.store.job import Job
 
 POLL_SECONDS = 0.1
-GIB_PER_CPU_RUN = 4
-_CACHES = ("HF_HOME", "HF_HUB_CACHE")
+SECONDS_BETWEEN_TRIES = 1.0
+SECONDS_BETWEEN_QUERIES = 10.0
 
 
-class LocalLauncher(Launcher):
-    def needs(self, run: Run) -> Iterator[Need]:
-        yield LocalHardware(run.hardware.nodes, run.hardware.gpus_per_node, run.hardware.device)
-
-    def launch(self, jobs: Sequence[Job], watcher: Watcher, *, fresh: bool) -> list[Progress]:
-        children = [_Child(job, watcher, fresh) for job in jobs]
-        with _interruption() as interrupted:
-            for child in children:
-                if not interrupted.is_set():
-                    child.freeze()
-            _run_all([child for child in children if child.progress.state == "pending"], interrupted)
-        return [child.progress for child in children]
+def train_here(launched: Sequence[Progress], watcher: Watcher, *, fresh: bool) -> None:
+    """Freeze all the jobs, then run them. One's failure does not stop the others."""
+    children = [_Child(progress, watcher, fresh) for progress in launched]
+    with _interruption() as interrupted:
+        for child in children:
+            if not interrupted.is_set():
+                child.freeze()
+        _run_all([child for child in children if child.progress.state == "pending"], interrupted)
 
 
 def _run_all(waiting: list[_Child], interrupted: threading.Event) -> None:
-    slots = _slots([child.job for child in waiting])
-    # A second thread speeds one run up by a quarter; a second run doubles the work done.
-    threads = max(1, machine.cores() // slots) if slots > 1 else None
+    machine = Machine([child.job.run for child in waiting])
     running: list[_Child] = []
     try:
         while (waiting or running) and not interrupted.is_set():
-            for child in list(waiting):
-                if len(running) == slots:
+            for child in waiting:
+                if len(running) >= (child.job.run.launcher.max_parallel or len(running) + 1):
                     break
-                if child.freeze() and child.progress.state == "pending":
+                if not child.is_due():
+                    continue
+                if (share := machine.claim(child.job.run)) is None:
+                    if not running:
+                        child.say("another `train` has the GPUs; waiting")
+                    break
+                if child.start(share):
                     running.append(child)
-                    child.start(threads)
-                if child.progress.state != "pending":
-                    waiting.remove(child)
+            waiting = [child for child in waiting if child.progress.state == "pending"]
             time.sleep(POLL_SECONDS)
             running = [child for child in running if child.poll()]
     finally:
@@ -64,20 +62,13 @@ def _run_all(waiting: list[_Child], interrupted: threading.Event) -> None:
         child.poll()
 
 
-def _slots(jobs: Sequence[Job]) -> int:
-    """How many runs go at once. Runs on GPUs would all take the first ones, so they go in turn."""
-    if not jobs or any(job.run.hardware.gpus for job in jobs):
-        return 1
-    room = max(1, min(machine.cores(), int(machine.memory_gib() // GIB_PER_CPU_RUN)))
-    return min(len(jobs), *(job.run.launcher.max_parallel or room for job in jobs))
-
-
 @contextlib.contextmanager
 def _interruption() -> Iterator[threading.Event]:
     """Signals only set a flag, so that a second Ctrl-C cannot cut the clean-up short."""
     interrupted = threading.Event()
     numbers = [signal.SIGINT, signal.SIGTERM]
     numbers += [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    numbers = numbers if threading.current_thread() is threading.main_thread() else []
     previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in numbers}
     try:
         yield interrupted
@@ -90,65 +81,70 @@ class _Child:
     """One job, from its folder being frozen to its supervisor's exit."""
 
     _process: subprocess.Popen[bytes]
+    _share: Share
 
-    def __init__(self, job: Job, watcher: Watcher, fresh: bool) -> None:
-        self.job, self.progress = job, Progress(job)
-        self._folder, self._watcher, self._fresh = RunFolder(job.directory), watcher, fresh
-        self._started = 0.0
-        self._metrics_seen: tuple[int, int] | None = None
+    def __init__(self, progress: Progress, watcher: Watcher, fresh: bool) -> None:
+        self.job, self.progress = progress.job, progress
+        self._folder, self._watcher, self._fresh = RunFolder(progress.job.directory), watcher, fresh
+        self._started = self._next_try = 0.0
+        self._is_frozen = False
 
     def freeze(self) -> bool:
-        """False while another process owns the run.
-
-        It is called again just before the start: another `train` may have frozen the run anew while it waited.
-        """
-        progress, outcome = self.progress, freeze(self.job, fresh=self._fresh)
-        if outcome == "busy":
-            if progress.remark is None:
-                progress.remark = "another process is training it; waiting"
-                self._watcher(progress)
+        """False while a cluster job or another process has the run, or if it needs no training."""
+        if read_submission(self.job.directory) and states([self._folder])[0].is_live:
+            self._next_try = time.monotonic() + SECONDS_BETWEEN_QUERIES
+            self.say("a cluster job has it; waiting")
             return False
-        self._fresh, progress.remark = False, None
-        saved = self.job.command.marker.saved_step(self.job.directory)
-        progress.first_step = progress.step = min(saved, self.job.facts.steps or saved)
-        progress.rows = [row for row in self._folder.rows() if saved and row["step"] <= progress.step]
+        outcome = freeze(self.job, fresh=self._fresh)
+        if outcome == "busy":
+            self._next_try = time.monotonic() + SECONDS_BETWEEN_TRIES
+            self.say("another process is training it; waiting")
+            return False
+        self._is_frozen, self._fresh, self.progress.remark = True, False, None
         if outcome == "finished":
-            progress.state = "done"
-            progress.remark = "already trained" + (f", up to step {saved}" if saved > progress.step else "")
-            self._watcher(progress)
-        return True
+            self.progress.skip()
+            self._watcher(self.progress)
+        else:
+            self.progress.start_from_checkpoint()
+        return outcome == "ready"
 
-    def start(self, threads: int | None) -> None:
-        variables = {"OMP_NUM_THREADS": str(threads)} if threads else {}
-        # The trainer starts in another folder.
-        caches = {
-            name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _CACHES if os.environ.get(name)
-        }
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_try
+
+    def say(self, remark: str) -> None:
+        if self.progress.remark != remark:
+            self.progress.remark = remark
+            self._watcher(self.progress)
+
+    def start(self, share: Share) -> bool:
+        if self._is_frozen and self._folder.is_asked_to_cancel():
+            self.progress.state = "cancelled"
+            self._watcher(self.progress)
+        # While it waited, another `train` may have frozen the run anew.
+        if self.progress.state == "cancelled" or not self.freeze():
+            share.held.close()
+            return False
         # In a session of its own, the supervisor survives a kill of our group, and then cleans up.
         self._process = subprocess.Popen(
             ["sh", self.job.directory / SCRIPT_FILE, f"--parent={os.getpid()}"],
-            env={"PYTHONUNBUFFERED": "1", **variables, **os.environ, **caches},
+            env={**os.environ, **share.variables, **absolute_caches()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._started, self._metrics_seen = time.monotonic(), self._metrics_version()
-        self.progress.state = "running"
+        share.pin(self._process.pid)
+        self._share, self._started, self.progress.state = share, time.monotonic(), "running"
         self._watcher(self.progress)
+        return True
 
     def poll(self) -> bool:
         """Report what has changed. False once the run has ended."""
-        progress, status = self.progress, self._process.poll()
-        before = progress.step, len(progress.rows)
-        # Until the trainer first writes, the file holds an earlier attempt's unsaved steps.
-        if (version := self._metrics_version()) != self._metrics_seen:
-            self._metrics_seen, progress.rows = version, self._folder.rows()
-        saved = self.job.command.marker.saved_step(self.job.directory)
-        progress.step = int(progress.rows[-1]["step"]) if progress.rows else saved
-        progress.seconds = time.monotonic() - self._started
-        if before != (progress.step, len(progress.rows)):
-            self._watcher(progress)
+        status = self._process.poll()
+        self.progress.seconds = time.monotonic() - self._started
+        if self.progress.refresh():
+            self._watcher(self.progress)
         if status is not None:
+            self._share.held.close()
             self._conclude(status)
         return status is None
 
@@ -170,10 +166,3 @@ class _Child:
             progress.state = "failed"
             progress.remark = self._folder.state().reason or f"its supervisor ended with status {status}"
         self._watcher(progress)
-
-    def _metrics_version(self) -> tuple[int, int] | None:
-        try:
-            file = (self.job.directory / metrics.METRICS_FILE).stat()
-        except OSError:
-            return None
-        return file.st_ino, file.st_size

@@ -69,3 +69,9 @@ def download_obstacle(name: str, filename: str) -> str | None:
             f"{constants.ENDPOINT} cannot be reached ({problem or type(problem).__name__}), so there may be no network"
         )
     return None
+
+
+def absolute_caches() -> dict[str, str]:
+    """The variables that place the download cache, for a trainer that starts in another folder."""
+    names = (name for name in ("HF_HOME", "HF_HUB_CACHE") if os.environ.get(name))
+    return {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in names}

@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 
 
-def cores() -> int:
+def core_ids() -> list[int]:
     if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def memory_gib() -> float:
@@ -29,10 +29,15 @@ def has_mps() -> bool:
 
 
 def cuda_gpus() -> int:
+    return len(cuda_gpu_ids())
+
+
+def cuda_gpu_ids() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES takes them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
-        return _installed_gpus()
-    return sum(device.strip() not in ("", "-1", "NoDevFiles") for device in visible.split(","))
+        return [str(index) for index in range(_installed_gpus())]
+    return [device for device in map(str.strip, visible.split(",")) if device not in ("", "-1", "NoDevFiles")]
 
 
 @cache

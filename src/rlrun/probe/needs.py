@@ -138,18 +138,59 @@ class LocalHardware:
         if self.nodes > 1:
             message = (
                 f"The run takes {self.nodes} nodes x {count(self.gpus_per_node, 'GPU')}, but launcher=local uses one "
-                f"machine, and {here}. On a cluster, start the command that --dry-run prints yourself, "
-                "or choose hardware with one node."
+                f"machine, and {here}. Use launcher=slurm or launcher=ray, or choose hardware with one node."
             )
             return needs("missing-nodes", message, "hardware.nodes", "launcher.name")
         if found < self.gpus_per_node:
-            fix = "Run it where they are, or choose other hardware: `rlrun list hardware`."
+            fix = "Run it where they are, add launcher=slurm, or choose other hardware: `rlrun list hardware`."
             return needs(
                 "missing-gpus",
                 f"The run takes {count(self.gpus_per_node, 'GPU')}, but {here}. {fix}",
                 "hardware.gpus_per_node",
             )
         return None
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    key: str
+    fix: str
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        if shutil.which(self.name):
+            return None
+        return needs("missing-program", f"{self.name} is not on this machine. {self.fix}", self.key)
+
+
+@dataclass(frozen=True)
+class Secret:
+    name: str
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        if os.environ.get(self.name):
+            return None
+        message = f"run.secrets names {self.name}, which is not set. Export it in the shell that you launch from."
+        return needs("missing-secret", message, "run.secrets")
+
+
+@dataclass(frozen=True)
+class RayAddress:
+    given: str | None
+
+    def url(self) -> str | None:
+        """$RAY_ADDRESS more often names the head's own port, which is not the dashboard's."""
+        inherited = os.environ.get("RAY_ADDRESS", "")
+        address = self.given or os.environ.get("RAY_API_SERVER_ADDRESS")
+        address = address or (inherited if inherited.startswith(("http://", "https://")) else None)
+        return address and (address if "://" in address else f"http://{address}").rstrip("/")
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        if (url := self.url()) and url.startswith(("http://", "https://")):
+            return None
+        problem = f"is {url}, which is not the dashboard's URL" if url else "is not set"
+        fix = "Set launchers.ray.address in the site file (`rlrun init`), or add launcher.address=http://HOST:8265."
+        return needs("missing-address", f"launcher.address {problem}. {fix}", "launcher.address")
 
 
 @dataclass(frozen=True)

@@ -34,3 +34,23 @@ def try_lock(path: Path, *, shared: bool = False) -> BinaryIO | None:
                 return None
             raise
     return file
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        lock = try_lock(path, shared=True)
+    except OSError:
+        return False
+    if lock is not None:
+        lock.close()
+    return lock is None
+
+
+def read_end(path: Path, size: int) -> bytes:
+    """Empty if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return file.read()
+    except OSError:
+        return b""

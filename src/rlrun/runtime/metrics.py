@@ -7,9 +7,10 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from rlrun.runtime.files import write_atomically
+from rlrun.runtime.files import read_end, write_atomically
 
 METRICS_FILE = "metrics.jsonl"
+_TAIL_BYTES = 8192
 
 Row = dict[str, float]
 
@@ -28,6 +29,12 @@ def read_rows(run_dir: Path) -> list[Row]:
     except FileNotFoundError:
         return []
     return [row for line in lines if (row := _parse(line))]
+
+
+def last_row(run_dir: Path) -> Row | None:
+    """Without reading a long file whole."""
+    lines = read_end(run_dir / METRICS_FILE, _TAIL_BYTES).splitlines()
+    return next(filter(None, map(_parse, reversed(lines))), None)
 
 
 def drop_rows_from(run_dir: Path, step: int) -> None:

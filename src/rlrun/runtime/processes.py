@@ -1,4 +1,4 @@
-"""Start a trainer so that neither it nor anything that it starts outlives the supervisor."""
+"""Start children so that neither they nor anything that they start outlives this process."""
 
 from __future__ import annotations
 
@@ -9,38 +9,53 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 GRACE_SECONDS = 10.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
+Process = subprocess.Popen[bytes]
 
-def start(command: Sequence[str], log: BinaryIO, lock: BinaryIO) -> subprocess.Popen[bytes]:
-    # torchrun puts its ranks in sessions of their own; if it dies they become our children, not init's.
+
+def start(
+    command: Sequence[str], output: BinaryIO | int, *, keep: Sequence[int] = (), if_orphaned: int = signal.SIGTERM
+) -> Process:
+    """`keep` holds descriptors for the child to inherit, and `if_orphaned` is the signal that our death sends it."""
+    # torchrun and Ray put processes in sessions of their own; if their parents die they become ours, not init's.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     return subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
+        stdout=output,
+        stderr=output,
         start_new_session=True,
-        # The trainer shares the lock, so the run has an owner for as long as anything writes to it.
-        pass_fds=[lock.fileno()],
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        pass_fds=keep,
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, if_orphaned),
     )
 
 
-def stop(trainer: subprocess.Popen[bytes]) -> None:
-    """Ask the trainer to end, then kill whatever is left of it."""
-    _signal_group(trainer.pid, signal.SIGTERM)
+def stop(child: Process, grace_seconds: float = GRACE_SECONDS) -> None:
+    """Ask a child's group to end, then kill it."""
+    if grace_seconds:
+        _signal_group(child.pid, signal.SIGTERM)
+        wait(child, grace_seconds)
+    _signal_group(child.pid, signal.SIGKILL)
+    child.wait()
+
+
+def wait(child: Process, seconds: float) -> bool:
+    """Whether it has ended."""
     with contextlib.suppress(subprocess.TimeoutExpired):
-        trainer.wait(GRACE_SECONDS)
-    _signal_group(trainer.pid, signal.SIGKILL)
-    trainer.wait()
+        child.wait(seconds)
+    return child.returncode is not None
+
+
+def kill_descendants(spared: Collection[int] = ()) -> None:
+    """The children of each one killed become ours, and go in the next round."""
     deadline = time.monotonic() + GRACE_SECONDS
-    while (orphans := _children()) and time.monotonic() < deadline:
+    while (orphans := [pid for pid in children_of(os.getpid()) if pid not in spared]) and time.monotonic() < deadline:
         for pid in orphans:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
@@ -48,19 +63,40 @@ def stop(trainer: subprocess.Popen[bytes]) -> None:
         time.sleep(0.01)
 
 
-def _signal_group(group: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
+def reap_orphans(own: Collection[int]) -> None:
+    """Over days, those that end would fill the process table."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid not in own:
+                os.waitpid(ended.si_pid, 0)
 
 
-def _children() -> list[int]:
+def children_of(parent: int) -> list[int]:
     children = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
-            parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[1]
-            if int(parent) == os.getpid():
+            if int((process / "stat").read_bytes().rpartition(b")")[2].split()[1]) == parent:
                 children.append(int(process.name))
     return children
+
+
+class StopSignals:
+    """Notes a request to stop, so that a second one cannot cut the clean-up short."""
+
+    def __init__(self) -> None:
+        self.received = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # Under nohup a hang-up is ignored, and has to stay so.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._note)
+
+    def _note(self, *_: object) -> None:
+        self.received = True
+
+
+def _signal_group(group: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -14,6 +14,10 @@ Phase = Literal["pending", "running", "done", "failed", "cancelled"]
 
 STATE_FILE = "state.json"
 LOCK_FILE = "lock"
+CANCEL_FILE = "cancel"
+"""Asks whoever has the run, on whichever machine, to stop."""
+HEARTBEAT_SECONDS = 30
+"""How often a supervisor touches the state file."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +26,23 @@ class State:
     attempt: int = 0
     """How many times the trainer has been started; it names the log."""
     reason: str | None = None
-    """Why the run failed."""
+    """Why the run failed, or what it waits for."""
+    from_step: int = 0
+    """The checkpoint that the latest attempt began from."""
+    tries: int = 0
+    """How many attempts in a row have begun from it."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running")
 
 
 def read_state(run_dir: Path) -> State:
     try:
         saved = json.loads((run_dir / STATE_FILE).read_bytes())
-        return State(saved["state"], saved["attempt"], saved["reason"])
+        return State(
+            saved["state"], saved["attempt"], saved["reason"], saved.get("from_step", 0), saved.get("tries", 0)
+        )
     except (OSError, ValueError, LookupError, TypeError):
         # Checkpoints, not this file, say how far a run is, so losing it loses no training.
         return State(attempt=len(list(run_dir.glob("logs/*.log"))))

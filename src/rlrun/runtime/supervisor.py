@@ -1,115 +1,191 @@
-"""Runs a trainer until the run has reached its end, and keeps the run's state true."""
+"""Starts a trainer as often as it takes for the run to reach its end, and keeps the run's state true."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import os
-import signal
-import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from rlrun.runtime import processes
+from rlrun.runtime.allocation import Allocation, Fate
+from rlrun.runtime.attempt import Attempt
+from rlrun.runtime.board import Outcome
+from rlrun.runtime.companion import accompanied
 from rlrun.runtime.files import try_lock
-from rlrun.runtime.state import LOCK_FILE, SaveMarker, State, log_path, read_state, write_state
+from rlrun.runtime.recipe import read_recipe
+from rlrun.runtime.secrets import SECRETS_FILE
+from rlrun.runtime.state import (
+    CANCEL_FILE,
+    HEARTBEAT_SECONDS,
+    LOCK_FILE,
+    STATE_FILE,
+    Phase,
+    log_path,
+    read_state,
+    write_state,
+)
+from rlrun.runtime.submission import read_submission, write_submission
 
-POLL_SECONDS = 0.1
-EXIT_STATUS = {"done": 0, "failed": 1, "cancelled": 130}
+EXIT_STATUS = {"done": 0, "failed": 1, "pending": 75, "cancelled": 130}
 
 
-@dataclass
 class Supervisor:
-    run_dir: Path
-    command: Sequence[str]
-    steps: int
-    """0 if only the trainer knows the length; its clean exit is then the end."""
-    marker: SaveMarker
-    parent: int | None = None
-    """The process whose death cancels the run."""
-    signalled: bool = False
+    def __init__(self, run_dir: Path, *, parent: int | None, ticket: str | None) -> None:
+        """The death of `parent` cancels the run. A cluster job has a `ticket`."""
+        self._run_dir, self._parent, self._ticket = run_dir, parent, ticket
+        self._signals = processes.StopSignals()
+        self._poll_seconds = 0.5 if ticket else 0.1
+        self._recipe, self._state = read_recipe(run_dir), read_state(run_dir)
+        self._use_srun = self._recipe.launcher == "slurm" and "SLURM_JOB_ID" in os.environ
+        self._allocation = Allocation(self._recipe.save_margin_seconds) if self._use_srun and ticket else None
+        self._fate: Fate = "running"
+        self._failure_status = 1
+        self._last_beat = time.monotonic()
 
     def run(self) -> int:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # Under nohup a hang-up is ignored, and has to stay so.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._on_signal)
-        while (lock := try_lock(self.run_dir / LOCK_FILE)) is None:
-            if self._is_cancelled():
+        if self._recipe.nodes > 1 and not self._use_srun and not self._ticket:
+            sys.exit(f"This run takes {self._recipe.nodes} nodes. Use `rlrun resume`, or start it inside `salloc`.")
+        while (lock := try_lock(self._run_dir / LOCK_FILE)) is None and self._is_the_runs_job():
+            if self._signals.received or self._is_orphaned():
                 return EXIT_STATUS["cancelled"]
-            time.sleep(POLL_SECONDS)
+            time.sleep(self._poll_seconds)
+        if lock is None or not self._is_the_runs_job():
+            print("This run has been handed to another job since.", file=sys.stderr)
+            return 0
         with lock:
-            state = self._train_to_the_end(lock)
-            write_state(self.run_dir, state)
-        return EXIT_STATUS[state.state]
+            self._recipe, self._state = read_recipe(self._run_dir), read_state(self._run_dir)
+            if not self._ticket and not self._parent:
+                self._take_over_by_hand()
+            self._train_or_requeue(lock)
+            if self._state.state != "pending":
+                (self._run_dir / SECRETS_FILE).unlink(missing_ok=True)
+        has_failed_on_cluster = self._ticket and self._state.state == "failed"
+        return self._failure_status if has_failed_on_cluster else EXIT_STATUS[self._state.state]
 
-    def _train_to_the_end(self, lock: BinaryIO) -> State:
-        attempt = read_state(self.run_dir).attempt
-        while (before := self.marker.saved_step(self.run_dir)) < self.steps or not self.steps:
-            if self._is_cancelled():
-                return State("cancelled", attempt)
-            attempt += 1
-            write_state(self.run_dir, State("running", attempt))
-            try:
-                status = self._attempt(log_path(self.run_dir, attempt), lock)
-            except OSError as problem:
-                return State("failed", attempt, f"the trainer could not be started: {problem}")
-            if self._is_cancelled():
-                continue
-            if status != 0:
-                return State("failed", attempt, _describe(status))
-            if not self.steps:
-                break
-            if self.marker.saved_step(self.run_dir) <= before:
-                reason = f"the trainer exited at step {before} of {self.steps} without saving a checkpoint"
-                return State("failed", attempt, reason)
-        return State("done", attempt)
+    def _take_over_by_hand(self) -> None:
+        (self._run_dir / CANCEL_FILE).unlink(missing_ok=True)
+        write_submission(self._run_dir, None)
+        self._state = replace(self._state, tries=0)
 
-    def _attempt(self, log: Path, lock: BinaryIO) -> int:
-        log.parent.mkdir(exist_ok=True)
-        if self.parent is None:
-            print(f"Logging to {log}", file=sys.stderr)
-        with log.open("ab") as file:
-            trainer = processes.start(self.command, file, lock)
+    def _train_or_requeue(self, lock: BinaryIO) -> None:
+        while True:
+            with accompanied(self._run_dir, self._recipe) as companions:
+                while (ending := self._next_attempt(lock, companions)) is None:
+                    pass
+                self._record(*ending)
+            if self._state.state != "pending" or self._allocation is None or self._allocation.requeue():
+                return
+            # Where requeueing is forbidden, the job's remaining time is still good for training.
+            if not self._is_cancelled() and self._is_leaving():
+                self._record("failed", f"{self._state.reason}, and SLURM refused to requeue it")
+                return
+
+    def _next_attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Phase, str | None] | None:
+        """The state to end in, or None to start the trainer again here. `pending` asks for a requeue."""
+        recipe, before = self._recipe, self._saved()
+        if 0 < recipe.steps <= before:
+            return "done", None
+        if self._is_cancelled():
+            return "cancelled", None
+        tries = self._state.tries if self._state.from_step == before else 0
+        if tries > recipe.retries:
+            return self._giving_up("the last was cut short")
+        self._state = replace(self._state, attempt=self._state.attempt + 1, from_step=before, tries=tries + 1)
+        self._record("running")
         try:
-            while trainer.returncode is None and not self._is_cancelled():
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    trainer.wait(POLL_SECONDS)
-        finally:
-            processes.stop(trainer)
-        return trainer.returncode
+            outcome = self._attempt(lock, companions)
+        except OSError as problem:
+            return "failed", f"the trainer could not be started: {problem}"
+        if outcome.status and self._allocation and self._fate == "running":
+            fate = self._allocation.fate()  # SLURM's signal may reach the trainer first, or only the trainer.
+            self._fate = "running" if fate == "unknown" else fate
+        return self._judge(outcome, before)
 
-    def _on_signal(self, *_: object) -> None:
-        self.signalled = True
+    def _judge(self, outcome: Outcome, before: int) -> tuple[Phase, str | None] | None:
+        recipe, saved = self._recipe, self._saved()
+        has_progressed, is_clean = saved > before, outcome.status == 0
+        is_exhausted = not has_progressed and self._state.tries > recipe.retries
+        if is_clean and saved >= recipe.steps:
+            return "done", None
+        if self._is_cancelled():
+            return "cancelled", None
+        if self._is_leaving():
+            why = "it was preempted or requeued" if self._fate == "requeued" else "its allocation ended"
+            return self._giving_up(f"{why} before a checkpoint") if is_exhausted else ("pending", why)
+        if is_clean and not has_progressed:
+            return "failed", f"the trainer exited at step {before} of {recipe.steps} without saving a checkpoint"
+        if is_clean:
+            return ("pending", f"the trainer left after step {saved}") if self._allocation else None
+        # An error from a standing start would only come again; a signal is more often the machine's doing.
+        if recipe.retries and not is_exhausted and (has_progressed or outcome.status < 0):
+            print(f"Starting again: {outcome.reason}.", file=sys.stderr)
+            return None
+        self._failure_status = outcome.status if outcome.status > 0 else 128 - outcome.status
+        return "failed", outcome.reason
+
+    def _giving_up(self, why: str) -> tuple[Phase, str]:
+        tries, step = self._state.tries, self._state.from_step
+        return "failed", f"it saved nothing after step {step} in {tries} {'try' if tries == 1 else 'tries'}: {why}"
+
+    def _attempt(self, lock: BinaryIO, companions: Collection[int]) -> Outcome:
+        if self._parent is None:
+            print(f"Logging to {log_path(self._run_dir, self._state.attempt)}", file=sys.stderr)
+        attempt = Attempt(self._run_dir, self._state.attempt, self._recipe, lock, use_srun=self._use_srun)
+        try:
+            self._watch(attempt)
+        finally:
+            outcome = attempt.finish(companions)
+        return outcome
+
+    def _watch(self, attempt: Attempt) -> None:
+        saved_at_warning = None
+        while not attempt.has_ended(self._poll_seconds):
+            self._beat()
+            if self._is_cancelled():
+                if self._allocation:
+                    self._record("cancelled")  # SLURM's SIGKILL may come before the clean-up is over.
+                return
+            if self._allocation is None or not self._is_leaving():
+                continue
+            if self._fate == "evicted" and self._allocation.requeue():
+                self._fate = "requeued"
+            attempt.ask_to_save()
+            # A trainer that cannot be asked is left to reach its next checkpoint, if it can.
+            saved_at_warning = self._saved() if saved_at_warning is None else saved_at_warning
+            has_saved = saved_at_warning < self._saved() < self._recipe.steps and not self._recipe.saves_on_sigterm
+            if has_saved or self._allocation.is_over():
+                return
+
+    def _is_the_runs_job(self) -> bool:
+        submission = read_submission(self._run_dir)
+        return self._ticket is None or (submission is not None and submission.ticket == self._ticket)
 
     def _is_cancelled(self) -> bool:
-        return self.signalled or self.parent not in (None, os.getppid())
+        if self._signals.received and self._fate == "running":
+            fate = self._allocation.fate() if self._allocation else "running"
+            self._fate = "cancelled" if fate == "running" else fate
+        return self._fate == "cancelled" or self._is_orphaned() or CANCEL_FILE in os.listdir(self._run_dir)
 
+    def _is_orphaned(self) -> bool:
+        return self._parent not in (None, os.getppid())
 
-def _describe(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "the trainer was killed (SIGKILL), by hand or for lack of memory"
-    if status < 0:
-        return f"the trainer was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"the trainer exited with status {status}"
+    def _is_leaving(self) -> bool:
+        return self._allocation is not None and (self._fate != "running" or self._allocation.is_closing())
 
+    def _saved(self) -> int:
+        return self._recipe.marker.saved_step(self._run_dir)
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--run-dir", type=Path, required=True)
-    parser.add_argument("--steps", type=int, required=True, help="the run's length in rollouts")
-    parser.add_argument("--marker", required=True, help="the file that numbers the newest checkpoint")
-    parser.add_argument("--marker-units", type=int, default=1, help="that number's growth in a rollout")
-    parser.add_argument("--marker-offset", type=int, default=0, help="what to add to that number")
-    parser.add_argument("--parent", type=int, help="cancel the run if this process dies")
-    # argparse would read a `--` inside the trainer's own arguments.
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    own, command = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
-    if not command:
-        parser.error("give the trainer's command after --")
-    marker = SaveMarker(own.marker, own.marker_units, own.marker_offset)
-    sys.exit(Supervisor(own.run_dir, command, own.steps, marker, own.parent).run())
+    def _record(self, phase: Phase, reason: str | None = None) -> None:
+        self._state = replace(self._state, state=phase, reason=reason)
+        write_state(self._run_dir, self._state)
+
+    def _beat(self) -> None:
+        if time.monotonic() - self._last_beat > HEARTBEAT_SECONDS:
+            self._last_beat = time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self._run_dir / STATE_FILE)

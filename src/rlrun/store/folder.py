@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,13 +13,16 @@ from pathlib import Path
 from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics
-from rlrun.runtime.files import try_lock
-from rlrun.runtime.state import LOCK_FILE, SaveMarker, State, log_path, read_state
+from rlrun.runtime.files import is_locked, read_end, try_lock
+from rlrun.runtime.secrets import SECRETS_FILE
+from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, STATE_FILE, SaveMarker, State, log_path, read_state, write_state
+from rlrun.runtime.submission import Submission, read_submission
+from rlrun.store import causes
+from rlrun.store.submissions import job_log
 
 FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
-SCRIPT_FILE = "run.sh"
-_LOG_TAIL_BYTES = 16_384
+_LOG_TAIL_BYTES = 262_144
 
 
 @dataclass(frozen=True)
@@ -58,42 +64,58 @@ class RunFolder:
             raise RlrunError(error("damaged-run-folder", message)) from problem
 
     def state(self) -> State:
-        """The recorded state, unless its owner died without a word."""
+        """The recorded state, unless its owner died without a word. For a cluster's job, ask `launch.states`."""
         state = read_state(self.path)
-        if state.state == "running" and not self.is_owned():
+        if state.state == "running" and not read_submission(self.path) and not self.is_owned():
             state = read_state(self.path)  # It may have ended between the two looks.
             if state.state == "running":
                 return replace(state, state="failed", reason="its supervisor was killed")
         return state
 
+    def settle(self, ending: State, submission: Submission | None) -> None:
+        """Record an end that no supervisor could, unless the run has moved on since."""
+        with contextlib.suppress(OSError), try_lock(self.path / LOCK_FILE) or contextlib.nullcontext() as lock:
+            if lock and read_state(self.path).is_live and read_submission(self.path) == submission:
+                write_state(self.path, ending)
+                (self.path / SECRETS_FILE).unlink(missing_ok=True)
+
     def is_owned(self) -> bool:
+        return is_locked(self.path / LOCK_FILE)
+
+    def is_asked_to_cancel(self) -> bool:
+        return os.path.exists(self.path / CANCEL_FILE)
+
+    def seconds_of_silence(self) -> float:
         try:
-            lock = try_lock(self.path / LOCK_FILE, shared=True)
+            return time.time() - (self.path / STATE_FILE).stat().st_mtime
         except OSError:
-            return False
-        if lock is not None:
-            lock.close()
-        return lock is None
+            return 0.0
 
     def rows(self) -> list[metrics.Row]:
         return metrics.read_rows(self.path)
 
     def step(self, marker: SaveMarker) -> int:
         """The last step trained. Not every trainer writes metrics, but each saves checkpoints."""
-        rows = self.rows()
-        return int(rows[-1]["step"]) if rows else marker.saved_step(self.path)
+        row = metrics.last_row(self.path)
+        return int(row["step"]) if row else marker.saved_step(self.path)
 
     def log(self) -> Path:
-        return log_path(self.path, read_state(self.path).attempt)
+        """The latest attempt's, or the cluster job's own output if that job started no attempt."""
+        attempt = log_path(self.path, read_state(self.path).attempt)
+        if submission := read_submission(self.path):
+            output = job_log(self.path.parent, submission)
+            if output.exists() and not (read_state(self.path).tries and attempt.exists()):
+                return output
+        return attempt
 
     def last_log_lines(self, number: int) -> list[str]:
-        try:
-            with self.log().open("rb") as file:
-                file.seek(max(0, self.log().stat().st_size - _LOG_TAIL_BYTES))
-                lines = file.read().decode(errors="replace").splitlines()
-        except OSError:
-            return []
-        return [line for line in lines if line.strip()][-number:]
+        return [line for line in self._log_end().splitlines() if line.strip()][-number:]
+
+    def likely_cause(self) -> str | None:
+        return causes.likely_cause(self._log_end())
+
+    def _log_end(self) -> str:
+        return read_end(self.log(), _LOG_TAIL_BYTES).decode(errors="replace")
 
 
 def find_runs(root: Path) -> list[RunFolder]:

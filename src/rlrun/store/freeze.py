@@ -6,10 +6,10 @@ import contextlib
 import importlib.metadata
 import io
 import json
+import os
 import platform
 import shlex
 import subprocess
-import sys
 import time
 import zipfile
 from dataclasses import asdict
@@ -19,76 +19,62 @@ from typing import Any, Literal
 
 import rlrun
 from rlrun import runtime
-from rlrun.findings import RlrunError, error
+from rlrun.findings import RlrunError
 from rlrun.runtime.files import try_lock, write_atomically
-from rlrun.runtime.state import LOCK_FILE, State, read_state, write_state
-from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, SCRIPT_FILE, RunFolder
+from rlrun.runtime.recipe import RECIPE_FILE, SCRIPT_FILE
+from rlrun.runtime.secrets import SECRETS_FILE
+from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write_state
+from rlrun.runtime.submission import Submission, write_submission
+from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, RunFolder
 from rlrun.store.job import Job
+from rlrun.store.recipe import recipe_of
+from rlrun.store.script import RUNTIME_FILE, script
+from rlrun.store.submissions import writing_to
 from rlrun.store.sweeps import join_sweep
 
-RUNTIME_FILE = "runtime.pyz"
 _RECORDED_PACKAGES = ("hydra-core", "torch", "transformers", "peft")
-_SCRIPT_HEADER = """\
-#!/bin/sh
-# Trains run {id}, going on from its last checkpoint. The output goes to logs/.
-set -e
-if ! [ "$(dirname "$0")" -ef {folder} ]; then
-  echo "This run folder was moved or copied, and its command names the old place. Repeat its train command." >&2
-  exit 2
-fi
-"""
 
 
-def freeze(job: Job, *, fresh: bool) -> Literal["ready", "finished", "busy"]:
+def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Literal["ready", "finished", "busy"]:
     """Make the job's folder ready to run, unless it has already reached its end or has another owner."""
-    try:
-        return _freeze(job, fresh)
-    except OSError as problem:
-        message = f"{job.directory} cannot be written: {problem.strerror}. Free some space, or add run.root=PATH."
-        raise RlrunError(error("unwritable-root", message, "run.root")) from problem
-
-
-def _freeze(job: Job, fresh: bool) -> Literal["ready", "finished", "busy"]:
     folder = job.directory
-    folder.mkdir(parents=True, exist_ok=True)
-    if job.sweep:
-        join_sweep(folder, job.sweep)
-    lock = try_lock(folder / LOCK_FILE)
-    if lock is None:
-        return "busy"
-    with lock:
-        state, saved = read_state(folder), job.command.marker.saved_step(folder)
-        if fresh and (state.attempt or saved):
-            folder.rename(_unused_name(folder))
-            return _freeze(job, fresh=False)
-        if _has_reached(job, saved, state):
-            return "finished"
-        write_atomically(folder / RUNTIME_FILE, _runtime_archive())
-        write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
-        write_atomically(folder / RECORD_FILE, json.dumps(_record(job), indent=1) + "\n")
-        write_state(folder, State("pending", state.attempt))
+    enrol(job)
+    with writing_to(folder):
+        if (lock := try_lock(folder / LOCK_FILE)) is None:
+            return "busy"
+        with lock:
+            state = read_state(folder)
+            if fresh and (state.attempt or job.command.marker.saved_step(folder)):
+                folder.rename(_unused_name(folder))
+                return freeze(job, fresh=False, submission=submission)
+            if has_reached_its_end(job):
+                return "finished"
+            write_submission(folder, submission)
+            write_state(folder, State("pending", state.attempt))
+            for stale in (CANCEL_FILE, SECRETS_FILE):
+                (folder / stale).unlink(missing_ok=True)
+            if not job.is_frozen:
+                write_atomically(folder / RUNTIME_FILE, _runtime_archive())
+                write_atomically(folder / RECIPE_FILE, json.dumps(asdict(recipe_of(job)), indent=1) + "\n")
+                write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
+                write_atomically(folder / RECORD_FILE, json.dumps(_record(job), indent=1) + "\n")
     return "ready"
 
 
-def script(job: Job) -> str:
-    """`run.sh`: launchers start it, and so can a person."""
-    command, marker = job.command, job.command.marker
-    supervisor = [sys.executable, "-I", str(job.directory / RUNTIME_FILE)]
-    options = [f"--run-dir={job.directory}", f"--steps={job.facts.steps}"]
-    options += [
-        f"--marker={marker.file}",
-        f"--marker-units={marker.units_per_step}",
-        f"--marker-offset={marker.offset}",
-    ]
-    lines = [
-        f"exec {shlex.join(supervisor)}",
-        f'{shlex.join(options)} "$@" --',
-        shlex.join([*command.runner, command.entrypoint]),
-        *(shlex.join(argument.words) for argument in command.arguments),
-    ]
-    exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in command.variables.items())
-    header = _SCRIPT_HEADER.format(id=job.id, folder=shlex.quote(str(job.directory)))
-    return f"{header}cd {shlex.quote(command.directory)}\n{exports}" + " \\\n  ".join(lines) + "\n"
+def enrol(job: Job) -> None:
+    """A run that needs no training still belongs to the sweep that asked for it."""
+    with writing_to(job.directory):
+        job.directory.mkdir(parents=True, exist_ok=True)
+        if job.sweep:
+            join_sweep(job.directory, job.sweep)
+
+
+def hand_over_secrets(job: Job) -> None:
+    """For a job that does not inherit this environment. The file goes when the run ends."""
+    if names := job.run.run.secrets:
+        lines = "".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in names)
+        with writing_to(job.directory):
+            write_atomically(job.directory / SECRETS_FILE, lines, mode=0o600)
 
 
 def _record(job: Job) -> dict[str, Any]:
@@ -103,15 +89,18 @@ def _record(job: Job) -> dict[str, Any]:
     }
 
 
-def _has_reached(job: Job, saved: int, state: State) -> bool:
+def has_reached_its_end(job: Job) -> bool:
     """A request for fewer steps than are saved leaves the longer run as it is."""
-    if not 0 < job.facts.steps <= saved:
+    is_done = read_state(job.directory).state == "done"
+    if job.is_frozen:
+        return is_done
+    if not 0 < job.facts.steps <= job.command.marker.saved_step(job.directory):
         return False
     try:
         frozen_steps = RunFolder(job.directory).read().steps
     except RlrunError:
         return False
-    return state.state == "done" or frozen_steps > job.facts.steps
+    return is_done or frozen_steps > job.facts.steps
 
 
 def _unused_name(folder: Path) -> Path:
@@ -126,7 +115,7 @@ def _runtime_archive() -> bytes:
     """The `runtime` package as a zip application, so that upgrading rlrun changes no frozen run."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr("__main__.py", "from rlrun.runtime.supervisor import main\n\nmain()\n")
+        archive.writestr("__main__.py", "from rlrun.runtime.main import main\n\nmain()\n")
         archive.writestr("rlrun/__init__.py", "")
         for source in sorted(Path(runtime.__file__).parent.glob("*.py")):
             archive.writestr(f"rlrun/runtime/{source.name}", source.read_bytes())

@@ -24,6 +24,8 @@ class Job:
     sweep: SweepTag | None = None
     companion: Sequence[str] = ()
     """A command that runs beside the trainer, until its standard input closes. Its failure stops nothing."""
+    is_frozen: bool = False
+    """Whether it was read back from its folder, which is then launched as it is."""
 
     def to_json(self) -> dict[str, Any]:
         """The part that the plan and `run.json` share."""
@@ -40,5 +42,6 @@ class Job:
             "args": self.command.args,
             "variables": dict(self.command.variables),
             "command": self.command.argv,
+            "starts": self.command.starts,
             "workdir": self.command.directory,
         }

@@ -79,6 +79,7 @@ class Embedded(Backend):
             variables=run.variables,
             directory=str(run_dir),
             marker=MARKER,
+            saves_on_sigterm=run.backend.entrypoint is None,
         )
 
     def leaves_maths_alone(self, native_key: str) -> bool:

@@ -14,6 +14,7 @@ from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
 from rlrun.probe.needs import File, Need, Pretrained, SitePath, placeholder
+from rlrun.runtime.recipe import FIRST_NODE
 from rlrun.runtime.state import SaveMarker
 
 ENTRYPOINT = "train_rl.py"
@@ -61,14 +62,17 @@ class Megatron(Backend):
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         nodes = run.hardware.nodes
+        arguments = as_flags([*flags.run_flags(run, facts.steps, run_dir), *native_settings(run)])
         return Command(
             runner=_torchrun(run, run_dir.name),
             entrypoint=run.backend.entrypoint or ENTRYPOINT,
-            arguments=as_flags([*flags.run_flags(run, facts.steps, run_dir), *native_settings(run)]),
+            arguments=arguments,
             variables=run.variables,
             directory=run.backend.checkout or placeholder("backend.checkout"),
             marker=SaveMarker("checkpoints/latest_checkpointed_iteration.txt", run.algorithm.updates_per_step),
             how_to_start=f"torchrun, on each of the {nodes} nodes" if nodes > 1 else "torchrun",
+            starts="torchrun",
+            saves_on_sigterm=any(argument.words == (f"--{flags.SIGNAL_HANDLER}",) for argument in arguments),
         )
 
     def input_files(self, run: Run) -> Mapping[str, str]:
@@ -94,7 +98,7 @@ def _torchrun(run: Run, run_id: str) -> list[str]:
     words += [f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.gpus_per_node}"]
     if hardware.nodes == 1:
         return [*words, "--standalone"]
-    endpoint = f"{placeholder('first-node')}:{RENDEZVOUS_PORT}"
+    endpoint = f"{FIRST_NODE}:{RENDEZVOUS_PORT}"
     return [*words, "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={run_id}"]
 
 

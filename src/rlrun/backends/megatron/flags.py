@@ -10,6 +10,7 @@ from rlrun.backends import mcore
 from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required
 from rlrun.config.schema import Run
 
+SIGNAL_HANDLER = "exit-signal-handler"
 ENV_CONFIG = "langrl-env-config"
 HF_TOKENIZER = "HuggingFaceTokenizer"
 
@@ -128,6 +129,9 @@ def _intervals(run: Run, steps: int) -> Iterator[Setting]:
     yield in_updates("lr-warmup-iters", run.optim.warmup_steps, "optim.warmup_steps")
     yield in_updates("save-interval", save_every, "run.save_every")
     yield in_updates("exit-interval", settings.exit_every, "run.exit_every")
+    # With several updates a rollout it would save in the middle of one, whose samples are then lost.
+    if run.launcher.name == "slurm" and run.algorithm.updates_per_step == 1 and SIGNAL_HANDLER not in run.own_native:
+        yield Setting(SIGNAL_HANDLER, True, ("launcher.name",))
     yield in_updates("eval-interval", settings.eval_every or steps, "run.eval_every")
     yield Setting("eval-iters", None if settings.eval_every else 0, ("run.eval_every",))
     # Megatron deletes the previous checkpoint unless its step is a multiple of this interval.

@@ -62,6 +62,7 @@ class SkyRL(Backend):
             directory=run.backend.checkout or str(run_dir),
             # It holds the step that was saved; 0.3.1 numbers only the save at a run's end one too high.
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_ckpt_global_step.txt"),
+            starts="ray",
         )
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:

@@ -47,6 +47,7 @@ class Slime(Backend):
             directory=checkout,
             # slime numbers a checkpoint by its rollout, from 0.
             marker=SaveMarker(f"{flags.CHECKPOINTS}/{MARKER_FILE}", offset=1),
+            starts="ray",
         )
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:

@@ -88,6 +88,7 @@ class MegatronCheckout:
     search_path: str
     directory: str
     """Where the trainer starts."""
+    key: str = "backend.variables.PYTHONPATH"
 
     def check(self, *, use_network: bool) -> Finding | None:
         folders = (os.path.join(self.directory, folder) for folder in self.search_path.split(os.pathsep))

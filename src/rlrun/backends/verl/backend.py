@@ -53,6 +53,7 @@ class Verl(Backend):
             variables=entry.variables(run, run.backend.checkout),
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
+            starts="alone" if native.sizes_its_own_ray(run) and run.hardware.nodes == 1 else "ray",
         )
 
     def input_files(self, run: Run) -> Mapping[str, str]:

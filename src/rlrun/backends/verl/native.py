@@ -100,3 +100,10 @@ def _unread(run: Run, name: str, key: str) -> Iterator[Finding]:
             f"or refuse it.{did_you_mean(name, known, 'native.verl.')}"
         )
         yield warning("unknown-native-key", message, key)
+
+
+def sizes_its_own_ray(run: Run) -> list[str]:
+    """The keys that `ray.init` refuses once a cluster is there."""
+    return [
+        name for name in run.own_native if re.search(r"ray_init\.(num_[cg]pus|resources|object_store_memory)", name)
+    ]

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from rlrun.backends import mcore
 from rlrun.backends.base import Facts
 from rlrun.backends.mapping import next_fitting_prompts
-from rlrun.backends.verl import layout
+from rlrun.backends.verl import layout, native
 from rlrun.backends.verl.settings import ACTOR, ROLLOUT
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error, note, warning
+from rlrun.findings import Finding, error, warning
 
 MAX_VLLM_LORA_RANK = 512
 USUAL_MEMORY_FRACTION = 0.5
@@ -158,12 +158,11 @@ def _placement(run: Run) -> Iterator[Finding]:
     # The training GPUs hold engines too, even where others are set apart.
     parts = {"training GPUs": run.training_gpus, "separate GPUs": separate, "attention heads": heads}
     yield from _divides(run, "rollout.engine_gpus", parts)
-    if hardware.nodes > 1:
-        message = (
-            f"verl starts no cluster: start Ray on the {hardware.nodes} nodes, and then the command once, on the "
-            "head node."
+    for name in native.sizes_its_own_ray(run) if hardware.nodes > 1 or run.launcher.name == "ray" else ():
+        key = f"native.verl.{name}"
+        yield warning(
+            "ray-already-sized", f"verl joins a cluster here, so ray.init would refuse {key}. Add ~{key}.", key
         )
-        yield note("needs-ray-cluster", message, "hardware.nodes")
 
 
 def _fsdp_splits(run: Run) -> Iterator[Finding]:

@@ -1,0 +1,25 @@
+"""Stop runs, queued or running. Their checkpoints stay, and `rlrun resume` goes on from them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from rlrun import launch
+from rlrun.cli import output
+from rlrun.cli.arguments import Parser
+from rlrun.cli.selection import named_runs
+from rlrun.cli.status_view import print_status
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("rlrun cancel", __doc__)
+    parser.add_runs(required=True)
+    parser.add_json()
+    options = parser.parse(arguments)
+    folders = named_runs(options)
+    unstopped = launch.cancel(folders)
+    print_status(folders, as_json=options.json)
+    for folder in unstopped:
+        print(f"{folder.path.name} has been asked to stop, but has not yet.", file=sys.stderr)
+    return output.FAILED if unstopped else 0

@@ -1,0 +1,69 @@
+"""Where runs stand, as a table or as JSON."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from rlrun import launch
+from rlrun.cli import output
+from rlrun.findings import Finding, RlrunError, count
+from rlrun.runtime.state import State
+from rlrun.runtime.submission import read_submission
+from rlrun.store.folder import RunFolder
+from rlrun.store.sweeps import sweeps_of
+
+
+def print_status(folders: Sequence[RunFolder], *, as_json: bool) -> None:
+    runs, findings = [], list[Finding]()
+    for folder, state in zip(folders, launch.states(folders), strict=True):
+        try:
+            runs.append(_entry(folder, state))
+        except RlrunError as problem:
+            findings += problem.findings
+    if as_json:
+        output.print_json({"runs": runs, "findings": [finding.to_json() for finding in findings]})
+        return
+    has_jobs = any("job" in run for run in runs)
+    rows = [["id", "state", "step", *["job"] * has_jobs, "name", ""]]
+    for run in runs:
+        why = "; ".join(filter(None, [run.get("reason"), run.get("cause") and f"likely cause: {run['cause']}"]))
+        step = output.fraction(run["step"], run["steps"])
+        rows.append([run["id"], run["state"], step, *[run.get("job", "")] * has_jobs, run["name"], why])
+    if runs:
+        output.print_table(rows, sys.stdout)
+    if len(runs) > 1:
+        _print_tallies(runs)
+    output.print_findings(findings, sys.stderr)
+
+
+def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
+    record, submission = folder.read(), read_submission(folder.path)
+    if_known = {
+        "job": submission and submission.job_id,
+        "reason": state.reason,
+        "cause": state.state == "failed" and folder.likely_cause(),
+        "sweeps": [sweep.id for sweep in sweeps_of(folder.path)],
+    }
+    return {
+        # A folder that --fresh set aside must not pass for the run that replaced it.
+        "id": folder.path.name if folder.path.name.startswith(f"{record.id}.") else record.id,
+        "name": record.name,
+        "dir": str(folder.path),
+        "state": state.state,
+        "step": folder.step(record.marker),
+        "steps": record.steps,
+        **{name: value for name, value in if_known.items() if value},
+    }
+
+
+def _print_tallies(runs: Sequence[dict[str, Any]]) -> None:
+    by_sweep: dict[str, Counter[str]] = {}
+    for run in runs:
+        for sweep in run.get("sweeps", ()) if ".old" not in run["id"] else ():
+            by_sweep.setdefault(sweep, Counter())[run["state"]] += 1
+    print()
+    for label, states in (by_sweep | {count(len(runs), "run"): Counter(run["state"] for run in runs)}).items():
+        print(output.printable(f"{label}: {', '.join(f'{number:,} {state}' for state, number in states.items())}."))

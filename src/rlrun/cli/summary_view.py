@@ -1,0 +1,116 @@
+"""How a launch ended, or where its jobs stand if they are on a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
+
+from rlrun import launch
+from rlrun.cli import output
+from rlrun.findings import count
+from rlrun.launch import Progress
+from rlrun.plan.planner import run_root
+from rlrun.store.folder import RunFolder
+
+LOG_LINES = 5
+FAILURES_SHOWN = 5
+
+
+def print_summary(results: Sequence[Progress], labels: Sequence[Sequence[str]], stream: TextIO, *, fresh: bool) -> None:
+    print(file=stream)
+    if len(results) == 1:
+        output.print_table(list(_summary(results[0])), stream)
+    else:
+        _print_table(results, labels, stream)
+    failed = [result for result in results if result.state == "failed"]
+    for result in failed[:FAILURES_SHOWN]:
+        _print_failure(result, stream)
+    if len(failed) > FAILURES_SHOWN:
+        print(f"\n`rlrun status` says why the other {len(failed) - FAILURES_SHOWN:,} failed.", file=stream)
+    on_cluster = [result for result in results if result.is_live and launch.is_on_a_cluster(result.job)]
+    if on_cluster:
+        reference = _reference(results)
+        print("\nYou can log out. To look in, or to stop it:", file=stream)
+        print(
+            *(f"  rlrun {verb} {reference}".rstrip() for verb in ("status", "logs -f", "cancel")), sep="\n", file=stream
+        )
+    if sum(result.is_live or result.state == "cancelled" for result in results) > len(on_cluster):
+        without = ", without --fresh," if fresh else ""
+        print(f"\nInterrupted. The same command{without} goes on from the last checkpoint.", file=stream)
+
+
+def result_json(result: Progress) -> dict[str, Any]:
+    latest = result.rows[-1] if result.rows else {}
+    return {
+        "state": result.state,
+        "step": result.step,
+        "remark": result.remark,
+        "metrics": latest,
+        "job": result.job_id,
+    }
+
+
+def _print_table(results: Sequence[Progress], labels: Sequence[Sequence[str]], stream: TextIO) -> None:
+    heading = ["id", *labels[0], "state", "steps", "reward", "held-out", "time"]
+    rows = [[result.job.id, *cells, *_result_cells(result)] for result, cells in zip(results, labels[1:], strict=True)]
+    if any(result.job_id for result in results):
+        heading += ["job", ""]
+        for row, result in zip(rows, results, strict=True):
+            row += [result.job_id or "", result.remark or "" if result.is_live else ""]
+    output.print_table([heading, *rows], stream)
+    states = [result.state for result in results]
+    tally = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
+    if "done" in states and results[0].job.sweep:
+        print(f"\nTo compare them: rlrun report {_reference(results)}", end="", file=stream)
+    print(f"\n{count(len(results), 'run')}: {tally}.", file=stream)
+
+
+def _print_failure(result: Progress, stream: TextIO) -> None:
+    folder = RunFolder(result.job.directory)
+    print(f"\n{result.job.id} failed: {output.printable(str(result.remark))}.", file=stream)
+    if cause := folder.likely_cause():
+        print(output.printable(f"Likely cause: {cause}"), file=stream)
+    if lines := folder.last_log_lines(LOG_LINES):
+        print(f"The end of {output.short_path(folder.log())}:", file=stream)
+        print(*(f"  {output.printable(line)}" for line in lines), sep="\n", file=stream)
+
+
+def _reference(results: Sequence[Progress]) -> str:
+    """What the other commands know these runs by."""
+    first = results[0].job
+    names = first.sweep.id if first.sweep and len(results) > 1 else " ".join(result.job.id for result in results)
+    root = first.directory.parent
+    return names if root == run_root(None, ()) else f"{names} --root {output.short_path(root)}"
+
+
+def _summary(result: Progress) -> Iterator[tuple[str, str]]:
+    job = result.job
+    reached = f"step {result.step}" + (f" of {job.facts.steps}" if job.facts.steps else "")
+    if result.state == "done" and result.remark:
+        yield result.state, f"{result.remark}; --fresh starts over"
+    elif result.is_live and launch.is_on_a_cluster(job):
+        yield result.state, "; ".join(filter(None, [f"at {reached}", result.remark]))
+    else:
+        resumed = f", resumed after step {result.first_step}" if result.first_step else ""
+        yield result.state, f"{reached} in {output.duration(result.seconds)}{resumed}"
+    if result.job_id:
+        yield "job", result.job_id
+    for label, metric in (("reward", "reward"), ("held-out", "eval_reward")):
+        if change := _change(result, metric):
+            yield label, change
+    yield "folder", output.short_path(job.directory)
+    if (job.directory / "model").exists() and job.command.marker.saved_step(job.directory) == result.step:
+        yield "model", output.short_path(job.directory / "model")
+
+
+def _result_cells(result: Progress) -> list[str]:
+    spent = output.duration(result.seconds) if result.seconds else "-"
+    steps = output.fraction(result.step, result.job.facts.steps)
+    return [result.state, steps, _change(result, "reward"), _change(result, "eval_reward"), spent]
+
+
+def _change(result: Progress, metric: str) -> str:
+    values = result.values(metric)
+    if result.state == "done" and values and metric not in result.rows[-1]:
+        return ""  # An earlier step's figure would pass for the result.
+    return " -> ".join(f"{value:.2f}" for value in values[:1] + values[1:][-1:])

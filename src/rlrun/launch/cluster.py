@@ -1,0 +1,116 @@
+"""Handing runs to a scheduler so that none is lost or started twice, and following them there."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlrun.findings import RlrunError, error
+from rlrun.launch.base import Batch
+from rlrun.launch.progress import Progress, Watcher
+from rlrun.launch.registry import SCHEDULERS
+from rlrun.launch.standing import states
+from rlrun.runtime.companion import FINISH_SECONDS
+from rlrun.runtime.state import State
+from rlrun.runtime.submission import Submission, read_submission, write_submission
+from rlrun.store.folder import RunFolder
+from rlrun.store.freeze import enrol, freeze, hand_over_secrets, has_reached_its_end
+from rlrun.store.submissions import submitting
+
+POLL_SECONDS = 0.5
+LONGEST_SECONDS_BETWEEN_QUERIES = 30.0
+
+
+def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
+    """Raises only while nothing has been submitted."""
+    with submitting({progress.job.directory.parent for progress in launched}):
+        current = states([RunFolder(progress.job.directory) for progress in launched])
+        wanted = [progress for progress, state in zip(launched, current, strict=True) if _wants(progress, state, fresh)]
+        batches = [
+            batch
+            for name, scheduler in SCHEDULERS.items()
+            if (jobs := [progress.job for progress in wanted if progress.job.run.launcher.name == name])
+            for batch in scheduler.batches(jobs)
+        ]
+        for progress in launched:
+            enrol(progress.job)
+        by_folder = {progress.job.directory: progress for progress in wanted}
+        for batch in batches:
+            for job, submission in zip(batch.jobs, batch.submissions, strict=True):
+                _freeze(by_folder[job.directory], submission, fresh)
+        for number, batch in enumerate(batches):
+            try:
+                _send(batch, [by_folder[job.directory] for job in batch.jobs])
+            except RlrunError as problem:
+                if number == 0:
+                    raise
+                for progress in (by_folder[job.directory] for unsent in batches[number:] for job in unsent.jobs):
+                    progress.state, progress.remark = "failed", f"it was not submitted: {problem}".rstrip(".")
+                return
+
+
+def _wants(progress: Progress, state: State, fresh: bool) -> bool:
+    job, submission = progress.job, read_submission(progress.job.directory)
+    if state.state == "running" or (submission and state.state == "pending"):
+        if fresh:
+            message = f"--fresh would pull {job.id} from under its job. First: rlrun cancel {job.directory}"
+            raise RlrunError(error("run-is-live", message))
+        progress.start_from_checkpoint()
+        progress.state, progress.job_id = state.state, submission.job_id if submission else None
+        progress.remark = f"already {'running' if state.state == 'running' else 'queued'}"
+        if (steps := RunFolder(job.directory).read().steps) < job.facts.steps:
+            progress.remark += f", for {steps} steps; repeat this command once it has ended"
+        return False
+    if not fresh and has_reached_its_end(job):
+        progress.skip()
+        return False
+    return True
+
+
+def _freeze(progress: Progress, submission: Submission, fresh: bool) -> None:
+    """If another process has taken the run meanwhile, the job finds that it has no ticket, and stands down."""
+    job, patience = progress.job, time.monotonic() + FINISH_SECONDS
+    # A supervisor keeps the lock for a moment after it has recorded the end.
+    while (outcome := freeze(job, fresh=fresh, submission=submission)) == "busy":
+        if RunFolder(job.directory).state().is_live or time.monotonic() > patience:
+            progress.state, progress.remark = "running", "another process is training it"
+            return
+        time.sleep(POLL_SECONDS)
+    if outcome == "finished":
+        progress.skip()
+        return
+    progress.start_from_checkpoint()
+    if not SCHEDULERS[submission.launcher].inherits_environment(job.run):
+        hand_over_secrets(job)
+
+
+def _send(batch: Batch, launched: Sequence[Progress]) -> None:
+    for progress, submission, job_id in zip(launched, batch.submissions, batch.send(), strict=True):
+        if read_submission(progress.job.directory) == submission:
+            progress.job_id, progress.remark = job_id, batch.remark
+            with contextlib.suppress(OSError):  # The ticket alone finds the job.
+                write_submission(progress.job.directory, replace(submission, job_id=job_id))
+
+
+def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
+    """Folders are read often, and the scheduler, which everyone shares, less and less."""
+    live = [progress for progress in launched if progress.is_live]
+    last_look, next_query, interval = time.monotonic(), 0.0, 1.0
+    recorded: dict[Progress, State] = {}
+    while live:
+        now, folders = time.monotonic(), [RunFolder(progress.job.directory) for progress in live]
+        if is_query := now >= next_query:
+            next_query, interval = now + interval, min(interval * 1.5, LONGEST_SECONDS_BETWEEN_QUERIES)
+        on_file = [folder.state() for folder in folders]
+        for progress, filed, state in zip(live, on_file, states(folders) if is_query else on_file, strict=True):
+            progress.seconds += now - last_look if progress.state == "running" else 0
+            has_news = progress.refresh()
+            if is_query or recorded.get(progress) != filed:
+                has_news |= (progress.state, progress.remark) != (state.state, state.reason)
+                progress.state, progress.remark, recorded[progress] = state.state, state.reason, filed
+            if has_news:
+                watcher(progress)
+        live, last_look = [progress for progress in live if progress.is_live], now
+        time.sleep(max(POLL_SECONDS, len(live) / 200) if live else 0)

@@ -1,0 +1,100 @@
+"""Runs of one resource shape, as one sbatch script."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlrun.launch.slurm.options import Options, options_of
+from rlrun.runtime.recipe import SCRIPT_FILE
+from rlrun.runtime.state import STATE_FILE
+from rlrun.store.job import Job
+from rlrun.store.submissions import SUBMISSIONS_FOLDER
+
+_SETUP = '{{ {line}\n}} || {{ echo "Line {number} of launcher.setup failed." >&2; exit 1; }}'
+_START = """\
+trap : TERM  # The supervisor gets it too, and may have a checkpoint to wait for.
+sh "$run/{script}" --ticket={ticket}
+status=$?
+# A supervisor that was killed cannot ask to come back.
+if [ $status = 137 ] && grep -q '"state": "running"' "$run/{state}"; then
+  scontrol requeue "{job}"
+fi
+exit $status
+"""
+
+
+@dataclass(frozen=True)
+class Array:
+    """With one run, it is a plain job."""
+
+    jobs: Sequence[Job]
+    ticket: str
+
+    @property
+    def root(self) -> Path:
+        return self.jobs[0].directory.parent
+
+    @property
+    def is_array(self) -> bool:
+        return len(self.jobs) > 1
+
+    def options(self, after: str | None = None) -> Options:
+        first = self.jobs[0]
+        asked = options_of(first.run)
+        label = asked.pop("job-name", None) or (first.sweep.name if first.sweep and self.is_array else first.name)
+        options: Options = {"job-name": f"{re.sub(r'[^A-Za-z0-9_.:+-]+', '_', label)[:80]}.{self.ticket}", **asked}
+        if self.is_array:
+            cap = first.run.launcher.max_parallel
+            options["array"] = f"0-{len(self.jobs) - 1}" + (f"%{cap}" if cap else "")
+        if after:
+            options["dependency"] = ",".join(filter(None, [asked.get("dependency"), f"afterany:{after}"]))
+        # Relative to --chdir, because SLURM would expand a `%` in the root's own name.
+        log = f"{SUBMISSIONS_FOLDER}/{self.ticket}/{'%a' if self.is_array else 0}.log"
+        return {**options, "output": log, "open-mode": "append", "requeue": None}
+
+    def arguments(self, after: str | None = None) -> list[str]:
+        """The script's options again, since `SBATCH_*` variables beat its lines but not these."""
+        flags = (f"--{name}" if value is None else f"--{name}={value}" for name, value in self.options(after).items())
+        return [f"--chdir={self.root}", *flags]
+
+    def script(self, after: str | None = None) -> str:
+        lines = ["#!/bin/bash", *(_directive(name, value) for name, value in self.options(after).items()), ""]
+        setup = self.jobs[0].run.launcher.setup
+        lines += [_SETUP.format(line=line, number=number) for number, line in enumerate(setup, 1)]
+        if self.is_array:
+            lines += [f"ids=({' '.join(job.id for job in self.jobs)})"]
+            lines += [f"run={_bash_word(str(self.root))}/${{ids[$SLURM_ARRAY_TASK_ID]}}"]
+        else:
+            lines += [f"run={_bash_word(str(self.jobs[0].directory))}"]
+        job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if self.is_array else "$SLURM_JOB_ID"
+        return "\n".join([*lines, _START.format(script=SCRIPT_FILE, ticket=self.ticket, state=STATE_FILE, job=job)])
+
+
+def by_shape(jobs: Sequence[Job]) -> list[list[Job]]:
+    shapes = defaultdict(list)
+    for job in jobs:
+        launcher = job.run.launcher
+        shapes[job.directory.parent, launcher.max_parallel, *launcher.setup, *options_of(job.run).items()].append(job)
+    return list(shapes.values())
+
+
+def _directive(name: str, value: str | None) -> str:
+    """sbatch has quoting rules of its own: a backslash escapes, also between quotes."""
+    if value is None:
+        return f"#SBATCH --{name}"
+    is_plain = re.fullmatch(r"[\w%+,./:=@-]+", value, re.ASCII)
+    return f"#SBATCH --{name}=" + (value if is_plain else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"')
+
+
+def _bash_word(text: str) -> str:
+    """sbatch refuses a script with a DOS line end in it, even between quotes."""
+    if text.isascii() and text.isprintable():
+        return shlex.quote(text)
+    escaped = re.sub(rb"[^\w/.-]", lambda byte: b"\\x%02x" % ord(byte[0]), os.fsencode(text))
+    return f"$'{escaped.decode()}'"

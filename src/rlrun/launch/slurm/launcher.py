@@ -1,0 +1,101 @@
+"""One array for each resource shape, split at the cluster's limit."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from rlrun.backends.base import Command
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, RlrunError, count, error
+from rlrun.launch.base import Batch, Scheduler, Sighting
+from rlrun.launch.slurm import client, options, queue
+from rlrun.launch.slurm.array import Array, by_shape
+from rlrun.probe.needs import Need, Program
+from rlrun.runtime.files import write_atomically
+from rlrun.runtime.submission import Submission
+from rlrun.store.job import Job
+from rlrun.store.submissions import ticket_folder, writing_to
+
+SCRIPT_FILE = "job.sbatch"
+_PREVIEWED_SHAPES, _PREVIEWED_IDS = 3, 6
+
+
+class SlurmLauncher(Scheduler):
+    title = "SLURM"
+    own_keys = (
+        *("account", "partition", "qos", "constraint", "time", "save_margin"),
+        *("cpus_per_node", "memory", "setup", "sbatch", "srun"),
+    )
+
+    def needs(self, run: Run) -> Iterator[Need]:
+        yield Program("sbatch", "launcher.name", "Run this on a cluster's login node, or choose another launcher.")
+
+    def check(self, run: Run, command: Command) -> Iterable[Finding]:
+        return options.check(run)
+
+    def preview(self, jobs: Sequence[Job]) -> list[str]:
+        shapes, lines = by_shape(jobs), []
+        for shape in shapes[:_PREVIEWED_SHAPES]:
+            text = Array(shape, "TICKET").script()
+            if unlisted := " ".join(job.id for job in shape[_PREVIEWED_IDS:]):
+                text = text.replace(unlisted, "...")
+            lines += [f"# For sbatch: {count(len(shape), 'run')}", *text.splitlines(), ""]
+        if len(shapes) > _PREVIEWED_SHAPES:
+            return [*lines, f"# And {count(len(shapes) - _PREVIEWED_SHAPES, 'more script')}."]
+        return lines[:-1]
+
+    def batches(self, jobs: Sequence[Job]) -> list[Batch]:
+        cluster, batches = client.cluster(), []
+        for shape in by_shape(jobs):
+            starts = range(0, len(shape), cluster.array_limit)
+            arrays = [Array(shape[start : start + cluster.array_limit], secrets.token_hex(4)) for start in starts]
+            _test(arrays[0])
+            sent: list[str] = []
+            for array in arrays:
+                tasks = range(len(array.jobs)) if array.is_array else [None]
+                submissions = [
+                    Submission("slurm", array.ticket, cluster.name, str(os.getuid()), task) for task in tasks
+                ]
+                batches.append(Batch(array.jobs, submissions, partial(_send, array, sent)))
+        return batches
+
+    def inherits_environment(self, run: Run) -> bool:
+        exported = options.options_of(run).get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
+        return "ALL" in exported.upper().split(",")
+
+    def look(self, submissions: Sequence[Submission]) -> list[Sighting]:
+        return queue.look(submissions)
+
+    def cancel(self, submissions: Sequence[Submission]) -> None:
+        live = (seen.job_id for seen in self.look(submissions) if seen.phase in ("pending", "running"))
+        if job_ids := list(filter(None, live)):
+            client.call(["scancel", "--quiet", *job_ids])
+
+
+def _test(array: Array) -> None:
+    """A real submission of what can never run is accepted, and then waits for ever."""
+    try:
+        client.call(["sbatch", "--test-only", *array.arguments()], array.script())
+    except client.SlurmError as problem:
+        asked = " ".join(f"{name}={value}" for name, value in options.options_of(array.jobs[0].run).items() if value)
+        message = (
+            f"SLURM would not run a job with {asked}: {problem.complaint}. Change the launcher.* keys, or "
+            "launchers.slurm in the site file; `sinfo` shows what there is."
+        )
+        raise RlrunError(error("slurm-refused", message, "launcher.name")) from problem
+
+
+def _send(array: Array, sent: list[str]) -> list[str]:
+    """`sent` holds the earlier parts of the same shape. Each waits for the last, so the cap holds for all."""
+    from rlrun.launch.slurm import executor  # Submitit takes as long to import as a plan takes to make.
+
+    after = sent[-1] if sent and array.jobs[0].run.launcher.max_parallel else None
+    script = ticket_folder(array.root, array.ticket) / SCRIPT_FILE
+    with writing_to(array.root):
+        script.parent.mkdir()
+        write_atomically(script, array.script(after))
+        sent.append(executor.submit(script, array.arguments(after)))
+    return [f"{sent[-1]}_{task}" for task in range(len(array.jobs))] if array.is_array else [sent[-1]]

@@ -1,0 +1,87 @@
+"""The SLURM job that a supervisor runs in: how long it has left, what SLURM has done to it, and requeueing it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import subprocess
+import time
+from typing import Literal
+
+from rlrun.runtime.duration import seconds_in
+
+Fate = Literal["running", "evicted", "requeued", "cancelled", "unknown"]
+"""An evicted job has met its time limit or been preempted, and SLURM will not bring it back by itself."""
+
+_SHORTEST_MARGIN, _LONGEST_MARGIN = 30, 900
+_LONGEST_CLEAN_UP = 90
+
+
+def default_margin(limit_seconds: float) -> float:
+    return min(max(limit_seconds / 10, _SHORTEST_MARGIN), _LONGEST_MARGIN)
+
+
+class Allocation:
+    """The deadline comes from asking, since SLURM's warning signal may come a minute early, or not at all."""
+
+    def __init__(self, margin_seconds: int | None) -> None:
+        job = os.environ
+        # The last task of an array has the array's own id, which would mean all of its tasks.
+        is_task = "SLURM_ARRAY_TASK_ID" in job
+        self.id = f"{job['SLURM_ARRAY_JOB_ID']}_{job['SLURM_ARRAY_TASK_ID']}" if is_task else job["SLURM_JOB_ID"]
+        self._restarts = int(job.get("SLURM_RESTART_COUNT", 0))
+        self._chosen_margin = margin_seconds
+        self._margin, self._end, self._closing = 0.0, math.inf, False
+        self._ask_for_the_end()
+
+    def is_closing(self) -> bool:
+        """Whether it is time to save."""
+        if not self._closing and time.monotonic() > self._end - self._margin:
+            self._ask_for_the_end()  # An administrator may have given it longer.
+            self._closing = time.monotonic() > self._end - self._margin - 5
+        return self._closing
+
+    def is_over(self) -> bool:
+        """Whether there is only just time to clean up."""
+        return self.is_closing() and time.monotonic() > self._end - min(self._margin / 4, _LONGEST_CLEAN_UP)
+
+    def fate(self) -> Fate:
+        if not (job := self._show()):
+            return "unknown"
+        if int(job.get("Restarts", 0)) > self._restarts:
+            return "requeued"
+        was_preempted = job.get("PreemptTime", "None") != "None"
+        if was_preempted or job.get("Reason") in ("TimeLimit", "NodeDown") or job.get("JobState") == "TIMEOUT":
+            return "evicted"
+        return "running" if job.get("JobState") == "RUNNING" else "cancelled"
+
+    def requeue(self) -> bool:
+        """Never a job that was cancelled, which this would bring back."""
+        fate = self.fate()
+        return fate == "requeued" or (fate in ("running", "evicted") and _scontrol("requeue", self.id) is not None)
+
+    def _ask_for_the_end(self) -> None:
+        job = self._show()
+        limit, spent = seconds_in(job.get("TimeLimit", "")), seconds_in(job.get("RunTime", ""))
+        if limit and spent is not None:
+            self._end = time.monotonic() + limit - spent
+            self._margin = min(self._chosen_margin or default_margin(limit), limit * 0.9)
+        elif job:
+            self._end = math.inf
+
+    def _show(self) -> dict[str, str]:
+        # Users' text comes after these fields, so the first of each name counts.
+        fields = re.findall(r"(?<!\S)(\w+)=(\S*)", _scontrol("--oneliner", "show", "job", self.id) or "")
+        return dict(reversed(fields))
+
+
+def _scontrol(*arguments: str) -> str | None:
+    """A busy controller times out now and then."""
+    for _ in range(3):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = ["scontrol", *arguments]
+            return subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=60, errors="replace").stdout
+        time.sleep(1)
+    return None

@@ -1,0 +1,72 @@
+"""How the supervisor and the nodes of one attempt talk: by small files in the run folder, which all of them see."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlrun.runtime.files import write_atomically
+
+SAVE, HALT, HEAD = "save", "halt", "head"
+_OUTCOME = "outcome-"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    """The exit status, or minus the signal."""
+    reason: str
+    time: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, who: str, status: int) -> Outcome:
+        if status == -signal.SIGKILL:
+            return cls(status, f"{who} was killed (SIGKILL), by hand or for lack of memory")
+        if status < 0:
+            return cls(status, f"{who} was ended by signal {-status} ({signal.strsignal(-status)})")
+        return cls(status, f"{who} exited with status {status}")
+
+
+class Board:
+    def __init__(self, run_dir: Path, attempt: int) -> None:
+        self.path = run_dir / f".attempt-{attempt}"
+
+    def open(self) -> None:
+        for stale in self.path.parent.glob(".attempt-*"):
+            shutil.rmtree(stale, ignore_errors=True)
+        self.path.mkdir(mode=0o700, exist_ok=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def post(self, name: str, value: object = None) -> None:
+        write_atomically(self.path / name, json.dumps(value))
+
+    def names(self) -> list[str]:
+        """NFS remembers that a file was missing, but a listing is fresh. A board that is gone says to halt."""
+        try:
+            return os.listdir(self.path)
+        except FileNotFoundError:
+            return [HALT]
+
+    def read(self, name: str) -> Any:
+        return json.loads((self.path / name).read_bytes())
+
+    def report(self, node: int, outcome: Outcome) -> None:
+        self.post(f"{_OUTCOME}{node}", asdict(outcome))
+
+    def outcomes(self) -> list[Outcome]:
+        """The likeliest first cause first: ranks that lose a peer raise, and so exit with 1."""
+        found = []
+        for name in self.names():
+            if name.startswith(_OUTCOME):
+                with contextlib.suppress(OSError):
+                    found.append(Outcome(**self.read(name)))
+        return sorted(found, key=lambda outcome: (outcome.status == 0, outcome.status == 1, outcome.time))

@@ -1,0 +1,171 @@
+"""One node's part in one attempt: meet the other nodes, run the trainer, report, and leave no process behind."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rlrun.runtime import environment, network, processes
+from rlrun.runtime.board import HALT, HEAD, SAVE, Board, Outcome
+from rlrun.runtime.private_ray import PrivateRay
+from rlrun.runtime.recipe import FIRST_NODE, SCRIPT_FILE, read_recipe
+from rlrun.runtime.relay import Relay
+from rlrun.runtime.secrets import Redactor, secret_values
+from rlrun.runtime.state import log_path
+
+_RANK_FAILED = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
+"""torchrun logs this, and then exits with 1 whatever the rank's status was."""
+
+
+class _OverError(Exception):
+    def __init__(self, outcome: Outcome | None = None) -> None:
+        self.outcome = outcome
+
+
+class Node:
+    def __init__(self, run_dir: Path, attempt: int, command: Sequence[str], *, under_srun: bool) -> None:
+        self._run_dir, self._attempt, self._command, self._under_srun = run_dir, attempt, command, under_srun
+        self._recipe, self._board = read_recipe(run_dir), Board(run_dir, attempt)
+        self._index = int(os.environ["SLURM_PROCID"]) if under_srun else 0
+        self._where = f" on {socket.gethostname()}" if self._recipe.nodes > 1 else ""
+        self._signals, self._secrets = processes.StopSignals(), list(secret_values(self._recipe.secrets).values())
+        self._relay = Relay(sys.stdout.buffer, self._secrets)
+        self._deadline = time.monotonic() + self._recipe.startup_seconds
+        self._trainer: processes.Process | None = None
+        self._ray: PrivateRay | None = None
+        self._daemon: processes.Process | None = None
+
+    def run(self) -> None:
+        """A failure goes to the board and not into the exit status: srun would kill the others in mid clean-up."""
+        outcome = None
+        try:
+            outcome = self._train()
+        except _OverError as over:
+            outcome = over.outcome
+        except OSError as problem:
+            outcome = Outcome(1, f"the trainer could not be started{self._where}: {problem}")
+        finally:
+            self._clean_up(outcome)
+
+    def _train(self) -> Outcome:
+        environment.prepare(self._command[0], self._recipe.variables)
+        command, starts = self._command, self._recipe.starts
+        if starts == "torchrun" and self._recipe.nodes > 1:
+            command = self._with_rendezvous(command)
+        elif starts == "ray" and self._recipe.launcher == "ray":
+            self._equip_ray_workers()
+        elif starts == "ray" and not self._has_own_ray():
+            self._form_ray()
+        if starts == "ray" and self._index > 0:
+            while not self._board.outcomes():
+                self._pause()
+            raise _OverError
+        # torchrun must live to end its ranks; any other trainer must not go on saving beside its successor.
+        if_orphaned = signal.SIGTERM if starts == "torchrun" else signal.SIGKILL
+        self._trainer = processes.start(command, self._relay.inlet, if_orphaned=if_orphaned)
+        return self._watch(self._trainer)
+
+    def _watch(self, trainer: processes.Process) -> Outcome:
+        asked = False
+        while trainer.poll() is None:
+            if self._recipe.saves_on_sigterm and not asked and (self._signals.received or SAVE in self._board.names()):
+                asked = True
+                # torchrun would give its ranks only 30 s, and take the rendezvous down with it.
+                ranks = processes.children_of(trainer.pid) if self._recipe.starts == "torchrun" else []
+                for pid in ranks or [trainer.pid]:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGTERM)
+            self._pause()
+        return Outcome.of(f"the trainer{self._where}", trainer.returncode)
+
+    def _pause(self) -> None:
+        """Let a moment pass, and raise if the attempt is over."""
+        # When SLURM signals, it also sets the time by which all must be gone; until then a save may finish.
+        may_save = self._under_srun and self._trainer is not None and self._recipe.saves_on_sigterm
+        failed = self._recipe.nodes > 1 and any(outcome.status for outcome in self._board.outcomes())
+        if failed or HALT in self._board.names() or (self._signals.received and not may_save):
+            raise _OverError
+        if self._ray and self._daemon and self._daemon.poll() is not None:
+            raise self._ray_failure(Outcome.of(f"Ray{self._where}", self._daemon.returncode or 1))
+        seconds = 0.5 if self._under_srun else 0.1
+        if self._trainer:
+            processes.wait(self._trainer, seconds)
+            processes.reap_orphans([child.pid for child in (self._trainer, self._daemon) if child])
+        else:
+            time.sleep(seconds)
+
+    def _await(self, condition: Callable[[], bool], what: str) -> None:
+        while not condition():
+            if time.monotonic() > self._deadline:
+                seconds = self._recipe.startup_seconds
+                raise self._ray_failure(Outcome(1, f"{what} within launcher.startup_time ({seconds} s)"))
+            self._pause()
+
+    def _with_rendezvous(self, command: Sequence[str]) -> list[str]:
+        address = network.own_address(self._recipe.interface)
+        if self._index == 0:
+            self._board.post(HEAD, f"{address}:{network.free_ports(1)[0]}")
+        self._await(lambda: HEAD in self._board.names(), "the first node did not start")
+        at = next(at for at, word in enumerate(command) if word.startswith(f"--rdzv-endpoint={FIRST_NODE}"))
+        seconds = self._recipe.startup_seconds
+        settings = f"is_host={int(self._index == 0)},join_timeout={seconds},read_timeout={seconds}"
+        meeting = [f"--rdzv-endpoint={self._board.read(HEAD)}", f"--rdzv-conf={settings}", f"--local-addr={address}"]
+        return [*command[:at], *meeting, *command[at + 1 :]]
+
+    def _has_own_ray(self) -> bool:
+        """Whether the user has pointed the run at a cluster. A job inherits its submitter's shell by accident."""
+        return "RAY_ADDRESS" in (self._recipe.variables if self._under_srun else os.environ)
+
+    def _form_ray(self) -> None:
+        self._ray = ray = PrivateRay(self._command[0], self._recipe, self._board)
+        if self._index > 0:
+            self._await(lambda: HEAD in self._board.names(), "Ray's head did not start")
+            self._daemon = ray.join()
+            return
+        self._daemon = ray.start_head()
+        self._await(ray.is_listening, "Ray's head did not start")
+        ray.announce()
+        roll_call, gpus = ray.start_roll_call(), self._recipe.nodes * self._recipe.gpus_per_node
+        self._await(lambda: roll_call.poll() is not None, f"not all {gpus} GPUs registered with Ray")
+        if roll_call.returncode:
+            raise self._ray_failure(Outcome.of("the first connection to Ray", roll_call.returncode))
+
+    def _ray_failure(self, outcome: Outcome) -> _OverError:
+        if self._ray:
+            os.write(self._relay.inlet, self._ray.output())
+        return _OverError(outcome)
+
+    def _equip_ray_workers(self) -> None:
+        """A runtime env's variables are shown to every token holder, and expanded; run.sh sets them instead."""
+        config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+        python = shlex.join(["sh", str(self._run_dir / SCRIPT_FILE), "--python"])
+        config["runtime_env"] = {**(config.get("runtime_env") or {}), "py_executable": python}
+        os.environ.update(RAY_JOB_CONFIG_JSON_ENV_VAR=json.dumps(config), RAY_OVERRIDE_JOB_RUNTIME_ENV="1")
+
+    def _clean_up(self, outcome: Outcome | None) -> None:
+        if self._trainer:
+            processes.stop(self._trainer)
+        if self._daemon:
+            processes.stop(self._daemon, grace_seconds=0)  # It has nothing to save, and drains for half a minute.
+        processes.kill_descendants()
+        self._relay.close()
+        if self._recipe.starts == "torchrun" and (rank := _RANK_FAILED.search(self._relay.tail)):
+            outcome = Outcome.of(f"local rank {int(rank[2])}{self._where}", int(rank[1]))
+        try:
+            if self._ray and outcome and outcome.status:
+                logs = log_path(self._run_dir, self._attempt).with_suffix(f".ray{self._index}")
+                self._ray.keep_logs(logs, Redactor(self._secrets))
+            if outcome:
+                self._board.report(self._index, outcome)
+        finally:
+            if self._ray:
+                self._ray.remove()

@@ -1,0 +1,102 @@
+"""A Ray cluster for one attempt, with its own ports, token and temp folder, so that it can share a node."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+from rlrun.runtime import network, processes
+from rlrun.runtime.board import HEAD, Board
+from rlrun.runtime.files import read_end, write_atomically
+from rlrun.runtime.recipe import Recipe
+from rlrun.runtime.secrets import Redactor
+
+_OUTPUT_FILE = "ray-start.log"
+_KEPT_LOGS = (_OUTPUT_FILE, *(f"session_latest/logs/{name}.*" for name in ("raylet", "gcs_server", "dashboard_agent")))
+_KEPT_BYTES = 1_000_000
+_UNTIL_COMPLETE = """\
+import ray, sys, time
+ray.init(log_to_driver=False, logging_level="error")
+nodes, gpus = map(int, sys.argv[1:])
+while sum(node["Alive"] for node in ray.nodes()) < nodes or ray.cluster_resources().get("GPU", 0) < gpus:
+    time.sleep(0.5)
+"""
+
+
+class PrivateRay:
+    """This node's part of it."""
+
+    def __init__(self, python: str, recipe: Recipe, board: Board) -> None:
+        self._python, self._recipe, self._board = python, recipe, board
+        # With one node Ray is left to choose, as it would under the framework's own `ray.init`.
+        self._host = network.own_address(recipe.interface) if recipe.nodes > 1 or recipe.interface else None
+        self._port = 0
+        # A socket's path has room for 107 bytes, and Ray takes 60; a job's $TMPDIR is often too long.
+        self._temp = Path(tempfile.mkdtemp(prefix="ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp"))
+        self._folders = [self._temp]
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        os.environ.pop("RAY_API_SERVER_ADDRESS", None)
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(board.path / "token"))
+        # Otherwise Ray starts a worker for each of its logical CPUs at once, and times out on a small allocation.
+        for name in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
+            os.environ.setdefault(name, "0")
+
+    def start_head(self) -> processes.Process:
+        write_atomically(self._board.path / "token", secrets.token_hex(32), mode=0o600)
+        self._port, dashboard, client = network.free_ports(3)
+        os.environ["RAY_ADDRESS"] = f"{self._host or '127.0.0.1'}:{self._port}"
+        ports = [f"--port={self._port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={client}"]
+        return self._start("--head", f"--temp-dir={self._temp}", *ports)
+
+    def is_listening(self) -> bool:
+        with contextlib.suppress(OSError), socket.create_connection((self._host or "127.0.0.1", self._port), 1):
+            return (self._temp / "ray_current_cluster").exists()
+        return False
+
+    def announce(self) -> None:
+        self._board.post(HEAD, {"address": os.environ["RAY_ADDRESS"], "temp": str(self._temp)})
+
+    def join(self) -> processes.Process:
+        head = self._board.read(HEAD)
+        os.environ["RAY_ADDRESS"] = head["address"]
+        # Every node uses the head's folder name.
+        with contextlib.suppress(FileExistsError):
+            Path(head["temp"]).mkdir(mode=0o700)
+            self._folders.append(Path(head["temp"]))
+        return self._start(f"--address={head['address']}")
+
+    def start_roll_call(self) -> processes.Process:
+        """It exits once every node and GPU has registered."""
+        recipe = self._recipe
+        return self._spawn(["-c", _UNTIL_COMPLETE, str(recipe.nodes), str(recipe.nodes * recipe.gpus_per_node)])
+
+    def output(self) -> bytes:
+        return read_end(self._temp / _OUTPUT_FILE, 4096)
+
+    def keep_logs(self, destination: Path, redactor: Redactor) -> None:
+        """The temp folder is on this node's own disk, and is about to go."""
+        destination.mkdir(parents=True, exist_ok=True)
+        for log in (log for folder in self._folders for pattern in _KEPT_LOGS for log in folder.glob(pattern)):
+            (destination / log.name).write_bytes(redactor.masked(read_end(log, _KEPT_BYTES)))
+
+    def remove(self) -> None:
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _start(self, *role: str) -> processes.Process:
+        gpus = self._recipe.gpus_per_node
+        # Frameworks reserve several logical CPUs beside each GPU, and wait for ever if there are too few.
+        cpus = max(int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 1), 4 * gpus + 16)
+        options = ["--block", "--disable-usage-stats", f"--num-gpus={gpus}", f"--num-cpus={cpus}"]
+        options += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        options += [f"--node-ip-address={self._host}"] if self._host else []
+        return self._spawn(["-m", "ray.scripts.scripts", "start", *role, *options, *self._recipe.ray_start])
+
+    def _spawn(self, arguments: list[str]) -> processes.Process:
+        with (self._temp / _OUTPUT_FILE).open("ab") as output:
+            return processes.start([self._python, *arguments], output)

@@ -1,0 +1,48 @@
+"""`launch.json`: how a frozen run is to be started and kept going."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rlrun.runtime.state import SaveMarker
+
+RECIPE_FILE = "launch.json"
+SCRIPT_FILE = "run.sh"
+FIRST_NODE = "<first-node>"
+"""Stands in torchrun's arguments for an address that is known only once the job has its nodes."""
+
+Starts = Literal["alone", "torchrun", "ray"]
+"""The command is one process; or torchrun, once on each node; or the driver of a Ray cluster."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    """0 if only the trainer knows the length; its clean exit is then the end."""
+    marker: SaveMarker
+    launcher: str
+    starts: Starts
+    nodes: int
+    gpus_per_node: int
+    saves_on_sigterm: bool
+    retries: int
+    startup_seconds: int
+    save_margin_seconds: int | None
+    interface: str | None
+    ray_start: Sequence[str]
+    srun: Sequence[str]
+    container: Sequence[str]
+    """What precedes a command that is to run in the container."""
+    variables: Sequence[str]
+    """The names of those that the run sets."""
+    secrets: Sequence[str]
+    companion: Sequence[str]
+
+
+def read_recipe(run_dir: Path) -> Recipe:
+    saved = json.loads((run_dir / RECIPE_FILE).read_bytes())
+    return Recipe(**{**saved, "marker": SaveMarker(**saved["marker"])})

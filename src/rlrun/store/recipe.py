@@ -1,0 +1,73 @@
+"""What the runtime is told of a job."""
+
+from __future__ import annotations
+
+import os
+
+from rlrun.config.schema import Run
+from rlrun.runtime.duration import seconds_in
+from rlrun.runtime.recipe import Recipe
+from rlrun.store.job import Job
+
+_INPUTS = (
+    *("backend.checkout", "model.path", "model.megatron_checkpoint", "model.tokenizer"),
+    *("env.train_data", "env.eval_data"),
+)
+
+
+def recipe_of(job: Job) -> Recipe:
+    run, command, launcher = job.run, job.command, job.run.launcher
+    return Recipe(
+        steps=job.facts.steps,
+        marker=command.marker,
+        launcher=launcher.name,
+        starts=command.starts,
+        nodes=run.hardware.nodes,
+        gpus_per_node=run.hardware.gpus_per_node,
+        saves_on_sigterm=command.saves_on_sigterm,
+        retries=launcher.retries,
+        startup_seconds=seconds_in(launcher.startup_time) or 0,
+        save_margin_seconds=seconds_in(launcher.save_margin or ""),
+        interface=launcher.interface,
+        ray_start=launcher.ray_start,
+        srun=_srun(run),
+        container=_apptainer(run),
+        variables=list(command.variables),
+        secrets=run.run.secrets,
+        companion=job.companion,
+    )
+
+
+def container_runtime(run: Run) -> str | None:
+    backend = run.backend
+    if backend.container is None:
+        return None
+    suits_pyxis = run.launcher.name == "slurm" and not backend.container.endswith(".sif")
+    return backend.container_runtime or ("pyxis" if suits_pyxis else "apptainer")
+
+
+def shared_paths(run: Run) -> list[str]:
+    """What a container must see. A path that is not on this machine is taken to be in the image."""
+    inputs = (path for key in _INPUTS if (path := run.value(key)) and os.path.isabs(path) and os.path.exists(path))
+    return list(dict.fromkeys([run.run.root, *inputs]))
+
+
+def _mounts(run: Run) -> list[str]:
+    mounts = (*shared_paths(run), *run.backend.mounts)
+    return list(dict.fromkeys(mount if ":" in mount else f"{mount}:{mount}" for mount in mounts))
+
+
+def _srun(run: Run) -> list[str]:
+    nodes = run.hardware.nodes
+    words = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpu-bind=none", "--export=ALL"]
+    words += ["--kill-on-bad-exit=1", "--wait=0"]
+    if container_runtime(run) == "pyxis":
+        words += [f"--container-image={run.backend.container}", f"--container-mounts={','.join(_mounts(run))}"]
+    return [*words, *run.launcher.srun]
+
+
+def _apptainer(run: Run) -> list[str]:
+    if container_runtime(run) != "apptainer":
+        return []
+    gpus = ["--nv"] if run.hardware.gpus else []
+    return ["apptainer", "exec", *gpus, *(f"--bind={mount}" for mount in _mounts(run)), str(run.backend.container)]

@@ -1,0 +1,53 @@
+"""`ROOT/.submissions/`: each cluster job's script and its own output, under its ticket."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from rlrun.findings import RlrunError, error
+from rlrun.runtime.files import is_locked, try_lock
+from rlrun.runtime.submission import Submission
+
+SUBMISSIONS_FOLDER = ".submissions"
+_LOCK_FILE = "lock"
+_held: set[Path] = set()
+
+
+def ticket_folder(root: Path, ticket: str) -> Path:
+    return root / SUBMISSIONS_FOLDER / ticket
+
+
+def job_log(root: Path, submission: Submission) -> Path:
+    return ticket_folder(root, submission.ticket) / f"{submission.task or 0}.log"
+
+
+@contextlib.contextmanager
+def submitting(roots: Collection[Path]) -> Iterator[None]:
+    """One submitter at a time, so that the second sees the first one's jobs."""
+    with contextlib.ExitStack() as held:
+        for root in sorted(set(roots)):
+            with writing_to(root):
+                (root / SUBMISSIONS_FOLDER).mkdir(parents=True, exist_ok=True)
+                while (lock := try_lock(root / SUBMISSIONS_FOLDER / _LOCK_FILE)) is None:
+                    time.sleep(0.1)
+            held.enter_context(lock)
+        _held.update(roots)
+        held.callback(_held.difference_update, roots)
+        yield
+
+
+def is_being_submitted(root: Path) -> bool:
+    """By another process."""
+    return root not in _held and is_locked(root / SUBMISSIONS_FOLDER / _LOCK_FILE)
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as problem:
+        message = f"{folder} cannot be written: {problem.strerror}. Free some space, or add run.root=PATH."
+        raise RlrunError(error("unwritable-root", message, "run.root")) from problem

@@ -1,0 +1,34 @@
+"""From a run folder back to a job, to launch it as it was frozen."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from rlrun.backends.base import Argument, Command, Facts
+from rlrun.findings import RlrunError, error
+from rlrun.store.folder import RECORD_FILE, RunFolder
+from rlrun.store.job import Job
+
+
+def thaw(folder: RunFolder) -> Job:
+    record, saved = folder.read(), json.loads((folder.path / RECORD_FILE).read_bytes())
+    home = Path(record.run.run.root, record.id)
+    if not (os.path.exists(home) and home.samefile(folder.path)):
+        message = (
+            f"{folder.path} was frozen as {home}, and its command names that place. "
+            "Move it back, or repeat its `train` command with run.root=PATH."
+        )
+        raise RlrunError(error("moved-run-folder", message))
+    command = Command(
+        runner=saved["command"][: -len(saved["args"]) - 1],
+        entrypoint=saved["entrypoint"],
+        arguments=[Argument(tuple(saved["args"]))],
+        variables=saved["variables"],
+        directory=saved["workdir"],
+        marker=record.marker,
+        starts=saved.get("starts", "alone"),
+    )
+    facts = Facts(record.steps, None, record.digests)
+    return Job(record.id, record.name, home, record.run, facts, command, saved["overrides"], is_frozen=True)

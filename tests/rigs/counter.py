@@ -1,0 +1,43 @@
+"""A trainer that only counts steps, so that a test of launching need not wait for torch.
+
+Its variables: SECONDS_A_STEP; HOLD_AT, a step before which it waits for the file `release` in the run root; CRASH_AT,
+a step before which it prints CRASH_WITH and exits with 3; and TEXT, which it records.
+"""
+
+import json
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+run_dir = Path(sys.argv[1])
+record = json.loads((run_dir / "run.json").read_text())
+settings, marker, metrics = record["config"]["run"], run_dir / record["marker"]["file"], run_dir / "metrics.jsonl"
+saved = int(marker.read_text()) if marker.exists() else 0
+marker.parent.mkdir(exist_ok=True)
+metrics.write_text("".join(json.dumps({"step": step}) + "\n" for step in range(1, saved + 1)))
+names = ("TEXT", "CUDA_VISIBLE_DEVICES", "APPTAINER_CONTAINER", "CONDA_PREFIX", "VIRTUAL_ENV", "PATH", "SLURM_JOB_ID")
+seen = {name: os.environ.get(name) for name in names}
+seen |= {"host": socket.gethostname(), "cores": sorted(os.sched_getaffinity(0)), "name": record["name"]}
+seen["secrets"] = {name: len(os.environ[name]) for name in settings["secrets"]}
+with (run_dir / "starts.jsonl").open("a") as file:
+    print(json.dumps(seen), file=file)
+print("from step", saved, *(os.environ[name] for name in settings["secrets"]))
+
+for step in range(saved + 1, record["steps"] + 1):
+    while os.environ.get("HOLD_AT") == str(step) and not (run_dir.parent / "release").exists():
+        time.sleep(0.05)
+    if os.environ.get("CRASH_AT") == str(step):
+        print(os.environ.get("CRASH_WITH", ""))
+        sys.exit(3)
+    time.sleep(float(os.environ.get("SECONDS_A_STEP", 0)))
+    with metrics.open("a") as file:
+        print(json.dumps({"step": step}), file=file)
+    print("step", step)
+    leaving = step == record["steps"] or step % (settings["exit_every"] or step + 1) == 0
+    if leaving or step % (settings["save_every"] or step + 1) == 0:
+        marker.with_suffix(".new").write_text(str(step))
+        marker.with_suffix(".new").replace(marker)
+    if leaving:
+        break
