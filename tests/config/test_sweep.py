@@ -99,6 +99,11 @@ def test_a_file_in_hydras_form_means_what_hydra_reads_in_it(tmp_path):
     assert findings("sweep=mine", code="hydra-key-not-used")[0].keys == ("hydra.sweep.dir",)
 
 
+def test_hydras_sweep_in_another_group_is_sent_to_its_own():
+    write("conf/experiment/grid.yaml", "# @package _global_\nhydra: {sweeper: {params: {run.seed: '1,2'}}}")
+    assert "goes in conf/sweep/" in the_error("experiment=grid").message
+
+
 def test_submitits_keys_in_a_file_become_the_launchers():
     text = "defaults: [override /hydra/launcher: submitit_slurm]\nhydra: {launcher: {timeout_min: 90}}\nseeds: 1"
     launcher = plan(sweep_file(text)).runs[0].job.run.launcher
@@ -183,6 +188,13 @@ def test_a_typed_key_replaces_what_it_would_undo_and_no_more():
     assert run.job.overrides == [*TINY, "~model.lora", "run.epochs=1"]
 
 
+def test_a_native_key_may_be_absent_from_some_points():
+    chosen, key = sweep_file("grid: {native.megatron.my-flag: [null, true]}"), "native.megatron.my-flag"
+    assert ["--my-flag" in run.job.command.args for run in runs(*HEADLINE, chosen)] == [False, True]
+    assert job(*HEADLINE, chosen, f"~{key}").id == job(*HEADLINE, chosen, f"{key}=null").id == job(*HEADLINE).id
+    assert "removes nothing" in findings(*HEADLINE, chosen, f"~{key}s")[0].message
+
+
 def test_mappings_on_the_command_line_are_explicit_points():
     (_, second) = runs(*TINY, "optim={lr:0.1,warmup_steps:1},{lr:0.2,warmup_steps:2}", multirun=True)
     assert [axis.text for axis in second.varied] == ["optim.lr=0.2", "optim.warmup_steps=2"]
@@ -223,7 +235,7 @@ def test_the_manuals_examples_have_the_sizes_that_it_states():
 
 def test_a_file_from_windows_with_headings_commented_out():
     expected = ids(*TINY, sweep_file("grid:\n  optim.lr: [1e-3, 0.01]\nseeds: 2\n"))
-    text = "---\r\ngrid:\r\n\xa0\xa0optim.lr: 1e-3, 0.01 \t\r\nfixed:\r\n  # run.steps: 3\r\nseeds: '2'"
+    text = "---\r\ngrid:\r\n\xa0\xa0optim.lr: 1e-3,\xa00.01 \t\r\nfixed:\r\n  # run.steps: 3\r\nseeds: '2'"
     write("conf/sweep/mine.yaml", "").write_bytes(text.encode("utf-16"))
     assert ids(*TINY, "sweep=mine") == expected
 
@@ -273,6 +285,7 @@ def test_a_mistake_in_a_file_names_the_file(text, part):
     [
         ("sweep=grpo", "The options are clamp_eps, group_size, grpo_grid, kl_beta."),
         ("sweep=kl_beta,group_size", "one name"),
+        ("sweep=", "one name"),
         ("sweeps=kl_beta", "Did you mean sweep?"),
         ("sweep.sample=3", "Did you mean sweep.samples?"),
         ("sweep=kl_beta sweep.samples=3", "nothing is drawn"),

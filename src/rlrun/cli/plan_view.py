@@ -29,7 +29,7 @@ def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
             print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
     elif plan.runs:
         _print_sweep(plan, stream)
-    if with_command and (lines := launch.preview([run.job for run in plan.runs])):
+    if with_command and (lines := launch.preview(plan.to_train())):
         print("", *(f"  {line}".rstrip() for line in lines), sep="\n", file=stream)
     if findings := plan.all_findings():
         print(file=stream)
@@ -105,7 +105,7 @@ def _standing(run: PlannedRun) -> str:
     if state is None:
         return ""
     if action == "skip":
-        return "running" if state == "running" else "done"
+        return "queued" if state == "pending" else state
     if saved and action != "start":
         return f"{state}: resumes after step {saved}"
     return state if state == "pending" else f"{state}: starts again"
@@ -114,7 +114,7 @@ def _standing(run: PlannedRun) -> str:
 def _work(plan: Plan) -> tuple[str, str]:
     """What a launch would do."""
     actions = Counter(run.standing.action for run in plan.runs)
-    left = plan.to_train()
+    left = [job.run for job in plan.to_train()]
     summary = f"{len(left):,} of {count(len(plan.runs), 'run')}"
     if details := [f"{actions[action]:,} to {action}" for action in ("resume", "retry") if actions[action]]:
         summary += f" ({', '.join(details)})"

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlrun.config import from_env, keys, surprises
 from rlrun.config.catalog import GROUPS, Catalog
-from rlrun.config.layers import Layer, Rank, Settings, misplaced_keys, unknown_keys
+from rlrun.config.layers import REMOVED, Layer, Rank, Settings, misplaced_keys, unknown_keys
 from rlrun.config.overrides import TYPED, Override, Repeat
 from rlrun.config.resolve import missing_site_values, resolve
 from rlrun.config.schema import Run
@@ -50,7 +50,7 @@ class Composer:
 
     def compose(self, typed: Sequence[Override]) -> Composed:
         presets, variables = self._select(typed)
-        typed = [_counted(override, presets) for override in typed]
+        typed = [_counted(override, presets) for override in typed if not _is_absent_anyway(override, presets)]
         findings = list(from_env.unused(variables, applied=self._apply_variables))
         if not self._apply_variables:
             return self._merge(presets, {}, typed, findings)
@@ -144,6 +144,12 @@ def _keep_one_spelling_of_the_env(settings: Settings) -> None:
     for key, origin in list(settings.origins.items()):
         if origin.group == "env" and key.startswith("native.") and not key.startswith(own):
             settings.remove(key)
+
+
+def _is_absent_anyway(override: Override, presets: Settings) -> bool:
+    """In `native.verl.KEY=null,1` the null is the point without that key, and no misspelt removal."""
+    is_removal = override.value in (None, REMOVED) and override.key.startswith("native.")
+    return override.is_swept and is_removal and not presets.has(override.key)
 
 
 def _counted(override: Override, presets: Settings) -> Override:

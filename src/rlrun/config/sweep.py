@@ -60,8 +60,8 @@ def expand(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) ->
 
 
 def _name(axis: Axis) -> str | None:
-    if axis and (len(axis) > 1 or not isinstance(axis[0].value, str)):
-        raise RlrunError(error("bad-override", f"{SWEEP}= takes one name. Give each sweep its own command.", SWEEP))
+    if axis and (len(axis) > 1 or not isinstance(axis[0].value, str) or not axis[0].value):
+        raise RlrunError(error("bad-override", f"{SWEEP}= takes one name; `rlrun list sweep` shows them.", SWEEP))
     return axis[0].value if axis and axis[0].value != "null" else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rlrun.config import keys
-from rlrun.config.layers import replaces
+from rlrun.config.layers import REMOVED, replaces
 from rlrun.config.overrides import MAX_POINTS, Axis, Override, Repeat, too_large
 from rlrun.config.sweep_samples import Distribution
 from rlrun.findings import Finding, RlrunError, count, error, note
@@ -38,13 +38,15 @@ class Design:
     def under(self, top: Design) -> Design:
         """A key of `top` is taken out of this design, wherever it stands, and does what `top` says."""
         given = {key: override for table in top.tables for row in table for key, override in row.items()}
-        tables, findings = list(top.tables), [*self.findings, *top.findings]
+        tables: list[Table] = []
+        findings = [*self.findings, *top.findings]
         for table in self.tables:
             taken = [key for key in columns(table) if any(_replaces(other, key) for other in given.values())]
             rest = _without(table, taken) if taken else table
             tables += [rest] if any(rest) else []
             if taken and len(table) > 1 and len(columns(table)) > 1:
                 findings += _unpaired(table, rest, taken, top)
+        tables += [[_undoing(row, self) for row in table] if len(table) == 1 else table for table in top.tables]
         # Repeats of one setting stay together.
         axes = sorted(dict.fromkeys([*self.axes, *top.axes]), key=lambda key: key == SEED)
         place = {key: number for number, key in enumerate(axes)}
@@ -117,6 +119,13 @@ def whole_number(axis: Axis, *, least: int) -> int:
 def _replaces(override: Override, key: str) -> bool:
     """An option, as in `model=tiny`, replaces none of the keys of its section."""
     return override.key == key if override.is_group else replaces(override.key, key)
+
+
+def _undoing(row: Row, below: Design) -> Row:
+    """A `~KEY` of a key that only the sweep sets is a part of the sweep, and no misspelt removal."""
+    own = {key for table in below.tables for key in columns(table)}
+    undone = {key for key, override in row.items() if key in own and override.value in (None, REMOVED)}
+    return row | {key: replace(row[key], is_swept=True) for key in undone}
 
 
 def _without(table: Table, taken: Sequence[str]) -> Table:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -145,7 +146,8 @@ class _SweepFile:
 
     def _one_or_grammar(self, key: str, value: Any) -> Axis:
         if isinstance(value, str):
-            return parse_axis(f"{key}={value}", self._catalog, multirun=True, where=self._where)
+            text = re.sub(r"(?<=[,(])\s+", " ", value.strip())  # It may be folded, or pasted from a web page.
+            return parse_axis(f"{key}={text}", self._catalog, multirun=True, where=self._where)
         return [self._override(key, value)]
 
     def _override(self, key: str, value: Any, *, is_swept: bool = False) -> Override:

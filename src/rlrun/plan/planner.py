@@ -15,13 +15,12 @@ from rlrun.config.compose import Composed, Composer
 from rlrun.config.layers import REMOVED
 from rlrun.config.overrides import Override, spell
 from rlrun.config.resolve import with_run_dir
-from rlrun.config.schema import Run
 from rlrun.config.sweep import Sweep, expand
 from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note, warning
 from rlrun.plan import limits, moving, rules, tracking
 from rlrun.plan.identity import run_id
 from rlrun.plan.probe import Probe
-from rlrun.plan.standing import NEW, Standing, standing_of
+from rlrun.plan.standing import NEW, Standing, standings
 from rlrun.store.job import Job
 from rlrun.store.sweeps import SweepTag
 
@@ -69,9 +68,9 @@ class Plan:
     def sweep(self) -> SweepTag | None:
         return self.runs[0].job.sweep if self.runs else None
 
-    def to_train(self) -> list[Run]:
+    def to_train(self) -> list[Job]:
         """The runs that are neither finished nor under way."""
-        return [run.job.run for run in self.runs if run.standing.action != "skip"]
+        return [run.job for run in self.runs if run.standing.action != "skip"]
 
     def all_findings(self) -> Sequence[Finding]:
         return by_severity([*self.findings, *(finding for run in self.runs for finding in run.findings)])
@@ -111,8 +110,10 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     if sweep.name or sweep.axes:
         tag = SweepTag.of(sweep.name or "sweep", (run.job.id for run in runs), sweep.varied)
         runs = [replace(run, job=replace(run.job, sweep=tag)) for run in runs]
+    so_far = standings([run.job for run in runs], fresh=request.fresh)
+    runs = [replace(run, standing=standing) for run, standing in zip(runs, so_far, strict=True)]
     findings += _wasted_points(sweep, points, runs)
-    findings += limits.check(Plan(runs).to_train(), composer.site, yes=request.yes)
+    findings += limits.check([job.run for job in Plan(runs).to_train()], composer.site, yes=request.yes)
     return Plan(runs, by_severity(findings))
 
 
@@ -178,7 +179,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
     overrides = [override.text for override in composed.overrides]
     job = Job(identity, name, directory, run, facts, command, overrides, companion=tracking.companion(run, directory))
     varied = [axis for axis in place if axis.key in sweep.varied]
-    return PlannedRun(job, composed, varied, findings, standing_of(job, fresh=request.fresh))
+    return PlannedRun(job, composed, varied, findings)
 
 
 def _place(composed: Composed, axes: Sequence[str]) -> list[Override]:
