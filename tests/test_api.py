@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,8 @@ def test_the_examples_of_the_manual_run(capsys):
     exec("\n".join(examples), names)
     assert "'state': 'done'" in capsys.readouterr().out
 
-    again = api.train(*names["base"], grid=names["grid"])
+    with ThreadPoolExecutor() as elsewhere:
+        again = elsewhere.submit(api.train, *names["base"], grid=names["grid"]).result()
     assert all(run["remark"] for run in again)
     assert [run | {"remark": None} for run in again] == names["runs"]
     assert len(list(Path("outputs").glob("*/logs/*"))) == 2

@@ -224,3 +224,21 @@ def test_the_plan_warns_of_a_missing_login():
     assert len(findings(*TRACKED, "wandb.mode=online", code="no-wandb-login")) == 1
     write("netrc", "machine example.org login user password placeholder")
     assert findings(*TRACKED, "wandb.mode=online", code="no-wandb-login") == []
+
+
+def test_training_goes_on_without_a_broken_wandb_and_the_next_start_catches_up(train, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setenv("WANDB__SERVICE_WAIT", "not a number")
+        first = train(*TRACKED, "run.steps=2", "--json")
+    (run,) = first.json["runs"]
+    run_dir = Path(run["dir"])
+    assert (first.status, run["state"], run["step"]) == (0, "done", 2)
+    assert "x_service_wait" in (run_dir / "companion.log").read_text()
+    assert list(run_dir.glob("wandb/*run*")) == []
+    wandb_id = (run_dir / "wandb/id").read_text().strip()
+
+    assert train(*TRACKED, "run.steps=4").status == 0
+    piece = Piece(run_dir)
+    assert piece.rows == metrics.read_rows(run_dir)
+    assert [row["step"] for row in piece.rows] == [0, 1, 2, 3, 4]
+    assert (piece.run["run_id"], piece.config["run"]["steps"], piece.exit_code) == (wandb_id, 4, 0)
