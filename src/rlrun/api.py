@@ -10,7 +10,6 @@ from typing import Any
 from rlrun import launch, report
 from rlrun.config.overrides import literal, spell
 from rlrun.findings import Finding, RlrunError, error
-from rlrun.launch.base import Progress
 from rlrun.plan.planner import Plan, Request, make_plan, run_root
 
 Row = dict[str, Any]
@@ -64,16 +63,17 @@ def train(
     plan = _accepted_plan(request, launching=True, strict=strict)
     _warn(plan.all_findings(), depth=1)
 
-    def watcher(progress: Progress) -> None:
+    def watcher(progress: launch.Progress) -> None:
         if watch:
             labels = {"id": progress.job.id, "name": progress.job.name, "state": progress.state}
             watch({**labels, **(progress.rows[-1] if progress.rows else {}), "step": progress.step})
 
     results = launch.launch([run.job for run in plan.runs], watcher, fresh=fresh, wait=wait)
-    if any(result.state == "cancelled" for result in results):
+    followed = [result for result in results if wait or not launch.is_on_a_cluster(result.job)]
+    if any(result.is_live or result.state == "cancelled" for result in followed):
         raise KeyboardInterrupt  # The launcher took the signal, but the caller's loop must stop too.
-    remarks = {str(result.job.directory): result.remark for result in results}
-    return [row | {"remark": remarks[row["dir"]]} for row in load_runs(list(remarks))]
+    outcomes = {str(result.job.directory): {"state": result.state, "remark": result.remark} for result in results}
+    return [row | outcomes[row["dir"]] for row in load_runs(list(outcomes))]
 
 
 def load_runs(runs: Runs | None = None, *, root: PathName | None = None) -> list[Row]:
