@@ -198,6 +198,11 @@ def test_it_is_opt_in_and_no_part_of_the_id():
     assert (plain.companion, plain.id) == ([], tracked.id)
 
 
+def test_the_shell_s_offline_mode_goes_with_the_run():
+    prefix = job(*TRACKED).companion[:2]
+    assert subprocess.check_output([*prefix, "env"], env={"PATH": os.defpath}).split()[-1] == b"WANDB_MODE=offline"
+
+
 def test_the_plan_refuses_the_names_that_wandb_would(samples):
     rng = random.Random(0)
     names = [

@@ -20,17 +20,24 @@ _LONGEST_PROJECT, _LONGEST_TAG = 128, 64
 
 
 def companion(run: Run, run_dir: Path) -> list[str]:
-    # -P keeps the files of the trainer's working folder from being imported.
-    return [sys.executable, "-P", "-m", "rlrun.tracking", str(run_dir)] if run.wandb.project else []
+    if not run.wandb.project:
+        return []
+    # A Ray job or a later resume has other variables, and must not upload what was to stay offline.
+    offline = [] if run.wandb.mode or _is_online(run) else ["env", f"WANDB_MODE={os.environ['WANDB_MODE']}"]
+    # -P keeps the files of the working folder from being imported.
+    return [*offline, sys.executable, "-P", "-m", "rlrun.tracking", str(run_dir)]
 
 
 def needs(run: Run) -> Iterator[Need]:
     if run.wandb.project:
         yield Extra("wandb", ("wandb",))
         yield _AcceptedNames(run.wandb.project, tuple(run.wandb.tags))
-        is_online = (run.wandb.mode or os.environ.get("WANDB_MODE") or "online") == "online"
-        if is_online and "wandb" not in " ".join(run.launcher.setup).lower():  # Those lines may log in.
+        if _is_online(run) and "wandb" not in " ".join(run.launcher.setup).lower():  # Those lines may log in.
             yield _Login()
+
+
+def _is_online(run: Run) -> bool:
+    return (run.wandb.mode or os.environ.get("WANDB_MODE")) not in ("offline", "dryrun", "disabled")
 
 
 @dataclass(frozen=True)
