@@ -8,8 +8,12 @@ from pathlib import Path
 import pytest
 
 from rlrun.cli.commands import report as command
+from rlrun.launch.base import Sighting
+from rlrun.launch.registry import SCHEDULERS
 from rlrun.probe.needs import Extra
 from rlrun.report.export import write_csv
+from rlrun.runtime.submission import Submission, write_submission
+from tests.helpers import write
 from tests.report.planting import plant, plant_grid, rename, rewrite
 
 
@@ -105,14 +109,23 @@ def test_nan_a_torn_line_and_a_failure_are_named_and_break_nothing(report):
     *_, torn, failed, diverged = plant_grid(0.2)
     with (torn / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "eval_rew')
-    rewrite(failed, ramp(1), "failed", "out of memory")
+    rewrite(failed, ramp(1), "failed", "exit status 1")
+    write(failed / "logs" / "attempt-001.log", "CUDA out of memory")
     rewrite(diverged, [*ramp(3), {"step": 4, "eval_reward": math.nan, "loss": 10**400}])
     found = report("--json")
     assert "NaN" not in found.out
     assert found.json["measure"]["step"] == 4
     assert caveats(found) == {"run-failed": {failed.name}, "no-score": {failed.name, diverged.name}}
     assert found.json["verdict"]["outcome"] == "one_seed"
-    assert f"1 run ({failed.name}) failed: out of memory. See `rlrun logs {failed.name}`." in report().out
+    assert f"1 run ({failed.name}) failed: exit status 1; likely cause: out of GPU memory." in report().out
+
+
+def test_a_cluster_job_that_died_without_a_word_is_listed_as_failed(report, monkeypatch):
+    (folder,) = plant()
+    rewrite(folder, ramp(1), "running")
+    write_submission(folder, Submission("slurm", "ticket", "cluster", "user", job_id="7"))
+    monkeypatch.setattr(SCHEDULERS["slurm"], "look", lambda submissions: [Sighting("gone")])
+    assert caveats(report("--json")) == {"run-failed": {folder.name}}
 
 
 def test_a_winner_that_lost_a_seed_says_so(report):

@@ -47,7 +47,8 @@ def _failed(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
     by_reason = defaultdict(list)
     for run in runs:
         if run.state.state == "failed":
-            by_reason[run.state.reason or "no reason was recorded"].append(run)
+            cause = f"; likely cause: {run.cause}" if run.cause else ""
+            by_reason[f"{run.state.reason or 'no reason was recorded'}{cause}"].append(run)
     for reason, failed in by_reason.items():
         message = f"{_named(failed)} failed: {reason}. See `rlrun logs {failed[0].id}`."
         yield Caveat(warning("run-failed", message), failed)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rlrun import launch
 from rlrun.findings import Finding, RlrunError, warning
 from rlrun.report.run import LoadedRun, load_run
 from rlrun.report.varied import Varied, find_varied
@@ -60,9 +61,10 @@ class Results:
 def load(references: Sequence[str], root: Callable[[], Path]) -> Results:
     """Each reference is a folder, a run's name, the start of its id, or a sweep. None is every run under the root."""
     runs, findings = [], list[Finding]()
-    for folder in select_runs(references, root):
+    folders = select_runs(references, root)
+    for folder, state in zip(folders, launch.states(folders), strict=True):
         try:
-            runs.append(load_run(folder, folder.state()))
+            runs.append(load_run(folder, state))
         except RlrunError as problem:
             findings += [replace(finding, level="warning") for finding in problem.findings]
         except OSError as problem:

@@ -31,6 +31,8 @@ class LoadedRun:
     name: str
     path: Path
     state: State
+    cause: str | None
+    """The likely one, if it failed."""
     step: int
     """The last one trained."""
     config: Run
@@ -65,6 +67,7 @@ def load_run(folder: RunFolder, state: State) -> LoadedRun:
         name=record.name,
         path=folder.path,
         state=state,
+        cause=folder.likely_cause() if state.state == "failed" else None,
         step=max(int(row["step"]) for row in rows) if rows else record.marker.saved_step(folder.path),
         config=record.run,
         facts=facts,

@@ -47,7 +47,7 @@ class Wording:
         if verdict.outcome == "no_spread":
             return "No verdict", f"{lead}, but no score changes with the seed, so the noise cannot be measured."
         if verdict.outcome == "within_noise":
-            return "No clear winner", f"{lead}, which is within noise. More seeds would narrow the interval."
+            return "No clear winner", f"{lead}, which is within noise."
         others = "every other setting" + ("" if settings[-1].scores else " that has a score")
         absent = len(best.runs) - len(best.scores)
         but = f" That leaves out {absent} of its {len(best.runs)} seeds." if absent else ""

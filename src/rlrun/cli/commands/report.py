@@ -1,4 +1,4 @@
-"""Compare runs: which setting did best, and whether that is more than luck.
+"""Compare runs: which setting did best, and whether that is more than luck. With no RUN, all under the run root.
 
 rlrun report grpo_grid
 rlrun report grpo_grid --html report.html
@@ -13,8 +13,8 @@ from pathlib import Path
 
 from rlrun.cli import output, report_view
 from rlrun.cli.arguments import Parser
+from rlrun.cli.selection import named_root
 from rlrun.findings import RlrunError, error
-from rlrun.plan.planner import run_root
 from rlrun.probe.needs import Extra
 from rlrun.report import Report, analyse, export, load
 from rlrun.report.measure import Step
@@ -24,7 +24,7 @@ PLOTS = Extra("plots", ("matplotlib", "jinja2"))
 
 def run(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    results = load(options.runs, lambda: run_root(options.root, options.config_dir))
+    results = load(options.runs, lambda: named_root(options))
     report = analyse(
         results, metric=options.metric, step=options.step, window=options.window, minimize=options.minimize
     )
@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("rlrun report", __doc__)
-    parser.add_argument("runs", nargs="*", metavar="RUN", help="a sweep, a folder, a name or an id; by default, all")
+    parser.add_runs(required=False)
     parser.add_argument("--metric", help="what to rank by; by default eval_reward, or else reward")
     parser.add_argument("--minimize", action="store_true", help="lower is better")
     parser.add_argument("--step", type=_step, help="where to compare: a step, or `end` for each finished run's last")
@@ -53,8 +53,6 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--csv", action="store_true", help="put a table on standard output")
     parser.add_argument("--per", choices=export.TABLES, help="what a row of the CSV is; by default, a run")
     parser.add_json()
-    parser.add_root()
-    parser.add_config_dir()
     options = parser.parse(arguments)
     if options.csv and options.json:
         parser.error("--csv and --json both take standard output, so give only one")
