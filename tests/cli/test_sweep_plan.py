@@ -1,5 +1,6 @@
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.state import LOCK_FILE, State, write_state
+from rlrun.runtime.submission import Submission
 from rlrun.store.freeze import freeze
 from tests.helpers import TINY, job, plan, write
 
@@ -12,27 +13,29 @@ def test_the_table_has_only_what_varies(train):
 
 
 def test_the_table_says_what_a_rerun_would_train(train):
-    arguments = [*TINY, "sweep.seeds=6"]
+    arguments = [*TINY, "sweep.seeds=7"]
     jobs = [run.job for run in plan(*arguments).runs]
     planted = [("done", 100), ("running", 20), ("cancelled", 40), ("failed", 0), ("done", 60)]
     for one, (state, step) in zip(jobs, planted, strict=False):
         freeze(one, fresh=False)
         write(one.directory / one.command.marker.file, str(step))
         write_state(one.directory, State(state, 1))
+    freeze(jobs[5], fresh=False, submission=Submission("slurm", "ticket", "cluster", "user"))
     with try_lock(jobs[1].directory / LOCK_FILE):
         out = train(*arguments, "--dry-run").out
         actions = [run["action"] for run in train(*arguments, "--dry-run", "--json").json["runs"]]
-    assert [" ".join(line.split()[2:]) for line in out.splitlines()[2:8]] == [
+    assert [" ".join(line.split()[2:]) for line in out.splitlines()[2:9]] == [
         "done",
         "running",
         "cancelled: resumes after step 40",
         "failed: starts again",
         "done: resumes after step 60",
+        "queued",
         "",
     ]
-    assert "4 of 6 runs (2 to resume, 1 to retry)" in out
-    assert actions == ["skip", "skip", "resume", "retry", "resume", "start"]
-    assert "6 of 6 runs" in train(*arguments, "--dry-run", "--fresh").out
+    assert "4 of 7 runs (2 to resume, 1 to retry)" in out
+    assert actions == ["skip", "skip", "resume", "retry", "resume", "skip", "start"]
+    assert "7 of 7 runs" in train(*arguments, "--dry-run", "--fresh").out
 
 
 def test_a_finding_that_many_points_share_is_cut_short(train):

@@ -91,7 +91,7 @@ def open_catalog(config_dirs: Sequence[str] = ()) -> Catalog:
 
 
 def make_plan(request: Request, *, use_network: bool = False) -> Plan:
-    """Bad input gives a plan with errors, not an exception. The network is used to look models up."""
+    """Bad input gives a plan with errors, not an exception. The network is used to look models and jobs up."""
     try:
         catalog = open_catalog(request.config_dirs)
         sweep = expand(request.overrides, catalog, multirun=request.multirun)
@@ -110,7 +110,7 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     if sweep.name or sweep.axes:
         tag = SweepTag.of(sweep.name or "sweep", (run.job.id for run in runs), sweep.varied)
         runs = [replace(run, job=replace(run.job, sweep=tag)) for run in runs]
-    so_far = standings([run.job for run in runs], fresh=request.fresh)
+    so_far = standings([run.job for run in runs], fresh=request.fresh, ask_schedulers=use_network)
     runs = [replace(run, standing=standing) for run, standing in zip(runs, so_far, strict=True)]
     findings += _wasted_points(sweep, points, runs)
     findings += limits.check([job.run for job in Plan(runs).to_train()], composer.site, yes=request.yes)

@@ -6,8 +6,11 @@ import os
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from rlrun import launch
 from rlrun.runtime.state import Phase
+from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import RunFolder
+from rlrun.store.freeze import has_reached_its_end
 from rlrun.store.job import Job
 
 Action = Literal["start", "resume", "retry", "skip"]
@@ -23,18 +26,20 @@ class Standing(NamedTuple):
 NEW = Standing()
 
 
-def standings(jobs: Sequence[Job], *, fresh: bool) -> list[Standing]:
+def standings(jobs: Sequence[Job], *, fresh: bool, ask_schedulers: bool) -> list[Standing]:
+    """Only its scheduler knows of a job that ended without a word."""
     folders = [RunFolder(job.directory) for job in jobs if os.path.isdir(job.directory)]
-    states = {folder.path: folder.state().state for folder in folders}
-    return [_standing(job, states[job.directory], fresh) if job.directory in states else NEW for job in jobs]
+    states = launch.states(folders) if ask_schedulers else [folder.state() for folder in folders]
+    found = {folder.path: state.state for folder, state in zip(folders, states, strict=True)}
+    return [_standing(job, found[job.directory], fresh) if job.directory in found else NEW for job in jobs]
 
 
 def _standing(job: Job, state: Phase, fresh: bool) -> Standing:
-    steps, saved = job.facts.steps, job.command.marker.saved_step(job.directory)
+    saved = job.command.marker.saved_step(job.directory)
     if fresh:
         return Standing("start", state, saved)
-    if state == "running":
+    if state == "running" or (state == "pending" and read_submission(job.directory)):
         return Standing("skip", state, saved)
-    if 0 < steps < saved or (0 < steps == saved and state == "done"):
+    if has_reached_its_end(job):
         return Standing("skip", "done", saved)
     return Standing("retry" if state == "failed" else "resume" if saved else "start", state, saved)
