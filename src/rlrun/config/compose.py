@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -77,11 +78,20 @@ class Composer:
     def _select(self, overrides: Sequence[Override]) -> tuple[Settings, dict[str, from_env.Variable]]:
         """The files' settings for these options, and the script variables that they declare."""
         choices = tuple((override.key, override.value) for override in overrides if override.is_group)
-        presets, variables = self._read(choices)
         typed = {override.key: override.value for override in overrides}
-        nodes = str(typed.get("hardware.nodes", presets.get("hardware.nodes")))
-        if nodes.isdecimal() and int(nodes) > 1 and "launcher" not in typed and presets.get("launcher.name") == "local":
-            return self._read((*choices, ("launcher", "slurm")))
+        if "launcher" in typed:
+            return self._read(choices)
+        on_slurm = (*choices, ("launcher", "slurm"))
+        try:
+            presets, variables = self._read(choices)
+        except RlrunError:
+            # The printed config of a run on several nodes names the launcher that they brought.
+            with contextlib.suppress(RlrunError):
+                if _has_several_nodes(self._read(on_slurm)[0], typed):
+                    return self._read(on_slurm)
+            raise
+        if presets.get("launcher.name") == "local" and _has_several_nodes(presets, typed):
+            return self._read(on_slurm)
         return presets, variables
 
     def _read(self, choices: tuple[tuple[str, str], ...]) -> tuple[Settings, dict[str, from_env.Variable]]:
@@ -144,6 +154,11 @@ def _keep_one_spelling_of_the_env(settings: Settings) -> None:
     for key, origin in list(settings.origins.items()):
         if origin.group == "env" and key.startswith("native.") and not key.startswith(own):
             settings.remove(key)
+
+
+def _has_several_nodes(presets: Settings, typed: Mapping[str, Any]) -> bool:
+    nodes = str(typed.get("hardware.nodes", presets.get("hardware.nodes")))
+    return nodes.isdecimal() and int(nodes) > 1
 
 
 def _is_absent_anyway(override: Override, presets: Settings) -> bool:
