@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Tests of clusters mostly wait, and a file's tests share its fixtures.
+PARALLEL ?= --numprocesses=3 --dist=loadfile
 # The requirements of one of pyproject.toml's dependency groups.
 pinned = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["$(1)"])')
 
@@ -19,12 +21,12 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-full: lint rigs
-	$(BIN)/pytest --full
+	$(BIN)/pytest $(PARALLEL) --full
 
-# The real frameworks' parsers, which tests check rlrun's arguments against.
+# The real frameworks' parsers, Ray and Apptainer, which tests check rlrun against.
 rigs:
 
 # The generated pages.

@@ -69,8 +69,7 @@ def train(
             watch({**labels, **(progress.rows[-1] if progress.rows else {}), "step": progress.step})
 
     results = launch.launch([run.job for run in plan.runs], watcher, fresh=fresh, wait=wait)
-    followed = [result for result in results if wait or not launch.is_on_a_cluster(result.job)]
-    if any(result.is_live or result.state == "cancelled" for result in followed):
+    if launch.was_interrupted(results, wait=wait):
         raise KeyboardInterrupt  # The launcher took the signal, but the caller's loop must stop too.
     outcomes = {str(result.job.directory): {"state": result.state, "remark": result.remark} for result in results}
     return [row | outcomes[row["dir"]] for row in load_runs(list(outcomes))]

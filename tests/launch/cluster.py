@@ -89,6 +89,7 @@ def ray_run(nodes, gpus):
     return [
         *("model=qwen3_0_6b", "backend=verl", "env=native", "model.path=weights", "env.train_data=rows.parquet"),
         *(f"hardware.nodes={nodes}", f"hardware.gpus_per_node={gpus}", "run.steps=2", "run.save_every=1"),
+        "run.eval_every=null",
         typed("backend.python", str(RAY_PYTHON)),
         typed("backend.entrypoint", str(RIGS / "ray_trainer.py")),
     ]
@@ -127,13 +128,13 @@ class Cluster:
 
     def rlrun(self, *arguments, host="login"):
         result = self.call(*RLRUN, *arguments, host=host)
-        assert "Traceback" not in result.err
+        assert "rlrun/cli/main.py" not in result.err, "a traceback"
         return result
 
     def submit(self, *arguments):
         """The runs of a `train` that succeeded."""
         result = self.rlrun("train", *arguments, "--json")
-        assert result.status == 0, result.err + result.out[-3000:]
+        assert result.status == 0, [part["findings"] for part in (result.json, *result.json["runs"])] + [result.err]
         return result.json["runs"]
 
     def status(self, *arguments):

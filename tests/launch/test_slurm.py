@@ -85,7 +85,7 @@ def test_a_queued_job_is_deaf_to_later_edits(slurm):
 def test_a_job_needs_no_rlrun_on_its_node(slurm):
     """So no upgrade can change it either."""
     setup = "mount -t tmpfs none " + str(ROOT / "src")
-    bare = [typed("launcher.srun", "--quiet"), typed("launcher.setup", f"{setup} && trap 'umount {ROOT}/src' EXIT")]
+    bare = [typed("launcher.setup", f"{setup} && trap 'umount {ROOT}/src' EXIT")]
     (run,) = slurm.submit(*ON_SLURM, *bare, "--wait")
     assert run["state"] == "done"
 

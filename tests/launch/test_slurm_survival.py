@@ -128,12 +128,14 @@ def test_a_queued_job_that_scancel_removes_reads_cancelled(slurm):
 def node_death(slurm, run):
     """Its processes vanish, and then SLURM gives the node up, as it would after SlurmdTimeout."""
     host, victims = starts(run["dir"])[0]["host"], own_processes()
-    for act in (psutil.Process.suspend, psutil.Process.kill):
-        if act is psutil.Process.kill:
-            slurm.ask("scontrol", "update", f"nodename={host}", "state=down", "reason=dead")
-        for process in victims:
-            with contextlib.suppress(psutil.Error):
-                act(process)
+    for process in victims:
+        process.suspend()
+    # Without the drain, its slurmd would bring it back.
+    for state in ("drain", "down"):
+        slurm.ask("scontrol", "update", f"nodename={host}", f"state={state}", "reason=dead")
+    for process in victims:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
     try:
         yield host
     finally:

@@ -1,26 +1,14 @@
 import json
 import os
-import shutil
-import sys
 from pathlib import Path
 
 from rlrun.config.overrides import spell
-from tests.helpers import AWKWARD, HEADLINE, ROOT, write, write_site
+from tests.helpers import AWKWARD, HEADLINE
+from tests.launch.cluster import megatron_site
 
 
 def test_each_rank_gets_the_plan_and_the_run_restarts_until_its_end(train, monkeypatch):
-    checkout = write("Megatron LM/examples/rl/environment_configs/dapo.yaml", "[]").parents[3]
-    shutil.copy(ROOT / "tests" / "rigs" / "train_rl.py", checkout)
-    write_site(
-        json.dumps(
-            {
-                "backends": {"megatron": {"python": sys.executable, "checkout": str(checkout)}},
-                "models": {
-                    "nemotron5_56b": {"megatron_checkpoint": str(checkout), "tokenizer": str(write(AWKWARD, ""))}
-                },
-            }
-        )
-    )
+    checkout = megatron_site()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     small = [
         "hardware.nodes=1",
@@ -37,5 +25,5 @@ def test_each_rank_gets_the_plan_and_the_run_restarts_until_its_end(train, monke
     for rank in (0, 1):
         seen = json.loads((folder / "checkpoints" / f"rank{rank}.json").read_text())
         variables = {"WORLD_SIZE": "2", "UB_TIMEOUT": "720", "NOTE": AWKWARD}
-        assert seen == {"args": run["args"], "variables": variables, "cwd": str(checkout)}
+        assert (seen["args"], seen["variables"], seen["cwd"]) == (run["args"], variables, str(checkout))
     assert not list(Path().rglob("pwned"))

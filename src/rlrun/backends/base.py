@@ -67,6 +67,8 @@ class Backend(ABC):
     """For each `backend.version`, the default one first: how it treats each key of the vocabulary."""
     reads_data_files: bool = False
     """Whether `env.train_data` and `env.eval_data` are files in the framework's own layout."""
+    writes_metrics: bool = False
+    """Whether its runs have a `metrics.jsonl`."""
 
     @abstractmethod
     def needs(self, run: Run) -> Iterable[Need]:

@@ -35,7 +35,6 @@ def launch_jobs(
     with progress_view.watching(len(jobs), stream) as watcher:
         results = launch.launch(jobs, watcher, fresh=fresh, wait=wait)
     summary_view.print_summary(results, labels, stream, fresh=fresh)
-    left = [result for result in results if wait or not launch.is_on_a_cluster(result.job)]
-    if any(result.is_live or result.state == "cancelled" for result in left):
+    if launch.was_interrupted(results, wait=wait):
         return results, output.INTERRUPTED
     return results, output.FAILED if any(result.state == "failed" for result in results) else 0

@@ -25,12 +25,12 @@ def watching(runs: int, stream: TextIO) -> Iterator[Watcher]:
 
 
 def _lines(stream: TextIO) -> Watcher:
-    last_line: dict[Progress, tuple[str, float]] = {}
+    last_line: dict[Progress, tuple[object, float]] = {}
 
     def watch(progress: Progress) -> None:
-        state, when = last_line.get(progress, ("", 0.0))
-        if state != progress.state or time.monotonic() - when >= SECONDS_BETWEEN_LINES:
-            last_line[progress] = progress.state, time.monotonic()
+        standing, when = last_line.get(progress, (None, 0.0))
+        if standing != (progress.state, progress.remark) or time.monotonic() - when >= SECONDS_BETWEEN_LINES:
+            last_line[progress] = (progress.state, progress.remark), time.monotonic()
             # A reader that has gone, such as `head`, must not stop the training.
             with contextlib.suppress(OSError):
                 print(_line(progress), file=stream, flush=True)

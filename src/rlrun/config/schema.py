@@ -12,10 +12,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rlrun.config.architecture import Architecture
-from rlrun.config.duration import Duration
 from rlrun.config.types import (
     Count,
     CountOrZero,
+    Duration,
     NativeValue,
     NonNegative,
     Positive,
@@ -259,7 +259,7 @@ class LauncherSettings(Section):
     interface: Text | None = None
     """The network interface on which nodes reach each other, such as `ib0`; null goes by host name."""
     ray_start: Texts = []
-    """More arguments for `ray start`, where rlrun starts a private Ray."""
+    """More arguments for `ray start`, each as `--name=value`, where rlrun starts a private Ray."""
     account: Text | None = None
     """SLURM: the account to charge."""
     partition: Text | None = None

@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import PydanticCustomError
+
+from rlrun.runtime.duration import as_slurm_time, seconds_in
 
 
 def _digits_as_text(value: object) -> object:
@@ -19,6 +22,13 @@ def _one_as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _as_slurm_time(value: object) -> str:
+    seconds = seconds_in(str(value)) if type(value) in (str, int) and len(str(value)) < 40 else None
+    if not seconds:
+        raise PydanticCustomError("duration", "a time above 0, such as 4:00:00, 1-00:00:00, 4h or 90 (minutes)")
+    return as_slurm_time(seconds)
+
+
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_digits_as_text)]
 Texts = Annotated[list[Text], BeforeValidator(_one_as_list)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
@@ -26,6 +36,7 @@ CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_float_as_int)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 NonNegative = Annotated[float, Field(ge=0)]
+Duration = Annotated[str, BeforeValidator(_as_slurm_time)]
 Variables = dict[str, Annotated[str, BeforeValidator(_digits_as_text)]]
 
 NativeScalar = bool | int | float | str

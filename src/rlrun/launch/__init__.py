@@ -13,7 +13,18 @@ from rlrun.launch.rules import check, needs
 from rlrun.launch.standing import states
 from rlrun.store.job import Job
 
-__all__ = ["Progress", "Watcher", "cancel", "check", "is_on_a_cluster", "launch", "needs", "preview", "states"]
+__all__ = [
+    "Progress",
+    "Watcher",
+    "cancel",
+    "check",
+    "is_on_a_cluster",
+    "launch",
+    "needs",
+    "preview",
+    "states",
+    "was_interrupted",
+]
 
 
 def launch(jobs: Sequence[Job], watcher: Watcher, *, fresh: bool, wait: bool) -> list[Progress]:
@@ -29,6 +40,11 @@ def launch(jobs: Sequence[Job], watcher: Watcher, *, fresh: bool, wait: bool) ->
         with contextlib.suppress(KeyboardInterrupt):  # The jobs go on, and the caller is told where they stand.
             cluster.follow(remote, watcher)
     return launched
+
+
+def was_interrupted(results: Sequence[Progress], *, wait: bool) -> bool:
+    followed = (result for result in results if wait or not is_on_a_cluster(result.job))
+    return any(result.is_live or result.state == "cancelled" for result in followed)
 
 
 def is_on_a_cluster(job: Job) -> bool:

@@ -10,7 +10,6 @@ from typing import Literal
 from rlrun.backends.base import Command
 from rlrun.config.schema import Run
 from rlrun.findings import Finding
-from rlrun.launch.progress import Progress as Progress
 from rlrun.probe.needs import Need
 from rlrun.runtime.submission import Submission
 from rlrun.store.job import Job

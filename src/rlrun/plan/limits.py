@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rlrun.config.duration import seconds_in
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
 from rlrun.findings import Finding, count, needs, note, warning
+from rlrun.runtime.duration import seconds_in
 
 _HOUR = 3_600
 

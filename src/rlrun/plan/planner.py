@@ -168,6 +168,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
             *specific,
             *probe.shape_mismatch(run),
             *launch.check(run, command, facts),
+            *tracking.check(run, backend),
             *probe.unmet([*launch.needs(run, backend.needs(run)), *tracking.needs(run)]),
         ]
     )

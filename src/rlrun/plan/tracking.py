@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlrun.backends.base import Backend
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
@@ -34,6 +35,15 @@ def needs(run: Run) -> Iterator[Need]:
         yield _AcceptedNames(run.wandb.project, tuple(run.wandb.tags))
         if _is_online(run) and "wandb" not in " ".join(run.launcher.setup).lower():  # Those lines may log in.
             yield _Login()
+
+
+def check(run: Run, backend: Backend) -> Iterator[Finding]:
+    if run.wandb.project and not backend.writes_metrics:
+        message = (
+            f"rlrun does not read {backend.title}'s metrics, so the W&B run would have the config and no curves. "
+            "Turn on the framework's own W&B logging with its native keys."
+        )
+        yield warning("no-metrics", message, "wandb.project")
 
 
 def _is_online(run: Run) -> bool:

@@ -48,4 +48,5 @@ def _parse(line: bytes) -> Row | None:
         row = json.loads(line)
     except ValueError:
         return None
-    return row if isinstance(row, dict) and "step" in row else None
+    step = row.get("step") if isinstance(row, dict) else None
+    return row if type(step) is int or (type(step) is float and step.is_integer()) else None

@@ -19,6 +19,7 @@ from rlrun.runtime.secrets import Redactor
 _OUTPUT_FILE = "ray-start.log"
 _KEPT_LOGS = (_OUTPUT_FILE, *(f"session_latest/logs/{name}.*" for name in ("raylet", "gcs_server", "dashboard_agent")))
 _KEPT_BYTES = 1_000_000
+_HEAD_ONLY = ("--include-dashboard", "--port", "--redis-shard-ports")
 _UNTIL_COMPLETE = """\
 import ray, sys, time
 ray.init(log_to_driver=False, logging_level="error")
@@ -95,7 +96,8 @@ class PrivateRay:
         options = ["--block", "--disable-usage-stats", f"--num-gpus={gpus}", f"--num-cpus={cpus}"]
         options += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
         options += [f"--node-ip-address={self._host}"] if self._host else []
-        return self._spawn(["-m", "ray.scripts.scripts", "start", *role, *options, *self._recipe.ray_start])
+        options += [word for word in self._recipe.ray_start if "--head" in role or not word.startswith(_HEAD_ONLY)]
+        return self._spawn(["-m", "ray.scripts.scripts", "start", *role, *options])
 
     def _spawn(self, arguments: list[str]) -> processes.Process:
         with (self._temp / _OUTPUT_FILE).open("ab") as output:

@@ -7,7 +7,7 @@ import re
 # Roots come before their consequences: when one rank runs out of memory, the others time out.
 _CAUSES = {
     r"No space left on device|Disk quota exceeded": "the disk is full",
-    r"No module named '?([\w.]+)": "missing module {0}; check backend.python",
+    r"(?:ModuleNotFoundError|python[\d.]*): No module named '?([\w.]+)": "missing module {0}; check backend.python",
     r"(?:CUDA|HIP|MPS backend|CUDA error:|Cuda failure \d+) '?out of memory|torch\.(?:cuda\.)?OutOfMemoryError"
     r"|No available memory for the cache blocks": "out of GPU memory",
     r"oom[-_]kill|node (?:was )?running low on memory|DefaultCPUAllocator: can't allocate|^MemoryError"

@@ -56,7 +56,7 @@ class RunFolder:
                 saved["name"],
                 saved["steps"],
                 marker,
-                saved["digests"],
+                dict(saved["digests"]),
                 Run.model_validate(saved["config"]),
             )
         except (OSError, ValueError, LookupError, TypeError) as problem:

@@ -91,16 +91,18 @@ def _record(job: Job) -> dict[str, Any]:
 
 def has_reached_its_end(job: Job) -> bool:
     """A request for fewer steps than are saved leaves the longer run as it is."""
-    is_done = read_state(job.directory).state == "done"
+    is_done, steps = read_state(job.directory).state == "done", job.facts.steps
     if job.is_frozen:
         return is_done
-    if not 0 < job.facts.steps <= job.command.marker.saved_step(job.directory):
+    if steps > job.command.marker.saved_step(job.directory):
         return False
     try:
-        frozen_steps = RunFolder(job.directory).read().steps
+        frozen = RunFolder(job.directory).read()
     except RlrunError:
         return False
-    return is_done or frozen_steps > job.facts.steps
+    if not steps:  # Only the framework can count its epochs.
+        return is_done and (frozen.run.run.epochs or 0) >= (job.run.run.epochs or 1)
+    return is_done or frozen.steps > steps
 
 
 def _unused_name(folder: Path) -> Path:

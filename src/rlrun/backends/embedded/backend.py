@@ -29,6 +29,7 @@ _OF_CLUSTERS = (
 
 class Embedded(Backend):
     title = "the embedded trainer"
+    writes_metrics = True
     support = {
         None: {
             **dict.fromkeys(VOCABULARY, exact("computed")),

@@ -54,8 +54,7 @@ class Array:
             options["array"] = f"0-{len(self.jobs) - 1}" + (f"%{cap}" if cap else "")
         if after:
             options["dependency"] = ",".join(filter(None, [asked.get("dependency"), f"afterany:{after}"]))
-        # Relative to --chdir, because SLURM would expand a `%` in the root's own name.
-        log = f"{SUBMISSIONS_FOLDER}/{self.ticket}/{'%a' if self.is_array else 0}.log"
+        log = self._log("%a") if self._suits_slurm() else os.devnull
         return {**options, "output": log, "open-mode": "append", "requeue": None}
 
     def arguments(self, after: str | None = None) -> list[str]:
@@ -65,6 +64,8 @@ class Array:
 
     def script(self, after: str | None = None) -> str:
         lines = ["#!/bin/bash", *(_directive(name, value) for name, value in self.options(after).items()), ""]
+        if not self._suits_slurm():
+            lines += [f"exec >>{self._log('$SLURM_ARRAY_TASK_ID')} 2>&1"]
         setup = self.jobs[0].run.launcher.setup
         lines += [_SETUP.format(line=line, number=number) for number, line in enumerate(setup, 1)]
         if self.is_array:
@@ -74,6 +75,14 @@ class Array:
             lines += [f"run={_bash_word(str(self.jobs[0].directory))}"]
         job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if self.is_array else "$SLURM_JOB_ID"
         return "\n".join([*lines, _START.format(script=SCRIPT_FILE, ticket=self.ticket, state=STATE_FILE, job=job)])
+
+    def _log(self, task: str) -> str:
+        """Relative to --chdir."""
+        return f"{SUBMISSIONS_FOLDER}/{self.ticket}/{task if self.is_array else 0}.log"
+
+    def _suits_slurm(self) -> bool:
+        """It reads these as a pattern even in the folder that the log's name is relative to."""
+        return not {"%", "\\"} & set(str(self.root))
 
 
 def by_shape(jobs: Sequence[Job]) -> list[list[Job]]:
