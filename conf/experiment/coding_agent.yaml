@@ -172,7 +172,7 @@ from_env:
   ROLLOUT_NUM_GPUS: {key: rollout.separate_gpus, read_as: layout}
   SOCKET_IFNAME: site.network_interface
   RAY_ADDRESS: backend.variables.RAY_ADDRESS
-  RAY_DASHBOARD_ADDRESS: {read_as: nothing}  # The trainer is started directly, not as a Ray job.
+  RAY_DASHBOARD_ADDRESS: {key: launcher.address, read_as: text, also: [launcher=ray]}
   NCCL_IB_HCA: backend.variables.NCCL_IB_HCA
   NCCL_IB_GID_INDEX: backend.variables.NCCL_IB_GID_INDEX
   NCCL_NVLS_ENABLE: backend.variables.NCCL_NVLS_ENABLE

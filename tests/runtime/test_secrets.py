@@ -1,3 +1,4 @@
+import itertools
 import random
 
 from rlrun.runtime.secrets import Redactor, secret_values
@@ -9,7 +10,7 @@ def test_a_stream_is_masked_wherever_it_is_cut(samples):
         secret = "".join(rng.choices("ab\n", k=rng.randint(1, 6)))
         text = "".join(rng.choices([secret, secret[:-1], "a", "b", "x"], k=12)).encode()
         cuts = sorted({0, len(text), *rng.choices(range(len(text)), k=rng.randint(0, 9))})
-        chunks = [text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+        chunks = [text[start:end] for start, end in itertools.pairwise(cuts)]
         redactor = Redactor([secret])
         assert b"".join(map(redactor.feed, [*chunks, b""])) == text.replace(secret.encode(), b"[secret]")
 

@@ -3,11 +3,32 @@
 #
 # These values beat config files and lose to the command line. No path here is part of a run's id, so an
 # experiment has the same id on every site. A relative path starts from this file's folder, and
-# ${oc.env:NAME} reads an environment variable. Keep secrets out: export them in your shell.
+# ${oc.env:NAME} reads an environment variable. Keep secrets out: export them in your shell, and name them below.
 
 # Where run folders go. On a cluster, every node must see it.
 run:
   # root: /scratch/me/rlrun
+  # secrets: [HF_TOKEN]
+
+# Any `launcher.*` key, for each launcher.
+launchers:
+  slurm:
+    # account: research
+    # partition: batch
+    # time: 4:00:00
+    # setup: [module load cuda]
+    # sbatch: {exclusive: true}
+  ray:
+    # address: http://head:8265
+    # token_file: ~/.ray/auth_token
+
+# A command that asks for more than this needs --yes.
+limits:
+  # gpu_hours: 2000
+
+# Any `wandb.*` key.
+wandb:
+  # entity: my-team
 
 # Where each framework is installed.
 backends:
@@ -26,6 +47,9 @@ backends:
       # gsm8k: {train_data: /data/gsm8k/train.parquet, eval_data: /data/gsm8k/test.parquet}
   skyrl:
     # python: /opt/skyrl/bin/python
+    # With an image for pyxis or Apptainer, `python` and `checkout` are paths inside it.
+    # container: /images/skyrl.sqsh
+    # mounts: [/scratch]
   slime:
     # python: /opt/slime-env/bin/python
     # checkout: /opt/slime

@@ -123,7 +123,9 @@ class Node:
 
     def _has_own_ray(self) -> bool:
         """Whether the user has pointed the run at a cluster. A job inherits its submitter's shell by accident."""
-        return "RAY_ADDRESS" in (self._recipe.variables if self._under_srun else os.environ)
+        if self._under_srun:
+            return "RAY_ADDRESS" in self._recipe.variables and os.environ["RAY_ADDRESS"] != "auto"
+        return "RAY_ADDRESS" in os.environ
 
     def _form_ray(self) -> None:
         self._ray = ray = PrivateRay(self._command[0], self._recipe, self._board)
