@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlrun.backends.support import Support
 from rlrun.config.schema import Run
@@ -38,6 +38,8 @@ class Command:
     starts: Starts = "alone"
     saves_on_sigterm: bool = False
     """Whether the trainer answers SIGTERM by saving at the end of its step, and exiting."""
+    metrics: Mapping[str, Any] | None = None
+    """How the runtime turns the framework's output into `metrics.jsonl`, as plain JSON."""
 
     @property
     def args(self) -> list[str]:
