@@ -6,13 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlrun.backends.support import Support
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
 from rlrun.probe.needs import Need
+from rlrun.runtime.feed import Feed
 from rlrun.runtime.recipe import Starts
 from rlrun.runtime.state import SaveMarker
 
@@ -38,8 +39,8 @@ class Command:
     starts: Starts = "alone"
     saves_on_sigterm: bool = False
     """Whether the trainer answers SIGTERM by saving at the end of its step, and exiting."""
-    metrics: Mapping[str, Any] | None = None
-    """How the runtime turns the framework's output into `metrics.jsonl`, as plain JSON."""
+    metrics: Sequence[Feed] = ()
+    """Where the framework reports the numbers that the runtime turns into `metrics.jsonl`."""
 
     @property
     def args(self) -> list[str]:

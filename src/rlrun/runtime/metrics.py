@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rlrun.runtime.files import read_end, write_atomically
@@ -39,8 +39,11 @@ def last_row(run_dir: Path) -> Row | None:
 
 def drop_rows_from(run_dir: Path, step: int) -> None:
     """Forget the steps that are about to be trained again."""
-    kept = [row for row in read_rows(run_dir) if row["step"] < step]
-    write_atomically(run_dir / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in kept))
+    write_rows(run_dir, [row for row in read_rows(run_dir) if row["step"] < step])
+
+
+def write_rows(run_dir: Path, rows: Iterable[Row]) -> None:
+    write_atomically(run_dir / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def _parse(line: bytes) -> Row | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from rlrun.runtime.feed import Feed
 from rlrun.runtime.state import SaveMarker
 
 RECIPE_FILE = "launch.json"
@@ -41,8 +42,11 @@ class Recipe:
     """The names of those that the run sets."""
     secrets: Sequence[str]
     companion: Sequence[str]
+    feeds: Sequence[Feed] = ()
+    """Where the trainer reports its metrics, unless it writes `metrics.jsonl` itself."""
 
 
 def read_recipe(run_dir: Path) -> Recipe:
     saved = json.loads((run_dir / RECIPE_FILE).read_bytes())
-    return Recipe(**{**saved, "marker": SaveMarker(**saved["marker"])})
+    feeds = [Feed(**feed) for feed in saved.get("feeds", ())]
+    return Recipe(**{**saved, "marker": SaveMarker(**saved["marker"]), "feeds": feeds})

@@ -35,6 +35,7 @@ def recipe_of(job: Job) -> Recipe:
         variables=list(command.variables),
         secrets=run.run.secrets,
         companion=job.companion,
+        feeds=command.metrics,
     )
 
 

@@ -1,0 +1,121 @@
+"""Turns a framework's feeds into `metrics.jsonl`, across restarts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from rlrun.runtime import metrics
+from rlrun.runtime.feed import Feed, Tail
+from rlrun.runtime.files import write_atomically
+from rlrun.runtime.metrics import Row
+from rlrun.runtime.state import log_path
+
+_BOOKMARK_FILE = ".collecting.json"
+"""Names the attempt whose feeds may not have been read to their end."""
+
+
+class Collector:
+    """One attempt's rows. They follow from its feeds alone, so reading those twice doubles nothing."""
+
+    def __init__(self, run_dir: Path, feeds: Sequence[Feed], attempt: int, from_step: int) -> None:
+        self._run_dir, self._feeds, self._attempt, self._from_step = run_dir, feeds, attempt, from_step
+        self._tails = {feed.file: Tail(self._path_of(feed)) for feed in feeds}
+        earlier = metrics.read_rows(run_dir) if feeds and from_step else []
+        self._kept = {int(row["step"]): row for row in earlier if row["step"] <= from_step}
+        self._values: dict[int, dict[str, dict[int, list[float]]]] = defaultdict(dict)
+        """By step, metric and feed."""
+        self._whole_up_to = from_step if from_step else -1
+        self._rows, self._unmerged = dict(self._kept), set[int]()
+        self._written: list[Row] | None = None
+        self._has_news = bool(feeds)
+
+    @classmethod
+    def begin(cls, run_dir: Path, feeds: Sequence[Feed], attempt: int, from_step: int) -> Collector:
+        """Before the trainer starts: forget the steps that it will train again."""
+        collector = cls(run_dir, feeds, attempt, from_step)
+        if feeds:
+            collector._put_files_away()
+            write_atomically(run_dir / _BOOKMARK_FILE, json.dumps([attempt, from_step]))
+            collector.poll()
+        return collector
+
+    @classmethod
+    def catch_up(cls, run_dir: Path, feeds: Sequence[Feed]) -> None:
+        """Read what the last attempt reported, if its supervisor was killed before it could."""
+        try:
+            attempt, from_step = json.loads((run_dir / _BOOKMARK_FILE).read_bytes())
+        except (OSError, ValueError):
+            return
+        cls(run_dir, feeds, attempt, from_step).finish()
+
+    def poll(self) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not stop training, and the next look tries again.
+            self._read()
+            self._write()
+
+    def finish(self) -> None:
+        """Once the trainer is gone."""
+        if not self._feeds:
+            return
+        with contextlib.suppress(OSError):  # The bookmark then stays, for `catch_up`.
+            self._read()
+            self._whole_up_to, self._has_news = max([self._whole_up_to, *self._values]), True
+            self._write()
+            (self._run_dir / _BOOKMARK_FILE).unlink(missing_ok=True)
+            self._put_files_away()
+
+    def has_reported(self, step: int) -> bool:
+        """Frameworks save a step before they report it, so a trainer that is stopped in between leaves a gap."""
+        return not self._feeds or step <= self._whole_up_to
+
+    def _path_of(self, feed: Feed) -> Path:
+        return self._run_dir / feed.file if feed.file else log_path(self._run_dir, self._attempt)
+
+    def _put_files_away(self) -> None:
+        """The next attempt would truncate them, or add to them. They hold far more than the metrics do."""
+        log = log_path(self._run_dir, self._attempt)
+        log.parent.mkdir(exist_ok=True)
+        for path in {self._path_of(feed) for feed in self._feeds if feed.file}:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                path.replace(log.with_name(f"{log.stem}.{path.name}"))
+
+    def _read(self) -> None:
+        for file, tail in self._tails.items():
+            feeds = [(rank, feed) for rank, feed in enumerate(self._feeds) if feed.file == file]
+            for line in tail.new_lines():
+                for rank, feed in feeds:
+                    if (record := feed.read(line)) and record[1]:
+                        self._take(*record, rank)
+
+    def _take(self, step: int, row: Row, rank: int) -> None:
+        for metric, value in row.items():
+            self._values[step].setdefault(metric, {}).setdefault(rank, []).append(value)
+        self._whole_up_to = max(self._whole_up_to, step if self._feeds[rank].ends_step else step - 1)
+        self._unmerged.add(step)
+        self._has_news = True
+
+    def _merged(self, step: int) -> Row:
+        """The first feed that has a metric gives it. A resumed trainer evaluates its checkpoint a second time."""
+        row = {metric: fmean(by_feed[min(by_feed)]) for metric, by_feed in self._values[step].items()}
+        return {"step": step, **row, **self._kept.get(step, {})}
+
+    def _write(self) -> None:
+        if not self._has_news:
+            return
+        while self._unmerged:
+            step = self._unmerged.pop()
+            self._rows[step] = self._merged(step)
+        rows = [row for step, row in sorted(self._rows.items()) if step <= self._whole_up_to]
+        written, self._written = self._written, None  # If writing fails half way, the whole file is written next.
+        if written is not None and rows[: len(written)] == written:
+            for row in rows[len(written) :]:
+                metrics.append_row(self._run_dir, row)
+        else:
+            metrics.write_rows(self._run_dir, rows)
+        self._written, self._has_news = rows, False

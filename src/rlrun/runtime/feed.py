@@ -1,0 +1,96 @@
+"""Where a framework reports its numbers, and how to read them."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rlrun.runtime.metrics import Row
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_NUMBER = re.compile(r"(?:[\w.]+\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)(?![\w.])", re.IGNORECASE)
+"""Also inside `np.float32(...)` and `tensor(...)`."""
+_PUNCTUATION = " \t'\"{}"
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One stream of records. A record is a line with a step's number and some named values."""
+
+    names: Mapping[str, str]
+    """For each metric of `metrics.jsonl`, a pattern for the whole of the framework's name. Matches are averaged."""
+    file: str | None = None
+    """JSON Lines in the run folder: objects with `step`, and values beside it or in `data`. None reads the log."""
+    line: str = ""
+    """For the log: a pattern that is searched for in each line, with the groups `step` and `values`."""
+    separator: str = ", "
+    """What stands between the `name: value` pairs of `values`."""
+    units_per_step: int = 1
+    """How much the record's number grows in one rollout. The quotient is rounded up."""
+    offset: int = 0
+    """Added to the number first: 1 for a trainer that counts from 0."""
+    summed: Sequence[str] = ()
+    """The metrics whose matches in a record are added, not averaged."""
+    ends_step: bool = False
+    """Whether nothing more comes for a step after this feed's record. Otherwise its row waits for the next step."""
+
+    def read(self, line: bytes) -> tuple[int, Row] | None:
+        """The rollout step and its metrics, or None if the line is no record."""
+        found = _from_json(line) if self.file else self._from_text(line)
+        if found is None:
+            return None
+        number, values = found
+        row = {}
+        for metric, pattern in self.names.items():
+            if matches := [value for name, value in values.items() if re.fullmatch(pattern, name)]:
+                row[metric] = sum(matches) if metric in self.summed else fmean(matches)
+        return -(-(number + self.offset) // self.units_per_step), row
+
+    def _from_text(self, line: bytes) -> tuple[int, Row] | None:
+        record = re.search(self.line, _COLOUR.sub("", line.decode(errors="replace")))
+        if record is None:
+            return None
+        pairs = (pair.rpartition(":") for pair in record["values"].split(self.separator))
+        numbers = {name.strip(_PUNCTUATION): _NUMBER.match(text.strip(_PUNCTUATION)) for name, _, text in pairs}
+        return int(record["step"]), _finite({name: float(number[1]) for name, number in numbers.items() if number})
+
+
+def _from_json(line: bytes) -> tuple[int, Row] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    if not isinstance(record, dict) or type(record.get("step")) is not int:
+        return None
+    return record["step"], _finite(record["data"] if isinstance(record.get("data"), dict) else record)
+
+
+def _finite(values: Mapping[str, Any]) -> Row:
+    return {name: value for name, value in values.items() if type(value) in (int, float) and math.isfinite(value)}
+
+
+class Tail:
+    """The lines of a growing file, each once."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+
+    def new_lines(self) -> Iterator[bytes]:
+        """A line without its end is still being written, or was torn by a kill in the middle of a number."""
+        try:
+            file = self._path.open("rb")  # Opened anew each time, or NFS would not show another node's writes.
+        except FileNotFoundError:
+            return
+        with file:
+            file.seek(self._position)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._position += len(line)
+                yield line.rstrip(b"\r\n")
