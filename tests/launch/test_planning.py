@@ -1,7 +1,9 @@
 """What is said of a launch before any cluster is asked."""
 
 import json
+import os
 import random
+import time
 from dataclasses import replace
 
 import pytest
@@ -182,7 +184,7 @@ def test_away_from_its_cluster_a_run_is_judged_by_its_heartbeat(monkeypatch):
     write_state(planned.directory, State("running", 1))
     folder = RunFolder(planned.directory)
     assert launch.states([folder])[0].state == "running"
-    monkeypatch.setattr(RunFolder, "seconds_of_silence", lambda _: 3600)
+    os.utime(planned.directory / "state.json", (time.time() - 3600,) * 2)
     (state,) = launch.states([folder])
     assert (state.state, state.reason.partition(";")[0]) == ("failed", "no word from it for 60 min")
 

@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import psutil
 import pytest
 
+from rlrun.runtime.state import read_state
 from tests.helpers import AWKWARD, wait_until
 from tests.launch.cluster import SECRET, holders_of, own_processes, ray_run, release, variables
 
@@ -68,3 +70,19 @@ def test_the_local_launcher_starts_one_and_ends_it_after_a_crash(slurm, monkeypa
     assert (result.status, run["launcher"], seen_by(run)["gpus"], own_processes()) == (1, "local", 2, [])
     assert slurm.status()[0]["cause"].startswith("missing module a_module_that_is_missing")
     assert Path(run["dir"], "logs", "attempt-001.ray0", "raylet.out").stat().st_size
+
+
+@pytest.mark.slow
+def test_a_killed_actor_is_survived(slurm):
+    (run,) = slurm.submit(*ray_run(nodes=1, gpus=1), LIGHT, *variables(HOLD=1))
+    wait_until(lambda: seen_by(run))
+    (actor,) = [process for process in psutil.process_iter(["cmdline"]) if is_actor_of(process, run)]
+    actor.kill()
+    release()
+    slurm.drain()
+    assert (slurm.status()[0]["state"], read_state(Path(run["dir"])).attempt) == ("done", 2)
+
+
+def is_actor_of(process, run):
+    """Ray's renaming of a process overwrites its environment."""
+    return "ray::Worker" in "".join(process.info["cmdline"] or ()) and process.cwd() == run["dir"]

@@ -165,3 +165,11 @@ def test_a_wrong_address_or_token_is_a_clear_error(ray, setting, complaint, monk
     result = ray.rlrun("train", *ON_RAY, setting)
     assert (result.status, list(Path("outputs").glob("*/run.json"))) == (2, [])
     assert any(words in result.err for words in complaint.split("|"))
+
+
+def test_cancelling_a_jobs_last_run_stops_the_job(ray, token_file):
+    (run,) = ray.submit(*ON_RAY, *variables(HOLD_AT=1), *marked())
+    wait_until(lambda: starts(run["dir"]))
+    assert ray.rlrun("cancel", run["id"], "--json").json["runs"][0]["state"] == "cancelled"
+    wait_until(lambda: "STOPPED" in ray.ask(RAY_PYTHON, "-c", GET, f"{ADDRESS}/api/jobs/{run['job']}", token_file), 60)
+    assert own_processes() == []

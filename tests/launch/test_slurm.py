@@ -135,12 +135,13 @@ def test_set_up_lines_run_first_and_their_failure_is_shown(slurm):
           slurm:
             setup:
               - export TEXT="${SLURMD_NODENAME:-x} $(echo set up)"
-              - test -e ../ready || no_such_command
+              - "# A comment"
+              - test -e ready || no_such_command
     """)
     result = slurm.rlrun("train", *ON_SLURM, "--wait")
     assert result.status == 1
     assert "no_such_command: command not found" in result.out
-    assert "Line 2 of launcher.setup failed." in slurm.rlrun("logs", "tiny-copy").out
+    assert "Line 3 of launcher.setup failed." in slurm.rlrun("logs", "tiny-copy").out
     Path("ready").touch()
     (run,) = slurm.rlrun("resume", "tiny-copy", "--wait", "--json").json["runs"]
     assert [start["TEXT"] for start in starts(run["dir"])] == ["n1 set up"]

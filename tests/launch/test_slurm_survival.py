@@ -1,15 +1,19 @@
 """What a cluster does to a job, on a real SLURM."""
 
 import contextlib
+import os
+import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from rlrun.runtime.files import try_lock
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.state import read_state
-from tests.helpers import HEADLINE, TINY, wait_until
+from tests.helpers import HEADLINE, TINY, wait_until, write
 from tests.launch.cluster import COUNTER, RLRUN, Cluster, megatron_site, own_processes, release, starts, variables
 
 ON_SLURM = (*COUNTER, "launcher=slurm")
@@ -81,6 +85,40 @@ def test_a_run_outlives_the_killing_of_any_of_its_processes(slurm, victim):
     assert (slurm.status()[0]["state"], steps(run), own_processes()) == ("done", [1, 2, 3, 4, 5, 6], [])
 
 
+def test_a_sigterm_that_is_not_from_scancel_is_survived(slurm):
+    (run,) = held_at_4(slurm)
+    (supervisor,) = own_processes("--ticket=")
+    supervisor.terminate()
+    wait_until(lambda: len(starts(run["dir"])) == 2)
+
+
+def test_a_run_outlasts_a_silent_controller_and_a_folder_that_blinks(slurm, monkeypatch):
+    real = shutil.which("scontrol")
+    outage = write("bin/scontrol", f'#!/bin/sh\n[ ! -e {Path("outage").absolute()} ] && exec {real} "$@"')
+    outage.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{outage.parent}:{os.environ['PATH']}")
+    (run,) = held_at_4(slurm, "run.exit_every=4")
+    os.rename("outputs", "hidden")
+    time.sleep(1.5)
+    os.rename("hidden", "outputs")
+    Path("outage").touch()
+    release()
+    wait_until(lambda: read_state(Path(run["dir"])).state != "running")
+    time.sleep(4)  # Longer than the tries of one call.
+    Path("outage").unlink()
+    slurm.drain()
+    assert (slurm.status()[0]["state"], len(starts(run["dir"]))) == ("done", 2)
+
+
+def test_a_dead_nodes_lock_does_not_keep_a_run_for_ever(slurm):
+    (run,) = slurm.submit(*ON_SLURM, *variables(CRASH_AT=1), "launcher.sbatch.hold=true")
+    folder = Path(run["dir"])
+    slurm.ask("scancel", run["job"])
+    with try_lock(folder / "lock"):
+        os.utime(folder / "state.json", (0, 0))
+        assert slurm.submit(*ON_SLURM, "--wait")[0]["state"] == "done"
+
+
 def test_attempts_without_progress_are_limited(slurm):
     (run,) = slurm.submit(*ON_SLURM, "launcher.retries=1", *variables(HOLD_AT=1))
     for attempt in (1, 2):
@@ -94,10 +132,10 @@ def test_attempts_without_progress_are_limited(slurm):
 
 def test_a_crash_reads_failed_with_its_cause_and_resumes(slurm):
     crash = variables(CRASH_AT=4, CRASH_WITH="torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB")
-    (run,) = slurm.submit(*ON_SLURM, *crash)
+    (run,) = slurm.submit(*ON_SLURM, *crash, "launcher.retries=1")
     slurm.drain()
-    # It had made progress, so it was tried once more.
-    assert (len(starts(run["dir"])), own_processes()) == (2, [])
+    # The attempt that saved, the next, and that one's retry.
+    assert (len(starts(run["dir"])), own_processes()) == (3, [])
     assert "ExitCode=3:0" in slurm.ask("scontrol", "show", "job", run["job"])
     assert "exited with status 3; likely cause: out of GPU memory" in slurm.rlrun("status", run["id"][:5]).out
     assert slurm.submit(*ON_SLURM, "--wait")[0]["state"] == "done"

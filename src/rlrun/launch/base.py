@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from rlrun.backends.base import Command
@@ -68,5 +69,5 @@ class Scheduler(Launcher):
     def look(self, submissions: Sequence[Submission]) -> list[Sighting]: ...
 
     @abstractmethod
-    def cancel(self, submissions: Sequence[Submission]) -> None:
-        """Their folders already ask their supervisors to stop."""
+    def cancel(self, submissions: Mapping[Path, Submission]) -> None:
+        """By run folder. Those folders already ask their supervisors to stop."""

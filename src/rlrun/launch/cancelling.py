@@ -26,7 +26,7 @@ def cancel(folders: Sequence[RunFolder]) -> list[RunFolder]:
                 (folder.path / CANCEL_FILE).touch()
     finally:  # A full disk must not keep a job on its GPUs.
         for name, scheduler in SCHEDULERS.items():
-            if own := [submission for submission in submissions.values() if submission and submission.launcher == name]:
+            if own := {folder.path: each for folder, each in submissions.items() if each and each.launcher == name}:
                 scheduler.cancel(own)
     for folder, state in live.items():
         if state.state == "pending":

@@ -13,7 +13,7 @@ from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.registry import SCHEDULERS
 from rlrun.launch.standing import states
 from rlrun.runtime.companion import FINISH_SECONDS
-from rlrun.runtime.state import State
+from rlrun.runtime.state import State, break_stale_lock
 from rlrun.runtime.submission import Submission, read_submission, write_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import enrol, freeze, hand_over_secrets, has_reached_its_end
@@ -44,10 +44,11 @@ def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
             try:
                 _send(batch, [by_folder[job.directory] for job in batch.jobs])
             except RlrunError as problem:
+                for progress in (by_folder[job.directory] for unsent in batches[number:] for job in unsent.jobs):
+                    RunFolder(progress.job.directory).forget_secrets()
+                    progress.state, progress.remark = "failed", f"it was not submitted: {problem}".rstrip(".")
                 if number == 0:
                     raise
-                for progress in (by_folder[job.directory] for unsent in batches[number:] for job in unsent.jobs):
-                    progress.state, progress.remark = "failed", f"it was not submitted: {problem}".rstrip(".")
                 return
 
 
@@ -72,6 +73,8 @@ def _wants(progress: Progress, state: State, fresh: bool) -> bool:
 def _freeze(progress: Progress, submission: Submission, fresh: bool) -> None:
     """If another process has taken the run meanwhile, the job finds that it has no ticket, and stands down."""
     job, patience = progress.job, time.monotonic() + FINISH_SECONDS
+    if read_submission(job.directory) and RunFolder(job.directory).is_owned():
+        break_stale_lock(job.directory)
     # A supervisor keeps the lock for a moment after it has recorded the end.
     while (outcome := freeze(job, fresh=fresh, submission=submission)) == "busy":
         if RunFolder(job.directory).state().is_live or time.monotonic() > patience:

@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.standing import states
@@ -139,6 +140,8 @@ class _Child:
 
     def poll(self) -> bool:
         """Report what has changed. False once the run has ended."""
+        if self._folder.is_asked_to_cancel():
+            self.ask_to_stop()  # A supervisor that an older rlrun froze does not look for the request.
         status = self._process.poll()
         self.progress.seconds = time.monotonic() - self._started
         if self.progress.refresh():
@@ -165,4 +168,6 @@ class _Child:
         else:
             progress.state = "failed"
             progress.remark = self._folder.state().reason or f"its supervisor ended with status {status}"
+        if progress.state != "done":  # It may have died before it could say so.
+            self._folder.settle(replace(self._folder.state(), state=progress.state, reason=progress.remark), None)
         self._watcher(progress)

@@ -9,12 +9,10 @@ from dataclasses import replace
 
 from rlrun.launch.base import Scheduler, Sighting
 from rlrun.launch.registry import SCHEDULERS
-from rlrun.runtime.state import HEARTBEAT_SECONDS, State, read_state
+from rlrun.runtime.state import SILENT_SECONDS, State, read_state, seconds_of_silence
 from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.submissions import is_being_submitted
-
-_SILENT_SECONDS = 10 * HEARTBEAT_SECONDS
 
 
 def states(folders: Sequence[RunFolder]) -> list[State]:
@@ -38,8 +36,8 @@ def _judge(folder: RunFolder, submission: Submission, scheduler: Scheduler, sigh
     state, job = read_state(folder.path), f"{scheduler.title} job {sighting.job_id or submission.job_id or ''}".strip()
     if not state.is_live or read_submission(folder.path) != submission:
         return state  # It ended, or was submitted, while the scheduler was asked.
-    silence = folder.seconds_of_silence() if state.state == "running" else 0
-    silent = f"no word from it for {silence / 60:.0f} min" if silence > _SILENT_SECONDS else None
+    silence = seconds_of_silence(folder.path) if state.state == "running" else 0
+    silent = f"no word from it for {silence / 60:.0f} min" if silence > SILENT_SECONDS else None
     if sighting.phase == "running":
         return replace(state, reason=silent or state.reason)
     if sighting.phase == "pending":
@@ -51,6 +49,7 @@ def _judge(folder: RunFolder, submission: Submission, scheduler: Scheduler, sigh
         return replace(state, state="failed" if silent else state.state, reason=reason)
     if sighting.phase == "gone":
         if submission.job_id is not None:
+            folder.forget_secrets()
             return replace(state, state="failed", reason=f"{job} is gone, and left no word")
         if is_being_submitted(folder.path.parent):
             return replace(state, reason="being submitted")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -64,11 +65,13 @@ def _claim_gpus(run: Run) -> Share | None:
     """A lock on each GPU also keeps this user's other `train` commands off it."""
     locks = Path(tempfile.gettempdir(), f"rlrun-gpus-{os.getuid()}")
     locks.mkdir(mode=0o700, exist_ok=True)
+    # Nodes may share a temp folder, and each allocation numbers its own GPUs from 0.
+    place = f"{socket.gethostname()}-{os.environ.get('SLURM_JOB_ID', '')}"
     is_cuda, taken, share = run.hardware.device == "cuda", [], Share()
     chosen = run.variables.get("CUDA_VISIBLE_DEVICES")
     gpus = (chosen.split(",") if chosen else machine.cuda_gpu_ids()) if is_cuda else ["mps"]
     for gpu in gpus:
-        if lock := try_lock(locks / quote(f"gpu-{gpu}", safe="")):
+        if lock := try_lock(locks / quote(f"{place}-{gpu}", safe="")):
             share.held.enter_context(lock)
             taken.append(gpu)
         if len(taken) == (len(gpus) if chosen else min(run.hardware.gpus_per_node, len(gpus))):

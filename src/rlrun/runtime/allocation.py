@@ -16,7 +16,7 @@ Fate = Literal["running", "evicted", "requeued", "cancelled", "unknown"]
 """An evicted job has met its time limit or been preempted, and SLURM will not bring it back by itself."""
 
 _SHORTEST_MARGIN, _LONGEST_MARGIN = 30, 900
-_LONGEST_CLEAN_UP = 90
+_LONGEST_CLEAN_UP, _LONGEST_OUTAGE = 90, 1800
 
 
 def default_margin(limit_seconds: float) -> float:
@@ -34,10 +34,12 @@ class Allocation:
         self._restarts = int(job.get("SLURM_RESTART_COUNT", 0))
         self._chosen_margin = margin_seconds
         self._margin, self._end, self._closing = 0.0, math.inf, False
-        self._ask_for_the_end()
+        self._next_question = 0.0
 
     def is_closing(self) -> bool:
         """Whether it is time to save."""
+        if time.monotonic() > self._next_question:
+            self._ask_for_the_end()
         if not self._closing and time.monotonic() > self._end - self._margin:
             self._ask_for_the_end()  # An administrator may have given it longer.
             self._closing = time.monotonic() > self._end - self._margin - 5
@@ -59,17 +61,28 @@ class Allocation:
 
     def requeue(self) -> bool:
         """Never a job that was cancelled, which this would bring back."""
-        fate = self.fate()
-        return fate == "requeued" or (fate in ("running", "evicted") and _scontrol("requeue", self.id) is not None)
+        refusals, deadline = 0, time.monotonic() + _LONGEST_OUTAGE
+        while refusals < 2 and time.monotonic() < deadline:
+            if (fate := self.fate()) == "unknown":
+                time.sleep(5)
+            elif fate in ("requeued", "cancelled"):
+                return fate == "requeued"
+            elif _scontrol("requeue", self.id) is not None:
+                return True
+            else:
+                refusals += 1
+        return False
 
     def _ask_for_the_end(self) -> None:
         job = self._show()
         limit, spent = seconds_in(job.get("TimeLimit", "")), seconds_in(job.get("RunTime", ""))
         if limit and spent is not None:
-            self._end = time.monotonic() + limit - spent
+            self._end, self._next_question = time.monotonic() + limit - spent, math.inf
             self._margin = min(self._chosen_margin or default_margin(limit), limit * 0.9)
-        elif job:
-            self._end = math.inf
+        elif job.get("TimeLimit") == "UNLIMITED":
+            self._end = self._next_question = math.inf
+        else:
+            self._next_question = time.monotonic() + 30
 
     def _show(self) -> dict[str, str]:
         # Users' text comes after these fields, so the first of each name counts.

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.runtime.files import write_atomically
+from rlrun.runtime.state import SILENT_SECONDS
 
 SAVE, HALT, HEAD = "save", "halt", "head"
 _OUTCOME = "outcome-"
@@ -23,20 +24,23 @@ class Outcome:
     status: int
     """The exit status, or minus the signal."""
     reason: str
+    lost_a_process: bool = False
+    """Whether something was killed, which is more often the machine's doing than the code's."""
     time: float = field(default_factory=time.time)
 
     @classmethod
     def of(cls, who: str, status: int) -> Outcome:
         if status == -signal.SIGKILL:
-            return cls(status, f"{who} was killed (SIGKILL), by hand or for lack of memory")
+            return cls(status, f"{who} was killed (SIGKILL), by hand or for lack of memory", True)
         if status < 0:
-            return cls(status, f"{who} was ended by signal {-status} ({signal.strsignal(-status)})")
+            return cls(status, f"{who} was ended by signal {-status} ({signal.strsignal(-status)})", True)
         return cls(status, f"{who} exited with status {status}")
 
 
 class Board:
     def __init__(self, run_dir: Path, attempt: int) -> None:
         self.path = run_dir / f".attempt-{attempt}"
+        self._last_seen = time.monotonic()
 
     def open(self) -> None:
         for stale in self.path.parent.glob(".attempt-*"):
@@ -50,11 +54,13 @@ class Board:
         write_atomically(self.path / name, json.dumps(value))
 
     def names(self) -> list[str]:
-        """NFS remembers that a file was missing, but a listing is fresh. A board that is gone says to halt."""
+        """NFS remembers that a file was missing, but a listing is fresh. A board that stays gone says to halt."""
         try:
-            return os.listdir(self.path)
-        except FileNotFoundError:
-            return [HALT]
+            names = os.listdir(self.path)
+        except OSError:
+            return [HALT] if time.monotonic() - self._last_seen > SILENT_SECONDS else []
+        self._last_seen = time.monotonic()
+        return names
 
     def read(self, name: str) -> Any:
         return json.loads((self.path / name).read_bytes())

@@ -12,6 +12,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rlrun.runtime import environment, network, processes
@@ -24,6 +25,8 @@ from rlrun.runtime.state import log_path
 
 _RANK_FAILED = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
 """torchrun logs this, and then exits with 1 whatever the rank's status was."""
+_RAY_LOST_A_PROCESS = re.compile(rb"ActorDiedError|ActorUnavailableError|WorkerCrashedError|NodeDiedError")
+"""A driver turns the death of any worker into an exception, and so exits with 1."""
 
 
 class _OverError(Exception):
@@ -162,6 +165,8 @@ class Node:
         self._relay.close()
         if self._recipe.starts == "torchrun" and (rank := _RANK_FAILED.search(self._relay.tail)):
             outcome = Outcome.of(f"local rank {int(rank[2])}{self._where}", int(rank[1]))
+        elif outcome and outcome.status and _RAY_LOST_A_PROCESS.search(self._relay.tail):
+            outcome = replace(outcome, lost_a_process=True)
         try:
             if self._ray and outcome and outcome.status:
                 logs = log_path(self._run_dir, self._attempt).with_suffix(f".ray{self._index}")

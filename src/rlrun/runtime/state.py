@@ -18,6 +18,8 @@ CANCEL_FILE = "cancel"
 """Asks whoever has the run, on whichever machine, to stop."""
 HEARTBEAT_SECONDS = 30
 """How often a supervisor touches the state file."""
+SILENT_SECONDS = 300
+"""After this long without a sign of life, a process or a folder is taken to be gone."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,19 @@ def read_state(run_dir: Path) -> State:
 def write_state(run_dir: Path, state: State) -> None:
     updated = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     write_atomically(run_dir / STATE_FILE, json.dumps({**asdict(state), "updated": updated}) + "\n")
+
+
+def seconds_of_silence(run_dir: Path) -> float:
+    try:
+        return time.time() - (run_dir / STATE_FILE).stat().st_mtime
+    except OSError:
+        return 0.0
+
+
+def break_stale_lock(run_dir: Path) -> None:
+    """For a run whose last job is known to be over: a dead node's lock can outlive it on a network file system."""
+    if seconds_of_silence(run_dir) > SILENT_SECONDS:
+        (run_dir / LOCK_FILE).unlink(missing_ok=True)
 
 
 def log_path(run_dir: Path, attempt: int) -> Path:

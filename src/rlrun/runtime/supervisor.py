@@ -25,6 +25,7 @@ from rlrun.runtime.state import (
     LOCK_FILE,
     STATE_FILE,
     Phase,
+    break_stale_lock,
     log_path,
     read_state,
     write_state,
@@ -50,13 +51,8 @@ class Supervisor:
     def run(self) -> int:
         if self._recipe.nodes > 1 and not self._use_srun and not self._ticket:
             sys.exit(f"This run takes {self._recipe.nodes} nodes. Use `rlrun resume`, or start it inside `salloc`.")
-        while (lock := try_lock(self._run_dir / LOCK_FILE)) is None and self._is_the_runs_job():
-            if self._signals.received or self._is_orphaned():
-                return EXIT_STATUS["cancelled"]
-            time.sleep(self._poll_seconds)
-        if lock is None or not self._is_the_runs_job():
-            print("This run has been handed to another job since.", file=sys.stderr)
-            return 0
+        if (lock := self._await_lock()) is None:
+            return EXIT_STATUS["cancelled"] if self._is_the_runs_job() else 0
         with lock:
             self._recipe, self._state = read_recipe(self._run_dir), read_state(self._run_dir)
             if not self._ticket and not self._parent:
@@ -66,6 +62,24 @@ class Supervisor:
                 (self._run_dir / SECRETS_FILE).unlink(missing_ok=True)
         has_failed_on_cluster = self._ticket and self._state.state == "failed"
         return self._failure_status if has_failed_on_cluster else EXIT_STATUS[self._state.state]
+
+    def _await_lock(self) -> BinaryIO | None:
+        since, has_said = time.monotonic(), False
+        while not (self._signals.received or self._is_orphaned()):
+            lock = try_lock(self._run_dir / LOCK_FILE)
+            if not self._is_the_runs_job():
+                print("This run has been handed to another job since.", file=sys.stderr)
+                return None
+            if lock:
+                return lock
+            if time.monotonic() - since > 2 * HEARTBEAT_SECONDS:
+                if not has_said:
+                    has_said = True
+                    print(f"Waiting for whoever holds {self._run_dir / LOCK_FILE}.", file=sys.stderr)
+                if self._ticket:
+                    break_stale_lock(self._run_dir)
+            time.sleep(self._poll_seconds)
+        return None
 
     def _take_over_by_hand(self) -> None:
         (self._run_dir / CANCEL_FILE).unlink(missing_ok=True)
@@ -121,8 +135,8 @@ class Supervisor:
             return "failed", f"the trainer exited at step {before} of {recipe.steps} without saving a checkpoint"
         if is_clean:
             return ("pending", f"the trainer left after step {saved}") if self._allocation else None
-        # An error from a standing start would only come again; a signal is more often the machine's doing.
-        if recipe.retries and not is_exhausted and (has_progressed or outcome.status < 0):
+        # An error in a run that has never saved would only come again.
+        if recipe.retries and not is_exhausted and (saved or outcome.lost_a_process):
             print(f"Starting again: {outcome.reason}.", file=sys.stderr)
             return None
         self._failure_status = outcome.status if outcome.status > 0 else 128 - outcome.status
@@ -162,14 +176,23 @@ class Supervisor:
                 return
 
     def _is_the_runs_job(self) -> bool:
-        submission = read_submission(self._run_dir)
-        return self._ticket is None or (submission is not None and submission.ticket == self._ticket)
+        if self._ticket is None:
+            return True
+        for _ in range(10):  # A network file system may fail a read, or be late.
+            if submission := read_submission(self._run_dir):
+                return submission.ticket == self._ticket
+            time.sleep(1)
+        return False
 
     def _is_cancelled(self) -> bool:
         if self._signals.received and self._fate == "running":
-            fate = self._allocation.fate() if self._allocation else "running"
-            self._fate = "cancelled" if fate == "running" else fate
-        return self._fate == "cancelled" or self._is_orphaned() or CANCEL_FILE in os.listdir(self._run_dir)
+            fate = self._allocation.fate() if self._allocation else "cancelled"
+            # scancel changes the job's state first, so this signal is the node's: it is shutting down, perhaps.
+            self._fate = "evicted" if fate == "running" else fate
+        with contextlib.suppress(OSError):
+            if CANCEL_FILE in os.listdir(self._run_dir):
+                return True
+        return self._fate == "cancelled" or self._is_orphaned()
 
     def _is_orphaned(self) -> bool:
         return self._parent not in (None, os.getppid())

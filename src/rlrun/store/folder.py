@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics
 from rlrun.runtime.files import is_locked, read_end, try_lock
 from rlrun.runtime.secrets import SECRETS_FILE
-from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, STATE_FILE, SaveMarker, State, log_path, read_state, write_state
+from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, SaveMarker, State, log_path, read_state, write_state
 from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store import causes
 from rlrun.store.submissions import job_log
@@ -77,19 +76,17 @@ class RunFolder:
         with contextlib.suppress(OSError), try_lock(self.path / LOCK_FILE) or contextlib.nullcontext() as lock:
             if lock and read_state(self.path).is_live and read_submission(self.path) == submission:
                 write_state(self.path, ending)
-                (self.path / SECRETS_FILE).unlink(missing_ok=True)
+                self.forget_secrets()
+
+    def forget_secrets(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / SECRETS_FILE).unlink()
 
     def is_owned(self) -> bool:
         return is_locked(self.path / LOCK_FILE)
 
     def is_asked_to_cancel(self) -> bool:
         return os.path.exists(self.path / CANCEL_FILE)
-
-    def seconds_of_silence(self) -> float:
-        try:
-            return time.time() - (self.path / STATE_FILE).stat().st_mtime
-        except OSError:
-            return 0.0
 
     def rows(self) -> list[metrics.Row]:
         return metrics.read_rows(self.path)

@@ -30,13 +30,24 @@ def submitting(roots: Collection[Path]) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         for root in sorted(set(roots)):
             with writing_to(root):
-                (root / SUBMISSIONS_FOLDER).mkdir(parents=True, exist_ok=True)
+                _create(root)
                 while (lock := try_lock(root / SUBMISSIONS_FOLDER / _LOCK_FILE)) is None:
                     time.sleep(0.1)
             held.enter_context(lock)
         _held.update(roots)
         held.callback(_held.difference_update, roots)
         yield
+
+
+def _create(root: Path) -> None:
+    """Whoever may write to a team's root must be able to submit there, whatever the first user's umask."""
+    folder = root / SUBMISSIONS_FOLDER
+    if not (folder / _LOCK_FILE).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _LOCK_FILE).touch()
+        with contextlib.suppress(OSError):
+            folder.chmod(root.stat().st_mode)
+            (folder / _LOCK_FILE).chmod(root.stat().st_mode & 0o666)
 
 
 def is_being_submitted(root: Path) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -19,12 +20,13 @@ from rlrun.launch.ray.survey import Capacity, survey
 from rlrun.probe.needs import Need, RayAddress
 from rlrun.runtime.files import write_atomically
 from rlrun.runtime.recipe import SCRIPT_FILE
-from rlrun.runtime.state import STATE_FILE
-from rlrun.runtime.submission import Submission
+from rlrun.runtime.state import STATE_FILE, read_state
+from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store.job import Job
 from rlrun.store.submissions import job_log, ticket_folder, writing_to
 
 LANE_FILE = "job.sh"
+_RUNS_OF_LANE = "rlrun_runs"
 _LANE = """\
 #!/bin/sh
 echo 'rlrun keeps the output in the run folders: see `rlrun logs`.'
@@ -85,16 +87,25 @@ class RayLauncher(Scheduler):
 
         return [sight(each.cluster, each.token_file, each.ticket) for each in submissions]
 
-    def cancel(self, submissions: Sequence[Submission]) -> None:
-        """Each lane passes over its cancelled runs, and ends with its last."""
+    def cancel(self, submissions: Mapping[Path, Submission]) -> None:
+        """A lane that still has other runs to train passes over the cancelled ones."""
+        for submission, root in {submission: folder.parent for folder, submission in submissions.items()}.items():
+            api, job_id = JobsApi(submission.cluster, submission.token_file), _job_id(submission.ticket)
+            with contextlib.suppress(RayError):
+                ids = ((api.info(job_id) or {}).get("metadata") or {}).get(_RUNS_OF_LANE, "").split()
+                others = {root / run_id for run_id in ids} - submissions.keys()
+                if not any(read_state(run).is_live and read_submission(run) == submission for run in others):
+                    api.stop(job_id)
 
 
 def _lanes(api: JobsApi, root: Path, jobs: Sequence[Job]) -> Iterator[Batch]:
     largest = max(jobs, key=lambda job: job.run.hardware.gpus)
     capacity = survey(api, root, [largest.command.runner[0], "python", "python3"])
     gpus, lanes = largest.run.hardware.gpus, min(len(jobs), _room(largest.run, capacity))
-    # It may be a cluster that grows on demand.
-    remark = f"it takes {count(gpus, 'GPU')}, and the cluster now has {capacity.gpus}" if gpus > capacity.gpus else None
+    # It may be a cluster that grows on demand, or whose other jobs are about to end.
+    remark = (
+        f"it takes {count(gpus, 'GPU')}, and the cluster has {capacity.gpus} free" if gpus > capacity.gpus else None
+    )
     # A lane holds the GPUs of a trainer that does not ask Ray for them, which would starve one that does.
     is_driver = [job.command.starts == "ray" for job in jobs]
     for kind in dict.fromkeys(is_driver):
@@ -128,7 +139,9 @@ def _send(api: JobsApi, root: Path, lane: Sequence[Job], submission: Submission)
     gpus = max(job.run.hardware.gpus for job in lane)
     held = {} if lane[0].command.starts == "ray" else {"entrypoint_num_cpus": 1, "entrypoint_num_gpus": gpus}
     job_id = _job_id(submission.ticket)
-    api.submit(job_id, shlex.join(["sh", str(script)]), metadata={"rlrun_first_run": lane[0].id}, **held)
+    api.submit(
+        job_id, shlex.join(["sh", str(script)]), metadata={_RUNS_OF_LANE: " ".join(job.id for job in lane)}, **held
+    )
     return [job_id] * len(lane)
 
 

@@ -25,13 +25,15 @@ mark, nodes = os.fsdecode(bytes.fromhex(sys.argv[1])), [node for node in ray.nod
 look = ray.remote(num_cpus=0)(lambda: os.path.exists(mark) and os.access(os.path.dirname(mark), os.W_OK))
 sees = ray.get([look.options(scheduling_strategy=On(node["NodeID"], soft=False)).remote() for node in nodes])
 blind = [node["NodeManagerHostname"] for node, seen in zip(nodes, sees) if not seen]
-total = ray.cluster_resources()
-print("rlrun-survey", json.dumps({"blind": blind, "gpus": int(total.get("GPU", 0)), "cpus": int(total.get("CPU", 0))}))
+free = ray.available_resources()
+print("rlrun-survey", json.dumps({"blind": blind, "gpus": int(free.get("GPU", 0)), "cpus": int(free.get("CPU", 0))}))
 """
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """What is free now."""
+
     gpus: int
     cpus: int
 

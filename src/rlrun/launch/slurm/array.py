@@ -16,7 +16,7 @@ from rlrun.runtime.state import STATE_FILE
 from rlrun.store.job import Job
 from rlrun.store.submissions import SUBMISSIONS_FOLDER
 
-_SETUP = '{{ {line}\n}} || {{ echo "Line {number} of launcher.setup failed." >&2; exit 1; }}'
+_SETUP = '{{ :\n{line}\n}} || {{ echo "Line {number} of launcher.setup failed." >&2; exit 1; }}'
 _START = """\
 trap : TERM  # The supervisor gets it too, and may have a checkpoint to wait for.
 sh "$run/{script}" --ticket={ticket}
@@ -66,8 +66,9 @@ class Array:
         lines = ["#!/bin/bash", *(_directive(name, value) for name, value in self.options(after).items()), ""]
         if not self._suits_slurm():
             lines += [f"exec >>{self._log('$SLURM_ARRAY_TASK_ID')} 2>&1"]
-        setup = self.jobs[0].run.launcher.setup
-        lines += [_SETUP.format(line=line, number=number) for number, line in enumerate(setup, 1)]
+        if setup := self.jobs[0].run.launcher.setup:
+            lines += [f"cd {_bash_word(os.getcwd())}"]
+            lines += [*(_SETUP.format(line=line, number=number) for number, line in enumerate(setup, 1)), "set +e"]
         if self.is_array:
             lines += [f"ids=({' '.join(job.id for job in self.jobs)})"]
             lines += [f"run={_bash_word(str(self.root))}/${{ids[$SLURM_ARRAY_TASK_ID]}}"]

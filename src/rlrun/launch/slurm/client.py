@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlrun.findings import RlrunError, error
+from rlrun.findings import Finding, RlrunError, error, warning
 
 _TIMEOUT_SECONDS = 120
 _DEFAULT_ARRAY_LIMIT = 1001
@@ -28,6 +28,20 @@ class SlurmError(RlrunError):
 class Cluster:
     name: str
     array_limit: int
+
+
+@dataclass(frozen=True)
+class OwnCluster:
+    """Jobs are submitted to, and looked for on, the cluster that this machine belongs to."""
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        if not (name := next(filter(os.environ.get, ("SBATCH_CLUSTERS", "SLURM_CLUSTERS")), None)):
+            return None
+        message = (
+            f"{name}={os.environ[name]} is ignored: the job goes to this machine's own cluster. For another, submit "
+            "from its login node, or point SLURM_CONF at it."
+        )
+        return warning("other-cluster", message, "launcher.name")
 
 
 def interfering_variables() -> list[str]:

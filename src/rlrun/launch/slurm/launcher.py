@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from rlrun.backends.base import Command
 from rlrun.config.schema import Run
@@ -32,6 +33,7 @@ class SlurmLauncher(Scheduler):
 
     def needs(self, run: Run) -> Iterator[Need]:
         yield Program("sbatch", "launcher.name", "Run this on a cluster's login node, or choose another launcher.")
+        yield client.OwnCluster()
 
     def check(self, run: Run, command: Command) -> Iterable[Finding]:
         return options.check(run)
@@ -69,8 +71,8 @@ class SlurmLauncher(Scheduler):
     def look(self, submissions: Sequence[Submission]) -> list[Sighting]:
         return queue.look(submissions)
 
-    def cancel(self, submissions: Sequence[Submission]) -> None:
-        live = (seen.job_id for seen in self.look(submissions) if seen.phase in ("pending", "running"))
+    def cancel(self, submissions: Mapping[Path, Submission]) -> None:
+        live = (seen.job_id for seen in self.look(list(submissions.values())) if seen.phase in ("pending", "running"))
         if job_ids := list(filter(None, live)):
             client.call(["scancel", "--quiet", *job_ids])
 
