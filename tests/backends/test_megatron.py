@@ -29,6 +29,8 @@ ADDED = {
     "rl-default-top-p": [0.0],
     # Lets a longer run load a shorter one's checkpoint.
     "override-opt-param-scheduler": [],
+    # Saves before SLURM's time limit.
+    "exit-signal-handler": [],
 }
 
 
@@ -91,6 +93,7 @@ def test_minibatches_and_passes_keep_every_interval_the_same_in_rollouts():
         "save-retain-interval": 160,
     }
     in_updates = {name: [4 * count] for name, count in rollouts.items()}
+    in_updates["exit-signal-handler"] = None  # It would save in the middle of a rollout.
     assert changes("algorithm.minibatches=4") == {"global-batch-size": [256], **in_updates}
     assert changes("algorithm.passes=4") == {"grpo-iterations": [4], **in_updates}
     assert changes("algorithm.minibatches=4", "optim.warmup_steps=5")["lr-warmup-iters"] == [20]

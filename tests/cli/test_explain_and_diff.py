@@ -63,7 +63,7 @@ def test_diff_takes_run_folders_ids_and_names(rlrun):
     for reference in (second.directory, second.directory / "run.json", second.id[:6]):
         assert differences(rlrun, first.id, reference) == {"run.seed": (0, 1, True)}
     assert "could be any of" in rlrun("diff", "base", first.id).err
-    assert "no run in" in rlrun("diff", "nothing", first.id).err
+    assert "no run or sweep in" in rlrun("diff", "nothing", first.id).err
     assert rlrun("diff", first.id).status == 2
 
 

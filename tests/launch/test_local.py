@@ -75,7 +75,7 @@ def test_a_sweep_trains_eight_runs_and_ends_with_a_table(train, samples):
     for folder in folders:
         algorithm, rows = RunFolder(folder).read().run.algorithm, read_rows(folder)
         assert (len(rows), "kl" in rows[-1]) == (steps + 1, algorithm.kl_beta > 0)
-        (line,) = [line for line in result.out.splitlines()[-10:] if line.startswith(folder.name)]
+        (line,) = [line for line in result.out.splitlines()[-11:] if line.startswith(folder.name)]
         assert [float(cell) for cell in line.split()[1:4]] == [
             algorithm.clamp_eps_upper,
             algorithm.group_size,

@@ -12,7 +12,7 @@ from tests.helpers import HEADLINE, TINY, TRAIN, findings, write
 
 
 def test_the_headline_says_what_is_missing_and_launches_nothing(train, no_gpus):
-    status, out, err = train(*HEADLINE)
+    status, out, err = train(*HEADLINE, "launcher=local")
     assert (status, out) == (2, "")
     for part in ("backends.megatron.python", "backends.megatron.checkout", "rlrun init", "2 nodes x 8 GPUs"):
         assert part in err
