@@ -148,6 +148,7 @@ def test_pyxis_gets_the_image_and_what_the_run_reads(tmp_path):
         "--container-image=nvcr.io#nvidia/pytorch:25.06",
         f"--container-mounts={tmp_path}/outputs:{tmp_path}/outputs,{weights}:{weights},/a:/a,/b:/c",
     ]
+    assert "25.06, through pyxis" in launch.preview([job(*settings)])[0]
     assert {finding.keys[0] for finding in findings(*settings, code="missing-path")} == {"model.tokenizer"}
 
 

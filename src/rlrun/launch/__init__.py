@@ -12,6 +12,7 @@ from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
 from rlrun.launch.rules import check, needs
 from rlrun.launch.standing import states
 from rlrun.store.job import Job
+from rlrun.store.recipe import container_runtime
 
 __all__ = [
     "Progress",
@@ -52,8 +53,8 @@ def is_on_a_cluster(job: Job) -> bool:
 
 
 def preview(jobs: Sequence[Job]) -> list[str]:
-    return [
-        line
-        for name, launcher in LAUNCHERS.items()
-        for line in launcher.preview([job for job in jobs if job.run.launcher.name == name])
-    ]
+    images = dict.fromkeys((job.run.backend.container, container_runtime(job.run)) for job in jobs)
+    lines = [f"# The trainer runs in {image}, through {runtime}." for image, runtime in images if image]
+    for name, launcher in LAUNCHERS.items():
+        lines += launcher.preview([job for job in jobs if job.run.launcher.name == name])
+    return lines
