@@ -29,6 +29,10 @@ EXCEPTIONS = {
     f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": "unused under a token budget",
     "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu": "unused under a token budget",
 }
+IN_THE_RUN_FOLDER = {
+    *("trainer.default_local_dir", "data.train_files", "data.val_files", "reward.custom_reward_function.path"),
+    "ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH",
+}
 
 
 def parsed(args):
@@ -77,7 +81,7 @@ def test_moving_travelplanner_names_what_only_its_fork_does():
 def changes(*overrides):
     before, after = values_of(), values_of(*overrides)
     changed = {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
-    return {key.removeprefix("actor_rollout_ref."): after.get(key) for key in changed - {"trainer.default_local_dir"}}
+    return {key.removeprefix("actor_rollout_ref."): after.get(key) for key in changed - IN_THE_RUN_FOLDER}
 
 
 @pytest.mark.parametrize("version", ["0.9.1", "0.4.1"])
@@ -127,6 +131,23 @@ def test_the_marker_reads_verls_tracker_file():
     planned = job(*QWEN)
     write(Path(parsed(planned.command.args)["trainer.default_local_dir"], "latest_checkpointed_iteration.txt"), "40")
     assert planned.command.marker.saved_step(planned.directory) == 40
+
+
+@pytest.mark.parametrize(
+    ("override", "loggers", "files"),
+    [
+        ("run.seed=0", ["console", "file"], ["verl-metrics.jsonl", None]),
+        (OLD, ["console"], [None]),
+        ("native.verl.trainer.logger=[console,wandb]", ["console", "wandb"], [None]),
+        ("native.verl.trainer.logger=file", "file", ["verl-metrics.jsonl"]),
+        ("backend.variables.VERL_FILE_LOGGER_ROOT=/mine", ["console"], [None]),
+    ],
+)
+def test_metrics_come_from_the_loggers_that_are_on(override, loggers, files):
+    command = job(*QWEN, override).command
+    assert (parsed(command.args)["trainer.logger"], [feed.file for feed in command.metrics]) == (loggers, files)
+    assert ("VERL_FILE_LOGGER_PATH" in command.variables) == any(files)
+    assert not findings(*QWEN, override, "wandb.project=p", code="no-metrics")
 
 
 @pytest.mark.parametrize("entrypoint", ["recipe.main", "recipe/main.py"])
@@ -215,6 +236,7 @@ def test_a_key_that_only_the_old_verl_reads_is_refused_with_its_new_name():
         ("native.verl.data.promt_key=q", "unknown-native-key", "Did you mean native.verl.data.prompt_key?"),
         (r"env.train_data='/a\${b}.json'", "resolved-twice", "env.train_data"),
         (f"{OLD} env.train_data=/a.jsonl", "data-format", "only .parquet"),
+        ("native.verl.trainer.logger=[wandb]", "no-metrics", "trainer.logger=[wandb,console,file]"),
         ("rollout.max_response_tokens=50000", "longer-than-context", "40960"),
         # 8.19e9 weights at 16 bytes each.
         ("hardware=1x1h100", "memory", "122 GiB"),

@@ -45,26 +45,28 @@ class Collector:
         return collector
 
     @classmethod
-    def catch_up(cls, run_dir: Path, feeds: Sequence[Feed]) -> None:
+    def catch_up(cls, run_dir: Path, feeds: Sequence[Feed], saved_step: int) -> None:
         """Read what the last attempt reported, if its supervisor was killed before it could."""
         try:
             attempt, from_step = json.loads((run_dir / _BOOKMARK_FILE).read_bytes())
         except (OSError, ValueError):
             return
-        cls(run_dir, feeds, attempt, from_step).finish()
+        cls(run_dir, feeds, attempt, from_step).finish(saved_step)
 
     def poll(self) -> None:
         with contextlib.suppress(OSError):  # A full disk must not stop training, and the next look tries again.
             self._read()
             self._write()
 
-    def finish(self) -> None:
+    def finish(self, saved_step: int = 0) -> None:
         """Once the trainer is gone."""
         if not self._feeds:
             return
         with contextlib.suppress(OSError):  # The bookmark then stays, for `catch_up`.
             self._read()
-            self._whole_up_to, self._has_news = max([self._whole_up_to, *self._values]), True
+            if saved_step > self._from_step:  # It will not be trained again, even if it was never reported.
+                self._rows.setdefault(saved_step, {"step": saved_step})
+            self._whole_up_to, self._has_news = max([self._whole_up_to, saved_step, *self._values]), True
             self._write()
             (self._run_dir / _BOOKMARK_FILE).unlink(missing_ok=True)
             self._put_files_away()

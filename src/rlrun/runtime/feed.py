@@ -42,7 +42,10 @@ class Feed:
 
     def read(self, line: bytes) -> tuple[int, Row] | None:
         """The rollout step and its metrics, or None if the line is no record."""
-        found = _from_json(line) if self.file else self._from_text(line)
+        try:
+            found = _from_json(line) if self.file else self._from_text(line)
+        except (ValueError, OverflowError, RecursionError):  # A log holds whatever the model wrote, too.
+            return None
         if found is None:
             return None
         number, values = found
@@ -62,10 +65,7 @@ class Feed:
 
 
 def _from_json(line: bytes) -> tuple[int, Row] | None:
-    try:
-        record = json.loads(line)
-    except ValueError:
-        return None
+    record = json.loads(line)
     if not isinstance(record, dict) or type(record.get("step")) is not int:
         return None
     return record["step"], _finite(record["data"] if isinstance(record.get("data"), dict) else record)

@@ -15,6 +15,7 @@ from rlrun.runtime import processes
 from rlrun.runtime.allocation import Allocation, Fate
 from rlrun.runtime.attempt import Attempt
 from rlrun.runtime.board import Outcome
+from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.recipe import read_recipe
@@ -57,6 +58,7 @@ class Supervisor:
             self._recipe, self._state = read_recipe(self._run_dir), read_state(self._run_dir)
             if not self._ticket and not self._parent:
                 self._take_over_by_hand()
+            Collector.catch_up(self._run_dir, self._recipe.feeds, self._saved())
             self._train_or_requeue(lock)
             if self._state.state != "pending":
                 (self._run_dir / SECRETS_FILE).unlink(missing_ok=True)
@@ -149,17 +151,20 @@ class Supervisor:
     def _attempt(self, lock: BinaryIO, companions: Collection[int]) -> Outcome:
         if self._parent is None:
             print(f"Logging to {log_path(self._run_dir, self._state.attempt)}", file=sys.stderr)
+        collector = Collector.begin(self._run_dir, self._recipe.feeds, self._state.attempt, self._state.from_step)
         attempt = Attempt(self._run_dir, self._state.attempt, self._recipe, lock, use_srun=self._use_srun)
         try:
-            self._watch(attempt)
+            self._watch(attempt, collector)
         finally:
             outcome = attempt.finish(companions)
+            collector.finish(self._saved())
         return outcome
 
-    def _watch(self, attempt: Attempt) -> None:
+    def _watch(self, attempt: Attempt, collector: Collector) -> None:
         saved_at_warning = None
         while not attempt.has_ended(self._poll_seconds):
             self._beat()
+            collector.poll()
             if self._is_cancelled():
                 if self._allocation:
                     self._record("cancelled")  # SLURM's SIGKILL may come before the clean-up is over.
@@ -172,7 +177,7 @@ class Supervisor:
             # A trainer that cannot be asked is left to reach its next checkpoint, if it can.
             saved_at_warning = self._saved() if saved_at_warning is None else saved_at_warning
             has_saved = saved_at_warning < self._saved() < self._recipe.steps and not self._recipe.saves_on_sigterm
-            if has_saved or self._allocation.is_over():
+            if (has_saved and collector.has_reported(self._saved())) or self._allocation.is_over():
                 return
 
     def _is_the_runs_job(self) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
-from rlrun.backends.verl import differences, native, rules, settings, table
+from rlrun.backends.verl import differences, metrics, native, rules, settings, table
 from rlrun.backends.verl.overrides import as_overrides, check_text
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
@@ -24,6 +24,7 @@ class Verl(Backend):
     title = "verl"
     support = table.SUPPORT
     reads_data_files = True
+    writes_metrics = True
 
     def needs(self, run: Run) -> Iterator[Need]:
         checkout = run.backend.checkout
@@ -43,6 +44,7 @@ class Verl(Backend):
         yield from rules.check(run, facts)
         yield from check_text([*settings.decided(run, Path(run.run.root)), *native_settings(run)])
         yield from differences.check(run)
+        yield from metrics.check(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         proposed = (setting for setting in settings.proposed(run, run_dir) if setting.name not in run.own_native)
@@ -50,10 +52,11 @@ class Verl(Backend):
             runner=entry.runner(run, _entrypoint(run)),
             entrypoint=_entrypoint(run),
             arguments=as_overrides(run, [*settings.decided(run, run_dir), *proposed, *native_settings(run)]),
-            variables=entry.variables(run, run.backend.checkout),
+            variables=entry.variables(run, run.backend.checkout) | metrics.variables(run, run_dir),
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
             starts="alone" if native.sizes_its_own_ray(run) and run.hardware.nodes == 1 else "ray",
+            metrics=metrics.feeds(run),
         )
 
     def input_files(self, run: Run) -> Mapping[str, str]:

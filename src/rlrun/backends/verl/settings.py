@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends.mapping import Setting, renamed, required
-from rlrun.backends.verl import layout
+from rlrun.backends.verl import layout, metrics
 from rlrun.config.schema import Run
 
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))
@@ -92,7 +92,7 @@ def decided(run: Run, run_dir: Path) -> Iterator[Setting]:
 def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
     """Values that rlrun chooses, unless a native key does."""
     limits, backend = layout.lengths(run), ("backend.name",)
-    yield Setting("trainer.logger", ["console"], backend)
+    yield from metrics.proposed(run, run_dir)
     yield Setting("trainer.critic_warmup", 0, backend)
     yield Setting("trainer.val_before_train", run.run.eval_every is not None, ("run.eval_every",))
     yield Setting(f"{ACTOR}.shuffle", False, backend)
