@@ -1,7 +1,14 @@
 # @package _global_
-# DAPO-Math-17k, evaluated on AIME 2024, with each framework's own grader.
+# DAPO-Math-17k, evaluated on AIME 2024, and graded by math-verify.
 #
 # This is the data set, not the DAPO algorithm: it filters no groups and has no length penalty.
+env:
+  train_data: open-r1/DAPO-Math-17k-Processed:all:train
+  eval_data: HuggingFaceH4/aime_2024:train
+  prompt_template: "{prompt}\n\nThink step by step, and put the final answer in \\boxed{}."
+  reward: math
+
+# A framework's own grader takes over on Megatron-RL, and wherever a file is given, unless env.reward is given too.
 # verl picks its grader by each row's data_source.
 native:
   megatron:

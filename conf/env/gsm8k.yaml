@@ -1,6 +1,12 @@
 # @package _global_
-# GSM8K, with each framework's own grader.
-#
+# GSM8K's school word problems, graded by math-verify.
+env:
+  train_data: openai/gsm8k:main:train
+  eval_data: openai/gsm8k:main:test
+  prompt_template: "{prompt}\n\nThink step by step, and put the final answer in \\boxed{}."
+  reward: math
+
+# A framework's own grader takes over on Megatron-RL, and wherever a file is given, unless env.reward is given too.
 # Megatron-RL's gives a wrong but boxed answer 0.5. verl picks its grader by each row's data_source.
 native:
   megatron:

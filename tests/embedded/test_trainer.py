@@ -14,6 +14,7 @@ from rlrun.embedded import objective
 from rlrun.embedded.prompts import Order
 from rlrun.findings import RlrunError
 from rlrun.runtime.metrics import read_rows
+from rlrun.runtime.reward import Result
 
 METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr"}
 
@@ -164,7 +165,7 @@ def test_each_epoch_visits_prompts_once_in_a_new_order():
 
 def test_without_shuffling_the_data_keeps_its_order(trainer):
     expected = [problem.answer for problem in envs.load("copy", None).train[16:32]]
-    assert [prompt.answer for prompt in trainer("env.shuffle=false").order.batch(2)] == expected
+    assert [prompt.problem.answer for prompt in trainer("env.shuffle=false").order.batch(2)] == expected
 
 
 @pytest.mark.parametrize("algorithm", ["dapo", "dr_grpo", "gspo", "cispo", "rloo"])
@@ -192,14 +193,14 @@ def test_dynamic_sampling_fills_a_step_with_groups_that_disagree(trainer, monkey
 
 def test_the_overlong_penalty_grows_over_the_buffer(trainer, monkeypatch):
     one = trainer("rollout.max_response_tokens=10", "algorithm.overlong_fraction=0.4", "algorithm.overlong_penalty=2")
-    one.reward = lambda response, answer: 1.0
+    one.grader.score = lambda response, problem: Result(1.0)
     by_length = {len(sample.response): sample.reward for sample in trained_on(one, monkeypatch)}
     assert [by_length[length] for length in range(5, 11)] == [1, 1, 0.5, 0, -0.5, -1]
 
 
 def test_evaluation_samples_as_told(trainer):
     one, responses = trainer("rollout.eval_temperature=1", "rollout.eval_samples=4"), []
-    one.reward = lambda response, answer: responses.append(response) or 0.0
+    one.grader.score_all = lambda given, problems: responses.extend(given) or [Result(0.0)] * len(given)
     one.evaluate()
     assert len(responses) == 4 * 200
     assert sum(len(set(responses[first : first + 4])) > 1 for first in range(0, 800, 4)) > 150

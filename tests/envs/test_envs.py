@@ -4,6 +4,7 @@ import pytest
 
 from rlrun import envs
 from rlrun.envs.pick import WORDS
+from rlrun.envs.rewards import exact_match
 
 
 @pytest.mark.parametrize("name", envs.DATA_SETS)
@@ -27,4 +28,4 @@ def test_pick_has_one_right_answer_in_no_favoured_place():
     ("response", "reward"), [("salad", 1), (" Salad.\n", 1), ("salad, truck", 0), ("salads", 0), ("", 0)]
 )
 def test_exact_match(response, reward):
-    assert envs.REWARDS["exact_match"](response, "salad") == reward
+    assert exact_match.score(response, "salad") == reward

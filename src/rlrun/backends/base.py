@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from rlrun.backends.support import Support
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
+from rlrun.envs.contents import Contents
+from rlrun.envs.layout import Layout
 from rlrun.findings import Finding
 from rlrun.probe.needs import Need
 from rlrun.runtime.feed import Feed
@@ -41,6 +43,8 @@ class Command:
     """Whether the trainer answers SIGTERM by saving at the end of its step, and exiting."""
     metrics: Sequence[Feed] = ()
     """Where the framework reports the numbers that the runtime turns into `metrics.jsonl`."""
+    files: Mapping[str, Path | str] = field(default_factory=dict)
+    """More files for the run folder, such as adapters, by relative path: a file to copy, or text to write."""
 
     @property
     def args(self) -> list[str]:
@@ -60,6 +64,12 @@ class Facts:
     train_problems: int | None
     digests: Mapping[str, str | None]
     """Of the inputs' contents, by the key that names each."""
+    env: Contents | None = None
+    """A portable env's data and reward, if both could be read."""
+
+    @property
+    def eval_problems(self) -> int | None:
+        return self.env.data.eval_rows if self.env else None
 
 
 class Backend(ABC):
@@ -69,7 +79,9 @@ class Backend(ABC):
     support: Mapping[str | None, Mapping[str, Support]]
     """For each `backend.version`, the default one first: how it treats each key of the vocabulary."""
     reads_data_files: bool = False
-    """Whether `env.train_data` and `env.eval_data` are files in the framework's own layout."""
+    """Whether an env of the framework's own takes `env.train_data` and `env.eval_data`, as files in its layout."""
+    layout: Layout | None = None
+    """How it wants a portable env's data written."""
     writes_metrics: bool = False
     """Whether its runs have a `metrics.jsonl`."""
 
@@ -84,6 +96,10 @@ class Backend(ABC):
     @abstractmethod
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         """The command. A refused plan is shown too, so this also serves a run that `check` refuses."""
+
+    def layout_for(self, run: Run) -> Layout | None:
+        """For a framework whose versions read different formats."""
+        return self.layout
 
     def input_files(self, run: Run) -> Mapping[str, str]:
         """Files that native keys name and whose contents decide the result, by key."""

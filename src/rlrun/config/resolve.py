@@ -24,6 +24,8 @@ RUN_DIR = "<run.dir>"
 _NOT_TEXT = {key for key in keys.FIELDS if not keys.takes_text(key)}
 _PATHS = ("run.root", "backend.checkout", "model.megatron_checkpoint", "launcher.token_file")
 _PATHS_OR_NAMES = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data")
+_HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){1,2}|\w[\w.-]*/\w([\w-]|\.(?=\d))*", re.ASCII)
+"""With a split, or with nothing that looks like a file's suffix."""
 
 OmegaConf.register_new_resolver("rlrun.percent", lambda percent, whole: int(whole) * int(percent) // 100, replace=True)
 
@@ -124,17 +126,29 @@ def _as_number(value: Any) -> Any:
     return value
 
 
-def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, str]:
+def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """The trainer starts in another folder. Links are kept: resolving a venv's python would leave the venv."""
-    paths = {}
+
+    def absolute(key: str, text: Any) -> Any:
+        if not text or not isinstance(text, str) or text.startswith("<site."):
+            return text
+        base = settings.origins[key].base if key in settings.origins else ""
+        return os.path.abspath(os.path.join(base, os.path.expanduser(text)))
+
+    paths: dict[str, Any] = {}
+    if isinstance(reward := values.get("env.reward"), str) and re.search(r"\.py(:|$)", reward):
+        paths["env.reward"] = absolute("env.reward", reward)
+    if include := values.get("env.include"):
+        paths["env.include"] = [
+            absolute("env.include", one) for one in (include if isinstance(include, list) else [include])
+        ]
     for key in (*_PATHS, *_PATHS_OR_NAMES, "backend.python", "backend.container"):
         text = values.get(key, keys.DEFAULTS[key])
         if not text or not isinstance(text, str) or text.startswith("<site."):
             continue
-        base = settings.origins[key].base if key in settings.origins else ""
-        path = os.path.abspath(os.path.join(base, os.path.expanduser(text)))
+        path = absolute(key, text)
         if key.startswith("env."):
-            is_path = not text.isidentifier()
+            is_path = not text.isidentifier() and (os.path.exists(path) or not _HUB_DATA.fullmatch(text))
         elif key == "backend.container":
             is_path = os.path.exists(path) or text.endswith((".sif", ".sqsh"))
         elif key in _PATHS_OR_NAMES:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rlrun.embedded.trainer import Trainer
 from rlrun.findings import RlrunError
+from rlrun.runtime.reward_pool import RewardNotLoadedError
 from rlrun.store.folder import RunFolder
 
 
@@ -14,7 +15,7 @@ def main() -> None:
     logging.getLogger("rlrun").setLevel(logging.INFO)
     try:
         Trainer(RunFolder(Path(sys.argv[1]).absolute())).train()
-    except RlrunError as problem:
+    except (RlrunError, RewardNotLoadedError) as problem:
         sys.exit(str(problem))
 
 

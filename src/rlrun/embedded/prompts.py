@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Prompt:
     tokens: Sequence[int]
     max_response_tokens: int
-    answer: str
+    problem: Problem
 
 
 def encode(problems: Sequence[Problem], tokenizer: Any, rollout: Rollout, context: int | None) -> list[Prompt]:
@@ -31,7 +31,7 @@ def encode(problems: Sequence[Problem], tokenizer: Any, rollout: Rollout, contex
         limits = [total - len(tokens) for total in (rollout.max_total_tokens, context) if total]
         limits += [rollout.max_response_tokens] if rollout.max_response_tokens else []
         if min(limits) > 0 and len(tokens) <= (rollout.max_prompt_tokens or len(tokens)):
-            prompts.append(Prompt(tokens, min(limits), problem.answer))
+            prompts.append(Prompt(tokens, min(limits), problem))
     if len(prompts) < len(problems):
         log.warning("%d of %d prompts are too long, and are left out", len(problems) - len(prompts), len(problems))
     return prompts

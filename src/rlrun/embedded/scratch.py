@@ -41,7 +41,7 @@ def _word_tokenizer(data: DataSet) -> transformers.PreTrainedTokenizerFast:
     splitter = tokenizers.pre_tokenizers.Whitespace()
     problems = (*data.train, *data.held_out)
     texts = {message.content for problem in problems for message in problem.prompt}
-    texts |= {problem.answer for problem in problems}
+    texts |= {str(problem.answer) for problem in problems}
     words = sorted({word for text in texts for word, _ in splitter.pre_tokenize_str(text)})
     vocabulary = {word: number for number, word in enumerate([END, UNKNOWN, *words])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=UNKNOWN))

@@ -17,12 +17,13 @@ from rlrun import envs
 from rlrun.backends.embedded.options import MAX_SAMPLING_ROUNDS, Options
 from rlrun.embedded import objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
+from rlrun.embedded.env import open_env
 from rlrun.embedded.learner import Learner
 from rlrun.embedded.policy import Policy, load_pretrained
 from rlrun.embedded.prompts import Prompt
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.findings import RlrunError, error
-from rlrun.runtime import metrics
+from rlrun.runtime import metrics, reward_failures
 from rlrun.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -36,10 +37,7 @@ class Trainer:
         record = folder.read()
         self.run_dir, self.steps = folder.path, record.steps
         self.run = run = record.run
-        assert run.env.train_data is not None
-        assert run.env.reward is not None
-        data = envs.load(run.env.train_data, run.env.eval_data)
-        self.reward = envs.REWARDS[run.env.reward]
+        data, self.grader = open_env(run, self.run_dir)
 
         weights = run.model.path or str(self.run_dir / "base_model")
         if run.model.from_scratch:
@@ -71,6 +69,7 @@ class Trainer:
             self._train_from(saved, asked_to_leave)
         finally:
             signal.signal(signal.SIGTERM, previous)
+            self.grader.close()
 
     def _train_from(self, saved: int, asked_to_leave: threading.Event) -> None:
         settings = self.run.run
@@ -145,7 +144,8 @@ class Trainer:
             raise RlrunError(error("diverged", message, "optim.lr"))
         said = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
         responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in said]
-        return [self.reward(response, prompt.answer) for prompt, response in zip(asked, responses, strict=True)]
+        problems = [prompt.problem.as_text() for prompt in asked]
+        return [result.score for result in self.grader.score_all(responses, problems)]
 
     def _encode(self, problems: Sequence[envs.Problem], kind: str, at_least: int) -> list[Prompt]:
         rollout = self.run.rollout
@@ -161,6 +161,8 @@ class Trainer:
         return fitting
 
     def _record(self, row: dict[str, float], started: float) -> None:
+        if failures := reward_failures.read_failures(self.run_dir).total:
+            row[reward_failures.METRIC] = failures
         metrics.append_row(self.run_dir, row)
         figures = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name != "step")
         log.info("step %d  %s  (%.1f s)", row["step"], figures, time.monotonic() - started)

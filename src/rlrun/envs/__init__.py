@@ -1,18 +1,21 @@
-"""Built-in data sets and rewards, by name."""
+"""An env is data and a reward. These are the built-in ones, by name."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
-from rlrun.envs import copy, pick
+from rlrun.envs import copy, countdown, pick
 from rlrun.envs.data import DataSet, Problem
-from rlrun.envs.rewards import Reward, exact_match
 
-DATA_SETS: dict[str, Callable[[], DataSet]] = {"copy": copy.build, "pick": pick.build}
-REWARDS: dict[str, Reward] = {"exact_match": exact_match}
+DATA_SETS: dict[str, Callable[[], DataSet]] = {"copy": copy.build, "countdown": countdown.build, "pick": pick.build}
+REWARDS = {
+    name: Path(__file__).with_name("rewards") / file
+    for name, file in {"countdown": "countdown.py", "exact_match": "exact_match.py", "math": "same_maths.py"}.items()
+}
 
-__all__ = ["DATA_SETS", "REWARDS", "DataSet", "Problem", "Reward", "load"]
+__all__ = ["DATA_SETS", "REWARDS", "DataSet", "Problem", "load"]
 
 
 @cache

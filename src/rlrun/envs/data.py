@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+"""Parquet's dates and decimals become text."""
 
 
 class Message(NamedTuple):
@@ -19,17 +22,29 @@ class Message(NamedTuple):
 
 class Problem(NamedTuple):
     prompt: tuple[Message, ...]
-    answer: str
+    answer: Any
+    """Text, or a list or a mapping where the data has one."""
+    row: Mapping[str, Any] = {}
+    """The row that it came from."""
+    is_text: bool = False
+    """Whether its prompt was given as text, and not as a chat."""
+
+    def as_text(self) -> str:
+        """All that the reward is told of it. As one string it passes through any framework's schema unchanged."""
+        return to_json([self.answer, self.row])
 
 
 @dataclass(frozen=True)
 class DataSet:
+    """One that is small enough to be held whole."""
+
     train: tuple[Problem, ...]
     held_out: tuple[Problem, ...]
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps([self.train, self.held_out]).encode()).hexdigest()
+        splits = [[one[: 3 if one.row else 2] for one in split] for split in (self.train, self.held_out)]
+        return hashlib.sha256(json.dumps(splits).encode()).hexdigest()
 
 
 def shuffled(items: Iterable[T], seed: str) -> list[T]:

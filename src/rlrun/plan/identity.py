@@ -16,12 +16,17 @@ ID_LENGTH = 12
 _DECIDING_SECTIONS = ("model.", "algorithm.", "rollout.", "optim.", "env.")
 _LABELS = {"algorithm.name", "env.name", "model.architecture.parameters"}
 _MEMORY_ONLY = {"model.recompute", "optim.micro_batch_tokens", "rollout.engine_memory_fraction"}
-_NAMED_BY_CONTENT = {"env.train_data", "env.eval_data"}
+_PATIENCE = {"env.reward_workers", "env.reward_timeout"}
+"""So that a run whose reward proved slow can go on with more."""
+_NAMED_BY_CONTENT = {
+    *("env.train_data", "env.eval_data", "env.include", "env.prompt_column", "env.answer_column"),
+    *("env.prompt_template", "env.system_prompt", "env.held_out", "env.split_seed"),
+}
 DECIDING_KEYS = (
     *(
         key
         for key in keys.FIELDS
-        if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _MEMORY_ONLY | _NAMED_BY_CONTENT
+        if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _MEMORY_ONLY | _PATIENCE | _NAMED_BY_CONTENT
     ),
     *("backend.name", "backend.version", "backend.engine", "backend.entrypoint"),
     *("hardware.nodes", "hardware.gpus_per_node", "run.seed"),
@@ -48,7 +53,7 @@ def deciding_values(run: Run, backend: Backend, facts: Facts, before_site: Mappi
         deciding[f"native.{name}"] = before_site.get(f"native.{run.backend.name}.{name}", value)
     for name, value in run.env.variables.items():
         deciding[f"env.variables.{name}"] = before_site.get(f"env.variables.{name}", value)
-    for key in ("model.path", "model.tokenizer"):
+    for key in ("model.path", "model.tokenizer", "env.reward"):
         if facts.digests.get(key):
             deciding.pop(key, None)  # Known by its contents, it may be moved.
     deciding |= {f"digest.{key}": digest for key, digest in facts.digests.items()}

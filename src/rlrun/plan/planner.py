@@ -17,7 +17,7 @@ from rlrun.config.overrides import Override, spell
 from rlrun.config.resolve import with_run_dir
 from rlrun.config.sweep import Sweep, expand
 from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note, warning
-from rlrun.plan import limits, moving, rules, tracking
+from rlrun.plan import limits, moving, own_env, rules, tracking
 from rlrun.plan.identity import run_id
 from rlrun.plan.probe import Probe
 from rlrun.plan.standing import NEW, Standing, standings
@@ -91,7 +91,10 @@ def open_catalog(config_dirs: Sequence[str] = ()) -> Catalog:
 
 
 def make_plan(request: Request, *, use_network: bool = False) -> Plan:
-    """Bad input gives a plan with errors, not an exception. The network is used to look models and jobs up."""
+    """Bad input gives a plan with errors, not an exception.
+
+    `use_network` is for a launch: models and jobs are looked up, hub data is fetched, and the reward is tried.
+    """
     try:
         catalog = open_catalog(request.config_dirs)
         sweep = expand(request.overrides, catalog, multirun=request.multirun)
@@ -136,8 +139,9 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
 
 
 def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) -> PlannedRun:
+    backend = backends.get(composed.run.backend.name)
+    composed = own_env.settle(composed, backend)
     run = composed.run
-    backend = backends.get(run.backend.name)
     if "model.tokenizer" in composed.before_site and not rules.has(
         run.backend.name, "model.tokenizer", run.model.tokenizer, run.backend.version
     ):
@@ -167,6 +171,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
             *rules.unused_weights(composed, command),
             *specific,
             *probe.shape_mismatch(run),
+            *probe.envs.check(run, backend),
             *launch.check(run, command, facts),
             *tracking.check(run, backend),
             *probe.unmet([*launch.needs(run, backend.needs(run)), *tracking.needs(run)]),

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from rlrun import envs
 from rlrun.backends.base import Backend, Facts
 from rlrun.config.architecture import from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
+from rlrun.plan.env_probe import EnvProbe, stand_ins
 from rlrun.probe import digests, hub
 from rlrun.probe.needs import Need
 
@@ -19,6 +19,7 @@ from rlrun.probe.needs import Need
 class Probe:
     def __init__(self, *, use_network: bool) -> None:
         self._use_network = use_network
+        self.envs = EnvProbe(launching=use_network)
         self._checked: dict[Need, Finding | None] = {}
         self._digest = cache(digests.digest)
         self._shape = cache(lambda source: from_hf_config(hub.read_config(source)))
@@ -59,15 +60,16 @@ class Probe:
             if (path := run.value(key)) and Path(path).is_absolute() and key not in composed.before_site:
                 files[key] = path
         found = {key: self._digest(Path(path)) for key, path in files.items()}
-        problems = None
-        if backend.reads_data_files:
+        contents = None
+        if env.is_portable:
+            contents = self.envs.contents(run)
+            found |= contents.digests if contents else stand_ins(env)
+        elif backend.reads_data_files:
             for key in ("env.train_data", "env.eval_data"):
                 path = run.value(key)
                 # While a file is missing, its typed path or else the env's name keeps a sweep's points apart.
                 stand_in = path if path and key not in composed.before_site else env.name
                 found[key] = (path and self._digest(Path(path))) or stand_in
-        elif env.train_data in envs.DATA_SETS and env.eval_data in (None, *envs.DATA_SETS):
-            data = envs.load(env.train_data, env.eval_data)
-            found["env.train_data"], problems = data.digest, len(data.train)
+        problems = contents.data.train_rows if contents else None
         steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)
-        return Facts(steps, problems, found)
+        return Facts(steps, problems, found, contents)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from rlrun import backends, envs
 from rlrun.backends.base import Backend, Command, Facts
@@ -11,7 +11,8 @@ from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, did_you_mean, error, note, warning
+from rlrun.findings import Finding, error, note, warning
+from rlrun.plan.own_env import PORTABLE_KEYS
 
 _OTHER_LENGTH = {"run.steps": "run.epochs=1", "run.epochs": "run.steps=100"}
 
@@ -66,29 +67,27 @@ def has(backend: str, key: str, value: object, version: str | None = None) -> bo
 
 
 def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
-    if backend.reads_data_files:
-        if run.env.reward or {run.env.train_data, run.env.eval_data} & envs.DATA_SETS.keys():
+    env = run.env
+    if not env.is_portable:
+        built_in = [key for key in ("env.train_data", "env.eval_data") if run.value(key) in envs.DATA_SETS]
+        for key in (*built_in, *(key for key in PORTABLE_KEYS if run.value(key) != keys.DEFAULTS[key])):
             message = (
-                f"env={run.env.name} has built-in data or a built-in reward, which only the embedded trainer runs; "
-                f"{backend.title} reads files in its own layout. Use env=gsm8k, env=dapo or env=native."
+                f"{key}={spell(run.value(key))} would be ignored: without env.reward the env is a framework's own. "
+                "Add env.reward=FILE.py:FUNCTION, or a built-in such as env.reward=math."
             )
-            yield error("env-not-portable", message, "env.train_data", "env.reward")
-        return
-    built_in: dict[str, Collection[str]] = {
-        "env.train_data": envs.DATA_SETS,
-        "env.eval_data": envs.DATA_SETS,
-        "env.reward": envs.REWARDS,
-    }
-    for key, names in built_in.items():
-        if (name := run.value(key)) not in (None, *names):
-            message = (
-                f"{key} is {name}, which is not built in; rlrun has {', '.join(names)}.{did_you_mean(name, names)}"
-            )
-            yield error("bad-value", message, key)
-    if facts.train_problems is not None and facts.train_problems < run.algorithm.prompts_per_step:
+            yield error("env-not-portable", message, key, "env.reward")
+    elif backend.reads_data_files and backend.layout_for(run) is None:
         message = (
-            f"A step takes {run.algorithm.prompts_per_step} prompts, but the data has {facts.train_problems}. "
-            f"Try algorithm.prompts_per_step={facts.train_problems}."
+            f"{backend.title} has no adapter for env.reward, and reads only files in its own layout. "
+            "Use env=gsm8k, env=dapo or env=native."
+        )
+        yield error("env-not-portable", message, "env.train_data", "env.reward")
+    if facts.env and (data := facts.env.data).train_rows < run.algorithm.prompts_per_step:
+        fix = f"Try algorithm.prompts_per_step={data.train_rows}" if data.train_rows else "Add rows"
+        held_out = f", after {data.eval_rows:,} held out" if data.held_out else ""
+        message = (
+            f"A step takes {run.algorithm.prompts_per_step} prompts, but {env.train_data} has {data.train_rows:,} to "
+            f"train on{held_out}. {fix}{', or give env.eval_data' if data.held_out else ''}."
         )
         yield error("too-few-prompts", message, "algorithm.prompts_per_step", "env.train_data")
 

@@ -25,6 +25,7 @@ from rlrun.runtime.recipe import RECIPE_FILE, SCRIPT_FILE
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write_state
 from rlrun.runtime.submission import Submission, write_submission
+from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, RunFolder
 from rlrun.store.job import Job
 from rlrun.store.recipe import recipe_of
@@ -54,6 +55,7 @@ def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Li
             for stale in (CANCEL_FILE, SECRETS_FILE):
                 (folder / stale).unlink(missing_ok=True)
             if not job.is_frozen:
+                write_env(job)
                 write_atomically(folder / RUNTIME_FILE, _runtime_archive())
                 write_atomically(folder / RECIPE_FILE, json.dumps(asdict(recipe_of(job)), indent=1) + "\n")
                 write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)

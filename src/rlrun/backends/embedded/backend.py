@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rlrun.backends.base import Argument, Backend, Command, Facts
-from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, SCRATCH_FIELDS, Options
+from rlrun.backends.embedded.options import LAYOUT, MARKER, MAX_SAMPLING_ROUNDS, SCRATCH_FIELDS, Options
 from rlrun.backends.mapping import interpreter_need, weights_need
 from rlrun.backends.support import VOCABULARY, differs, exact, unsupported
 from rlrun.config import validation
@@ -30,6 +30,7 @@ _OF_CLUSTERS = (
 class Embedded(Backend):
     title = "the embedded trainer"
     writes_metrics = True
+    layout = LAYOUT
     support = {
         None: {
             **dict.fromkeys(VOCABULARY, exact("computed")),
@@ -56,10 +57,11 @@ class Embedded(Backend):
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from _check_options(run)
         yield from _check_scratch_model(run)
-        if run.env.train_data is None or run.env.reward is None:
+        if not run.env.is_portable:
             message = (
                 f"env={run.env.name} names no data and reward that the embedded trainer can run: it is a "
-                "framework's own env. Use env=pick or env=copy, or that framework's backend."
+                "framework's own env. Add env.train_data=FILE env.reward=FILE.py:FUNCTION, or use env=pick or that "
+                "framework's backend."
             )
             yield error("env-not-portable", message, "env.train_data", "env.reward")
         elif run.rollout.max_response_tokens is None and run.rollout.max_total_tokens is None:

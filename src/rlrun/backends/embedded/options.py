@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Literal
 
 from rlrun.config.types import Section
+from rlrun.envs.layout import Layout
 from rlrun.runtime.state import SaveMarker
 
 MARKER = SaveMarker("checkpoints/latest")
+LAYOUT = Layout("jsonl", lambda example: {"prompt": example.messages, "problem": example.problem})
 MODEL_LINK = "model"
 MAX_SAMPLING_ROUNDS = 10
 """Dynamic sampling would never end once a task is solved."""

@@ -1,0 +1,24 @@
+"""A portable env, once it has been read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rlrun import envs
+from rlrun.envs.reward_code import RewardCode
+from rlrun.envs.sources import Data
+
+
+@dataclass(frozen=True)
+class Contents:
+    data: Data
+    reward: RewardCode
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """For the run's id. A built-in reward is known by its name, and plain built-in data by one digest."""
+        reward = {} if self.reward.is_built_in else {"env.reward": self.reward.digest}
+        train, held_out = self.data.train.source, self.data.eval and self.data.eval.source.origin
+        if isinstance(train.origin, str) and isinstance(held_out, str) and not (train.template or train.system_prompt):
+            return {"env.train_data": envs.load(train.origin, held_out).digest, **reward}
+        return self.data.digests | reward

@@ -1,0 +1,187 @@
+"""The rows of a data file, one at a time, each with its place in the file."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]
+IsHeader = Callable[[Iterable[str]], bool]
+
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 50
+_PARQUET_BATCH = 512
+_SPACE = re.compile(r"\s*")
+
+
+class BadDataError(Exception):
+    """`problem` completes a sentence whose subject is the file, or the place in it."""
+
+    def __init__(self, place: str | None, problem: str) -> None:
+        super().__init__(f", {place}, {problem}" if place else f" {problem}")
+
+
+def read_rows(path: Path, is_header: IsHeader) -> Rows:
+    """`is_header` tells a table's header from the title above it."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    try:
+        if suffix in (".parquet", ".pq"):
+            yield from _parquet(path)
+        elif suffix in (".csv", ".tsv"):
+            yield from _table(_lines(path), is_header)
+        elif suffix in (".jsonl", ".ndjson", ".json"):
+            yield from _json(_lines(path), is_one_a_line=suffix != ".json")
+        else:
+            raise BadDataError(None, "is not a .jsonl, .json, .csv, .tsv or .parquet file. Save it as one of those")
+    except (OSError, EOFError, zlib.error) as problem:
+        raise BadDataError(None, f"cannot be read: {getattr(problem, 'strerror', None) or problem}") from problem
+
+
+def _lines(path: Path) -> Iterator[str]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            if "\0" in line or not (line.isascii() or is_unicode(line)):
+                raise BadDataError(f"line {number}", "is not UTF-8. Save the file as UTF-8")
+            yield line.removeprefix("\ufeff")  # Files that were joined have a mark each.
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _json(lines: Iterator[str], *, is_one_a_line: bool) -> Rows:
+    start: list[str] = []
+    for line in lines:
+        start.append(line)
+        if line.strip():
+            break
+    first = start[-1].strip() if start else ""
+    if is_one_a_line and first != "{" and not first.startswith("["):
+        values = _json_lines(chain(start, lines))
+    else:
+        values = _json_document("".join(chain(start, _in_blocks(lines))))
+    for number, value in values:
+        if not isinstance(value, dict):
+            raise BadDataError(f"line {number}", 'is not an object, such as {"prompt": "...", "answer": "..."}')
+        yield f"line {number}", value
+
+
+def _in_blocks(lines: Iterator[str]) -> Iterator[str]:
+    """Millions of short lines take several times the memory of their text."""
+    return iter(lambda: "".join(islice(lines, 10_000)), "")
+
+
+def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines, 1):
+        if not line.isspace() and line:
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as problem:
+                raise _not_json(number, problem) from problem
+
+
+def _json_document(text: str) -> Iterator[tuple[int, Any]]:
+    """A list, objects one after another, or an object around one list. Items are parsed singly, to save memory."""
+    decode, line, counted = json.JSONDecoder().raw_decode, 1, 0
+
+    def skip(position: int) -> int:
+        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+    first = at = skip(0)
+    if in_list := text.startswith("[", at):
+        at = skip(at + 1)
+    try:
+        while not text.startswith("]", at) if in_list else at < len(text):
+            line, counted = line + text.count("\n", counted, at), at
+            value, end = decode(text, at)
+            at = skip(end)
+            if counted == first and at == len(text) and (inner := _only_list(value)):
+                yield from ((line, item) for item in inner)
+                return
+            yield line, value
+            if in_list and text.startswith(",", at):
+                at = skip(at + 1)
+            elif in_list and not text.startswith("]", at):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+        if in_list and skip(at + 1) < len(text):
+            raise json.JSONDecodeError("Extra data", text, skip(at + 1))
+    except (ValueError, RecursionError) as problem:
+        raise _not_json(getattr(problem, "lineno", line), problem) from problem
+
+
+def _only_list(value: Any) -> list[Any] | None:
+    """The rows of `{"data": [...]}`. A list of messages is a row's prompt instead."""
+    parts = value.values() if isinstance(value, dict) else ()
+    lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
+    return lists[0] if len(lists) == 1 and "role" not in lists[0][0] else None
+
+
+def _not_json(line: int, problem: Exception) -> BadDataError:
+    why = f"{problem.msg}: column {problem.colno}" if isinstance(problem, json.JSONDecodeError) else problem
+    return BadDataError(f"line {line}", f"is not JSON ({why}). Fix or remove it")
+
+
+def _table(lines: Iterator[str], is_header: IsHeader) -> Rows:
+    csv.field_size_limit(2**31 - 1)
+    start = list(islice(lines, _LINES_ABOVE_HEADER))
+    if not any(line.strip() for line in start):
+        return
+    above, delimiter = _find_header(start, is_header)
+    # Only a header can tell whether a space after the delimiter is the file's habit, or a part of the text.
+    is_spaced = f"{delimiter} " in start[above]
+    reader = csv.reader(chain(start[above:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    place = f"line {above + 1}"
+    try:
+        header = next(reader)
+        named = {name.strip(): column for column, name in enumerate(header) if name.strip()}
+        if len(named) < sum(1 for name in header if name.strip()):
+            raise BadDataError(place, "names a column twice. Rename one")
+        width = max(named.values(), default=0) + 1
+        place = f"line {above + reader.line_num + 1}"
+        for cells in reader:
+            if cells != header and any(map(str.strip, cells)):
+                if len(cells) < width or any(map(str.strip, cells[width:])):
+                    fix = f"Put a cell that holds {delimiter!r} or a line break in double quotes"
+                    raise BadDataError(place, f"has {len(cells)} cells, but the header has {width}. {fix}")
+                yield place, {name: cells[column] for name, column in named.items()}
+            place = f"line {above + reader.line_num + 1}"
+    except csv.Error as problem:
+        raise BadDataError(place, f'is not CSV ({problem}). Close each quote, and write one in a cell as ""') from None
+
+
+def _find_header(start: list[str], is_header: IsHeader) -> tuple[int, str]:
+    """Failing that, the likeliest line, so that the error can list the columns that there are."""
+    splits = [
+        (number, delimiter, [cell for cell in cells if cell.strip()])
+        for number, line in enumerate(start)
+        for delimiter in _DELIMITERS
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    ]
+    number, delimiter, _ = max(splits, key=lambda split: (is_header(split[2]), min(2, len(split[2]))))
+    return number, delimiter
+
+
+def _parquet(path: Path) -> Rows:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            batches = (batch.to_pylist() for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False))
+            for number, row in enumerate(chain.from_iterable(batches), 1):
+                yield f"row {number}", row
+    except (pyarrow.ArrowException, UnicodeDecodeError) as problem:
+        raise BadDataError(None, f"is not a whole Parquet file ({problem}). Write or copy it again") from problem

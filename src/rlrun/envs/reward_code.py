@@ -1,0 +1,107 @@
+"""A reward's source: its file, its function, and the files that go with it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import symtable
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from rlrun import envs
+from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs
+
+DEFAULT_FUNCTION = "score"
+_NEVER_COPIED = ("__pycache__", ".git", ".ipynb_checkpoints", ".DS_Store", ".env", ".venv")
+
+
+class CodeFile(NamedTuple):
+    name: str
+    """Its path in the copy."""
+    path: Path
+    digest: str
+
+
+@dataclass(frozen=True)
+class RewardCode:
+    function: str
+    files: tuple[CodeFile, ...]
+    """The one with the function comes first."""
+    is_built_in: bool
+
+    @property
+    def digest(self) -> str:
+        main, *others = self.files
+        parts = [self.function, main.digest, *sorted(f"{file.name} {file.digest}" for file in others)]
+        return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()
+
+
+def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCode:
+    """`run_root` is never copied, though it may lie in an included folder."""
+    if reward in envs.REWARDS:
+        if include:
+            message = f"env.reward={reward} is built in, so env.include would be ignored. Use env.include=[]."
+            raise RlrunError(error("conflict", message, "env.include", "env.reward"))
+        path = envs.REWARDS[reward]
+        return RewardCode(DEFAULT_FUNCTION, (_file(path.name, path, "env.reward"),), is_built_in=True)
+    file, _, function = (f"{reward}:{DEFAULT_FUNCTION}" if reward.endswith(".py") else reward).rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier()):
+        message = (
+            f"env.reward is {reward}, which is neither FILE.py:FUNCTION nor built in; rlrun has "
+            f"{', '.join(envs.REWARDS)}.{did_you_mean(reward, envs.REWARDS)}"
+        )
+        raise RlrunError(error("bad-value", message, "env.reward"))
+    main = Path(file)
+    files = {main.name: _file(main.name, main, "env.reward")}
+    for name, path in _included(map(Path, include), main.parent, run_root):
+        if files.setdefault(name, _file(name, path, "env.include")).path != path:
+            message = f"{path} and {files[name].path} would both be copied as {name}. Rename one."
+            raise RlrunError(error("conflict", message, "env.include"))
+    return RewardCode(function, tuple(files.values()), is_built_in=False)
+
+
+def check_source(code: RewardCode, *, runs_in_this_python: bool) -> Iterator[Finding]:
+    """What can be told without running it."""
+    path = code.files[0].path
+    try:
+        source = path.read_text(encoding="utf-8-sig", errors="replace")
+        table = symtable.symtable(source, str(path), "exec")
+    except (SyntaxError, ValueError) as problem:
+        if runs_in_this_python:  # Another may be newer.
+            where, why = getattr(problem, "lineno", None) or 1, getattr(problem, "msg", problem)
+            yield error("bad-reward", f"{path}, line {where}, is not Python: {why}.", "env.reward")
+        return
+    if code.function not in table.get_identifiers() and "import *" not in source:
+        functions = [symbol.get_name() for symbol in table.get_symbols() if symbol.is_namespace()]
+        hint = did_you_mean(code.function, functions) or f" It has {', '.join(functions) or 'none'}."
+        fix = f"Name one after the colon, or write `def {code.function}(response, answer):`."
+        yield error("bad-reward", f"{path} has no function {code.function}.{hint} {fix}", "env.reward")
+
+
+def _included(paths: Iterator[Path], home: Path, run_root: str) -> Iterator[tuple[str, Path]]:
+    """What lies below the reward's folder keeps its place there, and anything else goes beside the reward."""
+    for path in paths:
+        base = home if path.is_relative_to(home) else path.parent
+        if not os.path.isdir(path):
+            yield str(path.relative_to(base)), path
+        for folder, folders, names in os.walk(path, followlinks=True):
+            folders[:] = [one for one in folders if one not in _NEVER_COPIED and f"{folder}/{one}" != run_root]
+            files = (Path(folder, name) for name in names if name not in _NEVER_COPIED)
+            yield from ((str(file.relative_to(base)), file) for file in files)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _file(name: str, path: Path, key: str) -> CodeFile:
+    try:
+        if path.is_file():
+            return CodeFile(name, path, file_digest(path))
+        problem = "is not a file" if path.exists() else "does not exist"
+    except OSError as failure:
+        problem = f"cannot be read: {failure.strerror}"
+    raise RlrunError(needs("missing-path", f"{key} names {path}, which {problem}.", key))

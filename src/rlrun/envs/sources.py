@@ -1,0 +1,144 @@
+"""An env's data as a stream: checked, counted, split and fingerprinted without being held in memory."""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from rlrun import envs
+from rlrun.envs.columns import Columns
+from rlrun.envs.data import Message, Problem, to_json
+from rlrun.envs.files import BadDataError, is_unicode, read_rows
+from rlrun.envs.layout import Example, Split
+from rlrun.findings import RlrunError, error
+
+PROMPT_PLACE = "{prompt}"
+_MOST_HELD_OUT, _HELD_OUT_ONE_IN = 500, 10
+
+
+@dataclass(frozen=True)
+class Source:
+    split: Split
+    origin: Path | str
+    """A file, or a built-in data set's name."""
+    columns: Columns
+    template: str | None = None
+    system_prompt: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"env.{self.split}_data"
+
+    def read(self) -> Iterator[tuple[Problem, list[dict[str, str]], str]]:
+        """Each problem, with its final prompt and what the reward is told of it."""
+        is_empty = True
+        try:
+            for place, problem in self._problems():
+                is_empty, text = False, problem.as_text()
+                if not (text.isascii() or is_unicode(text)):
+                    raise BadDataError(place, r"has half of a character, such as \ud83d. Fix or remove it")
+                yield problem, self._chat(problem), text
+            if is_empty:
+                raise BadDataError(None, "has no rows. Each needs a prompt and an answer")
+        except BadDataError as bad:
+            message = f"{self.origin}{bad}"
+            raise RlrunError(error("bad-data", message + "." * (message[-1] not in ".?"), self.key)) from bad
+
+    def _problems(self) -> Iterator[tuple[str, Problem]]:
+        if isinstance(self.origin, Path):
+            return self.columns.problems(read_rows(self.origin, self.columns.is_header))
+        data = envs.load(self.origin, None)
+        return (("", problem) for problem in (data.train if self.split == "train" else data.held_out))
+
+    def _chat(self, problem: Problem) -> list[dict[str, str]]:
+        messages = problem.prompt
+        if self.template and (problem.is_text or isinstance(self.origin, str)):
+            messages = (*messages[:-1], Message("user", self.template.replace(PROMPT_PLACE, messages[-1].content)))
+        if self.system_prompt and messages[0].role != "system":
+            messages = (Message("system", self.system_prompt), *messages)
+        return [{"role": role, "content": content} for role, content in messages]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What one reading of a source found."""
+
+    source: Source
+    digest: str
+    """Of its problems, so that the way in which the file was saved does not count."""
+    rows: int
+    first: str
+    """The first problem, as the reward is told of it."""
+
+    def read_again(self) -> Iterator[tuple[Problem, list[dict[str, str]], str]]:
+        digest = hashlib.sha256()
+        for problem, messages, text in self.source.read():
+            digest.update(_fingerprint(messages, text))
+            yield problem, messages, text
+        if digest.hexdigest() != self.digest:
+            message = f"{self.source.origin} changed after the run was planned. Launch it again."
+            raise RlrunError(error("input-changed", message, self.source.key))
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Scan
+    eval: Scan | None
+    held_out: frozenset[int] = frozenset()
+    """Without eval data: the lots of the training prompts that take its place."""
+    held_out_rows: int = 0
+    seed: int = 0
+
+    @property
+    def train_rows(self) -> int:
+        return self.train.rows - self.held_out_rows
+
+    @property
+    def eval_rows(self) -> int:
+        return self.eval.rows if self.eval else self.held_out_rows
+
+    @property
+    def digests(self) -> dict[str, str]:
+        held_out = hashlib.sha256(f"{self.train.digest} {sorted(self.held_out)}".encode()).hexdigest()
+        return {"env.train_data": self.train.digest, "env.eval_data": self.eval.digest if self.eval else held_out}
+
+    def examples(self) -> Iterator[Example]:
+        indices = {"train": count(), "eval": count()}
+        for scanned in filter(None, [self.train, self.eval]):
+            for problem, messages, text in scanned.read_again():
+                is_held_out = self.held_out and _lot(problem, self.seed) in self.held_out
+                split: Split = "eval" if is_held_out else scanned.source.split
+                yield Example(messages, text, next(indices[split]), split)
+
+
+def scan(source: Source, lots: Counter[int] | None = None, seed: int = 0) -> Scan:
+    """`lots` receives the number of rows that draw each lot."""
+    digest, rows, first = hashlib.sha256(), 0, ""
+    for problem, messages, text in source.read():
+        digest.update(_fingerprint(messages, text))
+        rows, first = rows + 1, first or text
+        if lots is not None:
+            lots[_lot(problem, seed)] += 1
+    return Scan(source, digest.hexdigest(), rows, first)
+
+
+def hold_out(source: Source, prompts: int | None, seed: int) -> Data:
+    """The prompts with the lowest lots. A prompt's copies share its lot, so none of them is trained on."""
+    lots: Counter[int] = Counter()
+    scanned = scan(source, lots, seed)
+    chosen = heapq.nsmallest(prompts or max(1, min(_MOST_HELD_OUT, len(lots) // _HELD_OUT_ONE_IN)), lots)
+    return Data(scanned, None, frozenset(chosen), sum(lots[lot] for lot in chosen), seed)
+
+
+def _lot(problem: Problem, seed: int) -> int:
+    text = "\0".join([str(seed), *(message.content for message in problem.prompt)])
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+
+
+def _fingerprint(messages: list[dict[str, str]], text: str) -> bytes:
+    return f"{to_json(messages)}{text}\n".encode(errors="replace")
