@@ -15,6 +15,7 @@ from rlrun.embedded.prompts import Order
 from rlrun.findings import RlrunError
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward import Result
+from rlrun.store.folder import RunFolder
 
 METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr"}
 
@@ -214,3 +215,10 @@ def test_a_deleted_checkpoint_is_a_plain_error(trainer):
     shutil.rmtree(one.run_dir / "checkpoints" / "step_000001")
     with pytest.raises(RlrunError, match="start over with --fresh"):
         trainer("run.steps=2").train()
+
+
+def test_a_folder_that_only_names_its_env_still_trains(trainer):
+    one = trainer()
+    expected = one.evaluate()
+    shutil.rmtree(one.run_dir / "env")
+    assert type(one)(RunFolder(one.run_dir)).evaluate() == expected > 0

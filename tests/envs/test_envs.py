@@ -1,10 +1,11 @@
 from collections import Counter
+from itertools import permutations
 
 import pytest
 
 from rlrun import envs
 from rlrun.envs.pick import WORDS
-from rlrun.envs.rewards import exact_match
+from rlrun.envs.rewards import countdown, exact_match
 
 
 @pytest.mark.parametrize("name", envs.DATA_SETS)
@@ -29,3 +30,50 @@ def test_pick_has_one_right_answer_in_no_favoured_place():
 )
 def test_exact_match(response, reward):
     assert exact_match.score(response, "salad") == reward
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "reward"),
+    [
+        (r"First 3, so \boxed{0.5}.", r"\frac{1}{2}", 1),
+        (r"\boxed{1000}", "She has 5 x 200.\n#### 1,000", 1),
+        (r"\boxed{200}", "She has 5 x 200.\n#### 1,000", 0),
+        (r"\boxed{\sqrt{8}}", r"From 3 we get $\boxed{2\sqrt{2}}$, by rule 7.", 1),
+        (r"<think>\boxed{4}</think> I give up.", "4", 0),
+        (r"\boxed{-2}", ["2", "-2"], 1),
+        ("", "4", 0),
+    ],
+)
+def test_math(response, answer, reward):
+    from rlrun.envs.rewards import same_maths
+
+    assert same_maths.score(response, answer) == reward
+
+
+@pytest.mark.parametrize(
+    ("inside", "reward"),
+    [
+        ("8 / (3 - 8 / 3)", 1),  # Floating point makes this 23.99999999999999.
+        ("8/(3-8/3) = 24", 1),
+        ("8 * 3", 0),
+        ("8 * 3 + 8 - 3", 0),
+        ("8 * 8 / (3 - 3)", 0),
+        ("8 ** 8 ** 3 ** 3", 0),
+        ("8 8 3 3", 0),
+    ],
+)
+def test_countdown(inside, reward):
+    assert countdown.score(f"<answer>1</answer> no: <answer>{inside}</answer>", "24", {"nums": [3, 3, 8, 8]}) == reward
+
+
+def test_countdown_problems_can_be_solved():
+    def sums(parts):
+        if len(parts) == 1:
+            yield parts[0]
+        for first, second, *rest in permutations(parts) if len(parts) > 1 else ():
+            for sign in "+-*/":
+                yield from sums([f"({first} {sign} {second})", *rest])
+
+    for problem in envs.load("countdown", None).held_out[:10]:
+        tries = sums(problem.row["nums"])
+        assert any(countdown.score(f"<answer>{one}</answer>", problem.answer, problem.row) for one in tries)

@@ -123,6 +123,15 @@ def _work(plan: Plan) -> tuple[str, str]:
     return "to train", summary
 
 
+def _env_description(job: Job) -> list[tuple[str, str]]:
+    """A built-in env's name says it all."""
+    env = job.facts.env
+    if env is None or (isinstance(env.data.train.source.origin, str) and env.reward.is_built_in):
+        return []
+    rows = f"{count(env.data.train_rows, 'row')} to train on, {env.data.eval_rows:,} to evaluate"
+    return [("data", f"{rows}; reward {str(job.run.env.reward).rpartition('/')[2]}")]
+
+
 def _description(job: Job) -> list[tuple[str, str]]:
     run, algorithm, optim = job.run, job.run.algorithm, job.run.optim
     tuning = f"LoRA rank {run.model.lora.rank}" if run.model.lora.rank else "all weights"
@@ -138,6 +147,7 @@ def _description(job: Job) -> list[tuple[str, str]]:
     return [
         ("run", f"{job.name}  ({output.short_path(job.directory)})"),
         ("trains", f"{run.model.path or run.model.name} ({tuning}) on {run.env.name}, with {trainer}"),
+        *_env_description(job),
         ("where", f"{_hardware(run)}; launcher {run.launcher.name}"),
         ("rollout", f"{samples} at temperature {run.rollout.temperature:g}"),
         (

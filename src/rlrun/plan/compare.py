@@ -22,6 +22,7 @@ _NOT_MATHS = (
     *("algorithm.name", "model.parallel.", "model.recompute", "optim.offload", "optim.micro_batch_"),
     *("rollout.engine", "rollout.separate_gpus"),
 )
+_ALWAYS_MATHS = {"backend.entrypoint", "env.prompt_template", "env.system_prompt", "env.held_out", "env.split_seed"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _maths_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
     found = {key for key in deciding if key.startswith(_MATHS) and not key.startswith(_NOT_MATHS)}
     found |= {"optim.micro_batch_size", "optim.micro_batch_tokens"} if backend.averages_by_micro_batch(run) else set()
     found |= {prefix + name for name in backend.deciding_native(run) if not backend.leaves_maths_alone(name)}
-    return found | {"backend.entrypoint"} | {key for key in values if key.startswith("contents of ")}
+    return found | _ALWAYS_MATHS | {key for key in values if key.startswith("contents of ")}
 
 
 def _usual_native_keys(side: Side, values: Mapping[str, Any]) -> set[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -29,9 +31,9 @@ _HUB_SPLITS = {"train": "train", "eval": "test"}
 
 
 def stand_ins(env: Env) -> dict[str, str]:
-    """In place of the digests of an env that cannot be read yet."""
+    """In place of the digests of an env that cannot be read yet, to keep a sweep's points apart."""
     reading = env.model_dump(exclude_defaults=True, exclude={"name", "variables", "reward_timeout", "reward_workers"})
-    return {f"env.{name}": str(value) for name, value in reading.items() if name != "reward"}
+    return {"env.train_data": f"unread/{hashlib.sha256(json.dumps(reading).encode()).hexdigest()[:12]}"}
 
 
 class EnvProbe:
