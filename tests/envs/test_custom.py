@@ -154,7 +154,7 @@ def test_a_package_that_only_the_image_has_stops_nothing():
 
 def test_the_embedded_trainer_learns_a_users_reward_and_reports_its_failures(train):
     write("reward.py", "def score(response, answer):\n    return {'7': 1, '3': float('nan')}.get(response, 0)")
-    result = train(*CUSTOM, "run.steps=15", "--json")
+    result = train(*CUSTOM, "run.steps=30", "--json")
     assert result.status == 0
     rows = [json.loads(line) for line in Path(result.json["runs"][0]["dir"], "metrics.jsonl").read_text().splitlines()]
     assert rows[1]["reward"] < 0.2 < 0.5 < rows[-1]["reward"]

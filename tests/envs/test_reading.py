@@ -58,6 +58,7 @@ SAVED = {
     "clean.csv": table(ROWS),
     "excel.csv": "\ufeffsep=;\r\n" + table(ROWS, delimiter=";").replace("\n", "\r\n"),
     "title.csv": 'Question\n"Sums, easy",\n\n' + table(ROWS).replace("prompt,answer", " Prompt ,ANSWER") + ",\n\n",
+    "padded.csv": table(ROWS).replace("42", " 42\xa0"),
     "quoted.csv": table(ROWS, quoting=csv.QUOTE_ALL),
     "indexed.csv": table([{"": number, **row} for number, row in enumerate(ROWS)]),
     "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),

@@ -41,7 +41,7 @@ class Columns:
         row = _in_lower_case(dict.fromkeys(cells, ""))
         return all(self._candidates(kind, row) for kind in SYNONYMS)
 
-    def problems(self, rows: Rows) -> Iterator[tuple[str, Problem]]:
+    def problems(self, rows: Rows, *, trim_answers: bool) -> Iterator[tuple[str, Problem]]:
         """The first row decides which columns are read."""
         prompt_column = answer_column = ""
         for place, given in rows:
@@ -50,6 +50,7 @@ class Columns:
                 prompt_column, answer_column = (self._choose(kind, row, place) for kind in SYNONYMS)
             prompt = _prompt(_filled(row, prompt_column, place), place)
             answer = _answer(_filled(row, answer_column, place))
+            answer = answer.strip() if trim_answers else answer
             if answer_column in row:
                 row[answer_column] = answer
             if isinstance(prompt, str):

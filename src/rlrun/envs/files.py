@@ -12,6 +12,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from rlrun.findings import count
+
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
 IsHeader = Callable[[Iterable[str]], bool]
@@ -31,11 +33,11 @@ class BadDataError(Exception):
 
 def read_rows(path: Path, is_header: IsHeader) -> Rows:
     """`is_header` tells a table's header from the title above it."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = _suffix(path)
     try:
         if suffix in (".parquet", ".pq"):
             yield from _parquet(path)
-        elif suffix in (".csv", ".tsv"):
+        elif is_table(path):
             yield from _table(_lines(path), is_header)
         elif suffix in (".jsonl", ".ndjson", ".json"):
             yield from _json(_lines(path), is_one_a_line=suffix != ".json")
@@ -45,12 +47,22 @@ def read_rows(path: Path, is_header: IsHeader) -> Rows:
         raise BadDataError(None, f"cannot be read: {getattr(problem, 'strerror', None) or problem}") from problem
 
 
+def is_table(path: Path) -> bool:
+    return _suffix(path) in (".csv", ".tsv")
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _lines(path: Path) -> Iterator[str]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
-            if "\0" in line or not (line.isascii() or is_unicode(line)):
+            if not (line.isascii() or is_unicode(line)):
                 raise BadDataError(f"line {number}", "is not UTF-8. Save the file as UTF-8")
+            if "\0" in line:
+                raise BadDataError(f"line {number}", "has a NUL character. Remove it, or save the file as UTF-8")
             yield line.removeprefix("\ufeff")  # Files that were joined have a mark each.
 
 
@@ -155,7 +167,7 @@ def _table(lines: Iterator[str], is_header: IsHeader) -> Rows:
             if cells != header and any(map(str.strip, cells)):
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     fix = f"Put a cell that holds {delimiter!r} or a line break in double quotes"
-                    raise BadDataError(place, f"has {len(cells)} cells, but the header has {width}. {fix}")
+                    raise BadDataError(place, f"has {count(len(cells), 'cell')}, but the header has {width}. {fix}")
                 yield place, {name: cells[column] for name, column in named.items()}
             place = f"line {above + reader.line_num + 1}"
     except csv.Error as problem:

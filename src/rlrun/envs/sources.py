@@ -13,7 +13,7 @@ from pathlib import Path
 from rlrun import envs
 from rlrun.envs.columns import Columns
 from rlrun.envs.data import Message, Problem, to_json
-from rlrun.envs.files import BadDataError, is_unicode, read_rows
+from rlrun.envs.files import BadDataError, is_table, is_unicode, read_rows
 from rlrun.envs.layout import Example, Split
 from rlrun.findings import RlrunError, error
 
@@ -51,7 +51,9 @@ class Source:
 
     def _problems(self) -> Iterator[tuple[str, Problem]]:
         if isinstance(self.origin, Path):
-            return self.columns.problems(read_rows(self.origin, self.columns.is_header))
+            # A spreadsheet hides the spaces around a cell, and they would fail every comparison.
+            rows = read_rows(self.origin, self.columns.is_header)
+            return self.columns.problems(rows, trim_answers=is_table(self.origin))
         data = envs.load(self.origin, None)
         return (("", problem) for problem in (data.train if self.split == "train" else data.held_out))
 
