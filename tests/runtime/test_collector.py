@@ -13,6 +13,7 @@ import pytest
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.metrics import read_rows
+from rlrun.runtime.reward_failures import Tally
 from rlrun.runtime.state import log_path, read_state
 from rlrun.store.freeze import freeze
 from tests.helpers import TINY, alive, job, wait_until, write
@@ -94,6 +95,22 @@ def test_a_step_that_was_saved_but_never_reported_keeps_its_line():
     report(3, score=3)
     second.finish(saved_step=3)
     assert rows() == [{"step": 1, "reward": 1}, {"step": 2, "eval_reward": 0.5}, {"step": 3, "reward": 3}]
+
+
+def test_each_row_has_the_rewards_failures_up_to_then():
+    collector, nodes = Collector.begin(Path(), [FILE], 1, 0), [Tally(Path()), Tally(Path())]
+    for step in (1, 2, 3):
+        report(step, score=0)
+        collector.poll()
+        for node in nodes:
+            node.add("raised", "raised KeyError")
+    report(4, score=0)
+    Collector.catch_up(Path(), [FILE], 2)
+    assert [row.get("reward_failures") for row in rows()] == [None, 2, 4, 6]
+    second = Collector.begin(Path(), [FILE], 2, 2)
+    report(3, score=0)
+    second.finish()
+    assert [row.get("reward_failures") for row in rows()] == [None, 2, 6]
 
 
 def test_a_failed_write_is_made_good():

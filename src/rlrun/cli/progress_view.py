@@ -10,6 +10,7 @@ from typing import TextIO
 
 from rlrun.cli import output
 from rlrun.launch import Progress, Watcher
+from rlrun.runtime import reward_failures
 
 SECONDS_BETWEEN_LINES = 2.0
 
@@ -93,4 +94,6 @@ def _line(progress: Progress) -> str:
 
 def _figures(progress: Progress) -> str:
     latest = {"reward": progress.values("reward"), "held-out": progress.values("eval_reward")}
-    return "  ".join(f"{name} {values[-1]:.2f}" for name, values in latest.items() if values)
+    figures = [f"{name} {values[-1]:.2f}" for name, values in latest.items() if values]
+    failures = [f"reward failures {total:,.0f}" for total in progress.values(reward_failures.METRIC)[-1:]]
+    return "  ".join(figures + failures)

@@ -10,6 +10,7 @@ from rlrun.cli import output
 from rlrun.findings import count
 from rlrun.launch import Progress
 from rlrun.plan.planner import run_root
+from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.folder import RunFolder
 
 LOG_LINES = 5
@@ -22,6 +23,7 @@ def print_summary(results: Sequence[Progress], labels: Sequence[Sequence[str]], 
         output.print_table(list(_summary(results[0])), stream)
     else:
         _print_table(results, labels, stream)
+    _print_reward_failures(results, stream)
     failed = [result for result in results if result.state == "failed"]
     for result in failed[:FAILURES_SHOWN]:
         _print_failure(result, stream)
@@ -46,6 +48,7 @@ def result_json(result: Progress) -> dict[str, Any]:
         "step": result.step,
         "remark": result.remark,
         "metrics": latest,
+        "reward_failures": read_failures(result.job.directory).counts,
         "job": result.job_id,
     }
 
@@ -63,6 +66,14 @@ def _print_table(results: Sequence[Progress], labels: Sequence[Sequence[str]], s
     if "done" in states and results[0].job.sweep:
         print(f"\nTo compare them: rlrun report {_reference(results)}", end="", file=stream)
     print(f"\n{count(len(results), 'run')}: {tally}.", file=stream)
+
+
+def _print_reward_failures(results: Sequence[Progress], stream: TextIO) -> None:
+    found = [(result.job.id, failures) for result in results if (failures := read_failures(result.job.directory)).total]
+    for run_id, failures in found[:FAILURES_SHOWN]:
+        print(f"\n{f'{run_id}: ' if len(results) > 1 else ''}{output.printable(failures.describe())}", file=stream)
+    if len(found) > FAILURES_SHOWN:
+        print(f"\nThe reward also failed in {count(len(found) - FAILURES_SHOWN, 'other run')}.", file=stream)
 
 
 def _print_failure(result: Progress, stream: TextIO) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from rlrun.runtime import metrics
+from rlrun.runtime import metrics, reward_failures
 from rlrun.runtime.feed import Feed, Tail
 from rlrun.runtime.files import write_atomically
 from rlrun.runtime.metrics import Row
@@ -17,16 +17,19 @@ from rlrun.runtime.state import log_path
 
 _BOOKMARK_FILE = ".collecting.json"
 """Names the attempt whose feeds may not have been read to their end."""
+_FAILURES = reward_failures.METRIC
 
 
 class Collector:
     """One attempt's rows. They follow from its feeds alone, so reading those twice doubles nothing."""
 
-    def __init__(self, run_dir: Path, feeds: Sequence[Feed], attempt: int, from_step: int) -> None:
+    def __init__(self, run_dir: Path, feeds: Sequence[Feed], attempt: int, from_step: int, *, is_begun: bool) -> None:
         self._run_dir, self._feeds, self._attempt, self._from_step = run_dir, feeds, attempt, from_step
         self._tails = {feed.file: Tail(self._path_of(feed)) for feed in feeds}
-        earlier = metrics.read_rows(run_dir) if feeds and from_step else []
-        self._kept = {int(row["step"]): row for row in earlier if row["step"] <= from_step}
+        earlier = metrics.read_rows(run_dir) if feeds else []
+        self._kept = {int(row["step"]): row for row in earlier if from_step and row["step"] <= from_step}
+        self._failures = {int(row["step"]): row.get(_FAILURES, 0) for row in earlier if is_begun}
+        """The reward's failures up to when each row was first written."""
         self._values: dict[int, dict[str, dict[int, list[float]]]] = defaultdict(dict)
         """By step, metric and feed."""
         self._whole_up_to = from_step if from_step else -1
@@ -37,7 +40,7 @@ class Collector:
     @classmethod
     def begin(cls, run_dir: Path, feeds: Sequence[Feed], attempt: int, from_step: int) -> Collector:
         """Before the trainer starts: forget the steps that it will train again."""
-        collector = cls(run_dir, feeds, attempt, from_step)
+        collector = cls(run_dir, feeds, attempt, from_step, is_begun=False)
         if feeds:
             collector._put_files_away()
             write_atomically(run_dir / _BOOKMARK_FILE, json.dumps([attempt, from_step]))
@@ -51,7 +54,7 @@ class Collector:
             attempt, from_step = json.loads((run_dir / _BOOKMARK_FILE).read_bytes())
         except (OSError, ValueError):
             return
-        cls(run_dir, feeds, attempt, from_step).finish(saved_step)
+        cls(run_dir, feeds, attempt, from_step, is_begun=True).finish(saved_step)
 
     def poll(self) -> None:
         with contextlib.suppress(OSError):  # A full disk must not stop training, and the next look tries again.
@@ -107,13 +110,19 @@ class Collector:
         row = {metric: fmean(by_feed[min(by_feed)]) for metric, by_feed in self._values[step].items()}
         return {"step": step, **row, **self._kept.get(step, {})}
 
+    def _with_failures(self, step: int, so_far: int) -> Row:
+        failures = 0 if step in self._kept else self._failures.setdefault(step, so_far)
+        return {**self._rows[step], _FAILURES: failures} if failures else self._rows[step]
+
     def _write(self) -> None:
         if not self._has_news:
             return
         while self._unmerged:
             step = self._unmerged.pop()
             self._rows[step] = self._merged(step)
-        rows = [row for step, row in sorted(self._rows.items()) if step <= self._whole_up_to]
+        failures = reward_failures.read_failures(self._run_dir).total
+        steps = [step for step in sorted(self._rows) if step <= self._whole_up_to]
+        rows = [self._with_failures(step, failures) for step in steps]
         written, self._written = self._written, None  # If writing fails half way, the whole file is written next.
         if written is not None and rows[: len(written)] == written:
             for row in rows[len(written) :]:
