@@ -17,6 +17,7 @@ from tests.helpers import ROOT, findings, job, plan, the_error, write, write_sit
 
 QWEN = ("model=qwen3_8b", "backend=verl")
 OLD = "backend.version=0.4.1"
+OWN_ENV = (*QWEN, "env.reward=null")
 ASYNC = ("rollout.asynchronous=true", "rollout.partial=true")
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 TOOLS = f"native.verl.{ROLLOUT}.multi_turn.tool_config_path=/tools.yaml"
@@ -119,7 +120,9 @@ def test_a_run_that_never_evaluates_needs_no_evaluation_file():
 
 
 def test_only_a_key_that_verl_lacks_gets_a_prefix():
-    args = job(*QWEN, "native.verl.data.prompt_key=q", "+native.verl.data.apply_chat_template_kwargs.x=1").command.args
+    args = job(
+        *OWN_ENV, "native.verl.data.prompt_key=q", "+native.verl.data.apply_chat_template_kwargs.x=1"
+    ).command.args
     assert args[-2:] == ["data.prompt_key=q", "++data.apply_chat_template_kwargs.x=1"]
 
 
@@ -160,7 +163,7 @@ def test_an_entry_point_imports_the_checkouts_verl(entrypoint):
 
 
 def test_the_id_follows_the_rewards_code_and_not_the_logging():
-    overrides = (*QWEN, f"native.verl.reward.custom_reward_function.path={write('reward.py', 'a = 1')}")
+    overrides = (*OWN_ENV, f"native.verl.reward.custom_reward_function.path={write('reward.py', 'a = 1')}")
     before = job(*overrides).id
     assert job(*overrides, "native.verl.trainer.project_name=x").id == before
     write("reward.py", "a = 2")
@@ -226,8 +229,8 @@ def test_a_native_key_that_the_run_sets_names_the_runs_key(name, value, key):
 
 def test_a_key_that_only_the_old_verl_reads_is_refused_with_its_new_name():
     override = "native.verl.custom_reward_function.path=/r.py"
-    assert "native.verl.reward.custom_reward_function.path" in the_error(*QWEN, override).message
-    assert job(*QWEN, OLD, override)
+    assert "native.verl.reward.custom_reward_function.path" in the_error(*OWN_ENV, override).message
+    assert job(*OWN_ENV, OLD, override)
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,8 @@ def assert_as_intended(planned, found):
     assert found["trainer.save_freq"] >= 1
     assert run.run.save_every in (None, found["trainer.save_freq"])
     assert found["trainer.default_local_dir"] == str(planned.directory / "checkpoints")
-    assert (found["trainer.resume_mode"], found["trainer.logger"]) == ("auto", ["console"])
+    loggers = ["console"] if planned.run.backend.version == "0.4.1" else ["console", "file"]
+    assert (found["trainer.resume_mode"], found["trainer.logger"]) == ("auto", loggers)
 
 
 def accepted(*overrides):

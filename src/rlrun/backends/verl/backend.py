@@ -9,10 +9,11 @@ from pathlib import Path
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
-from rlrun.backends.verl import differences, metrics, native, rules, settings, table
+from rlrun.backends.verl import differences, env, metrics, native, rules, settings, table
 from rlrun.backends.verl.overrides import as_overrides, check_text
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
+from rlrun.envs.layout import Layout
 from rlrun.findings import Finding
 from rlrun.probe.needs import File, Need, Pretrained
 from rlrun.runtime.state import SaveMarker
@@ -32,8 +33,9 @@ class Verl(Backend):
         yield weights_need(run)
         if run.model.tokenizer:
             yield Pretrained("model.tokenizer", run.model.tokenizer, weights=False, tokenizer=True)
-        for key in dict.fromkeys(["env.train_data", settings.eval_data_key(run)]):
-            yield data_need(run, key, "rows in verl's layout")
+        if not run.env.is_portable:
+            for key in dict.fromkeys(["env.train_data", settings.eval_data_key(run)]):
+                yield data_need(run, key, "rows in verl's layout")
         yield from entry.source_needs(run, _entrypoint(run))
         for key, path in native.files(run).items():
             if checkout or os.path.isabs(path):
@@ -41,6 +43,7 @@ class Verl(Backend):
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from native.check(run)
+        yield from env.check(run)
         yield from rules.check(run, facts)
         yield from check_text([*settings.decided(run, Path(run.run.root)), *native_settings(run)])
         yield from differences.check(run)
@@ -57,7 +60,11 @@ class Verl(Backend):
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
             starts="alone" if native.sizes_its_own_ray(run) and run.hardware.nodes == 1 else "ray",
             metrics=metrics.feeds(run),
+            files=env.files(run),
         )
+
+    def layout_for(self, run: Run) -> Layout:
+        return env.data_layout(run)
 
     def input_files(self, run: Run) -> Mapping[str, str]:
         # A relative path is part of the checkout, which the id must not depend on.

@@ -30,7 +30,7 @@ def variables(run: Run, run_dir: Path) -> dict[str, str]:
 
 
 def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
-    yield Setting(_LOGGERS, _usual_loggers(run), ("backend.name",))
+    yield Setting(_LOGGERS, [*_usual_loggers(run)], ("backend.name",))
     # The workers of a Ray that the user started do not have the run's variables. Ray would expand a `$` here.
     if _has_file(run) and "$" not in str(run_dir):
         yield Setting(f"ray_kwargs.ray_init.runtime_env.env_vars.{_PATH}", str(run_dir / FILE), ("run.root",))
@@ -45,7 +45,7 @@ def check(run: Run) -> Iterator[Finding]:
 
 def _names(run: Run) -> dict[str, str]:
     # For rlrun's adapter, `acc` is the function's score, and `reward` is that less the overlong penalty.
-    evaluated = "acc" if run.env.reward else "reward"
+    evaluated = "acc" if run.env.is_portable else "reward"
     names = {
         "reward": "critic/score/mean",
         "eval_reward": rf"val-(core|aux)/.+/{evaluated}/mean@\d+",

@@ -25,7 +25,8 @@ _PARTNERS = (
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
-    yield from _data(run)
+    if not run.env.is_portable:
+        yield from _data(run)
     yield from _lengths(run)
     yield from _training(run, facts)
     yield from _lora(run)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends.mapping import Setting, renamed, required
-from rlrun.backends.verl import layout, metrics
+from rlrun.backends.verl import env, layout, metrics
 from rlrun.config.schema import Run
 
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))
@@ -77,7 +77,7 @@ _AGGREGATIONS = {
 def decided(run: Run, run_dir: Path) -> Iterator[Setting]:
     """Every key that the Run's own keys decide."""
     yield Setting("model_engine", "megatron" if layout.on_megatron(run) else None, ("backend.engine",))
-    yield from _inputs(run)
+    yield from _inputs(run, run_dir)
     yield from renamed(run, RENAMES)
     yield from _advantages(run)
     yield from _loss(run)
@@ -119,11 +119,14 @@ def eval_data_key(run: Run) -> str:
     return "env.eval_data" if run.env.eval_data or run.run.eval_every else "env.train_data"
 
 
-def _inputs(run: Run) -> Iterator[Setting]:
+def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
     limits, total = layout.lengths(run), "rollout.max_total_tokens"
     yield Setting(f"{MODEL}.path", required(run, "model.path"), ("model.path",))
-    yield Setting("data.train_files", required(run, "env.train_data"), ("env.train_data",))
-    yield Setting("data.val_files", required(run, eval_data_key(run)), ("env.eval_data",))
+    if run.env.is_portable:
+        yield from env.settings(run, run_dir)
+    else:
+        yield Setting("data.train_files", required(run, "env.train_data"), ("env.train_data",))
+        yield Setting("data.val_files", required(run, eval_data_key(run)), ("env.eval_data",))
     prompt, response = limits or (None, None)
     yield Setting("data.max_prompt_length", prompt, ("rollout.max_prompt_tokens", total))
     yield Setting("data.max_response_length", response, ("rollout.max_response_tokens", total, "rollout.max_turns"))
