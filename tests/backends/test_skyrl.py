@@ -88,7 +88,7 @@ REFUSED = [
     ("unsupported", "backend.engine=fsdp model.parallel.tensor=2"),
     ("unsupported", "optim.adam_eps=1e-15"),
     ("unsupported", "backend.engine=megatron optim.schedule=cosine"),
-    ("unsupported", "algorithm=dapo"),
+    ("conflict", "algorithm=dapo rollout.max_turns=2 rollout.max_total_tokens=4096"),
     ("unsupported", "rollout.engine=sglang"),
     ("unsupported", "rollout.asynchronous=true"),
     ("unsupported", f"{' '.join(LEGACY)} algorithm.kl_beta=0.01"),
@@ -107,8 +107,15 @@ def test_a_refusal_ends_with_a_fix_that_works(code, overrides):
     assert findings(*refused, *fix.split(), level="error") == []
 
 
-def test_the_old_version_is_told_to_count_in_epochs():
-    assert "Use run.epochs=1, or backend.version=0.4.0" in the_error(*SKYRL, "backend.version=0.3.1").message
+def test_an_entry_point_is_told_what_is_added_to_its_trainer():
+    (finding,) = findings(*SKYRL, "algorithm=dapo", "backend.entrypoint=my.main", code="adapted-entrypoint")
+    assert finding.keys == ("backend.entrypoint", "env.reward", "algorithm.overlong_fraction")
+    assert not findings("experiment=gridsim", code="adapted-entrypoint")
+
+
+def test_a_native_env_class_cannot_undo_the_reward():
+    finding = the_error(*SKYRL, "env=copy", "rollout.max_prompt_tokens=9", "native.skyrl.environment.env_class=aime")
+    assert (finding.code, finding.keys[1]) == ("native-key-taken", "env.reward")
 
 
 @pytest.mark.parametrize(
@@ -162,14 +169,15 @@ def test_a_checkout_is_imported_first_and_must_hold_the_entry_point(tmp_path):
 @pytest.mark.parametrize(
     ("entrypoint", "start", "missing"),
     [
-        ("my.main", ["python", "-m", "my.main"], set()),
-        ("my/main.py", ["python", "my/main.py"], {"backend.checkout"}),
-        ("/my/main.py", ["python", "/my/main.py"], {"backend.entrypoint"}),
+        ("my.main", ["-m", "my.main"], set()),
+        ("my/main.py", ["my/main.py"], {"backend.checkout"}),
+        ("/my/main.py", ["/my/main.py"], {"backend.entrypoint"}),
     ],
 )
 def test_an_entry_point_is_a_module_or_a_script(entrypoint, start, missing):
     overrides = (*SKYRL, "backend.python=python", f"backend.entrypoint={entrypoint}")
-    assert job(*overrides).command.argv[: len(start)] == start
+    planned = job(*overrides)
+    assert planned.command.argv[: 2 + len(start)] == ["python", str(planned.directory / "env/rlrun_skyrl.py"), *start]
     needed = {key for finding in findings(*overrides, level="needs") for key in finding.keys}
     assert needed & {"backend.checkout", "backend.entrypoint"} == missing
 
@@ -245,4 +253,5 @@ def test_a_changed_setting_changes_the_command_or_is_reported(dialect):
         (after,) = plan(*base, f"{key}={spell(another_value(key, before.run.value(key)))}").runs
         args = [word.replace(after.job.id, before.id).replace('"', "") for word in after.job.command.args]
         is_changed = args != [word.replace('"', "") for word in before.command.args]
+        is_changed |= after.job.command.variables != before.command.variables
         assert is_changed or any(key in finding.keys for finding in after.findings), key

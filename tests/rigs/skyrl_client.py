@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import subprocess
 from functools import cache
 
@@ -14,7 +15,9 @@ RIG = ROOT / ".rigs" / "skyrl"
 def _oracle(version):
     """One process for all tests, as importing SkyRL takes far longer than they do."""
     command = [RIG / "env" / "bin" / "python", ROOT / "tests" / "rigs" / "skyrl_oracle.py", version]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=RIG)
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen(command, **pipes, text=True, cwd=RIG, env=variables)
     atexit.register(process.communicate)
     return process
 

@@ -1,6 +1,7 @@
 """Puts arguments before SkyRL's own code, on a CPU and without Ray. It runs in the environment of skyrl.mk.
 
-skyrl_oracle.py VERSION         answers each line of JSON, `{"args": [...], "batch": optional}`, with one line
+skyrl_oracle.py VERSION         answers each line of JSON, `{"args": [...], "batch": optional}`, with one line;
+                                `{"loop": {...}}` runs a frozen run with skyrl_loop.py
 skyrl_oracle.py VERSION keys    prints src/rlrun/backends/skyrl/known_keys/VERSION.txt
 """
 
@@ -13,6 +14,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import skyrl_gpus
+import skyrl_loop
 import torch
 
 LEGACY = Path(sys.prefix).with_name("legacy")
@@ -163,6 +166,11 @@ def known_keys(skyrl):
 def answer(skyrl, request):
     if request.get("keys"):
         return {"keys": known_keys(skyrl)}
+    if "tokenizer" in request:
+        skyrl_gpus.make_tokenizer(request["tokenizer"])
+        return {}
+    if "loop" in request:
+        return {"status": skyrl_loop.run(isinstance(skyrl, Legacy), **request["loop"])}
     try:
         config = skyrl.parse(request["args"])
         skyrl.validate(config)

@@ -1,4 +1,4 @@
-"""Plans SkyRL's `main_base`, or an entry point that takes the same keys."""
+"""Plans SkyRL's `main_base`, or an entry point that takes the same keys, inside rlrun's adapter."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
-from rlrun.backends.skyrl import differences, rules, settings
+from rlrun.backends.skyrl import differences, env, metrics, rules, settings
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
@@ -38,11 +38,15 @@ class SkyRL(Backend):
     title = "SkyRL"
     support = differences.SUPPORT
     reads_data_files = True
+    writes_metrics = True
+    layout = env.LAYOUT
 
     def needs(self, run: Run) -> Iterator[Need]:
         yield interpreter_need(run, "the interpreter that has SkyRL")
         yield from entry.source_needs(run, _entrypoint(run))
         yield weights_need(run)
+        if run.env.is_portable:
+            return
         yield data_need(run, "env.train_data", "rows in SkyRL's layout")
         if run.run.eval_every:
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
@@ -53,16 +57,19 @@ class SkyRL(Backend):
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         dialect, entrypoint = dialect_of(run), _entrypoint(run)
-        every = [*settings.decided(run, run_dir), *settings.proposed(run, run_dir), *native_settings(run)]
+        every = [*settings.decided(run, run_dir, facts.steps), *settings.proposed(run, run_dir), *native_settings(run)]
+        python, *options = entry.runner(run, entrypoint)
         return Command(
-            runner=entry.runner(run, entrypoint),
+            runner=[python, str(run_dir / env.STARTER), *options],
             entrypoint=entrypoint,
             arguments=dialect.arguments(every),
-            variables=_variables(run),
+            variables={**_variables(run), **env.adapter_variables(run, facts.steps)},
             directory=run.backend.checkout or str(run_dir),
-            # It holds the step that was saved; 0.3.1 numbers only the save at a run's end one too high.
+            # It holds the step that was saved; 0.3.1 numbers its last one too high, if only it counts the steps.
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_ckpt_global_step.txt"),
             starts="ray",
+            metrics=metrics.feeds(run),
+            files=env.adapter_files(run),
         )
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:

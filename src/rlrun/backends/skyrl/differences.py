@@ -23,7 +23,7 @@ _PARSED = (
     *("optim.lr", "optim.weight_decay", "optim.grad_clip", "optim.adam_beta1", "optim.adam_beta2"),
     *("optim.micro_batch_size", "optim.micro_batch_tokens"),
     *("model.lora.rank", "model.lora.alpha", "model.recompute", "backend.engine"),
-    *("run.seed", "run.steps", "run.epochs"),
+    *("run.seed", "run.epochs"),
 )
 _MEGATRON_ONLY = ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert", "optim.adam_eps")
 
@@ -36,8 +36,8 @@ _CURRENT = {
     "algorithm.kl_beta": differs("computed", "Always a sequence mean"),
     "algorithm.entropy_bonus": differs("computed", "A token mean in each micro-batch"),
     "algorithm.dynamic_sampling": differs("parsed", "Redraws whole batches"),
-    "algorithm.overlong_fraction": unsupported("Only in an example's trainer"),
-    "algorithm.overlong_penalty": unsupported("Only in an example's trainer"),
+    "algorithm.overlong_fraction": exact("computed", "By rlrun's adapter; one turn only"),
+    "algorithm.overlong_penalty": exact("computed", "By rlrun's adapter; one turn only"),
     "rollout.temperature": differs("parsed", "Not applied to FSDP's reference, or to TIS"),
     "rollout.max_total_tokens": differs("parsed", "Checked before a turn"),
     "rollout.max_turns": differs("parsed", "Left to the env"),
@@ -51,6 +51,7 @@ _CURRENT = {
     "model.from_scratch": unsupported(),
     "model.tokenizer": unsupported("Comes with the weights"),
     "env.shuffle": exact("read", only=(True,)),
+    "run.steps": exact("computed"),
     "run.exit_every": unsupported(),
     "run.keep_every": unsupported(),
 }
@@ -67,7 +68,7 @@ _LEGACY = {
     "rollout.engine": exact("parsed"),
     "optim.schedule": exact("parsed", "Decays only on FSDP, with one update a rollout"),
     "optim.micro_batch_tokens": unsupported(),
-    "run.steps": unsupported("No step cap: use run.epochs"),
+    "run.steps": exact("computed", "By rlrun's adapter"),
 }
 SUPPORT: Mapping[str | None, Mapping[str, Support]] = {CURRENT.version: _CURRENT, LEGACY.version: _LEGACY}
 

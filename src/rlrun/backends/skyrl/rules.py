@@ -24,6 +24,7 @@ def check(run: Run) -> Iterator[Finding]:
     yield from _lengths(run)
     yield from _training_engine(run)
     yield from _kl(run)
+    yield from _adapter(run)
     if dialect_of(run).is_legacy:
         yield from _legacy(run)
     if run.hardware.device != "cuda":
@@ -53,7 +54,7 @@ def _native_keys(run: Run) -> Iterator[Finding]:
 
 def _native_values(run: Run) -> Iterator[Finding]:
     native = run.own_native
-    if ENV_CLASS not in native:
+    if ENV_CLASS not in native and not run.env.is_portable:
         message = f"SkyRL grades a row that has no env_class as GSM8K. Add {_NATIVE}{ENV_CLASS}=NAME."
         yield warning("no-env-class", message, _NATIVE + ENV_CLASS)
     has_template_options = any(name.startswith("generator.chat_template_kwargs.") for name in native)
@@ -71,6 +72,28 @@ def _native_values(run: Run) -> Iterator[Finding]:
     if not is_packed and run.model.parallel.context > 1:
         message = f"model.parallel.context={run.model.parallel.context} needs packing. Use {_NATIVE}{packing}=true."
         yield error("conflict", message, "model.parallel.context", _NATIVE + packing)
+
+
+def _adapter(run: Run) -> Iterator[Finding]:
+    turns, entrypoint = run.rollout.max_turns, run.backend.entrypoint
+    if turns > 1 and run.overlong_buffer_tokens:
+        message = (
+            f"The overlong penalty is measured against one turn's limit, and SkyRL rewards a whole episode of up to "
+            f"rollout.max_turns={turns}. Use algorithm.overlong_fraction=0."
+        )
+        yield error("conflict", message, "algorithm.overlong_fraction", "rollout.max_turns")
+    additions = {
+        "env.reward": run.env.is_portable,
+        "algorithm.overlong_fraction": run.overlong_buffer_tokens,
+        "run.steps": run.run.steps and dialect_of(run).is_legacy,
+    }
+    if entrypoint and (added := [key for key, is_used in additions.items() if is_used]):
+        own_penalty = " A length penalty of its own would come on top." if run.overlong_buffer_tokens else ""
+        message = (
+            f"rlrun adds {' and '.join(added)} to the RayPPOTrainer that {entrypoint} builds. It must do so itself or "
+            f"in a Ray task, as SkyRL's entry points do, and not in an actor.{own_penalty}"
+        )
+        yield note("adapted-entrypoint", message, "backend.entrypoint", *added)
 
 
 def _kl(run: Run) -> Iterator[Finding]:

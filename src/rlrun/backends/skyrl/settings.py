@@ -5,11 +5,12 @@ A key that SkyRL would not read in this run has the value None: it is left out, 
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required
-from rlrun.backends.skyrl import sizes
+from rlrun.backends.skyrl import env, sizes
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.config.schema import Run
 
@@ -65,10 +66,11 @@ RIVALS = {
 """Keys that are never emitted: another spelling of a Run key's setting, or one that would undo it."""
 
 
-def decided(run: Run, run_dir: Path) -> list[Setting]:
-    """Every key that the Run's own keys decide, by its name in the run's dialect."""
+def decided(run: Run, run_dir: Path, steps: int = 0) -> list[Setting]:
+    """Every key that the Run's own keys decide, by its name in the run's dialect. `steps` is 0 if not known."""
     settings = [
         *_paths(run, run_dir),
+        *_data(run, run_dir),
         *renamed(run, RENAMES),
         *_policy_loss(run),
         *_loss_terms(run),
@@ -76,7 +78,7 @@ def decided(run: Run, run_dir: Path) -> list[Setting]:
         *_batches(run),
         *_evaluation(run),
         *_layout(run),
-        *_intervals(run),
+        *_intervals(run, steps),
     ]
     names = dialect_of(run).names
     return [setting._replace(name=names.get(setting.name, setting.name)) for setting in settings]
@@ -107,7 +109,6 @@ def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
         return Setting(key, str(run_dir / name), ("run.root",))
 
     yield Setting("trainer.policy.model.path", required(run, "model.path"), ("model.path",))
-    yield Setting("data.train_data", [required(run, "env.train_data")], ("env.train_data",))
     yield folder("trainer.ckpt_path", CHECKPOINTS)
     yield folder("trainer.export_path", "exports")
     yield from _only_if(not dialect_of(run).is_legacy, folder("trainer.log_path", "skyrl_logs"))
@@ -118,6 +119,17 @@ def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
         # The default is one folder under /tmp, which other runs share and other nodes do not.
         folder("trainer.policy.model.lora.lora_sync_path", "lora_sync"),
     )
+
+
+def _data(run: Run, run_dir: Path) -> Iterator[Setting]:
+    if run.env.is_portable:
+        # The `datasets` library takes a path for a pattern.
+        train, held_out = (glob.escape(str(file)) for file in (env.LAYOUT.train(run_dir), env.LAYOUT.eval(run_dir)))
+        yield Setting("environment.env_class", env.ENV_CLASS, ("env.reward",))
+    else:
+        train, held_out = required(run, "env.train_data"), required(run, "env.eval_data")
+    yield Setting("data.train_data", [train], ("env.train_data",))
+    yield from _only_if(run.run.eval_every, Setting("data.val_data", [held_out], ("env.eval_data",)))
 
 
 def _algorithm(name: str, value: bool | float | str | None, *keys: str) -> Setting:
@@ -227,7 +239,6 @@ def _evaluation(run: Run) -> Iterator[Setting]:
     yield from _only_if(
         every,
         Setting("trainer.eval_before_train", True, ("run.eval_every",)),
-        Setting("data.val_data", [required(run, "env.eval_data")], ("env.eval_data",)),
         *renamed(run, EVAL_RENAMES),
         # Setting any of the evaluation's sampling keys would reset its length to 1,024.
         Setting("generator.eval_sampling_params.max_generate_length", length, ("rollout.max_response_tokens",)),
@@ -257,12 +268,12 @@ def _layout(run: Run) -> Iterator[Setting]:
         )
 
 
-def _intervals(run: Run) -> Iterator[Setting]:
+def _intervals(run: Run, steps: int) -> Iterator[Setting]:
     settings = run.run
     # SkyRL stops at the nearer of its two limits, and an epoch has at least one step.
     length = "run.steps" if settings.steps else "run.epochs"
     yield Setting("trainer.epochs", run.value(length), (length,))
-    cap = Setting("trainer.max_training_steps", settings.steps, ("run.steps",))
+    cap = Setting("trainer.max_training_steps", steps or None, (length,))
     yield from _only_if(not dialect_of(run).is_legacy, cap)
     yield Setting("trainer.ckpt_interval", settings.save_every or RARELY, ("run.save_every",))
     yield Setting("trainer.max_ckpts_to_keep", settings.keep_checkpoints or -1, ("run.keep_checkpoints",))

@@ -1,0 +1,171 @@
+"""What rlrun adds to SkyRL's trainer: its env, the overlong penalty, an exact length, and unrounded metrics.
+
+Each addition wraps a method of the finished object, so that a subclass's overrides are inside it.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import json
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+ENV_CLASS = "rlrun"
+METRICS_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "skyrl-metrics.jsonl")
+SPARE_EPOCHS = 30
+"""For each step. An epoch has no step if a resumed run finds it used up, or if dynamic sampling fills none."""
+
+
+def extend(trainer_class: Any, options: Mapping[str, str]) -> None:
+    if getattr(trainer_class, "has_rlrun_additions", False):
+        return
+    construct = trainer_class.__init__
+
+    @functools.wraps(construct)
+    def construct_and_extend(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        construct(trainer, *args, **kwargs)
+        _extend(trainer, options)
+
+    trainer_class.__init__, trainer_class.has_rlrun_additions = construct_and_extend, True
+
+
+def _extend(trainer: Any, options: Mapping[str, str]) -> None:
+    config = trainer.cfg
+    _record_metrics(trainer)
+    if config.environment.env_class == ENV_CLASS:
+        _use_reward_env(trainer.generator)
+    if "OVERLONG_TOKENS" in options or config.trainer.algorithm.dynamic_sampling.type:
+        _record_env_scores(trainer)
+    if "OVERLONG_TOKENS" in options:
+        limit = config.generator.sampling_params.max_generate_length
+        _penalise(trainer.generator, limit, int(options["OVERLONG_TOKENS"]), float(options["OVERLONG_PENALTY"]))
+    if "STEPS" in options:
+        _stop_after(trainer, int(options["STEPS"]))
+    if steps := int(options.get("STEPS") or getattr(config.trainer, "max_training_steps", None) or 0):
+        config.trainer.epochs, trainer.total_training_steps = SPARE_EPOCHS * steps, steps
+
+
+def _record_metrics(trainer: Any) -> None:
+    log, save = trainer.tracker.log, trainer.save_checkpoints
+
+    def record_and_log(data: Mapping[str, Any], step: int, *args: Any, **kwargs: Any) -> Any:
+        # Left out: the part of a step that a crash flushes, and an evaluation that only a restart caused.
+        every = trainer.cfg.trainer.eval_interval
+        is_due_evaluation = "eval/all/avg_score" in data and every > 0 and step % every == 0
+        if "trainer/global_step" in data or is_due_evaluation:
+            _write(step, data)
+        return log(data, step, *args, **kwargs)
+
+    def record_and_save(*args: Any, **kwargs: Any) -> Any:
+        # SkyRL logs a step only after saving and evaluating it. A run killed in between never repeats that step.
+        if trainer.all_metrics:
+            _write(trainer.global_step, {f"saving/{name}": value for name, value in trainer.all_metrics.items()})
+        return save(*args, **kwargs)
+
+    trainer.tracker.log, trainer.save_checkpoints = record_and_log, record_and_save
+
+
+def _write(step: int, data: Mapping[str, Any]) -> None:
+    values = {name: float(value) for name, value in data.items() if isinstance(value, numbers.Real)}
+    with open(METRICS_PATH, "a") as file:
+        file.write(json.dumps({"step": int(step), "data": values}) + "\n")
+
+
+def _use_reward_env(generator: Any) -> None:
+    env = importlib.import_module("rlrun_skyrl_env").RewardEnv
+    registration = importlib.import_module("skyrl_gym.envs.registration")
+    if ENV_CLASS not in registration.registry:
+        registration.register(ENV_CLASS, env)
+    generate = generator.generate
+
+    async def generate_and_check(*args: Any, **kwargs: Any) -> Any:
+        output = await generate(*args, **kwargs)
+        if not env.has_graded:
+            raise RuntimeError(
+                f"{type(generator).__name__} gave its own rewards and never asked SkyRL's env, so env.reward would be "
+                "ignored. Use env=native with this backend.entrypoint, or remove the entry point."
+            )
+        return output
+
+    generator.generate = generate_and_check
+
+
+def _is_training(batch: Mapping[str, Any]) -> bool:
+    return getattr(batch.get("batch_metadata"), "training_phase", "train") == "train"
+
+
+def _record_env_scores(trainer: Any) -> None:
+    """SkyRL's own mean is of the groups that dynamic sampling kept, and has the penalty in it."""
+    generate = trainer.generator.generate
+    step, scores = None, list[float]()
+
+    async def generate_and_record(batch: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal step, scores
+        output = await generate(batch, *args, **kwargs)
+        if _is_training(batch):
+            if step != trainer.global_step:
+                step, scores = trainer.global_step, []
+            totals = [sum(reward) if isinstance(reward, list) else reward for reward in output["rewards"]]
+            ends = output.get("is_last_step") or [True] * len(totals)
+            scores += [total for total, is_end in zip(totals, ends, strict=True) if is_end]
+            trainer.all_metrics["reward/avg_env_score"] = fmean(scores)
+        return output
+
+    trainer.generator.generate = generate_and_record
+
+
+def _penalise(generator: Any, limit: int, buffer: int, greatest: float) -> None:
+    """Ahead of dynamic sampling, which must see the rewards that are trained on."""
+    generate = generator.generate
+
+    async def generate_and_penalise(batch: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        output = await generate(batch, *args, **kwargs)
+        if _is_training(batch):
+            rewards = output["rewards"]
+            for index, response in enumerate(output["response_ids"]):
+                penalty = greatest * min(max(0, len(response) - (limit - buffer)), buffer) / buffer
+                reward = rewards[index]
+                rewards[index] = [*reward[:-1], reward[-1] - penalty] if isinstance(reward, list) else reward - penalty
+        return output
+
+    generator.generate = generate_and_penalise
+
+
+def _stop_after(trainer: Any, steps: int) -> None:
+    """skyrl-train has no step cap, and numbers its final save after the step that would come next."""
+    trainer.train_dataloader = _BatchesUpTo(trainer, steps)
+    save, saved = trainer.save_checkpoints, None
+
+    def save_once() -> None:
+        nonlocal saved
+        trainer.global_step = min(trainer.global_step, steps)
+        if saved != trainer.global_step:
+            saved = trainer.global_step
+            save()
+
+    trainer.save_checkpoints = save_once
+
+
+class _BatchesUpTo:
+    """The trainer's data loader, which has nothing more once the last step is done."""
+
+    def __init__(self, trainer: Any, steps: int) -> None:
+        self._loader, self._trainer, self._steps = trainer.train_dataloader, trainer, steps
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._trainer.global_step > self._steps:
+            return
+        for batch in self._loader:
+            yield batch
+            if self._trainer.global_step > self._steps:
+                return
