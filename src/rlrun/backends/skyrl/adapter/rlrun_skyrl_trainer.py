@@ -82,6 +82,7 @@ def _use_reward_env(generator: Any) -> None:
         registration.register(ENV_CLASS, env)
     generate = generator.generate
 
+    @functools.wraps(generate)
     async def generate_and_check(*args: Any, **kwargs: Any) -> Any:
         output = await generate(*args, **kwargs)
         if not env.has_graded:
@@ -103,6 +104,7 @@ def _record_env_scores(trainer: Any) -> None:
     generate = trainer.generator.generate
     step, scores = None, list[float]()
 
+    @functools.wraps(generate)
     async def generate_and_record(batch: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal step, scores
         output = await generate(batch, *args, **kwargs)
@@ -122,6 +124,7 @@ def _penalise(generator: Any, limit: int, buffer: int, greatest: float) -> None:
     """Ahead of dynamic sampling, which must see the rewards that are trained on."""
     generate = generator.generate
 
+    @functools.wraps(generate)
     async def generate_and_penalise(batch: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         output = await generate(batch, *args, **kwargs)
         if _is_training(batch):
