@@ -145,11 +145,11 @@ def test_the_overlong_penalty_is_trained_on_and_not_reported(frozen, version, ba
 
 
 def test_under_dynamic_sampling_the_reward_is_of_all_that_was_drawn(frozen):
-    write_problems("train.jsonl", ["ab", "cd", "xx", "yy"])
-    write("reward.py", "def score(response, answer): return 0 if answer in ('xx', 'yy') else len(response.split())")
-    planned = frozen("algorithm.dynamic_sampling=true", "run.steps=1", "run.seed=0")
+    write_problems("train.jsonl", ["ab", "cd", "ef", "xx", "yy", "zz"])
+    write("reward.py", "def score(response, answer): return 0 if answer > 'x' else len(response.split())")
+    planned = frozen("algorithm.dynamic_sampling=true", "algorithm.prompts_per_step=3", "run.steps=1")
     ((_, samples),) = trained(planned)
-    # This seed deals one flat group into each batch, so the step draws all four prompts.
+    # The seed deals flat groups into both batches, so the step draws all six prompts.
     assert (fmean(reward for _, reward in samples), read_rows(planned.directory)[1]["reward"]) == (2.5, 1.25)
 
 

@@ -10,9 +10,11 @@ additions along, and no other worker is touched. Nothing is imported earlier tha
 from __future__ import annotations
 
 import functools
+import glob
 import importlib
 import importlib.util
 import inspect
+import json
 import os
 import runpy
 import sys
@@ -22,6 +24,7 @@ from typing import Any
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 _TRAINER_MODULES = ("skyrl.train.trainer", "skyrl_train.trainer")
+_DATA_FILES = ("train.jsonl", "eval.jsonl")
 _VARIABLES = "RLRUN_SKYRL_"
 
 
@@ -47,6 +50,23 @@ def extend_trainers(options: Mapping[str, str]) -> None:
 
     for name in _TRAINER_MODULES:
         _after_import(name, extend)
+    _after_import("datasets", _keep_dates_as_text)
+
+
+def _keep_dates_as_text(datasets: Any) -> None:
+    """Arrow reads a column of JSON strings as timestamps if each looks like a date, as a prompt may."""
+    load = datasets.load_dataset
+    files = {glob.escape(path): path for path in (os.path.join(FOLDER, name) for name in _DATA_FILES)}
+
+    @functools.wraps(load)
+    def load_as_written(*args: Any, **kwargs: Any) -> Any:
+        splits, path = load(*args, **kwargs), files.get(str(kwargs.get("data_files")))
+        if path and isinstance(splits, dict) and "timestamp" in str(splits["train"].features):
+            with open(path, "rb") as lines:
+                splits["train"] = datasets.Dataset.from_list([json.loads(line) for line in lines])
+        return splits
+
+    datasets.load_dataset = load_as_written
 
 
 def _extend_tasks(ray: Any, options: Mapping[str, str]) -> None:

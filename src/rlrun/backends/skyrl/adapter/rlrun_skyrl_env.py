@@ -9,7 +9,7 @@ import rlrun_reward
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 
 
-class RewardEnv(BaseTextEnv):  # type: ignore[misc]
+class RewardEnv(BaseTextEnv):
     has_graded = False
     """Whether any instance in this process has."""
 
