@@ -247,7 +247,7 @@ def another_value(key, value):
 
 @pytest.mark.parametrize("dialect", [(), LEGACY], ids=BACKEND.support)
 def test_a_changed_setting_changes_the_command_or_is_reported(dialect):
-    base = (*SKYRL, *dialect, *(() if dialect else ("algorithm.kl_beta=0.01",)))
+    base = (*SKYRL, *dialect, "algorithm.overlong_fraction=0.25", *(() if dialect else ("algorithm.kl_beta=0.01",)))
     before = job(*base)
     for key in VOCABULARY:
         (after,) = plan(*base, f"{key}={spell(another_value(key, before.run.value(key)))}").runs

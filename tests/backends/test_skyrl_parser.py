@@ -129,7 +129,8 @@ def assert_resolves_as_meant(planned):
     assert trainer["policy.model.lora.rank"] == run.model.lora.rank
     assert trainer["policy.model.lora.alpha"] == run.model.lora.alpha or not run.model.lora.rank
     assert (trainer["gradient_checkpointing"], trainer["seed"]) == (run.model.recompute, run.run.seed)
-    assert (trainer.get("max_training_steps"), trainer["epochs"]) == (run.run.steps, run.run.epochs or run.run.steps)
+    assert trainer["epochs"] == (run.run.epochs or run.run.steps)
+    assert is_legacy or trainer["max_training_steps"] == (planned.facts.steps or None)
     assert trainer["max_ckpts_to_keep"] == (run.run.keep_checkpoints or -1)
 
 
@@ -150,7 +151,7 @@ def test_every_model_and_algorithm_resolves_as_meant(version, samples):
         for planned in valid_jobs(
             f"model={model}",
             f"algorithm={','.join(algorithms) if every else algorithms[index % len(algorithms)]}",
-            *("backend=skyrl", "env=gsm8k", "hardware=4x8h100", "algorithm.overlong_fraction=0", *VERSIONS[version]),
+            *("backend=skyrl", "env=gsm8k", "hardware=4x8h100", *VERSIONS[version]),
         )
     ]
     assert {planned.run.algorithm.name for planned in jobs} == {*algorithms}
