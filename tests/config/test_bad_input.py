@@ -46,7 +46,7 @@ from tests.helpers import HEADLINE, TINY, job, plan, the_error, write
         ("algorithm.loss_aggregation=constant", "missing-value", ["algorithm.loss_divisor=3"]),
         ("algorithm.prompts_per_step=2000", "too-few-prompts", ["1024"]),
         ("model.megatron_checkpoint=/weights", "unsupported", ["would ignore"]),
-        ("env=dapo", "env-not-portable", ["env=pick"]),
+        ("env=native", "env-not-portable", ["env=pick"]),
     ],
 )
 def test_one_clear_message_and_status_2(train, override, code, parts):

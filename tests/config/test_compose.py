@@ -108,12 +108,13 @@ def test_native_keys_of_another_backend():
 def test_every_packaged_option_composes_and_is_described(group):
     catalog = Catalog()
     for option in catalog.options(group):
-        assert plan(f"{group}={option}", "model.path=org/name").runs
+        assert plan(f"{group}={option}", "model.path=org/name", "env.train_data=copy", "env.reward=math").runs
         assert catalog.summary(group, option)
     assert catalog.options(group)
 
 
-def test_composition_equals_hydras_own(samples, tmp_path):
+def test_composition_equals_hydras_own(samples, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlrun.plan.own_env.settle", lambda composed, backend: composed)
     conf = tmp_path / "flat"
     conf.mkdir()
     for entry in [*(ROOT / "conf").iterdir(), ROOT / "launchers"]:
@@ -124,6 +125,7 @@ def test_composition_equals_hydras_own(samples, tmp_path):
         groups = rng.sample(["model", "env", "hardware", "backend"], rng.randint(0, 4))
         overrides = [f"{group}={rng.choice(catalog.options(group))}" for group in groups]
         overrides += ["launcher=local", "++model.path=org/name", *(f"++{value}" for value in rng.sample(values, 2))]
+        overrides += ["env.train_data=copy", "env.reward=math"] if "env=custom" in overrides else []
         with hydra.initialize_config_dir(str(conf), version_base="1.3"):
             theirs = OmegaConf.to_container(hydra.compose("config", overrides))
         ours = plan(*overrides).runs[0].composed.settings.values

@@ -39,6 +39,8 @@ def stand_ins(env: Env) -> dict[str, str]:
 class EnvProbe:
     def __init__(self, *, launching: bool) -> None:
         self._launching = launching
+        self.unfetched: dict[str, str] = {}
+        """Hub data sets that are not on this machine, each with the key that names it."""
         self._outcomes: dict[tuple[Any, ...], Any] = {}
         self._unmet = cache(lambda need: need.check(use_network=launching))
 
@@ -120,10 +122,9 @@ class EnvProbe:
         path = hub_data.cached_file(name)
         if not os.path.exists(path):
             self._require("datasets")
-            if not self._launching:
-                message = f"{key} is {name}, which a launch fetches from the hub. Its rows will decide the run's id."
-                raise RlrunError(note("will-download", message, key))
-            hub_data.download(name, key)
+            self.unfetched[name] = key
+            message = f"{key} is {name}, which a launch fetches from the hub. Its rows will decide the run's id."
+            raise RlrunError(note("will-download", message, key))
         return path
 
     def _require(self, module: str) -> None:

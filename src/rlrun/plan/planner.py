@@ -16,6 +16,7 @@ from rlrun.config.layers import REMOVED
 from rlrun.config.overrides import Override, spell
 from rlrun.config.resolve import with_run_dir
 from rlrun.config.sweep import Sweep, expand
+from rlrun.envs import hub_data
 from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note, warning
 from rlrun.plan import limits, moving, own_env, rules, tracking
 from rlrun.plan.identity import run_id
@@ -117,7 +118,16 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     runs = [replace(run, standing=standing) for run, standing in zip(runs, so_far, strict=True)]
     findings += _wasted_points(sweep, points, runs)
     findings += limits.check([job.run for job in Plan(runs).to_train()], composer.site, yes=request.yes)
-    return Plan(runs, by_severity(findings))
+    plan = Plan(runs, by_severity(findings))
+    # A download is not worth the wait for a launch that is refused anyway.
+    if not (use_network and probe.envs.unfetched) or plan.is_refused(launching=True):
+        return plan
+    try:
+        for name, key in probe.envs.unfetched.items():
+            hub_data.download(name, key)
+    except RlrunError as problem:
+        return Plan(runs, by_severity([*findings, *problem.findings]))
+    return make_plan(request, use_network=True)
 
 
 def plan_one(request: Request) -> PlannedRun:
