@@ -168,6 +168,7 @@ def test_a_frameworks_own_env_stays_its_own():
         env = job(*overrides).run.env
         assert (env.train_data, env.eval_data, env.reward, env.prompt_template) == (data, None, None, None)
     assert "would be ignored" in the_error(*verl, "env.answer_column=gold").message
+    assert findings("experiment=nemotron_dapo", "backend=verl", code="env-differs")
     (asked,) = plan(*HEADLINE, "env.reward=math").runs
     assert asked.job.run.env.train_data.startswith("open-r1/")
     assert "langrl-env-config" not in asked.job.run.own_native

@@ -133,7 +133,7 @@ def test_a_typed_algorithm_beats_an_experiments_loss():
 
 @pytest.mark.parametrize("option", ["env=gsm8k", "model=qwen3_8b"])
 def test_an_option_that_an_experiment_would_override_is_refused(option):
-    assert the_error("experiment=gridsim", option).code == "experiment-overrides-option"
+    assert the_error("experiment=gridsim", option, code="experiment-overrides-option")
 
 
 def test_an_own_experiment_that_overrides_part_of_an_option_says_so():
