@@ -24,6 +24,9 @@ def test_the_reward_reaches_a_worker_on_another_node(slurm, tmp_path):
     settings = [*SMALL, *CUSTOM, *IN_PROCESS[CURRENT], "model.path=weights", "hardware.nodes=2", "run.steps=3", LIGHT]
     settings += [typed("backend.entrypoint", str(RIGS / "skyrl_on_ray.py")), "launcher=slurm"]
     settings += variables(PYTHONPATH=RIGS, HF_HUB_OFFLINE=1)
+    # The rig's Ray is the minimal one, which has no metrics port for SkyRL to read.
+    settings += ["native.skyrl.generator.inference_engine.enable_ray_prometheus_stats=false"]
+    settings += ["native.skyrl.trainer.enable_ray_gpu_monitor=false"]
     result = slurm.rlrun("train", *settings, "--wait", "--json")
     (run,) = result.json["runs"]
     log = slurm.rlrun("logs", run["id"]).out
