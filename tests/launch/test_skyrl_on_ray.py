@@ -33,5 +33,5 @@ def test_the_reward_reaches_a_worker_on_another_node(slurm, tmp_path):
     assert result.status == 0, (run["findings"], log)
     assert "trained on n2, without rlrun" in log
     rows = read_rows(Path(run["dir"]))
-    assert [row.get("reward") for row in rows] == pytest.approx([None, *[1.5 * 2.5 / 7] * 3], rel=1e-12)
+    assert [row["reward"] for row in rows[1:]] == pytest.approx([1.5 * 2.5 / 7] * 3, rel=1e-12)
     assert rows[0] == {"step": 0, "eval_reward": 5 / 7}
