@@ -18,7 +18,8 @@ ARCHITECTURE = {key for key in keys.FIELDS if key.startswith("model.architecture
 SECTIONS = ("algorithm.", "rollout.", "optim.", "model.", "run.", "env.shuffle", "backend.engine")
 LABELS = {"algorithm.name", "model.name", "run.name"}
 SETTINGS = {key for key in keys.FIELDS if key.startswith(SECTIONS)} - ARCHITECTURE - LABELS - {"run.secrets"}
-MET_ANYWAY = {"slime": {"run.keep_every"}}  # It keeps every checkpoint.
+# slime keeps every checkpoint. Its penalty is in the frozen reward: see test_slime_adapter.py.
+MET_ANYWAY = {"slime": {"run.keep_every", "algorithm.overlong_fraction", "algorithm.overlong_penalty"}}
 SWITCHED_ON_BY = {
     "algorithm.kl_estimator": "algorithm.kl_beta=0.01",
     "algorithm.overlong_penalty": "algorithm.overlong_fraction=0.25",

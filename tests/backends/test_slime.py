@@ -13,6 +13,7 @@ from rlrun.plan.planner import open_catalog
 from tests.helpers import AWKWARD, findings, job, plan, the_error, write
 
 SLIME = ("model=qwen3_4b", "env=dapo", "backend=slime", "hardware=2x8h100")
+OWN_GRADER = (*SLIME, "env.reward=null")
 SEPARATE = ("rollout.separate_gpus=8", "run.eval_every=null")
 
 
@@ -40,7 +41,7 @@ def parse(planned):
 
 
 def flags_of(*overrides):
-    return parse(job(*SLIME, *overrides))
+    return parse(job(*OWN_GRADER, *overrides))
 
 
 usual_flags = functools.cache(flags_of)
@@ -101,7 +102,7 @@ def test_every_shipped_model_and_algorithm_is_parsed_or_refused_for_what_slime_l
             assert_slime_would_run_it(run.job)
             accepted.add(run.job.run.algorithm.name)
     has_flags = model.startswith(("qwen", "llama"))
-    assert accepted == (set(algorithms) - {"dapo", "dr_grpo", "rloo"} if has_flags else set())
+    assert accepted == (set(algorithms) - {"dr_grpo", "rloo"} if has_flags else set())
 
 
 CHOICES = {
@@ -239,9 +240,13 @@ def test_one_command_starts_from_the_model_and_resumes_from_the_run_folder():
 )
 def test_the_command_runs_in_the_checkout_which_comes_first_on_the_path(entrypoint, start):
     site = ("backend.python=/env/python", "backend.checkout=/slime", "site.megatron_checkout=/megatron")
-    command = job(*SLIME, *site, f"backend.entrypoint={entrypoint}").command
+    planned = job(*SLIME, *site, f"backend.entrypoint={entrypoint}")
+    command = planned.command
     assert command.argv == ["/env/python", *start, *command.args]
-    assert (command.directory, command.variables["PYTHONPATH"]) == ("/slime", "/slime:/megatron")
+    assert (command.directory, command.variables["PYTHONPATH"]) == (
+        "/slime",
+        f"/slime:/megatron:{planned.directory}/env",
+    )
 
 
 def test_awkward_text_arrives_unchanged():
@@ -304,10 +309,10 @@ def test_only_keys_for_memory_speed_or_logging_may_be_dropped_in_a_move():
     ],
 )
 def test_a_refusal_gives_a_fix_that_works(overrides, code, fix):
-    refusal = the_error(*SLIME, *overrides.split())
+    refusal = the_error(*OWN_GRADER, *overrides.split())
     assert refusal.code == code
     assert fix in refusal.message
-    assert not errors_of(plan(*SLIME, *overrides.split(), fix))
+    assert not errors_of(plan(*OWN_GRADER, *overrides.split(), fix))
 
 
 def test_slime_needs_gpus():

@@ -77,6 +77,7 @@ def test_the_preset_is_the_launch_script(from_env):
     flags, variables = from_env()
     assert flags == numbers_as_numbers(SCRIPT["flags"] | SAVING_AND_RESUMING | DEFAULTS_WRITTEN_OUT)
     assert "PROBLEM_STATEMENT.md" in variables.pop("SWE_CC_PROMPT")  # It is worded anew.
+    assert " - (rollout|step" in variables.pop("RAY_DEDUP_LOGS_ALLOW_REGEX")  # Its metrics are read from the log.
     assert variables == SCRIPT["variables"]
 
 

@@ -33,8 +33,9 @@ def missing(*overrides):
 
 def test_without_a_site_file_each_missing_part_is_listed():
     paths = {"backend.python", "backend.checkout", "site.megatron_checkout", "model.path"}
-    assert missing() == paths | {"env.train_data", "env.eval_data"}
-    assert missing("run.eval_every=null") == paths | {"env.train_data"}
+    assert missing("env=copy") == paths
+    assert missing("env.reward=null") == paths | {"env.train_data", "env.eval_data"}
+    assert missing("env.reward=null", "run.eval_every=null") == paths | {"env.train_data"}
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_what_the_site_lists_for_other_weights_or_backends_is_not_used():
 
 def test_the_sites_search_path_is_added_to_the_presets():
     write_site("{values: {megatron_checkout: /m}, backends: {slime: {checkout: /s, variables: {PYTHONPATH: /more}}}}")
-    assert job("model=qwen3_8b", "backend=slime").command.variables["PYTHONPATH"] == "/s:/m:/more"
+    assert job("model=qwen3_8b", "backend=slime").command.variables["PYTHONPATH"].startswith("/s:/m:/more:")
 
 
 @pytest.mark.parametrize("backend", ["slime", "megatron"])

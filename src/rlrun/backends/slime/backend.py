@@ -9,10 +9,11 @@ from pathlib import Path
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import as_flags, data_need, interpreter_need, required, weights_need
-from rlrun.backends.slime import coding_agent, dialects, differences, flags, native, rules
+from rlrun.backends.slime import coding_agent, dialects, differences, flags, metrics, native, portable, rules
 from rlrun.backends.slime.inputs import MegatronCheckout, PromptFile
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
+from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import Finding
 from rlrun.probe.needs import Need, SitePath
 from rlrun.runtime.state import SaveMarker
@@ -25,11 +26,14 @@ class Slime(Backend):
     title = "slime"
     support = dialects.SUPPORT
     reads_data_files = True
+    layout = portable.LAYOUT
+    writes_metrics = True
 
     def needs(self, run: Run) -> Iterator[Need]:
         yield from _install_needs(run)
         yield from _model_needs(run)
-        yield from _data_needs(run)
+        if not run.env.is_portable:
+            yield from _data_needs(run)
         yield from coding_agent.needs_of(run)
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
@@ -39,15 +43,21 @@ class Slime(Backend):
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         checkout, entrypoint = required(run, "backend.checkout"), run.backend.entrypoint or ENTRYPOINT
+        files = _adapter_files(run)
+        variables = metrics.VARIABLES | entry.variables(run, checkout)
+        if files:  # slime imports them by name, in Ray's workers.
+            variables["PYTHONPATH"] += f"{os.pathsep}{run_dir / ENV_FOLDER}"
         return Command(
             runner=entry.runner(run, entrypoint),
             entrypoint=entrypoint,
             arguments=as_flags(flags.all_flags(run, run_dir)),
-            variables=entry.variables(run, checkout),
+            variables=variables,
             directory=checkout,
             # slime numbers a checkpoint by its rollout, from 0.
             marker=SaveMarker(f"{flags.CHECKPOINTS}/{MARKER_FILE}", offset=1),
             starts="ray",
+            metrics=tuple(metrics.feeds(run)),
+            files=files,
         )
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
@@ -56,6 +66,11 @@ class Slime(Backend):
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         return bool(native.LOGGING.match(native_key) or native.MEMORY_OR_SPEED.match(native_key))
+
+
+def _adapter_files(run: Run) -> dict[str, Path]:
+    reward = portable.adapter_file(portable.REWARD_MODULE) if run.env.is_portable else {}
+    return reward | (portable.adapter_file(metrics.EVALUATION_MODULE) if metrics.records_evaluations(run) else {})
 
 
 def _install_needs(run: Run) -> Iterator[Need]:

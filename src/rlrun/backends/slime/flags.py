@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlrun.backends import mcore
 from rlrun.backends.mapping import Setting, native_settings, renamed, required
+from rlrun.backends.slime import metrics, portable
 from rlrun.config.schema import Run
 
 CHECKPOINTS = "checkpoints"
@@ -82,7 +83,8 @@ def run_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield from _placement(run)
     yield from _memory(run)
     yield from mcore.shape_settings(run)
-    yield from _data(run)
+    yield from _data(run, run_dir)
+    yield from portable.reward_flags(run)
     yield from _checkpoints(run, run_dir)
 
 
@@ -164,12 +166,18 @@ def _memory(run: Run) -> Iterator[Setting]:
     yield from mcore.training_settings(run)
 
 
-def _data(run: Run) -> Iterator[Setting]:
-    yield Setting("prompt-data", required(run, "env.train_data"), ("env.train_data",))
+def _data(run: Run, run_dir: Path) -> Iterator[Setting]:
+    if run.env.is_portable:
+        train, held_out = str(portable.LAYOUT.train(run_dir)), str(portable.LAYOUT.eval(run_dir))
+    else:
+        train, held_out = required(run, "env.train_data"), required(run, "env.eval_data")
+    yield Setting("prompt-data", train, ("env.train_data",))
     if run.run.eval_every:
         yield from renamed(run, EVALUATION_RENAMES)
-        if run.env.eval_data or not has_native_eval_data(run):
-            yield Setting("eval-prompt-data", ["held_out", required(run, "env.eval_data")], ("env.eval_data",))
+        if run.env.is_portable or run.env.eval_data or not has_native_eval_data(run):
+            yield Setting("eval-prompt-data", ["held_out", held_out], ("env.eval_data",))
+    if metrics.records_evaluations(run):
+        yield Setting(metrics.EVALUATION_HOOK, metrics.evaluation_hook(run), ("run.eval_every",))
 
 
 def _checkpoints(run: Run, run_dir: Path) -> Iterator[Setting]:

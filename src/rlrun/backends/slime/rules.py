@@ -11,12 +11,25 @@ from rlrun.backends.mapping import next_fitting_prompts
 from rlrun.backends.slime import flags
 from rlrun.backends.slime.dialects import RECORDED, is_recorded
 from rlrun.backends.slime.native import key_of
+from rlrun.config.keys import DEFAULTS
+from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, did_you_mean, error, note, warning
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5")
 GRADERS = ("math", "dapo", "deepscaler", "f1", "gpqa", "ifbench", "random", "remote_rm")
 PLACEHOLDER_SEQ_LENGTH = 4096
+
+_EXPECTED_BY_THE_ADAPTER = {
+    "input-key": ("prompt", "env.prompt_column"),
+    "label-key": ("label", "env.answer_column"),
+    "apply-chat-template": (True, None),
+}
+"""The values that the converted rows need, and the key that does the job instead."""
+_UNDOING_THE_ADAPTER = (
+    *("rm-type", "rm-url", "reward-key", "eval-reward-key"),
+    *("metadata-key", "eval-input-key", "eval-label-key", "eval-config", "multimodal-keys", "tool-key"),
+)
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
@@ -28,7 +41,11 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         yield from _placement(run)
         yield from _batch(run)
     yield from _lengths(run)
-    yield from _reward(run)
+    if run.env.is_portable:
+        yield from _portable_env(run)
+    else:
+        yield from _own_reward(run)
+        yield from _own_penalty(run)
     yield from _asynchronous(run)
     yield from _schedule(run, facts)
     yield from _oversampling(run)
@@ -99,18 +116,45 @@ def _lengths(run: Run) -> Iterator[Finding]:
         yield error("length-not-divisible", message, "model.parallel.context", key_of("seq-length"))
 
 
-def _reward(run: Run) -> Iterator[Finding]:
+def _portable_env(run: Run) -> Iterator[Finding]:
+    native, because = run.own_native, f"With env.reward={run.env.reward}, rlrun writes slime's rows and grades them"
+    for name, (wanted, instead) in _EXPECTED_BY_THE_ADAPTER.items():
+        if native.get(name) != wanted:
+            also = f" Name your own column with {instead}." if instead else ""
+            message = f"{because}, which needs {key_of(name)}={spell(wanted)}.{also}"
+            yield error("conflict", message, key_of(name), "env.reward")
+    for name in filter(native.get, _UNDOING_THE_ADAPTER):
+        message = f"{because}, so {key_of(name)} cannot apply. Add ~{key_of(name)}, or env.reward=null."
+        yield error("conflict", message, key_of(name), "env.reward")
+    for name in filter(native.get, (flags.GENERATOR, flags.ROLLOUT_FUNCTION)):
+        message = (
+            f"slime calls env.reward only for samples that {native[name]} leaves without a reward, and their label is "
+            "rlrun's record of the row, not the answer. If it grades its own samples, use env.reward=null."
+        )
+        yield warning("reward-may-be-skipped", message, key_of(name), "env.reward")
+
+
+def _own_penalty(run: Run) -> Iterator[Finding]:
+    for key in ("algorithm.overlong_fraction", "algorithm.overlong_penalty"):
+        if run.value(key) != DEFAULTS[key]:
+            message = (
+                f"slime's own graders cannot apply {key}={run.value(key)}. Use {key}={DEFAULTS[key]}, "
+                "or let rlrun grade: env.reward=math, or env.reward=FILE.py:FUNCTION."
+            )
+            yield error("unsupported", message, key)
+
+
+def _own_reward(run: Run) -> Iterator[Finding]:
     native, key, field = run.own_native, key_of("rm-type"), key_of("reward-key")
     if native.get("custom-rm-path") or flags.has_custom_generator(run):
         return
     grader = str(native.get("rm-type") or "").removeprefix("boxed_")
     if not grader:
-        if not run.env.reward:  # A built-in reward is refused on its own account.
-            message = (
-                f"env={run.env.name} gives slime no reward. Add {key}=math, or "
-                f"{key_of('custom-rm-path')}=PACKAGE.MODULE.FUNCTION."
-            )
-            yield error("no-reward", message, key)
+        message = (
+            f"env={run.env.name} gives slime no reward. Add env.reward=FILE.py:FUNCTION; or, for rows in slime's "
+            f"layout, {key}=math or {key_of('custom-rm-path')}=PACKAGE.MODULE.FUNCTION."
+        )
+        yield error("no-reward", message, key)
     elif grader not in GRADERS:
         message = (
             f"{key} is {native['rm-type']}, but slime {RECORDED} has only {', '.join(GRADERS)}, and fails at the "

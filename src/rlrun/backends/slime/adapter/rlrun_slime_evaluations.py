@@ -1,0 +1,29 @@
+"""slime's `--custom-eval-rollout-log-function-path`: each evaluation as a line of JSON in the run folder.
+
+The log will not do. It numbers the evaluations before and after the first rollout alike, and the last one is printed
+so close to the exit that Ray may not pass it on.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+FILE = Path(__file__).parents[1] / "slime-evaluations.jsonl"
+
+
+def record(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: Any = None) -> bool:
+    # Each attempt starts without the file.
+    is_before_training = rollout_id == 0 and not FILE.exists()
+    return record_after_rollout(-1 if is_before_training else rollout_id, args, data)
+
+
+def record_after_rollout(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: Any = None) -> bool:
+    """For a run that does not evaluate before training."""
+    rewards = {f"eval/{name}": fmean(results["rewards"]) for name, results in data.items()}
+    with FILE.open("a") as file:
+        file.write(json.dumps({"step": rollout_id + 1, **rewards}) + "\n")
+    return False  # slime goes on to log it too.

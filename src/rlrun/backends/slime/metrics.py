@@ -1,0 +1,57 @@
+"""Where slime reports its numbers. Its log has them unrounded, as `KIND N: {a Python dict}`, counted from 0."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rlrun.config.schema import Run
+from rlrun.runtime.feed import Feed
+
+EVALUATION_HOOK = "custom-eval-rollout-log-function-path"
+EVALUATION_MODULE = "rlrun_slime_evaluations"
+EVALUATION_FILE = "slime-evaluations.jsonl"
+VARIABLES = {"RAY_DEDUP_LOGS_ALLOW_REGEX": " - (rollout|step|eval) [0-9]+: "}
+"""Ray drops a line that differs from another worker's only in its numbers."""
+
+_ROLLOUT = {"reward": "rollout/raw_reward", "response_tokens": "rollout/response_lengths"}
+"""`rollout/rewards` is what is left after normalising each group."""
+_UPDATE = {
+    "loss": "train/loss",
+    "kl": "train/kl_loss",  # `train/ppo_kl` is to the sampling policy.
+    "entropy": "train/entropy_loss",
+    "clip_fraction": "train/pg_clipfrac",
+    "grad_norm": "train/grad_norm",
+    "lr": "train/lr-pg_0",
+}
+_EVALUATION = {"eval_reward": r"eval/(?!.*-(truncated_ratio|pass@\d+)$)[^/]+"}
+
+
+def records_evaluations(run: Run) -> bool:
+    """Whether the adapter does. slime's own envs keep their arguments unless the log would be ambiguous."""
+    is_wanted = run.env.is_portable or run.run.eval_every == 1
+    return bool(run.run.eval_every) and is_wanted and not run.own_native.get(EVALUATION_HOOK)
+
+
+def evaluation_hook(run: Run) -> str:
+    return f"{EVALUATION_MODULE}.{'record' if _evaluates_first(run) else 'record_after_rollout'}"
+
+
+def feeds(run: Run) -> Iterator[Feed]:
+    updates = run.algorithm.minibatches
+    yield Feed(_ROLLOUT, line=_line("rollout"), offset=1)
+    is_last = updates == 1 and not run.run.eval_every
+    yield Feed(_UPDATE, line=_line("step"), offset=1, units_per_step=updates, ends_step=is_last)
+    if records_evaluations(run):
+        yield Feed({"eval_reward": "eval/.+"}, file=EVALUATION_FILE)
+    elif run.run.eval_every:
+        yield Feed(_EVALUATION, line=_line("eval", "0"), offset=0 if _evaluates_first(run) else 1)
+        yield Feed(_EVALUATION, line=_line("eval", r"[1-9]\d*"), offset=1)
+
+
+def _evaluates_first(run: Run) -> bool:
+    return not run.own_native.get("skip-eval-before-train") and "train_async" not in (run.backend.entrypoint or "")
+
+
+def _line(kind: str, number: str = r"\d+") -> str:
+    """Only a line's first message counts, as slime also logs what the model wrote. A progress bar may precede it."""
+    return rf"^(?:(?!\.py:\d+ - ).)*\.py:\d+ - {kind} (?P<step>{number}): (?P<values>\{{.*\}})"

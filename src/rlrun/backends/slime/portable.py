@@ -1,0 +1,32 @@
+"""An env of data and a reward, as slime's rows and its reward function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlrun.backends.mapping import Setting
+from rlrun.config.schema import Run
+from rlrun.envs.layout import ENV_FOLDER, Example, Layout
+
+REWARD_MODULE = "rlrun_slime_reward"
+
+
+def _row(example: Example) -> dict[str, Any]:
+    # slime does not tell a reward function whether it is evaluating.
+    return {"prompt": example.messages, "label": example.problem, "metadata": {"split": example.split}}
+
+
+LAYOUT = Layout("jsonl", _row)
+
+
+def adapter_file(module: str) -> dict[str, Path]:
+    return {f"{ENV_FOLDER}/{module}.py": Path(__file__).parent / "adapter" / f"{module}.py"}
+
+
+def reward_flags(run: Run) -> Iterator[Setting]:
+    if run.env.is_portable:
+        yield Setting("custom-rm-path", f"{REWARD_MODULE}.reward", ("env.reward",))
+        # Otherwise a response ends in the text of its stop token.
+        yield Setting("rollout-skip-special-tokens", True, ("env.reward",))
