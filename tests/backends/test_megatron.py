@@ -203,7 +203,7 @@ def test_memory_is_calculated_and_says_so():
 
 def test_what_megatron_cannot_build_or_grade_is_refused():
     assert {"unknown-family", "env-not-portable"} <= {
-        finding.code for finding in findings("model=qwen3_27b", "env=pick", "backend=megatron", level="error")
+        finding.code for finding in findings("model=qwen3_27b", "env=native", "backend=megatron", level="error")
     }
     assert plan("model=nemotron5_56b", "hardware=1x1l40s").is_refused(launching=False)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.mapping import as_flags, interpreter_need, native_settings
-from rlrun.backends.megatron import flags, rules, support
+from rlrun.backends.mapping import as_flags, interpreter_need
+from rlrun.backends.megatron import flags, metrics, portable, rules, support
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
@@ -31,6 +31,8 @@ _MEMORY_AND_SPEED = re.compile(
 class Megatron(Backend):
     title = "Megatron-RL"
     support = {"0.21.0": support.TABLE}
+    layout = portable.LAYOUT
+    writes_metrics = True
 
     def needs(self, run: Run) -> Iterator[Need]:
         backend, model = run.backend, run.model
@@ -62,9 +64,9 @@ class Megatron(Backend):
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         nodes = run.hardware.nodes
-        arguments = as_flags([*flags.run_flags(run, facts.steps, run_dir), *native_settings(run)])
+        arguments = as_flags([*flags.run_flags(run, facts.steps, run_dir), *flags.native_flags(run)])
         return Command(
-            runner=_torchrun(run, run_dir.name),
+            runner=[*_torchrun(run, run_dir.name), str(run_dir / portable.ENTRY_SCRIPT)],
             entrypoint=run.backend.entrypoint or ENTRYPOINT,
             arguments=arguments,
             variables=run.variables,
@@ -73,6 +75,8 @@ class Megatron(Backend):
             how_to_start=f"torchrun, on each of the {nodes} nodes" if nodes > 1 else "torchrun",
             starts="torchrun",
             saves_on_sigterm=any(argument.words == (f"--{flags.SIGNAL_HANDLER}",) for argument in arguments),
+            metrics=tuple(metrics.feeds(run)),
+            files=portable.files(run, run_dir),
         )
 
     def input_files(self, run: Run) -> Mapping[str, str]:

@@ -7,12 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends import mcore
-from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required
+from rlrun.backends.mapping import UPDATE_KEYS, Setting, native_settings, renamed, required
+from rlrun.backends.megatron import portable
 from rlrun.config.schema import Run
 
 SIGNAL_HANDLER = "exit-signal-handler"
 ENV_CONFIG = "langrl-env-config"
+EVAL_PROMPTS = "rl-prompts-per-eval"
 HF_TOKENIZER = "HuggingFaceTokenizer"
+PROMPT_ALLOWANCE = 256
+"""Tokens, for an env that limits only its responses, as the built-in ones with short prompts do."""
 
 RENAMES = {
     "grpo-group-size": "algorithm.group_size",
@@ -38,16 +42,23 @@ RIVALS = {
 """Flags that are never emitted: another spelling of a Run key's setting, or one that would undo it."""
 
 
+def prompt_allowance(run: Run) -> int:
+    rollout = run.rollout
+    limits_only_responses = rollout.max_response_tokens and not (rollout.max_prompt_tokens or rollout.max_total_tokens)
+    return PROMPT_ALLOWANCE if run.env.is_portable and limits_only_responses else 0
+
+
 def length_keys(run: Run) -> tuple[str, ...]:
     """The keys whose sum is Megatron's one limit."""
     rollout = run.rollout
-    if rollout.max_total_tokens is None and rollout.max_prompt_tokens and rollout.max_response_tokens:
+    has_prompt_limit = rollout.max_prompt_tokens or prompt_allowance(run)
+    if rollout.max_total_tokens is None and has_prompt_limit and rollout.max_response_tokens:
         return ("rollout.max_response_tokens", "rollout.max_prompt_tokens")
     return ("rollout.max_total_tokens",)
 
 
 def sequence_length(run: Run) -> int | None:
-    return sum(run.value(key) or 0 for key in length_keys(run)) or None
+    return sum(run.value(key) or 0 for key in length_keys(run)) + prompt_allowance(run) or None
 
 
 def micro_batch_size(run: Run) -> int:
@@ -74,6 +85,13 @@ def run_flags(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from mcore.training_settings(run)
     yield from _model(run)
     yield from _paths(run, run_dir)
+    if run.env.is_portable:
+        yield Setting(ENV_CONFIG, str(run_dir / portable.AGENTS_FILE), ("env.reward",))
+
+
+def native_flags(run: Run) -> Iterator[Setting]:
+    """rlrun's agent evaluates on every held-out row, whatever the preset's number."""
+    return (setting for setting in native_settings(run) if not (run.env.is_portable and setting.name == EVAL_PROMPTS))
 
 
 def _batch_and_loss(run: Run) -> Iterator[Setting]:

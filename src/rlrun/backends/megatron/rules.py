@@ -8,16 +8,19 @@ from pathlib import Path
 from rlrun.backends import mcore
 from rlrun.backends.base import Facts
 from rlrun.backends.mapping import nested_flags, next_fitting_prompts, taken_native_keys
-from rlrun.backends.megatron import flags
+from rlrun.backends.megatron import flags, support
+from rlrun.config.keys import DEFAULTS
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "nemotron_h")
 GIB = 2**30
+PRESET_EVAL_PROMPTS = 32
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _native_keys(run, facts)
+    yield from _portable_env(run) if run.env.is_portable else _own_agents(run)
     yield from _inputs(run)
     yield from mcore.check_model(run, FAMILIES, "Megatron-RL")
     yield from _engine(run)
@@ -46,16 +49,37 @@ def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
         yield warning("async-save-with-offload", message, "optim.offload", "native.megatron.async-save")
 
 
-def _inputs(run: Run) -> Iterator[Finding]:
-    key = f"native.megatron.{flags.ENV_CONFIG}"
-    if run.env.train_data or run.env.eval_data or run.env.reward or flags.ENV_CONFIG not in run.own_native:
+def _portable_env(run: Run) -> Iterator[Finding]:
+    key = f"native.megatron.{flags.EVAL_PROMPTS}"
+    if run.own_native.get(flags.EVAL_PROMPTS, PRESET_EVAL_PROMPTS) not in (PRESET_EVAL_PROMPTS, False):
         message = (
-            f"Megatron-RL takes its data and reward only from its own agents, and env={run.env.name} is not just "
-            f"one of those. Use env=dapo, env=gsm8k, or env=native {key}=FILE."
+            f"With env.reward set, every held-out row is evaluated, so {key} has no effect. "
+            "Choose the rows with env.eval_data or env.held_out."
         )
-        if own := [part for part in ("env.train_data", "env.eval_data", "env.reward") if run.value(part)]:
-            message += f" Where an experiment sets its own data, add {' '.join(f'{part}=null' for part in own)}."
+        yield warning("no-effect", message, key, "env.reward")
+
+
+def _own_agents(run: Run) -> Iterator[Finding]:
+    key = f"native.megatron.{flags.ENV_CONFIG}"
+    data = [part for part in ("env.train_data", "env.eval_data") if run.value(part)]
+    if data or flags.ENV_CONFIG not in run.own_native:
+        message = (
+            f"Without env.reward, Megatron-RL takes its data and reward from its own agents, and env={run.env.name} "
+            "is not just one of those. Add env.reward=FILE.py:FUNCTION for your own data; or use env=dapo, "
+            f"env=gsm8k, or env=native {key}=FILE"
+        )
+        message += f", with {' '.join(f'{part}=null' for part in data)}." if data else "."
         yield error("env-not-portable", message, "env.train_data", "env.reward", key)
+    for name in (*support.OVERLONG_KEYS, *support.EVALUATION_KEYS):
+        if run.value(name) != DEFAULTS[name]:
+            message = (
+                f"Megatron's own agents cannot apply {name}={run.value(name)}. Use {name}={DEFAULTS[name]}, "
+                "or let rlrun's agent grade: env.reward=math, or env.reward=FILE.py:FUNCTION."
+            )
+            yield error("unsupported", message, name)
+
+
+def _inputs(run: Run) -> Iterator[Finding]:
     if run.hardware.device != "cuda":
         message = f"Megatron needs CUDA GPUs, and hardware={run.hardware.name} has none. Try hardware=2x8h100."
         yield error("needs-cuda", message, "hardware.gpus_per_node")

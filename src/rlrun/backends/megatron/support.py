@@ -10,7 +10,8 @@ from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, note
 
-_EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
+OVERLONG_KEYS = ("algorithm.overlong_fraction", "algorithm.overlong_penalty")
+EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
 
 TABLE: Mapping[str, Support] = {
     "algorithm.policy_loss": exact("computed", only=("ppo",)),
@@ -27,8 +28,8 @@ TABLE: Mapping[str, Support] = {
     "algorithm.entropy_bonus": differs("parsed", "Of the sampled token only"),
     "algorithm.tis_cap": exact("computed"),
     "algorithm.dynamic_sampling": exact("parsed", "No limit on retries"),
-    "algorithm.overlong_fraction": unsupported(),
-    "algorithm.overlong_penalty": unsupported(),
+    "algorithm.overlong_fraction": exact("read", "Needs `env.reward`"),
+    "algorithm.overlong_penalty": exact("read", "Needs `env.reward`"),
     "algorithm.baseline": exact("read", only=("group_mean",)),
     "algorithm.normalize_by_std": differs("read", "Population std", only=(True,)),
     "algorithm.loss_aggregation": exact("parsed", only=("token_mean", "sequence_mean")),
@@ -39,9 +40,9 @@ TABLE: Mapping[str, Support] = {
     "rollout.max_response_tokens": differs("parsed", "Only the sum is limited"),
     "rollout.max_total_tokens": exact("parsed"),
     "rollout.max_turns": unsupported("An argument of its agents"),
-    "rollout.eval_temperature": differs("read", "The agent's own", only=(0.0,)),
-    "rollout.eval_top_p": differs("read", "The agent's own", only=(1.0,)),
-    "rollout.eval_samples": differs("read", "Always 32 + 1", only=(1,)),
+    "rollout.eval_temperature": differs("read", "Training's, without `env.reward`"),
+    "rollout.eval_top_p": differs("read", "Training's, without `env.reward`"),
+    "rollout.eval_samples": differs("read", "32 + 1, without `env.reward`"),
     "rollout.engine": unsupported("Its own engine"),
     "rollout.engine_gpus": differs("parsed", "1 is the training layout"),
     "rollout.engine_memory_fraction": unsupported("Sized in GB, by a native flag"),
@@ -112,10 +113,15 @@ def _sampling(run: Run) -> Iterator[Finding]:
             f"Megatron limits only the sum, {flags.sequence_length(run)} tokens, so a short prompt's response may "
             "run longer, and a long prompt is kept."
         )
+        if allowance := flags.prompt_allowance(run):
+            message += f" That allows {allowance} for a prompt; rollout.max_prompt_tokens gives another number."
         yield note("length-differs", message, *keys)
-    if run.run.eval_every:
-        message = "Megatron evaluates with 32 samples a prompt, and one that it calls greedy but samples at 1."
-        yield note("evaluation-differs", message, *_EVALUATION_KEYS)
+    if run.run.eval_every and not run.env.is_portable:
+        message = (
+            "Megatron's own agents evaluate with 32 samples a prompt, drawn as in training. eval_reward is the share "
+            "of those that earn exactly 1."
+        )
+        yield note("evaluation-differs", message, *EVALUATION_KEYS)
 
 
 def _engine(run: Run) -> Iterator[Finding]:

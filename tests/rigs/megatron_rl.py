@@ -1,0 +1,106 @@
+"""Stands in for the package `megatron.rl`, which is in no wheel: the calls that it makes to an agent, at d98e8a64.
+
+Tests copy it into a checkout as megatron.py.
+"""
+
+import asyncio
+import functools
+import importlib
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import yaml
+from pydantic import BaseModel
+
+for name in ("", ".agent", ".agent.registry", ".agent.reward_only_agent", ".inference", ".rl_utils"):
+    sys.modules[f"megatron.rl{name}"] = sys.modules[__name__]
+__path__ = []
+rl = rl_utils = sys.modules[__name__]
+
+AGENT_REGISTRY = {}
+
+
+class GenericGenerationArgs(BaseModel, frozen=True):
+    temperature: float | None = None
+    top_p: float | None = None
+
+    def add(self, other):
+        return self.model_copy(update=other.model_dump(exclude_unset=True))
+
+
+class LLMChatMessage(BaseModel):
+    role: str
+    content: str
+
+
+class Request(BaseModel, extra="allow"):
+    generation_args: GenericGenerationArgs
+
+
+class TokenRollout(BaseModel, extra="allow"):
+    trajectory: list[list[int]]
+    generation_mask: list[list[bool]]
+    reward: float
+    problem_id: str | None
+
+
+class RewardOnlyEvaluationResponse(BaseModel):
+    env_id: str
+    results: list
+
+    def metrics(self):
+        return {"reward": [result.reward for result in self.results]}
+
+
+class RewardOnlyAgent(BaseModel, extra="allow"):
+    async def prepare_group_rollout(self, request):
+        prompt, golden = await self.get_prompt(validation=False)
+        return SimpleNamespace(
+            run_episode=functools.partial(self._generate, request, prompt),
+            build_rollout=functools.partial(self._rollout_from_episode, request, golden=golden),
+        )
+
+    async def _generate(self, request, prompt):
+        asked = SimpleNamespace(prompt=prompt, generation_args=request.generation_args)
+        return await request.inference_interface.base_generate(asked)
+
+    async def _rollout_from_episode(self, request, episode, golden):
+        return TokenRollout(
+            reward=await self.get_trajectory_reward([episode], [], golden),
+            trajectory=[episode.token_ids],
+            generation_mask=[[at >= episode.prompt_length for at in range(len(episode.token_ids))]],
+            problem_id=golden.get("problem_id"),
+        )
+
+    async def _evaluation(self, prompt, golden, request):
+        generated = await self._generate(request, prompt)
+        reward = await self.get_reward(generated.response.content, golden, generated.finish_reason)
+        return RewardOnlyEvaluationResponse(results=[SimpleNamespace(reward=reward)], env_id=self.env_id)
+
+    async def run_evaluation(self, request):
+        prompts = await self.evaluation_prompts(num_prompts=request.num_prompts, validation=True)
+        responses = await asyncio.gather(*(self.evaluation(prompt, golden, request) for prompt, golden in prompts))
+        results = [result for response in responses for result in response.results]
+        return type(responses[0])(results=results, env_id=self.env_id)
+
+
+def get_agent(path):
+    (entry,) = yaml.safe_load(Path(path).read_text())
+    assert entry["weight"] > 0
+    module, name = AGENT_REGISTRY[entry["agent_type"]].split(":")
+    return getattr(importlib.import_module(module), name)(**entry["agent_args"])
+
+
+def get_environment_rollouts(agent, request):
+    async def one(group):
+        return await group.build_rollout(await group.run_episode())
+
+    async def one_group():
+        group = await agent.prepare_group_rollout(request)
+        return await asyncio.gather(*(one(group) for _ in range(request.rollouts_per_group)))
+
+    async def all_groups():
+        return await asyncio.gather(*(one_group() for _ in range(request.num_groups)))
+
+    return asyncio.run(all_groups()), {}
