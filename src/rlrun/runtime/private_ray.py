@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import socket
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _OUTPUT_FILE = "ray-start.log"
 _KEPT_LOGS = (_OUTPUT_FILE, *(f"session_latest/logs/{name}.*" for name in ("raylet", "gcs_server", "dashboard_agent")))
 _KEPT_BYTES = 1_000_000
 _HEAD_ONLY = ("--include-dashboard", "--port", "--redis-shard-ports")
+_HAS_GRPC = "import importlib.util, sys; sys.exit(importlib.util.find_spec('grpc') is None)"
 _UNTIL_COMPLETE = """\
 import ray, sys, time
 ray.init(log_to_driver=False, logging_level="error")
@@ -51,7 +53,10 @@ class PrivateRay:
         write_atomically(self._board.path / "token", secrets.token_hex(32), mode=0o600)
         self._port, dashboard, client = network.free_ports(3)
         os.environ["RAY_ADDRESS"] = f"{self._host or '127.0.0.1'}:{self._port}"
-        ports = [f"--port={self._port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={client}"]
+        ports = [f"--port={self._port}", f"--dashboard-port={dashboard}"]
+        # With grpc, Ray starts a client server, by default on one fixed port; without it, Ray refuses the option.
+        if subprocess.run([self._python, "-c", _HAS_GRPC]).returncode == 0:
+            ports.append(f"--ray-client-server-port={client}")
         return self._start("--head", f"--temp-dir={self._temp}", *ports)
 
     def is_listening(self) -> bool:
