@@ -6,6 +6,7 @@ import re
 import pytest
 
 from rlrun import backends
+from rlrun.store.freeze import freeze
 from tests.helpers import HEADLINE, TINY, findings, job, plan, the_error, write, write_site
 
 FORK = """
@@ -75,8 +76,16 @@ def test_lora_on_megatron_names_the_backends_that_have_it():
     assert re.findall(r"embedded|skyrl|slime|verl", message) == ["embedded", "skyrl", "verl"]
 
 
-def test_built_in_envs_do_not_move_to_backends_that_read_files():
-    assert findings("model=qwen3_8b", "env=pick", code="env-not-portable")
+def test_an_env_is_frozen_whole_for_every_backend():
+    everywhere = ("model=qwen3_8b", "env=copy", f"backend={','.join(sorted({*backends.names()} - {'embedded'}))}")
+    planned = plan(*everywhere, "rollout.max_prompt_tokens=64", multirun=True)
+    assert [finding.message for finding in planned.all_findings() if finding.level == "error"] == []
+    assert len(planned.runs) == 4
+    for one in planned.to_train():
+        freeze(one, fresh=False)
+        layout = backends.get(one.run.backend.name).layout_for(one.run)
+        files = layout.train(one.directory), layout.eval(one.directory)
+        assert [len(file.read_text().splitlines()) for file in files] == [800, 200]
 
 
 def test_site_values_fill_presets_in_and_stay_out_of_the_id():
