@@ -26,7 +26,7 @@ test: lint
 test-full: lint rigs
 	$(BIN)/pytest $(PARALLEL) --full
 
-# The real frameworks' parsers, Ray and Apptainer, which tests check rlrun against.
+# The real frameworks, Ray and Apptainer, which tests check rlrun against.
 rigs:
 
 # The generated pages.

@@ -6,6 +6,10 @@ import pytest
 
 from rlrun.cli.main import main
 
+HF_HOME = os.environ.get("HF_HOME") or os.path.expanduser(
+    f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the slow cases, and random tests at their full counts")
@@ -28,6 +32,9 @@ def new_user(tmp_path, monkeypatch):
     """Every test starts in an empty folder, with no site file."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    # Saved hub data would change run ids, but models are too large to fetch for each test.
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     for name in ("RLRUN_SITE", "TP", "PP", "CHECKPOINT", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

@@ -68,7 +68,7 @@ def test_diff_takes_run_folders_ids_and_names(rlrun):
 
 
 def test_diff_across_backends_lists_what_differs_in_the_maths(rlrun):
-    settings = "model=qwen3_8b rollout.temperature=0.7"
+    settings = "model=qwen3_8b rollout.temperature=0.7 env.reward=null"
     verl, megatron = rlrun("diff", "--json", f"{settings} backend=verl", f"{settings} backend=megatron").json["runs"]
     codes = {finding["code"] for finding in megatron["findings"]} - {finding["code"] for finding in verl["findings"]}
     assert codes >= {"advantage-differs", "temperature-differs"}

@@ -9,10 +9,8 @@ from rlrun.runtime.duration import seconds_in
 from rlrun.runtime.recipe import Recipe
 from rlrun.store.job import Job
 
-_INPUTS = (
-    *("backend.checkout", "model.path", "model.megatron_checkpoint", "model.tokenizer"),
-    *("env.train_data", "env.eval_data"),
-)
+_INPUTS = ("backend.checkout", "model.path", "model.megatron_checkpoint", "model.tokenizer")
+_DATA = ("env.train_data", "env.eval_data")
 
 
 def recipe_of(job: Job) -> Recipe:
@@ -49,7 +47,8 @@ def container_runtime(run: Run) -> str | None:
 
 def shared_paths(run: Run) -> list[str]:
     """What a container must see. A path that is not on this machine is taken to be in the image."""
-    inputs = (path for key in _INPUTS if (path := run.value(key)) and os.path.isabs(path) and os.path.exists(path))
+    keys = _INPUTS if run.env.is_portable else _INPUTS + _DATA  # A portable env's data is in the run folder.
+    inputs = (path for key in keys if (path := run.value(key)) and os.path.isabs(path) and os.path.exists(path))
     return list(dict.fromkeys([run.run.root, *inputs]))
 
 
