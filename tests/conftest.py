@@ -9,6 +9,8 @@ from rlrun.cli.main import main
 HF_HOME = os.environ.get("HF_HOME") or os.path.expanduser(
     f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
 )
+# Tests run side by side, where torch's spinning threads make each other ten times slower.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_addoption(parser):

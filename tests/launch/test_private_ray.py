@@ -74,7 +74,7 @@ def test_the_local_launcher_starts_one_and_ends_it_after_a_crash(slurm, monkeypa
 
 @pytest.mark.slow
 def test_a_killed_actor_is_survived(slurm):
-    (run,) = slurm.submit(*ray_run(nodes=1, gpus=1), LIGHT, *variables(HOLD=1))
+    (run,) = slurm.submit(*ray_run(nodes=1, gpus=1), "launcher=slurm", LIGHT, *variables(HOLD=1))
     wait_until(lambda: seen_by(run))
     (actor,) = [process for process in psutil.process_iter(["cmdline"]) if is_actor_of(process, run)]
     actor.kill()

@@ -178,6 +178,7 @@ def node_death(slurm, run):
         yield host
     finally:
         slurm.ask("scontrol", "update", f"nodename={host}", "state=resume")
+        slurm.ask("scontrol", "reconfigure")  # Or it waits minutes for the node's next ping.
         wait_until(lambda: slurm.ask("sinfo", "-h", "-n", host, "-p", "gpu", "-o", "%t") == "idle", every=0.3)
 
 
@@ -212,7 +213,8 @@ def test_state_is_true_after_squeue_has_forgotten(accounting, states, why):
         slurm.ask("scancel", queued[0]["job"].partition("_")[0])
         slurm.ask("scontrol", "update", f"jobid={run['job']}", "requeue=0")
         with node_death(slurm, run):
-            wait_until(lambda: not slurm.queue("%i", "--states=all"), every=1)
+            slurm.drain()
+        wait_until(lambda: not slurm.queue("%i", "--states=all"), every=1)
         entries = slurm.status()
     assert ([entry["state"] for entry in entries], entries[0]["reason"]) == (states, f"SLURM job {run['job']} {why}")
 

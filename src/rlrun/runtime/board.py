@@ -54,13 +54,14 @@ class Board:
         write_atomically(self.path / name, json.dumps(value))
 
     def names(self) -> list[str]:
-        """NFS remembers that a file was missing, but a listing is fresh. A board that stays gone says to halt."""
-        try:
-            names = os.listdir(self.path)
-        except OSError:
-            return [HALT] if time.monotonic() - self._last_seen > SILENT_SECONDS else []
-        self._last_seen = time.monotonic()
-        return names
+        """NFS remembers that a file was missing, but a listing is fresh. A board that was closed says to halt."""
+        with contextlib.suppress(OSError):
+            names, self._last_seen = os.listdir(self.path), time.monotonic()
+            return names
+        with contextlib.suppress(OSError):
+            if self.path.name not in os.listdir(self.path.parent):
+                return [HALT]
+        return [HALT] if time.monotonic() - self._last_seen > SILENT_SECONDS else []  # The file system may come back.
 
     def read(self, name: str) -> Any:
         return json.loads((self.path / name).read_bytes())

@@ -2,7 +2,7 @@
 # usage: down.sh STATE_DIR
 # Ends the processes that up.sh recorded, and no others. A node's init takes all on that node with it.
 state=$1
-is_alive() { [ "$(cut -d' ' -f22 "/proc/$1/stat" 2>/dev/null)" = "$2" ] && [ "$(cut -d' ' -f3 "/proc/$1/stat")" != Z ]; }
+is_alive() { [ "$(cut -d' ' -f22 "/proc/$1/stat" 2>/dev/null)" = "$2" ] && [ "$(cut -d' ' -f3 "/proc/$1/stat" 2>/dev/null)" != Z ]; }
 
 { grep '^init-' "$state/pids"; tac "$state/pids"; } | while read -r _ pid started; do
   is_alive "$pid" "$started" && kill "$pid"
