@@ -178,8 +178,12 @@ def node_death(slurm, run):
         yield host
     finally:
         slurm.ask("scontrol", "update", f"nodename={host}", "state=resume")
-        slurm.ask("scontrol", "reconfigure")  # Or it waits minutes for the node's next ping.
-        wait_until(lambda: slurm.ask("sinfo", "-h", "-n", host, "-p", "gpu", "-o", "%t") == "idle", every=0.3)
+        wait_until(lambda: is_back(slurm, host), every=2)
+
+
+def is_back(slurm, host):
+    slurm.ask("scontrol", "reconfigure")  # It makes the node register, which otherwise takes minutes.
+    return slurm.ask("sinfo", "-h", "-n", host, "-p", "gpu", "-o", "%t") == "idle"
 
 
 def test_a_run_moves_off_a_dead_node(slurm):
