@@ -110,7 +110,7 @@ def test_needs_refuse_a_launch_and_the_limit_needs_a_yes():
 
 def test_a_failed_run_is_a_row_and_a_warning_is_python_s():
     write("conf/model_env/no_such_pair.yaml", "")
-    broken = {"backend.variables.PYTHONHOME": "nowhere"}
+    broken = {"backend.entrypoint": "no_such_module"}
     assert [finding.level for finding in refusal(api.train, *TINY, broken, strict=True)] == ["warning"]
     with pytest.warns(UserWarning, match="no_such_pair") as caught:
         (run,) = api.train(*TINY, broken)

@@ -205,12 +205,12 @@ def test_a_new_file_is_offered_at_once():
 @pytest.mark.parametrize("content", ["{", "[]", json.dumps({"question": 1})])
 def test_a_damaged_or_unwritable_cache_changes_no_answer(content, monkeypatch):
     write(Path(os.environ["XDG_CACHE_HOME"], "rlrun/completion/vocabulary.json"), content)
-    assert offered("train env=co") == ["env=copy"]
+    assert offered("train env=cop") == ["env=copy"]
     monkeypatch.setenv("XDG_CACHE_HOME", str(write("a_file", "")))
-    assert offered("train env=co") == ["env=copy"]
+    assert offered("train env=cop") == ["env=copy"]
 
 
-@pytest.mark.parametrize("line", [b"train env=co\0co", b"rlrun diff co\0co"])
+@pytest.mark.parametrize("line", [b"train env=cop\0cop", b"rlrun diff co\0co"])
 def test_a_second_tab_imports_no_large_library(line):
     write("outputs/copy/run.json", "{}")
     command = [sys.executable, "-X", "importtime", "-P", "-m", "rlrun", "completion", "bash", "--answer"]

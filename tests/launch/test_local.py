@@ -58,7 +58,7 @@ def test_a_run_from_start_to_finish(train, rlrun, monkeypatch):
     assert [row["step"] for row in read_rows(folder)] == list(range(103))
 
     assert train(*settings, "run.steps=1", "--fresh").status == 0
-    assert [len(read_rows(path)) for path in sorted(Path(AWKWARD).iterdir())] == [2, 103]
+    assert [len(read_rows(path)) for path in sorted(Path(AWKWARD).glob("[!.]*"))] == [2, 103]
     assert {entry["id"] for entry in rlrun("status", "--json", "--root", AWKWARD).json["runs"]} == {
         run["id"],
         f"{run['id']}.old1",
@@ -69,7 +69,7 @@ def test_a_sweep_trains_eight_runs_and_ends_with_a_table(train, samples):
     axes = ["algorithm.clamp_eps_upper=0.2,0.28", "algorithm.group_size=4,8", "algorithm.kl_beta=0,0.01"]
     steps = samples(10, 100)
     result = train("-m", *TINY, *axes, f"run.steps={steps}")
-    folders = list(Path("outputs").iterdir())
+    folders = list(Path("outputs").glob("[!.]*"))
     assert (result.status, len(folders)) == (0, 8)
     assert result.out.endswith("8 runs: 8 done.\n")
     for folder in folders:
@@ -100,13 +100,13 @@ def test_a_sweep_survives_a_failed_point(train):
 def test_ctrl_c_leaves_no_process_behind(background):
     process = background("-m", *TINY, "run.steps=100000", "run.seed=0,1,2", "launcher.max_parallel=2")
     wait_until(lambda: sum(len(read_rows(folder)) > 1 for folder in Path().glob("outputs/*")) == 2)
-    family = process.children(recursive=True)
+    family = process.children(recursive=True)  # Each run's supervisor, node, trainer and reward.
     os.killpg(process.pid, signal.SIGINT)
     os.killpg(process.pid, signal.SIGINT)
     out, _ = process.communicate()
-    assert (process.returncode, len(family), alive(family)) == (130, 6, [])
+    assert (process.returncode, len(family), alive(family)) == (130, 8, [])
     assert "Traceback" not in out
-    assert sorted(RunFolder(folder).state().state for folder in Path("outputs").iterdir()) == [
+    assert sorted(RunFolder(folder).state().state for folder in Path("outputs").glob("[!.]*")) == [
         "cancelled",
         "cancelled",
         "pending",
@@ -119,11 +119,11 @@ def test_a_run_killed_and_rerun_ends_as_one_left_alone(background, train):
     for victim, step, state in [("train", 15, "cancelled"), ("trainer", 45, "failed"), ("all", 75, "failed")]:
         process = background(*LONG)
         wait_until(reached(folder, step))
-        supervisor, node, trainer = process.children(recursive=True)
+        supervisor, node, trainer, reward = process.children(recursive=True)
         for target in {"train": [process], "trainer": [trainer], "all": [supervisor, node, trainer, process]}[victim]:
             target.kill()
         process.communicate()
-        wait_until(lambda family=(supervisor, node, trainer): not alive(family))
+        wait_until(lambda family=(supervisor, node, trainer, reward): not alive(family))
         wait_until(lambda: not RunFolder(folder).is_owned())
         assert RunFolder(folder).state().state == state
     assert "resumed after step" in train(*LONG).out
@@ -134,7 +134,7 @@ def test_a_run_killed_and_rerun_ends_as_one_left_alone(background, train):
 def test_two_trains_at_once_train_the_run_once(background):
     processes = [background(*TINY, "run.steps=5") for _ in range(2)]
     assert [process.wait() for process in processes] == [0, 0]
-    (folder,) = Path("outputs").iterdir()
+    (folder,) = Path("outputs").glob("[!.]*")
     assert os.listdir(folder / "logs") == ["attempt-001.log"]
 
 

@@ -250,6 +250,14 @@ def test_a_full_or_unwritable_root_is_a_clear_error(slurm, tmp_path, options, pr
     assert re.search(f"unwritable-root .*{problem}.*run.root=PATH", result.err)
 
 
+def test_a_teams_root_stays_open_to_the_team(slurm):
+    Path("outputs").mkdir()
+    Path("outputs").chmod(0o775)
+    slurm.submit(*ON_SLURM, HELD)
+    modes = [Path("outputs", name).stat().st_mode & 0o777 for name in (".submissions", ".submissions/lock", ".data")]
+    assert modes == [0o775, 0o664, 0o775]
+
+
 def test_a_local_train_waits_for_the_clusters_job(slurm):
     (run,) = slurm.submit(*ON_SLURM, *variables(HOLD_AT=2))
     local = subprocess.Popen(slurm.on("login", *RLRUN, "train", *COUNTER), stdout=subprocess.PIPE, text=True)

@@ -158,7 +158,7 @@ def test_a_folder_that_was_set_aside_is_no_second_seed(report):
 
 
 def test_runs_whose_backend_changes_the_maths_or_the_grader_are_listed(report):
-    verl, megatron = plant("backend=verl,megatron", base=("model=qwen3_8b", "env=gsm8k"))
+    verl, megatron = plant("backend=verl,megatron", base=("model=qwen3_8b", "env=gsm8k", "env.reward=null"))
     found = report("--json")
     assert "backend" in found.json["varied"]
     assert caveats(found)["order-differs"] == {megatron.name}

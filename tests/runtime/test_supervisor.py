@@ -80,7 +80,7 @@ def test_any_text_arrives_unchanged_and_runs_nothing(samples):
 @pytest.mark.parametrize("path", sorted((ROOT / "src/rlrun/runtime").glob("*.py")), ids=lambda path: path.name)
 def test_the_runtime_needs_only_the_standard_library_of_python_3_10(path):
     tree = ast.parse(path.read_text(), feature_version=(3, 10))
-    modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
     modules += [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
     outside = {module.partition(".")[0] for module in modules if not module.startswith("rlrun.runtime")}
     assert outside <= sys.stdlib_module_names - {"tomllib"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -54,3 +55,11 @@ def read_end(path: Path, size: int) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def make_shared_folder(folder: Path) -> None:
+    """Whoever may write to a team's root may write here too, whatever the first user's umask."""
+    if not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):
+            folder.chmod(folder.parent.stat().st_mode)

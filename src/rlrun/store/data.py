@@ -15,6 +15,7 @@ from typing import Any
 from rlrun.envs.data import to_json
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout, Split
 from rlrun.envs.sources import Data
+from rlrun.runtime.files import make_shared_folder
 
 DATA_FOLDER = ".data"
 _SPLITS: tuple[Split, ...] = ("train", "eval")
@@ -47,7 +48,8 @@ def _address(data: Data, layout: Layout) -> str:
 def _convert(data: Data, layout: Layout, target: Path) -> None:
     """Each file appears whole, so two launches at once do no harm."""
     partial = target.with_name(f".{uuid.uuid4().hex}")
-    partial.mkdir(parents=True)
+    make_shared_folder(target.parent)
+    partial.mkdir()
     writer = {"jsonl": _json_lines, "parquet": _parquet}[layout.format]
     try:
         with contextlib.ExitStack() as files:

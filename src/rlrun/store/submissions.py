@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rlrun.findings import RlrunError, error
-from rlrun.runtime.files import is_locked, try_lock
+from rlrun.runtime.files import is_locked, make_shared_folder, try_lock
 from rlrun.runtime.submission import Submission
 
 SUBMISSIONS_FOLDER = ".submissions"
@@ -40,13 +40,11 @@ def submitting(roots: Collection[Path]) -> Iterator[None]:
 
 
 def _create(root: Path) -> None:
-    """Whoever may write to a team's root must be able to submit there, whatever the first user's umask."""
     folder = root / SUBMISSIONS_FOLDER
     if not (folder / _LOCK_FILE).exists():
-        folder.mkdir(parents=True, exist_ok=True)
+        make_shared_folder(folder)
         (folder / _LOCK_FILE).touch()
         with contextlib.suppress(OSError):
-            folder.chmod(root.stat().st_mode)
             (folder / _LOCK_FILE).chmod(root.stat().st_mode & 0o666)
 
 
