@@ -104,7 +104,7 @@ def test_ctrl_c_leaves_no_process_behind(background):
     os.killpg(process.pid, signal.SIGINT)
     os.killpg(process.pid, signal.SIGINT)
     out, _ = process.communicate()
-    assert (process.returncode, len(family), alive(family)) == (130, 8, [])
+    assert (process.returncode, len(family) >= 8, alive(family)) == (130, True, [])
     assert "Traceback" not in out
     assert sorted(RunFolder(folder).state().state for folder in Path("outputs").glob("[!.]*")) == [
         "cancelled",
@@ -119,11 +119,11 @@ def test_a_run_killed_and_rerun_ends_as_one_left_alone(background, train):
     for victim, step, state in [("train", 15, "cancelled"), ("trainer", 45, "failed"), ("all", 75, "failed")]:
         process = background(*LONG)
         wait_until(reached(folder, step))
-        supervisor, node, trainer, reward = process.children(recursive=True)
+        supervisor, node, trainer, *rewards = process.children(recursive=True)
         for target in {"train": [process], "trainer": [trainer], "all": [supervisor, node, trainer, process]}[victim]:
             target.kill()
         process.communicate()
-        wait_until(lambda family=(supervisor, node, trainer, reward): not alive(family))
+        wait_until(lambda family=(supervisor, node, trainer, *rewards): not alive(family))
         wait_until(lambda: not RunFolder(folder).is_owned())
         assert RunFolder(folder).state().state == state
     assert "resumed after step" in train(*LONG).out
