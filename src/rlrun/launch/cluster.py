@@ -53,15 +53,16 @@ def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
 
 
 def _wants(progress: Progress, state: State, fresh: bool) -> bool:
-    job, submission = progress.job, read_submission(progress.job.directory)
-    if state.state == "running" or (submission and state.state == "pending"):
+    job, folder = progress.job, RunFolder(progress.job.directory)
+    if folder.is_taken(state.state):
         if fresh:
             message = f"--fresh would pull {job.id} from under its job. First: rlrun cancel {job.directory}"
             raise RlrunError(error("run-is-live", message))
         progress.start_from_checkpoint()
+        submission = read_submission(job.directory)
         progress.state, progress.job_id = state.state, submission.job_id if submission else None
         progress.remark = f"already {'running' if state.state == 'running' else 'queued'}"
-        if (steps := RunFolder(job.directory).read().steps) < job.facts.steps:
+        if (steps := folder.read().steps) < job.facts.steps:
             progress.remark += f", for {steps} steps; repeat this command once it has ended"
         return False
     if not fresh and has_reached_its_end(job):

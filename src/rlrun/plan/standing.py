@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from rlrun import launch
 from rlrun.runtime.state import Phase
-from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import has_reached_its_end
 from rlrun.store.job import Job
@@ -38,7 +37,7 @@ def _standing(job: Job, state: Phase, fresh: bool) -> Standing:
     saved = job.command.marker.saved_step(job.directory)
     if fresh:
         return Standing("start", state, saved)
-    if state == "running" or (state == "pending" and read_submission(job.directory)):
+    if RunFolder(job.directory).is_taken(state):
         return Standing("skip", state, saved)
     if has_reached_its_end(job):
         return Standing("skip", "done", saved)

@@ -14,7 +14,7 @@ from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics
 from rlrun.runtime.files import is_locked, read_end, try_lock
 from rlrun.runtime.secrets import SECRETS_FILE
-from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, SaveMarker, State, log_path, read_state, write_state
+from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, Phase, SaveMarker, State, log_path, read_state, write_state
 from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store import causes
 from rlrun.store.submissions import job_log
@@ -81,6 +81,10 @@ class RunFolder:
     def forget_secrets(self) -> None:
         with contextlib.suppress(OSError):
             (self.path / SECRETS_FILE).unlink()
+
+    def is_taken(self, phase: Phase) -> bool:
+        """Whether it trains or is queued. With no cluster job, a pending run is only one that nobody has started."""
+        return phase == "running" or (phase == "pending" and read_submission(self.path) is not None)
 
     def is_owned(self) -> bool:
         return is_locked(self.path / LOCK_FILE)

@@ -20,7 +20,7 @@ from rlrun.runtime.submission import Submission
 from rlrun.store.job import Job
 from rlrun.store.submissions import ticket_folder, writing_to
 
-SCRIPT_FILE = "job.sbatch"
+SBATCH_FILE = "job.sbatch"
 _PREVIEWED_SHAPES, _PREVIEWED_IDS = 3, 6
 
 
@@ -95,7 +95,7 @@ def _send(array: Array, sent: list[str]) -> list[str]:
     from rlrun.launch.slurm import executor  # Submitit takes as long to import as a plan takes to make.
 
     after = sent[-1] if sent and array.jobs[0].run.launcher.max_parallel else None
-    script = ticket_folder(array.root, array.ticket) / SCRIPT_FILE
+    script = ticket_folder(array.root, array.ticket) / SBATCH_FILE
     with writing_to(array.root):
         script.parent.mkdir()
         write_atomically(script, array.script(after))
