@@ -37,6 +37,8 @@ class Request:
     """The launch will start every run over, so none counts as trained."""
     yes: bool = False
     """Go over the site's limit on GPU-hours."""
+    deep: bool = False
+    """Put each run before its framework's own parser."""
 
 
 @dataclass(frozen=True)
