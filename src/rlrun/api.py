@@ -29,6 +29,7 @@ def dry_run(
     strict: bool = False,
     fresh: bool = False,
     yes: bool = False,
+    deep: bool = False,
 ) -> dict[str, Any]:
     """The plan that `train --dry-run --json` prints. It writes nothing, and raises `RlrunError` if it is refused.
 
@@ -36,7 +37,9 @@ def dry_run(
     its values. The other arguments are `train`'s flags.
     """
     words, folders = _words(overrides, grid), _folders(config_dirs)
-    request = Request(words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh=fresh, yes=yes)
+    request = Request(
+        words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh=fresh, yes=yes, deep=deep
+    )
     return _accepted_plan(request, launching=False, strict=strict).to_json()
 
 
@@ -50,6 +53,7 @@ def train(
     strict: bool = False,
     fresh: bool = False,
     yes: bool = False,
+    deep: bool = False,
     wait: bool = False,
     watch: Callable[[Row], object] | None = None,
 ) -> list[Row]:
@@ -59,7 +63,9 @@ def train(
     and newest metrics whenever they change. A run that fails raises nothing: its `state` is "failed".
     """
     words, folders = _words(overrides, grid), _folders(config_dirs)
-    request = Request(words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh=fresh, yes=yes)
+    request = Request(
+        words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh=fresh, yes=yes, deep=deep
+    )
     plan = _accepted_plan(request, launching=True, strict=strict)
     _warn(plan.all_findings(), depth=1)
 

@@ -33,6 +33,9 @@ def _parser() -> Parser:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="GROUP=OPTION, KEY=VALUE or ~KEY")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over overrides with several values")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and launch nothing")
+    parser.add_argument(
+        "--deep", action="store_true", help="with --dry-run, put each run before its framework's own parser"
+    )
     parser.add_json()
     parser.add_argument("--strict", action="store_true", help="refuse on warnings too")
     parser.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
@@ -59,6 +62,7 @@ def run(arguments: Sequence[str]) -> int:
         options.allow_left_behind,
         fresh=options.fresh,
         yes=options.yes,
+        deep=options.deep,
     )
     if options.cfg:
         return _print_config(request, options)
