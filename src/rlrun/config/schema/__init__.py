@@ -1,0 +1,79 @@
+"""The typed run object.
+
+A field's default is its neutral value. Run ids leave neutral values out, so a default must never
+change: a new preference belongs in a preset.
+"""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any, Literal
+
+from rlrun.config.schema.env import Env
+from rlrun.config.schema.lifetime import RunSettings, Wandb
+from rlrun.config.schema.model import Lora, Model, Parallel
+from rlrun.config.schema.placement import BackendSettings, Hardware, LauncherSettings
+from rlrun.config.schema.training import Algorithm, Optim, Rollout
+from rlrun.config.types import NativeValue, Section
+
+__all__ = [
+    "Algorithm",
+    "BackendSettings",
+    "Env",
+    "Hardware",
+    "LauncherSettings",
+    "Lora",
+    "Model",
+    "Optim",
+    "Parallel",
+    "Rollout",
+    "Run",
+    "RunSettings",
+    "Wandb",
+]
+
+
+class Run(Section):
+    """One experiment, fully described."""
+
+    model: Model
+    algorithm: Algorithm
+    rollout: Rollout = Rollout()
+    optim: Optim = Optim()
+    env: Env
+    hardware: Hardware
+    backend: BackendSettings
+    launcher: LauncherSettings
+    run: RunSettings = RunSettings()
+    wandb: Wandb = Wandb()
+    native: dict[str, dict[str, NativeValue]] = {}
+    """`native.BACKEND.KEY`: any of a framework's own keys, or a flag without its dashes."""
+
+    @property
+    def own_native(self) -> dict[str, NativeValue]:
+        """The native keys of the backend that will run."""
+        return self.native.get(self.backend.name, {})
+
+    @property
+    def training_gpus(self) -> int:
+        return self.hardware.gpus - self.rollout.separate_gpus
+
+    @property
+    def training_engine(self) -> Literal["fsdp", "megatron"]:
+        parallel = self.model.parallel
+        return self.backend.engine or (
+            "megatron" if parallel.tensor * parallel.pipeline * parallel.expert > 1 else "fsdp"
+        )
+
+    @property
+    def overlong_buffer_tokens(self) -> int:
+        """How many tokens before the response limit the overlong penalty starts; 0 if there is none."""
+        return int(round(self.algorithm.overlong_fraction * (self.rollout.max_response_tokens or 0), 6))
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return self.backend.variables | self.env.variables
+
+    def value(self, key: str) -> Any:
+        """The value at a dotted key, such as `optim.lr`."""
+        return attrgetter(key)(self)

@@ -1,0 +1,49 @@
+"""The `env` keys."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import Field
+
+from rlrun.config.types import Count, CountOrZero, Section, Text, Texts, Variables
+
+
+class Env(Section):
+    name: Text
+    """A label; it changes nothing."""
+    train_data: Text | None = None
+    """A JSON Lines, JSON, CSV or Parquet file; a hub name, as `OWNER/NAME[:CONFIG][:SPLIT]`; or a built-in's name."""
+    eval_data: Text | None = None
+    """The same; null holds a part of the training data out."""
+    reward: Text | None = None
+    """`FILE.py:FUNCTION` or a built-in's name; null where the env, and so the data's layout, is a framework's own."""
+    include: Texts = []
+    """Files and folders that the reward imports or reads, to be copied beside it."""
+    prompt_column: Text | None = None
+    """The column of prompts; null finds `prompt` or a synonym."""
+    answer_column: Text | None = None
+    """The column of answers, with dots for a nested one; null finds `answer` or a synonym."""
+    prompt_template: Text | None = None
+    """Text around each prompt that is not already a chat; `{prompt}` marks its place."""
+    system_prompt: Text | None = None
+    """The system turn of each prompt that has none."""
+    held_out: Count | None = None
+    """Prompts held out where there is no `eval_data`; null is a tenth of them, and at most 500."""
+    split_seed: CountOrZero = 0
+    """Chooses the held-out prompts. It is not `run.seed`, so that all seeds are evaluated on the same ones."""
+    reward_timeout: Annotated[float, Field(gt=0, le=86_400)] = 60.0
+    """Seconds that one call of the reward may take."""
+    failed_reward: float = 0.0
+    """What a sample gets if the reward raises, times out or gives no finite number. Each is counted and reported."""
+    reward_workers: Count = 8
+    """Most processes that run a plain reward function at once, for each process of the trainer that calls it."""
+    shuffle: bool = True
+    """Shuffle the prompts in each epoch."""
+    variables: Variables = {}
+    """Environment variables that define the env, and so are part of the run's id."""
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether rlrun reads the data and runs the reward, rather than the framework."""
+        return self.reward is not None

@@ -1,0 +1,94 @@
+"""The `hardware`, `backend` and `launcher` keys: where a run trains, and with what."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from rlrun.config.types import Count, CountOrZero, Duration, Positive, Section, Text, Texts, Variables
+
+
+class Hardware(Section):
+    name: Text
+    """A label; it changes nothing."""
+    nodes: Count = 1
+    """All of the job's nodes, inference included."""
+    gpus_per_node: CountOrZero = 0
+    """0 trains on the CPU."""
+    gpu: Text | None = None
+    """The kind of GPU, such as `h100`; `mps` is Apple's, and any other is driven by CUDA."""
+    gpu_memory_gib: Positive | None = None
+    """Memory of one GPU, for the memory check."""
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    @property
+    def device(self) -> Literal["cpu", "cuda", "mps"]:
+        if self.gpus_per_node == 0:
+            return "cpu"
+        return "mps" if self.gpu == "mps" else "cuda"
+
+
+class BackendSettings(Section):
+    name: Text
+    """Which trainer runs. Choose it with `backend=`."""
+    version: Text | None = None
+    """The framework version whose keys are emitted."""
+    engine: Literal["fsdp", "megatron"] | None = None
+    """Where the framework has both; null is `megatron` if a tensor, pipeline or expert size needs it."""
+    python: Text | None = None
+    """The interpreter that has the framework."""
+    checkout: Text | None = None
+    """The framework's source tree."""
+    entrypoint: Text | None = None
+    """A fork's script or module, in place of the framework's."""
+    variables: Variables = {}
+    """Environment variables for the trainer. They are saved with the run, so secrets are refused."""
+    container: Text | None = None
+    """An image for the trainer to run in; `python` and `checkout` are then paths inside it."""
+    container_runtime: Literal["pyxis", "apptainer"] | None = None
+    """Null is `apptainer` for a `.sif` file and for any launcher but SLURM, and otherwise `pyxis`."""
+    mounts: Texts = []
+    """Folders for the container to see, as `PATH` or `PATH:INSIDE`. The run, the model and the data always are."""
+
+
+class LauncherSettings(Section):
+    name: Text
+    """What starts the run. Choose it with `launcher=`."""
+    max_parallel: Count | None = None
+    """Most runs of a sweep at once; null for as many as there is room for."""
+    retries: CountOrZero = 0
+    """How often in a row a run is started again after an attempt that saved nothing; with 0 any crash fails it."""
+    startup_time: Duration = "00:10:00"
+    """How long the nodes may take to start and to register their GPUs."""
+    interface: Text | None = None
+    """The network interface on which nodes reach each other, such as `ib0`; null goes by host name."""
+    ray_start: Texts = []
+    """More arguments for `ray start`, each as `--name=value`, where rlrun starts a private Ray."""
+    account: Text | None = None
+    """SLURM: the account to charge."""
+    partition: Text | None = None
+    """SLURM: the partition."""
+    qos: Text | None = None
+    """SLURM: the quality of service."""
+    constraint: Text | None = None
+    """SLURM: the features that the nodes must have."""
+    time: Duration | None = None
+    """SLURM: the limit of one allocation, such as `4:00:00` or `4h`; null for the partition's."""
+    save_margin: Duration | None = None
+    """SLURM: how long before the limit a run saves and requeues; null is a tenth of it, from 30 s to 15 min."""
+    cpus_per_node: Count | None = None
+    """SLURM: null is 8 for each GPU, or 4 without GPUs."""
+    memory: Text | None = None
+    """SLURM: memory for each node, such as `500G`; `0` is all of it, and null the cluster's default."""
+    setup: Texts = []
+    """SLURM: lines for bash to run first, such as `module load cuda`. Nothing in them is interpolated."""
+    sbatch: dict[str, bool | int | str] = {}
+    """SLURM: any other option of sbatch, without its dashes; `true` is a bare flag."""
+    srun: Texts = []
+    """SLURM: more arguments for srun."""
+    address: Text | None = None
+    """Ray: the dashboard's URL; null is `$RAY_API_SERVER_ADDRESS`, or `$RAY_ADDRESS` if that is a URL."""
+    token_file: Text | None = None
+    """Ray: the file that holds its token; null looks where Ray's own tools do."""
