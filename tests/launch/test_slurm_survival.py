@@ -12,6 +12,7 @@ import pytest
 
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.metrics import read_rows
+from rlrun.runtime.reward_failures import read_failures
 from rlrun.runtime.state import read_state
 from tests.helpers import HEADLINE, TINY, wait_until, write
 from tests.launch.cluster import COUNTER, RLRUN, Cluster, megatron_site, own_processes, release, starts, variables
@@ -227,7 +228,9 @@ def test_the_embedded_trainer_saves_when_it_is_preempted(slurm):
     (run,) = slurm.submit(*TINY, "launcher=slurm", "run.steps=100000", "run.save_every=99999")
     wait_until(lambda: len(steps(run)) > 3)
     slurm.preempt()
-    wait_until(lambda: read_state(Path(run["dir"])).from_step >= 3)
+    wait_until(lambda: read_state(Path(run["dir"])).attempt > 1)
+    assert read_state(Path(run["dir"])).from_step >= 3, Path(run["dir"], "logs/attempt-001.log").read_text()[-2000:]
+    assert read_failures(Path(run["dir"])).total == 0
 
 
 @pytest.mark.slow

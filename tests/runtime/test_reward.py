@@ -68,6 +68,28 @@ def test_each_failure_is_counted_and_spares_the_other_samples(grader, capfd, kin
     assert "the reward raised ZeroDivisionError at reward.py, line 2" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("kind", ["def", "async def"])
+@pytest.mark.parametrize("when", ["loading", "scoring"])
+def test_a_schedulers_signal_costs_no_sample(grader, kind, when):
+    one = grader(f"""
+        import os, signal
+        def reach(moment):
+            if moment == {when!r} and not os.path.exists("signalled"):
+                os.makedirs("signalled", exist_ok=True)
+                os.kill(os.getpid(), signal.SIGTERM)
+        reach("loading")
+        {kind} score(response, answer):
+            reach("scoring")
+            return int(response)
+    """)
+    assert one.score_all(["1", "2", "3"], [PROBLEM] * 3) == [Result(1), Result(2), Result(3)]
+    assert (Path("env/code/signalled").exists(), read_failures(Path()).total) == (True, 0)
+
+
+def test_a_reward_that_always_terminates_itself_is_a_failure(grader):
+    assert grader("import os\ndef score(response, answer): os.kill(os.getpid(), 15)").score("", PROBLEM).failure
+
+
 def test_async_calls_overlap_beyond_the_number_of_workers(grader):
     one = grader("""
         import asyncio

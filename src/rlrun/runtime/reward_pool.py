@@ -23,12 +23,14 @@ _GRACE_SECONDS = 5.0
 """A worker ends itself at its time limit. After this much more, it is killed."""
 _PATIENCE_SECONDS = 0.1
 """How long a call waits for a free worker before another is started."""
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+"""SLURM sends this to every process of a job that it preempts, while the trainer still has a step to finish."""
 
 
 class RewardNotLoadedError(RuntimeError):
-    def __init__(self, message: str, lacks_module: bool = False) -> None:
+    def __init__(self, message: str, lacks_module: bool = False, was_terminated: bool = False) -> None:
         super().__init__(message)
-        self.lacks_module = lacks_module
+        self.lacks_module, self.was_terminated = lacks_module, was_terminated
 
 
 class Worker:
@@ -52,7 +54,11 @@ class Worker:
         if "failure" in greeting:
             self.close()
             message = greeting.get("message") or f"took over {load_timeout:g} s"
-            raise RewardNotLoadedError(f"Loading {file.name}:{function} {message}", bool(greeting.get("lacks_module")))
+            raise RewardNotLoadedError(
+                f"Loading {file.name}:{function} {message}",
+                lacks_module=bool(greeting.get("lacks_module")),
+                was_terminated=bool(greeting.get("was_terminated")),
+            )
         self.is_async: bool = greeting["is_async"]
 
     def call(self, response: str, problem: str) -> Reply:
@@ -89,8 +95,9 @@ class Worker:
         # The worker's clock may have started a moment before this one.
         if time.monotonic() - started > 0.9 * timeout:
             return {"failure": "timed_out", "is_lost": True}
-        message = f"ended its process with status {self._process.returncode}"
-        return {"failure": "raised", "message": message, "is_lost": True}
+        status = self._process.returncode
+        message = f"ended its process with status {status}"
+        return {"failure": "raised", "message": message, "is_lost": True, "was_terminated": status in _TERMINATED}
 
     def _listen(self, replies: IO[bytes]) -> None:
         with replies:
@@ -116,6 +123,21 @@ class Pool:
         self._shared: Worker | None = None
 
     def call(self, response: str, problem: str) -> Reply:
+        """A worker that was ended from outside says nothing of the sample, and all of them may be gone at once."""
+        for _ in range(self._limit):
+            try:
+                if not (reply := self._call_once(response, problem)).get("was_terminated"):
+                    return reply
+            except RewardNotLoadedError as unloaded:
+                if not unloaded.was_terminated:
+                    raise
+        return self._call_once(response, problem)
+
+    def close(self) -> None:
+        for worker in filter(None, [*self._workers, self._shared]):
+            worker.close()
+
+    def _call_once(self, response: str, problem: str) -> Reply:
         # Any of its calls may have brought a shared worker down, so each is then tried alone.
         if (shared := self._shared_worker()) and not (reply := shared.call(response, problem)).get("is_lost"):
             return reply
@@ -123,10 +145,6 @@ class Pool:
         reply = worker.call(response, problem)
         self._idle.put(worker)
         return reply
-
-    def close(self) -> None:
-        for worker in filter(None, [*self._workers, self._shared]):
-            worker.close()
 
     def _shared_worker(self) -> Worker | None:
         if self._workers and self._shared is None:
