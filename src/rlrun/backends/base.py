@@ -14,6 +14,7 @@ from rlrun.config.types import NativeValue
 from rlrun.envs.contents import Contents
 from rlrun.envs.layout import Layout
 from rlrun.findings import Finding
+from rlrun.probe.installs import Installed
 from rlrun.probe.needs import Need
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.recipe import Starts
@@ -66,6 +67,8 @@ class Facts:
     """Of the inputs' contents, by the key that names each."""
     env: Contents | None = None
     """A portable env's data and reward, if both could be read."""
+    installed: Installed | None = None
+    """The framework's own keys, if `rlrun doctor` has read them from this very install."""
 
     @property
     def eval_problems(self) -> int | None:
@@ -84,6 +87,8 @@ class Backend(ABC):
     """How it wants a portable env's data written."""
     writes_metrics: bool = False
     """Whether its runs have a `metrics.jsonl`."""
+    inspector: Path | None = None
+    """A file that `rlrun doctor` and `--deep` run in the framework's interpreter: see `runtime/inspection.py`."""
 
     @abstractmethod
     def needs(self, run: Run) -> Iterable[Need]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from rlrun.findings import RlrunError, needs
+from rlrun.runtime.files import cache_folder
 
 
 def cached_file(name: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return cache / "rlrun" / "data" / f"{quote(name, safe='')}.parquet"
+    return cache_folder() / "data" / f"{quote(name, safe='')}.parquet"
 
 
 def with_split(name: str, default: str) -> str:

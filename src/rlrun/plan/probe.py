@@ -12,7 +12,7 @@ from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
 from rlrun.plan.env_probe import EnvProbe, stand_ins
-from rlrun.probe import digests, hub
+from rlrun.probe import digests, hub, installs
 from rlrun.probe.needs import Need
 
 
@@ -21,6 +21,7 @@ class Probe:
         self._use_network = use_network
         self.envs = EnvProbe(launching=use_network)
         self._checked: dict[Need, Finding | None] = {}
+        self._installed = cache(_fresh_record)
         self._digest = cache(digests.digest)
         self._shape = cache(lambda source: from_hf_config(hub.read_config(source)))
 
@@ -72,4 +73,14 @@ class Probe:
                 found[key] = (path and self._digest(Path(path))) or stand_in
         problems = contents.data.train_rows if contents else None
         steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)
-        return Facts(steps, problems, found, contents)
+        return Facts(steps, problems, found, contents, self._installed(install_of(run)))
+
+
+def install_of(run: Run) -> installs.Install:
+    backend = run.backend
+    return installs.Install(backend.name, backend.version, backend.python, backend.checkout, backend.container)
+
+
+def _fresh_record(install: installs.Install) -> installs.Installed | None:
+    installed = installs.recall(install)
+    return None if installed is None or installed.is_stale else installed

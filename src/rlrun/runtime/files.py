@@ -63,3 +63,16 @@ def make_shared_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):
             folder.chmod(folder.parent.stat().st_mode)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlrun").expanduser().absolute()
+
+
+def stamp(path: str | Path) -> str | None:
+    """It changes when the file does. None if the file is not on this machine."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return f"{status.st_size}:{status.st_mtime_ns}"

@@ -1,0 +1,52 @@
+"""What `rlrun doctor` read from each installed framework, kept for planning."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rlrun.runtime.files import cache_folder, stamp, write_atomically
+
+
+class Install(NamedTuple):
+    """One copy of a framework."""
+
+    backend: str
+    version: str | None
+    python: str | None
+    checkout: str | None
+    container: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Installed:
+    version: str | None
+    tables: Mapping[str, Any]
+    """Its keys, in the form that the backend's inspector chose."""
+    sources: Mapping[str, str | None] = field(default_factory=dict)
+    """The files that they were read from, each with its stamp at the time."""
+
+    @property
+    def is_stale(self) -> bool:
+        return any(stamp(path) != then for path, then in self.sources.items())
+
+
+def keep(install: Install, installed: Installed) -> None:
+    _file(install).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(_file(install), json.dumps(asdict(installed)))
+
+
+def recall(install: Install) -> Installed | None:
+    try:
+        return Installed(**json.loads(_file(install).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _file(install: Install) -> Path:
+    name = hashlib.sha256(json.dumps(install).encode()).hexdigest()[:16]
+    return cache_folder() / "installs" / f"{install.backend}-{name}.json"
