@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlrun.backends.support import Support
+from rlrun.backends.weights import Converter, Export, WeightsKey
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.envs.contents import Contents
 from rlrun.envs.layout import Layout
-from rlrun.findings import Finding
+from rlrun.findings import Finding, error
 from rlrun.probe.installs import Installed
 from rlrun.probe.needs import Need
+from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.recipe import Starts
 from rlrun.runtime.state import SaveMarker
@@ -61,7 +63,8 @@ class Facts:
     """What the probe learnt about a run's inputs."""
 
     steps: int
-    """The run's length in rollouts, or 0 if it is given in epochs of a file that only the framework reads."""
+    """The run's length in rollouts. It is 0 if the run only evaluates, and also if it is given in epochs of a file
+    that only the framework reads: `Run.evaluates_only` tells them apart."""
     train_problems: int | None
     digests: Mapping[str, str | None]
     """Of the inputs' contents, by the key that names each."""
@@ -87,6 +90,10 @@ class Backend(ABC):
     """How it wants a portable env's data written."""
     writes_metrics: bool = False
     """Whether its runs have a `metrics.jsonl`."""
+    starts_from: Sequence[WeightsKey] = ("model.path",)
+    """The formats of weights that a branch can start from."""
+    saves_as: WeightsKey | None = None
+    """The key under which its folder of checkpoints, marker and all, can be given to another run as it is."""
     inspector: Path | None = None
     """A file that `rlrun doctor` and `--deep` run in the framework's interpreter: see `runtime/inspection.py`."""
 
@@ -121,6 +128,22 @@ class Backend(ABC):
     def averages_by_micro_batch(self, run: Run) -> bool:
         """Whether the size of a forward pass changes the loss."""
         return self.support_for(run.backend.version)["algorithm.loss_aggregation"].level == "differs"
+
+    def checkpoint_layout(self, run: Run) -> CheckpointLayout | None:
+        """Without one, a run cannot be exported or branched from, and its checkpoints are never removed."""
+        return None
+
+    def converter(self, run: Run, export: Export) -> Converter | Finding:
+        """The command that writes a checkpoint as a Hugging Face model, or an error that says why there is none."""
+        return error("cannot-export", f"rlrun knows no converter for the checkpoints of {self.title}.")
+
+    def why_not_extend(self, run: Run) -> str | None:
+        """Why a longer run cannot go on from a shorter one, as a clause. The length is then part of the id."""
+        return None
+
+    def why_not_evaluate(self, run: Run) -> str | None:
+        """Why it cannot do `run.steps=0`, as a clause. If it can, it reports step 0, saves nothing and exits."""
+        return "it cannot evaluate without training"
 
     def support_for(self, version: str | None) -> Mapping[str, Support]:
         return self.support.get(version) or next(iter(self.support.values()))

@@ -55,6 +55,10 @@ class Run(Section):
         return self.native.get(self.backend.name, {})
 
     @property
+    def evaluates_only(self) -> bool:
+        return self.run.steps == 0
+
+    @property
     def training_gpus(self) -> int:
         return self.hardware.gpus - self.rollout.separate_gpus
 

@@ -6,14 +6,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlrun.config.types import Count, Section, Text, Texts
+from rlrun.config.types import Count, CountOrZero, Section, Text, Texts
 
 
 class RunSettings(Section):
-    steps: Count | None = None
-    """The run's length in rollouts. Setting it clears an earlier `run.epochs`."""
+    steps: CountOrZero | None = None
+    """The run's length in rollouts; 0 only evaluates. Setting it clears an earlier `run.epochs`."""
     epochs: Count | None = None
     """The run's length in passes over the data. Setting it clears an earlier `run.steps`."""
+    init_from: Text | None = None
+    """`RUN` or `RUN@STEP`: start from that run's weights, with a new optimiser. They are the KL reference too."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the data order, the sampling and new weights."""
     name: Text | None = None

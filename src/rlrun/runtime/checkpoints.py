@@ -1,0 +1,76 @@
+"""Where a run's checkpoints lie, which of them are whole, and how one is removed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from rlrun.runtime.state import SaveMarker
+
+_DISCARDED = ".discarded-"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    path: Path
+    number: int
+    """What the trainer calls it, in its folder's name and in the marker."""
+
+
+@dataclass(frozen=True)
+class CheckpointLayout:
+    """Each checkpoint is a folder beside the marker, named by the number that the marker held when it was saved."""
+
+    prefix: str
+    """What precedes the number, such as `global_step_`."""
+    holding: Sequence[str]
+    """Patterns that all match in a whole one: the file that is written last, and what the trainer's pruning removes."""
+    optimizer: Sequence[str] = ()
+    """Patterns for the names of files and folders that the weights can be loaded without."""
+    pruned_by_rlrun: bool = False
+    """For a trainer that keeps them all: the supervisor then applies `run.keep_checkpoints` and `run.keep_every`."""
+
+    def found(self, run_dir: Path, marker: SaveMarker) -> list[Checkpoint]:
+        """Every checkpoint's folder, whole or not, oldest first."""
+        folder = (run_dir / marker.file).parent
+        try:
+            names = os.listdir(folder)
+        except OSError:
+            return []
+        matches = (re.fullmatch(rf"{re.escape(self.prefix)}([0-9]+)", name) for name in names)
+        numbers = {folder / match[0]: int(match[1]) for match in matches if match}
+        return sorted(Checkpoint((n + marker.offset) // marker.units_per_step, path, n) for path, n in numbers.items())
+
+    def whole(self, run_dir: Path, marker: SaveMarker) -> list[Checkpoint]:
+        """Those that can be loaded, oldest first. One beyond the marker is still being written, or never will be."""
+        saved = marker.saved_step(run_dir)
+        return [one for one in self.found(run_dir, marker) if 0 < one.step <= saved and self.is_complete(one.path)]
+
+    def is_complete(self, folder: Path) -> bool:
+        return all(any(folder.glob(pattern)) for pattern in self.holding)
+
+    def prune(self, run_dir: Path, marker: SaveMarker, keep: int | None, keep_every: int | None) -> None:
+        """Leave the newest `keep` whole checkpoints, and those at multiples of `keep_every`."""
+        for leftover in (run_dir / marker.file).parent.glob(f"{_DISCARDED}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for old in self.whole(run_dir, marker)[:-keep] if keep else ():
+            if not (keep_every and old.step % keep_every == 0):
+                with contextlib.suppress(OSError):
+                    discard(old.path)
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that a kill leaves no part of it under a checkpoint's name. A link is only unlinked."""
+    if folder.is_symlink():
+        folder.unlink()
+        return
+    aside = folder.with_name(f"{_DISCARDED}{folder.name}")
+    shutil.rmtree(aside, ignore_errors=True)
+    folder.rename(aside)
+    shutil.rmtree(aside, ignore_errors=True)

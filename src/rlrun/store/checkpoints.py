@@ -1,0 +1,52 @@
+"""A stored run's checkpoints, and the one that `RUN[@STEP]` names."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from rlrun import backends
+from rlrun.findings import RlrunError, error
+from rlrun.runtime.checkpoints import Checkpoint
+from rlrun.store.folder import Record, RunFolder
+
+_LISTED = 8
+
+
+def whole_checkpoints(folder: RunFolder, record: Record) -> list[Checkpoint]:
+    """Oldest first. There are none where the backend does not say how its checkpoints lie."""
+    layout = backends.get(record.run.backend.name).checkpoint_layout(record.run)
+    return layout.whole(folder.path, record.marker) if layout else []
+
+
+def split_reference(reference: str) -> tuple[str, int | None]:
+    """A run's name or folder may hold an `@` too."""
+    match = re.fullmatch(r"(.+)@([0-9]{1,18})", reference, re.DOTALL)
+    return (match[1], int(match[2])) if match and not os.path.exists(reference) else (reference, None)
+
+
+def choose_checkpoint(folder: RunFolder, record: Record, step: int | None, prefix: str = "") -> Checkpoint:
+    """The newest, if no step is given. `prefix` is what precedes `RUN@STEP` in a fix."""
+    name, backend = folder.path.name, backends.get(record.run.backend.name)
+    whole = whole_checkpoints(folder, record)
+    if matches := [one for one in whole if step in (None, one.step)]:
+        return matches[-1]
+    if backend.checkpoint_layout(record.run) is None:
+        message = f"rlrun does not know how {backend.title} lays out the checkpoints of {name}."
+    elif record.run.evaluates_only:
+        message = f"{name} only evaluated, so it has no checkpoint."
+    elif not whole and record.marker.saved_step(folder.path):
+        message = f"The checkpoints of {name} have been removed."
+    elif not whole:
+        message = f"{name} has saved no checkpoint yet."
+    else:
+        nearest = min(whole, key=lambda one: abs(one.step - (step or 0)))
+        message = f"{name} has no whole checkpoint at step {step}, only at {_steps(whole)}."
+        message += f" Use {prefix}{name}@{nearest.step}."
+    raise RlrunError(error("missing-checkpoint", message, *filter(None, [prefix.rstrip("=")])))
+
+
+def _steps(checkpoints: Sequence[Checkpoint]) -> str:
+    listed = ", ".join(str(one.step) for one in checkpoints[-_LISTED:])
+    return f"..., {listed}" if len(checkpoints) > _LISTED else listed
