@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rlrun import launch
@@ -13,6 +14,7 @@ from rlrun.findings import Finding, RlrunError, count
 from rlrun.runtime.state import State
 from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import RunFolder
+from rlrun.store.layout import is_set_aside, shown_id
 from rlrun.store.sweeps import sweeps_of
 
 
@@ -48,8 +50,7 @@ def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
         "sweeps": [sweep.id for sweep in sweeps_of(folder.path)],
     }
     return {
-        # A folder that --fresh set aside must not pass for the run that replaced it.
-        "id": folder.path.name if folder.path.name.startswith(f"{record.id}.") else record.id,
+        "id": shown_id(folder.path, record.id),
         "name": record.name,
         "dir": str(folder.path),
         "state": state.state,
@@ -62,7 +63,7 @@ def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
 def _print_tallies(runs: Sequence[dict[str, Any]]) -> None:
     by_sweep: dict[str, Counter[str]] = {}
     for run in runs:
-        for sweep in run.get("sweeps", ()) if ".old" not in run["id"] else ():
+        for sweep in () if is_set_aside(Path(run["dir"])) else run.get("sweeps", ()):
             by_sweep.setdefault(sweep, Counter())[run["state"]] += 1
     print()
     for label, states in (by_sweep | {count(len(runs), "run"): Counter(run["state"] for run in runs)}).items():

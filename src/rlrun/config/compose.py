@@ -9,8 +9,9 @@ from typing import Any
 
 from rlrun.config import from_env, keys, surprises
 from rlrun.config.catalog import GROUPS, Catalog
-from rlrun.config.layers import REMOVED, Layer, Rank, Settings, misplaced_keys, unknown_keys
+from rlrun.config.layers import REMOVED, Layer, Rank, Settings, misplaced_keys, replaces, unknown_keys
 from rlrun.config.overrides import TYPED, Override, Repeat
+from rlrun.config.replay import Replay, composition
 from rlrun.config.resolve import missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
@@ -34,10 +35,13 @@ class Composed:
         written = {key: value for key, value in self.settings.values.items() if "${" in str(value)}
         return keys.nest({key: written.get(key, value) for key, value in whole.items()})
 
+    def composition(self) -> dict[str, Any]:
+        return composition(self.settings.files, self.overrides, self.before_site)
+
 
 class Composer:
-    def __init__(self, catalog: Catalog, *, apply_variables: bool = False) -> None:
-        self._catalog, self._apply_variables = catalog, apply_variables
+    def __init__(self, catalog: Catalog, *, apply_variables: bool = False, replay: Replay | None = None) -> None:
+        self._catalog, self._apply_variables, self._replay = catalog, apply_variables, replay
         self._backends = catalog.options("backend")
         self.site = Site.load(self._backends, catalog.options("launcher"))
         self.findings = [
@@ -50,8 +54,9 @@ class Composer:
         ] = {}
 
     def compose(self, typed: Sequence[Override]) -> Composed:
+        typed = self._replay.under(typed) if self._replay else typed
         presets, variables = self._select(typed)
-        typed = [_counted(override, presets) for override in typed if not _is_absent_anyway(override, presets)]
+        typed = [_counted(override, presets) for override in typed if not self._is_absent_anyway(override, presets)]
         findings = list(from_env.unused(variables, applied=self._apply_variables))
         if not self._apply_variables:
             return self._merge(presets, {}, typed, findings)
@@ -97,8 +102,9 @@ class Composer:
     def _read(self, choices: tuple[tuple[str, str], ...]) -> tuple[Settings, dict[str, from_env.Variable]]:
         if choices not in self._presets:
             try:
-                layers = self._catalog.layers(dict(choices))
-                presets = self._applied(Settings(), layers)
+                catalog, replay = self._catalog, self._replay
+                layers = replay.layers(catalog, dict(choices)) if replay else catalog.layers(dict(choices))
+                presets = self._applied(Settings(files=layers), layers)
                 presets.outvoted = surprises.outvoted(layers, presets, dict(choices))
                 _keep_one_spelling_of_the_env(presets)
                 self._presets[choices] = presets, from_env.declared_and_set(presets)
@@ -136,7 +142,15 @@ class Composer:
         findings += surprises.of_experiment(settings)
         findings += [surprises.unfilled(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
+        overrides = _standing(overrides) if self._replay else overrides
         return Composed(resolve(settings, presets), settings, overrides, before_site, findings)
+
+    def _is_absent_anyway(self, override: Override, presets: Settings) -> bool:
+        """In `native.verl.KEY=null,1` the null is the point without that key, and no misspelt removal."""
+        is_removal = override.value in (None, REMOVED) and override.key not in keys.FIELDS
+        is_swept = override.is_swept and override.key.startswith("native.")
+        is_recorded = self._replay is not None and override.where == self._replay.where and not override.is_group
+        return is_removal and (is_swept or is_recorded) and not presets.has(override.key)
 
     def _applied(self, settings: Settings, layers: Sequence[Layer]) -> Settings:
         problems: list[Finding] = []
@@ -161,10 +175,17 @@ def _has_several_nodes(presets: Settings, typed: Mapping[str, Any]) -> bool:
     return nodes.isdecimal() and int(nodes) > 1
 
 
-def _is_absent_anyway(override: Override, presets: Settings) -> bool:
-    """In `native.verl.KEY=null,1` the null is the point without that key, and no misspelt removal."""
-    is_removal = override.value in (None, REMOVED) and override.key.startswith("native.")
-    return override.is_swept and is_removal and not presets.has(override.key)
+def _standing(overrides: Sequence[Override]) -> list[Override]:
+    """Without the recorded ones that later ones have replaced."""
+    return [
+        one
+        for index, one in enumerate(overrides)
+        if one.is_group
+        or not any(
+            replaces(later.key, one.key) and later.where != one.where and not later.is_group
+            for later in overrides[index + 1 :]
+        )
+    ]
 
 
 def _counted(override: Override, presets: Settings) -> Override:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,16 @@ class Layer:
     left_behind: Mapping[str, Any] = field(default_factory=dict)
     """What it says of its own backend, when another was chosen."""
 
+    @property
+    def backend_keys(self) -> list[str]:
+        return [] if self.group in ("backend", "") else [key for key in self.values if key.startswith("backend.")]
+
+    def moved(self) -> Layer:
+        """An experiment's entry point, version and variables were written for the backend that it chose."""
+        dropped = self.backend_keys
+        values = {key: value for key, value in self.values.items() if key not in dropped}
+        return replace(self, values=values, left_behind={key: self.values[key] for key in dropped})
+
 
 @dataclass
 class Settings:
@@ -48,9 +58,11 @@ class Settings:
     left_behind: dict[str, Any] = field(default_factory=dict)
     outvoted: dict[str, Any] = field(default_factory=dict)
     """What an option that the user named says of its own section, where an experiment says otherwise."""
+    files: Sequence[Layer] = ()
+    """The config files that these began from."""
 
     def copy(self) -> Settings:
-        return Settings(dict(self.values), dict(self.origins), dict(self.left_behind), self.outvoted)
+        return Settings(dict(self.values), dict(self.origins), dict(self.left_behind), self.outvoted, self.files)
 
     def get(self, key: str) -> Any:
         return self.values.get(key, keys.DEFAULTS.get(key))

@@ -11,6 +11,7 @@ from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
 from rlrun.launch.rules import check, needs
 from rlrun.launch.standing import states
+from rlrun.store.code import Checkouts
 from rlrun.store.job import Job
 from rlrun.store.recipe import container_runtime
 
@@ -28,8 +29,13 @@ __all__ = [
 ]
 
 
-def launch(jobs: Sequence[Job], watcher: Watcher, *, fresh: bool, wait: bool) -> list[Progress]:
+def launch(
+    jobs: Sequence[Job], watcher: Watcher, *, fresh: bool, wait: bool, allow_changed_code: bool = False
+) -> list[Progress]:
     """Local jobs are always followed to their end, and a cluster's only with `wait`."""
+    checkouts = Checkouts()
+    for job in jobs if allow_changed_code and not fresh else ():
+        checkouts.allow(job)
     launched = [Progress(job) for job in jobs]
     remote = [progress for progress in launched if is_on_a_cluster(progress.job)]
     if remote:

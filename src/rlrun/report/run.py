@@ -16,6 +16,7 @@ from rlrun.config.schema import Run
 from rlrun.plan.identity import deciding_values
 from rlrun.runtime.state import State
 from rlrun.store.folder import Record, RunFolder
+from rlrun.store.layout import is_set_aside, shown_id
 from rlrun.store.sweeps import SweepTag, sweeps_of
 
 Curve = Mapping[int, float]
@@ -48,7 +49,7 @@ class LoadedRun:
 
     @property
     def is_set_aside(self) -> bool:
-        return ".old" in self.id
+        return is_set_aside(self.path)
 
     def value(self, key: str) -> Any:
         if key in self.deciding or key not in keys.FIELDS:
@@ -62,8 +63,7 @@ def load_run(folder: RunFolder, state: State) -> LoadedRun:
     facts = Facts(record.steps, None, record.digests)
     rows = [row for row in folder.rows() if _is_step(row["step"])]
     return LoadedRun(
-        # A folder that --fresh set aside must not pass for the run that replaced it.
-        id=folder.path.name if folder.path.name.startswith(f"{record.id}.") else record.id,
+        id=shown_id(folder.path, record.id),
         name=record.name,
         path=folder.path,
         state=state,

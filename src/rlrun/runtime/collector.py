@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 
 from rlrun.runtime import metrics, reward_failures
-from rlrun.runtime.feed import Feed, Tail
-from rlrun.runtime.files import write_atomically
+from rlrun.runtime.feed import Feed
+from rlrun.runtime.files import Tail, write_atomically
 from rlrun.runtime.metrics import Row
 from rlrun.runtime.state import log_path
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -73,24 +72,3 @@ def _from_json(line: bytes) -> tuple[int, Row] | None:
 
 def _finite(values: Mapping[str, Any]) -> Row:
     return {name: value for name, value in values.items() if type(value) in (int, float) and math.isfinite(value)}
-
-
-class Tail:
-    """The lines of a growing file, each once."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._position = path, 0
-
-    def new_lines(self) -> Iterator[bytes]:
-        """A line without its end is still being written, or was torn by a kill in the middle of a number."""
-        try:
-            file = self._path.open("rb")  # Opened anew each time, or NFS would not show another node's writes.
-        except FileNotFoundError:
-            return
-        with file:
-            file.seek(self._position)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                self._position += len(line)
-                yield line.rstrip(b"\r\n")

@@ -1,4 +1,4 @@
-"""Writes that a kill cannot tear, and the lock that gives a run one owner."""
+"""Writes that a kill cannot tear, reads of growing files, and the lock that gives a run one owner."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import errno
 import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -55,6 +56,27 @@ def read_end(path: Path, size: int) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+class Tail:
+    """The lines of a growing file, each once."""
+
+    def __init__(self, path: Path, position: int = 0) -> None:
+        self.path, self._position = path, position
+
+    def new_lines(self, *, has_ended: bool = False) -> Iterator[bytes]:
+        """A line without its end is held back: it is still being written, or was torn in the middle of a number."""
+        try:
+            file = self.path.open("rb")  # Opened anew each time, or NFS would not show another node's writes.
+        except FileNotFoundError:
+            return
+        with file:
+            file.seek(self._position)
+            for line in file:
+                if not (line.endswith(b"\n") or has_ended):
+                    return
+                self._position += len(line)
+                yield line.rstrip(b"\r\n")
 
 
 def make_shared_folder(folder: Path) -> None:

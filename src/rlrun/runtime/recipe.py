@@ -44,6 +44,8 @@ class Recipe:
     companion: Sequence[str]
     feeds: Sequence[Feed] = ()
     """Where the trainer reports its metrics, unless it writes `metrics.jsonl` itself."""
+    checkout: str | None = None
+    """The framework's source tree, whose state each attempt records."""
 
 
 def read_recipe(run_dir: Path) -> Recipe:

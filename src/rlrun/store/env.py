@@ -16,8 +16,9 @@ from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import write_atomically
 from rlrun.store.data import link_data
 from rlrun.store.job import Job
+from rlrun.store.layout import CODE_FOLDER
 
-_CODE_FOLDER, _RUNNER_PACKAGE = "code", "rlrun_reward"
+_RUNNER_PACKAGE = "rlrun_reward"
 _RUNNER_MODULES = ("reward", "reward_pool", "reward_worker", "reward_failures", "files", "secrets")
 _RUNNER_INIT = "from .reward import Result, score, score_async\n"
 
@@ -37,7 +38,7 @@ def write_reward(run: Run, code: RewardCode, run_dir: Path) -> None:
 
     folder = run_dir / ENV_FOLDER
     spec = Spec(
-        file=str(copy_reward(code, folder / _CODE_FOLDER).relative_to(folder)),
+        file=str(copy_reward(code, folder / CODE_FOLDER).relative_to(folder)),
         function=code.function,
         timeout=run.env.reward_timeout,
         workers=run.env.reward_workers,

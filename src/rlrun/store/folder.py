@@ -6,8 +6,11 @@ import contextlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
@@ -17,10 +20,10 @@ from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, Phase, SaveMarker, State, log_path, read_state, write_state
 from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store import causes
+from rlrun.store.layout import RECORD_FILE as RECORD_FILE
 from rlrun.store.submissions import job_log
 
 FORMAT_VERSION = 1
-RECORD_FILE = "run.json"
 _LOG_TAIL_BYTES = 262_144
 
 
@@ -34,6 +37,48 @@ class Record:
     marker: SaveMarker
     digests: Mapping[str, str | None]
     run: Run
+    saved: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """All of it."""
+
+
+class _Saved(BaseModel, defer_build=True):
+    id: str
+    name: str
+    steps: int
+    marker: SaveMarker
+    digests: dict[str, str | None]
+    config: Run
+
+
+def read_record(file: Path) -> Record:
+    try:
+        saved = json.loads(file.read_bytes())
+        if saved["format_version"] > FORMAT_VERSION:
+            message = (
+                f"{file} has format version {saved['format_version']}, and this rlrun reads up to {FORMAT_VERSION}. "
+                "Upgrade rlrun to open it."
+            )
+            raise RlrunError(error("newer-run-folder", message))
+        known = _Saved.model_validate(saved)
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as problem:
+        raise damaged(file, problem) from problem
+    return Record(known.id, known.name, known.steps, known.marker, known.digests, known.config, saved)
+
+
+def damaged(file: Path, problem: Exception) -> RlrunError:
+    if isinstance(problem, ValidationError):
+        first = problem.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            message = f"{file} has the key {key}, which may be from a newer rlrun. Upgrade rlrun to open it."
+            return RlrunError(error("newer-run-folder", message))
+        why = f"it has no {key}" if first["type"] == "missing" else f"its {key} is not valid"
+    elif isinstance(problem, json.JSONDecodeError):
+        why = f"line {problem.lineno} is not JSON"
+    else:
+        why = problem.strerror or "it cannot be read" if isinstance(problem, OSError) else "it is no record of a run"
+    message = f"{file} is missing or damaged: {why}. Repeating the run's `train` command writes it again."
+    return RlrunError(error("damaged-run-folder", message))
 
 
 @dataclass(frozen=True)
@@ -41,26 +86,7 @@ class RunFolder:
     path: Path
 
     def read(self) -> Record:
-        file = self.path / RECORD_FILE
-        try:
-            saved = json.loads(file.read_bytes())
-            if saved["format_version"] > FORMAT_VERSION:
-                message = (
-                    f"{file} has format version {saved['format_version']}, from a newer rlrun. Upgrade to open it."
-                )
-                raise RlrunError(error("newer-run-folder", message))
-            marker = SaveMarker(**saved["marker"])
-            return Record(
-                saved["id"],
-                saved["name"],
-                saved["steps"],
-                marker,
-                dict(saved["digests"]),
-                Run.model_validate(saved["config"]),
-            )
-        except (OSError, ValueError, LookupError, TypeError) as problem:
-            message = f"{file} is missing or damaged. Repeating the run's `train` command writes it again."
-            raise RlrunError(error("damaged-run-folder", message)) from problem
+        return read_record(self.path / RECORD_FILE)
 
     def state(self) -> State:
         """The recorded state, unless its owner died without a word. For a cluster's job, ask `launch.states`."""

@@ -83,6 +83,7 @@ def _record(job: Job) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         **job.to_json(),
+        "composition": job.composition(),
         "marker": asdict(job.command.marker),
         "digests": dict(job.facts.digests),
         "frozen": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),

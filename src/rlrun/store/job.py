@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class Job:
     """A command that runs beside the trainer, until its standard input closes. Its failure stops nothing."""
     is_frozen: bool = False
     """Whether it was read back from its folder, which is then launched as it is."""
+    composition: Callable[[], Mapping[str, Any]] = field(default=dict, compare=False)
+    """Gives what `train --from` needs of the config files."""
 
     def to_json(self) -> dict[str, Any]:
         """The part that the plan and `run.json` share."""

@@ -34,6 +34,7 @@ def recipe_of(job: Job) -> Recipe:
         secrets=run.run.secrets,
         companion=job.companion,
         feeds=command.metrics,
+        checkout=run.backend.checkout,
     )
 
 

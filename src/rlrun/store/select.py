@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from rlrun.findings import RlrunError, did_you_mean, error
-from rlrun.store.folder import RECORD_FILE, RunFolder, find_runs
+from rlrun.store.folder import RunFolder, find_runs
+from rlrun.store.layout import RECORD_FILE, is_set_aside
 from rlrun.store.sweeps import SweepTag, sweeps_of
 
 _LISTED = 8
@@ -77,7 +77,7 @@ class _Index:
     @cached_property
     def _current(self) -> list[RunFolder]:
         """A folder that --fresh set aside answers only to its own name."""
-        return [folder for folder in self._folders if not re.search(r"\.old\d+$", folder.path.name)]
+        return [folder for folder in self._folders if not is_set_aside(folder.path)]
 
     @cached_property
     def _names(self) -> dict[RunFolder, str]:

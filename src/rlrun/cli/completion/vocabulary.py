@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from rlrun.cli.completion.cache import cached
+from rlrun.store.layout import RECORD_FILE, is_set_aside
 from rlrun.store.sweeps import sweeps_of
 
 
@@ -33,9 +34,9 @@ def run_references(root: str | None, config_dirs: Sequence[str]) -> Iterator[str
         # The root may be built from any variable. Only their hash is saved.
         variables = hashlib.sha256(repr(sorted(os.environ.items())).encode()).hexdigest()
         root = str(cached("root", [os.getcwd(), variables, *config_dirs], lambda: _default_root(config_dirs)))
-    for record in Path(os.path.expanduser(root)).glob("*/run.json"):
+    for record in Path(os.path.expanduser(root)).glob(f"*/{RECORD_FILE}"):
         yield record.parent.name
-        if not record.parent.suffix.startswith(".old"):  # What --fresh set aside answers only to its folder's name.
+        if not is_set_aside(record.parent):  # Such a run answers only to its folder's name.
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 yield str(json.loads(record.read_bytes())["name"])
             yield from (word for sweep in sweeps_of(record.parent) for word in (sweep.name, sweep.id))

@@ -1,0 +1,119 @@
+"""`train --from`: a recorded run stands in for the config files and the command line that it was composed from.
+
+What belonged to its site is left out, so composing it again is what its command would have done on this one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rlrun.config.catalog import OVERLAYS, Catalog
+from rlrun.config.layers import Layer, Rank
+from rlrun.config.overrides import Override, literal
+from rlrun.config.schema import Run
+from rlrun.findings import RlrunError, error
+
+_OF_A_SITE = (
+    *("run.root", "launcher.", "wandb.", "site."),
+    *("backend.python", "backend.checkout", "backend.container", "backend.mounts"),
+)
+_ORDER = ("", "launcher", "backend", "hardware", "env", "model", *OVERLAYS, "algorithm", "experiment")
+"""That of the packaged config.yaml."""
+
+
+def is_of_a_site(key: str) -> bool:
+    return key.startswith(_OF_A_SITE)
+
+
+def is_foreign(key: str, run: Run) -> bool:
+    """Whether it is a native key of another backend than the run's."""
+    return key.startswith("native.") and key.split(".")[1] != run.backend.name
+
+
+def composition(layers: Iterable[Layer], overrides: Iterable[Override], from_site: Iterable[str]) -> dict[str, Any]:
+    """What `run.json` keeps, beside the overrides, for a replay."""
+    files = [
+        {"group": layer.group, "is_packaged": layer.rank == Rank.PACKAGED, "values": values}
+        for layer in layers
+        if layer.group != "launcher" and (values := _portable(layer))
+    ]
+    groups = [override.key for override in overrides if override.is_group]
+    return {"files": files, "groups": groups, "from_site": list(from_site)}
+
+
+def _portable(layer: Layer) -> dict[str, Any]:
+    """A file's `site.*` keys stay, since they say what it needs of a site."""
+    return {
+        key: value
+        for key, value in layer.values.items()
+        if key.startswith("site.") or not (is_of_a_site(key) or key.startswith("from_env."))
+    }
+
+
+@dataclass(frozen=True)
+class Replay:
+    id: str
+    name: str
+    run: Run
+    steps: int
+    digests: Mapping[str, str | None]
+    where: str
+    overrides: Sequence[Override]
+    files: Sequence[Layer] | None
+    """None for a record that has none: this site's files then have to do."""
+    from_site: Sequence[str]
+    """The keys whose values its site gave."""
+
+    @property
+    def home(self) -> Path:
+        return Path(self.run.run.root, self.id)
+
+    def under(self, typed: Sequence[Override]) -> list[Override]:
+        """The recorded overrides, and then the new ones. Another option of a group also takes that group's inputs."""
+        chosen = {override.key: override.value for override in typed if override.is_group}
+        if "experiment" in self._changed(chosen):
+            message = f"experiment= is a whole experiment, and so is the one {self.where}. Use only one of the two."
+            raise RlrunError(error("conflict", message, "experiment"))
+        if not typed and self.name != f"{self.run.model.name}-{self.run.env.name}" and not self.run.run.name:
+            typed = [Override("run.name", literal(self.name), where=self.where)]  # Its sweep gave it that name.
+        replaced = tuple(f"{group}." for group in self._changed(chosen))
+        kept = (one for one in self.overrides if one.key not in chosen and not one.key.startswith(replaced))
+        return [*kept, *typed]
+
+    def layers(self, catalog: Catalog, choices: Mapping[str, str]) -> list[Layer]:
+        """The recorded files, but this site's for the launcher and for each group that now has another option."""
+        if self.files is None:
+            return catalog.layers(choices)
+        changed = self._changed(choices)
+        options = {group: choices[group] for group in changed}
+        for group in ("model", "env", "hardware", *(() if "hardware" in changed else ("launcher",))):
+            if (name := self.run.value(f"{group}.name")) in catalog.options(group):
+                options.setdefault(group, name)
+        own = {"launcher", *changed, *(name for name, groups in OVERLAYS.items() if changed.intersection(groups))}
+        found = catalog.layers(options)
+        labels = {key: name for key, name in found[0].values.items() if key.partition(".")[0] in own}
+        recorded = [self._on_backend(layer, changed) for layer in self.files if _top(layer) not in own]
+        layers = [*recorded[:1], replace(found[0], values=labels), *recorded[1:]]
+        layers += [layer for layer in found if _top(layer) in own]
+        if changed <= {"launcher"}:
+            return sorted(layers, key=lambda layer: layer.rank)
+        order = [group for group in _ORDER if group != "algorithm" or group not in choices]
+        return sorted(layers, key=lambda layer: (layer.rank, [*order, _top(layer)].index(_top(layer))))
+
+    def _changed(self, choices: Mapping[str, str]) -> set[str]:
+        recorded = {override.key: override.value for override in self.overrides if override.is_group}
+        recorded |= {"backend": self.run.backend.name}
+        return {group for group, option in choices.items() if group == "launcher" or recorded.get(group) != option}
+
+    def _on_backend(self, layer: Layer, changed: set[str]) -> Layer:
+        """What the original left behind, with its author's consent, is not brought up again."""
+        values = {key: value for key, value in layer.values.items() if not is_foreign(key, self.run)}
+        layer = layer if layer.group == "env" else replace(layer, values=values)
+        return layer.moved() if "backend" in changed else layer
+
+
+def _top(layer: Layer) -> str:
+    return layer.group.partition("/")[0]

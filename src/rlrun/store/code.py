@@ -1,0 +1,45 @@
+"""Whether the code that a run would go on with is the code that trained it."""
+
+from __future__ import annotations
+
+import shlex
+from functools import cache
+
+from rlrun.findings import Finding, error, note, warning
+from rlrun.runtime import code
+from rlrun.store.job import Job
+from rlrun.store.submissions import writing_to
+
+
+class Checkouts:
+    """Each is looked at once, and only for a run that has a checkpoint."""
+
+    def __init__(self) -> None:
+        self._code_in = cache(code.code_in)
+
+    def check(self, job: Job, *, will_train: bool, allowed: bool) -> list[Finding]:
+        if (change := self._change(job)) is None:
+            return []
+        before, present = change
+        message = f"Run {job.id} was trained with {before} of {job.run.backend.checkout}, which now has {present}."
+        start_over = "--fresh" if not job.is_frozen else f"`train --from {shlex.quote(str(job.directory))} --fresh`"
+        if not will_train:
+            fix = f"Nothing is started. Use {start_over} to train it anew with this code, once it has ended."
+            return [warning("trained-with-other-code", f"{message} {fix}", "backend.checkout")]
+        if allowed or code.is_allowed(job.directory, present):
+            return [note("goes-on-with-other-code", f"{message} It goes on with that.", "backend.checkout")]
+        fix = f"Add --allow-changed-code to go on with the new code, or {start_over} to start over."
+        return [error("code-changed", f"{message} {fix}", "backend.checkout")]
+
+    def allow(self, job: Job) -> None:
+        """Only the code as it is now: an edit while the run is queued stops it again."""
+        if change := self._change(job):
+            with writing_to(job.directory):
+                code.allow(job.directory, change[1])
+
+    def _change(self, job: Job) -> tuple[code.Code, code.Code] | None:
+        if job.run.backend.checkout is None or not job.command.marker.saved_step(job.directory):
+            return None
+        present = self._code_in(job.run.backend.checkout)
+        before = code.replaced_code(job.directory, present)
+        return (before, present) if before and present else None

@@ -1,0 +1,26 @@
+"""Names under a run root. Tab completion reads these, so nothing heavy is imported here."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from pathlib import Path
+
+RECORD_FILE = "run.json"
+CODE_FOLDER = "code"
+"""In a run's `env/`: the copy of its reward."""
+
+
+def is_set_aside(folder: Path) -> bool:
+    """Whether `--fresh` renamed it, to make room for a new start."""
+    return re.search(r"\.old\d+$", folder.name) is not None
+
+
+def set_aside_name(folder: Path) -> Path:
+    names = (folder.with_name(f"{folder.name}.old{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def shown_id(folder: Path, run_id: str) -> str:
+    """A folder that was set aside must not pass for the run that replaced it."""
+    return folder.name if is_set_aside(folder) else run_id

@@ -1,0 +1,112 @@
+"""Reading the run that `train --from` names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from rlrun.config import keys
+from rlrun.config.catalog import Catalog
+from rlrun.config.layers import Layer, Rank
+from rlrun.config.overrides import Override, literal, parse_axis
+from rlrun.config.replay import Replay, is_foreign, is_of_a_site
+from rlrun.envs.layout import ENV_FOLDER
+from rlrun.envs.reward_code import find_reward
+from rlrun.findings import RlrunError
+from rlrun.store.folder import Record, damaged, read_record
+from rlrun.store.layout import CODE_FOLDER, RECORD_FILE
+from rlrun.store.select import select_run
+
+_INPUTS = ("model.path", "model.tokenizer", "model.megatron_checkpoint", "env.train_data", "env.eval_data")
+
+
+class _File(BaseModel):
+    group: str
+    is_packaged: bool
+    values: dict[str, Any]
+
+
+class _Composition(BaseModel):
+    files: list[_File] | None = None
+    groups: list[str] = []
+    from_site: list[str] = []
+
+
+class _Saved(BaseModel):
+    overrides: list[str]
+    composition: _Composition = _Composition()
+
+
+def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Path]) -> Replay | None:
+    """`reference` is a record under any name, or whatever names a run."""
+    if reference is None:
+        return None
+    file = Path(os.path.expanduser(reference)).absolute()
+    if not os.path.isfile(file):
+        file = select_run(os.path.expanduser(reference), root).path / RECORD_FILE
+    record, where = read_record(file), f"in {file}"
+    try:
+        saved = _Saved.model_validate(record.saved)
+    except ValidationError as problem:
+        raise damaged(file, problem) from problem
+    files = [
+        Layer(Rank.PACKAGED if one.is_packaged else Rank.USER, where, one.values, one.group)
+        for one in saved.composition.files or ()
+    ]
+    overrides = {one.key: one for one in _overrides(saved, record, catalog, where)}
+    written = {key: value for layer in files for key, value in layer.values.items()}
+    written |= {key: override.value for key, override in overrides.items()}
+    pins = dict(_pins(record, written, saved.composition.from_site)) | _reward(record, file.parent)
+    pins |= {"run.init_from": record.run.run.init_from} if record.run.run.init_from else {}
+    overrides |= {key: Override(key, literal(value), where=where) for key, value in pins.items()}
+    return Replay(
+        record.id,
+        record.name,
+        record.run,
+        record.steps,
+        record.digests,
+        where,
+        list(overrides.values()),
+        None if saved.composition.files is None else files,
+        saved.composition.from_site,
+    )
+
+
+def _overrides(saved: _Saved, record: Record, catalog: Catalog, where: str) -> Iterator[Override]:
+    for text in saved.overrides:
+        (override,) = parse_axis(text, catalog, where=where)
+        key = override.key
+        is_unknown_launcher = key == "launcher" and override.value not in catalog.options(key)
+        if not (is_of_a_site(key) or is_foreign(key, record.run) or is_unknown_launcher):
+            yield replace(override, is_group=True) if key in saved.composition.groups else override
+
+
+def _pins(record: Record, written: Mapping[str, Any], from_site: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """The values that were worked out from the author's shell and working folder."""
+    resolved = dict(keys.flatten(record.run.model_dump()))
+    for key, value in written.items():
+        if key in from_site or key not in resolved or is_of_a_site(key) or key.startswith("backend.variables."):
+            continue
+        is_relative = key in _INPUTS and value != resolved[key] and os.path.isabs(resolved[key] or "")
+        if (is_relative and os.path.exists(resolved[key])) or re.search(r"\$\{\s*oc\.env", str(value)):
+            yield key, resolved[key]
+
+
+def _reward(record: Record, run_dir: Path) -> dict[str, Any]:
+    """The file that it named while that is unchanged, and otherwise the copy in its folder."""
+    env, copies = record.run.env, run_dir / ENV_FOLDER / CODE_FOLDER
+    if env.reward is None or "env.reward" not in record.digests:
+        return {}
+    copy = str(copies / Path(env.reward).name)
+    for reward, include in ((env.reward, env.include), (copy, []), (copy, [str(copies)])):
+        with contextlib.suppress(RlrunError):
+            if find_reward(reward, include, record.run.run.root).digest == record.digests["env.reward"]:
+                return {"env.reward": reward, **({"env.include": include} if include or env.include else {})}
+    return {}
