@@ -3,7 +3,8 @@ import shlex
 
 import pytest
 
-from docs.generate import PAGES
+from docs.generate import PAGES, raised_codes
+from rlrun import codes
 from tests.helpers import HEADLINE, ROOT, job, write, write_site
 
 DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,6 +17,10 @@ def blocks(language):
 @pytest.mark.parametrize("name", PAGES)
 def test_generated_pages_are_current(name):
     assert (ROOT / "docs" / name).read_text() == PAGES[name](), "run `make docs`"
+
+
+def test_every_code_has_an_entry_and_every_entry_a_use():
+    assert raised_codes().keys() == codes.known()
 
 
 @pytest.mark.parametrize(

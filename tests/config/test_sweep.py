@@ -342,8 +342,8 @@ def test_the_limit_is_on_what_is_left_after_pinning():
 
 
 def test_an_axis_that_would_change_nothing_and_a_rounding_error_are_reported():
-    assert findings(*HEADLINE, f"{UPPER}=0.2,0.28", multirun=True, code="axis-has-no-effect")
-    assert not findings(*HEADLINE, "sweep=clamp_eps", code="axis-has-no-effect")
+    assert findings(*HEADLINE, f"{UPPER}=0.2,0.28", multirun=True, code="inert-axis")
+    assert not findings(*HEADLINE, "sweep=clamp_eps", code="inert-axis")
     (inexact,) = findings(*TINY, f"{BETA}=range(0.1,0.4,0.1)", multirun=True, code="inexact-range")
     assert f"={0.1 + 0.2} " in inexact.message
     assert not findings(*TINY, f"{BETA}=range(0,1,0.25)", multirun=True, code="inexact-range")

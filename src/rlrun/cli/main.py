@@ -22,6 +22,8 @@ COMMANDS = {
     "cancel": "stop runs, queued or running",
     "resume": "start stopped runs again, as they were frozen",
     "report": "compare runs: a table, CSV, JSON or a page with plots",
+    "doctor": "check the site: installs, SLURM, paths and variables",
+    "fetch": "download data sets, for a site that is offline",
     "init": "write a commented site file",
     "completion": "print the Tab completion script for bash or zsh",
 }

@@ -41,15 +41,19 @@ def colored(word: str, stream: TextIO) -> str:
     return f"\033[{color}m{word}\033[0m" if color and stream.isatty() and not os.environ.get("NO_COLOR") else word
 
 
-def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
+def print_findings(findings: Iterable[Finding], stream: TextIO, *, indent: str = "") -> None:
     for finding in findings:
         text = f"{finding.level:9}{finding.code}  {finding.message}"
         # Off a terminal a finding stays on one line, for grep.
         if stream.isatty():
             text = textwrap.fill(
-                text, width(), subsequent_indent=_INDENT, break_long_words=False, break_on_hyphens=False
+                text,
+                width() - len(indent),
+                subsequent_indent=indent + _INDENT,
+                break_long_words=False,
+                break_on_hyphens=False,
             )
-        print(colored(finding.level, stream) + text.removeprefix(finding.level), file=stream)
+        print(indent + colored(finding.level, stream) + text.removeprefix(finding.level), file=stream)
 
 
 def print_table(rows: Sequence[Sequence[str]], stream: TextIO, *, indent: str = "") -> None:

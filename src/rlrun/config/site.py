@@ -58,6 +58,7 @@ class Limits(Section):
 
 
 class SiteContent(Section):
+    offline: bool = False
     run: SiteRun = SiteRun()
     launchers: dict[Text, dict[str, Any]] = {}
     wandb: dict[str, Any] = {}
@@ -143,6 +144,8 @@ class Site:
         values: dict[str, Any] = {
             f"site.{name}": value for name, value in self.content.values.items() if f"site.{name}" in settings.values
         }
+        if self.content.offline:  # Otherwise each load of a cached model first waits for the hub to time out.
+            values["backend.variables.HF_HUB_OFFLINE"] = "1"
         for section, part in parts:
             if part is not None:
                 values.update(keys.flatten(part.model_dump(exclude_none=True, exclude={"versions", "data"}), section))

@@ -5,6 +5,9 @@
 # experiment has the same id on every site. A relative path starts from this file's folder, and
 # ${oc.env:NAME} reads an environment variable. Keep secrets out: export them in your shell, and name them below.
 
+# If the nodes cannot reach the internet, models and data sets must be in the download cache before a launch.
+# offline: true
+
 # Where run folders go. On a cluster, every node must see it.
 run:
   # root: /scratch/me/rlrun

@@ -14,8 +14,9 @@ def cached_file(name: str) -> Path:
     return cache_folder() / "data" / f"{quote(name, safe='')}.parquet"
 
 
-def with_split(name: str, default: str) -> str:
-    return name if ":" in name else f"{name}:{default}"
+def with_split(name: str, key: str) -> str:
+    """`key` is the one that names it."""
+    return name if ":" in name else f"{name}:{'test' if key == 'env.eval_data' else 'train'}"
 
 
 def download(name: str, key: str) -> None:

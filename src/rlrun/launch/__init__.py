@@ -16,6 +16,7 @@ from rlrun.store.job import Job
 from rlrun.store.recipe import container_runtime
 
 __all__ = [
+    "SCHEDULERS",
     "Progress",
     "Watcher",
     "cancel",

@@ -27,8 +27,6 @@ from rlrun.probe.needs import Extra
 
 T = TypeVar("T")
 
-_HUB_SPLITS = {"train": "train", "eval": "test"}
-
 
 def stand_ins(env: Env) -> dict[str, str]:
     """In place of the digests of an env that cannot be read yet, to keep a sweep's points apart."""
@@ -110,7 +108,7 @@ class EnvProbe:
                 f"{did_you_mean(name, envs.DATA_SETS) or ' A file needs its suffix, and a hub name its owner.'}"
             )
             raise RlrunError(error("bad-value", message, key))
-        path = Path(name) if os.path.isabs(name) else self._from_hub(hub_data.with_split(name, _HUB_SPLITS[split]), key)
+        path = Path(name) if os.path.isabs(name) else self._from_hub(hub_data.with_split(name, key), key)
         if not os.path.isfile(path):  # A pipe could not be read twice.
             problem = "is not a file" if os.path.exists(path) else "does not exist"
             raise RlrunError(needs("missing-path", f"{key} is {path}, which {problem}. Add {key}=FILE.", key))

@@ -21,6 +21,13 @@ def in_figures(hours: float) -> str:
     return f"{hours:,.2f}".rstrip("0").rstrip(".")
 
 
+def cost_in_words(runs: Sequence[Run]) -> str:
+    gpus = sum(run.hardware.gpus for run in runs)
+    if gpus and all(run.launcher.time for run in runs):
+        return f"up to {in_figures(gpu_hours(runs))} GPU-hours"
+    return f"{count(gpus, 'GPU-hour')} for each hour that a run takes" if gpus else "time, but no GPU-hours"
+
+
 def check(runs: Sequence[Run], site: Site, *, yes: bool) -> Iterator[Finding]:
     """`runs` are those that are still to train."""
     limit = site.content.limits.gpu_hours

@@ -17,8 +17,8 @@ from rlrun.config.overrides import Override, spell
 from rlrun.config.resolve import with_run_dir
 from rlrun.config.sweep import Sweep, expand
 from rlrun.envs import hub_data
-from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note, warning
-from rlrun.plan import limits, moving, own_env, rules, tracking
+from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note
+from rlrun.plan import inert_axes, limits, moving, offline, own_env, rules, silence, tracking
 from rlrun.plan.identity import run_id
 from rlrun.plan.probe import Probe
 from rlrun.plan.standing import NEW, Standing, standings
@@ -49,6 +49,10 @@ class PlannedRun:
     """This point's value on each axis that varies."""
     findings: Sequence[Finding]
     standing: Standing = NEW
+
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.level == "error" for finding in self.findings)
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
@@ -104,7 +108,7 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
         composer = Composer(catalog, apply_variables=request.from_env)
     except RlrunError as problem:
         return Plan((), by_severity(problem.findings))
-    probe = Probe(use_network=use_network)
+    probe = Probe(use_network=use_network, is_offline=composer.site.content.offline)
     points: list[PlannedRun] = []
     findings = [*sweep.findings, *composer.findings]
     for point in sweep.points():
@@ -118,17 +122,16 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
         runs = [replace(run, job=replace(run.job, sweep=tag)) for run in runs]
     so_far = standings([run.job for run in runs], fresh=request.fresh, ask_schedulers=use_network)
     runs = [replace(run, standing=standing) for run, standing in zip(runs, so_far, strict=True)]
-    findings += _wasted_points(sweep, points, runs)
+    findings += [*_same_runs(points, runs), *inert_axes.check(points)]
     findings += limits.check([job.run for job in Plan(runs).to_train()], composer.site, yes=request.yes)
-    plan = Plan(runs, by_severity(findings))
     # A download is not worth the wait for a launch that is refused anyway.
-    if not (use_network and probe.envs.unfetched) or plan.is_refused(launching=True):
-        return plan
+    if not (use_network and probe.envs.unfetched) or Plan(runs, findings).is_refused(launching=True):
+        return _silenced(_asked_of_frameworks(runs) if request.deep else runs, findings)
     try:
         for name, key in probe.envs.unfetched.items():
             hub_data.download(name, key)
     except RlrunError as problem:
-        return Plan(runs, by_severity([*findings, *problem.findings]))
+        return _silenced(runs, [*findings, *problem.findings])
     return make_plan(request, use_network=True)
 
 
@@ -189,6 +192,8 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
             *probe.unmet([*launch.needs(run, backend.needs(run)), *tracking.needs(run)]),
         ]
     )
+    if probe.is_offline:
+        findings = by_severity(offline.without_downloads(finding, run) for finding in findings)
     place = _place(composed, sweep.axes)
     labels = [
         f"{axis.key.rpartition('.')[2]}={spell(axis.value)}" for axis in place if axis.key not in ("model", "env")
@@ -207,27 +212,40 @@ def _place(composed: Composed, axes: Sequence[str]) -> list[Override]:
     return [given.get(key) or Override(key, settings.get(f"{key}.name") or settings.get(key)) for key in axes]
 
 
-def _wasted_points(sweep: Sweep, points: Sequence[PlannedRun], runs: Sequence[PlannedRun]) -> Iterator[Finding]:
+def _same_runs(points: Sequence[PlannedRun], runs: Sequence[PlannedRun]) -> Iterator[Finding]:
     if len(runs) < len(points):
         message = (
             f"The sweep's {len(points):,} points are {count(len(runs), 'distinct run')}; each is trained once, "
             "to its greatest length."
         )
         yield note("same-run", message)
-    clamps = [key for key in sweep.varied if key.startswith("algorithm.clamp_eps_")]
-    if clamps and runs and all(any(found.code == "clamp-has-no-effect" for found in run.findings) for run in runs):
-        message = (
-            f"The sweep varies {' and '.join(clamps)}, which will change nothing at one update a rollout. "
-            "Add algorithm.minibatches=4."
-        )
-        yield warning("axis-has-no-effect", message, *clamps, "algorithm.minibatches")
+
+
+def _asked_of_frameworks(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    from rlrun.plan import deep
+
+    # The command of a run that is refused already may be one that nobody meant.
+    found = deep.check([run.job for run in runs if not run.has_errors])
+    return [replace(run, findings=by_severity([*run.findings, *found.get(run.job.id, ())])) for run in runs]
+
+
+def _silenced(runs: Sequence[PlannedRun], findings: Sequence[Finding]) -> Plan:
+    """What is said of the whole sweep is silenced only if each of its runs asks for that."""
+    asked = [set(run.job.run.run.silence) for run in runs]
+    if not any(asked):
+        return Plan(runs, by_severity(findings))
+    findings = [*findings, *silence.misspelt(set.union(*asked), Plan(runs, findings).all_findings())]
+    quiet = [
+        replace(run, findings=silence.audible(run.findings, codes)) for run, codes in zip(runs, asked, strict=True)
+    ]
+    return Plan(quiet, by_severity(silence.audible(findings, set.intersection(*asked))))
 
 
 def _distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
     """One run for each folder. A refused twin is the one that is kept, so that its errors are seen."""
 
     def priority(run: PlannedRun) -> tuple[bool, int]:
-        return any(finding.level == "error" for finding in run.findings), run.job.facts.steps
+        return run.has_errors, run.job.facts.steps
 
     by_folder: dict[Path, PlannedRun] = {}
     for run in runs:

@@ -17,8 +17,8 @@ from rlrun.probe.needs import Need
 
 
 class Probe:
-    def __init__(self, *, use_network: bool) -> None:
-        self._use_network = use_network
+    def __init__(self, *, use_network: bool, is_offline: bool = False) -> None:
+        self._use_network, self.is_offline = use_network and not is_offline, is_offline
         self.envs = EnvProbe(launching=use_network)
         self._checked: dict[Need, Finding | None] = {}
         self._installed = cache(_fresh_record)

@@ -11,9 +11,11 @@ from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error, note, warning
+from rlrun.findings import Finding, error, warning
+from rlrun.plan import no_effect
 from rlrun.plan.own_env import PORTABLE_KEYS
 
+_TOKEN_LIMITS = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
 _OTHER_LENGTH = {"run.steps": "run.epochs=1", "run.epochs": "run.steps=100"}
 
 
@@ -25,7 +27,7 @@ def check(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
     yield from _algorithm(run)
     yield from _combinations(run)
     yield from _token_limits(run)
-    yield from _without_effect(run, facts)
+    yield from no_effect.check(run, facts)
 
 
 def _version(run: Run, backend: Backend) -> Iterator[Finding]:
@@ -40,7 +42,7 @@ def _version(run: Run, backend: Backend) -> Iterator[Finding]:
         else:
             yield error(
                 "unknown-version",
-                f"{message} Choose the nearest, as in backend.version={versions[0]}.",
+                f"{message} Use backend.version={versions[0]}, or another if it is nearer; `rlrun doctor` tells.",
                 "backend.version",
             )
 
@@ -96,7 +98,9 @@ def _length(run: Run) -> Iterator[Finding]:
     if run.run.steps is None and run.run.epochs is None:
         yield error("no-length", "The run has no length. Add run.steps=100 or run.epochs=1.", "run.steps", "run.epochs")
     elif run.run.steps and run.run.epochs:
-        message = f"run.steps={run.run.steps} and run.epochs={run.run.epochs} both give the length. Drop one."
+        message = (
+            f"run.steps={run.run.steps} and run.epochs={run.run.epochs} both give the length. Use run.epochs=null."
+        )
         yield error("two-lengths", message, "run.steps", "run.epochs")
 
 
@@ -138,12 +142,6 @@ def _combinations(run: Run) -> Iterator[Finding]:
     if algorithm.overlong_fraction and rollout.max_response_tokens is None:
         message = "The overlong penalty needs rollout.max_response_tokens. Use algorithm.overlong_fraction=0."
         yield error("conflict", message, "algorithm.overlong_fraction", "rollout.max_response_tokens")
-    elif algorithm.overlong_fraction and not run.overlong_buffer_tokens:
-        message = (
-            f"{algorithm.overlong_fraction:g} of {rollout.max_response_tokens} tokens is less than one, so no "
-            "response is penalised."
-        )
-        yield note("no-effect", message, "algorithm.overlong_fraction")
     if optim.micro_batch_size and optim.micro_batch_tokens:
         message = (
             "optim.micro_batch_size and optim.micro_batch_tokens both size a forward pass. Use "
@@ -156,60 +154,16 @@ def _combinations(run: Run) -> Iterator[Finding]:
             f"train. Try rollout.separate_gpus={run.hardware.gpus // 2}."
         )
         yield error("conflict", message, "rollout.separate_gpus", "hardware.nodes")
-    if rollout.eval_temperature == 0 and (rollout.eval_samples > 1 or rollout.eval_top_p < 1):
-        message = (
-            "Greedy evaluation has no use for rollout.eval_samples or rollout.eval_top_p. Add "
-            "rollout.eval_temperature=1."
-        )
-        yield warning("no-effect", message, "rollout.eval_samples", "rollout.eval_top_p", "rollout.eval_temperature")
 
 
 def _token_limits(run: Run) -> Iterator[Finding]:
     rollout, total = run.rollout, run.rollout.max_total_tokens
     longest = total or (rollout.max_prompt_tokens or 0) + (rollout.max_response_tokens or 0)
     if (shape := run.model.architecture) and shape.context_tokens and longest > shape.context_tokens:
-        message = (
-            f"Samples may reach {longest} tokens, but the model was made for {shape.context_tokens}. Lower "
-            "rollout's token limits."
-        )
+        limits = {key: run.value(key) for key in _TOKEN_LIMITS if run.value(key)}
+        fix = " ".join(f"{key}={max(1, value * shape.context_tokens // longest)}" for key, value in limits.items())
+        message = f"Samples may reach {longest} tokens, but the model was made for {shape.context_tokens}. Try {fix}."
         yield warning("longer-than-context", message, "rollout.max_prompt_tokens", "rollout.max_response_tokens")
-    for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens"):
-        if total and (run.value(key) or 0) >= total:
-            message = (
-                f"{key}={run.value(key)} is never reached under rollout.max_total_tokens={total}. Raise that, "
-                f"or use {key}=null."
-            )
-            yield warning("no-effect", message, key, "rollout.max_total_tokens")
-
-
-def _without_effect(run: Run, facts: Facts) -> Iterator[Finding]:
-    algorithm = run.algorithm
-    if algorithm.group_size == 1:
-        message = "With algorithm.group_size=1 every advantage is 0, so nothing is learnt. Try algorithm.group_size=8."
-        yield warning("group-of-one", message, "algorithm.group_size")
-    if algorithm.updates_per_step == 1:
-        message = (
-            "With one update a rollout the ratio is always 1, so the clamp eps has no effect. "
-            "algorithm.minibatches=4 makes it matter."
-        )
-        yield note(
-            "clamp-has-no-effect",
-            message,
-            "algorithm.clamp_eps_lower",
-            "algorithm.clamp_eps_upper",
-            "algorithm.minibatches",
-        )
-    if algorithm.loss_divisor is not None and algorithm.loss_aggregation != "constant":
-        message = "algorithm.loss_divisor has no effect without algorithm.loss_aggregation=constant."
-        yield warning("no-effect", message, "algorithm.loss_divisor")
-    if run.model.lora.rank == 0 and run.model.lora.alpha != keys.DEFAULTS["model.lora.alpha"]:
-        yield warning("no-effect", "model.lora.alpha has no effect while model.lora.rank=0.", "model.lora.alpha")
-    if run.optim.warmup_steps >= facts.steps > 0:
-        message = (
-            f"optim.warmup_steps={run.optim.warmup_steps} outlasts the run's {facts.steps} steps, so optim.lr "
-            "is never reached."
-        )
-        yield warning("warmup-too-long", message, "optim.warmup_steps", "run.steps")
 
 
 def unused_weights(composed: Composed, command: Command) -> Iterator[Finding]:

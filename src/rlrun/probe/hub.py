@@ -20,11 +20,16 @@ def missing_parts(folder: Path, *, weights: bool, tokenizer: bool) -> list[str]:
     return [part for part, patterns in wanted.items() if not any(any(folder.glob(p)) for p in patterns)]
 
 
-def cached_folder(name: str) -> Path | None:
-    """Where the download cache holds a model's main branch. Importing the hub's client to ask would be slow."""
+def cache() -> Path:
+    """Importing the hub's client to ask would be slow."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    repository = Path(os.path.expanduser(os.path.expandvars(cache)), "models--" + name.replace("/", "--"))
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    return Path(os.path.expanduser(os.path.expandvars(folder)))
+
+
+def cached_folder(name: str) -> Path | None:
+    """Where the download cache holds a model's main branch."""
+    repository = cache() / ("models--" + name.replace("/", "--"))
     try:
         return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:

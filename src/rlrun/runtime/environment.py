@@ -16,13 +16,14 @@ def prepare(python: str, run_variables: Collection[str]) -> None:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         for name in {"ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"} - {*run_variables}:
             os.environ.pop(name, None)
-    if os.path.isabs(python):
-        activated = _activated(Path(python).parent)
-        os.environ.update({name: value for name, value in activated.items() if name not in run_variables})
+    os.environ.update({name: value for name, value in activation(python).items() if name not in run_variables})
 
 
-def _activated(programs: Path) -> dict[str, str]:
+def activation(python: str) -> dict[str, str]:
     """Frameworks call `ninja` and `nvcc` by name, and conda packages set variables from scripts."""
+    if not os.path.isabs(python):
+        return {}
+    programs = Path(python).parent
     prefix = programs.parent
     path = {"PATH": os.pathsep.join([str(programs), os.environ.get("PATH", os.defpath)])}
     if (prefix / "pyvenv.cfg").exists():

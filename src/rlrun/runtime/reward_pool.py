@@ -28,9 +28,13 @@ _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 class RewardNotLoadedError(RuntimeError):
-    def __init__(self, message: str, lacks_module: bool = False, was_terminated: bool = False) -> None:
+    def __init__(self, message: str, lacks_module: bool = False) -> None:
         super().__init__(message)
-        self.lacks_module, self.was_terminated = lacks_module, was_terminated
+        self.lacks_module = lacks_module
+
+
+class _EndedWhileLoadingError(RewardNotLoadedError):
+    pass
 
 
 class Worker:
@@ -54,11 +58,8 @@ class Worker:
         if "failure" in greeting:
             self.close()
             message = greeting.get("message") or f"took over {load_timeout:g} s"
-            raise RewardNotLoadedError(
-                f"Loading {file.name}:{function} {message}",
-                lacks_module=bool(greeting.get("lacks_module")),
-                was_terminated=bool(greeting.get("was_terminated")),
-            )
+            kind = _EndedWhileLoadingError if greeting.get("was_terminated") else RewardNotLoadedError
+            raise kind(f"Loading {file.name}:{function} {message}", bool(greeting.get("lacks_module")))
         self.is_async: bool = greeting["is_async"]
 
     def call(self, response: str, problem: str) -> Reply:
@@ -125,12 +126,9 @@ class Pool:
     def call(self, response: str, problem: str) -> Reply:
         """A worker that was ended from outside says nothing of the sample, and all of them may be gone at once."""
         for _ in range(self._limit):
-            try:
+            with contextlib.suppress(_EndedWhileLoadingError):
                 if not (reply := self._call_once(response, problem)).get("was_terminated"):
                     return reply
-            except RewardNotLoadedError as unloaded:
-                if not unloaded.was_terminated:
-                    raise
         return self._call_once(response, problem)
 
     def close(self) -> None:

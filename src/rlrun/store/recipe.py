@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from rlrun.config.schema import Run
 from rlrun.runtime.duration import seconds_in
@@ -29,7 +30,7 @@ def recipe_of(job: Job) -> Recipe:
         interface=launcher.interface,
         ray_start=launcher.ray_start,
         srun=_srun(run),
-        container=_apptainer(run),
+        container=apptainer_command(run),
         variables=list(command.variables),
         secrets=run.run.secrets,
         companion=job.companion,
@@ -53,8 +54,9 @@ def shared_paths(run: Run) -> list[str]:
     return list(dict.fromkeys([run.run.root, *inputs]))
 
 
-def _mounts(run: Run) -> list[str]:
-    mounts = (*shared_paths(run), *run.backend.mounts)
+def _mounts(run: Run, root: Path | None = None) -> list[str]:
+    own_root, *inputs = shared_paths(run)
+    mounts = (str(root or own_root), *inputs, *run.backend.mounts)
     return list(dict.fromkeys(mount if ":" in mount else f"{mount}:{mount}" for mount in mounts))
 
 
@@ -67,8 +69,10 @@ def _srun(run: Run) -> list[str]:
     return [*words, *run.launcher.srun]
 
 
-def _apptainer(run: Run) -> list[str]:
+def apptainer_command(run: Run, root: Path | None = None) -> list[str]:
+    """What precedes a command. With `root` it is no trainer: it has no GPU, and sees that folder, not the run's."""
     if container_runtime(run) != "apptainer":
         return []
-    gpus = ["--nv"] if run.hardware.gpus else []
-    return ["apptainer", "exec", *gpus, *(f"--bind={mount}" for mount in _mounts(run)), str(run.backend.container)]
+    gpus = ["--nv"] if run.hardware.gpus and root is None else []
+    binds = (f"--bind={mount}" for mount in _mounts(run, root))
+    return ["apptainer", "exec", *gpus, *binds, str(run.backend.container)]

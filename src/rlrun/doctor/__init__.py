@@ -1,0 +1,20 @@
+"""`rlrun doctor`: whether what the site file names is there, and works."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rlrun.doctor import frameworks, machine, paths, schedulers
+from rlrun.doctor.checkup import Check, Checkup
+
+__all__ = ["Check", "examine"]
+
+
+def examine(config_dirs: Sequence[str], backends: Sequence[str] = ()) -> Iterator[Check]:
+    """One by one, since a framework is slow to import. With `backends`, only their installs."""
+    checkup = Checkup(config_dirs)
+    if not backends:
+        yield from machine.checks(checkup)
+        yield from paths.checks(checkup)
+        yield from schedulers.checks(checkup)
+    yield from frameworks.checks(checkup, backends)

@@ -1,0 +1,67 @@
+"""Axes of a sweep that cannot change the result, and what training them anyway would cost."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rlrun.config import keys
+from rlrun.config.overrides import spell
+from rlrun.findings import Finding, count, warning
+from rlrun.plan import limits, no_effect
+
+if TYPE_CHECKING:
+    from rlrun.plan.planner import PlannedRun
+
+_TWINS = (
+    no_effect.CLAMPS,
+    ("optim.adam_beta1", "optim.adam_beta2"),
+    ("rollout.eval_samples", "rollout.eval_top_p"),
+)
+"""A finding's first key is the one without effect, and so is its twin if the finding names that too."""
+
+
+def check(points: Sequence[PlannedRun]) -> Iterator[Finding]:
+    """`points` may share a folder, and are then trained once."""
+    alike = defaultdict(list)
+    reasons: dict[str, Finding] = {}
+    for point in points if len(points) > 1 else ():
+        idle = _idle_keys(point)
+        # A key at its neutral value has no finding, so that is what the others are the same as.
+        place = (keys.DEFAULTS.get(axis.key) if axis.key in idle else axis.value for axis in point.varied)
+        alike[tuple(map(_comparable, place))].append(point)
+        reasons = idle | reasons
+    twins = [group for group in alike.values() if len(group) > 1]
+    inert = [key for key in reasons if any(_varies(key, group) for group in twins)]
+    spare = [run for group in twins for run in list({one.job.id: one.job.run for one in group}.values())[1:]]
+    affected = sum(map(len, twins))
+    if not inert or not (spare or affected == len(points)):
+        return
+    where = "" if affected == len(points) else f" at {affected:,} of its {len(points):,} points"
+    if spare:
+        waste = f"{count(len(spare), 'run')} would only repeat another, wasting {limits.cost_in_words(spare)}"
+    else:
+        waste = "such points are one run, and are trained once"
+    why = " ".join(dict.fromkeys(reasons[key].message for key in inert))
+    message = f"The sweep varies {' and '.join(inert)}, which cannot change the result{where}: {waste}. {why}"
+    yield warning("inert-axis", message, *dict.fromkeys([*inert, *(reasons[key].keys[-1] for key in inert)]))
+
+
+def _idle_keys(point: PlannedRun) -> dict[str, Finding]:
+    swept, idle = {axis.key for axis in point.varied}, {}
+    for finding in (*no_effect.dormant(point.job.run), *point.findings):
+        if finding.code.endswith("no-effect") and finding.keys:
+            first = finding.keys[0]
+            twins = next((pair for pair in _TWINS if first in pair), (first,))
+            idle |= {key: finding for key in twins if key in swept and key in finding.keys}
+    return idle
+
+
+def _varies(key: str, points: Sequence[PlannedRun]) -> bool:
+    return len({spell(axis.value) for point in points for axis in point.varied if axis.key == key}) > 1
+
+
+def _comparable(value: object) -> object:
+    """16 is 16.0, and a list can be no key."""
+    return value if isinstance(value, int | float) else spell(value)

@@ -1,0 +1,92 @@
+"""Settings that another setting keeps from doing anything, on every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rlrun.backends.base import Facts
+from rlrun.config import keys
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, note, warning
+
+CLAMPS = ("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper")
+_ONE_UPDATE = "With one update a rollout the ratio is always 1"
+
+
+def check(run: Run, facts: Facts) -> Iterator[Finding]:
+    algorithm = run.algorithm
+    if algorithm.group_size == 1:
+        message = "With algorithm.group_size=1 every advantage is 0, so nothing is learnt. Try algorithm.group_size=8."
+        yield warning("group-of-one", message, "algorithm.group_size")
+    if algorithm.updates_per_step == 1:
+        message = f"{_ONE_UPDATE}, so the clamp eps has no effect. Add {_more_updates(run)}."
+        yield note("clamp-has-no-effect", message, *CLAMPS, "algorithm.minibatches")
+    if run.optim.warmup_steps >= facts.steps > 0:
+        message = (
+            f"optim.warmup_steps={run.optim.warmup_steps} outlasts the run's {facts.steps} steps, so optim.lr "
+            f"is never reached. Try optim.warmup_steps={facts.steps // 10}."
+        )
+        yield warning("warmup-too-long", message, "optim.warmup_steps", "run.steps")
+    yield from _changed_in_vain(run)
+    yield from _token_limits(run)
+
+
+def dormant(run: Run) -> Iterator[Finding]:
+    """Presets set these for the day that they are switched on, so only a sweep over one is worth a word."""
+    algorithm = run.algorithm
+    if algorithm.kl_beta == 0:
+        message = "With algorithm.kl_beta=0 there is no KL in the loss. Add algorithm.kl_beta=0.01."
+        yield note("no-effect", message, "algorithm.kl_estimator", "algorithm.kl_beta")
+    if algorithm.overlong_fraction == 0:
+        message = "With algorithm.overlong_fraction=0 no response is penalised. Add algorithm.overlong_fraction=0.2."
+        yield note("no-effect", message, "algorithm.overlong_penalty", "algorithm.overlong_fraction")
+    if algorithm.updates_per_step == 1:
+        message = f"{_ONE_UPDATE}, and is never capped. Add {_more_updates(run)}."
+        yield note("no-effect", message, "algorithm.dual_clip", "algorithm.minibatches")
+
+
+def _more_updates(run: Run) -> str:
+    """Smaller updates where the GPUs can still share one, and otherwise more of the same size."""
+    algorithm = run.algorithm
+    replicas = max(1, run.training_gpus // run.model.parallel.gpus_per_replica)
+    unit = replicas * (run.optim.micro_batch_size or 1)
+    for parts in (4, 2):
+        if algorithm.prompts_per_step % parts == 0 and algorithm.samples_per_step % (parts * unit) == 0:
+            return f"algorithm.minibatches={parts}"
+    return f"algorithm.minibatches=4 algorithm.prompts_per_step={4 * algorithm.prompts_per_step}"
+
+
+def _changed_in_vain(run: Run) -> Iterator[Finding]:
+    algorithm, rollout, lora = run.algorithm, run.rollout, run.model.lora
+    if algorithm.loss_divisor is not None and algorithm.loss_aggregation != "constant":
+        message = (
+            f"algorithm.loss_divisor has no effect under {algorithm.loss_aggregation}. "
+            "Add algorithm.loss_aggregation=constant, or algorithm.loss_divisor=null."
+        )
+        yield warning("no-effect", message, "algorithm.loss_divisor")
+    if lora.rank == 0 and lora.alpha != keys.DEFAULTS["model.lora.alpha"]:
+        message = "model.lora.alpha has no effect while model.lora.rank=0. Add model.lora.rank=16."
+        yield warning("no-effect", message, "model.lora.alpha")
+    if algorithm.overlong_fraction and rollout.max_response_tokens and not run.overlong_buffer_tokens:
+        message = (
+            f"{algorithm.overlong_fraction:g} of {rollout.max_response_tokens} tokens is less than one, so no "
+            "response is penalised. Use algorithm.overlong_fraction=0."
+        )
+        yield note("no-effect", message, "algorithm.overlong_fraction")
+    if rollout.eval_temperature == 0 and (rollout.eval_samples > 1 or rollout.eval_top_p < 1):
+        message = (
+            "Greedy evaluation has no use for rollout.eval_samples or rollout.eval_top_p. Add "
+            "rollout.eval_temperature=1."
+        )
+        yield warning("no-effect", message, "rollout.eval_samples", "rollout.eval_top_p", "rollout.eval_temperature")
+
+
+def _token_limits(run: Run) -> Iterator[Finding]:
+    total = run.rollout.max_total_tokens
+    for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens"):
+        if total and (run.value(key) or 0) >= total:
+            message = (
+                f"{key}={run.value(key)} is never reached under rollout.max_total_tokens={total}. Use {key}=null, "
+                "or raise that."
+            )
+            yield warning("no-effect", message, key, "rollout.max_total_tokens")

@@ -1,0 +1,25 @@
+"""On a site that is marked offline, what a launch would have downloaded must be there already."""
+
+from __future__ import annotations
+
+import shlex
+
+from rlrun.config.schema import Run
+from rlrun.envs import hub_data
+from rlrun.findings import Finding, needs
+from rlrun.probe import hub
+
+
+def without_downloads(finding: Finding, run: Run) -> Finding:
+    if finding.code != "will-download":
+        return finding
+    (key,) = finding.keys
+    name = run.value(key)
+    problem = f"{key} is {name}, which is not in the download cache, and the site is offline."
+    if key.startswith("env."):
+        name = hub_data.with_split(name, key)
+        command, place = shlex.join(["rlrun", "fetch", name]), hub_data.cached_file(name)
+        return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {command}", key)
+    only_tokenizer = ["--exclude", "*.safetensors"] if key == "model.tokenizer" else []
+    command = shlex.join(["hf", "download", name, *only_tokenizer])
+    return needs("missing-model", f"{problem} Where there is a network, fill {hub.cache()} with: {command}", key)

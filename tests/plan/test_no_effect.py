@@ -1,0 +1,91 @@
+import pytest
+
+from tests.helpers import HEADLINE, TINY, findings, fixed, job
+
+UPPER = "algorithm.clamp_eps_upper=0.2,0.28"
+ONE_UPDATE = (*TINY, "algorithm.minibatches=1")
+
+
+@pytest.mark.parametrize(
+    ("code", "overrides"),
+    [
+        ("group-of-one", "algorithm.group_size=1"),
+        ("clamp-has-no-effect", "algorithm.minibatches=1"),
+        ("clamp-has-no-effect", "algorithm.minibatches=1 algorithm.prompts_per_step=3"),
+        ("warmup-too-long", "optim.warmup_steps=20 run.steps=20"),
+        ("no-effect", "algorithm.loss_divisor=8"),
+        ("no-effect", "model.lora.alpha=8"),
+        ("no-effect", "rollout.eval_samples=4"),
+        ("no-effect", "algorithm.overlong_fraction=0.01"),
+        ("no-effect", "rollout.max_prompt_tokens=32 rollout.max_total_tokens=32"),
+        ("longer-than-context", "rollout.max_response_tokens=100000 model.architecture.context_tokens=64"),
+        ("batch-not-divisible", "algorithm.minibatches=7"),
+        ("two-lengths", "run.steps=5 run.epochs=1"),
+        ("missing-value", "algorithm.loss_aggregation=constant"),
+        ("conflict", "algorithm.policy_loss=gspo algorithm.dual_clip=3"),
+        ("conflict", "algorithm.baseline=leave_one_out"),
+        ("conflict", "algorithm.dynamic_sampling=true algorithm.group_size=1"),
+        ("unsupported", "rollout.partial=true"),
+    ],
+)
+def test_each_fix_works_when_pasted(code, overrides):
+    assert fixed(code, *TINY, *overrides.split())
+
+
+def test_the_headline_sweep_of_the_clamp_is_inert_until_there_are_several_updates():
+    finding = fixed("inert-axis", *HEADLINE, UPPER, multirun=True)
+    assert finding.level == "warning"
+    assert "1 run would only repeat another, wasting 16 GPU-hours for each hour" in finding.message
+    assert finding.message.endswith("Add algorithm.minibatches=4.")
+
+
+def test_the_waste_is_that_of_all_but_one_run_of_each_kind():
+    sweep = (*HEADLINE, "algorithm.clamp_eps_upper=0.2,0.24,0.28", "run.seed=1,2", "launcher.time=4h")
+    (finding,) = findings(*sweep, multirun=True, code="inert-axis")
+    assert f"4 runs would only repeat another, wasting up to {4 * 16 * 4} GPU-hours" in finding.message
+    (partly,) = findings(*sweep, "algorithm.minibatches=1,4", multirun=True, code="inert-axis")
+    assert "at 6 of its 12 points: 4 runs" in partly.message
+
+
+@pytest.mark.parametrize(
+    "axis",
+    [
+        "algorithm.clamp_eps_lower=0.1,0.2",
+        "algorithm.dual_clip=null,3",
+        "algorithm.kl_estimator=k2,k3",
+        "algorithm.overlong_penalty=1,2",
+        "model.lora.alpha=16,32",
+        "rollout.eval_top_p=0.9,1",
+    ],
+)
+def test_other_inert_axes(axis):
+    assert fixed("inert-axis", *ONE_UPDATE, axis, multirun=True).keys[0] == axis.partition("=")[0]
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        "optim.lr=1e-3,1e-4",
+        "algorithm.kl_estimator=k2,k3 algorithm.kl_beta=0,0.1",
+        f"{UPPER} run.seed=1,2 sweep.paired=algorithm.clamp_eps_upper,run.seed",
+        *(f"sweep={name}" for name in ("clamp_eps", "group_size", "kl_beta", "grpo_grid")),
+    ],
+)
+def test_a_sweep_that_wastes_nothing_has_no_warning(axes):
+    assert not findings(
+        *TINY, *([] if "sweep=" in axes else ONE_UPDATE), *axes.split(), multirun=True, code="inert-axis"
+    )
+
+
+def test_warnings_and_notes_are_silenced_by_code_but_errors_are_not(train):
+    lone = (*TINY, "algorithm.group_size=1", "--dry-run", "--strict")
+    assert (train(*lone).status, train(*lone, "run.silence=group-of-one").status) == (2, 0)
+    assert findings(*TINY, "algorithm.minibatches=7", "run.silence=[batch-not-divisible]", level="error")
+    assert job(*TINY, "run.silence=[held-out]").id == job(*TINY).id
+    assert not findings(*HEADLINE, UPPER, "run.silence=[inert-axis]", multirun=True, code="inert-axis")
+    assert findings(*HEADLINE, UPPER, "run.silence=[clamp-has-no-effect]", multirun=True, code="inert-axis")
+
+
+def test_a_misspelt_code_gets_the_nearest():
+    (finding,) = findings(*TINY, "run.silence=[never_saves]", code="unknown-code")
+    assert finding.message.endswith("Did you mean never-saves?")
