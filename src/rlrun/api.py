@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rlrun import launch, report
@@ -30,16 +31,18 @@ def dry_run(
     fresh: bool = False,
     yes: bool = False,
     deep: bool = False,
+    from_run: PathName | Row | None = None,
+    allow_changed_code: bool = False,
 ) -> dict[str, Any]:
     """The plan that `train --dry-run --json` prints. It writes nothing, and raises `RlrunError` if it is refused.
 
     An override is a word of the command line, or a dict of keys and Python values. `grid` gives each swept key
-    its values. The other arguments are `train`'s flags.
+    its values. `from_run` is `--from`: a `run.json`, or a run as `load_runs` takes it. The other arguments are
+    `train`'s flags.
     """
     words, folders = _words(overrides, grid), _folders(config_dirs)
-    request = Request(
-        words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh=fresh, yes=yes, deep=deep
-    )
+    request = Request(words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh, yes, deep)
+    request = replace(request, original=_original(from_run), allow_changed_code=allow_changed_code)
     return _accepted_plan(request, launching=False, strict=strict).to_json()
 
 
@@ -54,6 +57,8 @@ def train(
     fresh: bool = False,
     yes: bool = False,
     deep: bool = False,
+    from_run: PathName | Row | None = None,
+    allow_changed_code: bool = False,
     wait: bool = False,
     watch: Callable[[Row], object] | None = None,
 ) -> list[Row]:
@@ -63,9 +68,8 @@ def train(
     and newest metrics whenever they change. A run that fails raises nothing: its `state` is "failed".
     """
     words, folders = _words(overrides, grid), _folders(config_dirs)
-    request = Request(
-        words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh=fresh, yes=yes, deep=deep
-    )
+    request = Request(words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh, yes, deep)
+    request = replace(request, original=_original(from_run), allow_changed_code=allow_changed_code)
     plan = _accepted_plan(request, launching=True, strict=strict)
     _warn(plan.all_findings(), depth=1)
 
@@ -74,7 +78,8 @@ def train(
             labels = {"id": progress.job.id, "name": progress.job.name, "state": progress.state}
             watch({**labels, **(progress.rows[-1] if progress.rows else {}), "step": progress.step})
 
-    results = launch.launch([run.job for run in plan.runs], watcher, fresh=fresh, wait=wait)
+    jobs = [run.job for run in plan.runs]
+    results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=allow_changed_code)
     if launch.was_interrupted(results, wait=wait):
         raise KeyboardInterrupt  # The launcher took the signal, but the caller's loop must stop too.
     outcomes = {str(result.job.directory): {"state": result.state, "remark": result.remark} for result in results}
@@ -112,6 +117,10 @@ def _load(runs: Runs | None, root: PathName | None) -> report.Results | None:
     results = report.load(references, lambda: run_root(None if root is None else os.fspath(root), ()))
     _warn(results.findings, depth=2)
     return results
+
+
+def _original(run: object) -> str | None:
+    return None if run is None else _reference(run)
 
 
 def _reference(run: object) -> str:

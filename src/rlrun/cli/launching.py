@@ -10,16 +10,19 @@ from rlrun import launch
 from rlrun.cli import output, progress_view, summary_view
 from rlrun.cli.plan_view import print_plan, varied_cells, varied_headings
 from rlrun.launch import Progress
-from rlrun.plan.planner import Plan
+from rlrun.plan.planner import Plan, Request
 from rlrun.store.job import Job
 
 
-def launch_plan(plan: Plan, *, fresh: bool, wait: bool, as_json: bool) -> int:
+def launch_plan(plan: Plan, request: Request, *, wait: bool, as_json: bool) -> int:
     stream = sys.stderr if as_json else sys.stdout
     print_plan(plan, stream, with_command=False)
     print(file=stream, flush=True)
     labels = [varied_headings(plan.runs), *map(varied_cells, plan.runs)]
-    results, status = launch_jobs([run.job for run in plan.runs], labels, stream, fresh=fresh, wait=wait)
+    jobs = [run.job for run in plan.runs]
+    results, status = launch_jobs(
+        jobs, labels, stream, fresh=request.fresh, wait=wait, allow_changed_code=request.allow_changed_code
+    )
     if as_json:
         document = plan.to_json()
         for entry, result in zip(document["runs"], results, strict=True):
@@ -29,11 +32,17 @@ def launch_plan(plan: Plan, *, fresh: bool, wait: bool, as_json: bool) -> int:
 
 
 def launch_jobs(
-    jobs: Sequence[Job], labels: Sequence[Sequence[str]], stream: TextIO, *, fresh: bool, wait: bool
+    jobs: Sequence[Job],
+    labels: Sequence[Sequence[str]],
+    stream: TextIO,
+    *,
+    fresh: bool,
+    wait: bool,
+    allow_changed_code: bool,
 ) -> tuple[list[Progress], int]:
     """`labels` are a table's headings, and then each job's cells. Also returns the exit status."""
     with progress_view.watching(len(jobs), stream) as watcher:
-        results = launch.launch(jobs, watcher, fresh=fresh, wait=wait)
+        results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=allow_changed_code)
     summary_view.print_summary(results, labels, stream, fresh=fresh)
     if launch.was_interrupted(results, wait=wait):
         return results, output.INTERRUPTED

@@ -165,10 +165,10 @@ class Catalog:
             Layer(Rank.PACKAGED, "from the option's name", labels),
             *(layer for default in selected for layer in self._layers_of(default)),
         ]
-        if "backend" in choices and any(_backend_keys(layer) for layer in layers):
+        if "backend" in choices and any(layer.backend_keys for layer in layers):
             _, proposed = self._select({group: option for group, option in choices.items() if group != "backend"})
             if proposed["backend"] not in (choices["backend"], self._select({})[1]["backend"]):
-                layers = [_moved(layer) for layer in layers]
+                layers = [layer.moved() for layer in layers]
         # An algorithm that the user names beats the loss that an experiment came with.
         return sorted(layers, key=lambda layer: (layer.rank, layer.group == "algorithm" and "algorithm" in choices))
 
@@ -265,14 +265,3 @@ def _values(content: Container, package: str, path: str) -> dict[str, Any]:
         if value is not None or not keys.is_section(key):
             values[key] = value
     return values
-
-
-def _backend_keys(layer: Layer) -> list[str]:
-    return [] if layer.group in ("backend", "") else [key for key in layer.values if key.startswith("backend.")]
-
-
-def _moved(layer: Layer) -> Layer:
-    """An experiment's entry point, version and variables were written for the backend that it chose."""
-    dropped = _backend_keys(layer)
-    values = {key: value for key, value in layer.values.items() if key not in dropped}
-    return replace(layer, values=values, left_behind={key: layer.values[key] for key in dropped})

@@ -19,10 +19,12 @@ from rlrun.config.sweep import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note
 from rlrun.plan import inert_axes, limits, moving, offline, own_env, rules, silence, tracking
+from rlrun.plan.history import History
 from rlrun.plan.identity import run_id
 from rlrun.plan.probe import Probe
 from rlrun.plan.standing import NEW, Standing, standings
 from rlrun.store.job import Job
+from rlrun.store.original import read_original
 from rlrun.store.sweeps import SweepTag
 
 
@@ -39,6 +41,9 @@ class Request:
     """Go over the site's limit on GPU-hours."""
     deep: bool = False
     """Put each run before its framework's own parser."""
+    original: str | None = None
+    """The run, or its `run.json`, that the overrides are applied to."""
+    allow_changed_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,8 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     try:
         catalog = open_catalog(request.config_dirs)
         sweep = expand(request.overrides, catalog, multirun=request.multirun)
-        composer = Composer(catalog, apply_variables=request.from_env)
+        replay = read_original(request.original, catalog, lambda: run_root(None, request.config_dirs))
+        composer = Composer(catalog, apply_variables=request.from_env, replay=replay)
     except RlrunError as problem:
         return Plan((), by_severity(problem.findings))
     probe = Probe(use_network=use_network, is_offline=composer.site.content.offline)
@@ -121,7 +127,13 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
         tag = SweepTag.of(sweep.name or "sweep", (run.job.id for run in runs), sweep.varied)
         runs = [replace(run, job=replace(run.job, sweep=tag)) for run in runs]
     so_far = standings([run.job for run in runs], fresh=request.fresh, ask_schedulers=use_network)
-    runs = [replace(run, standing=standing) for run, standing in zip(runs, so_far, strict=True)]
+    past = History(
+        [run.job for run in runs], replay, fresh=request.fresh, allow_changed_code=request.allow_changed_code
+    )
+    runs = [
+        replace(run, standing=now, findings=by_severity([*run.findings, *past.check(run.job, run.composed, now)]))
+        for run, now in zip(runs, so_far, strict=True)
+    ]
     findings += [*_same_runs(points, runs), *inert_axes.check(points)]
     findings += limits.check([job.run for job in Plan(runs).to_train()], composer.site, yes=request.yes)
     # A download is not worth the wait for a launch that is refused anyway.
@@ -202,7 +214,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
     overrides = [override.text for override in composed.overrides]
     job = Job(identity, name, directory, run, facts, command, overrides, companion=tracking.companion(run, directory))
     varied = [axis for axis in place if axis.key in sweep.varied]
-    return PlannedRun(job, composed, varied, findings)
+    return PlannedRun(replace(job, composition=composed.composition), composed, varied, findings)
 
 
 def _place(composed: Composed, axes: Sequence[str]) -> list[Override]:

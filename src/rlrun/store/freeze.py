@@ -28,6 +28,7 @@ from rlrun.runtime.submission import Submission, write_submission
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, RunFolder
 from rlrun.store.job import Job
+from rlrun.store.layout import set_aside_name
 from rlrun.store.recipe import recipe_of
 from rlrun.store.script import RUNTIME_FILE, script
 from rlrun.store.submissions import writing_to
@@ -46,7 +47,7 @@ def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Li
         with lock:
             state = read_state(folder)
             if fresh and (state.attempt or job.command.marker.saved_step(folder)):
-                folder.rename(_unused_name(folder))
+                folder.rename(set_aside_name(folder))
                 return freeze(job, fresh=False, submission=submission)
             if has_reached_its_end(job):
                 return "finished"
@@ -106,13 +107,6 @@ def has_reached_its_end(job: Job) -> bool:
     if not steps:  # Only the framework can count its epochs.
         return is_done and (frozen.run.run.epochs or 0) >= (job.run.run.epochs or 1)
     return is_done or frozen.steps > steps
-
-
-def _unused_name(folder: Path) -> Path:
-    number = 1
-    while (name := folder.with_name(f"{folder.name}.old{number}")).exists():
-        number += 1
-    return name
 
 
 @cache

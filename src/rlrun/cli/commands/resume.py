@@ -12,6 +12,8 @@ from rlrun.cli.launching import launch_jobs
 from rlrun.cli.selection import named_runs
 from rlrun.findings import RlrunError
 from rlrun.plan.probe import Probe
+from rlrun.plan.standing import standings
+from rlrun.store.code import Checkouts
 from rlrun.store.thaw import thaw
 
 
@@ -19,20 +21,24 @@ def run(arguments: Sequence[str]) -> int:
     parser = Parser("rlrun resume", __doc__)
     parser.add_runs(required=True)
     parser.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
+    parser.add_argument("--allow-changed-code", action="store_true", help="go on though backend.checkout has changed")
     parser.add_json()
     options = parser.parse(arguments)
     jobs = [thaw(folder) for folder in named_runs(options)]
-    if unmet := Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())}):
-        raise RlrunError(*unmet)
+    stream, allowed, checkouts = sys.stderr if options.json else sys.stdout, options.allow_changed_code, Checkouts()
+    findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
+    for job, standing in zip(jobs, standings(jobs, fresh=False, ask_schedulers=True), strict=True):
+        findings += checkouts.check(job, will_train=standing.action != "skip", allowed=allowed)
+    if refusals := [finding for finding in findings if finding.level in ("error", "needs")]:
+        raise RlrunError(*refusals)
+    output.print_findings(findings, stream)
     labels = [["name"], *([job.name] for job in jobs)]
-    results, status = launch_jobs(
-        jobs, labels, sys.stderr if options.json else sys.stdout, fresh=False, wait=options.wait
-    )
+    results, status = launch_jobs(jobs, labels, stream, fresh=False, wait=options.wait, allow_changed_code=allowed)
     if options.json:
         runs = [
             {"id": result.job.id, "name": result.job.name, "dir": str(result.job.directory)}
             | summary_view.result_json(result)
             for result in results
         ]
-        output.print_json({"runs": runs, "findings": []})
+        output.print_json({"runs": runs, "findings": [finding.to_json() for finding in findings]})
     return status

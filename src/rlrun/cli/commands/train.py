@@ -23,6 +23,7 @@ examples:
   train model=tiny env=copy                the same in seconds, with no download
   train -m algorithm.kl_beta=0,0.01        a sweep
   train sweep=grpo_grid                    a named sweep; the same command again trains only what is left
+  train --from RUN/run.json run.seed=1     a colleague's experiment, on this site, with another seed
   train model=nemotron5_56b env=dapo hardware=2x8h100 --dry-run
 
 exit status: 0 done or submitted; 1 a run failed; 2 refused, with nothing launched; 130 interrupted"""
@@ -40,7 +41,11 @@ def _parser() -> Parser:
     parser.add_argument("--strict", action="store_true", help="refuse on warnings too")
     parser.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
     parser.add_argument("--fresh", action="store_true", help="start over, and keep the old folder as ID.oldN")
+    parser.add_argument("--allow-changed-code", action="store_true", help="go on though backend.checkout has changed")
     parser.add_argument("--yes", "-y", action="store_true", help="go over the site's limit on GPU-hours")
+    parser.add_argument(
+        "--from", dest="original", metavar="RUN_JSON", help="that run's experiment, with this site's paths and installs"
+    )
     parser.add_composition()
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and launch nothing")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
@@ -63,6 +68,8 @@ def run(arguments: Sequence[str]) -> int:
         fresh=options.fresh,
         yes=options.yes,
         deep=options.deep,
+        original=options.original,
+        allow_changed_code=options.allow_changed_code,
     )
     if options.cfg:
         return _print_config(request, options)
@@ -72,7 +79,7 @@ def run(arguments: Sequence[str]) -> int:
     plan = make_plan(request, use_network=not options.dry_run)
     refused = plan.is_refused(launching=not options.dry_run, strict=options.strict)
     if not (refused or options.dry_run):
-        return launch_plan(plan, fresh=options.fresh, wait=options.wait, as_json=options.json)
+        return launch_plan(plan, request, wait=options.wait, as_json=options.json)
     if options.json:
         output.print_json(plan.to_json())
     elif options.dry_run and plan.runs:
