@@ -80,3 +80,9 @@ def test_a_sweep_without_a_list_of_values_is_refused(text):
 def test_a_repeated_key_takes_the_last_value_and_says_so():
     assert job("run.seed=1", "run.seed=2").run.run.seed == 2
     assert findings("run.seed=1", "run.seed=2", code="repeated-key")
+
+
+def test_a_typed_native_key_can_be_taken_back():
+    verl, key = ("model=qwen3_8b", "backend=verl"), "native.verl.trainer.misspelt"
+    assert job(*verl, f"{key}=1", f"~{key}").id == job(*verl, f"{key}=1", f"~{key}", f"~{key}").id == job(*verl).id
+    assert "removes nothing" in the_error(*verl, f"~{key}").message

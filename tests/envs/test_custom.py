@@ -194,6 +194,12 @@ def test_the_hub_envs_load_through_the_datasets_library(tmp_path, monkeypatch):
     for name, value in {"XDG_CACHE_HOME": tmp_path / "cache", "HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 1}.items():
         monkeypatch.setenv(name, str(value))
     assert findings("model=tiny", "env=gsm8k", code="will-download")
+    site = write_site("offline: true")
+    commands = [found.message.partition("with: ")[2] for found in findings("model=tiny", "env=gsm8k", level="needs")]
+    assert commands == ["rlrun fetch openai/gsm8k:main:train", "rlrun fetch openai/gsm8k:main:test"]
+    subprocess.check_output([sys.executable, "-m", *commands[0].split(), commands[1].split()[-1]])
+    assert not findings("model=tiny", "env=gsm8k", level="needs")
+    site.unlink()
     launch = """if True:
         from rlrun.plan.planner import Request, make_plan
         for overrides in (["env=gsm8k,math,dapo"], ["env=gsm8k", "env.train_data=nobody/nothing"]):

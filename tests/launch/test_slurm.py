@@ -275,3 +275,11 @@ def test_ctrl_c_while_waiting_leaves_the_job(slurm):
     process.send_signal(2)
     assert "rlrun cancel" in process.communicate()[0]
     assert (process.returncode, len(slurm.queue())) == (130, 1)
+
+
+def test_the_doctor_asks_slurm_about_the_sites_settings(slurm):
+    for partition, status, summary in [("gpu", 0, "would take a job"), ("absent", 1, "takes no job")]:
+        write_site(f"launchers: {{slurm: {{partition: {partition}}}}}")
+        result = slurm.rlrun("doctor", "--json")
+        summaries = {check["subject"]: check["summary"] for check in result.json["checks"]}
+        assert (result.status, summaries["SLURM"], slurm.queue()) == (status, summary, [])

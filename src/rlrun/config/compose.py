@@ -150,7 +150,7 @@ class Composer:
         is_removal = override.value in (None, REMOVED) and override.key not in keys.FIELDS
         is_swept = override.is_swept and override.key.startswith("native.")
         is_recorded = self._replay is not None and override.where == self._replay.where and not override.is_group
-        return is_removal and (is_swept or is_recorded) and not presets.has(override.key)
+        return is_removal and (is_swept or is_recorded or override.takes_back) and not presets.has(override.key)
 
     def _applied(self, settings: Settings, layers: Sequence[Layer]) -> Settings:
         problems: list[Finding] = []

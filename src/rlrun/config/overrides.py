@@ -33,6 +33,8 @@ class Override:
     is_swept: bool = False
     where: str = TYPED
     """Or in which sweep's file."""
+    takes_back: bool = False
+    """It removes a key that an earlier override had set, as a pasted fix does."""
 
     @property
     def text(self) -> str:
@@ -87,7 +89,11 @@ def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = 
             continue
         for axis in found:
             key = axis[0].key
-            if axes.pop(key, axis) != axis:
+            earlier = axes.pop(key, None)
+            if earlier and axis[0].value is REMOVED and (earlier[0].takes_back or earlier[0].value is not REMOVED):
+                axes[key] = [replace(axis[0], takes_back=True)]
+                continue
+            if earlier not in (None, axis):
                 findings.append(note("repeated-key", f"{key} is given twice; the last one counts.", key))
             axes[key] = axis
     if problems:

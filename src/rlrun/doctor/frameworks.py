@@ -18,12 +18,13 @@ from rlrun.store.job import Job
 
 
 def checks(checkup: Checkup, chosen: Sequence[str]) -> Iterator[Check]:
-    askable = [name for name in backends.names() if backends.get(name).inspector]
+    in_site = checkup.site.content.backends
+    askable = [name for name in backends.names() if backends.get(name).inspector or name in in_site]
     if unknown := next((name for name in chosen if name not in askable), None):
         hint = did_you_mean(unknown, askable) or f" Those with installs are {', '.join(askable)}."
         raise RlrunError(error("usage", f"{unknown} is no backend that has an install to check.{hint}"))
     for name in chosen or askable:
-        listed = checkup.site.content.backends.get(name) or Installs()
+        listed = in_site.get(name) or Installs()
         versions: list[str | None] = [*listed.versions]
         has_main_install = listed.python or listed.checkout or listed.container or (chosen and not versions)
         if has_main_install and next(iter(backends.get(name).support)) not in versions:
@@ -43,13 +44,14 @@ def _check(checkup: Checkup, name: str, version: str | None) -> Check:
     job, settings = planned.job, planned.job.run.backend
     findings = [found for found in about(planned, "backend.", "site.") if found.level != "note"]
     place = ", ".join(filter(None, [settings.python, settings.checkout, settings.container]))
-    if any(finding.level == "needs" for finding in findings):
+    inspector = backends.get(name).inspector
+    if inspector is None or any(finding.level == "needs" for finding in findings):
         return Check(subject, place or "not in the site file", findings)
     if reason := framework.obstacle(job):
         message = f"{subject} was not asked for its version and keys, as {reason}. rlrun's own table stands in."
         return Check(subject, place, [*findings, note("install-not-read", message)])
     try:
-        version_found, more = _read(job)
+        version_found, more = _read(job, inspector)
     except framework.NoAnswerError as problem:
         fix = f"Install it there, or change backends.{name} in the site file."
         message = f"{subject} could not be loaded in {settings.python}: {problem}. {fix}"
@@ -57,11 +59,10 @@ def _check(checkup: Checkup, name: str, version: str | None) -> Check:
     return Check(subject, f"{version_found or 'a version with no number'} in {place}", [*findings, *more])
 
 
-def _read(job: Job) -> tuple[str | None, list[Finding]]:
+def _read(job: Job, inspector: Path) -> tuple[str | None, list[Finding]]:
     settings = job.run.backend
     backend = backends.get(settings.name)
-    assert isinstance(backend.inspector, Path)
-    answer = framework.ask(job, backend.inspector, {"version": settings.version, "checkout": settings.checkout})
+    answer = framework.ask(job, inspector, {"version": settings.version, "checkout": settings.checkout})
     version = answer.get("version")
     sources = {path: stamp(path) for path in filter(None, [*answer.get("sources", ()), settings.container])}
     dialect = answer.get("dialect") or _nearest(version, list(filter(None, backend.support)))

@@ -89,11 +89,24 @@ class EnvProbe:
             message = f"env.reward={env.reward} has no data to grade. Add env.train_data=FILE."
             raise RlrunError(error("missing-value", message, "env.train_data"))
         columns = Columns(env.prompt_column, env.answer_column)
+        self._locate_both(env.train_data, env.eval_data)
         train = Source("train", self._origin("train", env.train_data), columns, env.prompt_template, env.system_prompt)
         if env.eval_data is None and isinstance(train.origin, Path):
             return self._once(hold_out, train, env.held_out, env.split_seed)
         held_out = replace(train, split="eval", origin=self._origin("eval", env.eval_data or env.train_data))
         return Data(self._once(scan, train), self._once(scan, held_out))
+
+    def _locate_both(self, train: str, held_out: str | None) -> None:
+        """So that one refusal names both files, and one round fetches both."""
+        names: dict[Split, str] = {"train": train, "eval": held_out} if held_out else {"train": train}
+        problems = []
+        for split, name in names.items():
+            try:
+                self._origin(split, name)
+            except RlrunError as problem:
+                problems.append(problem)
+        if problems:
+            raise RlrunError(*(finding for problem in problems for finding in problem.findings))
 
     def _origin(self, split: Split, name: str) -> Path | str:
         return name if name in envs.DATA_SETS else self._once(self._file, split, name)

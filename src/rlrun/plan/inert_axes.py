@@ -49,7 +49,7 @@ def check(points: Sequence[PlannedRun]) -> Iterator[Finding]:
 
 
 def _idle_keys(point: PlannedRun) -> dict[str, Finding]:
-    swept, idle = {axis.key for axis in point.varied}, {}
+    swept, idle = {axis.key for axis in point.varied}, dict[str, Finding]()
     for finding in (*no_effect.dormant(point.job.run), *point.findings):
         if finding.code.endswith("no-effect") and finding.keys:
             first = finding.keys[0]

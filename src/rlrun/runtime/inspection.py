@@ -22,6 +22,7 @@ def main(inspector: str, question_file: str, answer_file: str) -> None:
     sys.path[0], sys.dont_write_bytecode = os.path.dirname(inspector), True
     with open(question_file, encoding="utf-8") as file:
         question = json.load(file)
+    answer: dict[str, Any]
     try:
         module = importlib.import_module(os.path.basename(inspector).removesuffix(".py"))
         if "cases" in question:
