@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rlrun.backends.embedded.options import MARKER, MODEL_LINK
+from rlrun.backends.embedded.options import CHECKPOINTS, MARKER, MODEL_LINK, TRAINER_STATE
 from rlrun.config.schema import RunSettings
 from rlrun.embedded.policy import Policy
 from rlrun.findings import RlrunError, error
+from rlrun.runtime.checkpoints import flush_to_disk
 from rlrun.runtime.files import write_atomically
-
-TRAINER_STATE = "trainer.pt"
 
 
 class Checkpoints:
@@ -48,24 +46,16 @@ class Checkpoints:
         self._tokenizer.save_pretrained(partial)
         state = {"optimizer": self._optimizer.state_dict(), "threads": torch.get_num_threads()}
         torch.save(state, partial / TRAINER_STATE)
-        for path in partial.iterdir():
-            _flush_to_disk(path)
+        flush_to_disk(partial)
         partial.rename(self._path(step))
         self._link_model(step)
         write_atomically(self._run_dir / MARKER.file, f"{step}\n")
 
     def prune(self, settings: RunSettings) -> None:
-        if settings.keep_checkpoints is None:
-            return
-        newest = MARKER.saved_step(self._run_dir)
-        numbers = (path.name.removeprefix("step_") for path in self._folder.glob("step_*"))
-        steps = sorted(int(number) for number in numbers if number.isdecimal() and int(number) <= newest)
-        for step in steps[: -settings.keep_checkpoints]:
-            if not (settings.keep_every and step % settings.keep_every == 0):
-                shutil.rmtree(self._path(step), ignore_errors=True)
+        CHECKPOINTS.prune(self._run_dir, MARKER, settings.keep_checkpoints, settings.keep_every)
 
     def _path(self, step: int) -> Path:
-        return self._folder / f"step_{step:06d}"
+        return self._folder / f"{CHECKPOINTS.prefix}{step:06d}"
 
     def _link_model(self, step: int) -> None:
         link, partial = self._run_dir / MODEL_LINK, self._run_dir / f".{MODEL_LINK}"
@@ -74,11 +64,3 @@ class Checkpoints:
         partial.unlink(missing_ok=True)
         partial.symlink_to(self._path(step).relative_to(self._run_dir))
         partial.replace(link)
-
-
-def _flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

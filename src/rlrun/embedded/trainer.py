@@ -14,7 +14,7 @@ from statistics import fmean
 import transformers
 
 from rlrun import envs
-from rlrun.backends.embedded.options import MAX_SAMPLING_ROUNDS, Options
+from rlrun.backends.embedded.options import MAX_SAMPLING_ROUNDS, SCRATCH_MODEL, Options
 from rlrun.embedded import objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
 from rlrun.embedded.env import open_env
@@ -25,6 +25,7 @@ from rlrun.embedded.samples import Sample, Sampler
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics, reward_failures
 from rlrun.store.folder import RunFolder
+from rlrun.store.parent import as_trained, read_parent
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +37,13 @@ class Trainer:
         transformers.logging.disable_progress_bar()
         record = folder.read()
         self.run_dir, self.steps = folder.path, record.steps
-        self.run = run = record.run
+        self.run = run = as_trained(record.run, read_parent(folder.path), folder.path)
         data, self.grader = open_env(run, self.run_dir)
 
-        weights = run.model.path or str(self.run_dir / "base_model")
+        weights = run.model.path or str(self.run_dir / SCRATCH_MODEL)
         if run.model.from_scratch:
             assert run.model.architecture is not None
-            scratch.create_model(self.run_dir / "base_model", run.model.architecture, data, run.run.seed)
+            scratch.create_model(self.run_dir / SCRATCH_MODEL, run.model.architecture, data, run.run.seed)
         self.policy = Policy(run, weights, Options.model_validate(run.own_native))
         self.tokenizer = load_pretrained(transformers.AutoTokenizer, run.model.tokenizer or weights)
         self.learner = Learner(self.policy, run.algorithm, run.optim)
@@ -59,6 +60,7 @@ class Trainer:
         saved = self.checkpoints.restore()
         metrics.drop_rows_from(self.run_dir, saved + 1 if saved else 0)
         if saved:
+            self._forget_closing_evaluation(saved)
             log.info("resuming after step %d", saved)
         else:
             started = time.monotonic()
@@ -70,6 +72,13 @@ class Trainer:
         finally:
             signal.signal(signal.SIGTERM, previous)
             self.grader.close()
+
+    def _forget_closing_evaluation(self, saved: int) -> None:
+        """An extended run has the metrics of one that was as long from the start. The log keeps the figure."""
+        if saved < self.steps and not _is_due(saved, self.run.run.eval_every):
+            rows = metrics.read_rows(self.run_dir)
+            if rows and rows[-1]["step"] == saved and rows[-1].pop("eval_reward", None) is not None:
+                metrics.write_rows(self.run_dir, rows)
 
     def _train_from(self, saved: int, asked_to_leave: threading.Event) -> None:
         settings = self.run.run

@@ -29,7 +29,7 @@ DECIDING_KEYS = (
         if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _MEMORY_ONLY | _PATIENCE | _NAMED_BY_CONTENT
     ),
     *("backend.name", "backend.version", "backend.engine", "backend.entrypoint"),
-    *("hardware.nodes", "hardware.gpus_per_node", "run.seed"),
+    *("hardware.nodes", "hardware.gpus_per_node", "run.seed", "run.init_from"),
 )
 
 
@@ -57,10 +57,18 @@ def deciding_values(run: Run, backend: Backend, facts: Facts, before_site: Mappi
         if facts.digests.get(key):
             deciding.pop(key, None)  # Known by its contents, it may be moved.
     deciding |= {f"digest.{key}": digest for key, digest in facts.digests.items()}
-    # Only a decaying rate depends on the length; otherwise a longer run continues a shorter one.
-    if run.optim.schedule != "constant":
+    if run.evaluates_only:  # In a trained run's folder, a framework would evaluate that run's checkpoint.
+        deciding["run.steps"] = 0
+    elif why_length_decides(run, backend):
         deciding |= {"run.steps": facts.steps} if facts.steps else {"run.epochs": run.run.epochs}
     return deciding
+
+
+def why_length_decides(run: Run, backend: Backend) -> str | None:
+    """Why a longer run is another run, as a clause. None where it continues a shorter one."""
+    if run.optim.schedule != "constant":
+        return f"under optim.schedule={run.optim.schedule} every step's learning rate depends on the length"
+    return backend.why_not_extend(run)
 
 
 def _idle_keys(run: Run) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -11,9 +12,14 @@ from rlrun.config.architecture import from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
+from rlrun.plan import length
+from rlrun.plan.branching import Origin, find_origin
 from rlrun.plan.env_probe import EnvProbe, stand_ins
+from rlrun.plan.identity import why_length_decides
+from rlrun.plan.shapes import differing_size
 from rlrun.probe import digests, hub, installs
 from rlrun.probe.needs import Need
+from rlrun.store.job import Job
 
 
 class Probe:
@@ -22,6 +28,8 @@ class Probe:
         self.envs = EnvProbe(launching=use_network)
         self._checked: dict[Need, Finding | None] = {}
         self._installed = cache(_fresh_record)
+        self._origin = cache(find_origin)
+        self._stored_lengths = cache(length.stored_lengths)
         self._digest = cache(digests.digest)
         self._shape = cache(lambda source: from_hf_config(hub.read_config(source)))
 
@@ -33,6 +41,17 @@ class Probe:
             found.append(self._checked[need])
         return [finding for finding in found if finding]
 
+    def origin(self, run: Run) -> Origin | None:
+        """The points of a sweep branch from one checkpoint, even if the parent saves another meanwhile."""
+        return self._origin(run.run.init_from, run.run.root) if run.run.init_from else None
+
+    def length_findings(self, composed: Composed, backend: Backend, job: Job, *, fresh: bool) -> Iterator[Finding]:
+        yield from length.check_evaluation(job.run, backend)
+        if not fresh:
+            yield from length.check_checkpoint(job, backend)
+        if why_length_decides(job.run, backend) and not os.path.exists(job.directory):
+            yield from length.check_shorter_twin(composed, backend, job.facts, self._stored_lengths(job.run.run.root))
+
     def described(self, run: Run) -> Run:
         """The run with the model's shape read from its config.json, where no preset gives it."""
         if run.model.architecture or not run.model.path:
@@ -43,10 +62,7 @@ class Probe:
     def shape_mismatch(self, run: Run) -> Iterator[Finding]:
         """Megatron would build the preset's shape, and fail to load these weights into it."""
         stated, found = run.model.architecture, self._shape(run.model.path) if run.model.path else None
-        if stated is None or found is None:
-            return
-        sizes = ("family", "layers", "hidden_size", "attention_heads", "kv_heads")
-        if name := next((name for name in sizes if getattr(stated, name) != getattr(found, name)), None):
+        if name := differing_size(stated, found):
             message = (
                 f"model.architecture.{name} is {getattr(stated, name)}, but {getattr(found, name)} in the config.json "
                 f"of {run.model.path}. Use model=hf for a model that no preset describes."

@@ -6,10 +6,10 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlrun.runtime.state import SaveMarker
 
@@ -63,6 +63,38 @@ class CheckpointLayout:
             if not (keep_every and old.step % keep_every == 0):
                 with contextlib.suppress(OSError):
                     discard(old.path)
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Which checkpoints stay, where it falls to the supervisor to remove the others."""
+
+    layout: CheckpointLayout
+    keep: int | None
+    keep_every: int | None
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any] | None) -> Retention | None:
+        return cls(CheckpointLayout(**saved["layout"]), saved["keep"], saved["keep_every"]) if saved else None
+
+
+class Pruner:
+    def __init__(self, run_dir: Path, marker: SaveMarker, retention: Retention | None) -> None:
+        self._run_dir, self._marker, self._retention, self._pruned_at = run_dir, marker, retention, 0
+
+    def poll(self) -> None:
+        """Prune, if there is a new checkpoint."""
+        if (retention := self._retention) and (saved := self._marker.saved_step(self._run_dir)) > self._pruned_at:
+            self._pruned_at = saved
+            with contextlib.suppress(OSError):
+                retention.layout.prune(self._run_dir, self._marker, retention.keep, retention.keep_every)
+
+
+def flush_to_disk(folder: Path) -> None:
+    """Before it is given the name that says that it is whole."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def discard(folder: Path) -> None:

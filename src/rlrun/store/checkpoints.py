@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from rlrun import backends
 from rlrun.findings import RlrunError, error
@@ -26,8 +28,8 @@ def split_reference(reference: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match and not os.path.exists(reference) else (reference, None)
 
 
-def choose_checkpoint(folder: RunFolder, record: Record, step: int | None, prefix: str = "") -> Checkpoint:
-    """The newest, if no step is given. `prefix` is what precedes `RUN@STEP` in a fix."""
+def choose_checkpoint(folder: RunFolder, record: Record, step: int | None, key: str | None = None) -> Checkpoint:
+    """The newest, if no step is given. `key` is the one that named the run."""
     name, backend = folder.path.name, backends.get(record.run.backend.name)
     whole = whole_checkpoints(folder, record)
     if matches := [one for one in whole if step in (None, one.step)]:
@@ -43,8 +45,10 @@ def choose_checkpoint(folder: RunFolder, record: Record, step: int | None, prefi
     else:
         nearest = min(whole, key=lambda one: abs(one.step - (step or 0)))
         message = f"{name} has no whole checkpoint at step {step}, only at {_steps(whole)}."
-        message += f" Use {prefix}{name}@{nearest.step}."
-    raise RlrunError(error("missing-checkpoint", message, *filter(None, [prefix.rstrip("=")])))
+        reference = name if folder.path == Path(record.run.run.root, name) else folder.path
+        fix = shlex.quote(f"{reference}@{nearest.step}")
+        message += f" Use {key}={fix}." if key else f" Use {fix}."
+    raise RlrunError(error("missing-checkpoint", message, *filter(None, [key])))
 
 
 def _steps(checkpoints: Sequence[Checkpoint]) -> str:

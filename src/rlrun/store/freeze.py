@@ -25,6 +25,7 @@ from rlrun.runtime.recipe import RECIPE_FILE, SCRIPT_FILE
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write_state
 from rlrun.runtime.submission import Submission, write_submission
+from rlrun.store.branch import inherit
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, RunFolder
 from rlrun.store.job import Job
@@ -51,6 +52,7 @@ def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Li
                 return freeze(job, fresh=False, submission=submission)
             if has_reached_its_end(job):
                 return "finished"
+            inherit(job)
             write_submission(folder, submission)
             write_state(folder, State("pending", state.attempt))
             for stale in (CANCEL_FILE, SECRETS_FILE):
@@ -104,6 +106,8 @@ def has_reached_its_end(job: Job) -> bool:
         frozen = RunFolder(job.directory).read()
     except RlrunError:
         return False
+    if job.run.evaluates_only:
+        return is_done
     if not steps:  # Only the framework can count its epochs.
         return is_done and (frozen.run.run.epochs or 0) >= (job.run.run.epochs or 1)
     return is_done or frozen.steps > steps

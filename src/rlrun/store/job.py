@@ -9,6 +9,8 @@ from typing import Any
 
 from rlrun.backends.base import Command, Facts
 from rlrun.config.schema import Run
+from rlrun.store.parent import Parent
+from rlrun.store.source import Source
 from rlrun.store.sweeps import SweepTag
 
 
@@ -28,6 +30,9 @@ class Job:
     """Whether it was read back from its folder, which is then launched as it is."""
     composition: Callable[[], Mapping[str, Any]] = field(default=dict, compare=False)
     """Gives what `train --from` needs of the config files."""
+    parent: Parent | None = None
+    source: Source | None = None
+    """The parent's checkpoint, if the folder has yet to be given a copy."""
 
     def to_json(self) -> dict[str, Any]:
         """The part that the plan and `run.json` share."""
@@ -37,6 +42,7 @@ class Job:
             "backend": self.run.backend.name,
             "launcher": self.run.launcher.name,
             "sweep": self.sweep and self.sweep.id,
+            "parent": self.parent and self.parent.to_json(),
             "steps": self.facts.steps,
             "overrides": list(self.overrides),
             "config": self.run.model_dump(),

@@ -10,6 +10,7 @@ from rlrun.backends.base import Argument, Command, Facts
 from rlrun.findings import RlrunError, error
 from rlrun.store.folder import RECORD_FILE, RunFolder
 from rlrun.store.job import Job
+from rlrun.store.parent import read_parent
 
 
 def thaw(folder: RunFolder) -> Job:
@@ -31,4 +32,5 @@ def thaw(folder: RunFolder) -> Job:
         starts=saved.get("starts", "alone"),
     )
     facts = Facts(record.steps, None, record.digests)
-    return Job(record.id, record.name, home, record.run, facts, command, saved["overrides"], is_frozen=True)
+    overrides, parent = saved["overrides"], read_parent(home)
+    return Job(record.id, record.name, home, record.run, facts, command, overrides, is_frozen=True, parent=parent)

@@ -9,14 +9,24 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rlrun.backends.base import Argument, Backend, Command, Facts
-from rlrun.backends.embedded.options import LAYOUT, MARKER, MAX_SAMPLING_ROUNDS, SCRATCH_FIELDS, Options
+from rlrun.backends.embedded.options import (
+    CHECKPOINTS,
+    LAYOUT,
+    MARKER,
+    MAX_SAMPLING_ROUNDS,
+    SCRATCH_FIELDS,
+    SCRATCH_MODEL,
+    Options,
+)
 from rlrun.backends.mapping import interpreter_need, weights_need
 from rlrun.backends.support import VOCABULARY, differs, exact, unsupported
+from rlrun.backends.weights import Converter, Export
 from rlrun.config import validation
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, note
 from rlrun.probe.needs import Extra, Need, Pretrained
+from rlrun.runtime.checkpoints import CheckpointLayout
 
 SCRATCH_FAMILIES = ("llama", "qwen2", "qwen3")
 _OF_CLUSTERS = (
@@ -84,6 +94,18 @@ class Embedded(Backend):
             marker=MARKER,
             saves_on_sigterm=run.backend.entrypoint is None,
         )
+
+    def checkpoint_layout(self, run: Run) -> CheckpointLayout | None:
+        return None if run.backend.entrypoint else CHECKPOINTS
+
+    def converter(self, run: Run, export: Export) -> Converter:
+        args = [str(export.checkpoint), str(export.target)]
+        if run.model.lora.rank:
+            args += [f"--base={run.model.path or export.run_dir / SCRATCH_MODEL}", *["--merge"] * export.merge_lora]
+        return Converter([run.backend.python or sys.executable, "-m"], "rlrun.embedded.export", args, run.variables)
+
+    def why_not_evaluate(self, run: Run) -> None:
+        return None
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         return True

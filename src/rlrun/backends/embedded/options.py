@@ -6,11 +6,16 @@ from typing import Literal
 
 from rlrun.config.types import Section
 from rlrun.envs.layout import Layout
+from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 
 MARKER = SaveMarker("checkpoints/latest")
+TRAINER_STATE = "trainer.pt"
+CHECKPOINTS = CheckpointLayout("step_", holding=("*.safetensors",), optimizer=(TRAINER_STATE,))
 LAYOUT = Layout("jsonl", lambda example: {"prompt": example.messages, "problem": example.problem})
 MODEL_LINK = "model"
+SCRATCH_MODEL = "base_model"
+"""The folder of the random weights that `model.from_scratch` starts from."""
 MAX_SAMPLING_ROUNDS = 10
 """Dynamic sampling would never end once a task is solved."""
 

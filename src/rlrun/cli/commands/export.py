@@ -1,0 +1,84 @@
+"""Write a run's checkpoint as a Hugging Face model folder.
+
+rlrun export 4881d6be235b models/mine        the newest checkpoint
+rlrun export 4881d6be235b@200 models/mine    that of step 200"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rlrun.cli import output
+from rlrun.cli.arguments import Parser
+from rlrun.cli.selection import named_root
+from rlrun.config.overrides import spell
+from rlrun.findings import RlrunError, error, needs
+from rlrun.plan.planner import Request, plan_one
+from rlrun.store.checkpoints import split_reference
+from rlrun.store.export import ConversionError, export
+from rlrun.store.select import select_run
+from rlrun.store.source import Source
+
+_INSTALL = ("python", "checkout", "container", "container_runtime", "mounts")
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("rlrun export", __doc__)
+    parser.add_argument("run", metavar="RUN[@STEP]", help="a run's name, folder or the start of its id")
+    parser.add_argument("target", metavar="DIR", help="a new or an empty folder")
+    summary = f"another install to convert with: {', '.join(f'backend.{name}' for name in _INSTALL)}"
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=summary)
+    parser.add_argument("--adapters", action="store_true", help="of a LoRA run, write only the adapters, unmerged")
+    parser.add_root()
+    parser.add_config_dir()
+    parser.add_json()
+    options = parser.parse(arguments)
+    reference, step = split_reference(options.run)
+    source = _with_an_install(Source.of(select_run(reference, lambda: named_root(options)), step), options)
+    target = Path(os.path.abspath(os.path.expanduser(options.target)))
+    shown = output.short_path(target)  # The export may replace the working folder.
+    try:
+        export(source, target, merge_lora=not options.adapters)
+    except ConversionError as problem:
+        if options.json:
+            output.print_json({"runs": [], "findings": [finding.to_json() for finding in problem.findings]})
+        output.print_findings(problem.findings, sys.stderr)
+        return output.FAILED
+    name, step = source.run_dir.name, source.checkpoint.step
+    if options.json:
+        entry = {"id": name, "dir": str(source.run_dir), "step": step, "exported": str(target)}
+        output.print_json({"runs": [entry], "findings": []})
+    else:
+        print(output.printable(f"Wrote {'the adapters of ' * options.adapters}step {step} of {name} to {shown}"))
+    return 0
+
+
+def _with_an_install(source: Source, options: argparse.Namespace) -> Source:
+    """The one that trained it, with the overrides; or this site's, where that one is gone."""
+    typed = [override.partition("=")[0].removeprefix("backend.") for override in options.overrides]
+    for override, name in zip(options.overrides, typed, strict=True):
+        if name not in _INSTALL or not override.startswith(f"backend.{name}="):
+            keys = ", ".join(f"backend.{name}" for name in _INSTALL)
+            raise RlrunError(error("usage", f"rlrun export takes one run and one folder, and of keys only {keys}."))
+    if not typed and source.has_its_interpreter():
+        return source
+    recorded = source.run.backend
+    choice = [f"backend={recorded.name}", f"backend.version={spell(recorded.version)}", *options.overrides]
+    here = plan_one(Request(choice, config_dirs=options.config_dir)).job.run.backend
+
+    def with_values(names: Sequence[str]) -> Source:
+        backend = recorded.model_copy(update={name: getattr(here, name) for name in names})
+        return replace(source, run=source.run.model_copy(update={"backend": backend}))
+
+    for candidate in (with_values(typed), with_values(_INSTALL)):
+        if candidate.has_its_interpreter() and (candidate.run.backend.python or not recorded.python):
+            return candidate
+    wanted = with_values(typed).run.backend
+    install = " and ".join(filter(None, [wanted.container or wanted.python, wanted.checkout]))
+    fix = f"Set backends.{recorded.name}.python in the site file, or add backend.python=PATH."
+    message = f"The converter needs {install}, which this machine lacks. {fix}"
+    raise RlrunError(needs("missing-path", message, "backend.python"))

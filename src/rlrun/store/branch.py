@@ -1,0 +1,81 @@
+"""Giving a branch its own copy of its parent's weights, which no pruning or cleaning of the parent can take."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+from rlrun.findings import RlrunError, error
+from rlrun.runtime import inheritance
+from rlrun.runtime.files import write_atomically
+from rlrun.store.conversion import write_conversion
+from rlrun.store.job import Job
+from rlrun.store.source import Source
+
+_PREPARE = """\
+# Converts the parent's checkpoint, and then runs its arguments.
+set -e
+echo {announcement}
+rm -rf {partial}
+{command}
+[ -f {partial}/config.json ] || {{ echo "The converter wrote no config.json." >&2; exit 1; }}
+mv {partial} {model}
+rm -rf {checkpoints}
+exec "$@"
+"""
+
+
+def has_inherited(run_dir: Path) -> bool:
+    return any((run_dir / name).is_dir() for name in (inheritance.MODEL, inheritance.CHECKPOINTS))
+
+
+def inherit(job: Job) -> None:
+    """Converting takes time and memory, so it is left to the job's first attempt."""
+    parent, source, run_dir = job.parent, job.source, job.directory
+    if parent is None or source is None or parent.weights(run_dir).exists():
+        return
+    work, model, copies = (run_dir / name for name in (inheritance.FOLDER, inheritance.MODEL, inheritance.CHECKPOINTS))
+    work.mkdir(exist_ok=True)
+    if parent.key == "model.path":
+        partial = model.with_name(f".{model.name}")
+        converter = source.converter(partial, copy=copies / source.checkpoint.path.name)
+        command = write_conversion(source, converter, work, in_allocation=job.run.launcher.name == "slurm")
+        paths = {"partial": partial, "model": model, "checkpoints": copies}
+        text = _PREPARE.format(
+            announcement=shlex.quote(f"Converting the weights of {parent.reference}."),
+            command=shlex.join(command),
+            **{name: shlex.quote(str(path)) for name, path in paths.items()},
+        )
+        write_atomically(run_dir / inheritance.SCRIPT, text)
+    if not copies.exists():
+        _copy_checkpoint(source, copies, with_optimizer=parent.key != "model.path")
+
+
+def _copy_checkpoint(source: Source, folder: Path, *, with_optimizer: bool) -> None:
+    checkpoint, partial = source.checkpoint, folder.with_name(f".{folder.name}")
+    shutil.rmtree(partial, ignore_errors=True)
+    left_out = shutil.ignore_patterns(*(() if with_optimizer else source.layout.optimizer))
+    try:
+        shutil.copytree(checkpoint.path, partial / checkpoint.path.name, ignore=left_out, copy_function=_link_or_copy)
+        # A live parent may have begun to prune it, and so hidden files from the copy.
+        obstacle = None if source.layout.is_complete(checkpoint.path) else "it has been removed"
+    except shutil.Error as problem:
+        obstacle = problem.args[0][0][2]
+    except OSError as problem:
+        obstacle = problem.strerror
+    if obstacle:
+        shutil.rmtree(partial, ignore_errors=True)
+        message = f"The checkpoint {checkpoint.path} could not be taken: {obstacle}. Launch it again."
+        raise RlrunError(error("input-changed", message, "run.init_from"))
+    (partial / Path(source.marker.file).name).write_text(str(checkpoint.number))
+    partial.rename(folder)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """A whole checkpoint is never written again, so a hard link is as good as a copy."""
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:  # Another file system, or another user's file.
+        shutil.copyfile(source, target)

@@ -1,0 +1,97 @@
+"""Writing a checkpoint as a Hugging Face model folder, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rlrun.findings import RlrunError, error
+from rlrun.probe import hub
+from rlrun.runtime import processes
+from rlrun.runtime.board import Outcome
+from rlrun.runtime.checkpoints import flush_to_disk
+from rlrun.runtime.files import try_lock
+from rlrun.store.conversion import write_conversion
+from rlrun.store.source import Source
+
+_STANDARD_ERROR = 2
+
+
+class ConversionError(RlrunError):
+    """The converter ran, and gave no model."""
+
+
+def export(source: Source, target: Path, *, merge_lora: bool = True) -> None:
+    """The converter's output goes to standard error."""
+    target = Path(os.path.realpath(target))
+    _check(source, target, merge_lora)
+    work = target.with_name(f".{target.name}.exporting")
+    partial = work / "model"
+    converter = source.converter(partial, merge_lora=merge_lora)
+    try:
+        with _scratch_folder(work, target) as lock:
+            command = write_conversion(source, converter, work, in_allocation="SLURM_JOB_ID" in os.environ)
+            if fault := _convert(command, lock) or _fault_of(source, partial, merge_lora):
+                message = f"Step {source.checkpoint.step} of {source.run_dir.name} was not exported: {fault}."
+                raise ConversionError(error("export-failed", message))
+            flush_to_disk(partial)
+            partial.rename(target)
+    except OSError as problem:
+        message = f"{target} cannot be written: {problem.strerror}. Use another folder."
+        raise RlrunError(error("unwritable-target", message)) from problem
+
+
+def _check(source: Source, target: Path, merge_lora: bool) -> None:
+    if not merge_lora and not source.run.model.lora.rank:
+        message = f"{source.run_dir.name} trained all weights, so it has no adapters. Leave --adapters out."
+        raise RlrunError(error("usage", message))
+    with contextlib.suppress(OSError):
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            message = f"{target} exists, and an export replaces nothing. Use a new or an empty folder."
+            raise RlrunError(error("target-exists", message))
+    if target.is_relative_to(source.checkpoint.path.parent.resolve()):
+        message = f"{target} is among the run's checkpoints, which get pruned. Use a folder outside them."
+        raise RlrunError(error("unwritable-target", message))
+
+
+@contextlib.contextmanager
+def _scratch_folder(work: Path, target: Path) -> Iterator[BinaryIO]:
+    """Beside the target, so that a rename ends the export. What a killed export left there goes first."""
+    work.mkdir(parents=True, exist_ok=True)
+    if (lock := try_lock(work / "lock")) is None:
+        raise RlrunError(error("target-exists", f"Another export is writing {target}. Use another folder, or wait."))
+    with lock:
+        try:
+            shutil.rmtree(work / "model", ignore_errors=True)
+            yield lock
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _convert(command: list[str], lock: BinaryIO) -> str | None:
+    """What went wrong, if anything."""
+    try:
+        # It shares the lock, so that no second export begins while anything of this one still writes.
+        process = processes.start(command, _STANDARD_ERROR, keep=[lock.fileno()], if_orphaned=signal.SIGTERM)
+    except OSError as problem:
+        return f"{command[0]} could not be started ({problem.strerror})"
+    try:
+        status = process.wait()
+    finally:
+        processes.stop(process)
+    return Outcome.of("the converter", status).reason if status else None
+
+
+def _fault_of(source: Source, folder: Path, merge_lora: bool) -> str | None:
+    if not source.layout.is_complete(source.checkpoint.path):
+        return "the checkpoint was removed meanwhile"
+    if merge_lora:
+        missing = hub.missing_parts(folder, weights=True, tokenizer=False)
+    else:
+        missing = [name for name in ("adapter_config.json", "adapter_model.*") if not any(folder.glob(name))]
+    return f"the converter wrote no {' and no '.join(missing)}" if missing else None
