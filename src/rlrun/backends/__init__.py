@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import pkgutil
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -17,7 +16,7 @@ ENTRY_POINT_GROUP = "rlrun.backends"
 
 @cache
 def _sources() -> dict[str, EntryPoint]:
-    folders = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    folders = [file.parent.name for file in Path(__file__).parent.glob("*/backend.py")]
     own = {name: EntryPoint(name, f"{__name__}.{name}.backend:BACKEND", ENTRY_POINT_GROUP) for name in folders}
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)} | own
 
