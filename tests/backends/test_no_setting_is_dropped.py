@@ -17,7 +17,8 @@ DIALECTS = [
 ARCHITECTURE = {key for key in keys.FIELDS if key.startswith("model.architecture.")}
 SECTIONS = ("algorithm.", "rollout.", "optim.", "model.", "run.", "env.shuffle", "backend.engine")
 LABELS = {"algorithm.name", "model.name", "run.name"}
-SETTINGS = {key for key in keys.FIELDS if key.startswith(SECTIONS)} - ARCHITECTURE - LABELS - {"run.secrets"}
+OF_RLRUN = {"run.secrets", "run.silence", "run.init_from"}
+SETTINGS = {key for key in keys.FIELDS if key.startswith(SECTIONS)} - ARCHITECTURE - LABELS - OF_RLRUN
 # slime keeps every checkpoint. Its penalty is in the frozen reward: see test_slime_adapter.py.
 MET_ANYWAY = {"slime": {"run.keep_every", "algorithm.overlong_fraction", "algorithm.overlong_penalty"}}
 SWITCHED_ON_BY = {
@@ -52,6 +53,12 @@ def other_values(key, value):
     return [IN_PLACE_OF_NULL.get(key, 64)]
 
 
+def pruning_keys(run):
+    """Those that the supervisor applies."""
+    layout = backends.get(run.backend.name).checkpoint_layout(run)
+    return {"run.keep_checkpoints", "run.keep_every"} if layout and layout.pruned_by_rlrun else set()
+
+
 def is_dropped(base, key):
     """A key with named values is dropped only if all are: one of them may be what null stands for."""
     base = [*base, *SWITCHED_ON_BY.get(key, "").split()]
@@ -77,8 +84,9 @@ def test_no_setting_is_dropped(backend, version):
     # Where the framework builds the model from its config.json, the description only serves the checks.
     described = ARCHITECTURE - {"model.architecture.parameters", "model.architecture.context_tokens"}
     settings = SETTINGS | described if sources & ARCHITECTURE else SETTINGS
+    settings = settings - pruning_keys(job(*base).run)
     assert [key for key in sorted(settings - MET_ANYWAY.get(backend, set())) if is_dropped(base, key)] == []
 
 
 def test_nor_on_the_headline():
-    assert [key for key in sorted(SETTINGS) if is_dropped(HEADLINE, key)] == []
+    assert [key for key in sorted(SETTINGS - pruning_keys(job(*HEADLINE).run)) if is_dropped(HEADLINE, key)] == []

@@ -22,6 +22,7 @@ COMMANDS = {
     "cancel": "stop runs, queued or running",
     "resume": "start stopped runs again, as they were frozen",
     "report": "compare runs: a table, CSV, JSON or a page with plots",
+    "export": "write a checkpoint as a Hugging Face model folder",
     "doctor": "check the site: installs, SLURM, paths and variables",
     "fetch": "download data sets, for a site that is offline",
     "init": "write a commented site file",

@@ -132,6 +132,14 @@ def _env_description(job: Job) -> list[tuple[str, str]]:
     return [("data", f"{rows}; reward {str(job.run.env.reward).rpartition('/')[2]}")]
 
 
+def _parent_description(job: Job) -> list[tuple[str, str]]:
+    if (parent := job.parent) is None:
+        return []
+    role = "; they are the KL reference" if job.run.algorithm.uses_reference else ""
+    weights = f"the weights of {parent.reference} ({parent.name})"
+    return [("from", weights if job.run.evaluates_only else f"{weights}{role}; a new optimiser")]
+
+
 def _description(job: Job) -> list[tuple[str, str]]:
     run, algorithm, optim = job.run, job.run.algorithm, job.run.optim
     tuning = f"LoRA rank {run.model.lora.rank}" if run.model.lora.rank else "all weights"
@@ -144,11 +152,18 @@ def _description(job: Job) -> list[tuple[str, str]]:
         count(run.run.epochs, "epoch") if run.run.epochs and not job.facts.steps else count(job.facts.steps, "rollout")
     )
     length = [total, *(f"{verb} every {n}" for verb, n in intervals.items() if n)]
-    return [
+    model = (run.model.path or run.model.name) + ("" if run.evaluates_only else f" ({tuning})")
+    setting = [
         ("run", f"{job.name}  ({output.short_path(job.directory)})"),
-        ("trains", f"{run.model.path or run.model.name} ({tuning}) on {run.env.name}, with {trainer}"),
+        ("evaluates" if run.evaluates_only else "trains", f"{model} on {run.env.name}, with {trainer}"),
+        *_parent_description(job),
         *_env_description(job),
         ("where", f"{_hardware(run)}; launcher {run.launcher.name}"),
+    ]
+    if run.evaluates_only:
+        return setting
+    return [
+        *setting,
         ("rollout", f"{samples} at temperature {run.rollout.temperature:g}"),
         (
             "updates",

@@ -71,7 +71,7 @@ def _container(run: Run) -> Iterator[Finding]:
 
 def _never_saves(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
     intervals = [every for every in (run.run.save_every, run.run.exit_every) if every]
-    if run.launcher.name not in registry.SCHEDULERS or facts.steps == 1:
+    if run.launcher.name not in registry.SCHEDULERS or facts.steps == 1 or run.evaluates_only:
         return
     if not intervals or 0 < facts.steps <= min(intervals):
         risks = "a preemption or a crash" if command.saves_on_sigterm else "a time limit, a preemption or a crash"

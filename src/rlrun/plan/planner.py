@@ -18,7 +18,7 @@ from rlrun.config.resolve import with_run_dir
 from rlrun.config.sweep import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note
-from rlrun.plan import inert_axes, limits, moving, offline, own_env, rules, silence, tracking
+from rlrun.plan import branching, inert_axes, limits, moving, offline, own_env, rules, silence, tracking
 from rlrun.plan.history import History
 from rlrun.plan.identity import run_id
 from rlrun.plan.probe import Probe
@@ -167,7 +167,8 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
 
 def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) -> PlannedRun:
     backend = backends.get(composed.run.backend.name)
-    composed = own_env.settle(composed, backend)
+    origin = probe.origin(composed.run)
+    composed = branching.with_origin(own_env.settle(composed, backend), origin)
     run = composed.run
     if "model.tokenizer" in composed.before_site and not rules.has(
         run.backend.name, "model.tokenizer", run.model.tokenizer, run.backend.version
@@ -180,7 +181,9 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
     facts = probe.facts(composed, backend)
     identity = run_id(run, backend, facts, composed.before_site)
     directory = Path(run.run.root, identity)
-    run = with_run_dir(probe.described(run), str(directory))
+    given = with_run_dir(probe.described(run), str(directory))
+    start = branching.plan_start(origin, replace(composed, run=given), facts, directory, fresh=request.fresh)
+    run = start.as_trained(given, directory)
     command = backend.translate(run, facts, directory)
     specific = list(backend.check(run, facts))
     # Where a backend has its own word on a matter, that is the truer one.
@@ -193,6 +196,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
     findings = by_severity(
         [
             *composed.findings,
+            *start.findings,
             *general,
             *moving.check(composed, allow_left_behind=request.allow_left_behind),
             *rules.unused_weights(composed, command),
@@ -201,7 +205,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
             *probe.envs.check(run, backend),
             *launch.check(run, command, facts),
             *tracking.check(run, backend),
-            *probe.unmet([*launch.needs(run, backend.needs(run)), *tracking.needs(run)]),
+            *probe.unmet([*launch.needs(run, start.needs(backend.needs(run))), *tracking.needs(run)]),
         ]
     )
     if probe.is_offline:
@@ -210,9 +214,11 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
     labels = [
         f"{axis.key.rpartition('.')[2]}={spell(axis.value)}" for axis in place if axis.key not in ("model", "env")
     ]
-    name = run.run.name or "-".join([run.model.name, run.env.name, *labels])
+    name = run.run.name or "-".join([run.model.name, run.env.name, *branching.labels(run, sweep.axes), *labels])
     overrides = [override.text for override in composed.overrides]
-    job = Job(identity, name, directory, run, facts, command, overrides, companion=tracking.companion(run, directory))
+    job = Job(identity, name, directory, given, facts, command, overrides, parent=start.parent, source=start.source)
+    job = replace(job, companion=tracking.companion(run, directory))
+    findings = by_severity([*findings, *probe.length_findings(composed, backend, job, fresh=request.fresh)])
     varied = [axis for axis in place if axis.key in sweep.varied]
     return PlannedRun(replace(job, composition=composed.composition), composed, varied, findings)
 

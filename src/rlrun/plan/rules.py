@@ -97,7 +97,7 @@ def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
 def _length(run: Run) -> Iterator[Finding]:
     if run.run.steps is None and run.run.epochs is None:
         yield error("no-length", "The run has no length. Add run.steps=100 or run.epochs=1.", "run.steps", "run.epochs")
-    elif run.run.steps and run.run.epochs:
+    elif run.run.steps is not None and run.run.epochs:
         message = (
             f"run.steps={run.run.steps} and run.epochs={run.run.epochs} both give the length. Use run.epochs=null."
         )

@@ -36,6 +36,7 @@ def find_caveats(results: Results, settings: Sequence[Setting], measure: Measure
         *_failed(runs),
         *_unscored(runs, measure),
         *_unequal_lengths(runs, measure),
+        *_only_evaluated(runs, measure),
         *_different_tasks(runs),
         *_backend_departures(settings),
         *_repeats([run for run in results.runs if run not in counted]),
@@ -67,7 +68,8 @@ def _unscored(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
 
 
 def _unequal_lengths(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
-    scored = {run: step for run in runs if (step := measure.step_of(run)) is not None}
+    trained = [run for run in runs if not run.config.evaluates_only]
+    scored = {run: step for run in trained if (step := measure.step_of(run)) is not None}
     first, last = min(scored.values(), default=0), max(scored.values(), default=0)
     if first < last:
         message = f"The runs are compared at different steps, from {first} to {last}. Without --step they share one."
@@ -79,6 +81,12 @@ def _unequal_lengths(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Ca
             "--step N chooses another, and --step end takes each finished run's last."
         )
         yield Caveat(note("went-further", message), longer)
+
+
+def _only_evaluated(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
+    evaluated = [run for run in runs if run.config.evaluates_only and measure.step_of(run) is not None]
+    if evaluated and measure.step != 0:
+        yield Caveat(note("only-evaluated", f"Not trained, and so scored at step 0: {_named(evaluated)}."), evaluated)
 
 
 def _different_tasks(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:

@@ -26,7 +26,7 @@ class Measure:
     def step_of(self, run: LoadedRun) -> int | None:
         """Where the run is scored, if it can be."""
         curve = run.curves.get(self.metric, {})
-        if self.step == "end":
+        if self.step == "end" or run.config.evaluates_only:
             return max(curve) if curve and run.state.state == "done" else None
         return self.step if self.step in curve else None
 

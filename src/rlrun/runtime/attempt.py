@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime import processes
+from rlrun.runtime import inheritance, processes
 from rlrun.runtime.board import HALT, SAVE, Board, Outcome
 from rlrun.runtime.recipe import SCRIPT_FILE, Recipe
 from rlrun.runtime.state import log_path
@@ -17,15 +17,15 @@ from rlrun.runtime.state import log_path
 class Attempt:
     def __init__(self, run_dir: Path, number: int, recipe: Recipe, lock: BinaryIO, *, use_srun: bool) -> None:
         self._board, self._use_srun, self._asked_to_save = Board(run_dir, number), use_srun, False
+        self._run_dir = run_dir
         self._board.open()
         command = [*recipe.container, "sh", str(run_dir / SCRIPT_FILE), "--node", f"--attempt={number}"]
+        command = [*recipe.srun, *command, "--under-srun"] if use_srun else command
         log = log_path(run_dir, number)
         log.parent.mkdir(exist_ok=True)
         with log.open("ab") as output:
             # The node shares the lock, so the run has an owner for as long as anything writes to it.
-            self._process = processes.start(
-                [*recipe.srun, *command, "--under-srun"] if use_srun else command, output, keep=[lock.fileno()]
-            )
+            self._process = processes.start([*inheritance.preparation(run_dir), *command], output, keep=[lock.fileno()])
 
     def has_ended(self, within_seconds: float) -> bool:
         return processes.wait(self._process, within_seconds)
@@ -48,6 +48,8 @@ class Attempt:
         self._board.close()
         if outcomes and (outcomes[0].status or not status):
             return outcomes[0]
+        if status and inheritance.preparation(self._run_dir):
+            return Outcome.of("the converter of the parent's weights", status)
         if self._use_srun and 128 < status < 128 + signal.NSIG:
             status = 128 - status
         # With no status at all, a node was told to stop by someone else.

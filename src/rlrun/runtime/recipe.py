@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.state import SaveMarker
 
@@ -46,9 +47,12 @@ class Recipe:
     """Where the trainer reports its metrics, unless it writes `metrics.jsonl` itself."""
     checkout: str | None = None
     """The framework's source tree, whose state each attempt records."""
+    retention: Retention | None = None
+    """None where the trainer prunes its own checkpoints."""
 
 
 def read_recipe(run_dir: Path) -> Recipe:
     saved = json.loads((run_dir / RECIPE_FILE).read_bytes())
     feeds = [Feed(**feed) for feed in saved.get("feeds", ())]
+    saved["retention"] = Retention.from_json(saved.get("retention"))
     return Recipe(**{**saved, "marker": SaveMarker(**saved["marker"]), "feeds": feeds})

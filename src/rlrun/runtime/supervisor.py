@@ -15,6 +15,7 @@ from rlrun.runtime import processes
 from rlrun.runtime.allocation import Allocation, Fate
 from rlrun.runtime.attempt import Attempt
 from rlrun.runtime.board import Outcome
+from rlrun.runtime.checkpoints import Pruner
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
 from rlrun.runtime.files import try_lock
@@ -153,18 +154,21 @@ class Supervisor:
             print(f"Logging to {log_path(self._run_dir, self._state.attempt)}", file=sys.stderr)
         collector = Collector.begin(self._run_dir, self._recipe.feeds, self._state.attempt, self._state.from_step)
         attempt = Attempt(self._run_dir, self._state.attempt, self._recipe, lock, use_srun=self._use_srun)
+        pruner = Pruner(self._run_dir, self._recipe.marker, self._recipe.retention)
         try:
-            self._watch(attempt, collector)
+            self._watch(attempt, collector, pruner)
         finally:
             outcome = attempt.finish(companions)
             collector.finish(self._saved())
+        pruner.poll()
         return outcome
 
-    def _watch(self, attempt: Attempt, collector: Collector) -> None:
+    def _watch(self, attempt: Attempt, collector: Collector, pruner: Pruner) -> None:
         saved_at_warning = None
         while not attempt.has_ended(self._poll_seconds):
             self._beat()
             collector.poll()
+            pruner.poll()
             if self._is_cancelled():
                 if self._allocation:
                     self._record("cancelled")  # SLURM's SIGKILL may come before the clean-up is over.

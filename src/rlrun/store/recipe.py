@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from rlrun import backends
 from rlrun.config.schema import Run
+from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.duration import seconds_in
 from rlrun.runtime.recipe import Recipe
 from rlrun.store.job import Job
@@ -36,6 +38,14 @@ def recipe_of(job: Job) -> Recipe:
         companion=job.companion,
         feeds=command.metrics,
         checkout=run.backend.checkout,
+        retention=_retention(run),
+    )
+
+
+def _retention(run: Run) -> Retention | None:
+    layout = backends.get(run.backend.name).checkpoint_layout(run)
+    return (
+        Retention(layout, run.run.keep_checkpoints, run.run.keep_every) if layout and layout.pruned_by_rlrun else None
     )
 
 
