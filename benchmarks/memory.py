@@ -1,0 +1,73 @@
+"""The embedded trainer's peak memory on a CPU, beside the plan's estimate of it.
+
+python benchmarks/memory.py [SHAPE ...]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rlrun.plan.planner import Request, plan_one
+from rlrun.store.freeze import freeze
+
+FULL = "model.lora.rank=0 optim.lr=1e-6"
+STORIES = (
+    "env=custom env.train_data={root}/stories.jsonl env.reward={root}/reward.py:reward env.held_out=2 "
+    "algorithm.prompts_per_step=2 algorithm.group_size=4 algorithm.minibatches=1"
+)
+LONG_RESPONSES = f"{STORIES} rollout.max_response_tokens=160"
+LONG_PROMPTS = f"{STORIES.replace('stories', 'documents')} rollout.max_response_tokens=8"
+WIDE = "model=tiny " + " ".join(
+    f"model.architecture.{size}" for size in ("layers=6", "hidden_size=1024", "ffn_hidden_size=4096", "head_dim=256")
+)
+SHAPES = {
+    "lora": "",
+    "full": FULL,
+    "full-kl": f"{FULL} algorithm.kl_beta=0.01",
+    "lora-long-responses": LONG_RESPONSES,
+    "lora-long-prompts": LONG_PROMPTS,
+    "lora-recompute": f"{LONG_RESPONSES} model.recompute=true",
+    "full-kl-long-responses": f"{LONG_RESPONSES} {FULL} algorithm.kl_beta=0.01",
+    "lora-padded-entropy": f"{LONG_RESPONSES} native.embedded.share_prefixes=false algorithm.entropy_bonus=0.01",
+    "tiny": "model=tiny",
+    "wide": f"{WIDE} algorithm.prompts_per_step=4",
+}
+
+# A child starts with its parent's peak, so a small process stands between this one and the trainer.
+WATCH = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
+
+
+def write_env(root):
+    """Prompts whose responses run to their limit, and a reward that tells any two responses apart."""
+    stories = [f"Write a very long story, in ten chapters, about {n} sailors." for n in range(2, 10)]
+    diary = "On day {} the ship left the harbour early, and the crew mended the sails until the wind rose. "
+    documents = ["".join(diary.format(n * day) for day in range(1, 36)) + "What happened?" for n in range(2, 10)]
+    for name, prompts in (("stories", stories), ("documents", documents)):
+        rows = (json.dumps({"prompt": prompt, "answer": "-"}) + "\n" for prompt in prompts)
+        Path(root, f"{name}.jsonl").write_text("".join(rows))
+    Path(root, "reward.py").write_text("def reward(response, answer):\n    return sum(response.encode()) % 97\n")
+
+
+def measure(shape, root):
+    """The estimated and the measured peak, in GiB. The second step is the first that has Adam's state throughout."""
+    write_env(root)
+    overrides = [word.format(root=root) for word in SHAPES[shape].split()]
+    planned = plan_one(Request([*overrides, "run.steps=2", f"run.root={root}"]))
+    freeze(planned.job, fresh=False)
+    trainer = subprocess.run([sys.executable, "-c", WATCH, *planned.job.command.argv], capture_output=True, text=True)
+    if trainer.returncode:
+        sys.exit(trainer.stderr)
+    return planned.memory.host_bytes / 2**30, int(trainer.stdout) / 2**30
+
+
+if __name__ == "__main__":
+    for shape in sys.argv[1:] or SHAPES:
+        with tempfile.TemporaryDirectory() as root:
+            estimated, measured = measure(shape, root)
+        print(f"{shape:24} estimated {estimated:.2f} GiB, measured {measured:.2f} ({estimated / measured - 1:+.0%})")
