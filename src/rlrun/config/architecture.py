@@ -50,7 +50,7 @@ class Architecture(Section):
     undescribed: Text | None = None
     """What its config.json has that these keys cannot say. A trainer that builds from them refuses it."""
     parameters: Count | None = None
-    """Number of weights, for the memory check."""
+    """Number of weights. The memory estimate reads it only for a family whose layers it cannot count."""
 
 
 _HF_NAMES = {
@@ -64,7 +64,7 @@ _HF_NAMES = {
     "vocab_size": ("vocab_size",),
     "context_tokens": ("max_position_embeddings", "n_positions"),
     "norm_eps": ("rms_norm_eps", "layer_norm_epsilon"),
-    "experts": ("num_experts", "num_local_experts"),
+    "experts": ("num_experts", "num_local_experts", "n_routed_experts"),
     "experts_per_token": ("num_experts_per_tok",),
     "expert_ffn_hidden_size": ("moe_intermediate_size",),
     "layer_pattern": ("hybrid_override_pattern",),
@@ -114,7 +114,7 @@ def _sizes(config: Mapping[str, Any]) -> dict[str, Any]:
     sizes = {field: config[name] for field, names in _HF_NAMES.items() for name in reversed(names) if name in config}
     if kinds := config.get("layers_block_type"):
         sizes |= {"layers": len(kinds), "layer_pattern": "".join(_LAYER_SYMBOLS.get(kind, "E") for kind in kinds)}
-    if not sizes.get("experts"):
+    if not sizes.get("experts") or "E" not in sizes.get("layer_pattern", "E"):
         sizes |= dict.fromkeys(("experts", "experts_per_token", "expert_ffn_hidden_size"))
     width, heads = sizes["hidden_size"], sizes["attention_heads"]
     return {"ffn_hidden_size": 4 * width, "kv_heads": heads, "head_dim": width // heads, "norm_eps": 1e-6} | sizes

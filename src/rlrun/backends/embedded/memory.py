@@ -1,0 +1,91 @@
+"""What the embedded trainer does with memory. benchmarks/memory.py holds this against its measured peak."""
+
+from __future__ import annotations
+
+from rlrun.backends.base import Facts
+from rlrun.backends.embedded import options
+from rlrun.config.schema import Run
+from rlrun.memory.sizes import sizes_of
+from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Layout, Pass, State, Usage
+
+_LIBRARIES = int(0.4 * GIB)
+"""torch, transformers and peft, as measured with a model of no size."""
+_CUDA_CONTEXT = GIB
+_CHARACTERS_A_TOKEN, _TEMPLATE_TOKENS = 4, 32
+_UNREAD_PROMPT_TOKENS = 256
+_SAMPLER_TABLES = 6
+"""Of a row's logits in fp32: themselves, their log-softmax, the probabilities, their running sums, the entropy's."""
+
+
+def usage(run: Run, facts: Facts) -> Usage | None:
+    layout, rollout = Layout.of(run), run.rollout
+    total = rollout.max_total_tokens
+    prompt = min(filter(None, [_prompt_tokens(run, facts), rollout.max_prompt_tokens, total]))
+    limits = [limit for limit in (rollout.max_response_tokens, total and max(total - prompt, 1)) if limit]
+    if layout is None or not limits:
+        return None
+    response, is_cuda, has_adapters = min(limits), run.hardware.device == "cuda", run.model.lora.rank > 0
+    precision = run.own_native.get("precision", "auto")
+    number_bytes = BF16 if precision == "bf16" or (precision == "auto" and is_cuda) else FP32
+    state = State(
+        weights=number_bytes if has_adapters else FP32,
+        gradients=FP32,
+        optimizer=2 * FP32,
+        reference=FP32 if run.algorithm.uses_reference and not has_adapters else 0,
+        working_copies=BF16 if number_bytes == BF16 and not has_adapters else 0,  # Autocast's.
+        loading=number_bytes if has_adapters else FP32,
+        frees_gradients=True,
+        saves_frozen_weights=False,
+    )
+    return Usage(
+        layout=layout,
+        state=state,
+        largest_pass=_largest_pass(run, prompt, response, number_bytes),
+        engine=_engine(run, layout, facts, prompt, response, number_bytes),
+        sample_tokens=prompt + response,
+        runtime_bytes=_CUDA_CONTEXT if is_cuda else _LIBRARIES,
+    )
+
+
+def _prompt_tokens(run: Run, facts: Facts) -> int:
+    """Planning loads no tokenizer, so the longest prompt is known only in characters."""
+    if facts.env is None:
+        return run.rollout.max_prompt_tokens or _UNREAD_PROMPT_TOKENS
+    return facts.env.data.train.longest_prompt // _CHARACTERS_A_TOKEN + _TEMPLATE_TOKENS
+
+
+def _shares_prompts(run: Run) -> bool:
+    return run.own_native.get("share_prefixes", True) is not False
+
+
+def _pack_tokens(run: Run) -> int:
+    return run.optim.micro_batch_tokens or options.PACK_TOKENS
+
+
+def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pass:
+    algorithm = run.algorithm
+    most = max(min(algorithm.samples_per_update, run.optim.micro_batch_size or algorithm.samples_per_update), 1)
+    room, group = _pack_tokens(run), 1
+    if _shares_prompts(run):
+        room, group = max(room, 2 * prompt), algorithm.group_size
+    groups, spare = divmod(room, prompt + group * response)
+    samples = min(max(groups * group + max(spare - prompt, 0) // response, 1), most)
+    tokens = -(-samples // group) * prompt + samples * response
+    # In fp32: the log-softmax and two gradients; an entropy adds two tables, and a gradient of its own.
+    logit_bytes = (6 if algorithm.entropy_bonus else 3) * FP32
+    return Pass(tokens, tokens, logit_bytes, number_bytes=number_bytes, scored_share=samples * response / tokens)
+
+
+def _engine(run: Run, layout: Layout, facts: Facts, prompt: int, response: int, number_bytes: int) -> Engine:
+    sizes = sizes_of(layout.shape)
+    asked = max(run.algorithm.samples_per_step, (facts.eval_problems or 0) * run.rollout.eval_samples)
+    as_trie = _shares_prompts(run) and response <= options.MAX_TRIE_RESPONSE_TOKENS
+    room = options.MAX_TRIE_CACHE_TOKENS if as_trie else options.DECODE_TOKENS_PER_PACK_TOKEN * _pack_tokens(run)
+    rows = max(min(asked, options.DECODE_ROWS, room // (prompt + response)), 1)
+    reading_prompts = rows * prompt * max(layer.activations for layer in sizes.layers) * EAGER * number_bytes
+    return Engine(
+        cache_bytes=rows * ((prompt + response) * sizes.body.cached * number_bytes + sizes.body.state * FP32),
+        workspace_bytes=int(max(reading_prompts, rows * sizes.vocabulary * _SAMPLER_TABLES * FP32)),
+        number_bytes=number_bytes,
+        has_own_weights=False,
+    )

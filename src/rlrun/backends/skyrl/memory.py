@@ -1,0 +1,41 @@
+"""What SkyRL does with memory, as read in its source."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rlrun.backends.skyrl import sizes
+from rlrun.config.schema import Run
+from rlrun.memory import engines
+from rlrun.memory.usage import EVERYTHING, Engine, Layout, Pass, Usage, native_count, unpadded_tokens
+
+USUAL_FRACTION = 0.8
+
+
+def usage(run: Run) -> Usage | None:
+    layout, lengths = Layout.of(run), sizes.lengths(run)
+    if layout is None or lengths.context is None or lengths.response is None:
+        return None
+    longest, on_megatron = lengths.context + lengths.response, run.training_engine == "megatron"
+    has_reference, offloads = run.algorithm.uses_reference, run.optim.offload
+    if on_megatron:
+        state = engines.megatron(has_reference=has_reference, offloads_optimizer=offloads)
+        logit_bytes = 0 if run.own_native.get("trainer.fused_lm_head_logprob") else engines.split_logit_bytes(run)
+    else:
+        # FSDPPolicyWorkerBase.init_model loads fp32 weights, under LoRA too.
+        shards = native_count(run, "trainer.policy.fsdp_config.fsdp_size")
+        state = engines.fsdp(has_reference=has_reference, offloads_all=offloads, shards=shards)
+        logit_bytes = engines.whole_logit_bytes(run)
+    tokens = unpadded_tokens(run, layout, longest, run.optim.micro_batch_tokens)
+    return Usage(
+        layout=layout,
+        state=replace(state, parked=EVERYTHING) if layout.colocated else state,
+        largest_pass=Pass(*tokens, logit_bytes, is_fused=on_megatron),
+        engine=Engine(
+            gpus=run.rollout.engine_gpus,
+            fraction=run.rollout.engine_memory_fraction or USUAL_FRACTION,
+            sleeps_on_host=bool(run.model.lora.rank),
+        ),
+        sample_tokens=longest,
+        expert_tensor=native_count(run, "trainer.policy.megatron_config.expert_tensor_parallel_size"),
+    )

@@ -1,0 +1,168 @@
+"""The nearest settings under which a run fits."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel
+
+from rlrun.config.schema import Run
+from rlrun.memory.estimate import estimate
+from rlrun.memory.usage import Remedy, Usage
+
+Part = TypeVar("Part", bound=BaseModel)
+Choice = tuple[int, ...]
+"""How many steps each knob is turned."""
+
+MOST_PROPOSALS, MOST_TRIES = 3, 1500
+_TRIES_FOR_ALTERNATIVES = 150
+_PULL = 6
+"""How much nearer a choice counts for halving what does not fit. It makes the search go deep before it goes wide."""
+_MOST_FURTHER = 6
+"""An alternative that costs this much more than the best is not worth reading."""
+_GPUS_A_NODE, _LORA_RANK = 8, 32
+
+
+class Knob(NamedTuple):
+    cost: float
+    """Of each step. Speed is cheap, hardware is dear, and another experiment is dearest."""
+    steps: Sequence[Remedy]
+
+
+def changed(run: Run, remedy: Remedy) -> Run:
+    for key, value in remedy:
+        if key.startswith("native."):
+            _, backend, name = key.split(".", 2)
+            own = {name: value for name, value in (run.own_native | {name: value}).items() if value is not None}
+            run = run.model_copy(update={"native": run.native | {backend: own}})
+        else:
+            run = _with_value(run, key, value)
+    return run
+
+
+def _with_value(section: Part, key: str, value: object) -> Part:
+    name, _, rest = key.partition(".")
+    return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
+
+
+def nearest_fits(
+    run: Run, describe: Callable[[Run], Usage | None], accepts: Callable[[Run], bool], allows: Callable[[str], bool]
+) -> list[Remedy]:
+    """Up to three, the nearest first. None has a step that it could do without.
+
+    `allows` says whether the backend has a key at all, and `accepts` whether it would take a run.
+    """
+    usage = describe(run)
+    knobs = [knob for knob in _knobs(run, usage) if knob.steps and allows(knob.steps[0][0][0])] if usage else []
+    return _Search(run, knobs, describe, accepts).best()
+
+
+class _Search:
+    def __init__(
+        self, run: Run, knobs: Sequence[Knob], describe: Callable[[Run], Usage | None], accepts: Callable[[Run], bool]
+    ) -> None:
+        self._run, self._knobs, self._describe, self._accepts = run, knobs, describe, accepts
+        self._excesses: dict[Choice, float] = {}
+        self._verdicts: dict[Choice, bool] = {}
+
+    def best(self) -> list[Remedy]:
+        start: Choice = (0,) * len(self._knobs)
+        queue, seen, tries = [(0.0, start)], {start}, MOST_TRIES
+        pull = _PULL * max(self._excess(start), 1)
+        found: set[Choice] = set()
+        while queue and len(self._excesses) < tries:
+            choice = heapq.heappop(queue)[1]
+            if any(all(step or not other for step, other in zip(choice, one, strict=True)) for one in found):
+                continue
+            if self._works(choice):
+                found.add(self._tightened(choice))
+                tries = min(tries, len(self._excesses) + _TRIES_FOR_ALTERNATIVES)
+                continue
+            for further in self._turned(choice, 1):
+                # A step that saves nothing may still be the way to one that does, or to a split that divides.
+                if further not in seen and self._excess(further) <= self._excess(choice) + 0.5:
+                    seen.add(further)
+                    heapq.heappush(queue, (self._cost(further) + pull * self._excess(further), further))
+        ranked = sorted(found, key=lambda one: (self._cost(one), one))[:MOST_PROPOSALS]
+        return [self._remedy(one) for one in ranked if self._cost(one) <= self._cost(ranked[0]) + _MOST_FURTHER]
+
+    def _turned(self, choice: Choice, by: int) -> Iterator[Choice]:
+        for place, (knob, step) in enumerate(zip(self._knobs, choice, strict=True)):
+            if 0 <= step + by <= len(knob.steps):
+                yield (*choice[:place], step + by, *choice[place + 1 :])
+
+    def _tightened(self, choice: Choice) -> Choice:
+        while nearer := next(filter(self._works, sorted(self._turned(choice, -1), key=self._cost)), None):
+            choice = nearer
+        return choice
+
+    def _cost(self, choice: Choice) -> float:
+        return sum(knob.cost * step for knob, step in zip(self._knobs, choice, strict=True))
+
+    def _remedy(self, choice: Choice) -> Remedy:
+        turned = (knob.steps[step - 1] for knob, step in zip(self._knobs, choice, strict=True) if step)
+        return tuple(override for remedy in turned for override in remedy)
+
+    def _excess(self, choice: Choice) -> float:
+        """How many times what does not fit would have to be halved."""
+        if choice not in self._excesses:
+            run = changed(self._run, self._remedy(choice))
+            has_engine = run.rollout.engine_gpus <= (run.rollout.separate_gpus or run.hardware.gpus)
+            usage = self._describe(run) if has_engine else None
+            loads = estimate(usage).loads.values() if usage else [math.inf]
+            self._excesses[choice] = sum(math.log2(load) for load in loads if load > 1)
+        return self._excesses[choice]
+
+    def _works(self, choice: Choice) -> bool:
+        if choice not in self._verdicts:
+            fits = self._excess(choice) == 0
+            self._verdicts[choice] = fits and self._accepts(changed(self._run, self._remedy(choice)))
+        return self._verdicts[choice]
+
+
+def _knobs(run: Run, usage: Usage) -> Iterator[Knob]:
+    own = {remedy[0][0]: remedy for remedy in usage.remedies}
+    for key, (cost, values) in _general(run, usage).items():
+        companions = own.pop(key, ())[1:]
+        yield Knob(cost, [((key, value), *companions) for value in values])
+    yield from (Knob(1.5, [remedy]) for remedy in own.values())
+
+
+def _general(run: Run, usage: Usage) -> Mapping[str, tuple[float, Sequence[Any]]]:
+    model, hardware, shape = run.model, run.hardware, usage.layout.shape
+    parallel, fraction = model.parallel, usage.engine.fraction
+    widest = max(hardware.gpus_per_node, _GPUS_A_NODE)
+
+    def doubled(size: int, most: int) -> list[int]:
+        return [size * 2**times for times in range(1, 7) if size * 2**times <= most]
+
+    def halved(size: int, least: int) -> list[int]:
+        return sorted({max(size >> times, least) for times in range(1, 7)} - {size}, reverse=True) * (size > least)
+
+    tokens = run.optim.micro_batch_tokens or usage.largest_pass.tokens // parallel.context
+    samples = run.optim.micro_batch_size
+    shares = [tenths / 10 for tenths in range(1, 10)] if fraction else []
+    is_short = estimate(usage).loads.get("engine", 0) > 1
+    shares = [share for share in shares if share != fraction and (share > (fraction or 0)) == is_short]
+    stages = [count for count in range(parallel.pipeline + 1, 17) if shape.layers % count == 0]
+    return {
+        "model.recompute": (1, [] if model.recompute else [True]),
+        "optim.micro_batch_size": (0.8, halved(samples or 1, 1)),
+        "optim.micro_batch_tokens": (
+            0.8,
+            [] if samples else halved(tokens, -(-usage.sample_tokens // parallel.context)),
+        ),
+        "rollout.engine_gpus": (1.1, doubled(run.rollout.engine_gpus, widest)),
+        "rollout.engine_memory_fraction": (0.6, shares if is_short else shares[::-1]),
+        "optim.offload": (2, [] if run.optim.offload else [True]),
+        "model.parallel.expert": (1.2, doubled(parallel.expert, shape.experts or 1)),
+        "model.parallel.tensor": (1.3, doubled(parallel.tensor, widest)),
+        "model.parallel.pipeline": (2.2, [count for count in stages if count & (count - 1) == 0]),
+        "model.parallel.context": (2.1, doubled(parallel.context, widest)),
+        "hardware.gpus_per_node": (5, doubled(hardware.gpus_per_node, widest)),
+        "hardware.nodes": (6, doubled(hardware.nodes, 16 * hardware.nodes)),
+        "model.lora.rank": (9, [] if model.lora.rank else [_LORA_RANK]),
+    }
