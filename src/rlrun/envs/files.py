@@ -100,7 +100,7 @@ def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines, 1):
         if not line.isspace() and line:
             try:
-                yield number, json.loads(line)
+                yield number, json.loads(line.rstrip())  # An error at its end is then in its own columns.
             except (ValueError, RecursionError) as problem:
                 raise _not_json(number, problem) from problem
 
