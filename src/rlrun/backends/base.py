@@ -15,6 +15,7 @@ from rlrun.config.types import NativeValue
 from rlrun.envs.contents import Contents
 from rlrun.envs.layout import Layout
 from rlrun.findings import Finding, error
+from rlrun.memory.usage import Usage
 from rlrun.probe.installs import Installed
 from rlrun.probe.needs import Need
 from rlrun.runtime.checkpoints import CheckpointLayout
@@ -128,6 +129,10 @@ class Backend(ABC):
     def averages_by_micro_batch(self, run: Run) -> bool:
         """Whether the size of a forward pass changes the loss."""
         return self.support_for(run.backend.version)["algorithm.loss_aggregation"].level == "differs"
+
+    def memory(self, run: Run, facts: Facts) -> Usage | None:
+        """What it does with memory. Without this a plan has no estimate."""
+        return None
 
     def checkpoint_layout(self, run: Run) -> CheckpointLayout | None:
         """Without one, a run cannot be exported or branched from, and its checkpoints are never removed."""

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from rlrun import backends, launch
 from rlrun.backends.base import Command
-from rlrun.cli import output
+from rlrun.cli import memory_view, output
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
@@ -24,7 +24,7 @@ def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
     if len(plan.runs) == 1:
         job = plan.runs[0].job
         so_far = [("so far", _standing(plan.runs[0]))] if with_command and plan.runs[0].standing.state else []
-        output.print_table([*_description(job), *so_far], stream)
+        output.print_table([*_description(job), *memory_view.rows(plan.runs), *so_far], stream)
         if with_command:
             print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
     elif plan.runs:
@@ -97,7 +97,8 @@ def _print_sweep(plan: Plan, stream: TextIO) -> None:
     output.print_table(rows, stream, indent="  ")
     shared = set.intersection(*(set(_description(run.job)) for run in runs))
     print(file=stream)
-    output.print_table([*(line for line in _description(runs[0].job) if line in shared), _work(plan)], stream)
+    common = [line for line in _description(runs[0].job) if line in shared]
+    output.print_table([*common, *memory_view.rows(runs), _work(plan)], stream)
 
 
 def _standing(run: PlannedRun) -> str:

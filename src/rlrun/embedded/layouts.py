@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
+from rlrun.backends.embedded.options import (
+    DECODE_ROWS,
+    DECODE_TOKENS_PER_PACK_TOKEN,
+    MAX_TRIE_CACHE_TOKENS,
+    MAX_TRIE_RESPONSE_TOKENS,
+)
 from rlrun.embedded.samples import Sample, Sampler, entropy_of
 from rlrun.embedded.trie import Trie
-
-DECODE_ROWS = 128
-"""Most samples decoded at once: each holds a row of logits."""
-DECODE_TOKENS_PER_PACK_TOKEN = 32
-"""Decoding keeps only keys and values, so it has room for many more tokens than a training pass."""
-MAX_TRIE_CACHE_TOKENS = 4096
-MAX_TRIE_RESPONSE_TOKENS = 128
-"""Each new token of a trie attends over every sample's cache, so long responses decode faster as rows."""
 
 
 class PaddedLayout:

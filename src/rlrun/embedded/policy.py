@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlrun.backends.embedded.options import Options
+from rlrun.backends.embedded.options import PACK_TOKENS, Options
 from rlrun.config.schema import Lora, Run
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
 from rlrun.embedded.samples import Sample, Sampler
@@ -26,7 +26,6 @@ from rlrun.probe import hub
 
 log = logging.getLogger(__name__)
 
-PACK_TOKENS = 1024
 FEW_WEIGHTS = 5_000_000
 """Below this, threads spend longer waiting for each other than computing."""
 

@@ -76,6 +76,8 @@ class Scan:
     rows: int
     first: str
     """The first problem, as the reward is told of it."""
+    longest_prompt: int
+    """In characters."""
 
     def read_again(self) -> Iterator[tuple[Problem, list[dict[str, str]], str]]:
         digest = hashlib.sha256()
@@ -120,13 +122,14 @@ class Data:
 
 def scan(source: Source, lots: Counter[int] | None = None, seed: int = 0) -> Scan:
     """`lots` receives the number of rows that draw each lot."""
-    digest, rows, first = hashlib.sha256(), 0, ""
+    digest, rows, first, longest = hashlib.sha256(), 0, "", 0
     for problem, messages, text in source.read():
         digest.update(_fingerprint(messages, text))
         rows, first = rows + 1, first or text
+        longest = max(longest, sum(len(message["content"]) for message in messages))
         if lots is not None:
             lots[_lot(problem, seed)] += 1
-    return Scan(source, digest.hexdigest(), rows, first)
+    return Scan(source, digest.hexdigest(), rows, first, longest)
 
 
 def hold_out(source: Source, prompts: int | None, seed: int) -> Data:

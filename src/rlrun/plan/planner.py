@@ -18,9 +18,11 @@ from rlrun.config.resolve import with_run_dir
 from rlrun.config.sweep import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note
+from rlrun.memory.estimate import Estimate
 from rlrun.plan import branching, inert_axes, limits, moving, offline, own_env, rules, silence, tracking
 from rlrun.plan.history import History
 from rlrun.plan.identity import run_id
+from rlrun.plan.memory import Advisor
 from rlrun.plan.probe import Probe
 from rlrun.plan.standing import NEW, Standing, standings
 from rlrun.store.job import Job
@@ -54,6 +56,7 @@ class PlannedRun:
     """This point's value on each axis that varies."""
     findings: Sequence[Finding]
     standing: Standing = NEW
+    memory: Estimate | None = None
 
     @property
     def has_errors(self) -> bool:
@@ -66,6 +69,8 @@ class PlannedRun:
             "dir": str(self.job.directory),
             "varied": {axis.key: axis.value for axis in self.varied},
             "action": self.standing.action,
+            "memory": self.memory and self.memory.to_json(),
+            "gpu_hours": limits.gpu_hours([self.job.run]) if self.job.run.launcher.time else None,
             "findings": findings,
         }
 
@@ -115,11 +120,12 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     except RlrunError as problem:
         return Plan((), by_severity(problem.findings))
     probe = Probe(use_network=use_network, is_offline=composer.site.content.offline)
+    advisor = Advisor()
     points: list[PlannedRun] = []
     findings = [*sweep.findings, *composer.findings]
     for point in sweep.points():
         try:
-            points.append(_plan_run(composer.compose(point), sweep, probe, request))
+            points.append(_plan_run(composer.compose(point), sweep, probe, advisor, request))
         except RlrunError as problem:
             findings += problem.findings
     runs = _distinct(points)
@@ -165,7 +171,7 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(root)))
 
 
-def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) -> PlannedRun:
+def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, advisor: Advisor, request: Request) -> PlannedRun:
     backend = backends.get(composed.run.backend.name)
     origin = probe.origin(composed.run)
     composed = branching.with_origin(own_env.settle(composed, backend), origin)
@@ -193,6 +199,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
         for finding in rules.check(run, backend, facts)
         if (finding.code, finding.keys[:1]) not in covered or finding.level == "error"
     ]
+    memory, shortages = advisor.assess(run, backend, facts)
     findings = by_severity(
         [
             *composed.findings,
@@ -201,6 +208,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
             *moving.check(composed, allow_left_behind=request.allow_left_behind),
             *rules.unused_weights(composed, command),
             *specific,
+            *shortages,
             *probe.shape_mismatch(run),
             *probe.envs.check(run, backend),
             *launch.check(run, command, facts),
@@ -220,7 +228,7 @@ def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, request: Request) 
     job = replace(job, companion=tracking.companion(run, directory))
     findings = by_severity([*findings, *probe.length_findings(composed, backend, job, fresh=request.fresh)])
     varied = [axis for axis in place if axis.key in sweep.varied]
-    return PlannedRun(replace(job, composition=composed.composition), composed, varied, findings)
+    return PlannedRun(replace(job, composition=composed.composition), composed, varied, findings, memory=memory)
 
 
 def _place(composed: Composed, axes: Sequence[str]) -> list[Override]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rlrun.backends.base import Argument, Backend, Command, Facts
+from rlrun.backends.embedded.memory import usage
 from rlrun.backends.embedded.options import (
     CHECKPOINTS,
     LAYOUT,
@@ -25,6 +26,7 @@ from rlrun.config import validation
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, note
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import Extra, Need, Pretrained
 from rlrun.runtime.checkpoints import CheckpointLayout
 
@@ -106,6 +108,9 @@ class Embedded(Backend):
 
     def why_not_evaluate(self, run: Run) -> None:
         return None
+
+    def memory(self, run: Run, facts: Facts) -> Usage | None:
+        return usage(run, facts)
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         return True

@@ -19,6 +19,15 @@ SCRATCH_MODEL = "base_model"
 MAX_SAMPLING_ROUNDS = 10
 """Dynamic sampling would never end once a task is solved."""
 
+PACK_TOKENS = 1024
+DECODE_ROWS = 128
+"""Most samples decoded at once: each holds a row of logits."""
+DECODE_TOKENS_PER_PACK_TOKEN = 32
+"""Decoding keeps only keys and values, so it has room for many more tokens than a training pass."""
+MAX_TRIE_CACHE_TOKENS = 4096
+MAX_TRIE_RESPONSE_TOKENS = 128
+"""Each new token of a trie attends over every sample's cache, so long responses decode faster as rows."""
+
 SCRATCH_FIELDS = {
     "layers": "num_hidden_layers",
     "hidden_size": "hidden_size",

@@ -10,9 +10,11 @@ from pathlib import Path
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import as_flags, interpreter_need
 from rlrun.backends.megatron import flags, metrics, portable, rules, support
+from rlrun.backends.megatron.memory import usage
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, Pretrained, SitePath, placeholder
 from rlrun.runtime.recipe import FIRST_NODE
 from rlrun.runtime.state import SaveMarker
@@ -87,6 +89,9 @@ class Megatron(Backend):
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         present = ((name, value) for name, value in run.own_native.items() if value is not False)
         return {name: value for name, value in present if not _LOGGING_AND_TIME_LIMITS.search(name)}
+
+    def memory(self, run: Run, facts: Facts) -> Usage | None:
+        return usage(run)
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         return any(pattern.search(native_key) for pattern in (_LOGGING_AND_TIME_LIMITS, _MEMORY_AND_SPEED))

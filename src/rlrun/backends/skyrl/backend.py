@@ -11,9 +11,11 @@ from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
 from rlrun.backends.skyrl import differences, env, metrics, rules, settings
 from rlrun.backends.skyrl.dialects import dialect_of
+from rlrun.backends.skyrl.memory import usage
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import Need
 from rlrun.runtime.state import SaveMarker
 
@@ -74,6 +76,9 @@ class SkyRL(Backend):
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         return {name: value for name, value in run.own_native.items() if not _LOGGING.fullmatch(name)}
+
+    def memory(self, run: Run, facts: Facts) -> Usage | None:
+        return usage(run)
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         return bool(_LOGGING.fullmatch(native_key) or _MEMORY_AND_SPEED.fullmatch(native_key))

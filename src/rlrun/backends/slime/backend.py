@@ -11,10 +11,12 @@ from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import as_flags, data_need, interpreter_need, required, weights_need
 from rlrun.backends.slime import coding_agent, dialects, differences, flags, metrics, native, portable, rules
 from rlrun.backends.slime.inputs import MegatronCheckout, PromptFile
+from rlrun.backends.slime.memory import usage
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import Finding
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import Need, SitePath
 from rlrun.runtime.state import SaveMarker
 
@@ -63,6 +65,9 @@ class Slime(Backend):
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         present = ((name, value) for name, value in run.own_native.items() if value is not False)
         return {name: value for name, value in present if not native.LOGGING.match(name)}
+
+    def memory(self, run: Run, facts: Facts) -> Usage | None:
+        return usage(run)
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         return bool(native.LOGGING.match(native_key) or native.MEMORY_OR_SPEED.match(native_key))

@@ -10,11 +10,13 @@ from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
 from rlrun.backends.verl import differences, env, metrics, native, rules, settings, table
+from rlrun.backends.verl.memory import usage
 from rlrun.backends.verl.overrides import as_overrides, check_text
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.envs.layout import Layout
 from rlrun.findings import Finding
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, Pretrained
 from rlrun.runtime.state import SaveMarker
 
@@ -72,6 +74,9 @@ class Verl(Backend):
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         return {name: value for name, value in run.own_native.items() if not native.LOGGING.search(name)}
+
+    def memory(self, run: Run, facts: Facts) -> Usage | None:
+        return usage(run)
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         return bool(native.LOGGING.search(native_key) or native.MEMORY_AND_SPEED.search(native_key))
