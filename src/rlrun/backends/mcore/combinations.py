@@ -25,6 +25,7 @@ _BLACKWELL_OR_LATER = re.compile(r"g?b[1-9]00|rtx.?(pro|50)", re.IGNORECASE)
 NEEDS = (
     Needs("overlap-param-gather", (_SHARDED, "overlap-grad-reduce"), f"{{}}{_SHARDED}=true {{}}overlap-grad-reduce=true"),
     Needs("overlap-param-gather-with-optimizer-step", ("overlap-param-gather", "ckpt-format=torch", _PIPELINE)),
+    # get_megatron_optimizer
     Needs("use-precision-aware-optimizer", (_SHARDED,), f"{{}}{_SHARDED}=true"),
     Needs("fp8-param-gather", ("fp8-format", _SHARDED)),
     Needs("fp4-param-gather", ("fp4-format", _SHARDED)),
@@ -45,6 +46,11 @@ NEEDS = (
     Needs("fsdp-manual-registration", ("use-megatron-fsdp", "use-nccl-ub")),
     Needs("weight-decay-incr-style=linear|cosine", ("start-weight-decay", "end-weight-decay")),
     Needs("load-main-params-from-ckpt", ("no-load-optim",)),
+    Needs("overlap-moe-expert-parallel-comm", ("expert-model-parallel-size",)),
+    Needs("moe-enable-deepep", ("moe-token-dispatcher-type=flex",)),
+    Needs("moe-pad-expert-input-to-capacity", ("moe-expert-capacity-factor",)),
+    Needs("moe-router-enable-expert-bias", ("moe-router-score-function=sigmoid|sqrtsoftplus",)),
+    Needs("moe-router-padding-for-fp8", ("fp8-format",)),
 )
 
 CLASHES = (
@@ -58,6 +64,8 @@ CLASHES = (
     Clash("distribute-saved-activations", ("sequence-parallel",)),
     Clash("cpu-offloading-num-layers", (_PIPELINE, "recompute-granularity", "cuda-graph-impl=local|transformer_engine")),
     Clash("use-torch-fsdp2", (_SHARDED, _PIPELINE, "expert-model-parallel-size", "fp16")),
+    Clash("squared-relu", ("swiglu",)),
+    Clash("quick-geglu", ("swiglu", "squared-relu")),
     Clash("multi-latent-attention", ("group-query-attention",)),
     Clash("save-params-interval", ("overlap-param-gather",)),
     # OptimizerParamScheduler.__init__

@@ -38,8 +38,8 @@ def check_layout(run: Run) -> Iterator[Finding]:
         yield from _expert_split(run, shape)
 
 
-def check_batch(run: Run, micro: int) -> Iterator[Finding]:
-    """Whether each replica gets whole micro-batches of `micro` samples."""
+def check_batch(run: Run, micro: int, prompts_unit: int = 1) -> Iterator[Finding]:
+    """Whether each replica gets whole micro-batches of `micro` samples. The fix keeps to `prompts_unit`."""
     algorithm, replicas = run.algorithm, data_parallel(run)
     if replicas is None or algorithm.samples_per_step % algorithm.minibatches:
         return  # Those are reported first.
@@ -47,7 +47,7 @@ def check_batch(run: Run, micro: int) -> Iterator[Finding]:
         message = (
             f"An update's {algorithm.samples_per_update} samples cannot be split over {replicas} data-parallel "
             f"replicas in micro-batches of {micro}; Megatron would fail as it starts. "
-            f"Try algorithm.prompts_per_step={next_fitting_prompts(run, replicas * micro)}."
+            f"Try algorithm.prompts_per_step={next_fitting_prompts(run, replicas * micro, prompts_unit)}."
         )
         keys = ("algorithm.prompts_per_step", "algorithm.group_size", "optim.micro_batch_size")
         yield error("batch-not-divisible", message, *keys)

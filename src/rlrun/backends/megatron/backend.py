@@ -35,6 +35,7 @@ class Megatron(Backend):
     support = {"0.21.0": support.TABLE}
     layout = portable.LAYOUT
     writes_metrics = True
+    inspector = Path(__file__).with_name("adapter") / "rlrun_megatron_inspector.py"
 
     def needs(self, run: Run) -> Iterator[Need]:
         backend, model = run.backend, run.model

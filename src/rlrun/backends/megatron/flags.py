@@ -14,6 +14,7 @@ from rlrun.config.schema import Run
 SIGNAL_HANDLER = "exit-signal-handler"
 ENV_CONFIG = "langrl-env-config"
 EVAL_PROMPTS = "rl-prompts-per-eval"
+PACKING = "rl-use-sequence-packing"
 HF_TOKENIZER = "HuggingFaceTokenizer"
 PROMPT_ALLOWANCE = 256
 """Tokens, for an env that limits only its responses, as the built-in ones with short prompts do."""
@@ -34,7 +35,23 @@ RIVALS = {
     "train-samples": "run.steps",
     "lr-warmup-samples": "optim.warmup_steps",
     "lr-warmup-fraction": "optim.warmup_steps",
+    "lr-decay-samples": "optim.schedule",
+    "skip-train": "run.steps",
+    "step-batch-size-schedule": "algorithm.minibatches",
+    "persistent-save-interval": "run.save_every",
     "finetune": "model.megatron_checkpoint",
+    "ckpt-step": "run.init_from",
+    "hybrid-override-pattern": "model.architecture.layer_pattern",
+    "encoder-num-layers": "model.architecture.layers",
+    "encoder-seq-length": "rollout.max_total_tokens",
+    "model-parallel-size": "model.parallel.tensor",
+    "batch-size": "optim.micro_batch_size",
+    "warmup": "optim.warmup_steps",
+    "checkpoint-activations": "model.recompute",
+    "activations-checkpoint-method": "model.recompute",
+    "activations-checkpoint-num-layers": "model.recompute",
+    "no-rl-partial-rollouts": "rollout.partial",
+    "no-rl-inference-logprobs-is-correction": "algorithm.tis_cap",
     "model-temperature": "rollout.temperature",
     "temperature": "rollout.temperature",
     "top_p": "rollout.top_p",
@@ -63,6 +80,12 @@ def sequence_length(run: Run) -> int | None:
 
 def micro_batch_size(run: Run) -> int:
     return run.optim.micro_batch_size or 1
+
+
+def engine_tensor(run: Run) -> int | None:
+    """None for the training layout: any value, even that one, makes Megatron keep a second copy of the weights."""
+    gpus = run.rollout.engine_gpus
+    return None if gpus in (1, run.model.parallel.tensor) else gpus
 
 
 def has_hf_tokenizer(run: Run) -> bool:
@@ -114,10 +137,7 @@ def _generation(run: Run) -> Iterator[Setting]:
         yield Setting(name, sequence_length(run), length_keys(run))
     runs_ahead = rollout.partial or rollout.asynchronous
     yield Setting("rl-partial-rollouts", runs_ahead, ("rollout.partial", "rollout.asynchronous"))
-    # Any value here, even the training one, makes Megatron keep a second copy of the weights.
-    own_layout = rollout.engine_gpus not in (1, run.model.parallel.tensor)
-    engine_gpus = rollout.engine_gpus if own_layout else None
-    yield Setting("rl-inference-tensor-model-parallel-size", engine_gpus, ("rollout.engine_gpus",))
+    yield Setting("rl-inference-tensor-model-parallel-size", engine_tensor(run), ("rollout.engine_gpus",))
 
 
 def _model(run: Run) -> Iterator[Setting]:

@@ -2,51 +2,43 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends import mcore
 from rlrun.backends.base import Facts
-from rlrun.backends.mapping import nested_flags, next_fitting_prompts, taken_native_keys
-from rlrun.backends.megatron import flags, support
-from rlrun.config.keys import DEFAULTS
+from rlrun.backends.mapping import next_fitting_prompts
+from rlrun.backends.mcore.layout import EXPERT_TENSOR, native_count
+from rlrun.backends.megatron import combinations, flags, native, support
+from rlrun.backends.refusals import OVERLONG_KEYS, beyond_own_graders, needs_cuda
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 
+TITLE = "Megatron-RL"
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "nemotron_h")
-GIB = 2**30
 PRESET_EVAL_PROMPTS = 32
+USUAL_NODE_GPUS = 8
+TRAINING_AGENTS = {"examples/rl/environment_configs/math.yaml": 2}
+"""Megatron's own env files that mix several agents. `--deep` counts those of any other."""
+
+_ENGINE_STAGES = "rl-inference-pipeline-model-parallel-size"
+_ENGINE_EXPERTS = "rl-inference-expert-model-parallel-size"
+_ENGINE_EXPERT_TENSOR = "rl-inference-expert-tensor-model-parallel-size"
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
-    yield from _native_keys(run, facts)
+    settings = list(flags.run_flags(run, facts.steps, Path()))
+    yield from native.check(run, settings, facts.installed)
+    yield from combinations.check(run, settings)
     yield from _portable_env(run) if run.env.is_portable else _own_agents(run)
     yield from _inputs(run)
-    yield from mcore.check_model(run, FAMILIES, "Megatron-RL")
+    yield from mcore.check_model(run, FAMILIES, TITLE)
     yield from _engine(run)
     yield from _batch(run)
     yield from _lengths(run)
     yield from _training(run, facts)
-    yield from _memory(run)
-
-
-def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
-    taken = [*taken_native_keys(run, flags.run_flags(run, facts.steps, Path()), flags.RIVALS), *nested_flags(run)]
-    yield from taken
-    for name in run.own_native:
-        key, dashed = f"native.megatron.{name}", name.lstrip("-").replace("_", "-")
-        if name != dashed and not any(key in finding.keys for finding in taken):
-            yield error("unknown-key", f"{key} is not how Megatron spells flags. Write native.megatron.{dashed}.", key)
-    if run.model.recompute and run.own_native.get("cuda-graph-impl") == "local":
-        fix = "Add ~native.megatron.cuda-graph-impl ~native.megatron.rl-persist-cuda-graphs."
-        message = f"Megatron refuses model.recompute=true with local CUDA graphs. {fix}"
-        yield error("recompute-with-cuda-graphs", message, "model.recompute", "native.megatron.cuda-graph-impl")
-    if run.optim.offload and run.own_native.get("async-save"):
-        message = (
-            "With optim.offload=true, an asynchronous save can read the optimiser's state while the next update "
-            "changes it. Add ~native.megatron.async-save."
-        )
-        yield warning("async-save-with-offload", message, "optim.offload", "native.megatron.async-save")
+    yield from _ports(run)
 
 
 def _portable_env(run: Run) -> Iterator[Finding]:
@@ -54,7 +46,7 @@ def _portable_env(run: Run) -> Iterator[Finding]:
     if run.own_native.get(flags.EVAL_PROMPTS, PRESET_EVAL_PROMPTS) not in (PRESET_EVAL_PROMPTS, False):
         message = (
             f"With env.reward set, every held-out row is evaluated, so {key} has no effect. "
-            "Choose the rows with env.eval_data or env.held_out."
+            f"env.eval_data or env.held_out chooses the rows. Use {key}=false."
         )
         yield warning("no-effect", message, key, "env.reward")
 
@@ -70,57 +62,69 @@ def _own_agents(run: Run) -> Iterator[Finding]:
         )
         message += f", with {' '.join(f'{part}=null' for part in data)}." if data else "."
         yield error("env-not-portable", message, "env.train_data", "env.reward", key)
-    for name in (*support.OVERLONG_KEYS, *support.EVALUATION_KEYS):
-        if run.value(name) != DEFAULTS[name]:
-            message = (
-                f"Megatron's own agents cannot apply {name}={run.value(name)}. Use {name}={DEFAULTS[name]}, "
-                "or let rlrun's agent grade: env.reward=math, or env.reward=FILE.py:FUNCTION."
-            )
-            yield error("unsupported", message, name)
+    yield from beyond_own_graders(run, (*OVERLONG_KEYS, *support.EVALUATION_KEYS), "Megatron's own agents")
+    # WeightedMultiTask._quantized_counts
+    agents = TRAINING_AGENTS.get(str(run.own_native.get(flags.ENV_CONFIG)), 1)
+    if run.algorithm.prompts_per_step < agents:
+        message = (
+            f"Each of the {agents} agents of {key} needs a prompt in every rollout. "
+            f"Try algorithm.prompts_per_step={agents}."
+        )
+        yield error("too-few-prompts", message, "algorithm.prompts_per_step", key)
 
 
 def _inputs(run: Run) -> Iterator[Finding]:
-    if run.hardware.device != "cuda":
-        message = f"Megatron needs CUDA GPUs, and hardware={run.hardware.name} has none. Try hardware=2x8h100."
-        yield error("needs-cuda", message, "hardware.gpus_per_node")
+    yield from needs_cuda(run, TITLE, "2x8h100")
     if run.run.seed == 0:
         yield error("bad-value", "run.seed is 0, but Megatron needs a positive seed. Try run.seed=1.", "run.seed")
 
 
 def _engine(run: Run) -> Iterator[Finding]:
+    """The layout that generates. Its sizes are the training ones unless given: see build_inference_pg_collection."""
     shape, parallel, key = run.model.architecture, run.model.parallel, "rollout.engine_gpus"
-    if run.rollout.engine_gpus == parallel.tensor or not (shape and mcore.data_parallel(run)):
+    if not (shape and mcore.data_parallel(run)):
         return
-    if run.training_gpus % (run.rollout.engine_gpus * parallel.pipeline):
+    tensor = flags.engine_tensor(run) or parallel.tensor
+    stages = native_count(run, _ENGINE_STAGES) or parallel.pipeline
+    experts = _engine_experts(run)
+    expert_tensor = native_count(run, _ENGINE_EXPERT_TENSOR) or native_count(run, EXPERT_TENSOR) or parallel.tensor
+    names = (_ENGINE_STAGES, _ENGINE_EXPERTS, _ENGINE_EXPERT_TENSOR)
+    given = [native.key_of(name) for name in names if native_count(run, name)]
+    gpus, uneven = run.training_gpus, stages != parallel.pipeline and shape.layers % stages
+    if given and (uneven or (shape.experts or 1) % experts or gpus % (expert_tensor * experts * stages)):
         message = (
-            f"{key}={run.rollout.engine_gpus} x pipeline {parallel.pipeline} does not divide the run's "
-            f"{run.training_gpus} GPUs. Try {key}={parallel.tensor}."
+            f"For generation, expert tensor {expert_tensor} x expert {experts} x pipeline {stages} must divide the "
+            f"run's {gpus} GPUs, and suit the model's {shape.layers} layers and {shape.experts or 'no'} experts. "
+            f"Use {' '.join(f'{name}=false' for name in given)}."
         )
+        yield error("layout-not-divisible", message, *given)
+    elif gpus % (tensor * stages):
+        fix = f"{key}={math.gcd(parallel.tensor, gpus // stages)}"
+        fix = fix if stages == parallel.pipeline else f"{fix} {native.key_of(_ENGINE_STAGES)}=false"
+        message = f"An engine of {tensor} GPUs x pipeline {stages} does not divide the run's {gpus} GPUs. Try {fix}."
         yield error("layout-not-divisible", message, key)
-    else:
+    elif tensor != parallel.tensor:
         yield from mcore.check_tensor_split(run, shape, key)
 
 
+def _engine_experts(run: Run) -> int:
+    return native_count(run, _ENGINE_EXPERTS) or run.model.parallel.expert
+
+
 def _batch(run: Run) -> Iterator[Finding]:
-    algorithm, replicas = run.algorithm, mcore.data_parallel(run)
-    micro = flags.micro_batch_size(run)
-    if (
-        replicas
-        and algorithm.samples_per_step % algorithm.minibatches == 0
-        and algorithm.samples_per_update % (replicas * micro)
-    ):
-        prompts = next_fitting_prompts(run, replicas * micro)
+    shape, micro, experts = run.model.architecture, flags.micro_batch_size(run), _engine_experts(run)
+    prompts = run.algorithm.prompts_per_step
+    # get_environment_rollouts in rl_utils.py
+    prompts_unit = experts if shape and shape.experts and shape.experts % experts == 0 else 1
+    if prompts % prompts_unit:
+        fitting = next_fitting_prompts(run, (mcore.data_parallel(run) or 1) * micro, experts)
         message = (
-            f"An update's {algorithm.samples_per_update} samples cannot be split over {replicas} data-parallel "
-            f"replicas in micro-batches of {micro}. Try algorithm.prompts_per_step={prompts}."
+            f"A rollout's {prompts} prompts cannot be split over the {experts} expert-parallel GPUs that generate; "
+            f"Megatron would fail at the first rollout. Try algorithm.prompts_per_step={fitting}."
         )
-        yield error(
-            "batch-not-divisible",
-            message,
-            "algorithm.prompts_per_step",
-            "algorithm.group_size",
-            "optim.micro_batch_size",
-        )
+        yield error("batch-not-divisible", message, "algorithm.prompts_per_step", "model.parallel.expert")
+    else:
+        yield from mcore.check_batch(run, micro, prompts_unit)
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
@@ -137,6 +141,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
             f"Use {fix}."
         )
         yield error("unsupported", message, *parts)
+    # _split_along_first_dim in tensor_parallel/mappings.py; the validator has only the context's part.
     unit = (parallel.tensor if run.own_native.get("sequence-parallel") else 1) * (
         2 * parallel.context if parallel.context > 1 else 1
     )
@@ -151,43 +156,25 @@ def _lengths(run: Run) -> Iterator[Finding]:
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from mcore.check_warmup(run, facts.steps)
-    packed = run.own_native.get("rl-use-sequence-packing")
+    packed = run.own_native.get(flags.PACKING)
     if run.algorithm.loss_aggregation == "sequence_mean" and (packed or flags.micro_batch_size(run) > 1):
         message = (
             "Megatron averages over a micro-batch's tokens, which is sequence_mean only for one unpacked sample. "
-            "Use optim.micro_batch_size=1 without packing, or algorithm.loss_aggregation=token_mean."
+            f"Use optim.micro_batch_size=1{f' {native.key_of(flags.PACKING)}=false' if packed else ''} or "
+            "algorithm.loss_aggregation=token_mean."
         )
         yield error("unsupported", message, "algorithm.loss_aggregation", "optim.micro_batch_size")
-
-
-def _memory(run: Run) -> Iterator[Finding]:
-    """Bytes a weight: 2 in bf16, 4 for its gradient, and 12 for Adam's fp32 copy and moments."""
-    shape, parallel, capacity = run.model.architecture, run.model.parallel, run.hardware.gpu_memory_gib
-    replicas = mcore.data_parallel(run)
-    if not (shape and shape.parameters and capacity and replicas):
-        return
-    per_gpu = shape.parameters / (parallel.tensor * parallel.pipeline) / GIB
-    shards = replicas * parallel.context if run.own_native.get("use-distributed-optimizer") else 1
-    in_experts = 3 * shape.layers * shape.hidden_size * (shape.experts or 0) * (shape.expert_ffn_hidden_size or 0)
-    held = 1 - in_experts / shape.parameters * (1 - 1 / parallel.expert)
-    weights, optimizer = 6 * per_gpu * held, 12 * per_gpu * (1 / shards if shards > 1 else held)
-    resident = weights if run.optim.offload else weights + optimizer
-    if resident > 0.9 * capacity:
-        if weights > 0.9 * capacity:
-            fix = "Split the model further with model.parallel.tensor, .pipeline or .expert."
-        else:
-            fix = "Use more GPUs, or optim.offload=true model.recompute=true."
-        message = (
-            f"Training needs about {resident:.0f} GiB a GPU before activations, of {capacity:g} "
-            f"(calculated, not measured). {fix}"
-        )
-        yield warning("memory", message, "optim.offload", "hardware.nodes")
-    elif run.optim.offload:
+    if run.optim.offload:
         savings = "Optimiser offload and recomputation are on" if run.model.recompute else "Optimiser offload is on"
-        message = (
-            f"{savings}. Otherwise training needs about {weights + optimizer:.0f} GiB a GPU before activations, of "
-            f"{capacity:g}. With offload it needs {weights:.0f}, and over "
-            f"{optimizer * run.hardware.gpus_per_node:.0f} GiB "
-            "of host memory a node for Adam alone. The fit is calculated, not measured."
-        )
+        message = f"{savings}. Megatron's validators accept that, but it has not been run with the RL loop."
         yield note("offload", message, "optim.offload", "model.recompute")
+
+
+def _ports(run: Run) -> Iterator[Finding]:
+    # megatron_rl_inference_mode in rl_utils.py, and MegatronLocal.launch
+    launcher = run.launcher
+    is_alone = launcher.max_parallel == 1 or launcher.sbatch.get("exclusive")
+    if 0 < run.hardware.gpus_per_node < USUAL_NODE_GPUS and not is_alone:
+        fix = "launcher.sbatch.exclusive=true" if launcher.name == "slurm" else "launcher.max_parallel=1"
+        message = f"Megatron-RL always listens on the ports 8294 and 41521, so two runs cannot share a node. Use {fix}."
+        yield note("fixed-ports", message, "hardware.gpus_per_node")

@@ -10,7 +10,6 @@ from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, note
 
-OVERLONG_KEYS = ("algorithm.overlong_fraction", "algorithm.overlong_penalty")
 EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
 
 TABLE: Mapping[str, Support] = {
