@@ -1,13 +1,12 @@
 """The model flags and layout rules that Megatron-RL and slime share."""
 
 import json
-import re
 
 import pytest
 
 from rlrun.backends import mcore
 from rlrun.backends.mapping import as_flags
-from tests.helpers import findings, job, megatron_flags, plan, the_error, write
+from tests.helpers import findings, fixed, job, megatron_flags, plan, the_error, write
 
 QWEN2 = {
     "model_type": "qwen2",
@@ -80,12 +79,7 @@ def test_what_flags_cannot_build_is_refused_by_name(config, code, named):
     ],
 )
 def test_a_layout_that_does_not_divide_is_refused_with_a_fix(overrides):
-    found = the_error("backend=megatron", *overrides)
-    assert found.code == "layout-not-divisible"
-    advice = re.search(r"(?:Try|Use|or add) (.*)\.$", found.message)[1].split()
-    removed = [word[1:] for word in advice if word.startswith("~")]
-    kept = [override for override in overrides if override.partition("=")[0] not in removed]
-    assert job("backend=megatron", *kept, *(word for word in advice if not word.startswith("~")))
+    assert fixed("layout-not-divisible", "backend=megatron", *overrides) == the_error("backend=megatron", *overrides)
 
 
 def test_uneven_stages_take_layers_that_the_stages_do_not_divide():

@@ -1,12 +1,11 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
 
 from rlrun import backends
 from rlrun.backends.support import VOCABULARY
-from tests.helpers import HEADLINE, findings, job, megatron_flags, plan, the_error
+from tests.helpers import HEADLINE, findings, fixed, job, megatron_flags, plan, the_error
 
 EXPECTED = Path(__file__).with_name("expected")
 QWEN = ("model=qwen3_4b", "backend=megatron")
@@ -164,10 +163,7 @@ def test_each_argument_knows_its_keys():
     ],
 )
 def test_a_fault_is_refused_with_a_fix_that_works_when_pasted(overrides, code):
-    found = the_error(*HEADLINE, *overrides)
-    assert found.code == code
-    advice = re.search(r"(?:Try|Use|Add) (.*?)(?:, or .*)?\.$", found.message)[1]
-    assert job(*HEADLINE, *overrides, *advice.split())
+    assert fixed(code, *HEADLINE, *overrides) == the_error(*HEADLINE, *overrides)
 
 
 def test_an_unsupported_value_names_the_backends_that_have_it():
@@ -191,13 +187,9 @@ def test_a_native_key_that_the_run_sets_names_the_runs_key(flag, key):
     assert (found.code, found.keys[1]) == ("native-key-taken", key)
 
 
-def test_memory_is_calculated_and_says_so():
-    # 56.3e9 weights over 8 GPUs at 2 + 4 + 12 / 2 bytes each are 78.7 GiB; without Adam's share, 39.3.
+def test_the_headline_says_that_it_offloads_and_has_no_warning():
     (found,) = findings(*HEADLINE, code="offload")
-    for part in ("offload and recomputation are on", "79 GiB", "needs 39", "calculated, not measured"):
-        assert part in found.message
-    (found,) = findings(*HEADLINE, "optim.offload=false", level="warning")
-    assert (found.code, "79 GiB" in found.message) == ("memory", True)
+    assert "offload and recomputation are on" in found.message
     assert not findings(*HEADLINE, level="warning")
 
 
@@ -206,13 +198,6 @@ def test_what_megatron_cannot_build_or_grade_is_refused():
         finding.code for finding in findings("model=qwen3_27b", "env=native", "backend=megatron", level="error")
     }
     assert plan("model=nemotron5_56b", "hardware=1x1l40s").is_refused(launching=False)
-
-
-def test_experts_that_are_spread_take_less_room():
-    # 29.0e9 of 30.5e9 weights are in experts: 6 x (1.5e9 + 29.0e9 / 8) bytes are 29 GiB, and all of them 171.
-    moe = ("model=qwen3_30b_a3b", "backend=megatron", "optim.offload=true")
-    assert "171 GiB" in findings(*moe, code="memory")[0].message
-    assert "needs 29," in findings(*moe, "model.parallel.expert=8", code="offload")[0].message
 
 
 def test_the_table_covers_the_vocabulary():

@@ -17,7 +17,6 @@ sys.path.append(str(Path(__file__).parents[2] / "src/rlrun/backends/megatron/ada
 import rlrun_megatron_inspector as inspector
 
 
-
 def resolve(case):
     os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
     os.environ.update(case["variables"])

@@ -23,7 +23,9 @@ _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _BLACKWELL_OR_LATER = re.compile(r"g?b[1-9]00|rtx.?(pro|50)", re.IGNORECASE)
 
 NEEDS = (
-    Needs("overlap-param-gather", (_SHARDED, "overlap-grad-reduce"), f"{{}}{_SHARDED}=true {{}}overlap-grad-reduce=true"),
+    Needs(
+        "overlap-param-gather", (_SHARDED, "overlap-grad-reduce"), f"{{}}{_SHARDED}=true {{}}overlap-grad-reduce=true"
+    ),
     Needs("overlap-param-gather-with-optimizer-step", ("overlap-param-gather", "ckpt-format=torch", _PIPELINE)),
     # get_megatron_optimizer
     Needs("use-precision-aware-optimizer", (_SHARDED,), f"{{}}{_SHARDED}=true"),
@@ -62,7 +64,9 @@ CLASHES = (
     Clash("recompute-num-layers", (_SELECTIVE,)),
     Clash("moe-layer-recompute", (_FULL,)),
     Clash("distribute-saved-activations", ("sequence-parallel",)),
-    Clash("cpu-offloading-num-layers", (_PIPELINE, "recompute-granularity", "cuda-graph-impl=local|transformer_engine")),
+    Clash(
+        "cpu-offloading-num-layers", (_PIPELINE, "recompute-granularity", "cuda-graph-impl=local|transformer_engine")
+    ),
     Clash("use-torch-fsdp2", (_SHARDED, _PIPELINE, "expert-model-parallel-size", "fp16")),
     Clash("squared-relu", ("swiglu",)),
     Clash("quick-geglu", ("swiglu", "squared-relu")),

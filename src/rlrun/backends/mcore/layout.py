@@ -89,7 +89,11 @@ def _replicas(run: Run) -> Iterator[Finding]:
         return
     tensor = _nearest_tensor(run, shape, parallel.tensor)
     pipeline = math.gcd(parallel.pipeline, gpus // tensor)
-    nearest = {"tensor": tensor, "pipeline": pipeline, "context": math.gcd(parallel.context, gpus // tensor // pipeline)}
+    nearest = {
+        "tensor": tensor,
+        "pipeline": pipeline,
+        "context": math.gcd(parallel.context, gpus // tensor // pipeline),
+    }
     fix = " ".join(f"model.parallel.{kind}={size}" for kind, size in nearest.items() if size != getattr(parallel, kind))
     message = (
         f"Tensor {parallel.tensor} x pipeline {parallel.pipeline} x context {parallel.context} = "
