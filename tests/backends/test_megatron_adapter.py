@@ -69,6 +69,12 @@ def test_the_agent_evaluates_as_the_run_says(checkout):
     assert rows[-1]["eval_reward"] == EVAL_SCORE
 
 
+def test_a_run_of_no_steps_only_evaluates(checkout):
+    planned = frozen(*MEGATRON, *custom_env(), *SMALL, checkout, "run.steps=0", "run.eval_every=null")
+    rows, seen = attempt(planned, one_rank(planned))
+    assert (rows, seen["rewards"]) == ([{"step": 0, "eval_reward": EVAL_SCORE}], [])
+
+
 def test_the_headline_keeps_its_agent_and_gets_metrics_in_rollouts():
     script = """
         import sys

@@ -3,16 +3,15 @@
 import itertools
 import json
 import random
-import subprocess
-import sys
 
 import pytest
 
+from rlrun.backends.megatron import native
 from rlrun.config.catalog import Catalog
 from rlrun.config.overrides import spell
-from tests.helpers import AWKWARD, HEADLINE, ROOT, job, plan, require_rig, write
+from tests.backends.megatron_rig import NEEDING_GPU_PACKAGES, megatron, random_overrides
+from tests.helpers import AWKWARD, HEADLINE, job, plan, write
 
-MEGATRON = ROOT / ".rigs" / "megatron"
 MODELS = sorted({*Catalog().options("model")} - {"hf", "smollm2_135m", "tiny"})
 LAYOUTS = {
     "qwen2_5_14b": ["model.parallel.tensor=4"],
@@ -23,28 +22,6 @@ LAYOUTS = {
     "llama3_1_70b": ["model.parallel.tensor=8", "model.parallel.pipeline=2"],
 }
 """For the models that do not fit one GPU."""
-
-
-@pytest.fixture
-def megatron():
-    require_rig((MEGATRON / "megatron").is_dir(), "megatron-core is not installed: run `make rigs`")
-
-    def ask(jobs, extra=(), rig="megatron_parser.py"):
-        cases = [
-            {
-                "args": [*one.command.args, *extra],
-                "variables": one.command.variables,
-                "world_size": one.run.hardware.gpus,
-                "folder": one.run.model.path,
-            }
-            for one in jobs
-        ]
-        command = [sys.executable, ROOT / "tests" / "rigs" / rig, MEGATRON]
-        result = subprocess.run(command, input=json.dumps(cases), capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return [json.loads(line) for line in result.stdout.splitlines()]
-
-    return ask
 
 
 def assert_resolved_as_intended(planned, verdict):
@@ -77,7 +54,7 @@ def assert_resolved_as_intended(planned, verdict):
         "save_interval": (run.run.save_every or run.run.steps) * updates,
         "exit_interval": run.run.exit_every and run.run.exit_every * updates,
         "optimizer_cpu_offload": optim.offload,
-        "recompute_granularity": "full" if run.model.recompute else None,
+        "recompute_granularity": "full" if run.model.recompute else run.own_native.get("recompute-granularity"),
         "grpo_entropy_term_weight": algorithm.entropy_bonus,
         "grpo_filter_groups_with_same_reward": algorithm.dynamic_sampling,
         "rl_inference_logprobs_is_correction": algorithm.tis_cap is not None,
@@ -134,7 +111,7 @@ def intended_model(shape):
     }
 
 
-def test_the_headline_and_its_variations(megatron):
+def test_the_headline_and_its_variations():
     variations = [[], ["env=gsm8k"], ["algorithm.minibatches=4"], ["hardware=4x8h100"], ["hardware=8x8h100"]]
     variations += [
         [f"algorithm.group_size={size}", f"algorithm.minibatches={n}"] for size in (8, 24, 32) for n in (1, 4)
@@ -154,12 +131,12 @@ def test_the_headline_and_its_variations(megatron):
     assert verdicts[-1]["resolved"]["wandb_entity"] == "-a"
 
 
-def test_the_parser_does_refuse_the_scripts_fault(megatron):
+def test_the_parser_does_refuse_the_scripts_fault():
     (verdict,) = megatron([job(*HEADLINE)], extra=["--model-temperature", "1.2"])
     assert "unrecognized arguments: --model-temperature" in verdict["refused"]
 
 
-def test_every_model_and_algorithm_that_rlrun_accepts(megatron, samples):
+def test_every_model_and_algorithm_that_rlrun_accepts(samples):
     accepted = {}
     for model, algorithm in itertools.product(MODELS, Catalog().options("algorithm")):
         planned = plan(f"model={model}", f"algorithm={algorithm}", "backend=megatron", *LAYOUTS.get(model, ()))
@@ -173,7 +150,7 @@ def test_every_model_and_algorithm_that_rlrun_accepts(megatron, samples):
         assert_resolved_as_intended(planned, verdict)
 
 
-def test_units_switches_and_awkward_paths(megatron):
+def test_units_switches_and_awkward_paths():
     batch = ("algorithm.prompts_per_step=64", "algorithm.group_size=16", "algorithm.minibatches=4")
     path = f"model.path={spell('/' + AWKWARD)}"
     (verdict,) = megatron([job("model=qwen3_4b", "backend=megatron", *batch, "algorithm.kl_beta=0.01", path)])
@@ -181,61 +158,34 @@ def test_units_switches_and_awkward_paths(megatron):
     assert [verdict["resolved"][name] for name in names] == [256, 0.01, 512 + 1024, 151_936, "/" + AWKWARD]
 
 
-def test_random_runs_that_rlrun_accepts(megatron, samples):
-    choices = {
-        "env": ["dapo", "gsm8k"],
-        "hardware": ["1x8h100", "2x8h100", "4x8h100", "6x8h100", "8x8h100"],
-        "model.parallel.tensor": [1, 2, 3, 4, 8, 16],
-        "model.parallel.pipeline": [1, 2, 4],
-        "model.parallel.context": [1, 2, 3],
-        "model.parallel.expert": [1, 2, 8],
-        "model.recompute": [True, False],
-        "algorithm.group_size": [2, 5, 8, 24],
-        "algorithm.prompts_per_step": [3, 16, 48],
-        "algorithm.minibatches": [1, 2, 3, 4],
-        "algorithm.passes": [1, 2, 3],
-        "algorithm.kl_beta": [0, 1e-5],
-        "algorithm.loss_aggregation": ["token_mean", "sequence_mean"],
-        "rollout.max_total_tokens": [4096, 8191, 12000],
-        "rollout.max_response_tokens": [1000, 4096],
-        "algorithm.clamp_eps_lower": [0.1, 1],
-        "algorithm.entropy_bonus": [0.001],
-        "algorithm.tis_cap": [2, 1.5],
-        "algorithm.dynamic_sampling": [True],
-        "rollout.temperature": [0.6],
-        "rollout.engine_gpus": [2, 4, 8],
-        "rollout.partial": [True],
-        "rollout.asynchronous": [True],
-        "optim.weight_decay": [0, 0.05],
-        "optim.adam_beta1": [0.8],
-        "optim.adam_eps": [1e-15],
-        "run.seed": [1, 77],
-        "rollout.top_p": [0.9, 1],
-        "optim.schedule": ["constant", "linear", "cosine"],
-        "optim.warmup_steps": [0, 7, 400],
-        "optim.grad_clip": [None, 0.5],
-        "optim.micro_batch_size": [None, 2, 3],
-        "optim.offload": [True, False],
-        "run.steps": [1, 33, 1000],
-        "run.save_every": [None, 7, 16],
-        "run.exit_every": [None, 5],
-        "run.eval_every": [None, 3],
-        "run.keep_every": [None, 10],
-        "run.keep_checkpoints": [None, 1, 3],
-    }
-    rng, jobs = random.Random(0), []
-    while len(jobs) < samples(20, 200):
-        overrides = [f"{key}={spell(rng.choice(choices[key]))}" for key in rng.sample(list(choices), 10)]
-        # The two models with rules of their own come up more often.
-        model = rng.choice(rng.choice([MODELS, ["nemotron5_56b", "qwen3_30b_a3b"]]))
-        planned = plan(f"model={model}", "backend=megatron", *overrides)
-        if not planned.is_refused(launching=False):
-            jobs.append(planned.runs[0].job)
+def test_none_of_the_random_runs_that_rlrun_accepts_is_refused(samples):
+    rng, total = random.Random(0), samples(50, 1000)
+    plans = [plan(*random_overrides(rng, MODELS)) for _ in range(total)]
+    jobs = [planned.runs[0].job for planned in plans if not planned.is_refused(launching=False)]
+    assert 0.2 < len(jobs) / total < 0.8
     for planned, verdict in zip(jobs, megatron(jobs), strict=True):
         assert_resolved_as_intended(planned, verdict)
 
 
-def test_the_flags_build_the_model_that_the_config_describes(megatron):
+def test_no_switch_that_rlrun_accepts_is_refused(samples):
+    names = [name for name, flag in native.known_flags().items() if flag.kind == "switch"]
+    names = [name for name in names[: names.index("drain-between-batches")] if name not in NEEDING_GPU_PACKAGES]
+    base = ("model=qwen3_4b", "backend=megatron", "model.parallel.tensor=2")
+    plans = [plan(*base, f"native.megatron.{name}=true") for name in random.Random(0).sample(names, samples(10, 150))]
+    jobs = [planned.runs[0].job for planned in plans if not planned.is_refused(launching=False)]
+    assert len(jobs) > len(plans) / 2
+    refused = [(one.overrides, said) for one, said in zip(jobs, megatron(jobs), strict=True) if "refused" in said]
+    assert refused == []
+
+
+def test_a_run_of_no_steps_has_no_length_and_evaluates():
+    (verdict,) = megatron([job(*HEADLINE, "run.steps=0", "run.eval_every=null")])
+    found = verdict["resolved"]
+    assert (found["skip_train"], found["no_load_optim"], found["eval_iters"] > 0) == (True, True, True)
+    assert (found["train_iters"], found["train_samples"], found["save_interval"]) == (None, 0, None)
+
+
+def test_the_flags_build_the_model_that_the_config_describes():
     sizes = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 96}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 5000.0, "rms_norm_eps": 0.01}
     scaling = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

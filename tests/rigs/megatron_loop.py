@@ -5,7 +5,6 @@ it saw in seen.json.
 """
 
 import argparse
-import asyncio
 import itertools
 import json
 import os
@@ -24,6 +23,7 @@ for name in ("train-iters", "eval-interval", "grpo-prompts-per-step", "grpo-grou
     parser.add_argument(f"--{name}", type=int)
 parser.add_argument("--langrl-env-config")
 parser.add_argument("--tensorboard-dir")
+parser.add_argument("--skip-train", action="store_true")
 args, _ = parser.parse_known_args()
 random.seed(args.seed)
 seen = {"argv": sys.argv, "path": sys.path[0], "name": __name__, "asked": [], "rewards": []}
@@ -49,7 +49,7 @@ request = rl_utils.Request(
 )
 writer = SummaryWriter(log_dir=args.tensorboard_dir, max_queue=1000)
 updates = args.grpo_prompts_per_step * args.grpo_group_size // args.global_batch_size
-for done in range(int(os.environ.get("FROM_UPDATE", 0)), args.train_iters):
+for done in range(int(os.environ.get("FROM_UPDATE", 0)), 0 if args.skip_train else args.train_iters):
     if done % updates == 0:
         groups, _ = rl_utils.get_environment_rollouts(rl_utils.get_agent(args.langrl_env_config), request)
         seen["rewards"].append([[rollout.reward for rollout in group] for group in groups])
@@ -62,8 +62,8 @@ for done in range(int(os.environ.get("FROM_UPDATE", 0)), args.train_iters):
         writer.add_scalar(f"{name} vs samples", torch.tensor([value]), update * args.global_batch_size)
     writer.add_scalar("grad-norm", float("nan") if update == 1 else 3.0, update)
     if update % args.eval_interval == 0:
-        response = asyncio.run(rl_utils.get_agent(args.langrl_env_config).run_evaluation(request))
-        for name, values in response.metrics().items():
-            writer.add_scalar(f"{response.env_id}_eval_mean_{name}", fmean(values), update)
+        rl_utils.evaluate_and_print_results_rl(args, request, writer, update, write_to_tensorboard=True)
+if args.skip_train:
+    rl_utils.evaluate_and_print_results_rl(args, request, writer, 0, write_to_tensorboard=False)
 writer.flush()
 Path("seen.json").write_text(json.dumps(seen))

@@ -8,6 +8,7 @@ import functools
 import importlib
 import sys
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 
 import yaml
@@ -90,6 +91,12 @@ def get_agent(path):
     assert entry["weight"] > 0
     module, name = AGENT_REGISTRY[entry["agent_type"]].split(":")
     return getattr(importlib.import_module(module), name)(**entry["agent_args"])
+
+
+def evaluate_and_print_results_rl(args, request, writer, iteration, write_to_tensorboard=True):
+    response = asyncio.run(get_agent(args.langrl_env_config).run_evaluation(request))
+    for name, values in response.metrics().items() if write_to_tensorboard else ():
+        writer.add_scalar(f"{response.env_id}_eval_mean_{name}", fmean(values), iteration)
 
 
 def get_environment_rollouts(agent, request):

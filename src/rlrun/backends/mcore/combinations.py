@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from rlrun.backends.mapping import Setting
 from rlrun.backends.mcore.given import Clash, Given, Needs, clashing, idle, unmet
 from rlrun.backends.mcore.schedule import check_schedule
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import Finding, error, note, warning
+from rlrun.findings import Finding, Level, error, note, warning
 
 _TENSOR, _PIPELINE = "tensor-model-parallel-size", "pipeline-model-parallel-size"
 _SHARDED = "use-distributed-optimizer"
@@ -59,7 +60,7 @@ CLASHES = (
     Clash("fp16", ("bf16",)),
     Clash("fp4-format", ("fp8-format",)),
     Clash("main-grads-dtype=bf16", ("accumulate-allreduce-grads-in-fp32",)),
-    Clash("optimizer=sgd|muon|dist_muon", ("use-precision-aware-optimizer",)),
+    Clash("optimizer=sgd|muon|dist_muon|lion|soap|adaptive_muon", ("use-precision-aware-optimizer",)),
     Clash("recompute-method", (_SELECTIVE, "recompute-activations")),
     Clash("recompute-num-layers", (_SELECTIVE,)),
     Clash("moe-layer-recompute", (_FULL,)),
@@ -90,7 +91,6 @@ IGNORED: Mapping[str, str] = {
     "ckpt-fully-parallel-save": "saves are parallel unless --no-ckpt-fully-parallel-save is given",
     "use-dist-ckpt": "--ckpt-format has replaced it",
     "dist-ckpt-format": "--ckpt-format has replaced it",
-    "rampup-batch-size": "it is deprecated",
 }
 """Flags that the parser takes, and why nothing comes of them."""
 
@@ -112,10 +112,10 @@ def check_flags(
     yield from _other_optimiser(given)
 
 
-def ignored(given: Given, reasons: Mapping[str, str]) -> Iterator[Finding]:
+def ignored(given: Given, reasons: Mapping[str, str], level: Level = "warning") -> Iterator[Finding]:
     for name in filter(given.holds, reasons):
         message = f"Megatron accepts {given.shown(name)}, but does nothing with it: {reasons[name]}."
-        yield warning("no-effect", f"{message} Use {given.undoing(name)}.", given.key(name))
+        yield replace(warning("ignored-key", f"{message} Use {given.undoing(name)}.", given.key(name)), level=level)
 
 
 def _cuda_graphs(given: Given) -> Iterator[Finding]:
@@ -143,7 +143,7 @@ def _experts(given: Given) -> Iterator[Finding]:
         yield from unmet(given, [Needs(_TENSOR, ("sequence-parallel",), "{}sequence-parallel=true")])
     elif given.run.model.architecture:
         tuning = re.compile(r"moe-(router|aux-loss|z-loss|token-dispatcher|expert-capacity)-")
-        yield from ignored(given, dict.fromkeys(filter(tuning.match, given.values), "the model has no experts"))
+        yield from idle(given, [Needs(name, ("num-experts",)) for name in filter(tuning.match, given.values)])
 
 
 def _connections(given: Given) -> Iterator[Finding]:

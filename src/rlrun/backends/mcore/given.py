@@ -12,11 +12,14 @@ from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, warning
 
+_OFF = {"-parallel-size": 1, "cpu-offloading-num-layers": 0}
+"""Sizes that turn their feature off, by the end of the flag's name."""
+
 
 class Given:
     """A condition is a flag's name, which holds if it is on, or `NAME=VALUE|VALUE`.
 
-    A parallel size of 1 counts as off. `implied` is what the framework sets by itself.
+    `implied` is what the framework sets by itself.
     """
 
     def __init__(self, run: Run, settings: Iterable[Setting], implied: Mapping[str, NativeValue] | None = None) -> None:
@@ -31,7 +34,9 @@ class Given:
         if name not in self.values:
             return False
         value = self.values[name]
-        return str(value) in wanted.split("|") if wanted else not (name.endswith("-parallel-size") and value == 1)
+        if wanted:
+            return str(value) in wanted.split("|")
+        return next((value != off for ending, off in _OFF.items() if name.endswith(ending)), True)
 
     def number(self, name: str) -> float | None:
         value = self.values.get(name)

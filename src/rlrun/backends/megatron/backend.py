@@ -9,13 +9,15 @@ from pathlib import Path
 
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import as_flags, interpreter_need
-from rlrun.backends.megatron import flags, metrics, portable, rules, support
+from rlrun.backends.megatron import checkpoints, flags, metrics, portable, rules, support
 from rlrun.backends.megatron.memory import usage
+from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
 from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, Pretrained, SitePath, placeholder
+from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.recipe import FIRST_NODE
 from rlrun.runtime.state import SaveMarker
 
@@ -35,6 +37,8 @@ class Megatron(Backend):
     support = {"0.21.0": support.TABLE}
     layout = portable.LAYOUT
     writes_metrics = True
+    starts_from = ("model.megatron_checkpoint",)
+    saves_as = "model.megatron_checkpoint"
     inspector = Path(__file__).with_name("adapter") / "rlrun_megatron_inspector.py"
 
     def needs(self, run: Run) -> Iterator[Need]:
@@ -81,6 +85,15 @@ class Megatron(Backend):
             metrics=tuple(metrics.feeds(run)),
             files=portable.files(run, run_dir),
         )
+
+    def checkpoint_layout(self, run: Run) -> CheckpointLayout:
+        return checkpoints.layout(run)
+
+    def converter(self, run: Run, export: Export) -> Converter | Finding:
+        return checkpoints.converter(run, export)
+
+    def why_not_evaluate(self, run: Run) -> None:
+        return None
 
     def input_files(self, run: Run) -> Mapping[str, str]:
         # A relative path is part of the checkout, which the id must not depend on.

@@ -55,6 +55,8 @@ SWITCHED_ON_BY = {
     "inference-fuse-tp-communication": "transformer-impl=inference_optimized",
     "inference-disable-triton-nvls-kernels": "transformer-impl=inference_optimized",
     "inference-shortcut-moe-overlap": "inference-dynamic-batching",
+    "moe-router-padding-for-quantization": "fp8-format",
+    "use-te-activation-func": "no-bias-swiglu-fusion",
     "mla-down-proj-fusion": "multi-latent-attention",
     "dsa-fwd-use-dense-attn": "experimental-attention-variant=dsa",
     "dsa-reset-indexer-on-load": "experimental-attention-variant=dsa",
@@ -85,10 +87,15 @@ IDLE = (
     Needs("recompute-modules", ("recompute-granularity=selective",)),
 )
 
-IGNORED = {
-    "rl-default-top-k": "it is never sent to the engine",  # MegatronLocal.base_generate
-    "top_k": "only the inference examples read it",
+IGNORED_MATHS = {
+    "rl-default-top-k": "it is never sent to the engine, as rollout.top_p is",  # MegatronLocal.base_generate
+    "top_k": "only the inference examples read it, while rollout.top_p does reach the engine",
     "num-tokens-to-generate": "rollout.max_total_tokens is the one limit",
+    "rampup-batch-size": "the batch has one size throughout",  # init_num_microbatches_calculator
+}
+"""Without these the run is not the one that was asked for."""
+
+IGNORED = {
     "per-split-data-args-path": "the RL loop builds no data set",  # build_train_valid_test_data_loaders
     "data-args-path": "the RL loop builds no data set",
     "reuse-grad-buf-for-mxfp8-param-ag": "it follows from --fp8-param-gather",
@@ -108,6 +115,7 @@ def check(run: Run, settings: Sequence[Setting]) -> Iterator[Finding]:
     yield from unmet(given, [*NEEDS, *(Needs(option, (feature,)) for option, feature in SWITCHED_ON_BY.items())])
     yield from clashing(given, CLASHES)
     yield from idle(given, IDLE)
+    yield from ignored(given, IGNORED_MATHS, "error")
     yield from ignored(given, IGNORED)
     for flag in filter(given.holds, REFUSED):
         message = f"{given.shown(flag)} cannot work in Megatron-RL: {REFUSED[flag]}. Use {given.undoing(flag)}."
@@ -127,6 +135,10 @@ def _generation(given: Given) -> Iterator[Finding]:
         elif value is not None and value > in_step:
             yield from unmet(given, [Needs(name, _AHEAD, _RUN_AHEAD)])
     yield from clashing(given, [Clash(in_flight, (lag,))])
+    graphs = given.number(name := "inference-dynamic-batching-num-cuda-graphs")
+    if given.holds("cuda-graph-impl=local") and graphs is not None and graphs < 1 and graphs != -1:
+        message = f"With local CUDA graphs, {given.shown(name)} must be above 0, or -1. Try {given.key(name)}=1."
+        yield error("bad-value", message, given.key(name))
     if given.holds(name := "inference-max-requests"):
         better = given.key("inference-dynamic-batching-max-requests")
         message = f"Nothing in Megatron reads {given.key(name)}; {better} limits the engine's requests."

@@ -10,6 +10,7 @@ from rlrun.backends import mcore
 from rlrun.backends.mapping import UPDATE_KEYS, Setting, native_settings, renamed, required
 from rlrun.backends.megatron import portable
 from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
 
 SIGNAL_HANDLER = "exit-signal-handler"
 ENV_CONFIG = "langrl-env-config"
@@ -88,6 +89,11 @@ def engine_tensor(run: Run) -> int | None:
     return None if gpus in (1, run.model.parallel.tensor) else gpus
 
 
+def prunes_itself(run: Run) -> bool:
+    """Megatron can keep the newest checkpoint, or all. For any other number, rlrun removes the old ones."""
+    return run.run.keep_checkpoints == 1
+
+
 def has_hf_tokenizer(run: Run) -> bool:
     return run.own_native.get("tokenizer-type", HF_TOKENIZER) == HF_TOKENIZER
 
@@ -104,7 +110,7 @@ def run_flags(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from renamed(run, RENAMES)
     yield from _batch_and_loss(run)
     yield from _generation(run)
-    yield from _intervals(run, steps)
+    yield from _evaluation_only() if run.evaluates_only else _intervals(run, steps)
     yield from mcore.training_settings(run)
     yield from _model(run)
     yield from _paths(run, run_dir)
@@ -175,9 +181,18 @@ def _intervals(run: Run, steps: int) -> Iterator[Setting]:
     # Megatron deletes the previous checkpoint unless its step is a multiple of this interval.
     never = (steps // save_every + 1) * save_every
     retained = math.lcm(settings.keep_every, save_every) if settings.keep_every else never
-    yield in_updates("save-retain-interval", retained if settings.keep_checkpoints else None, "run.keep_every")
+    yield in_updates("save-retain-interval", retained if prunes_itself(run) else None, "run.keep_every")
     # Raising run.steps continues a run, but Megatron refuses a checkpoint made for another length.
     yield Setting("override-opt-param-scheduler", run.optim.schedule == "constant", ("optim.schedule",))
+
+
+def _evaluation_only() -> Iterator[Setting]:
+    """Without --no-load-optim the RL loop builds an optimiser. It wants a length, and refuses any but 0."""
+    values: dict[str, NativeValue] = {"skip-train": True, "no-load-optim": True, "train-samples": 0, "eval-interval": 1}
+    yield from (Setting(name, value, ("run.steps",)) for name, value in values.items())
+    # They stay the Run's.
+    unused = ("train-iters", "lr-warmup-iters", "save-interval", "exit-interval", "eval-iters", "save-retain-interval")
+    yield from (Setting(name, None, ("run.steps",)) for name in unused)
 
 
 def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:

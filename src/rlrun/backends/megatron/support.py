@@ -115,7 +115,7 @@ def _sampling(run: Run) -> Iterator[Finding]:
         if allowance := flags.prompt_allowance(run):
             message += f" That allows {allowance} for a prompt; rollout.max_prompt_tokens gives another number."
         yield note("length-differs", message, *keys)
-    if run.run.eval_every and not run.env.is_portable:
+    if (run.run.eval_every or run.evaluates_only) and not run.env.is_portable:
         message = (
             "Megatron's own agents evaluate with 32 samples a prompt, drawn as in training. eval_reward is the share "
             "of those that earn exactly 1."
@@ -154,9 +154,3 @@ def _files(run: Run) -> Iterator[Finding]:
             "model.megatron_checkpoint, which has to be the same weights, converted."
         )
         yield note("weights-not-read", message, "model.path", "model.megatron_checkpoint")
-    if (run.run.keep_checkpoints or 1) > 1:
-        message = (
-            f"Megatron keeps only the newest checkpoint, not {run.run.keep_checkpoints}, beside those of "
-            "run.keep_every."
-        )
-        yield note("retention-differs", message, "run.keep_checkpoints")

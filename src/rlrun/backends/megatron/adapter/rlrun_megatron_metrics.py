@@ -17,6 +17,7 @@ from typing import Any
 FILE = Path(__file__).parents[1] / "megatron-metrics.jsonl"
 
 _OF_AN_UPDATE = ("lm loss", "rl/kl_term", "grad-norm", "learning-rate")
+_REPORT = "write_to_tensorboard"
 _CLIPPED = ("rl/truncated_from_above", "rl/truncated_from_below")
 
 
@@ -40,6 +41,7 @@ class _Recording:
         self._of_rollouts: dict[str, float] = {}
         self._clipped: dict[str, float] = {}
         self._watch_rollouts()
+        _report_every_evaluation()
 
     def add_scalar(self, tag: str, scalar_value: Any, global_step: int = 0, *args: Any, **kwargs: Any) -> None:
         super().add_scalar(tag, scalar_value, global_step, *args, **kwargs)  # type: ignore[misc]
@@ -80,6 +82,18 @@ def install() -> None:
         module = sys.modules["torch.utils.tensorboard"] = types.ModuleType("torch.utils.tensorboard")
         module.SummaryWriter = _NoTensorBoard
     module.SummaryWriter = type("SummaryWriter", (_Recording, module.SummaryWriter), {})
+
+
+def _report_every_evaluation() -> None:
+    """Under --skip-train, Megatron keeps its evaluation from TensorBoard."""
+    loop: Any = sys.modules.get("megatron.rl.rl_utils")
+    if evaluate := getattr(loop, "evaluate_and_print_results_rl", None):
+
+        @functools.wraps(evaluate)
+        def evaluate_and_report(*args: Any, **kwargs: Any) -> Any:
+            return evaluate(*args, **kwargs | {_REPORT: True} if _REPORT in kwargs else kwargs)
+
+        loop.evaluate_and_print_results_rl = evaluate_and_report
 
 
 def _measure(rollouts: list[Any]) -> dict[str, float]:

@@ -1,0 +1,48 @@
+"""Megatron's checkpoints: which are whole, and how one becomes a Hugging Face model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rlrun.backends import entry
+from rlrun.backends.mapping import required
+from rlrun.backends.megatron import flags
+from rlrun.backends.weights import Converter, Export
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, error
+from rlrun.runtime.checkpoints import CheckpointLayout
+
+DISTRIBUTED = "torch_dist"
+_EXPORT_SCRIPT = Path(__file__).with_name("adapter") / "rlrun_megatron_export.py"
+_WRITTEN_LAST = {DISTRIBUTED: (".metadata", "metadata.json"), "torch": ("mp_rank_*/model_optim_rng.pt",)}
+
+
+def layout(run: Run) -> CheckpointLayout:
+    """The optimiser's state lies in the same files as the weights."""
+    holding = _WRITTEN_LAST.get(_format(run), (".metadata",))
+    return CheckpointLayout("iter_", holding, pruned_by_rlrun=not flags.prunes_itself(run))
+
+
+def converter(run: Run, export: Export) -> Converter | Finding:
+    """Megatron-LM has no converter to Hugging Face's format for language models; NVIDIA's is Megatron Bridge."""
+    if _format(run) != DISTRIBUTED:
+        message = (
+            f"Megatron Bridge, which converts Megatron's checkpoints, is given only those in the format {DISTRIBUTED}, "
+            f"and this run saved as {_format(run)}. Megatron's --ckpt-convert-format {DISTRIBUTED} converts them."
+        )
+        return error("cannot-export", message, "native.megatron.ckpt-format")
+    if run.model.path is None:
+        message = (
+            f"Megatron Bridge converts a checkpoint into the shape of a Hugging Face model, and model={run.model.name} "
+            "was trained without one in model.path. With such a model at hand, "
+            f"`python {_EXPORT_SCRIPT} MODEL {export.checkpoint} DIR` in Megatron's environment does it."
+        )
+        return error("cannot-export", message, "model.path")
+    args = [run.model.path, str(export.checkpoint), str(export.target)]
+    return Converter(
+        [required(run, "backend.python")], _EXPORT_SCRIPT, args, entry.variables(run, run.backend.checkout)
+    )
+
+
+def _format(run: Run) -> str:
+    return str(run.own_native.get("ckpt-format") or DISTRIBUTED)
