@@ -98,8 +98,8 @@ def random_overrides(rng, models):
     # The two models with rules of their own come up more often.
     model = rng.choice(rng.choice([models, ["nemotron5_56b", "qwen3_30b_a3b"]]))
     overrides = [f"{key}={spell(rng.choice(KEYS[key]))}" for key in rng.sample(list(KEYS), rng.randint(2, 9))]
-    for name in rng.sample(list(FLAGS), rng.randint(0, 2)):
-        overrides.append(f"native.megatron.{name}={spell(rng.choice(FLAGS[name]))}")
+    names = rng.sample(list(FLAGS), rng.randint(0, 2))
+    overrides += [f"native.megatron.{name}={spell(rng.choice(FLAGS[name]))}" for name in names]
     return [f"model={model}", "backend=megatron", *overrides]
 
 

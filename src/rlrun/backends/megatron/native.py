@@ -69,7 +69,7 @@ def check(run: Run, settings: Sequence[Setting], installed: Installed | None) ->
 
 def _unknown(run: Run, table: Table, name: str, value: NativeValue, owners: Mapping[str, str]) -> Finding:
     key, meant = key_of(name), _meant(name, table)
-    if meant in owners:
+    if meant and meant in owners:
         hint, instead = f" --{meant} is, and {owners[meant]} decides it.", ""
     else:
         hint, instead = (f" --{meant} is.", f" {key_of(meant)}={spell(value)}") if meant else ("", "")

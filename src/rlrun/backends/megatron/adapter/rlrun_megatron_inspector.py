@@ -70,7 +70,7 @@ def load(checkout: str | None) -> Any:
     rlrun_megatron_metrics.install()  # As in a run, it stands in for TensorBoard.
     rlrun_megatron_without_gpu.prepare()
     # Building a parser reads source files for its help; once is enough for a whole sweep.
-    inspect.getsource = functools.cache(inspect.getsource)
+    vars(inspect).update(getsource=functools.cache(inspect.getsource))
     return importlib.import_module("megatron.training.arguments")
 
 
@@ -119,7 +119,7 @@ def _optional(name: str) -> ModuleType | None:
 def _with_entry_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Those that train_rl.py adds."""
     module = _optional("megatron.inference.utils")
-    return module.add_inference_args(parser) if module else parser  # type: ignore[no-any-return]
+    return module.add_inference_args(parser) if module else parser
 
 
 def _rows(action: argparse.Action) -> list[str]:
