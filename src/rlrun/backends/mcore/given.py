@@ -22,8 +22,14 @@ class Given:
     `implied` is what the framework sets by itself.
     """
 
-    def __init__(self, run: Run, settings: Iterable[Setting], implied: Mapping[str, NativeValue] | None = None) -> None:
-        self.run = run
+    def __init__(
+        self,
+        run: Run,
+        settings: Iterable[Setting],
+        implied: Mapping[str, NativeValue] | None = None,
+        title: str = "Megatron",
+    ) -> None:
+        self.run, self.title = run, title
         self._decided = {setting.name: setting for setting in settings}
         self._implied = implied or {}
         values = {**run.own_native, **{name: one.value for name, one in self._decided.items()}, **self._implied}
@@ -81,7 +87,7 @@ class Clash(NamedTuple):
 
 def unmet(given: Given, rules: Iterable[Needs]) -> Iterator[Finding]:
     for rule, missing, fix in _lacking(given, rules):
-        message = f"Megatron refuses {given.shown(rule.flag)} without {missing}. Use {fix}."
+        message = f"{given.title} refuses {given.shown(rule.flag)} without {missing}. Use {fix}."
         yield error("conflict", message, given.key(rule.flag), *map(given.key, rule.others))
 
 
@@ -96,7 +102,7 @@ def clashing(given: Given, rules: Iterable[Clash]) -> Iterator[Finding]:
     for flag, others in rules:
         for other in filter(given.holds, others if given.holds(flag) else ()):
             fix = " or ".join(filter(None, map(given.undoing, (flag, other))))
-            message = f"Megatron refuses {given.shown(flag)} beside {given.shown(other)}. Use {fix}."
+            message = f"{given.title} refuses {given.shown(flag)} beside {given.shown(other)}. Use {fix}."
             yield error("conflict", message, given.key(flag), given.key(other))
 
 
