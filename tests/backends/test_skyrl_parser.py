@@ -234,7 +234,8 @@ def test_text_arrives_unchanged(version, text):
 
 @pytest.mark.parametrize("dialect", [CURRENT, LEGACY], ids=VERSIONS)
 def test_the_known_keys_are_skyrls(dialect):
-    assert dialect.keys == {*ask(dialect.version, keys=True)["keys"]}, "see tests/rigs/skyrl_oracle.py"
+    packaged = (ROOT / f"src/rlrun/backends/skyrl/known_keys/{dialect.version}.txt").read_text().splitlines()
+    assert packaged == ask(dialect.version, keys=True)["keys"], "see tests/rigs/skyrl_oracle.py"
 
 
 def test_the_old_version_divides_by_its_length_limits():

@@ -18,6 +18,12 @@ import skyrl_gpus
 import skyrl_loop
 import torch
 
+sys.path.append(str(Path(__file__).parents[2] / "src/rlrun/backends/skyrl/adapter"))
+import rlrun_skyrl_inspector as inspector
+
+# The inspector is the product's. The adapter beside it must come from a run's folder, as it does on a node.
+sys.path.pop()
+
 LEGACY = Path(sys.prefix).with_name("legacy")
 
 
@@ -29,17 +35,7 @@ def flatten(tree, prefix=""):
             yield prefix + name, value
 
 
-class Current:
-    def parse(self, args):
-        from skyrl.train.config import SkyRLTrainConfig
-
-        return SkyRLTrainConfig.from_cli_overrides(args)
-
-    def validate(self, config):
-        from skyrl.train.utils.utils import validate_cfg
-
-        validate_cfg(config)
-
+class Current(inspector.Current):
     def values(self, config):
         return dict(flatten(dataclasses.asdict(config)))
 
@@ -104,33 +100,9 @@ class Current:
         return {"advantages": advantages, "loss": loss.item(), "gradients": log_probs.grad[mask.bool()].tolist()}
 
 
-class Legacy:
+class Legacy(inspector.Legacy):
     def __init__(self):
         sys.path.insert(0, str(LEGACY))
-
-    def parse(self, args):
-        """Through `hydra.main`, as SkyRL does: it can fail where composition alone does not."""
-        import hydra
-
-        configs = []
-
-        @hydra.main(str(LEGACY / "skyrl_train" / "config"), "ppo_base_config", version_base=None)
-        def main(config):
-            configs.append(config)
-
-        with mock.patch("sys.argv", ["main_base.py", *args]), mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
-            main()
-        return configs[0]
-
-    def validate(self, config):
-        from skyrl_train.utils.utils import validate_cfg
-
-        # It imports flash_attn, which needs CUDA, only to read its version.
-        sys.modules["flash_attn"] = SimpleNamespace(__version__="2.8.1")
-        try:
-            validate_cfg(config)
-        finally:
-            del sys.modules["flash_attn"]
 
     def values(self, config):
         from omegaconf import OmegaConf
@@ -146,21 +118,7 @@ class Legacy:
 
 
 def known_keys(skyrl):
-    keys = set()
-    for key, value in skyrl.values(skyrl.parse([])).items():
-        section, kwargs, _ = key.partition("_kwargs")
-        # Sections that are unset by default, and mappings that are handed on whole.
-        if kwargs:
-            keys.add(f"{section}{kwargs}.*")
-        elif value == {} or key.endswith(("mixed_precision", "delta_weight_sync", "_config", "rope_scaling")):
-            keys.add(f"{key}.*")
-        elif key.startswith("deepspeed_config.") or ".deepspeed_config." in key:
-            continue  # rlrun never chooses that strategy.
-        else:
-            keys.add(key)
-    if isinstance(skyrl, Legacy):
-        keys |= {"generator.sampling_params.*", "generator.eval_sampling_params.*"}
-    return sorted(keys)
+    return [f"{key} {kinds} {json.dumps(default)}" for key, (kinds, default) in sorted(skyrl.keys().items())]
 
 
 def answer(skyrl, request):

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
-from rlrun.backends.skyrl import differences, env, metrics, rules, settings
+from rlrun.backends.skyrl import differences, env, logger, metrics, rules, settings
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.backends.skyrl.memory import usage
 from rlrun.config.schema import Run
@@ -42,11 +42,13 @@ class SkyRL(Backend):
     reads_data_files = True
     writes_metrics = True
     layout = env.LAYOUT
+    inspector = env.SOURCES / "rlrun_skyrl_inspector.py"
 
     def needs(self, run: Run) -> Iterator[Need]:
         yield interpreter_need(run, "the interpreter that has SkyRL")
         yield from entry.source_needs(run, _entrypoint(run))
         yield weights_need(run)
+        yield from logger.needs(run)
         if run.env.is_portable:
             return
         yield data_need(run, "env.train_data", "rows in SkyRL's layout")
@@ -54,7 +56,7 @@ class SkyRL(Backend):
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
-        yield from rules.check(run)
+        yield from rules.check(run, facts)
         yield from differences.notes(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:

@@ -6,13 +6,16 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from importlib.resources import files
 
 from rlrun.backends.base import Argument
 from rlrun.backends.mapping import Setting
+from rlrun.backends.skyrl.key_table import table_for
 from rlrun.config.overrides import literal, spell
 from rlrun.config.schema import Run
+
+ENGINE = "generator.inference_engine"
+NULL = "\0null"
+"""The value of a setting that writes null, where None would leave it out. No argument can hold this text."""
 
 _YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off"}
 
@@ -24,18 +27,13 @@ class Dialect:
     is_legacy: bool = False
     """Whether this is skyrl-train, which Hydra configures. Its successor reads each value as YAML."""
     names: Mapping[str, str] = field(default_factory=dict)
-    """Its own name for each key that the newest version names otherwise."""
+    """Its own name for each key that the newest version names otherwise, and did not just move into ENGINE."""
     preamble: tuple[str, ...] = ()
     """Arguments for its parser, and not for SkyRL."""
 
-    @cached_property
-    def keys(self) -> frozenset[str]:
-        """Every key of its config. `SECTION.*` stands for a section that takes any name."""
-        return frozenset((files(__package__) / "known_keys" / f"{self.version}.txt").read_text().split())
-
-    def knows(self, key: str) -> bool:
-        sections = (key[: dot.start()] for dot in re.finditer(r"\.", key))
-        return key in self.keys or any(f"{section}.*" in self.keys for section in sections)
+    def name_of(self, key: str) -> str:
+        """Its own name for a key of the newest version."""
+        return self.names.get(key, key.replace(f"{ENGINE}.", "generator.") if self.is_legacy else key)
 
     def arguments(self, settings: Iterable[Setting]) -> list[Argument]:
         given = [setting for setting in settings if setting.value is not None]
@@ -45,10 +43,11 @@ class Dialect:
         ]
 
     def _assignment(self, name: str, value: object) -> str:
+        value = None if value == NULL else value
         if not self.is_legacy:
             return f"{name}={_as_yaml(value)}"
         # `++` adds a key to Hydra's config, and also overrides one that a fork has added.
-        prefix = "" if name in self.keys else "++"
+        prefix = "" if name in table_for(self.version).keys else "++"
         return f"{prefix}{name}={spell(value)}"
 
 
@@ -58,10 +57,11 @@ LEGACY = Dialect(
     "skyrl_train.entrypoints.main_base",
     is_legacy=True,
     names={
-        "generator.inference_engine.backend": "generator.backend",
-        "generator.inference_engine.num_engines": "generator.num_inference_engines",
-        "generator.inference_engine.tensor_parallel_size": "generator.inference_engine_tensor_parallel_size",
-        "generator.inference_engine.gpu_memory_utilization": "generator.gpu_memory_utilization",
+        f"{ENGINE}.num_engines": "generator.num_inference_engines",
+        **{
+            f"{ENGINE}.{kind}_parallel_size": f"{ENGINE}_{kind}_parallel_size"
+            for kind in ("tensor", "pipeline", "data", "expert")
+        },
         "trainer.remove_microbatch_padding": "trainer.use_sample_packing",
     },
     # Hydra would write its own files where the run starts, and fail on a `${` in that folder's name.

@@ -13,7 +13,7 @@ ENV_CLASS = "rlrun"
 """The name under which the adapter registers the run's reward."""
 STARTER = f"{ENV_FOLDER}/rlrun_skyrl.py"
 
-_SOURCES = Path(__file__).parent / "adapter"
+SOURCES = Path(__file__).parent / "adapter"
 
 
 def _row(example: Example) -> dict[str, Any]:
@@ -25,7 +25,7 @@ LAYOUT = Layout("jsonl", _row)
 
 def adapter_files(run: Run) -> dict[str, Path]:
     names = ["rlrun_skyrl.py", "rlrun_skyrl_trainer.py", *["rlrun_skyrl_env.py"] * run.env.is_portable]
-    return {f"{ENV_FOLDER}/{name}": _SOURCES / name for name in names}
+    return {f"{ENV_FOLDER}/{name}": SOURCES / name for name in names}
 
 
 def adapter_variables(run: Run, steps: int) -> dict[str, str]:

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import math
+import difflib
 from collections.abc import Iterator
-from pathlib import Path
 
-from rlrun.backends.mapping import next_fitting_prompts, taken_native_keys
-from rlrun.backends.skyrl import settings, sizes
+from rlrun.backends import mcore
+from rlrun.backends.base import Facts
+from rlrun.backends.skyrl import combinations, idle, layout, native, sizes
+from rlrun.backends.skyrl.conditions import NATIVE, Config, override
 from rlrun.backends.skyrl.dialects import dialect_of
+from rlrun.backends.skyrl.key_table import table_for
 from rlrun.config import keys
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, count, did_you_mean, error, note, warning
+from rlrun.findings import Finding, error, note, warning
 
 ENV_CLASS = "environment.env_class"
-_NATIVE = "native.skyrl."
+CRITIC = "trainer.critic.model.path"
+_OWN_ENVS = ("gsm8k", "gsm8k_multi_turn", "aime", "text2sql", "search", "lcb", "searchcode")
 
 
-def check(run: Run) -> Iterator[Finding]:
-    yield from _native_keys(run)
-    yield from _native_values(run)
+def check(run: Run, facts: Facts) -> Iterator[Finding]:
+    yield from _native_keys(run, facts)
+    yield from _env_class(run)
     yield from _lengths(run)
-    yield from _training_engine(run)
+    yield from _training_engine(run, facts)
     yield from _kl(run)
     yield from _adapter(run)
     if dialect_of(run).is_legacy:
@@ -31,47 +34,41 @@ def check(run: Run) -> Iterator[Finding]:
         message = f"SkyRL needs CUDA GPUs, and hardware={run.hardware.name} has none. Try hardware=1x8h100."
         yield error("needs-cuda", message, "hardware.gpus_per_node")
     elif run.training_gpus > 0:
-        yield from _gpus(run)
-        yield from _model_shape(run)
-        yield from _batch(run)
+        yield from layout.check(run)
 
 
-def _native_keys(run: Run) -> Iterator[Finding]:
-    taken = list(taken_native_keys(run, settings.decided(run, Path()), settings.RIVALS))
-    yield from taken
-    dialect = dialect_of(run)
-    for name in run.own_native:
-        key = _NATIVE + name
-        if dialect.knows(name) or any(key in finding.keys for finding in taken):
-            continue
-        if run.backend.entrypoint or run.backend.checkout:
-            message = f"SkyRL {dialect.version} has no key {name}, so your own code must declare it."
-            yield note("unverified-key", message + did_you_mean(name, dialect.keys, _NATIVE), key)
-        else:
-            hint = did_you_mean(name, dialect.keys, _NATIVE) or " Remove it, or add backend.entrypoint=MODULE."
-            yield error("unknown-key", f"SkyRL {dialect.version} has no key {name}.{hint}", key)
+def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
+    table = table_for(dialect_of(run).version, facts.installed)
+    found = list(native.check(run, table))
+    if CRITIC in run.own_native:
+        # In trainer.py, build_models fails on its GPUs after the engines start, and only GAE uses its values.
+        message = (
+            f"algorithm.baseline={run.algorithm.baseline} takes the baseline from the group, so a critic would be "
+            f"trained and never used. Use {override(CRITIC, None)}."
+        )
+        found.append(error("unsupported", message, NATIVE + CRITIC, "algorithm.baseline"))
+    yield from found
+    refused = {key for finding in found if finding.level == "error" for key in finding.keys}
+    config = Config(run, table, {name: value for name, value in run.own_native.items() if NATIVE + name not in refused})
+    yield from combinations.check(config)
+    yield from idle.check(config)
 
 
-def _native_values(run: Run) -> Iterator[Finding]:
-    native = run.own_native
-    if ENV_CLASS not in native and not run.env.is_portable:
-        message = f"SkyRL grades a row that has no env_class as GSM8K. Add {_NATIVE}{ENV_CLASS}=NAME."
-        yield warning("no-env-class", message, _NATIVE + ENV_CLASS)
-    has_template_options = any(name.startswith("generator.chat_template_kwargs.") for name in native)
-    if native.get("generator.batched") and (run.rollout.max_turns > 1 or has_template_options):
-        key = f"{_NATIVE}generator.batched"
-        message = f"Batched generation has one turn, and takes no chat_template_kwargs. Use {key}=false."
-        yield error("conflict", message, key, "rollout.max_turns")
-
-    packing = "trainer.remove_microbatch_padding"
-    packing = dialect_of(run).names.get(packing, packing)
-    is_packed = native.get(packing, True)
-    if is_packed and native.get("trainer.flash_attn") is False and run.training_engine == "fsdp":
-        message = f"SkyRL packs samples, which fails without flash attention. Add {_NATIVE}{packing}=false."
-        yield error("conflict", message, f"{_NATIVE}trainer.flash_attn", _NATIVE + packing)
-    if not is_packed and run.model.parallel.context > 1:
-        message = f"model.parallel.context={run.model.parallel.context} needs packing. Use {_NATIVE}{packing}=true."
-        yield error("conflict", message, "model.parallel.context", _NATIVE + packing)
+def _env_class(run: Run) -> Iterator[Finding]:
+    name = run.own_native.get(ENV_CLASS)
+    if run.env.is_portable:
+        return
+    if name is None:
+        message = f"SkyRL grades a row that has no env_class as GSM8K. Add {NATIVE}{ENV_CLASS}=NAME."
+        yield warning("no-env-class", message, NATIVE + ENV_CLASS)
+    elif name not in _OWN_ENVS and not native.has_own_code(run):
+        # skyrl_gym/envs/__init__.py registers these.
+        (nearest,) = difflib.get_close_matches(str(name), _OWN_ENVS, n=1, cutoff=0)
+        message = (
+            f"SkyRL has no env {spell(name)}, so a row without an env_class of its own fails the first rollout. "
+            f"Use {override(ENV_CLASS, nearest)}, or backend.entrypoint=MODULE with one that registers it."
+        )
+        yield warning("unknown-env", message, NATIVE + ENV_CLASS)
 
 
 def _adapter(run: Run) -> Iterator[Finding]:
@@ -127,7 +124,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
         yield error("no-length-limit", message, "rollout.max_total_tokens", "rollout.max_turns")
 
 
-def _training_engine(run: Run) -> Iterator[Finding]:
+def _training_engine(run: Run, facts: Facts) -> Iterator[Finding]:
     if run.training_engine == "fsdp":
         for key in ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert", "optim.adam_eps"):
             if run.value(key) != keys.DEFAULTS[key]:
@@ -136,7 +133,10 @@ def _training_engine(run: Run) -> Iterator[Finding]:
                     f"Use {key}={spell(keys.DEFAULTS[key])}, or backend.engine=megatron."
                 )
                 yield error("unsupported", message, key, "backend.engine")
-    elif run.optim.schedule != "constant":
+        return
+    # distributed/megatron/optimizer.py, get_megatron_optimizer_param_scheduler, for both.
+    yield from mcore.check_warmup(run, facts.steps)
+    if run.optim.schedule != "constant":
         message = (
             f"SkyRL's Megatron engine fails at start-up on optim.schedule={run.optim.schedule}. "
             "Use optim.schedule=constant."
@@ -163,85 +163,3 @@ def _legacy(run: Run) -> Iterator[Finding]:
             "Use rollout.engine=vllm."
         )
         yield error("unsupported", message, "rollout.engine")
-
-
-def _gpus(run: Run) -> Iterator[Finding]:
-    rollout, parallel, hardware, gpus = run.rollout, run.model.parallel, run.hardware, run.training_gpus
-    if math.prod(sizes.placement(run)) != gpus:
-        whole_nodes = rollout.separate_gpus + gpus % hardware.gpus_per_node
-        message = (
-            f"rollout.separate_gpus={rollout.separate_gpus} leaves {gpus} GPUs to train, but SkyRL trains on whole "
-            f"nodes of {hardware.gpus_per_node} or inside one. Try rollout.separate_gpus={whole_nodes}."
-        )
-        yield error("layout-not-divisible", message, "rollout.separate_gpus", "hardware.gpus_per_node")
-    generating = sizes.generating_gpus(run)
-    if generating % rollout.engine_gpus:
-        message = (
-            f"{count(generating, 'generating GPU')} cannot be split into engines of {rollout.engine_gpus}. "
-            f"Try rollout.engine_gpus={math.gcd(generating, rollout.engine_gpus)}."
-        )
-        yield error("layout-not-divisible", message, "rollout.engine_gpus", "rollout.separate_gpus")
-    # Megatron lays the experts out over the same GPUs as the other layers, with their own third factor.
-    for third in ("context", "expert"):
-        factors = {name: getattr(parallel, name) for name in ("tensor", "pipeline", third)}
-        if gpus % math.prod(factors.values()):
-            left, fixes = gpus, []
-            for name, size in factors.items():
-                fitting = math.gcd(left, size)
-                left //= fitting
-                fixes += [f"model.parallel.{name}={fitting}"] if fitting != size else []
-            product = " x ".join(f"{name} {size}" for name, size in factors.items())
-            message = f"{product.capitalize()} does not divide {count(gpus, 'training GPU')}. Try {' '.join(fixes)}."
-            yield error("layout-not-divisible", message, *(f"model.parallel.{name}" for name in factors))
-            break
-
-
-def _model_shape(run: Run) -> Iterator[Finding]:
-    shape, is_megatron = run.model.architecture, run.training_engine == "megatron"
-    if shape is None:
-        return
-    heads = f"the model's {shape.attention_heads} query and {shape.kv_heads} key-value heads"
-    for key in ("rollout.engine_gpus", "model.parallel.tensor" if is_megatron else "model.parallel.context"):
-        size = run.value(key)
-        # Key-value heads are either split or copied.
-        if shape.attention_heads % size or (shape.kv_heads % size and size % shape.kv_heads):
-            message = f"{key}={size} cannot split {heads}. Try {key}={math.gcd(size, shape.kv_heads)}."
-            yield error("layout-not-divisible", message, key)
-    experts, shares = shape.experts or 1, run.model.parallel.expert
-    if is_megatron and experts % shares:
-        message = (
-            f"model.parallel.expert={shares} does not divide the model's {shape.experts or 0} experts. "
-            f"Try model.parallel.expert={math.gcd(experts, shares)}."
-        )
-        yield error("layout-not-divisible", message, "model.parallel.expert")
-    stages = run.model.parallel.pipeline
-    is_uneven = any("pipeline_stage" in name or "pipeline_model_parallel_layout" in name for name in run.own_native)
-    if is_megatron and shape.layers % stages and not is_uneven:
-        message = (
-            f"model.parallel.pipeline={stages} does not divide the model's {shape.layers} layers. "
-            f"Try model.parallel.pipeline={math.gcd(shape.layers, stages)}."
-        )
-        yield error("layout-not-divisible", message, "model.parallel.pipeline")
-
-
-def _batch(run: Run) -> Iterator[Finding]:
-    algorithm, micro = run.algorithm, sizes.micro_batch_size(run)
-    replicas, spare_gpus = divmod(run.training_gpus, run.model.parallel.gpus_per_replica)
-    if spare_gpus or algorithm.samples_per_step % algorithm.minibatches:
-        return  # Another rule reports each of these.
-    prompts, spare_prompts = divmod(algorithm.prompts_per_step, algorithm.minibatches)
-    fix = f"Try algorithm.prompts_per_step={next_fitting_prompts(run, replicas * micro, algorithm.minibatches)}."
-    if spare_prompts:
-        message = (
-            f"SkyRL keeps a prompt's samples together, and {count(algorithm.prompts_per_step, 'prompt')} cannot be "
-            f"cut into {algorithm.minibatches} equal mini-batches. {fix}"
-        )
-        yield error("batch-not-divisible", message, "algorithm.prompts_per_step", "algorithm.minibatches")
-    elif algorithm.samples_per_update % (replicas * micro):
-        message = (
-            f"A mini-batch of {count(prompts, 'prompt')} x {algorithm.group_size} samples = "
-            f"{algorithm.samples_per_update} cannot be split over {count(replicas, 'data-parallel replica')} in "
-            f"micro-batches of {micro}. SkyRL would refuse it, or crash after the first rollout. {fix}"
-        )
-        involved = ("algorithm.prompts_per_step", "algorithm.group_size", "optim.micro_batch_size")
-        yield error("batch-not-divisible", message, *involved)

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required
 from rlrun.backends.skyrl import env, sizes
-from rlrun.backends.skyrl.dialects import dialect_of
+from rlrun.backends.skyrl.dialects import ENGINE, NULL, dialect_of
 from rlrun.config.schema import Run
 
 ALGORITHM = "trainer.algorithm"
 OPTIMIZER = "trainer.policy.optimizer_config"
 MEGATRON_OPTIMIZER = "trainer.policy.megatron_config.optimizer_config_kwargs"
-ENGINE = "generator.inference_engine"
+CHAT_TEMPLATE = "generator.chat_template.name_or_path"
 
 CHECKPOINTS = "checkpoints"
 RARELY = 100_000
@@ -60,6 +60,17 @@ RIVALS = {
     f"{ENGINE}.data_parallel_size": "rollout.engine_gpus",
     "generator.inference_engine_pipeline_parallel_size": "rollout.engine_gpus",
     "generator.inference_engine_data_parallel_size": "rollout.engine_gpus",
+    **{
+        f"{section}.engine_init_kwargs.{name}": key
+        for section in (ENGINE, "generator")
+        for name, key in (
+            ("tensor_parallel_size", "rollout.engine_gpus"),
+            ("gpu_memory_utilization", "rollout.engine_memory_fraction"),
+        )
+    },
+    f"{MEGATRON_OPTIMIZER}.lr": "optim.lr",
+    f"{MEGATRON_OPTIMIZER}.clip_grad": "optim.grad_clip",
+    f"{MEGATRON_OPTIMIZER}.weight_decay": "optim.weight_decay",
     "trainer.override_entrypoint": "backend.entrypoint",
     "trainer.resume_path": "model.path",
 }
@@ -80,8 +91,12 @@ def decided(run: Run, run_dir: Path, steps: int = 0) -> list[Setting]:
         *_layout(run),
         *_intervals(run, steps),
     ]
-    names = dialect_of(run).names
-    return [setting._replace(name=names.get(setting.name, setting.name)) for setting in settings]
+    return [setting._replace(name=dialect_of(run).name_of(setting.name)) for setting in settings]
+
+
+def owners(run: Run) -> dict[str, str]:
+    """For each native key that cannot be set, the Run key that decides it."""
+    return {**RIVALS, **{setting.name: setting.keys[0] for setting in decided(run, Path())}}
 
 
 def proposed(run: Run, run_dir: Path) -> list[Setting]:
@@ -92,6 +107,11 @@ def proposed(run: Run, run_dir: Path) -> list[Setting]:
         Setting("trainer.logger", "console", ("backend.name",)),
         Setting("trainer.run_name", run.run.name or run_dir.name, ("run.name",)),
     ]
+    if run.own_native.get(CHAT_TEMPLATE) and not run.algorithm.tis_cap and not dialect_of(run).is_legacy:
+        # With a custom template, agent_loop fails on the log-probabilities that SkyRL asks for by default.
+        sections = ["sampling_params", *["eval_sampling_params"] * bool(run.run.eval_every)]
+        cause = (f"native.{run.backend.name}.{CHAT_TEMPLATE}",)
+        settings += [Setting(f"generator.{section}.logprobs", NULL, cause) for section in sections]
     return [setting for setting in settings if setting.name not in run.own_native]
 
 
