@@ -1,8 +1,11 @@
+import subprocess
+
 import pytest
 import torch
 import transformers
 
 from rlrun.embedded.trainer import Trainer
+from rlrun.runtime import inheritance
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
 from tests.helpers import TINY, job
@@ -43,6 +46,7 @@ def trainer():
     def build(*overrides, base=TINY):
         frozen = job(*base, *overrides)
         freeze(frozen, fresh=False)
+        subprocess.run([*inheritance.preparation(frozen.directory), "true"], check=True)
         return Trainer(RunFolder(frozen.directory))
 
     return build

@@ -28,7 +28,7 @@ _INSTALL = ("python", "checkout", "container", "container_runtime", "mounts")
 
 def run(arguments: Sequence[str]) -> int:
     parser = Parser("rlrun export", __doc__)
-    parser.add_argument("run", metavar="RUN[@STEP]", help="a run's name, folder or the start of its id")
+    parser.add_argument("run", metavar="RUN", help="a run's name, folder or the start of its id; @STEP may follow")
     parser.add_argument("target", metavar="DIR", help="a new or an empty folder")
     summary = f"another install to convert with: {', '.join(f'backend.{name}' for name in _INSTALL)}"
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=summary)
