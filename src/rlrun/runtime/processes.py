@@ -20,11 +20,17 @@ Process = subprocess.Popen[bytes]
 
 
 def start(
-    command: Sequence[str], output: BinaryIO | int, *, keep: Sequence[int] = (), if_orphaned: int = signal.SIGTERM
+    command: Sequence[str],
+    output: BinaryIO | int,
+    *,
+    keep: Sequence[int] = (),
+    if_orphaned: int = signal.SIGTERM,
+    adopts: bool = True,
 ) -> Process:
     """`keep` holds descriptors for the child to inherit, and `if_orphaned` is the signal that our death sends it."""
     # torchrun and Ray put processes in sessions of their own; if their parents die they become ours, not init's.
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if adopts:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     return subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,

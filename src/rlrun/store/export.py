@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -77,7 +76,7 @@ def _convert(command: list[str], lock: BinaryIO) -> str | None:
     """What went wrong, if anything."""
     try:
         # It shares the lock, so that no second export begins while anything of this one still writes.
-        process = processes.start(command, _STANDARD_ERROR, keep=[lock.fileno()], if_orphaned=signal.SIGTERM)
+        process = processes.start(command, _STANDARD_ERROR, keep=[lock.fileno()], adopts=False)
     except OSError as problem:
         return f"{command[0]} could not be started ({problem.strerror})"
     try:
