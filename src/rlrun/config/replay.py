@@ -60,10 +60,12 @@ class Replay:
     run: Run
     steps: int
     digests: Mapping[str, str | None]
+    folder: Path
+    """Where its record lies now."""
     where: str
     overrides: Sequence[Override]
-    files: Sequence[Layer] | None
-    """None for a record that has none: this site's files then have to do."""
+    files: Sequence[Layer]
+    """The options' names come first. Where an older record has none, this site's files have to do."""
     from_site: Sequence[str]
     """The keys whose values its site gave."""
 
@@ -85,7 +87,7 @@ class Replay:
 
     def layers(self, catalog: Catalog, choices: Mapping[str, str]) -> list[Layer]:
         """The recorded files, but this site's for the launcher and for each group that now has another option."""
-        if self.files is None:
+        if not self.files:
             return catalog.layers(choices)
         changed = self._changed(choices)
         options = {group: choices[group] for group in changed}
@@ -93,10 +95,11 @@ class Replay:
             if (name := self.run.value(f"{group}.name")) in catalog.options(group):
                 options.setdefault(group, name)
         own = {"launcher", *changed, *(name for name, groups in OVERLAYS.items() if changed.intersection(groups))}
-        found = catalog.layers(options)
-        labels = {key: name for key, name in found[0].values.items() if key.partition(".")[0] in own}
-        recorded = [self._on_backend(layer, changed) for layer in self.files if _top(layer) not in own]
-        layers = [*recorded[:1], replace(found[0], values=labels), *recorded[1:]]
+        labels, *found = catalog.layers(options)
+        recorded_labels, *recorded = self.files
+        names = {key: name for key, name in labels.values.items() if key.partition(".")[0] in own}
+        layers = [replace(labels, values={**recorded_labels.values, **names})]
+        layers += [self._on_backend(layer, changed) for layer in recorded if _top(layer) not in own]
         layers += [layer for layer in found if _top(layer) in own]
         if changed <= {"launcher"}:
             return sorted(layers, key=lambda layer: layer.rank)

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlrun import backends
 from rlrun.findings import Finding, count, note, warning
 from rlrun.report.measure import Measure
 from rlrun.report.results import Results
-from rlrun.report.run import LoadedRun
+from rlrun.report.run import LoadedRun, backend_of
 from rlrun.report.settings import Setting
 
 _LISTED = 6
@@ -123,7 +122,7 @@ def _trainer(run: LoadedRun) -> tuple[str | None, ...]:
 
 
 def _departures(run: LoadedRun) -> Iterator[Finding]:
-    backend, env = backends.get(run.config.backend.name), run.config.env
+    backend, env = backend_of(run.config), run.config.env
     for finding in backend.check(run.config, run.facts):
         if finding.code.endswith("-differs") and not any(key.startswith(_BOOKKEEPING) for key in finding.keys):
             yield finding

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from rlrun import backends
-from rlrun.backends.base import Facts
+from rlrun.backends.base import Backend, Command, Facts
 from rlrun.config import keys
 from rlrun.config.resolve import RUN_DIR
 from rlrun.config.schema import Run
+from rlrun.findings import Finding
 from rlrun.plan.identity import deciding_values
+from rlrun.probe.needs import Need
 from rlrun.runtime.state import State
 from rlrun.store.folder import Record, RunFolder
 from rlrun.store.layout import is_set_aside, shown_id
@@ -58,6 +60,30 @@ class LoadedRun:
         return self.config.value(key) if has_section else None
 
 
+class _AbsentBackend(Backend):
+    """Stands in for one from a package that this machine lacks. Its runs can still be read."""
+
+    def __init__(self, name: str) -> None:
+        self.title = name
+
+    def needs(self, run: Run) -> Iterable[Need]:
+        return ()
+
+    def check(self, run: Run, facts: Facts) -> Iterable[Finding]:
+        return ()
+
+    def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
+        raise NotImplementedError
+
+    def averages_by_micro_batch(self, run: Run) -> bool:
+        return False
+
+
+def backend_of(config: Run) -> Backend:
+    name = config.backend.name
+    return backends.get(name) if name in backends.names() else _AbsentBackend(name)
+
+
 def load_run(folder: RunFolder, state: State) -> LoadedRun:
     record = folder.read()
     facts = Facts(record.steps, None, record.digests)
@@ -81,7 +107,7 @@ def _deciding(record: Record, facts: Facts) -> dict[str, Any]:
     backend = record.run.backend.name
     own_folder = f"{record.run.run.root}/{record.id}"
     found = {}
-    for key, value in deciding_values(record.run, backends.get(backend), facts, {}).items():
+    for key, value in deciding_values(record.run, backend_of(record.run), facts, {}).items():
         if key.startswith("native."):
             key = f"native.{backend}.{key.removeprefix('native.')}"
         elif key.startswith("digest.") and value and "/" not in value:

@@ -54,7 +54,21 @@ def allow(run_dir: Path, code: Code) -> None:
     write_atomically(run_dir / ALLOWED_FILE, json.dumps(asdict(code)) + "\n")
 
 
-def record_code(run_dir: Path, attempt: int, checkout: str, code: Code | None) -> None:
+def admit(run_dir: Path, attempt: int, checkout: str | None, *, has_trained: bool) -> str | None:
+    """Record the code of an attempt that is about to start, or say why it must not."""
+    if checkout is None:
+        return None
+    present = code_in(checkout)
+    if has_trained and (before := replaced_code(run_dir, present)) and not is_allowed(run_dir, present):
+        return (
+            f"{checkout} has changed from {before} to {present}. Use `rlrun resume --allow-changed-code` "
+            "to go on with the new code, or `train --fresh` to start over"
+        )
+    _record(run_dir, attempt, checkout, present)
+    return None
+
+
+def _record(run_dir: Path, attempt: int, checkout: str, code: Code | None) -> None:
     file = run_dir / CODE_FILE
     line = {"attempt": attempt, "checkout": checkout, **(asdict(code) if code else {"commit": None, "diff": None})}
     lines = [*(file.read_bytes().splitlines() if file.exists() else ()), json.dumps(line).encode(), b""]

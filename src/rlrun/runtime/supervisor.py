@@ -16,6 +16,7 @@ from rlrun.runtime.allocation import Allocation, Fate
 from rlrun.runtime.attempt import Attempt
 from rlrun.runtime.board import Outcome
 from rlrun.runtime.checkpoints import Pruner
+from rlrun.runtime.code import admit
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
 from rlrun.runtime.files import try_lock
@@ -112,6 +113,9 @@ class Supervisor:
         tries = self._state.tries if self._state.from_step == before else 0
         if tries > recipe.retries:
             return self._giving_up("the last was cut short")
+        if refusal := admit(self._run_dir, self._state.attempt + 1, recipe.checkout, has_trained=before > 0):
+            print(f"Not going on: {refusal}.", file=sys.stderr)
+            return "failed", refusal
         self._state = replace(self._state, attempt=self._state.attempt + 1, from_step=before, tries=tries + 1)
         self._record("running")
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from functools import cache
+from pathlib import Path
 
 from rlrun.findings import Finding, error, note, warning
 from rlrun.runtime import code
@@ -30,6 +31,17 @@ class Checkouts:
             return [note("goes-on-with-other-code", f"{message} It goes on with that.", "backend.checkout")]
         fix = f"Add --allow-changed-code to go on with the new code, or {start_over} to start over."
         return [error("code-changed", f"{message} {fix}", "backend.checkout")]
+
+    def compare(self, job: Job, original: Path) -> list[Finding]:
+        """The id says nothing of the code, so another site may have other code for the same experiment."""
+        present = self._code_in(job.run.backend.checkout) if (original / code.CODE_FILE).exists() else None
+        if (before := code.replaced_code(original, present)) is None:
+            return []
+        message = (
+            f"The original was trained with {before}, and {job.run.backend.checkout} has {present}. "
+            "Use backend.checkout=PATH to name a checkout of that commit."
+        )
+        return [warning("trained-with-other-code", message, "backend.checkout")]
 
     def allow(self, job: Job) -> None:
         """Only the code as it is now: an edit while the run is queued stops it again."""

@@ -60,6 +60,8 @@ def read_record(file: Path) -> Record:
             )
             raise RlrunError(error("newer-run-folder", message))
         known = _Saved.model_validate(saved)
+        if known.marker.units_per_step < 1:
+            raise ValueError
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as problem:
         raise damaged(file, problem) from problem
     return Record(known.id, known.name, known.steps, known.marker, known.digests, known.config, saved)

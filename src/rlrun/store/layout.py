@@ -23,4 +23,4 @@ def set_aside_name(folder: Path) -> Path:
 
 def shown_id(folder: Path, run_id: str) -> str:
     """A folder that was set aside must not pass for the run that replaced it."""
-    return folder.name if is_set_aside(folder) else run_id
+    return folder.name if is_set_aside(folder) or folder.name.startswith(f"{run_id}.") else run_id

@@ -34,7 +34,7 @@ class _File(BaseModel):
 
 
 class _Composition(BaseModel):
-    files: list[_File] | None = None
+    files: list[_File] = []
     groups: list[str] = []
     from_site: list[str] = []
 
@@ -58,7 +58,7 @@ def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Pa
         raise damaged(file, problem) from problem
     files = [
         Layer(Rank.PACKAGED if one.is_packaged else Rank.USER, where, one.values, one.group)
-        for one in saved.composition.files or ()
+        for one in saved.composition.files
     ]
     overrides = {one.key: one for one in _overrides(saved, record, catalog, where)}
     written = {key: value for layer in files for key, value in layer.values.items()}
@@ -72,9 +72,10 @@ def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Pa
         record.run,
         record.steps,
         record.digests,
+        file.parent,
         where,
         list(overrides.values()),
-        None if saved.composition.files is None else files,
+        files,
         saved.composition.from_site,
     )
 

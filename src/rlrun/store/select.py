@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rlrun.findings import RlrunError, did_you_mean, error
-from rlrun.store.folder import RunFolder, find_runs
+from rlrun.store.folder import Record, RunFolder, find_runs
 from rlrun.store.layout import RECORD_FILE, is_set_aside
 from rlrun.store.sweeps import SweepTag, sweeps_of
 
@@ -49,12 +49,17 @@ class _Index:
         return self._sweep(reference) or [self._run(reference)]
 
     def _run(self, reference: str) -> RunFolder:
-        named = [folder for folder, name in self._names.items() if name == reference]
+        named = [folder for folder, record in self._records.items() if record.name == reference]
         matches = named or [folder for folder in self._current if reference and folder.path.name.startswith(reference)]
+        # A folder that was renamed is still listed under its id.
+        matches = matches or [
+            folder for folder, record in self._records.items() if reference and record.id.startswith(reference)
+        ]
         if len(matches) > 1:
             raise _ambiguous(reference, [folder.path.name for folder in matches])
         if not matches:
-            known = [*self._names.values(), *(word for sweep in self._sweeps for word in (sweep.name, sweep.id))]
+            known = [record.name for record in self._records.values()]
+            known += (word for sweep in self._sweeps for word in (sweep.name, sweep.id))
             hint = did_you_mean(reference, known) or " `rlrun status` lists them."
             message = f"{reference or repr('')} is no run folder, and no run or sweep in {self._root()}.{hint}"
             raise RlrunError(error("unknown-run", message))
@@ -80,12 +85,12 @@ class _Index:
         return [folder for folder in self._folders if not is_set_aside(folder.path)]
 
     @cached_property
-    def _names(self) -> dict[RunFolder, str]:
-        names = {}
+    def _records(self) -> dict[RunFolder, Record]:
+        records = {}
         for folder in self._current:
             with contextlib.suppress(RlrunError):
-                names[folder] = folder.read().name
-        return names
+                records[folder] = folder.read()
+        return records
 
     @cached_property
     def _sweeps(self) -> dict[SweepTag, list[RunFolder]]:

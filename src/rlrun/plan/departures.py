@@ -1,0 +1,68 @@
+"""Whether `train --from` plans the experiment that its record describes."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlrun import backends
+from rlrun.backends.base import Facts
+from rlrun.config.compose import Composed
+from rlrun.config.keys import flatten
+from rlrun.config.overrides import spell
+from rlrun.config.replay import Replay
+from rlrun.findings import Finding, note, warning
+from rlrun.plan.identity import deciding_values
+from rlrun.store.job import Job
+
+
+def departures(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:
+    """Where the run that `--from` plans is not the one that its record describes."""
+    digests = job.facts.digests
+    contents = [key for key, digest in digests.items() if digest != replay.digests.get(key)]
+    if not all(is_digest(digests[key]) for key in contents) or (job.id == replay.id and not replay.files):
+        return  # An input that cannot be read here has its own finding.
+    typed = {override.key for override in composed.overrides if override.where != replay.where}
+    values = _other_values(job, composed, replay)
+    if job.id == replay.id:
+        if edited := {key: theirs for key, (theirs, _) in values.items() if not typed & {key, "run.epochs"}}:
+            fix = shlex.join(f"{key}={spell(value)}" for key, value in edited.items())
+            message = f"The `config` {replay.where} has been edited, which changes nothing. Add {fix} instead."
+            yield warning("not-the-original", message, *edited)
+        return
+    fixes = {key: spell(theirs) for key, (theirs, _) in values.items()} | dict.fromkeys(contents, "PATH")
+    listed = [f"{key} ({spell(theirs)} there, {spell(ours)} here)" for key, (theirs, ours) in values.items()]
+    listed += (f"the contents of {key}" for key in contents)
+    message = f"This is another experiment than {replay.id}: it differs in {', '.join(listed)}."
+    asked = {key.partition(".")[0] for key in typed} - {"launcher", "wandb"}
+    if fixes and asked and all(asked & {key.partition(".")[0], "backend"} for key in contents):
+        yield note("not-the-original", message, *fixes)
+    elif fixes:
+        fix = shlex.join(f"{key}={value}" for key, value in fixes.items())
+        yield warning("not-the-original", f"{message} Add {fix} for the same one.", *fixes)
+
+
+def _other_values(job: Job, composed: Composed, replay: Replay) -> dict[str, tuple[Any, Any]]:
+    """The recorded and the planned value of each key that decides the result, and that no site gave."""
+    deciding = {"run.steps"}
+    for run, facts in ((job.run, job.facts), (replay.run, Facts(replay.steps, None, replay.digests))):
+        found = deciding_values(run, backends.get(job.run.backend.name), facts, {})
+        deciding |= {re.sub(r"^native\.", f"native.{run.backend.name}.", key) for key in found}
+    theirs, ours = (dict(flatten(run.model_dump())) for run in (replay.run, job.run))
+    return {
+        key: (theirs.get(key), ours.get(key))
+        for key in sorted(deciding - {*composed.before_site, *replay.from_site})
+        if _without_folder(theirs.get(key), replay.home) != _without_folder(ours.get(key), job.directory)
+    }
+
+
+def _without_folder(value: Any, run_dir: Path) -> Any:
+    return value.replace(str(run_dir), "") if isinstance(value, str) else value
+
+
+def is_digest(text: str | None) -> bool:
+    """And not a stand-in for a file that cannot be read yet."""
+    return re.fullmatch(r"[0-9a-f]{32,}", text or "") is not None

@@ -1,0 +1,137 @@
+"""Which of a run's checkpoints can go, how much that frees, and their removal."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from rlrun import backends
+from rlrun.findings import RlrunError, error
+from rlrun.runtime.checkpoints import discard
+from rlrun.runtime.files import stamp, try_lock
+from rlrun.runtime.state import LOCK_FILE, STATE_FILE, State
+from rlrun.store.folder import Record, RunFolder, find_runs
+from rlrun.store.parent import read_parent
+
+_LEFTOVERS = (".discarded-*", ".partial")
+
+
+class Policy(NamedTuple):
+    keep: int
+    """How many of the newest whole checkpoints stay: at least one."""
+    keep_every: int | None
+    """None for each run's own `run.keep_every`, and 0 for no such checkpoints."""
+    spares_parents: bool
+    """Otherwise a parent keeps only the checkpoints that were branched from, beside those above."""
+
+
+class Branch(NamedTuple):
+    id: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    folder: RunFolder
+    record: Record
+    state: State
+    state_stamp: str | None
+    """It changes if the run is started again."""
+    bytes: int
+    kept_steps: list[int]
+    removed_steps: list[int]
+    removed: list[Path]
+    """Those checkpoints, torn ones, and what a kill left of others."""
+    freed_bytes: int
+    spared: str | None
+    """Why all of it stays."""
+
+
+def branches_under(roots: Iterable[Path]) -> dict[str, list[Branch]]:
+    """By their parent's id."""
+    branches = defaultdict(list)
+    for folder in (folder for root in dict.fromkeys(roots) for folder in find_runs(root)):
+        if parent := read_parent(folder.path):
+            branches[str(parent.id).partition(".")[0]].append(Branch(folder.path.name, parent.step))
+    return branches
+
+
+def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, list[Branch]]) -> Survey:
+    state_stamp, record = stamp(folder.path / STATE_FILE), folder.read()
+    backend, children = backends.get(record.run.backend.name), branches.get(record.id, [])
+    layout, home = backend.checkpoint_layout(record.run), (folder.path / record.marker.file).parent
+    whole = layout.whole(folder.path, record.marker) if layout else []
+    spared, removed = None, list[Path]()
+    if state.is_live or folder.is_owned():
+        spared = "it is live"
+    elif children and policy.spares_parents:
+        spared = f"it is the parent of {children[0].id}"
+    elif layout is None:
+        spared = f"{backend.title} does not say how its checkpoints lie"
+    elif not home.resolve().is_relative_to(folder.path.resolve()):
+        spared = "its checkpoints lie outside its folder"
+    else:
+        every = record.run.run.keep_every if policy.keep_every is None else policy.keep_every
+        own = [one for one in whole if not one.path.is_symlink()]
+        wanted = {one.step for one in own[-policy.keep :]} | {child.step for child in children}
+        removed = [one.path for one in own if one.step not in wanted and not (every and one.step % every == 0)]
+        # Without a whole one, the marker or the layout may be what is wrong. Nor is the marker's own doubted.
+        saved = record.marker.saved_step(folder.path)
+        found = layout.found(folder.path, record.marker) if own else []
+        removed += [one.path for one in found if one.step != saved and not layout.is_complete(one.path)]
+        removed += [path for pattern in _LEFTOVERS for path in home.glob(pattern)]
+        removed = [path for path in removed if path.is_dir() and not path.is_symlink()]
+    return Survey(
+        folder,
+        record,
+        state,
+        state_stamp,
+        bytes=sum({(file.st_dev, file.st_ino): file.st_size for file in _files(folder.path)}.values()),
+        kept_steps=[one.step for one in whole if one.path not in removed],
+        removed_steps=[one.step for one in whole if one.path in removed],
+        removed=removed,
+        freed_bytes=_freed_bytes(removed),
+        spared=spared,
+    )
+
+
+def clean(found: Survey) -> None:
+    """The user may have taken long to agree, so the run is locked and looked at again."""
+    run_dir = found.folder.path
+    try:
+        lock = try_lock(run_dir / LOCK_FILE)
+        if lock is None or stamp(run_dir / STATE_FILE) != found.state_stamp:
+            if lock:
+                lock.close()
+            raise RlrunError(error("not-cleaned", f"{run_dir} has been started since it was listed, and is spared."))
+        with lock:
+            for path in filter(os.path.lexists, found.removed):
+                (shutil.rmtree if path.name.startswith(".") else discard)(path)
+                for stubborn in path.parent.glob(f".discarded-{path.name}"):
+                    shutil.rmtree(stubborn)  # For the reason why it is still there.
+    except OSError as problem:
+        message = f"{run_dir} was not cleaned to the end: {problem.strerror}. Its newest checkpoint is whole."
+        raise RlrunError(error("not-cleaned", message)) from problem
+
+
+def _freed_bytes(folders: Collection[Path]) -> int:
+    """A file that also has a name elsewhere, as in a branch, frees nothing."""
+    files = [file for folder in folders for file in _files(folder)]
+    names = Counter((file.st_dev, file.st_ino) for file in files)
+    sizes = {(file.st_dev, file.st_ino): file for file in files}
+    return sum(file.st_size for inode, file in sizes.items() if names[inode] == file.st_nlink)
+
+
+def _files(folder: Path) -> Iterator[os.stat_result]:
+    """No link is followed."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            try:
+                yield os.lstat(os.path.join(parent, name))
+            except OSError:  # A live run has just pruned it.
+                continue
