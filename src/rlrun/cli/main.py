@@ -25,6 +25,7 @@ COMMANDS = {
     "export": "write a checkpoint as a Hugging Face model folder",
     "doctor": "check the site: installs, SLURM, paths and variables",
     "fetch": "download data sets, for a site that is offline",
+    "clean": "list what runs take on disk, and delete their older checkpoints",
     "init": "write a commented site file",
     "completion": "print the Tab completion script for bash or zsh",
 }
