@@ -10,8 +10,8 @@ from rlrun import backends
 from rlrun.findings import RlrunError
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
-from tests.helpers import ROOT, TINY, findings, fixed, job, plan, the_error, write
-from tests.store.saving import program, stored
+from tests.helpers import ROOT, TINY, findings, fixed, job, megatron_flags, plan, the_error, write
+from tests.store.saving import program, save, stored
 
 COUNTER = ("backend.entrypoint=counter", f"backend.variables.PYTHONPATH={ROOT}/tests/rigs")
 
@@ -91,6 +91,34 @@ def test_a_format_that_no_converter_gives(monkeypatch):
     assert f"rlrun export {parent.name}@4" in finding.message
 
 
+def test_megatron_checkpoints_are_taken_as_they_are():
+    settings = ["model=qwen3_4b", "env=countdown", "hardware=1x8h100", "algorithm.minibatches=2", "run.steps=10"]
+    parent = job(*settings, "backend=megatron", "run.name=first")
+    freeze(parent, fresh=False)
+    for iteration in (6, 8):
+        for name in ("common.pt", "metadata.json", ".metadata", "__0_0.distcp"):
+            write(parent.directory / f"checkpoints/iter_{iteration:07d}/{name}", "")
+    write(parent.directory / parent.command.marker.file, "8")
+    for backend, flag in (("megatron", "pretrained-checkpoint"), ("slime", "ref-load")):
+        branch = job(*settings, f"backend={backend}", "run.init_from=first@3")
+        freeze(branch, fresh=False)
+        (start,) = map(Path, megatron_flags(branch.command.args)[flag])
+        assert sorted(os.listdir(start)) == ["iter_0000006", "latest_checkpointed_iteration.txt"]
+        assert (start / "latest_checkpointed_iteration.txt").read_text() == "6"
+        assert (start / "iter_0000006/common.pt").samefile(parent.directory / "checkpoints/iter_0000006/common.pt")
+
+
+def test_a_branch_of_a_replayed_run_and_a_replayed_branch(rlrun):
+    parent = stored("algorithm.group_size=4")
+    branch = job("run.init_from=tiny-copy", "optim.lr=0.5", original=str(parent))
+    assert (branch.parent.step, branch.run.algorithm.group_size) == (4, 4)
+    freeze(branch, fresh=False)
+    save(parent, 6)
+    assert job(original=str(branch.directory)).id == branch.id
+    differences = rlrun("diff", parent, branch.directory, "--json").json["differences"]
+    assert {one["key"] for one in differences if one["in_maths"]} == {"run.init_from", "optim.lr"}
+
+
 def test_a_queued_branch_survives_its_parent():
     parent = stored()
     settings = [*TINY, *COUNTER, "run.steps=1", f"run.init_from={parent.name}@2"]
@@ -98,6 +126,8 @@ def test_a_queued_branch_survives_its_parent():
     freeze(branch, fresh=False)
     shutil.rmtree(parent)
     assert not findings(*settings)
+    shutil.copytree("outputs", "copy", symlinks=True)
+    assert findings(*settings, "run.root=copy", code="missing-parent")  # Its conversion names the old place.
     freeze(job(*settings), fresh=False)
     assert subprocess.run(branch.directory / "run.sh").returncode == 0
     assert json.loads((branch.directory / "parent/model/model.safetensors").read_text()) == {"step": 2}
@@ -156,6 +186,8 @@ def test_an_evaluation_is_a_run_of_its_own(monkeypatch):
     (evaluation,) = plan(*TINY, "run.steps=0", "launcher=slurm").runs
     assert (evaluation.job.id != run_dir.name, evaluation.standing.action) == (True, "start")
     assert not any(finding.level in ("error", "warning") for finding in evaluation.findings)
+    assert len(plan(*TINY, "run.steps=0,5", "optim.lr=0.1,0.2", multirun=True).runs) == 3
+    assert job(*TINY, "run.steps=0", "rollout.eval_temperature=1").id != evaluation.job.id
     assert the_error(*TINY, "run.steps=0", "run.epochs=1").code == "two-lengths"
     monkeypatch.setattr(backends.get("embedded"), "why_not_evaluate", lambda run: "it has no such mode")
     fixed("cannot-evaluate", *TINY, "run.steps=0")

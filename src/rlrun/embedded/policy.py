@@ -53,7 +53,7 @@ class Policy:
         if lora.rank:
             torch.manual_seed(run.run.seed)
             self._adapted = _with_adapters(self.model, lora)
-        elif run.algorithm.uses_reference:
+        elif run.algorithm.uses_reference and not run.evaluates_only:
             self._reference = lay_out(copy.deepcopy(self.model).requires_grad_(False))
         # Dropout stays off: it would make the ratio to the sampling policy noise.
         self.model.eval()

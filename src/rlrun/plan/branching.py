@@ -20,7 +20,7 @@ from rlrun.plan.identity import ID_LENGTH
 from rlrun.plan.shapes import differing_size
 from rlrun.probe.needs import Need
 from rlrun.runtime import inheritance
-from rlrun.store.branch import has_inherited
+from rlrun.store.branch import can_convert, has_inherited
 from rlrun.store.checkpoints import choose_checkpoint, split_reference
 from rlrun.store.folder import Record, RunFolder
 from rlrun.store.layout import shown_id
@@ -105,8 +105,10 @@ def plan_start(origin: Origin | None, composed: Composed, facts: Facts, run_dir:
     try:
         parent, source = _take(origin, run, backend, run_dir)
     except RlrunError as problem:
+        if recorded and can_convert(run_dir):
+            return Start(recorded, None, findings)
         stand_in = Parent(origin.id, origin.step, origin.id, "", backend.starts_from[0])
-        return Start(recorded or stand_in, None, findings if recorded else [*findings, *problem.findings])
+        return Start(stand_in, None, [*findings, *problem.findings])
     return Start(parent, source, findings)
 
 

@@ -17,7 +17,7 @@ from rlrun.plan.explain import flat_values
 from rlrun.plan.identity import deciding_values
 from rlrun.plan.planner import open_catalog
 
-_MATHS = ("algorithm.", "rollout.", "optim.", "env.", "model.", "run.seed", "run.steps", "run.epochs")
+_MATHS = ("algorithm.", "rollout.", "optim.", "env.", "model.", "run.seed", "run.init_from", "run.steps", "run.epochs")
 _NOT_MATHS = (
     *("algorithm.name", "model.parallel.", "model.recompute", "optim.offload", "optim.micro_batch_"),
     *("rollout.engine", "rollout.separate_gpus"),

@@ -80,4 +80,8 @@ def _idle_keys(run: Run) -> tuple[str, ...]:
         "model.lora.alpha": run.model.lora.rank == 0,
         "model.architecture.": run.model.architecture is None,
     }
+    if run.evaluates_only:  # A framework's evaluation may include the overlong penalty.
+        is_idle |= {
+            key: True for key in DECIDING_KEYS if key.startswith(("optim.", "algorithm.")) and "overlong" not in key
+        }
     return tuple(key for key, idle in is_idle.items() if idle)

@@ -31,6 +31,15 @@ def has_inherited(run_dir: Path) -> bool:
     return any((run_dir / name).is_dir() for name in (inheritance.MODEL, inheritance.CHECKPOINTS))
 
 
+def can_convert(run_dir: Path) -> bool:
+    """Whether the script that is there will do. That of a moved folder names the old place."""
+    try:
+        script = os.fsdecode((run_dir / inheritance.SCRIPT).read_bytes())
+    except OSError:
+        return False
+    return f" {shlex.quote(str(run_dir / inheritance.MODEL))}\n" in script
+
+
 def inherit(job: Job) -> None:
     """Converting takes time and memory, so it is left to the job's first attempt."""
     parent, source, run_dir = job.parent, job.source, job.directory
