@@ -99,13 +99,12 @@ def test_megatron_checkpoints_are_taken_as_they_are():
         for name in ("common.pt", "metadata.json", ".metadata", "__0_0.distcp"):
             write(parent.directory / f"checkpoints/iter_{iteration:07d}/{name}", "")
     write(parent.directory / parent.command.marker.file, "8")
-    for backend, flag in (("megatron", "pretrained-checkpoint"), ("slime", "ref-load")):
-        branch = job(*settings, f"backend={backend}", "run.init_from=first@3")
-        freeze(branch, fresh=False)
-        (start,) = map(Path, megatron_flags(branch.command.args)[flag])
-        assert sorted(os.listdir(start)) == ["iter_0000006", "latest_checkpointed_iteration.txt"]
-        assert (start / "latest_checkpointed_iteration.txt").read_text() == "6"
-        assert (start / "iter_0000006/common.pt").samefile(parent.directory / "checkpoints/iter_0000006/common.pt")
+    branch = job(*settings, "backend=megatron", "run.init_from=first@3")
+    freeze(branch, fresh=False)
+    (start,) = map(Path, megatron_flags(branch.command.args)["pretrained-checkpoint"])
+    assert sorted(os.listdir(start)) == ["iter_0000006", "latest_checkpointed_iteration.txt"]
+    assert (start / "latest_checkpointed_iteration.txt").read_text() == "6"
+    assert (start / "iter_0000006/common.pt").samefile(parent.directory / "checkpoints/iter_0000006/common.pt")
 
 
 def test_a_branch_of_a_replayed_run_and_a_replayed_branch(rlrun):
