@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from rlrun import backends
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys
 from rlrun.config.overrides import spell
-from tests.helpers import ROOT, findings, job, plan, the_error, write, write_site
+from tests.helpers import ROOT, findings, fixed, job, plan, the_error, write, write_site
 
 QWEN = ("model=qwen3_8b", "backend=verl")
 OLD = "backend.version=0.4.1"
@@ -103,6 +102,8 @@ def test_a_mini_batch_is_counted_in_prompts(version):
         ("optim.grad_clip=null", {"actor.optim.clip_grad": float("inf")}),
         ("run.steps=500", {"trainer.total_training_steps": 500, "trainer.total_epochs": 500}),
         ("run.epochs=2", {"trainer.total_training_steps": None, "trainer.total_epochs": 2}),
+        ("run.keep_checkpoints=1", {"trainer.max_actor_ckpt_to_keep": None}),
+        ("run.keep_every=40", {"trainer.max_actor_ckpt_to_keep": None}),
         ("run.save_every=null", {"trainer.save_freq": 100}),
         ("run.seed=5", {"data.seed": 5, "rollout.seed": 5}),
         ("rollout.max_total_tokens=1000", {"data.max_response_length": 488}),
@@ -206,44 +207,16 @@ def test_the_id_follows_the_rewards_code_and_not_the_logging():
     ],
 )
 def test_a_fault_is_refused_with_a_fix_that_works_when_pasted(overrides, code):
-    found = the_error(*QWEN, *overrides.split())
-    assert found.code == code
-    advice = re.search(r"(?:Try|Use|Add) (.*?)(?:, or .*)?\.$", found.message)[1]
-    assert job(*QWEN, *overrides.split(), *advice.split())
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "key"),
-    [
-        (f"{ROLLOUT}.n", 4, "algorithm.group_size"),
-        (f"{ACTOR}.kl_loss_coef", 0.1, "algorithm.kl_beta"),
-        (f"{ACTOR}.clip_ratio", 0.1, "algorithm.clamp_eps_lower"),
-        (f"{ACTOR}.grad_clip", 0.1, "optim.grad_clip"),
-        (f"{ACTOR}.strategy", "megatron", "backend.engine"),
-    ],
-)
-def test_a_native_key_that_the_run_sets_names_the_runs_key(name, value, key):
-    found = the_error(*QWEN, f"native.verl.{name}={value}")
-    assert (found.code, found.keys[1]) == ("native-key-taken", key)
-
-
-def test_a_key_that_only_the_old_verl_reads_is_refused_with_its_new_name():
-    override = "native.verl.custom_reward_function.path=/r.py"
-    assert "native.verl.reward.custom_reward_function.path" in the_error(*OWN_ENV, override).message
-    assert job(*OWN_ENV, OLD, override)
+    assert the_error(*QWEN, *overrides.split()) == fixed(code, *QWEN, *overrides.split())
 
 
 @pytest.mark.parametrize(
     ("overrides", "code", "part"),
     [
-        ("native.verl.data.promt_key=q", "unknown-native-key", "Did you mean native.verl.data.prompt_key?"),
         (r"env.train_data='/a\${b}.json'", "resolved-twice", "env.train_data"),
         (f"{OLD} env.train_data=/a.jsonl", "data-format", "only .parquet"),
         ("native.verl.trainer.logger=[wandb]", "no-metrics", "trainer.logger=[wandb,console,file]"),
         ("rollout.max_response_tokens=50000", "longer-than-context", "40960"),
-        # 8.19e9 weights at 16 bytes each.
-        ("hardware=1x1h100", "memory", "122 GiB"),
-        ("rollout.engine_memory_fraction=0.1", "memory", "rollout.engine_gpus=2"),
     ],
 )
 def test_warnings(overrides, code, part):
@@ -261,7 +234,6 @@ TOUCHING = {
     "rollout.separate_gpus": ["rollout.separate_gpus=4", *ASYNC],
     "optim.weight_decay": ["optim.weight_decay=0.1", "backend.engine=megatron"],
     "run.seed": ["run.seed=1"],
-    "run.keep_every": ["run.keep_every=40"],
     "run.exit_every": ["run.exit_every=40"],
 }
 

@@ -1,27 +1,42 @@
 """rlrun's arguments before the real verl: it must accept them, resolve them as intended, and compute the same."""
 
+import ast
+import functools
 import itertools
 import json
 import math
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationKeyError
 
 from rlrun.backends import verl as package
+from rlrun.backends.verl import key_table, native_keys
 from rlrun.config.catalog import Catalog
 from rlrun.config.overrides import spell
+from rlrun.plan import planner
+from rlrun.probe.installs import Installed
 from tests import parity
-from tests.helpers import AWKWARD, ROOT, job, plan, require_rig
-from tests.rigs.verl_config import CONFIGS, RIG, composed, composed_quickly, key_listing, resolved
+from tests.helpers import AWKWARD, ROOT, findings, fixed, job, pasted, plan, require_rig, the_error, write, write_site
+from tests.rigs.verl_config import (
+    RIG,
+    VERSIONS,
+    composed,
+    composed_quickly,
+    described,
+    key_listing,
+    resolved,
+    variables,
+)
 
 QWEN = ("model=qwen3_8b", "backend=verl")
-VERSIONS = ("0.9.1", "0.4.1")
 ALGORITHMS = Catalog().options("algorithm")
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))
 
@@ -35,17 +50,11 @@ def rig():
 def ask(rig, tmp_path_factory):
     """Importing verl is slow, so one process answers all questions."""
     log = tmp_path_factory.mktemp("verl") / "stderr"
-    variables = {
-        "PYTHONPATH": os.pathsep.join([str(RIG / "0.9.1"), str(RIG / "packages")]),
-        "PYTHONDONTWRITEBYTECODE": "",  # The rig is installed uncompiled, as little of it is imported.
-        "VERL_PLATFORM": "nvidia",
-        "OMP_NUM_THREADS": "1",
-    }
     with (
         log.open("w") as stderr,
         subprocess.Popen(
             [sys.executable, ROOT / "tests" / "rigs" / "verl_oracle.py"],
-            env=os.environ | variables,
+            env=os.environ | variables("0.9.1"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
@@ -53,7 +62,7 @@ def ask(rig, tmp_path_factory):
         ) as oracle,
     ):
 
-        def ask(args, **question):
+        def ask(args=(), **question):
             print(json.dumps({"args": args, **question}), file=oracle.stdin, flush=True)
             line = oracle.stdout.readline()
             assert line, log.read_text()
@@ -191,9 +200,55 @@ def accepted(*overrides):
     return None if planned.is_refused(launching=False) else planned.runs[0].job
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_the_recorded_keys_are_verls(name):
-    assert Path(package.__file__).with_name("keys").joinpath(f"{name}.txt").read_text() == key_listing(name)
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_recorded_keys_are_verls(ask, version):
+    install = ask(inspect=["describe", {}])["answer"] if version == "0.9.1" else described(version)
+    recorded = {file.name: file.read_text() for file in Path(package.__file__).with_name("keys").glob(f"{version}-*")}
+    assert recorded == {f"{version}-{engine}.txt": key_listing(kinds) for engine, kinds in install["tables"].items()}
+    assert install["version"] == version
+
+
+def test_doctor_reads_a_forks_keys_for_later_plans(rlrun):
+    fork = shutil.copytree(RIG / "0.4.1" / "verl" / "trainer" / "config", "fork/verl/trainer/config")
+    write("fork/verl/__init__.py", "")
+    write("fork/verl/trainer/main_ppo.py", "")
+    write("fork/verl/version/version", "0.4.1.dev0")
+    config = Path(fork, "ppo_trainer.yaml")
+    config.write_text(config.read_text() + "\ncurriculum:\n  stages: 3\n")
+    install = {"python": sys.executable, "checkout": os.path.abspath("fork")}
+    write_site(json.dumps({"backends": {"verl": {"versions": {"0.4.1": install}}}}))
+    forks_key = (*QWEN, "backend.version=0.4.1", "native.verl.curriculum.stages=4")
+    assert "rlrun doctor" in findings(*forks_key, code="unknown-key")[0].message
+    before = job(*forks_key).id
+
+    assert "0.4.1.dev0" in rlrun("doctor", "verl").out
+    assert (findings(*forks_key, code="unknown-key"), job(*forks_key).id) == ([], before)
+    assert "your verl 0.4.1.dev0" in fixed("unknown-key", *forks_key, "native.verl.curriculum.stage=4").message
+    assert the_error(*forks_key, "native.verl.curriculum.stages=many").code == "bad-value"
+
+
+def test_an_install_of_another_dialect_is_refused(ask):
+    installed = Installed("0.4.1", {"fsdp": key_table.shipped("0.4.1", "fsdp").kinds})
+    (found,) = native_keys.check(job(*QWEN).run, installed)
+    assert (found.code, pasted(found)) == ("other-dialect", ["backend.version=0.4.1"])
+    assert "refused" in ask(
+        job(*QWEN, "backend.version=0.4.1", f"native.verl.{ROLLOUT}.use_fire_sampling=true").command.args
+    )
+
+
+@pytest.mark.slow
+def test_deep_asks_verl_itself():
+    install = [f"backend.python={sys.executable}", "native.verl.actor_rollout_ref.actor.optim.optimizer=AdamW,Adamw"]
+    install += [f"backend.variables.{name}={spell(value)}" for name, value in variables("0.9.1").items()]
+    good, bad = plan(*QWEN, *install, multirun=True, deep=True).runs
+    assert not [found for found in good.findings if found.level == "error" or found.code == "deep-not-run"]
+    (refusal,) = (found for found in bad.findings if found.level == "error")
+    assert (refusal.code, "'Adamw' not found" in refusal.message) == ("refused-by-framework", True)
+
+
+def test_deep_leaves_a_forks_keys_to_the_fork(ask):
+    args = [*job(*QWEN).command.args, f"++{ACTOR}.kl_reward_loss_coef=0.001"]
+    assert ask(inspect=["parse", {"entrypoint": "fork.main", "args": args}]) == {"answer": None}
 
 
 def test_the_oracle_does_refuse_a_forks_key(ask):
@@ -283,6 +338,71 @@ def random_job(rng, version):
         drawn = kept
 
 
+@pytest.fixture
+def presets_are_read_once(monkeypatch):
+    for name in ("open_catalog", "Composer"):
+        monkeypatch.setattr(planner, name, functools.cache(getattr(planner, name)))
+
+
+RISKY = [
+    *(f"{ROLLOUT}.{name}={size}" for name in ("data_parallel_size", "expert_parallel_size") for size in (2, 3, 8)),
+    *(f"{ROLLOUT}.{text}" for text in ("pipeline_model_parallel_size=2", "mode=sync", "log_prob_micro_batch_size=8")),
+    *(f"{ACTOR}.strategy={name}" for name in ("fsdp2", "fsdp3", "megatron")),
+    *(f"{ACTOR}.megatron.{text}" for text in ("dtype=float32", "dynamic_context_parallel=true", "grad_offload=true")),
+    *(f"{MODEL}.use_remove_padding=false", "critic.enable=true", "reward.reward_manager.name=prime"),
+]
+
+
+def random_native_key(rng, version):
+    """One that is known to be risky, or any of verl's with any value, and now and then a slip of the finger."""
+    if rng.random() < 0.4:
+        return rng.choice(RISKY)
+    table = key_table.shipped(version, rng.choice(["fsdp", "megatron"]) if version == "0.9.1" else "fsdp")
+    name = rng.choice([name for name in table.names if name.startswith("actor_rollout_ref") and "profiler" not in name])
+    usual = {"bool": [True, False], "int": [1, 2, 4096], "float": [0.5]}.get(table.kind(name))
+    value = rng.choice(usual if usual and rng.random() < 0.8 else [0, -1, 2.5, "abc", True, ["x"]])
+    return f"{name[:-1] if rng.random() < 0.1 else name}={spell(value)}"
+
+
+@functools.cache
+def legacy_validator():
+    """0.4.1's own check, cut out of a module that cannot be imported here."""
+    tree = ast.parse((RIG / "0.4.1/verl/trainer/ppo/ray_trainer.py").read_text())
+    (method,) = (node for node in ast.walk(tree) if getattr(node, "name", None) == "_validate_config")
+    names = {"AdvantageEstimator": SimpleNamespace(GRPO="grpo")}
+    exec(ast.unparse(method), names)
+    return names["_validate_config"]
+
+
+def legacy_verdict(args):
+    try:
+        config = composed_quickly("0.4.1", args)
+        uses_reference = config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss
+        legacy_validator()(SimpleNamespace(config=config, use_reference_policy=uses_reference, use_critic=False))
+    except Exception as problem:
+        return {"refused": repr(problem)}
+    return {}
+
+
+@pytest.mark.usefixtures("presets_are_read_once")
+def test_verl_refuses_no_run_that_rlrun_accepts(ask, samples):
+    rng, total = random.Random(7), samples(50, 1000)
+    passed, caught_by_both = 0, 0
+    for _ in range(total):
+        version = rng.choices(VERSIONS, [4, 1])[0]
+        drawn = [f"{key}={spell(rng.choice(CHOICES[key]))}" for key in rng.sample(list(CHOICES), 3)]
+        drawn += [f"native.verl.{random_native_key(rng, version)}" for _ in range(rng.randrange(3))]
+        planned = plan(*QWEN, f"backend.version={version}", *rng.choice([[], rng.choice(MODES)]), *drawn)
+        judge = ask if version == "0.9.1" else legacy_verdict
+        if not planned.is_refused(launching=False):
+            passed += 1
+            assert judge(planned.runs[0].job.command.args).get("refused") is None, drawn
+        elif planned.runs and caught_by_both < 3:  # The validator is seen to refuse, too.
+            caught_by_both += "refused" in judge(planned.runs[0].job.command.args)
+    assert (0.25 < passed / total < 0.75, caught_by_both) == (True, 3), passed
+
+
+@pytest.mark.usefixtures("presets_are_read_once")
 @pytest.mark.parametrize("version", VERSIONS)
 def test_random_runs_that_rlrun_accepts(resolve, samples, version):
     rng = random.Random(0)
@@ -305,14 +425,25 @@ def test_rare_layouts(resolve, overrides):
     assert_as_intended(planned, resolve(planned))
 
 
+@pytest.mark.parametrize("engine", ["fsdp", "megatron"])
+def test_an_evaluation_has_a_schedule_that_verl_can_build(resolve, engine):
+    found = resolve(
+        job(*QWEN, f"backend.engine={engine}", "run.steps=0", "run.eval_every=null", "optim.warmup_steps=5")
+    )
+    assert found["trainer.val_only"] is found["trainer.val_before_train"] is True
+    assert found["trainer.total_training_steps"] > found[f"{ACTOR}.optim.lr_warmup_steps"]
+
+
 @pytest.mark.parametrize("version", VERSIONS)
 def test_awkward_text_arrives_unchanged(version):
     # What is typed, in rlrun's own interpolation grammar, and what it means.
     texts = {AWKWARD: AWKWARD, r"\${a.b} $c": "${a.b} $c", r"x\\\${y}\z\\": r"x\${y}\z\\", "1e3": "1e3", "null": "null"}
     path = f"/{AWKWARD} ${{x}}"
     typed_path = spell(path.replace("${", r"\${"))
-    native = [f"native.verl.data.text{index}={spell(typed)}" for index, typed in enumerate(texts)]
-    native.append(f"native.verl.data.texts={spell(list(texts))}")
+    native = [
+        f"native.verl.data.apply_chat_template_kwargs.text{index}={spell(typed)}" for index, typed in enumerate(texts)
+    ]
+    native.append(f"native.verl.data.apply_chat_template_kwargs.texts={spell(list(texts))}")
     paths = [f"{key}={typed_path}" for key in ("model.path", "env.train_data", "run.root")]
     planned = job(*QWEN, f"backend.version={version}", *paths, *native)
     config = composed(version, planned.command.args)
@@ -320,7 +451,8 @@ def test_awkward_text_arrives_unchanged(version):
     assert found == resolved(composed_quickly(version, planned.command.args))
     assert found[f"{MODEL}.path"] == found["data.train_files"] == path
     assert found["trainer.default_local_dir"].startswith(f"{path}/")
-    assert [found[f"data.text{index}"] for index in range(len(texts))] == found["data.texts"] == list(texts.values())
+    *singly, together = (value for name, value in found.items() if name.startswith("data.apply_chat_template_kwargs"))
+    assert singly == together == list(texts.values())
     # What rlrun warns of: verl's trainer resolves the config in place, which uses up the escape.
     with pytest.raises(InterpolationKeyError):
         resolved(OmegaConf.resolve(config) or config)

@@ -111,7 +111,32 @@ def assert_rewards_are(rows, scores):
     assert [row["reward"] for row in rows[1:]] == [fmean(scores[step]) for step in steps]
 
 
-def test_a_killed_run_resumes_with_its_history_whole(slurm, experiment, monkeypatch):
+def exported(slurm, run, folder):
+    result = slurm.rlrun("export", run, folder)
+    assert result.status == 0, result.out + result.err
+    return folder
+
+
+def distances(one, other):
+    """How far apart each weight of two models is, as transformers loads them."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (one, other))
+    pairs = zip(ours.parameters(), theirs.parameters(), strict=True)
+    return torch.cat([(a - b).detach().abs().flatten() for a, b in pairs])
+
+
+def greedy_answer(folder, question):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], return_tensors="pt")["input_ids"]
+    tokens = AutoModelForCausalLM.from_pretrained(folder).generate(prompt, max_new_tokens=8, do_sample=False)
+    return tokenizer.decode(tokens[0, prompt.shape[1] :]).split()
+
+
+def test_a_killed_run_resumes_with_its_history_whole_and_is_exported(slurm, experiment, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     command = ["train", *experiment, "run.steps=4", "run.save_every=2", "run.eval_every=2", *variables(HOLD_AT=4)]
     train = subprocess.Popen(slurm.on("n1", *RLRUN, *command))
@@ -143,18 +168,44 @@ def test_a_killed_run_resumes_with_its_history_whole(slurm, experiment, monkeypa
     assert f"failed on {GROUP} samples" in resumed.out
     assert own_processes() == []
 
+    # Eight updates of Adam move a weight by about 8 x the rate at most.
+    moved = distances(exported(slurm, folder.name, "model"), "weights")
+    assert 0.005 < moved.median() < moved.max() < 0.12
+
 
 @pytest.mark.slow
-def test_the_reward_rises_through_slurm_on_two_nodes(slurm, experiment):
-    layout = ("launcher=slurm", "hardware.nodes=2", "algorithm.kl_beta=0.001")
-    (run,) = slurm.submit(*experiment, *layout, "run.steps=16", "run.eval_every=8")
-    slurm.drain(1500)
-    assert [entry["state"] for entry in slurm.status()] == ["done"], slurm.rlrun("logs", run["id"]).out
-    rows = read_rows(Path(run["dir"]))
-    assert [row["step"] for row in rows] == list(range(17))
-    assert_rewards_are(rows, take_scores())
+def test_a_run_on_two_nodes_learns_and_is_extended_exported_branched_and_evaluated(slurm, experiment):
+    def trained(*overrides):
+        (run,) = slurm.submit(*experiment, "launcher=slurm", *overrides)
+        slurm.drain(1500)
+        assert [entry["state"] for entry in slurm.status(run["id"])] == ["done"], slurm.rlrun("logs", run["id"]).out
+        return Path(run["dir"])
+
+    parent = ("hardware.nodes=2", "algorithm.kl_beta=0.001", "run.eval_every=8", "run.save_every=4")
+    folder = trained(*parent, "run.steps=12")
+    before = read_rows(folder)
+    assert trained(*parent, "run.steps=16") == folder
+    rows = read_rows(folder)
+    assert ([row["step"] for row in rows], rows[1:12]) == (list(range(17)), before[1:12])
+    assert_rewards_are(rows, take_scores())  # No rollout was drawn twice.
     # One word in sixteen is right by chance.
     assert rows[1]["reward"] < 0.2 < 0.6 < min(rows[-1]["reward"], rows[-1]["eval_reward"])
     assert rows[-1]["kl"] > rows[1]["kl"]
-    assert len(list(Path(run["dir"]).glob("checkpoints/global_step_16/actor/model_world_size_2_rank_*.pt"))) == 2
+    assert len(list(folder.glob("checkpoints/global_step_16/actor/model_world_size_2_rank_*.pt"))) == 2
+    # verl would have kept step 8, which it saved before it last started.
+    assert {path.parent.name for path in folder.glob("checkpoints/*/actor")} == {"global_step_12", "global_step_16"}
+
+    model = exported(slurm, folder.name, "model")
+    score = fmean(greedy_answer(model, f"say {at}").count("7") / 8 for at in range(HELD_OUT))
+    assert score == rows[-1]["eval_reward"]
+
+    # A new Adam's first update moves each weight by the rate. The bonus gives a gradient where all rewards are equal.
+    branch = ("optim.lr=0.05", "algorithm.minibatches=1", "algorithm.entropy_bonus=1", "run.eval_every=null")
+    child = trained(f"run.init_from={folder.name}@16", *branch, "run.steps=1")
+    assert [row["lr"] for row in read_rows(child)] == [0.05]
+    assert distances(exported(slurm, child.name, "branch"), model).median() == pytest.approx(0.05, rel=0.05)
+
+    evaluation = trained(f"run.init_from={folder.name}", "run.steps=0")
+    assert [(row["step"], row["eval_reward"]) for row in read_rows(evaluation)] == [(0, score)]
+    assert not list(evaluation.glob("checkpoints/global_step_*"))
     assert own_processes() == []

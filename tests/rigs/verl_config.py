@@ -1,10 +1,15 @@
 """Composes verl's Hydra config without importing verl.
 
-As a program, it records the keys of each config that rlrun speaks: python tests/rigs/verl_config.py FOLDER
+As a program, it records the keys of each config that rlrun speaks:
+
+    python tests/rigs/verl_config.py FOLDER
 """
 
 import functools
+import json
+import os
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,11 +19,18 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 RIG = Path(__file__).parents[2] / ".rigs" / "verl"
-CONFIGS = {
-    "0.9.1-fsdp": ("0.9.1", []),
-    "0.9.1-megatron": ("0.9.1", ["model_engine=megatron"]),
-    "0.4.1-fsdp": ("0.4.1", []),
-}
+SOURCE = Path(__file__).parents[2] / "src" / "rlrun"
+ADAPTER = SOURCE / "backends" / "verl" / "adapter"
+VERSIONS = ("0.9.1", "0.4.1")
+
+
+def variables(version):
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, [RIG / version, RIG / "packages", ADAPTER])),
+        "PYTHONDONTWRITEBYTECODE": "",  # The rig is installed uncompiled, as little of it is imported.
+        "VERL_PLATFORM": "nvidia",
+        "OMP_NUM_THREADS": "1",
+    }
 
 
 def composed(version, args):
@@ -51,18 +63,27 @@ def resolved(config):
     return flattened(OmegaConf.to_container(config, resolve=True))
 
 
-def key_listing(name):
+def described(version):
+    """What `rlrun doctor` reads from this version."""
+    program = "import json, rlrun_verl_inspector as it; print(json.dumps(it.describe({})))"
+    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | variables(version))
+    return json.loads(output.splitlines()[-1])
+
+
+def key_listing(kinds):
     sections = {}
-    for key in resolved(composed(*CONFIGS[name])):
+    for key, kind in kinds.items():
         section, _, leaf = key.rpartition(".")
-        if section and leaf != "_target_":
-            sections.setdefault(section, []).append(leaf)
-    lines = [f"{section}. {' '.join(names)}\n" for section, names in sections.items()]
-    return "".join(
-        ["# The keys of verl's config, a section to a line. tests/rigs/verl_config.py writes this.\n", *lines]
-    )
+        if kind == "closed":
+            sections.setdefault(key, [])
+        elif section:
+            sections.setdefault(section, []).append(f"{leaf}:{kind}")
+    lines = (" ".join([section, kinds.get(section, "open"), *keys]) for section, keys in sections.items())
+    title = "# The keys of verl's config, a section to a line. tests/rigs/verl_config.py writes this."
+    return "\n".join([title, *lines, ""])
 
 
 if __name__ == "__main__":
-    for name in CONFIGS:
-        Path(sys.argv[1], f"{name}.txt").write_text(key_listing(name))
+    for version in VERSIONS:
+        for engine, kinds in described(version)["tables"].items():
+            Path(sys.argv[1], f"{version}-{engine}.txt").write_text(key_listing(kinds))

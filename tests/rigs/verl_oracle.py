@@ -2,20 +2,19 @@
 
 A question has `args`, and perhaps a `batch` of tests/parity.py. The answer has `refused`, or else `resolved`, the
 flat config, and for a batch the `advantages`, `loss` and `gradients` of verl's own functions.
+Or it has `inspect`, a function of rlrun's inspector and its argument, and gets that function's `answer`.
 """
 
 import asyncio
 import contextlib
-import copy
-import dataclasses
 import json
 import sys
 import traceback
 from types import SimpleNamespace
 
 import numpy as np
+import rlrun_verl_inspector as inspector
 import torch
-from omegaconf import open_dict
 from tensordict import TensorDict
 from verl import DataProto
 from verl.experimental.reward_loop.reward_manager import get_reward_manager_cls
@@ -23,37 +22,13 @@ from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.ray_trainer import apply_kl_penalty, compute_advantage
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
-from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.tensordict_utils import assign_non_tensor
-from verl.workers.config import HFModelConfig
-from verl.workers.config.optimizer import build_optimizer
 from verl.workers.utils.losses import ppo_loss
 from verl_config import composed_quickly, resolved
 
 # validate_config imports vLLM for its greatest LoRA rank. rlrun has a rule of its own for that.
 sys.modules["verl.workers.rollout.vllm_rollout.utils"] = SimpleNamespace(get_vllm_max_lora_rank=int)
-
-
-def validate(config):
-    """What main_ppo checks, and then what its workers build once they are up."""
-    roles = config.actor_rollout_ref
-    validate_config(config, need_reference_policy(config), need_critic(config))
-    assert not need_critic(config)
-    omega_conf_to_dataclass(roles.rollout)
-    # Building this one would load a tokenizer.
-    assert set(roles.model) <= {field.name for field in dataclasses.fields(HFModelConfig)}
-    core_algos.get_adv_estimator_fn(config.algorithm.adv_estimator)
-    core_algos.get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
-    get_reward_manager_cls(config.reward.reward_manager.name)
-    if roles.actor.strategy == "fsdp":
-        build_optimizer([torch.zeros(1, requires_grad=True)], omega_conf_to_dataclass(roles.actor.optim))
-    if need_reference_policy(config):
-        reference = copy.deepcopy(roles.ref)
-        with open_dict(reference):  # The worker renames these first.
-            reference.use_dynamic_bsz = reference.pop("log_prob_use_dynamic_bsz")
-            for name in ("micro_batch_size", "micro_batch_size_per_gpu", "max_token_len_per_gpu"):
-                reference[f"ppo_{name}"] = reference.pop(f"log_prob_{name}")
-        omega_conf_to_dataclass(reference)
 
 
 def padded(rows):
@@ -113,10 +88,13 @@ def computed(config, batch):
     return {"advantages": data["advantages"][:, 0].tolist(), "loss": loss.item(), "gradients": gradients.tolist()}
 
 
-def answer(args, batch=None):
+def answer(args=(), batch=None, inspect=None):
     try:
+        if inspect:
+            return {"answer": getattr(inspector, inspect[0])(inspect[1])}
         config = composed_quickly("0.9.1", args)
-        validate(config)
+        inspector.validate(config)
+        assert not need_critic(config)
         return {"resolved": resolved(config), **(computed(config, batch) if batch else {})}
     except Exception:
         return {"refused": traceback.format_exc()}

@@ -9,15 +9,31 @@ from pathlib import Path
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
-from rlrun.backends.verl import differences, env, metrics, native, rules, settings, table
+from rlrun.backends.verl import (
+    cluster,
+    differences,
+    env,
+    metrics,
+    native,
+    native_keys,
+    native_rules,
+    own_data,
+    rules,
+    settings,
+    table,
+    unread,
+    weights,
+)
 from rlrun.backends.verl.memory import usage
 from rlrun.backends.verl.overrides import as_overrides, check_text
+from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.envs.layout import Layout
 from rlrun.findings import Finding
 from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, Pretrained
+from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 
 ENTRYPOINT = "verl.trainer.main_ppo"
@@ -28,6 +44,7 @@ class Verl(Backend):
     support = table.SUPPORT
     reads_data_files = True
     writes_metrics = True
+    inspector = Path(__file__).with_name("adapter") / "rlrun_verl_inspector.py"
 
     def needs(self, run: Run) -> Iterator[Need]:
         checkout = run.backend.checkout
@@ -38,13 +55,17 @@ class Verl(Backend):
         if not run.env.is_portable:
             for key in dict.fromkeys(["env.train_data", settings.eval_data_key(run)]):
                 yield data_need(run, key, "rows in verl's layout")
+            yield from own_data.files(run)
         yield from entry.source_needs(run, _entrypoint(run))
         for key, path in native.files(run).items():
             if checkout or os.path.isabs(path):
                 yield File(key, os.path.join(checkout or "", path), "a file that verl loads")
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
-        yield from native.check(run)
+        yield from native_keys.check(run, facts.installed)
+        yield from native_rules.check(run)
+        yield from unread.check(run)
+        yield from cluster.check(run)
         yield from env.check(run)
         yield from rules.check(run, facts)
         yield from check_text([*settings.decided(run, Path(run.run.root)), *native_settings(run)])
@@ -60,10 +81,19 @@ class Verl(Backend):
             variables=entry.variables(run, run.backend.checkout) | metrics.variables(run, run_dir),
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
-            starts="alone" if native.sizes_its_own_ray(run) and run.hardware.nodes == 1 else "ray",
+            starts="alone" if cluster.is_started_by_verl(run) else "ray",
             metrics=metrics.feeds(run),
             files=env.files(run),
         )
+
+    def checkpoint_layout(self, run: Run) -> CheckpointLayout:
+        return weights.checkpoint_layout(run)
+
+    def converter(self, run: Run, export: Export) -> Converter | Finding:
+        return weights.converter(run, export)
+
+    def why_not_evaluate(self, run: Run) -> None:
+        return None
 
     def layout_for(self, run: Run) -> Layout:
         return env.data_layout(run)

@@ -85,19 +85,16 @@ def _legacy(run: Run) -> Iterator[Finding]:
             "With optim.micro_batch_size=1 it is exact."
         )
         yield note("aggregation-differs", message, "algorithm.loss_aggregation", "algorithm.loss_divisor")
-    if run.run.seed:
+    if not run.env.shuffle and layout.inference_engine(run) == "vllm":
+        message = f"On {verl}, run.seed only orders the data, which is not shuffled. Use env.shuffle=true."
+        yield note("no-effect", message, "run.seed", "env.shuffle")
+    elif run.run.seed:
         message = f"{verl} seeds its sampling with each GPU's rank; run.seed only orders the data, under env.shuffle."
         yield note("seed-differs", message, "run.seed")
 
 
 def _checkpoints(run: Run) -> Iterator[Finding]:
     settings = run.run
-    if settings.keep_every and settings.keep_checkpoints:
-        message = (
-            f"verl keeps only the {settings.keep_checkpoints} newest checkpoints, not those of run.keep_every. "
-            "run.keep_checkpoints=null keeps all."
-        )
-        yield note("retention-differs", message, "run.keep_every")
     if settings.exit_every:
         message = f"verl cannot exit every {settings.exit_every} steps: it trains to the end in one go."
         yield note("exit-differs", message, "run.exit_every")

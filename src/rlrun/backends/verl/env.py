@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.backends.mapping import Setting
-from rlrun.backends.verl import layout
+from rlrun.backends.verl import layout, native
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
 from rlrun.findings import Finding, error
@@ -51,6 +51,6 @@ def check(run: Run) -> Iterator[Finding]:
             key = f"native.verl.{name}"
             message = (
                 f"rlrun writes the data for env.reward={run.env.reward} and calls it, so {key} would not reach either. "
-                "Remove it; env.prompt_column names the prompts' column."
+                f"env.prompt_column names the prompts' column. Use {native.removal(name)}."
             )
             yield error("native-key-taken", message, key, "env.reward")

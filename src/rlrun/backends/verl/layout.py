@@ -34,6 +34,10 @@ def on_megatron(run: Run) -> bool:
     return run.training_engine == "megatron" and not is_legacy(run)
 
 
+def evaluates(run: Run) -> bool:
+    return bool(run.run.eval_every or run.evaluates_only)
+
+
 def inference_engine(run: Run) -> str:
     return run.rollout.engine or "vllm"
 
@@ -69,3 +73,9 @@ def pools(run: Run) -> tuple[Pool, Pool]:
     if nodes == 1 or not width:
         return Pool(nodes, width - separate), Pool(1, separate)
     return Pool(nodes - separate // width, width), Pool(separate // width, width)
+
+
+def fetches_prompts_singly(run: Run) -> bool:
+    """verl then sets `data.gen_batch_size` to 1, to refill a batch exactly."""
+    refills = run.own_native.get("trainer.v1.sampler.sync_refill_failed_groups")
+    return bool(run.algorithm.dynamic_sampling or run.rollout.asynchronous or refills)

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
-from rlrun.backends import mcore
 from rlrun.backends.base import Facts
-from rlrun.backends.mapping import next_fitting_prompts
-from rlrun.backends.verl import layout, native
-from rlrun.backends.verl.settings import ACTOR, ROLLOUT
+from rlrun.backends.verl import layout, splits
+from rlrun.backends.verl.settings import ROLLOUT
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 
 MAX_VLLM_LORA_RANK = 512
-USUAL_MEMORY_FRACTION = 0.5
-GIB = 2**30
-_SPLITS = ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert")
 _PARTNERS = (
     *("multi_turn.tool_config_path", "multi_turn.function_tool_path", "multi_turn.interaction_config_path"),
     *("agent.default_agent_loop", "agent.agent_loop_config_path"),
@@ -36,10 +30,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         message = f"verl needs CUDA GPUs, and hardware={run.hardware.name} has none. Try hardware=1x8h100."
         yield error("needs-cuda", message, "hardware.gpus_per_node")
     elif run.training_gpus > 0:
-        yield from _placement(run)
-        yield from _megatron_splits(run) if layout.on_megatron(run) else _fsdp_splits(run)
-        yield from _batches(run)
-        yield from _memory(run)
+        yield from splits.check(run)
 
 
 def _data(run: Run) -> Iterator[Finding]:
@@ -66,6 +57,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
             f"{run.optim.micro_batch_tokens}; verl would fail when a long one turns up. "
             f"Try optim.micro_batch_tokens={layout.least_token_budget(run)}."
         )
+        # verl/utils/seqlen_balancing.py, rearrange_micro_batches.
         yield error("budget-too-small", message, "optim.micro_batch_tokens", *keys[:2])
     context = run.model.architecture and run.model.architecture.context_tokens
     if limits and context and limits.total > context:
@@ -75,14 +67,6 @@ def _lengths(run: Run) -> Iterator[Finding]:
             f"or refuses to start. Try {keys[0]}={prompt} {keys[1]}={(context - prompt) // rollout.max_turns}."
         )
         yield warning("longer-than-context", message, *keys[:2])
-    name = f"{ROLLOUT}.max_num_batched_tokens"
-    room, is_chunked = run.own_native.get(name), run.own_native.get(f"{ROLLOUT}.enable_chunked_prefill", True)
-    if layout.is_legacy(run) and limits and is_chunked and isinstance(room, int) and room < limits.total:
-        message = (
-            f"verl {layout.LEGACY} refuses to batch {room} tokens in vLLM, as a sample may have {limits.total}. "
-            f"Try native.verl.{name}={limits.total}."
-        )
-        yield error("budget-too-small", message, f"native.verl.{name}", *keys[:2])
 
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
@@ -95,6 +79,7 @@ def _training(run: Run, facts: Facts) -> Iterator[Finding]:
             f"optim.warmup_steps={optim.warmup_steps} must be less than the run's {facts.steps} steps, or Megatron's "
             f"scheduler fails at start-up. Try optim.warmup_steps={facts.steps // 10}."
         )
+        # megatron/core/optimizer_param_scheduler.py, OptimizerParamScheduler.__init__.
         yield error("warmup-too-long", message, "optim.warmup_steps", "run.steps")
     divisor = algorithm.loss_divisor if algorithm.loss_aggregation == "constant" else None
     if layout.is_legacy(run) and limits and divisor not in (None, 1, limits.response):
@@ -109,6 +94,7 @@ def _lora(run: Run) -> Iterator[Finding]:
     rank, engine = run.model.lora.rank, layout.inference_engine(run)
     if engine == "vllm" and rank > MAX_VLLM_LORA_RANK:
         message = f"model.lora.rank={rank} is more than vLLM serves. Try model.lora.rank={MAX_VLLM_LORA_RANK}."
+        # verl/workers/rollout/vllm_rollout/utils.py, get_vllm_max_lora_rank.
         yield error("bad-value", message, "model.lora.rank")
     elif engine == "sglang" and rank and layout.is_legacy(run):
         message = f"verl {layout.LEGACY} sends LoRA adapters to vLLM only. Use rollout.engine=vllm."
@@ -122,7 +108,7 @@ def _turns(run: Run) -> Iterator[Finding]:
     if not run.backend.entrypoint and not any(f"{ROLLOUT}.{name}" in run.own_native for name in _PARTNERS):
         message = (
             f"rollout.max_turns={turns}, but nothing would answer the model's first turn. "
-            f"Add native.verl.{ROLLOUT}.{_PARTNERS[0]}=/PATH/tools.yaml, or rollout.max_turns=1."
+            f"Use rollout.max_turns=1, or name the tools' file in native.verl.{ROLLOUT}.{_PARTNERS[0]}."
         )
         yield error("no-tools", message, "rollout.max_turns")
     if layout.is_legacy(run) and (run.rollout.engine != "sglang" or run.algorithm.baseline != "group_mean"):
@@ -143,117 +129,3 @@ def _asynchrony(run: Run) -> Iterator[Finding]:
             f"Add {' '.join(f'{key}=true' for key in off)}."
         )
         yield error("unsupported", message, "rollout.asynchronous", "rollout.partial", "rollout.separate_gpus")
-
-
-def _placement(run: Run) -> Iterator[Finding]:
-    hardware, separate = run.hardware, run.rollout.separate_gpus
-    if hardware.nodes > 1 and separate % hardware.gpus_per_node:
-        whole = max(separate // hardware.gpus_per_node, 1) * hardware.gpus_per_node
-        message = (
-            f"rollout.separate_gpus={separate} is not a number of whole nodes of {hardware.gpus_per_node}, as "
-            f"verl's pools must be. Try rollout.separate_gpus={whole}."
-        )
-        yield error("layout-not-divisible", message, "rollout.separate_gpus", "hardware.gpus_per_node")
-        return
-    heads = run.model.architecture.attention_heads if run.model.architecture else 0
-    # The training GPUs hold engines too, even where others are set apart.
-    parts = {"training GPUs": run.training_gpus, "separate GPUs": separate, "attention heads": heads}
-    yield from _divides(run, "rollout.engine_gpus", parts)
-    for name in native.sizes_its_own_ray(run) if hardware.nodes > 1 or run.launcher.name == "ray" else ():
-        key = f"native.verl.{name}"
-        yield warning(
-            "ray-already-sized", f"verl joins a cluster here, so ray.init would refuse {key}. Add ~{key}.", key
-        )
-
-
-def _fsdp_splits(run: Run) -> Iterator[Finding]:
-    shape, context = run.model.architecture, run.model.parallel.context
-    if split := [key for key in _SPLITS if run.value(key) > 1]:
-        if not layout.is_legacy(run):
-            message = f"verl's FSDP engine would ignore {' and '.join(split)}. Use backend.engine=megatron."
-            yield error("unsupported", message, "backend.engine", *split)
-        return
-    parts = {"training GPUs": run.training_gpus}
-    if shape:
-        parts["attention heads"] = shape.attention_heads
-        if context % shape.kv_heads:  # Otherwise the key and value heads are repeated.
-            parts["key and value heads"] = shape.kv_heads
-    yield from _divides(run, "model.parallel.context", parts)
-
-
-def _megatron_splits(run: Run) -> Iterator[Finding]:
-    shape, parallel, gpus = run.model.architecture, run.model.parallel, run.training_gpus
-    if mcore.data_parallel(run) is None:
-        tensor = math.gcd(parallel.tensor, gpus)
-        message = (
-            f"Tensor {parallel.tensor} x pipeline {parallel.pipeline} x context {parallel.context} = "
-            f"{parallel.gpus_per_replica} GPUs a replica does not divide the {gpus} that train. "
-            f"Try model.parallel.tensor={tensor} model.parallel.pipeline=1 model.parallel.context=1."
-        )
-        yield error("layout-not-divisible", message, *_SPLITS[:2], "model.parallel.context")
-        return
-    expert_tensor = run.own_native.get(f"{ACTOR}.megatron.expert_tensor_parallel_size")
-    expert_tensor = expert_tensor if isinstance(expert_tensor, int) and expert_tensor else parallel.tensor
-    expert_parts = {"tensor-parallel groups of a stage": gpus // (expert_tensor * parallel.pipeline)}
-    if shape:
-        yield from mcore.check_tensor_split(run, shape, "model.parallel.tensor")
-        if not any("pipeline_stage" in name or "pipeline_model_parallel_layout" in name for name in run.own_native):
-            yield from _divides(run, "model.parallel.pipeline", {"layers": shape.layers})
-        expert_parts["feed-forward networks of a layer"] = shape.experts or 1
-    yield from _divides(run, "model.parallel.expert", expert_parts)
-
-
-def _divides(run: Run, key: str, parts: dict[str, int]) -> Iterator[Finding]:
-    size = run.value(key)
-    if uneven := [f"the {name} ({number})" for name, number in parts.items() if number % size]:
-        message = f"{key}={size} must divide {' and '.join(uneven)}. Try {key}={math.gcd(size, *parts.values())}."
-        yield error("layout-not-divisible", message, key)
-
-
-def _batches(run: Run) -> Iterator[Finding]:
-    algorithm, replicas, micro = run.algorithm, mcore.data_parallel(run), run.optim.micro_batch_size
-    if replicas is None or algorithm.samples_per_step % algorithm.minibatches:
-        return
-    update_unit = replicas * (micro or 1)
-    # verl checks a whole step against all GPUs, also where several share each sample.
-    step_unit = run.training_gpus if layout.is_legacy(run) or (micro and not layout.on_megatron(run)) else 1
-    if algorithm.prompts_per_step % algorithm.minibatches:
-        problem = (
-            f"verl counts a mini-batch in prompts, and {algorithm.prompts_per_step} cannot be cut into "
-            f"{algorithm.minibatches} equal ones."
-        )
-    elif algorithm.samples_per_update % update_unit:
-        problem = (
-            f"An update's {algorithm.samples_per_update} samples cannot be split over {replicas} data-parallel "
-            f"replicas{f' in micro-batches of {micro}' if micro else ''}."
-        )
-    elif algorithm.samples_per_step % step_unit:
-        problem = f"verl refuses a step of {algorithm.samples_per_step} samples, which {step_unit} GPUs do not divide."
-    else:
-        return
-    prompts = next_fitting_prompts(run, math.lcm(update_unit, step_unit), algorithm.minibatches)
-    keys = ("algorithm.prompts_per_step", "algorithm.group_size", "algorithm.minibatches")
-    yield error("batch-not-divisible", f"{problem} Try algorithm.prompts_per_step={prompts}.", *keys)
-
-
-def _memory(run: Run) -> Iterator[Finding]:
-    """Lower bounds: 2 bytes a weight in an engine; in training, 16 with its gradient and Adam's state, all sharded."""
-    shape, capacity = run.model.architecture, run.hardware.gpu_memory_gib
-    if not (shape and shape.parameters and capacity):
-        return
-    weights = 2 * shape.parameters / GIB
-    room = capacity * (run.rollout.engine_memory_fraction or USUAL_MEMORY_FRACTION)
-    if weights / run.rollout.engine_gpus > room:
-        message = (
-            f"The weights alone take {weights / run.rollout.engine_gpus:.0f} GiB on each of an engine's GPUs, where "
-            f"it may use {room:g}. Try rollout.engine_gpus={2 ** math.ceil(math.log2(weights / room))}."
-        )
-        yield warning("memory", message, "rollout.engine_gpus", "rollout.engine_memory_fraction")
-    training = (weights if run.model.lora.rank else 8 * weights) / run.training_gpus
-    if training > 0.9 * capacity:
-        fix = "Use more GPUs." if run.model.lora.rank else "Use more GPUs, or model.lora.rank=32."
-        message = (
-            f"An update needs at least {training:.0f} GiB a GPU before activations, of {capacity:g} "
-            f"(calculated, not measured). {fix}"
-        )
-        yield warning("memory", message, "hardware.nodes", "model.lora.rank")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends.mapping import Setting, renamed, required
-from rlrun.backends.verl import env, layout, metrics
+from rlrun.backends.verl import cluster, env, layout, metrics
 from rlrun.config.schema import Run
 
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))
@@ -31,7 +31,6 @@ RENAMES = {
     f"{ROLLOUT}.gpu_memory_utilization": "rollout.engine_memory_fraction",
     f"{ROLLOUT}.val_kwargs.n": "rollout.eval_samples",
     f"{ROLLOUT}.val_kwargs.top_p": "rollout.eval_top_p",
-    "trainer.max_actor_ckpt_to_keep": "run.keep_checkpoints",
 }
 MEGATRON_RENAMES = {
     f"{ACTOR}.megatron.tensor_model_parallel_size": "model.parallel.tensor",
@@ -93,8 +92,10 @@ def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
     """Values that rlrun chooses, unless a native key does."""
     limits, backend = layout.lengths(run), ("backend.name",)
     yield from metrics.proposed(run, run_dir)
+    yield from cluster.proposed(run)
     yield Setting("trainer.critic_warmup", 0, backend)
-    yield Setting("trainer.val_before_train", run.run.eval_every is not None, ("run.eval_every",))
+    if not run.evaluates_only:
+        yield Setting("trainer.val_before_train", run.run.eval_every is not None, ("run.eval_every",))
     yield Setting(f"{ACTOR}.shuffle", False, backend)
     yield Setting(f"{ROLLOUT}.top_k", -1, backend)
     yield Setting(f"{MODEL}.use_remove_padding", True, backend)
@@ -116,7 +117,7 @@ def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 def eval_data_key(run: Run) -> str:
     """verl loads a validation file even if it never evaluates, and then the training file will do."""
-    return "env.eval_data" if run.env.eval_data or run.run.eval_every else "env.train_data"
+    return "env.eval_data" if run.env.eval_data or layout.evaluates(run) else "env.train_data"
 
 
 def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
@@ -263,15 +264,25 @@ def _placement(run: Run) -> Iterator[Setting]:
 
 def _steps(run: Run, run_dir: Path) -> Iterator[Setting]:
     settings = run.run
-    yield Setting("trainer.total_training_steps", settings.steps, ("run.steps",))
+    # An evaluation takes no step, but verl builds its scheduler all the same, and Megatron's must outlast the warm-up.
+    steps = run.optim.warmup_steps + 1 if run.evaluates_only else settings.steps
+    yield Setting("trainer.val_only", run.evaluates_only or None, ("run.steps",))
+    if run.evaluates_only:
+        yield Setting("trainer.val_before_train", True, ("run.steps",))
+    yield Setting("trainer.total_training_steps", steps, ("run.steps",))
     # verl stops at whichever limit comes first, and then does not save. An epoch has at least one step.
-    yield Setting("trainer.total_epochs", settings.epochs or settings.steps, ("run.epochs", "run.steps"))
+    yield Setting("trainer.total_epochs", settings.epochs or steps, ("run.epochs", "run.steps"))
     # With separate GPUs the scheduler moves after each mini-batch.
     warmup = run.optim.warmup_steps * (run.algorithm.minibatches if run.rollout.separate_gpus else 1)
     yield Setting(f"{ACTOR}.optim.lr_warmup_steps", warmup or -1, ("optim.warmup_steps",))
     yield Setting("trainer.test_freq", settings.eval_every or -1, ("run.eval_every",))
     # Any positive interval also saves at the last step.
     yield Setting("trainer.save_freq", settings.save_every or settings.steps or NEVER, ("run.save_every",))
+    # verl's own pruning frees the disk before a save. Told to keep one, it drops the last before it marks the next.
+    is_safe = settings.keep_checkpoints != 1 and not settings.keep_every
+    yield Setting(
+        "trainer.max_actor_ckpt_to_keep", settings.keep_checkpoints if is_safe else None, ("run.keep_checkpoints",)
+    )
     yield Setting("trainer.default_local_dir", str(run_dir / CHECKPOINTS), ("run.root",))
     yield Setting("trainer.resume_mode", "auto", ("run.root",))
 

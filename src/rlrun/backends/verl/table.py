@@ -30,7 +30,7 @@ _BOTH: dict[str, Support] = {
     "optim.offload": exact("parsed", "Between updates"),
     "model.parallel.context": exact("parsed", "Ulysses on FSDP"),
     "model.from_scratch": unsupported(),
-    "run.keep_every": differs("read", "Only the newest stay"),
+    "run.keep_every": exact("read", "Pruned by rlrun"),
     "run.exit_every": differs("read", "Never exits early"),
 }
 _CURRENT = {
