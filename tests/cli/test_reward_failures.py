@@ -4,6 +4,7 @@ from rlrun.cli.progress_view import watching
 from rlrun.cli.summary_view import print_summary, result_json
 from rlrun.launch import Progress
 from rlrun.runtime.reward_failures import Tally
+from rlrun.store.freeze import freeze
 from tests.helpers import TINY, job
 
 
@@ -18,6 +19,15 @@ def test_a_sweeps_summary_names_the_runs_whose_reward_failed():
     (line,) = [line for line in stream.getvalue().splitlines() if "KeyError" in line]
     assert line.startswith(f"{failing.job.id}: The reward failed on 3 samples")
     assert [result_json(run)["reward_failures"] for run in (sound, failing)] == [{}, {"raised": 2, "timed_out": 1}]
+
+
+def test_status_and_report_tell_of_them(rlrun):
+    failing = job(*TINY)
+    freeze(failing, fresh=False)
+    Tally(failing.directory).add("timed_out", "took too long")
+    assert rlrun("status").out.endswith("the reward failed on 1 sample\n")
+    assert rlrun("status", "--json").json["runs"][0]["reward_failures"] == {"timed_out": 1}
+    assert "reward-failed  The reward failed on 1 sample of" in rlrun("report").out
 
 
 def test_the_progress_line_has_the_count_so_far():

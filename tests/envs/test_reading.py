@@ -59,6 +59,7 @@ SAVED = {
     "excel.csv": "\ufeffsep=;\r\n" + table(ROWS, delimiter=";").replace("\n", "\r\n"),
     "title.csv": 'Question\n"Sums, easy",\n\n' + table(ROWS).replace("prompt,answer", " Prompt ,ANSWER") + ",\n\n",
     "padded.csv": table(ROWS).replace("42", " 42\xa0"),
+    "pandas.csv": table(NUMBERS),
     "quoted.csv": table(ROWS, quoting=csv.QUOTE_ALL),
     "indexed.csv": table([{"": number, **row} for number, row in enumerate(ROWS)]),
     "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
@@ -73,6 +74,11 @@ def test_however_a_file_was_saved_it_gives_the_same_rows(name):
         ([{"role": "user", "content": row["prompt"]}], row["answer"], row) for row in ROWS
     ]
     assert scan(source(name, SAVED[name])).digest == scan(source("clean.jsonl", lines(ROWS))).digest
+
+
+@pytest.mark.parametrize("cell", ["007", "3.10", "01.0", "1.00", "v1.0", "1e3"])
+def test_other_cells_stay_text(cell):
+    assert [answer for _, answer, _ in read("a.csv", table([{"prompt": "?", "answer": cell}]))] == [cell]
 
 
 def test_any_text_survives_every_format(samples):

@@ -11,6 +11,7 @@ from typing import Any
 from rlrun import launch
 from rlrun.cli import output
 from rlrun.findings import Finding, RlrunError, count
+from rlrun.runtime.reward_failures import read_failures
 from rlrun.runtime.state import State
 from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import RunFolder
@@ -31,14 +32,23 @@ def print_status(folders: Sequence[RunFolder], *, as_json: bool) -> None:
     has_jobs = any("job" in run for run in runs)
     rows = [["id", "state", "step", *["job"] * has_jobs, "name", ""]]
     for run in runs:
-        why = "; ".join(filter(None, [run.get("reason"), run.get("cause") and f"likely cause: {run['cause']}"]))
         step = output.fraction(run["step"], run["steps"])
-        rows.append([run["id"], run["state"], step, *[run.get("job", "")] * has_jobs, run["name"], why])
+        rows.append([run["id"], run["state"], step, *[run.get("job", "")] * has_jobs, run["name"], _remarks(run)])
     if runs:
         output.print_table(rows, sys.stdout)
     if len(runs) > 1:
         _print_tallies(runs)
     output.print_findings(findings, sys.stderr)
+
+
+def _remarks(run: dict[str, Any]) -> str:
+    failures = sum(run.get("reward_failures", {}).values())
+    remarks = [
+        run.get("reason"),
+        run.get("cause") and f"likely cause: {run['cause']}",
+        failures and f"the reward failed on {count(failures, 'sample')}",
+    ]
+    return "; ".join(filter(None, remarks))
 
 
 def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
@@ -47,6 +57,7 @@ def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
         "job": submission and submission.job_id,
         "reason": state.reason,
         "cause": state.state == "failed" and folder.likely_cause(),
+        "reward_failures": read_failures(folder.path).counts,
         "sweeps": [sweep.id for sweep in sweeps_of(folder.path)],
     }
     return {

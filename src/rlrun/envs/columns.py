@@ -41,7 +41,7 @@ class Columns:
         row = _in_lower_case(dict.fromkeys(cells, ""))
         return all(self._candidates(kind, row) for kind in SYNONYMS)
 
-    def problems(self, rows: Rows, *, trim_answers: bool) -> Iterator[tuple[str, Problem]]:
+    def problems(self, rows: Rows, *, are_cells: bool) -> Iterator[tuple[str, Problem]]:
         """The first row decides which columns are read."""
         prompt_column = answer_column = ""
         for place, given in rows:
@@ -50,7 +50,7 @@ class Columns:
                 prompt_column, answer_column = (self._choose(kind, row, place) for kind in SYNONYMS)
             prompt = _prompt(_filled(row, prompt_column, place), place)
             answer = _answer(_filled(row, answer_column, place))
-            answer = answer.strip() if trim_answers else answer
+            answer = _from_cell(answer) if are_cells else answer
             if answer_column in row:
                 row[answer_column] = answer
             if isinstance(prompt, str):
@@ -116,6 +116,11 @@ def _answer(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return str(int(value))
     return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _from_cell(text: str) -> str:
+    """A spreadsheet hides a cell's outer spaces, and pandas writes 42 as 42.0. Either would fail every comparison."""
+    return re.sub(r"^(-?[1-9][0-9]*|0)\.0$", r"\1", text.strip())
 
 
 def _prompt(value: Any, place: str) -> str | tuple[Message, ...]:

@@ -51,9 +51,8 @@ class Source:
 
     def _problems(self) -> Iterator[tuple[str, Problem]]:
         if isinstance(self.origin, Path):
-            # A spreadsheet hides the spaces around a cell, and they would fail every comparison.
             rows = read_rows(self.origin, self.columns.is_header)
-            return self.columns.problems(rows, trim_answers=is_table(self.origin))
+            return self.columns.problems(rows, are_cells=is_table(self.origin))
         data = envs.load(self.origin, None)
         return (("", problem) for problem in (data.train if self.split == "train" else data.held_out))
 

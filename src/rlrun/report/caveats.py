@@ -12,6 +12,7 @@ from rlrun.report.measure import Measure
 from rlrun.report.results import Results
 from rlrun.report.run import LoadedRun, backend_of
 from rlrun.report.settings import Setting
+from rlrun.runtime.reward_failures import read_failures
 
 _LISTED = 6
 _BOOKKEEPING = ("run.keep_", "run.exit_", "run.save_")
@@ -33,6 +34,7 @@ def find_caveats(results: Results, settings: Sequence[Setting], measure: Measure
     return [
         *map(Caveat, results.findings),
         *_failed(runs),
+        *_ungraded(runs),
         *_unscored(runs, measure),
         *_unequal_lengths(runs, measure),
         *_only_evaluated(runs, measure),
@@ -52,6 +54,16 @@ def _failed(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
     for reason, failed in by_reason.items():
         message = f"{_named(failed)} failed: {reason}. See `rlrun logs {failed[0].id}`."
         yield Caveat(warning("run-failed", message), failed)
+
+
+def _ungraded(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
+    totals = {run: total for run in runs if (total := read_failures(run.path).total)}
+    if totals:
+        message = (
+            f"The reward failed on {count(sum(totals.values()), 'sample')} of {_named(list(totals))}, and "
+            "env.failed_reward stands in for those scores. `rlrun logs` has the errors."
+        )
+        yield Caveat(warning("reward-failed", message), list(totals))
 
 
 def _unscored(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
