@@ -12,8 +12,8 @@ from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, warning
 
-_OFF = {"-parallel-size": 1, "cpu-offloading-num-layers": 0}
-"""Sizes that turn their feature off, by the end of the flag's name."""
+_OFF = {"-parallel-size": 1, "cpu-offloading-num-layers": 0, "min-lr": 0}
+"""Values that turn their feature off, by the end of the flag's name."""
 
 
 class Given:
