@@ -58,7 +58,8 @@ def test_deep_applies_a_forks_own_rule_and_leaves_an_entry_points_keys_alone(for
 
 @pytest.mark.slow
 def test_the_old_version_is_read_and_asked(rlrun):
-    use_rig(version="0.3.1", variables={"PYTHONPATH": str(RIG / "legacy")})
+    old = (*SKYRL, "backend.version=0.3.1")
+    use_rig(versions={"0.3.1": {"variables": {"PYTHONPATH": str(RIG / "legacy")}}})
     rlrun("doctor", "skyrl", "--json")
-    assert "Your SkyRL 0.3.1" in fixed("unknown-key", *SKYRL, "native.skyrl.generator.max_num_seq=8").message
-    assert findings(*SKYRL, deep=True, code="deep-passed")
+    assert "Your SkyRL 0.3.1" in fixed("unknown-key", *old, "native.skyrl.generator.max_num_seq=8").message
+    assert findings(*old, deep=True, code="deep-passed")

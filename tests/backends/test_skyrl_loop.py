@@ -198,14 +198,17 @@ def test_text_that_looks_like_a_date_or_json_stays_text(frozen):
     assert read_rows(planned.directory)[0]["eval_reward"] == 1
 
 
-def test_skyrls_own_env_keeps_its_grader_and_gets_the_metrics(frozen):
+def own_rows(*numbers):
     rows = (
         {"prompt": [{"role": "user", "content": f"Say Answer:{number}"}], "reward_model": {"ground_truth": "1"}}
-        for number in (1, 2)
+        for number in numbers
     )
     write("own.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    own = ("env=native", "env.train_data=own.jsonl", "native.skyrl.environment.env_class=aime")
-    planned = frozen("run.steps=1", "run.eval_every=null", "algorithm.group_size=1", env=own)
+    return "env=native", "env.train_data=own.jsonl", "native.skyrl.environment.env_class=aime"
+
+
+def test_skyrls_own_env_keeps_its_grader_and_gets_the_metrics(frozen):
+    planned = frozen("run.steps=1", "run.eval_every=null", "algorithm.group_size=1", env=own_rows(1, 2))
     ((_, samples),) = trained(planned)
     assert sorted(samples) == [["Answer:1", 1], ["Answer:2", -1]]
     assert [(row["step"], row["reward"], row["lr"]) for row in read_rows(planned.directory)] == [(1, 0, 2e-5)]
@@ -261,3 +264,31 @@ def test_a_fork_that_would_ignore_the_reward_is_stopped(frozen):
     status, log = attempt(planned)
     assert (status, saved_step(planned)) == (1, 0)
     assert "env.reward would be ignored" in log
+
+
+@each_version
+@pytest.mark.parametrize("lengths", [("run.steps=2", "run.steps=4"), ("run.epochs=1", "run.epochs=2")], ids=str)
+def test_a_finished_run_is_extended(frozen, version, lengths):
+    options = {"version": version, "env": own_rows(1, 2, 3, 4)}
+    short = frozen(lengths[0], "run.eval_every=null", **options)
+    assert ([step for step, _ in trained(short)], saved_step(short)) == ([1, 2], 2)
+    long = frozen(lengths[1], "run.eval_every=null", **options)
+    assert ([step for step, _ in trained(long)], saved_step(long)) == ([1, 2, 3, 4], 4)
+    assert [row["step"] for row in read_rows(short.directory)] == [1, 2, 3, 4]
+
+
+@each_version
+def test_no_steps_only_evaluates(frozen, version):
+    planned = frozen("run.steps=0", "run.eval_every=null", version=version)
+    status, log = attempt(planned)
+    assert status == 0, log
+    assert read_rows(planned.directory) == [{"step": 0, "eval_reward": pytest.approx(expected_score("ij"))}]
+    assert not (planned.directory / SEEN_FILE).exists()
+    assert list(planned.directory.glob("checkpoints/*")) == []
+
+
+def test_a_kill_that_left_the_marker_empty_loses_no_checkpoint(frozen):
+    planned = frozen("run.steps=3", "run.eval_every=null")
+    assert attempt(planned, SKYRL_RIG_DIE_AFTER_SAVING="2")[0] != 0
+    (planned.directory / planned.command.marker.file).write_text("")
+    assert [step for step, _ in trained(planned)] == [1, 2, 3]

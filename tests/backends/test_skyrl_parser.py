@@ -131,7 +131,7 @@ def assert_resolves_as_meant(planned):
     assert (trainer["gradient_checkpointing"], trainer["seed"]) == (run.model.recompute, run.run.seed)
     assert trainer["epochs"] == (run.run.epochs or run.run.steps)
     assert is_legacy or trainer["max_training_steps"] == (planned.facts.steps or None)
-    assert trainer["max_ckpts_to_keep"] == (run.run.keep_checkpoints or -1)
+    assert trainer["max_ckpts_to_keep"] == -1  # rlrun removes the old ones.
 
 
 def valid_jobs(*overrides):

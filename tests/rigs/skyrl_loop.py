@@ -27,10 +27,10 @@ def _prepare(is_legacy):
 def run(is_legacy, argv, variables, directory, log, cache):
     """The command's exit status."""
     _prepare(is_legacy)
-    return _wait(_fork(functools.partial(_drive, is_legacy, argv, variables, directory, log, cache)))
+    return wait(fork(functools.partial(_drive, is_legacy, argv, variables, directory, log, cache)))
 
 
-def _fork(work):
+def fork(work):
     if pid := os.fork():
         return pid
     status = 1
@@ -45,7 +45,7 @@ def _fork(work):
         os._exit(status)
 
 
-def _wait(pid):
+def wait(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
@@ -80,9 +80,9 @@ def _drive(is_legacy, argv, variables, directory, log, cache):
     def submit(remote, args, **_):
         with open(writing, "wb") as pipe:
             pipe.write(ray.cloudpickle.dumps((remote._function, args)))
-        assert _wait(worker) == 0, "the task failed"
+        assert wait(worker) == 0, "the task failed"
 
-    worker = _fork(work)
+    worker = fork(work)
     RemoteFunction._remote = submit
     os.environ.update(variables)
     sys.argv = argv[1:]

@@ -1,7 +1,8 @@
 """Puts arguments before SkyRL's own code, on a CPU and without Ray. It runs in the environment of skyrl.mk.
 
 skyrl_oracle.py VERSION         answers each line of JSON, `{"args": [...], "batch": optional}`, with one line;
-                                `{"loop": {...}}` runs a frozen run with skyrl_loop.py
+                                `{"loop": {...}}` runs a frozen run with skyrl_loop.py, and `save` and `export` go
+                                to skyrl_checkpoint.py
 skyrl_oracle.py VERSION keys    prints src/rlrun/backends/skyrl/known_keys/VERSION.txt
 """
 
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import skyrl_checkpoint
 import skyrl_gpus
 import skyrl_loop
 import torch
@@ -127,6 +129,10 @@ def answer(skyrl, request):
     if "tokenizer" in request:
         skyrl_gpus.make_tokenizer(request["tokenizer"])
         return {}
+    if "save" in request:
+        return {"logits": skyrl_checkpoint.save(**request["save"])}
+    if "export" in request:
+        return {"logits": skyrl_checkpoint.export(**request["export"])}
     if "loop" in request:
         return {"status": skyrl_loop.run(isinstance(skyrl, Legacy), **request["loop"])}
     try:

@@ -9,14 +9,16 @@ from pathlib import Path
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
-from rlrun.backends.skyrl import differences, env, logger, metrics, rules, settings
+from rlrun.backends.skyrl import checkpoints, differences, env, logger, metrics, rules, settings
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.backends.skyrl.memory import usage
+from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
 from rlrun.memory.usage import Usage
 from rlrun.probe.needs import Need
+from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 
 _LOGGING = re.compile(
@@ -52,7 +54,7 @@ class SkyRL(Backend):
         if run.env.is_portable:
             return
         yield data_need(run, "env.train_data", "rows in SkyRL's layout")
-        if run.run.eval_every:
+        if settings.eval_interval(run):
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
@@ -69,12 +71,20 @@ class SkyRL(Backend):
             arguments=dialect.arguments(every),
             variables={**_variables(run), **env.adapter_variables(run, facts.steps)},
             directory=run.backend.checkout or str(run_dir),
-            # It holds the step that was saved; 0.3.1 numbers its last one too high, if only it counts the steps.
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_ckpt_global_step.txt"),
             starts="ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
         )
+
+    def checkpoint_layout(self, run: Run) -> CheckpointLayout:
+        return checkpoints.layout(run)
+
+    def converter(self, run: Run, export: Export) -> Converter | Finding:
+        return checkpoints.converter(run, export)
+
+    def why_not_evaluate(self, run: Run) -> None:
+        return None
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         return {name: value for name, value in run.own_native.items() if not _LOGGING.fullmatch(name)}

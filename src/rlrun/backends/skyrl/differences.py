@@ -53,7 +53,7 @@ _CURRENT = {
     "env.shuffle": exact("read", only=(True,)),
     "run.steps": exact("computed"),
     "run.exit_every": unsupported(),
-    "run.keep_every": unsupported(),
+    "run.keep_every": exact("computed", "By rlrun"),
 }
 _LEGACY = {
     **_CURRENT,

@@ -29,7 +29,7 @@ _READ_ONLY_IF: dict[str, tuple[Condition, ...]] = {
     rf"{ALGORITHM}\.cispo\..+": (one_of("algorithm.policy_loss", "cispo"),),
     rf"{ALGORITHM}\.dynamic_sampling\.max_sample_batches": (on("algorithm.dynamic_sampling"),),
     rf"{ALGORITHM}\.dynamic_sampling\.min_replace_ratio": (),
-    r"generator\.eval_sampling_params\..+": (above("run.eval_every", 0, 10),),
+    r"generator\.eval_sampling_params\..+": (above("run.eval_every", 0, 10), one_of("run.steps", 0)),
     r"trainer\.fully_async\.(max_staleness_steps|num_parallel_generation_workers|sample_full_batch)": (),
     # trainer.py, postprocess_generator_output, filters only where each sample has one number for a reward.
     rf"{ALGORITHM}\.zero_variance_filter": (on("generator.batched"), given(CHAT_TEMPLATE), ASYNC),

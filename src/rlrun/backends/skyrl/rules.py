@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterator
 
-from rlrun.backends import mcore
+from rlrun.backends import mcore, refusals
 from rlrun.backends.base import Facts
 from rlrun.backends.skyrl import combinations, idle, layout, native, sizes
 from rlrun.backends.skyrl.conditions import NATIVE, Config, override
@@ -30,10 +30,8 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _adapter(run)
     if dialect_of(run).is_legacy:
         yield from _legacy(run)
-    if run.hardware.device != "cuda":
-        message = f"SkyRL needs CUDA GPUs, and hardware={run.hardware.name} has none. Try hardware=1x8h100."
-        yield error("needs-cuda", message, "hardware.gpus_per_node")
-    elif run.training_gpus > 0:
+    yield from refusals.needs_cuda(run, "SkyRL")
+    if run.hardware.device == "cuda" and run.training_gpus > 0:
         yield from layout.check(run)
 
 

@@ -19,7 +19,7 @@ OPTIMIZER = "trainer.policy.optimizer_config"
 MEGATRON_OPTIMIZER = "trainer.policy.megatron_config.optimizer_config_kwargs"
 CHAT_TEMPLATE = "generator.chat_template.name_or_path"
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, EXPORTS = "checkpoints", "exports"
 RARELY = 100_000
 """SkyRL saves at a run's end only if it has a save interval."""
 
@@ -109,10 +109,15 @@ def proposed(run: Run, run_dir: Path) -> list[Setting]:
     ]
     if run.own_native.get(CHAT_TEMPLATE) and not run.algorithm.tis_cap and not dialect_of(run).is_legacy:
         # With a custom template, agent_loop fails on the log-probabilities that SkyRL asks for by default.
-        sections = ["sampling_params", *["eval_sampling_params"] * bool(run.run.eval_every)]
+        sections = ["sampling_params", *["eval_sampling_params"] * bool(eval_interval(run))]
         cause = (f"native.{run.backend.name}.{CHAT_TEMPLATE}",)
         settings += [Setting(f"generator.{section}.logprobs", NULL, cause) for section in sections]
     return [setting for setting in settings if setting.name not in run.own_native]
+
+
+def eval_interval(run: Run) -> int | None:
+    """SkyRL evaluates before training only if it has an interval."""
+    return run.run.eval_every or (1 if run.evaluates_only else None)
 
 
 def _only_if(is_read: object, *settings: Setting) -> Iterable[Setting]:
@@ -130,7 +135,7 @@ def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
 
     yield Setting("trainer.policy.model.path", required(run, "model.path"), ("model.path",))
     yield folder("trainer.ckpt_path", CHECKPOINTS)
-    yield folder("trainer.export_path", "exports")
+    yield folder("trainer.export_path", EXPORTS)
     yield from _only_if(not dialect_of(run).is_legacy, folder("trainer.log_path", "skyrl_logs"))
     yield Setting("trainer.resume_mode", "latest", ("run.root",))
     yield from _only_if(
@@ -149,7 +154,7 @@ def _data(run: Run, run_dir: Path) -> Iterator[Setting]:
     else:
         train, held_out = required(run, "env.train_data"), required(run, "env.eval_data")
     yield Setting("data.train_data", [train], ("env.train_data",))
-    yield from _only_if(run.run.eval_every, Setting("data.val_data", [held_out], ("env.eval_data",)))
+    yield from _only_if(eval_interval(run), Setting("data.val_data", [held_out], ("env.eval_data",)))
 
 
 def _algorithm(name: str, value: bool | float | str | None, *keys: str) -> Setting:
@@ -254,7 +259,7 @@ def _batches(run: Run) -> Iterator[Setting]:
 
 
 def _evaluation(run: Run) -> Iterator[Setting]:
-    every, length = run.run.eval_every, sizes.lengths(run).response
+    every, length = eval_interval(run), sizes.lengths(run).response
     yield Setting("trainer.eval_interval", every or -1, ("run.eval_every",))
     yield from _only_if(
         every,
@@ -291,9 +296,11 @@ def _layout(run: Run) -> Iterator[Setting]:
 def _intervals(run: Run, steps: int) -> Iterator[Setting]:
     settings = run.run
     # SkyRL stops at the nearer of its two limits, and an epoch has at least one step.
-    length = "run.steps" if settings.steps else "run.epochs"
+    length = "run.epochs" if settings.steps is None else "run.steps"
     yield Setting("trainer.epochs", run.value(length), (length,))
     cap = Setting("trainer.max_training_steps", steps or None, (length,))
     yield from _only_if(not dialect_of(run).is_legacy, cap)
-    yield Setting("trainer.ckpt_interval", settings.save_every or RARELY, ("run.save_every",))
-    yield Setting("trainer.max_ckpts_to_keep", settings.keep_checkpoints or -1, ("run.keep_checkpoints",))
+    interval = -1 if run.evaluates_only else settings.save_every or RARELY
+    yield Setting("trainer.ckpt_interval", interval, ("run.save_every",))
+    # rlrun removes the old ones itself.
+    yield Setting("trainer.max_ckpts_to_keep", -1, ("run.keep_checkpoints",))

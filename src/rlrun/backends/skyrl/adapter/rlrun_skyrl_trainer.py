@@ -11,6 +11,7 @@ import json
 import numbers
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -43,10 +44,36 @@ def _extend(trainer: Any, options: Mapping[str, str]) -> None:
     if "OVERLONG_TOKENS" in options:
         limit = config.generator.sampling_params.max_generate_length
         _penalise(trainer.generator, limit, int(options["OVERLONG_TOKENS"]), float(options["OVERLONG_PENALTY"]))
-    if "STEPS" in options:
-        _stop_after(trainer, int(options["STEPS"]))
-    if steps := int(options.get("STEPS") or getattr(config.trainer, "max_training_steps", None) or 0):
-        config.trainer.epochs, trainer.total_training_steps = SPARE_EPOCHS * steps, steps
+    _set_length(trainer, int(options.get("STEPS", 0)))
+    _mend_marker(config.trainer.ckpt_path)
+
+
+def _set_length(trainer: Any, steps: int) -> None:
+    """In steps, as SkyRL would lose an epoch whenever a run is resumed, or extended, at the end of one."""
+    config = trainer.cfg.trainer
+    if config.epochs == 0:
+        # It only evaluates, but Megatron builds no schedule that is shorter than its warm-up.
+        trainer.total_training_steps = config.policy.optimizer_config.num_warmup_steps + 1
+        return
+    has_cap = hasattr(config, "max_training_steps")
+    steps = steps or (config.max_training_steps if has_cap else 0)
+    if not steps and not config.algorithm.dynamic_sampling.type:
+        steps = trainer.total_training_steps
+    if not steps:
+        return
+    if has_cap:
+        config.max_training_steps = steps
+    else:
+        _stop_after(trainer, steps)
+    config.epochs, trainer.total_training_steps = SPARE_EPOCHS * steps, steps
+
+
+def _mend_marker(folder: str) -> None:
+    """SkyRL empties its marker before it writes a whole checkpoint's step there, and cannot resume from that."""
+    marker = Path(folder, "latest_ckpt_global_step.txt")
+    if marker.exists() and not marker.read_text().strip():
+        states = Path(folder).glob("global_step_*/trainer_state.pt")
+        marker.write_text(str(max(int(state.parent.name.rpartition("_")[2]) for state in states)))
 
 
 def _record_metrics(trainer: Any) -> None:
