@@ -28,7 +28,7 @@ _GPUS_A_NODE, _LORA_RANK = 8, 32
 
 class Knob(NamedTuple):
     cost: float
-    """Of each step. Speed is cheap, hardware is dear, and another experiment is dearest."""
+    """Of each step. Speed is cheap, and hardware is dear."""
     steps: Sequence[Remedy]
 
 
@@ -57,7 +57,14 @@ def nearest_fits(
     """
     usage = describe(run)
     knobs = [knob for knob in _knobs(run, usage) if knob.steps and allows(knob.steps[0][0][0])] if usage else []
-    return _Search(run, knobs, describe, accepts).best()
+    found = _Search(run, knobs, describe, accepts).best()
+    # LoRA makes it another experiment, so it comes last, and only where the others take more hardware.
+    needs_hardware = not found or any(key.startswith("hardware.") for key, _ in found[0])
+    if needs_hardware and not run.model.lora.rank and allows("model.lora.rank"):
+        adapters: Remedy = (("model.lora.rank", _LORA_RANK),)
+        adapted = _Search(changed(run, adapters), knobs, describe, accepts).best()
+        found[MOST_PROPOSALS - 1 :] = [(*adapters, *remedy) for remedy in adapted[:1]] or found[MOST_PROPOSALS - 1 :]
+    return found
 
 
 class _Search:
@@ -81,7 +88,7 @@ class _Search:
                 found.add(self._tightened(choice))
                 tries = min(tries, len(self._excesses) + _TRIES_FOR_ALTERNATIVES)
                 continue
-            for further in self._turned(choice, 1):
+            for further in self._turned_on(choice):
                 # A step that saves nothing may still be the way to one that does, or to a split that divides.
                 if further not in seen and self._excess(further) <= self._excess(choice) + 0.5:
                     seen.add(further)
@@ -89,13 +96,17 @@ class _Search:
         ranked = sorted(found, key=lambda one: (self._cost(one), one))[:MOST_PROPOSALS]
         return [self._remedy(one) for one in ranked if self._cost(one) <= self._cost(ranked[0]) + _MOST_FURTHER]
 
-    def _turned(self, choice: Choice, by: int) -> Iterator[Choice]:
+    def _turned_on(self, choice: Choice) -> Iterator[Choice]:
         for place, (knob, step) in enumerate(zip(self._knobs, choice, strict=True)):
-            if 0 <= step + by <= len(knob.steps):
-                yield (*choice[:place], step + by, *choice[place + 1 :])
+            if step < len(knob.steps):
+                yield (*choice[:place], step + 1, *choice[place + 1 :])
+
+    def _turned_back(self, choice: Choice) -> Iterator[Choice]:
+        for place, step in enumerate(choice):
+            yield from ((*choice[:place], fewer, *choice[place + 1 :]) for fewer in range(step))
 
     def _tightened(self, choice: Choice) -> Choice:
-        while nearer := next(filter(self._works, sorted(self._turned(choice, -1), key=self._cost)), None):
+        while nearer := next(filter(self._works, sorted(self._turned_back(choice), key=self._cost)), None):
             choice = nearer
         return choice
 
@@ -133,7 +144,7 @@ def _knobs(run: Run, usage: Usage) -> Iterator[Knob]:
 
 def _general(run: Run, usage: Usage) -> Mapping[str, tuple[float, Sequence[Any]]]:
     model, hardware, shape = run.model, run.hardware, usage.layout.shape
-    parallel, fraction = model.parallel, usage.engine.fraction
+    parallel = model.parallel
     widest = max(hardware.gpus_per_node, _GPUS_A_NODE)
 
     def doubled(size: int, most: int) -> list[int]:
@@ -144,10 +155,6 @@ def _general(run: Run, usage: Usage) -> Mapping[str, tuple[float, Sequence[Any]]
 
     tokens = run.optim.micro_batch_tokens or usage.largest_pass.tokens // parallel.context
     samples = run.optim.micro_batch_size
-    shares = [tenths / 10 for tenths in range(1, 10)] if fraction else []
-    is_short = estimate(usage).loads.get("engine", 0) > 1
-    shares = [share for share in shares if share != fraction and (share > (fraction or 0)) == is_short]
-    stages = [count for count in range(parallel.pipeline + 1, 17) if shape.layers % count == 0]
     return {
         "model.recompute": (1, [] if model.recompute else [True]),
         "optim.micro_batch_size": (0.8, halved(samples or 1, 1)),
@@ -156,13 +163,22 @@ def _general(run: Run, usage: Usage) -> Mapping[str, tuple[float, Sequence[Any]]
             [] if samples else halved(tokens, -(-usage.sample_tokens // parallel.context)),
         ),
         "rollout.engine_gpus": (1.1, doubled(run.rollout.engine_gpus, widest)),
-        "rollout.engine_memory_fraction": (0.6, shares if is_short else shares[::-1]),
+        "rollout.engine_memory_fraction": (0.6, _other_fractions(usage)),
         "optim.offload": (2, [] if run.optim.offload else [True]),
         "model.parallel.expert": (1.2, doubled(parallel.expert, shape.experts or 1)),
         "model.parallel.tensor": (1.3, doubled(parallel.tensor, widest)),
-        "model.parallel.pipeline": (2.2, [count for count in stages if count & (count - 1) == 0]),
+        "model.parallel.pipeline": (2.2, [n for n in doubled(parallel.pipeline, 16) if shape.layers % n == 0]),
         "model.parallel.context": (2.1, doubled(parallel.context, widest)),
         "hardware.gpus_per_node": (5, doubled(hardware.gpus_per_node, widest)),
         "hardware.nodes": (6, doubled(hardware.nodes, 16 * hardware.nodes)),
-        "model.lora.rank": (9, [] if model.lora.rank else [_LORA_RANK]),
     }
+
+
+def _other_fractions(usage: Usage) -> list[float]:
+    """Larger ones for an engine that has too little, and otherwise smaller ones, which leave more to the trainer."""
+    fraction, tenths = usage.engine.fraction, [count / 10 for count in range(1, 10)]
+    if fraction is None:
+        return []
+    if estimate(usage).loads.get("engine", 0) > 1:
+        return [other for other in tenths if other > fraction]
+    return [other for other in reversed(tenths) if other < fraction]

@@ -10,6 +10,8 @@ from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Layout, Pass, Sta
 
 _LIBRARIES = int(0.4 * GIB)
 """torch, transformers and peft, as measured with a model of no size."""
+_HEAP_HOLES = 1.6
+"""glibc cannot reuse all that is freed between the activations that are kept. Fitted to the benchmark."""
 _CUDA_CONTEXT = GIB
 _CHARACTERS_A_TOKEN, _TEMPLATE_TOKENS = 4, 32
 _UNREAD_PROMPT_TOKENS = 256
@@ -63,17 +65,25 @@ def _pack_tokens(run: Run) -> int:
 
 
 def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pass:
-    algorithm = run.algorithm
-    most = max(min(algorithm.samples_per_update, run.optim.micro_batch_size or algorithm.samples_per_update), 1)
-    room, group = _pack_tokens(run), 1
+    algorithm, room = run.algorithm, _pack_tokens(run)
+    samples = max(min(algorithm.samples_per_update, run.optim.micro_batch_size or algorithm.samples_per_update), 1)
+    fed = response - 1  # The last token is predicted, and never read.
     if _shares_prompts(run):
-        room, group = max(room, 2 * prompt), algorithm.group_size
-    groups, spare = divmod(room, prompt + group * response)
-    samples = min(max(groups * group + max(spare - prompt, 0) // response, 1), most)
-    tokens = -(-samples // group) * prompt + samples * response
-    # In fp32: the log-softmax and two gradients; an entropy adds two tables, and a gradient of its own.
-    logit_bytes = (6 if algorithm.entropy_bonus else 3) * FP32
-    return Pass(tokens, tokens, logit_bytes, number_bytes=number_bytes, scored_share=samples * response / tokens)
+        groups, own = -(-samples // algorithm.group_size), max(prompt - _TEMPLATE_TOKENS, 1)
+        whole = prompt + (groups - 1) * own + samples * fed
+        tokens = min(whole, max(room, 2 * prompt, prompt + fed))
+    else:
+        whole = samples * (prompt + fed)
+        tokens = min(samples, max(room // (prompt + fed), 1)) * (prompt + fed)
+    return Pass(
+        tokens=tokens,
+        likely_tokens=tokens,
+        # In fp32: the log-softmax and two gradients; an entropy adds two tables, and a gradient of its own.
+        logit_bytes=(6 if algorithm.entropy_bonus else 3) * FP32,
+        number_bytes=number_bytes,
+        scored_share=min(samples * response / whole, 1),
+        slack=_HEAP_HOLES if run.hardware.device == "cpu" else 1,
+    )
 
 
 def _engine(run: Run, layout: Layout, facts: Facts, prompt: int, response: int, number_bytes: int) -> Engine:

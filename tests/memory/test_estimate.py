@@ -1,0 +1,144 @@
+"""The estimate against arithmetic done by hand, and as the plan shows it."""
+
+import pytest
+
+from rlrun.memory.estimate import estimate
+from tests.helpers import HEADLINE, TINY, plan
+
+GIB = 2**30
+NEMOTRON, QWEN3_8B = 56_324_350_464, 8_190_735_360
+ONE_NODE = ("model=qwen3_8b", "hardware=1x8h100")
+
+
+def memory(*overrides):
+    return plan(*overrides).runs[0].memory
+
+
+def state(found):
+    return [found.training[part] for part in ("weights", "gradients", "optimizer")]
+
+
+@pytest.mark.parametrize(("nodes", "pipeline", "gib"), [(2, 1, 78.7), (4, 1, 59.0), (8, 1, 49.2), (4, 2, 39.3)])
+def test_megatron_holds_six_bytes_a_weight_and_shares_twelve(nodes, pipeline, gib):
+    found = memory(*HEADLINE, "optim.offload=false", f"hardware.nodes={nodes}", f"model.parallel.pipeline={pipeline}")
+    assert sum(state(found)) / GIB == pytest.approx(gib, rel=0.01)
+
+
+def test_an_offloaded_optimiser_and_the_reference_are_on_the_host():
+    found = memory(*HEADLINE)
+    assert state(found) == [2 * NEMOTRON // 8, 4 * NEMOTRON // 8, 0]
+    assert found.host_bytes == 12 * NEMOTRON // 2 + 2 * NEMOTRON
+    assert found.checkpoint_bytes == 14 * NEMOTRON
+
+
+def test_recomputation_keeps_one_input_a_layer():
+    assert memory(*HEADLINE).training["activations"] == 118 * 12_000 * 8192 * 2 // 8
+    assert 20 < memory(*HEADLINE, "model.recompute=false").training["activations"] / GIB < 30
+
+
+def test_fsdp_shares_all_sixteen_bytes():
+    assert sum(state(memory(*ONE_NODE))) == 16 * QWEN3_8B // 8
+    group = "native.verl.actor_rollout_ref.actor.fsdp_config.fsdp_size=4"
+    assert sum(state(memory(*ONE_NODE, group))) == 16 * QWEN3_8B // 4
+
+
+def test_offload_lowers_the_peak_of_an_update_on_skyrl_but_not_on_verl():
+    verl, skyrl = (memory(*ONE_NODE, f"backend={name}", "optim.offload=true") for name in ("verl", "skyrl"))
+    assert (verl.training["optimizer"], verl.generating["optimizer"]) == (QWEN3_8B, 0)
+    assert sum(state(skyrl)) == 0
+
+
+def test_lora_trains_and_saves_only_its_adapters():
+    found = memory("model=qwen3_8b", "backend=embedded", "hardware=1x1h100", "model.lora.rank=16")
+    adapters = 43_646_976  # What peft prints for this model.
+    assert found.trained_parameters == adapters
+    assert state(found) == [2 * QWEN3_8B + 4 * adapters, 4 * adapters, 8 * adapters]
+    assert found.checkpoint_bytes == 12 * adapters
+
+
+def test_a_reference_is_held_only_for_a_kl():
+    full = ("model=qwen3_8b", "backend=embedded", "hardware=1x1h100")
+    assert memory(*full).training["reference"] == 0
+    assert memory(*full, "algorithm.kl_beta=0.1").training["reference"] == 4 * QWEN3_8B
+    assert memory(*full, "algorithm.kl_beta=0.1", "model.lora.rank=8").training["reference"] == 0
+
+
+def test_experts_that_are_spread_take_less_room():
+    experts = 48 * 128 * 3 * 2048 * 768
+    found = memory("model=qwen3_30b_a3b", "backend=slime", "model.parallel.expert=8")
+    assert found.training["weights"] == 2 * (30_532_122_624 - experts + experts // 8)
+
+
+def test_an_engine_needs_its_weights_and_one_sample_and_fills_its_share():
+    found = memory(*ONE_NODE, "rollout.engine_gpus=2", "rollout.engine_memory_fraction=0.6")
+    sample = 1536 * 36 * 2 * 8 * 128 * 2
+    assert found.engine_need == QWEN3_8B + 2 * GIB + sample // 2
+    assert sum(found.generating[part] for part in ("engine_weights", "engine_workspace", "kv_cache")) == 48 * GIB
+
+
+def test_gpus_that_only_generate_hold_no_trainer():
+    found = memory(*ONE_NODE, "backend=skyrl", "rollout.separate_gpus=4")
+    assert sum(state(found)) == 16 * QWEN3_8B // 4
+    assert "weights" not in found.generating
+
+
+def test_a_hybrid_caches_only_its_attention_layers_and_a_state_for_the_others():
+    sample = 12_000 * 10 * 2 * 8 * 128 * 2 + 54 * 16_384 * 256 * 4
+    assert memory(*HEADLINE).engine_need == 2 * GIB + sample // 8
+
+
+def test_a_sample_longer_than_the_budget_sets_the_pass():
+    assert memory("experiment=coding_agent").pass_tokens == 131_072
+
+
+def test_the_plan_shows_it_as_an_estimate_with_the_cost(train):
+    text = train(*HEADLINE, "launcher.time=4h", "--dry-run").out
+    for part in (
+        "estimate in GiB",
+        " of 80 a GPU",
+        "of RAM a node",
+        "734 a checkpoint",
+        "weights 13.1",
+        "64 GPU-hours",
+    ):
+        assert part in text
+    (run,) = train(*HEADLINE, "launcher.time=4h", "--dry-run", "--json").json["runs"]
+    parts = run["memory"]["training_gib"]
+    assert parts.pop("total") == pytest.approx(sum(parts.values()), abs=0.01)
+    assert (run["memory"]["fits"], run["memory"]["gpu_gib"], run["gpu_hours"]) == (True, 80, 64)
+
+
+def test_a_sweep_shows_its_fullest_run(train):
+    sweep = ("-m", "model=qwen3_4b,qwen3_14b,qwen3_8b", "--dry-run")
+    assert f"for the fullest run, {train(*sweep, '--json').json['runs'][1]['id']}" in train(*sweep).out
+
+
+def test_points_that_differ_in_nothing_that_matters_share_one_estimate():
+    estimate.cache_clear()
+    runs = plan(*HEADLINE, "run.seed=range(1,9)", "optim.lr=1e-6,2e-6", multirun=True).runs
+    assert (len(runs), estimate.cache_info().misses) == (16, 1)
+
+
+def test_what_is_not_known_is_not_claimed(train):
+    assert memory("model=qwen3_8b", "hardware=1gpu").fits is None
+    assert memory("model=hf", "model.path=nobody/nothing") is None
+    assert "rough estimate" in train(*TINY, "--dry-run").out
+
+
+@pytest.mark.parametrize("backend", ["embedded", "megatron", "skyrl", "slime", "verl"])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        f"model.architecture.hidden_size={10**400}",
+        f"model.architecture.layers={10**12}",
+        "model.architecture.layer_pattern='|'",
+        "hardware.gpu_memory_gib=1e-30",
+        "hardware.gpu_memory_gib=1e308",
+        "hardware.gpus_per_node=0",
+        "algorithm.minibatches=100000",
+        "rollout.separate_gpus=9",
+        "rollout.max_total_tokens=1",
+    ],
+)
+def test_odd_values_do_not_break_the_plan(backend, odd):
+    assert len(plan("model=qwen3_8b", "hardware=1x1h100", f"backend={backend}", odd).runs) == 1
