@@ -19,8 +19,9 @@ STORIES = (
 )
 LONG_RESPONSES = f"{STORIES} rollout.max_response_tokens=160"
 LONG_PROMPTS = f"{STORIES.replace('stories', 'documents')} rollout.max_response_tokens=8"
+GPT2 = "model=hf model.path=distilbert/distilgpt2"
 WIDE = "model=tiny " + " ".join(
-    f"model.architecture.{size}" for size in ("layers=6", "hidden_size=1024", "ffn_hidden_size=4096", "head_dim=256")
+    f"model.architecture.{size}" for size in ("layers=4", "hidden_size=1024", "ffn_hidden_size=4096", "head_dim=256")
 )
 SHAPES = {
     "lora": "",
@@ -31,8 +32,10 @@ SHAPES = {
     "lora-recompute": f"{LONG_RESPONSES} model.recompute=true",
     "full-kl-long-responses": f"{LONG_RESPONSES} {FULL} algorithm.kl_beta=0.01",
     "lora-padded-entropy": f"{LONG_RESPONSES} native.embedded.share_prefixes=false algorithm.entropy_bonus=0.01",
+    "gpt2-lora": f"{GPT2} {LONG_PROMPTS}",
+    "gpt2-full": f"{GPT2} {STORIES} rollout.max_response_tokens=48 {FULL}",
     "tiny": "model=tiny",
-    "wide": f"{WIDE} algorithm.prompts_per_step=4",
+    "wide": f"{WIDE} {STORIES} rollout.max_response_tokens=4",
 }
 
 # A child starts with its parent's peak, so a small process stands between this one and the trainer.
@@ -58,12 +61,14 @@ def measure(shape, root):
     """The estimated and the measured peak, in GiB. The second step is the first that has Adam's state throughout."""
     write_env(root)
     overrides = [word.format(root=root) for word in SHAPES[shape].split()]
-    planned = plan_one(Request([*overrides, "run.steps=2", f"run.root={root}"]))
+    request = Request([*overrides, "run.steps=2", f"run.root={root}"])
+    planned = plan_one(request)
     freeze(planned.job, fresh=False)
     trainer = subprocess.run([sys.executable, "-c", WATCH, *planned.job.command.argv], capture_output=True, text=True)
     if trainer.returncode:
         sys.exit(trainer.stderr)
-    return planned.memory.host_bytes / 2**30, int(trainer.stdout) / 2**30
+    # The first plan had no estimate if the model was still to be downloaded.
+    return plan_one(request).memory.host_bytes / 2**30, int(trainer.stdout) / 2**30
 
 
 if __name__ == "__main__":
