@@ -1,9 +1,11 @@
 """The estimate against arithmetic done by hand, and as the plan shows it."""
 
+import re
+
 import pytest
 
 from rlrun.memory.estimate import estimate
-from tests.helpers import HEADLINE, TINY, plan
+from tests.helpers import HEADLINE, ROOT, TINY, plan
 
 GIB = 2**30
 NEMOTRON, QWEN3_8B = 56_324_350_464, 8_190_735_360
@@ -63,6 +65,14 @@ def test_a_reference_is_held_only_for_a_kl():
     assert memory(*full, "algorithm.kl_beta=0.1", "model.lora.rank=8").training["reference"] == 0
 
 
+def test_an_evaluation_has_no_optimiser():
+    assert state(memory("model=qwen3_8b", "backend=embedded", "hardware=1x1h100", "run.steps=0")) == [
+        4 * QWEN3_8B,
+        0,
+        0,
+    ]
+
+
 def test_experts_that_are_spread_take_less_room():
     experts = 48 * 128 * 3 * 2048 * 768
     found = memory("model=qwen3_30b_a3b", "backend=slime", "model.parallel.expert=8")
@@ -108,6 +118,13 @@ def test_the_plan_shows_it_as_an_estimate_with_the_cost(train):
     assert (run["memory"]["fits"], run["memory"]["gpu_gib"], run["gpu_hours"]) == (True, 80, 64)
 
 
+def test_the_manuals_example_is_the_real_one(train):
+    command, shown = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.DOTALL)
+    printed = " ".join(train(*command.split()[1:]).out.split())
+    for paragraph in shown.split("\n\n"):
+        assert " ".join(paragraph.split()) in printed
+
+
 def test_a_sweep_shows_its_fullest_run(train):
     sweep = ("-m", "model=qwen3_4b,qwen3_14b,qwen3_8b", "--dry-run")
     assert f"for the fullest run, {train(*sweep, '--json').json['runs'][1]['id']}" in train(*sweep).out
@@ -122,6 +139,8 @@ def test_points_that_differ_in_nothing_that_matters_share_one_estimate():
 def test_what_is_not_known_is_not_claimed(train):
     assert memory("model=qwen3_8b", "hardware=1gpu").fits is None
     assert memory("model=hf", "model.path=nobody/nothing") is None
+    unread = train("model=hf", "model.path=nobody/nothing", "hardware=1x1h100", "--dry-run")
+    assert "no estimate: no config.json" in unread.out
     assert "rough estimate" in train(*TINY, "--dry-run").out
 
 

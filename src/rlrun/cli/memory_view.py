@@ -9,6 +9,8 @@ from rlrun.plan import limits
 from rlrun.plan.memory import in_gib, itemised
 from rlrun.plan.planner import PlannedRun
 
+PARTS_SHOWN = 4
+
 
 def rows(runs: Sequence[PlannedRun]) -> Iterator[tuple[str, str]]:
     """Of a sweep, the run that needs most stands for all."""
@@ -19,8 +21,10 @@ def rows(runs: Sequence[PlannedRun]) -> Iterator[tuple[str, str]]:
         rough = "" if found.is_counted_exactly else "rough "
         yield "memory", f"{rough}estimate in GiB{which}: {lines[0]}"
         yield from (("", line) for line in lines[1:])
+    elif all(run.job.run.hardware.gpus and not run.job.run.model.architecture for run in runs):
+        yield "memory", "no estimate: no config.json on this machine gives the model's shape"
     if len(runs) == 1 and (hours := limits.gpu_hours([runs[0].job.run])):
-        yield "cost", f"asks for {limits.in_figures(hours)} GPU-hours an allocation"
+        yield "cost", f"asks for {limits.in_figures(hours)} GPU-hours in each allocation"
 
 
 def _peak(found: Estimate) -> int:
@@ -34,5 +38,5 @@ def _lines(found: Estimate, *, on_cpu: bool) -> Iterator[str]:
         return
     capacity = f" of {in_gib(found.capacity)}" if found.capacity else ""
     yield f"{in_gib(_peak(found))}{capacity} a GPU, {in_gib(found.host_bytes)} or more of RAM a node, {checkpoint}"
-    yield f"training {in_gib(found.training_bytes)}: {itemised(found.training)}"
-    yield f"generating {in_gib(found.generating_bytes)}: {itemised(found.generating)}"
+    yield f"training {in_gib(found.training_bytes)}: {itemised(found.training, PARTS_SHOWN)}"
+    yield f"generating {in_gib(found.generating_bytes)}: {itemised(found.generating, PARTS_SHOWN)}"

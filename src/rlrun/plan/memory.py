@@ -19,7 +19,7 @@ from rlrun.plan import rules
 MOST_SEARCHES = 24
 """In one plan. A sweep shows only a few findings of a kind, and a search takes as long as planning a hundred points."""
 
-_NAMES = {"optimizer": "optimiser", "kv_cache": "KV cache", "working_copies": "working copies of weights"}
+_NAMES = {"optimizer": "optimiser", "kv_cache": "KV cache", "working_copies": "weight copies"}
 _SLURM_UNITS = {"K": 2**10, "": 2**20, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -28,10 +28,12 @@ def in_gib(size: float) -> str:
     return f"{gib:,.0f}" if gib >= 100 else f"{gib:.1f}".removesuffix(".0") if gib >= 0.095 else f"{gib:.1g}"
 
 
-def itemised(parts: Parts, most: int | None = None) -> str:
-    """The largest parts first, without those of less than a hundredth."""
-    shown = [name for name in sorted(parts, key=lambda name: -parts[name]) if 100 * parts[name] > sum(parts.values())]
-    return ", ".join(f"{_NAMES.get(name, name.replace('_', ' '))} {in_gib(parts[name])}" for name in shown[:most])
+def itemised(parts: Parts, most: int) -> str:
+    """The largest parts by name, and the others together."""
+    ranked = sorted(((size, name) for name, size in parts.items() if size), reverse=True)
+    if len(ranked) > most + 1:
+        ranked[most:] = [(sum(size for size, _ in ranked[most:]), "other")]
+    return ", ".join(f"{_NAMES.get(name, name.replace('_', ' '))} {in_gib(size)}" for size, name in ranked)
 
 
 class Advisor:
@@ -82,7 +84,7 @@ def _problems(found: Estimate) -> Iterator[str]:
         phase, parts = ("Training", found.training) if loads["training"] > 1 else ("Generating", found.generating)
         yield (
             f"{phase} needs an estimated {in_gib(sum(parts.values()))} GiB on a GPU that has "
-            f"{in_gib(found.capacity or 0)} ({itemised(parts, 4)})."
+            f"{in_gib(found.capacity or 0)} ({itemised(parts, 3)})."
         )
     if engine_is_short:
         yield (

@@ -29,10 +29,11 @@ def usage(run: Run, facts: Facts) -> Usage | None:
     response, is_cuda, has_adapters = min(limits), run.hardware.device == "cuda", run.model.lora.rank > 0
     precision = run.own_native.get("precision", "auto")
     number_bytes = BF16 if precision == "bf16" or (precision == "auto" and is_cuda) else FP32
+    trains = run.run.steps != 0
     state = State(
         weights=number_bytes if has_adapters else FP32,
-        gradients=FP32,
-        optimizer=2 * FP32,
+        gradients=FP32 * trains,
+        optimizer=2 * FP32 * trains,
         reference=FP32 if run.algorithm.uses_reference and not has_adapters else 0,
         working_copies=BF16 if number_bytes == BF16 and not has_adapters else 0,  # Autocast's.
         loading=number_bytes if has_adapters else FP32,
@@ -42,7 +43,7 @@ def usage(run: Run, facts: Facts) -> Usage | None:
     return Usage(
         layout=layout,
         state=state,
-        largest_pass=_largest_pass(run, prompt, response, number_bytes),
+        largest_pass=_largest_pass(run, prompt, response, number_bytes) if trains else Pass(0, 0, 0),
         engine=_engine(run, layout, facts, prompt, response, number_bytes),
         sample_tokens=prompt + response,
         runtime_bytes=_CUDA_CONTEXT if is_cuda else _LIBRARIES,
