@@ -46,7 +46,7 @@ def _remarks(run: dict[str, Any]) -> str:
     remarks = [
         run.get("reason"),
         run.get("cause") and f"likely cause: {run['cause']}",
-        failures and f"the reward failed on {count(failures, 'sample')}",
+        f"the reward failed on {count(failures, 'sample')}" if failures else None,
     ]
     return "; ".join(filter(None, remarks))
 
