@@ -5,9 +5,14 @@ import re
 from rlrun import backends
 from rlrun.runtime.state import State, write_state
 from rlrun.store.freeze import freeze
-from tests.helpers import TINY, job, write
+from tests.helpers import HEADLINE, TINY, job, write
 
 BYTES = 1000
+ON_EACH_BACKEND = {
+    "embedded": TINY,
+    "megatron": HEADLINE,
+    **{name: ("model=qwen3_8b", f"backend={name}") for name in ("verl", "skyrl", "slime")},
+}
 
 
 def checkpoint(planned, step):

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from rlrun.runtime.checkpoints import Pruner
 from rlrun.runtime.files import try_lock
+from rlrun.runtime.recipe import read_recipe
 from rlrun.runtime.state import State, write_state
 from rlrun.store.checkpoints import whole_checkpoints
 from rlrun.store.folder import RunFolder
-from tests.helpers import HEADLINE, TINY, write
-from tests.store.planting import BYTES, trained
+from tests.helpers import write
+from tests.store.planting import BYTES, ON_EACH_BACKEND, checkpoint, trained
 
 KILLER = """
 import itertools, os, shutil, signal, sys
@@ -41,19 +43,31 @@ def contents(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize(
-    "base",
-    [TINY, HEADLINE],
-    ids=lambda base: base[1],
-)
-def test_only_older_checkpoints_go(rlrun, base):
-    planned, folders = trained(base=base)
+@pytest.mark.parametrize("backend", ON_EACH_BACKEND)
+def test_only_older_checkpoints_go(rlrun, backend):
+    planned, folders = trained(base=ON_EACH_BACKEND[backend])
     before = contents(planned.directory)
     (run,) = rlrun("clean", "--yes", "--json").json["runs"]
     assert (run["keeps"], run["deletes"], run["cleaned"]) == ([6], [str(old) for old in folders[:2]], True)
     assert (run["bytes"], run["freed_bytes"]) == (sum(map(len, before.values())), 2 * BYTES)
     old = tuple(f"{folder.relative_to(planned.directory)}/" for folder in folders[:2])
     assert contents(planned.directory) == {name: text for name, text in before.items() if not name.startswith(old)}
+
+
+@pytest.mark.parametrize("backend", sorted(ON_EACH_BACKEND.keys() - {"embedded"}))
+@pytest.mark.parametrize(
+    ("keep", "every", "steps"), [(2, 3, [3, 4, 5]), (3, "null", [3, 4, 5]), ("null", 3, [1, 2, 3, 4, 5])]
+)
+def test_a_frozen_run_keeps_what_its_keys_say(backend, keep, every, steps):
+    """The embedded trainer prunes for itself, which its own tests show."""
+    overrides = ("run.save_every=1", f"run.keep_checkpoints={keep}", f"run.keep_every={every}")
+    planned, _ = trained(*overrides, base=ON_EACH_BACKEND[backend], steps=())
+    recipe = read_recipe(planned.directory)
+    pruner = Pruner(planned.directory, recipe.marker, recipe.retention)
+    for step in range(1, 6):
+        checkpoint(planned, step)
+        pruner.poll()
+    assert left(planned.directory) == steps
 
 
 @pytest.mark.parametrize(

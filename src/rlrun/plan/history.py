@@ -87,7 +87,11 @@ class History:
     def _read_root(self, root: Path) -> Mapping[_Kind, Mapping[_Contents, Mapping[str, _Existing]]]:
         """As plain JSON, since validating a thousand configs would slow every plan."""
         found: dict[_Kind, dict[_Contents, dict[str, _Existing]]] = defaultdict(lambda: defaultdict(dict))
-        for rank, folder in enumerate(find_runs(root)):
+        try:
+            folders = find_runs(root)
+        except OSError:  # A launch says what is wrong with the root.
+            return found
+        for rank, folder in enumerate(folders):
             if folder.path.name in self._planned or is_set_aside(folder.path):
                 continue
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):

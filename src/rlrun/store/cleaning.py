@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 from collections import Counter, defaultdict
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from rlrun import backends
 from rlrun.findings import RlrunError, error
-from rlrun.runtime.checkpoints import discard
+from rlrun.runtime.checkpoints import CheckpointLayout, discard
 from rlrun.runtime.files import stamp, try_lock
 from rlrun.runtime.state import LOCK_FILE, STATE_FILE, State
 from rlrun.store.folder import Record, RunFolder, find_runs
@@ -76,16 +77,7 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
     elif not home.resolve().is_relative_to(folder.path.resolve()):
         spared = "its checkpoints lie outside its folder"
     else:
-        every = record.run.run.keep_every if policy.keep_every is None else policy.keep_every
-        own = [one for one in whole if not one.path.is_symlink()]
-        wanted = {one.step for one in own[-policy.keep :]} | {child.step for child in children}
-        removed = [one.path for one in own if one.step not in wanted and not (every and one.step % every == 0)]
-        # Without a whole one, the marker or the layout may be what is wrong. Nor is the marker's own doubted.
-        saved = record.marker.saved_step(folder.path)
-        found = layout.found(folder.path, record.marker) if own else []
-        removed += [one.path for one in found if one.step != saved and not layout.is_complete(one.path)]
-        removed += [path for pattern in _LEFTOVERS for path in home.glob(pattern)]
-        removed = [path for path in removed if path.is_dir() and not path.is_symlink()]
+        removed = _removable(folder.path, record, layout, policy, {child.step for child in children})
     return Survey(
         folder,
         record,
@@ -100,16 +92,26 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
     )
 
 
+def _removable(run_dir: Path, record: Record, layout: CheckpointLayout, policy: Policy, wanted: set[int]) -> list[Path]:
+    marker, every = record.marker, record.run.run.keep_every if policy.keep_every is None else policy.keep_every
+    whole = [one for one in layout.whole(run_dir, marker) if not one.path.is_symlink()]
+    older = [one for one in whole[: -policy.keep] if one.step not in wanted and not (every and one.step % every == 0)]
+    # Without a whole one, the marker or the layout may be what is wrong. Nor is the marker's own doubted.
+    doubted = [one for one in layout.found(run_dir, marker) if whole and one.step != marker.saved_step(run_dir)]
+    torn = [one for one in doubted if not layout.is_complete(one.path)]
+    paths = [one.path for one in (*older, *torn)]
+    paths += (path for pattern in _LEFTOVERS for path in (run_dir / marker.file).parent.glob(pattern))
+    return [path for path in paths if path.is_dir() and not path.is_symlink()]
+
+
 def clean(found: Survey) -> None:
     """The user may have taken long to agree, so the run is locked and looked at again."""
     run_dir = found.folder.path
     try:
-        lock = try_lock(run_dir / LOCK_FILE)
-        if lock is None or stamp(run_dir / STATE_FILE) != found.state_stamp:
-            if lock:
-                lock.close()
-            raise RlrunError(error("not-cleaned", f"{run_dir} has been started since it was listed, and is spared."))
-        with lock:
+        with try_lock(run_dir / LOCK_FILE) or contextlib.nullcontext() as lock:
+            if lock is None or stamp(run_dir / STATE_FILE) != found.state_stamp:
+                message = f"{run_dir} has been started since it was listed, and is spared."
+                raise RlrunError(error("not-cleaned", message))
             for path in filter(os.path.lexists, found.removed):
                 (shutil.rmtree if path.name.startswith(".") else discard)(path)
                 for stubborn in path.parent.glob(f".discarded-{path.name}"):

@@ -17,7 +17,7 @@ from rlrun import launch
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_root, named_runs
-from rlrun.findings import Finding, RlrunError, count, error
+from rlrun.findings import Finding, RlrunError, count, error, warning
 from rlrun.store.cleaning import Policy, Survey, branches_under, clean, survey
 from rlrun.store.layout import shown_id
 
@@ -90,6 +90,9 @@ def _survey(options: argparse.Namespace) -> tuple[list[Survey], list[Finding]]:
         except RlrunError as problem:
             spared = f"{folder.path.name} is spared. "
             findings += [replace(one, level="warning", message=spared + one.message) for one in problem.findings]
+        except OSError as problem:
+            message = f"{folder.path.name} is spared. {problem.filename} cannot be read: {problem.strerror}."
+            findings.append(warning("damaged-run-folder", message))
     return surveys, findings
 
 
