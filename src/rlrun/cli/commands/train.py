@@ -44,7 +44,7 @@ def _parser() -> Parser:
     parser.add_argument("--allow-changed-code", action="store_true", help="go on though backend.checkout has changed")
     parser.add_argument("--yes", "-y", action="store_true", help="go over the site's limit on GPU-hours")
     parser.add_argument(
-        "--from", dest="original", metavar="RUN_JSON", help="that run's experiment, with this site's paths and installs"
+        "--from", dest="from_run", metavar="RUN_JSON", help="that run's experiment, with this site's paths and installs"
     )
     parser.add_composition()
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and launch nothing")
@@ -68,7 +68,7 @@ def run(arguments: Sequence[str]) -> int:
         fresh=options.fresh,
         yes=options.yes,
         deep=options.deep,
-        original=options.original,
+        original=options.from_run,
         allow_changed_code=options.allow_changed_code,
     )
     if options.cfg:
