@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import peft
@@ -222,3 +224,13 @@ def test_a_folder_that_only_names_its_env_still_trains(trainer):
     expected = one.evaluate()
     shutil.rmtree(one.run_dir / "env")
     assert type(one)(RunFolder(one.run_dir)).evaluate() == expected > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="torch uses GNU OpenMP on Linux")
+@pytest.mark.parametrize(("policy", "spins"), [({}, 5000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
+def test_openmp_is_told_to_spin_briefly(monkeypatch, policy, spins):
+    monkeypatch.delenv("OMP_WAIT_POLICY")
+    variables = os.environ | policy | {"OMP_DISPLAY_ENV": "VERBOSE"}
+    said = subprocess.run([sys.executable, "-m", "rlrun.embedded", "."], env=variables, capture_output=True, text=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in said.stderr
