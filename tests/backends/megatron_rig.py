@@ -100,7 +100,12 @@ def random_overrides(rng, models):
     overrides = [f"{key}={spell(rng.choice(KEYS[key]))}" for key in rng.sample(list(KEYS), rng.randint(2, 9))]
     names = rng.sample(list(FLAGS), rng.randint(0, 2))
     overrides += [f"native.megatron.{name}={spell(rng.choice(FLAGS[name]))}" for name in names]
-    return [f"model={model}", "backend=megatron", *overrides]
+    return [
+        f"model={model}",
+        "backend=megatron",
+        "hardware.gpu_memory_gib=null",
+        *overrides,
+    ]  # No search for what fits.
 
 
 def require_megatron():

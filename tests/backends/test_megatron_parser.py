@@ -10,6 +10,7 @@ from rlrun.backends.megatron import native
 from rlrun.config.catalog import Catalog
 from rlrun.config.overrides import spell
 from tests.backends.megatron_rig import NEEDING_GPU_PACKAGES, megatron, random_overrides
+from tests.backends.test_no_setting_is_dropped import presets_are_read_once  # noqa: F401
 from tests.helpers import AWKWARD, HEADLINE, job, plan, write
 
 MODELS = sorted({*Catalog().options("model")} - {"hf", "smollm2_135m", "tiny"})
@@ -162,13 +163,17 @@ def test_none_of_the_random_runs_that_rlrun_accepts_is_refused(samples):
     rng, total = random.Random(0), samples(50, 1000)
     plans = [plan(*random_overrides(rng, MODELS)) for _ in range(total)]
     jobs = [planned.runs[0].job for planned in plans if not planned.is_refused(launching=False)]
+    # Without Transformer Engine the rig cannot judge FP8 with experts.
+    jobs = [one for one in jobs if not (one.run.model.architecture.experts and "--fp8-format" in one.command.args)]
     assert 0.2 < len(jobs) / total < 0.8
-    for planned, verdict in zip(jobs, megatron(jobs), strict=True):
+    verdicts = list(zip(jobs, megatron(jobs), strict=True))
+    assert [(planned.overrides, verdict) for planned, verdict in verdicts if "refused" in verdict] == []
+    for planned, verdict in verdicts:
         assert_resolved_as_intended(planned, verdict)
 
 
 def test_no_switch_that_rlrun_accepts_is_refused(samples):
-    names = [name for name, flag in native.known_flags().items() if flag.kind == "switch"]
+    names = [name for name, flag in native.known_flags(None).items() if flag.kind == "switch"]
     names = [name for name in names[: names.index("drain-between-batches")] if name not in NEEDING_GPU_PACKAGES]
     base = ("model=qwen3_4b", "backend=megatron", "model.parallel.tensor=2")
     plans = [plan(*base, f"native.megatron.{name}=true") for name in random.Random(0).sample(names, samples(10, 150))]

@@ -7,6 +7,8 @@ A case is {"args", "variables", "world_size"}. Each gets one JSON line: {"resolv
 
 import argparse
 import contextlib
+import gc
+import importlib
 import io
 import json
 import os
@@ -36,7 +38,12 @@ def verdict(answer, case):
 
 def answer_each_case(answer):
     with contextlib.redirect_stdout(io.StringIO()):
-        inspector.load(sys.argv[1]).add_megatron_arguments(argparse.ArgumentParser())
+        arguments = inspector.load(sys.argv[1])
+    # Building the parser is most of a case's time, and each child gets its own copy.
+    parser = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    arguments.add_megatron_arguments = lambda _: parser
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    gc.freeze()
     for case in json.load(sys.stdin):
         # Megatron keeps global state, so each case gets a process of its own.
         if (child := os.fork()) == 0:

@@ -45,7 +45,7 @@ def key_of(name: str) -> str:
 
 
 @cache
-def known_flags(installed: Installed | None = None) -> Mapping[str, Flag]:
+def known_flags(installed: Installed | None) -> Mapping[str, Flag]:
     return read_table("\n".join(installed.tables["flags"]) if installed else TABLE.read_text())
 
 
@@ -80,7 +80,9 @@ def _unknown(run: Run, table: Table, name: str, value: NativeValue, owners: Mapp
     fix = f"Write{instead} {key}=false."
     if name in MOVED:
         return error("moved-key", f"{lacks} {fix}", key)
-    doctor = "" if table.flags is not known_flags() else " `rlrun doctor` reads the flags of a fork or another version."
+    doctor = (
+        "" if table.flags is not known_flags(None) else " `rlrun doctor` reads the flags of a fork or another version."
+    )
     return error("unknown-key", f"{lacks}{doctor} {fix}", key)
 
 
