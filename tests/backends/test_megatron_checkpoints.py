@@ -16,7 +16,8 @@ QWEN = ("model=qwen3_4b", "backend=megatron", "algorithm.minibatches=2")
 BRIDGE = """
     import contextlib, json, pathlib, sys, types
 
-    sys.modules["megatron.bridge.training"] = sys.modules["megatron.bridge.training.model_load_save"] = sys.modules[__name__]
+    for name in ("training", "training.model_load_save"):
+        sys.modules[f"{__name__}.{name}"] = sys.modules[__name__]
     temporary_distributed_context = lambda backend: contextlib.nullcontext()
 
     def build_and_load_model(checkpoint, provider, use_cpu_init, skip_temp_dist_context):
