@@ -11,9 +11,6 @@ backend:
     PYTHONUNBUFFERED: 1
     CUDA_DEVICE_MAX_CONNECTIONS: 1  # Megatron insists on it with tensor or context parallelism.
 
-run:
-  keep_checkpoints: null  # slime deletes none.
-
 native:
   slime:
     # Each row is {"prompt": text or messages, "label": the answer}.

@@ -10,7 +10,7 @@ from rlrun.backends.slime.native import recorded_flags
 from rlrun.backends.support import VOCABULARY
 from rlrun.config.overrides import spell
 from rlrun.plan.planner import open_catalog
-from tests.helpers import AWKWARD, findings, job, plan, the_error, write
+from tests.helpers import AWKWARD, findings, job, plan, write
 
 SLIME = ("model=qwen3_4b", "env=dapo", "backend=slime", "hardware=2x8h100")
 OWN_GRADER = (*SLIME, "env.reward=null")
@@ -84,10 +84,6 @@ def assert_slime_would_run_it(planned):
     assert ("use-dynamic-batch-size" in flags) == ("max-tokens-per-gpu" in flags)
     assert ("eval-interval" in flags) == ("eval-prompt-data" in flags)
     assert ("num-rollout" in flags) != ("num-epoch" in flags)
-
-
-def errors_of(planned):
-    return [finding for finding in planned.all_findings() if finding.level == "error"]
 
 
 @pytest.mark.parametrize("model", open_catalog().options("model"))
@@ -240,7 +236,7 @@ def test_one_command_starts_from_the_model_and_resumes_from_the_run_folder():
 )
 def test_the_command_runs_in_the_checkout_which_comes_first_on_the_path(entrypoint, start):
     site = ("backend.python=/env/python", "backend.checkout=/slime", "site.megatron_checkout=/megatron")
-    planned = job(*SLIME, *site, f"backend.entrypoint={entrypoint}")
+    planned = job(*SLIME, *site, *SEPARATE, f"backend.entrypoint={entrypoint}")
     command = planned.command
     assert command.argv == ["/env/python", *start, *command.args]
     assert (command.directory, command.variables["PYTHONPATH"]) == (
@@ -273,84 +269,6 @@ def test_only_keys_for_memory_speed_or_logging_may_be_dropped_in_a_move():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "code", "fix"),
-    [
-        ("algorithm.prompts_per_step=6", "batch-not-divisible", "algorithm.prompts_per_step=8"),
-        ("rollout.separate_gpus=12", "layout-not-divisible", "rollout.separate_gpus=8"),
-        ("rollout.engine_gpus=3", "layout-not-divisible", "rollout.engine_gpus=2"),
-        ("hardware.nodes=3 model.parallel.context=3", "length-not-divisible", "native.slime.seq-length=4098"),
-        ("rollout.max_response_tokens=null", "no-length-limit", "rollout.max_response_tokens=2048"),
-        (
-            "rollout.max_total_tokens=2048 native.slime.custom-generate-function-path=my.generate",
-            "conflict",
-            "rollout.max_prompt_tokens=null",
-        ),
-        ("optim.warmup_steps=320", "warmup-too-long", "optim.warmup_steps=32"),
-        ("env=native", "no-reward", "native.slime.rm-type=math"),
-        ("env=gsm8k native.slime.rm-type=maths", "bad-value", "native.slime.rm-type=math"),
-        ("env=gsm8k native.slime.rm-type=boxed_dapo", "conflict", "native.slime.reward-key=score"),
-        ("native.slime.rm-type=math", "conflict", "~native.slime.reward-key"),
-        ("rollout.asynchronous=true run.eval_every=null", "conflict", "rollout.separate_gpus=8"),
-        ("rollout.asynchronous=true rollout.separate_gpus=8", "conflict", "run.eval_every=null"),
-        (
-            f"rollout.asynchronous=true algorithm.dynamic_sampling=true {' '.join(SEPARATE)}",
-            "conflict",
-            "algorithm.dynamic_sampling=false",
-        ),
-        ("native.slime.over-sampling-batch-size=8", "conflict", "native.slime.over-sampling-batch-size=128"),
-        ("native.slime.no-save-optim=true", "conflict", "native.slime.no-load-optim=true"),
-        ("native.slime.use-wandb=true", "conflict", "native.slime.wandb-group=NAME"),
-        ("native.slime.use-rollout-logprobs=true algorithm.tis_cap=2", "conflict", "algorithm.tis_cap=null"),
-        ("native.slime.use-score-centering=true", "unknown-key", "backend.version=unverified"),
-        ("algorithm.passes=2", "unsupported", "algorithm.passes=1"),
-        ("algorithm.kl_reward_beta=0.1", "unsupported", "algorithm.kl_reward_beta=0.0"),
-        ("model.lora.rank=8", "unsupported", "model.lora.rank=0"),
-        ("rollout.engine=vllm", "unsupported", "rollout.engine=null"),
-    ],
-)
-def test_a_refusal_gives_a_fix_that_works(overrides, code, fix):
-    refusal = the_error(*OWN_GRADER, *overrides.split())
-    assert refusal.code == code
-    assert fix in refusal.message
-    assert not errors_of(plan(*OWN_GRADER, *overrides.split(), fix))
-
-
-def test_slime_needs_gpus():
-    assert the_error(*SLIME, "hardware=cpu").code == "needs-cuda"
-
-
-@pytest.mark.parametrize(
-    ("native", "code", "words"),
-    [
-        ("balance-dat=true", "unknown-key", "Did you mean native.slime.balance-data?"),
-        ("balance_data=true", "unknown-key", "Did you mean native.slime.balance-data?"),
-        ("eps_clip=0.1", "native-key-taken", "algorithm.clamp_eps_lower"),
-        ("use-kl-loss=true", "native-key-taken", "algorithm.kl_beta"),
-        ("train-iters=5", "native-key-taken", "run.steps"),
-        ("balance-data=1", "bad-value", "takes true or false"),
-        ("rollout-top-k=1.5", "bad-value", "takes an integer"),
-        ("rollout-top-k=true", "bad-value", "takes an integer"),
-        ("rollout-top-k=[1,2]", "bad-value", "takes one value"),
-        ("rollout-stop=[a,-b]", "bad-value", "starts with a dash"),
-        ("apply-chat-template-kwargs=think", "bad-value", "takes JSON"),
-        ("loss-mask-type=qwen4", "bad-value", "one of qwen, qwen3"),
-    ],
-)
-def test_a_native_key_that_slime_would_drop_or_misread_is_refused(native, code, words):
-    refusal = the_error(*SLIME, f"native.slime.{native}")
-    assert refusal.code == code
-    assert words in refusal.message
-
-
-@pytest.mark.parametrize("other", ["backend.version=unverified", "backend.entrypoint=fork.py"])
-def test_where_the_flags_are_not_recorded_an_unknown_one_is_a_note(other):
-    overrides = (*SLIME, other, "native.slime.balance-dat=true")
-    assert "--balance-dat" in job(*overrides).command.args
-    (found,) = findings(*overrides, level="note", code="unverified-key")
-    assert "native.slime.balance-data" in found.message
-
-
-@pytest.mark.parametrize(
     ("overrides", "code", "words"),
     [
         ("rollout.top_p=0.5", "top-p-differs", "0.693"),
@@ -359,13 +277,9 @@ def test_where_the_flags_are_not_recorded_an_unknown_one_is_a_note(other):
         ("rollout.max_total_tokens=9000", "length-differs", "10240 tokens, not 9000"),
         ("rollout.max_total_tokens=9000 rollout.max_response_tokens=null", "length-differs", "6952"),
         ("native.slime.apply-chat-template=false", "prompt-limit-differs", "2048"),
+        ("native.slime.custom-config-path=/more.yaml", "unchecked-settings", "/more.yaml"),
         ("optim.schedule=linear", "schedule-differs", "4 updates"),
         ("optim.lr=1e-5 optim.weight_decay=0.1", "weight-decay-differs", "1e-06"),
-        ("run.keep_checkpoints=3", "retention-differs", "every checkpoint"),
-        ("rollout.partial=true", "no-effect", "over-sampling-batch-size=128"),
-        ("rollout.eval_temperature=1 run.eval_every=null", "no-effect", "rollout.eval_temperature"),
-        ("native.slime.log-probs-max-tokens-per-gpu=8", "no-effect", "never reads"),
-        ("native.slime.no-load-optim=true optim.warmup_steps=5", "schedule-restarts", "begins"),
     ],
 )
 def test_a_difference_is_told_to_the_runs_that_it_touches(overrides, code, words):

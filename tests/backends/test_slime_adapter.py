@@ -38,10 +38,8 @@ def without_packages(planned):
     return [sys.executable, "-S", planned.command.entrypoint, *planned.command.args]
 
 
-@pytest.mark.parametrize("together", ["false", "true"])
-def test_slime_trains_on_the_users_rows_and_reward_and_a_restart_keeps_the_history(checkout, together):
-    settings = (*SMALL, *OVERLONG, "run.eval_every=1", f"native.slime.group-rm={together}")
-    planned = frozen(*SLIME, *custom_env(), *settings, checkout)
+def test_slime_trains_on_the_users_rows_and_reward_and_a_restart_keeps_the_history(checkout):
+    planned = frozen(*SLIME, *custom_env(), *SMALL, *OVERLONG, "run.eval_every=1", checkout)
     rows, seen = attempt(planned, without_packages(planned))
 
     assert all([{"role": "user", "content": text}] in seen["prompts"] for text in PROMPTS)
@@ -53,6 +51,20 @@ def test_slime_trains_on_the_users_rows_and_reward_and_a_restart_keeps_the_histo
         {"step": 2, **usual, "loss": -2.5},
     ]
     assert attempt(planned, without_packages(planned), number=2, from_step=1, FROM_ROLLOUT="1")[0] == rows
+
+
+def test_the_reward_also_grades_a_group_at_once(checkout):
+    settings = (*SMALL, *OVERLONG, "run.eval_every=null", "native.slime.group-rm=true")
+    planned = frozen(*SLIME, *custom_env(), *settings, checkout)
+    _, seen = attempt(planned, without_packages(planned))
+    assert seen["rewards"] == [[SCORE - penalty for penalty in PENALTIES] * 2] * 2
+
+
+@pytest.mark.parametrize("setting", ["run.eval_every=null", "native.slime.skip-eval-before-train=true"])
+def test_a_run_of_no_steps_only_evaluates(checkout, setting):
+    planned = frozen(*SLIME, *custom_env(), *SMALL, "run.steps=0", setting, checkout)
+    rows, seen = attempt(planned, without_packages(planned))
+    assert (rows, seen["rewards"]) == ([{"step": 0, "eval_reward": EVAL_SCORE}], [])
 
 
 def test_without_an_evaluation_before_training_the_first_is_of_step_1(checkout):

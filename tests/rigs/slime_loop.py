@@ -66,6 +66,8 @@ def evaluate(rollout_id):
 
 
 rows = read(args.prompt_data)
+if args.num_rollout == 0 and args.eval_interval is not None:
+    evaluate(0)
 for rollout_id in range(int(os.environ.get("FROM_ROLLOUT", 0)), args.num_rollout):
     if args.eval_interval and rollout_id == 0 and not args.skip_eval_before_train:
         evaluate(rollout_id)

@@ -9,19 +9,29 @@ from pathlib import Path
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import as_flags, data_need, interpreter_need, required, weights_need
-from rlrun.backends.slime import coding_agent, dialects, differences, flags, metrics, native, portable, rules
-from rlrun.backends.slime.inputs import MegatronCheckout, PromptFile
+from rlrun.backends.slime import (
+    checkpoints,
+    coding_agent,
+    dialects,
+    differences,
+    flags,
+    metrics,
+    native,
+    portable,
+    rules,
+)
+from rlrun.backends.slime.inputs import MegatronCheckout, PromptFile, is_unfilled
 from rlrun.backends.slime.memory import usage
+from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import Finding
 from rlrun.memory.usage import Usage
-from rlrun.probe.needs import Need, SitePath
-from rlrun.runtime.state import SaveMarker
+from rlrun.probe.needs import File, Need, SitePath
+from rlrun.runtime.checkpoints import CheckpointLayout
 
-ENTRYPOINT = "train.py"
-MARKER_FILE = "latest_checkpointed_iteration.txt"
+READ_AT_START = ("custom-config-path", "eval-config", "megatron-config-path", "sglang-config")
 
 
 class Slime(Backend):
@@ -30,21 +40,25 @@ class Slime(Backend):
     reads_data_files = True
     layout = portable.LAYOUT
     writes_metrics = True
+    starts_from = ("model.path", "model.megatron_checkpoint")
+    saves_as = "model.megatron_checkpoint"
+    inspector = Path(__file__).with_name("adapter") / "rlrun_slime_inspector.py"
 
     def needs(self, run: Run) -> Iterator[Need]:
         yield from _install_needs(run)
         yield from _model_needs(run)
         if not run.env.is_portable:
             yield from _data_needs(run)
+        yield from _native_file_needs(run)
         yield from coding_agent.needs_of(run)
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
-        yield from native.check(run)
+        yield from native.check(run, facts)
         yield from rules.check(run, facts)
         yield from differences.check(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
-        checkout, entrypoint = required(run, "backend.checkout"), run.backend.entrypoint or ENTRYPOINT
+        checkout, entrypoint = required(run, "backend.checkout"), flags.entry_point(run)
         files = _adapter_files(run)
         variables = metrics.VARIABLES | entry.variables(run, checkout)
         if files:  # slime imports them by name, in Ray's workers.
@@ -55,8 +69,7 @@ class Slime(Backend):
             arguments=as_flags(flags.all_flags(run, run_dir)),
             variables=variables,
             directory=checkout,
-            # slime numbers a checkpoint by its rollout, from 0.
-            marker=SaveMarker(f"{flags.CHECKPOINTS}/{MARKER_FILE}", offset=1),
+            marker=checkpoints.MARKER,
             starts="ray",
             metrics=tuple(metrics.feeds(run)),
             files=files,
@@ -72,6 +85,17 @@ class Slime(Backend):
     def leaves_maths_alone(self, native_key: str) -> bool:
         return bool(native.LOGGING.match(native_key) or native.MEMORY_OR_SPEED.match(native_key))
 
+    def checkpoint_layout(self, run: Run) -> CheckpointLayout:
+        return checkpoints.layout(run)
+
+    def converter(self, run: Run, export: Export) -> Converter | Finding:
+        return checkpoints.converter(run, export)
+
+    def why_not_evaluate(self, run: Run) -> str | None:
+        if flags.entry_point(run) == flags.STEP_AHEAD_ENTRY_POINT:
+            return f"its {flags.STEP_AHEAD_ENTRY_POINT} evaluates only after a rollout, unlike {flags.ENTRY_POINT}"
+        return None
+
 
 def _adapter_files(run: Run) -> dict[str, Path]:
     reward = portable.adapter_file(portable.REWARD_MODULE) if run.env.is_portable else {}
@@ -79,7 +103,7 @@ def _adapter_files(run: Run) -> dict[str, Path]:
 
 
 def _install_needs(run: Run) -> Iterator[Need]:
-    checkout, script = run.backend.checkout, entry.script_of(run.backend.entrypoint or ENTRYPOINT)
+    checkout, script = run.backend.checkout, entry.script_of(flags.entry_point(run))
     yield interpreter_need(run, "the interpreter that has slime's dependencies")
     yield SitePath("backend.checkout", checkout, "a clone of slime", "backends.slime.checkout", holding=script)
     if search_path := run.variables.get("PYTHONPATH"):
@@ -99,20 +123,39 @@ def _model_needs(run: Run) -> Iterator[Need]:
 
 
 def _data_needs(run: Run) -> Iterator[Need]:
-    evaluates = run.run.eval_every and (run.env.eval_data or not flags.has_native_eval_data(run))
+    evaluates = flags.eval_interval(run) and (run.env.eval_data or not flags.has_native_eval_data(run))
     for key in ("env.train_data", "env.eval_data") if evaluates else ("env.train_data",):
         yield data_need(run, key, "rows in slime's layout")
         if path := run.value(key):
-            yield PromptFile(key, path, tuple(_row_fields(run, is_eval=key == "env.eval_data")))
+            yield _prompt_file(run, key, path)
+
+
+def _prompt_file(run: Run, key: str, path: str) -> PromptFile:
+    given, is_eval = run.own_native, key == "env.eval_data"
+    if not dialects.is_recorded(run) or "data-source-path" in given:
+        return PromptFile(key, path)  # Its reader is not the one that rlrun knows.
+    makes_chats = given.get("apply-chat-template") or given.get("multimodal-keys")
+    return PromptFile(
+        key,
+        path,
+        tuple(_row_fields(run, is_eval=is_eval)),
+        least_rows=1 if is_eval or run.evaluates_only else run.algorithm.prompts_per_step,
+        untemplated_model=None if makes_chats else run.model.path,
+    )
 
 
 def _row_fields(run: Run, *, is_eval: bool) -> Iterator[tuple[str, str]]:
-    if not dialects.is_recorded(run) or "data-source-path" in run.own_native:
-        return  # Its reader is not the one that rlrun knows.
     for name in ("input-key", "label-key"):
         named_by = f"eval-{name}" if is_eval and f"eval-{name}" in run.own_native else name
         if field := run.own_native.get(named_by):
             yield native.key_of(named_by), str(field)
+
+
+def _native_file_needs(run: Run) -> Iterator[Need]:
+    for name in READ_AT_START:
+        path = run.own_native.get(name)
+        if isinstance(path, str) and not is_unfilled(path) and (os.path.isabs(path) or run.backend.checkout):
+            yield File(native.key_of(name), os.path.join(run.backend.checkout or "", path), "which slime reads")
 
 
 BACKEND = Slime()

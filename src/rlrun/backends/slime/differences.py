@@ -18,9 +18,7 @@ def check(run: Run) -> Iterator[Finding]:
     yield from _lengths(run)
     yield from _optimizer(run)
     yield from _without_effect(run)
-    if run.run.keep_checkpoints:
-        message = f"slime keeps every checkpoint, not the newest {run.run.keep_checkpoints}."
-        yield note("retention-differs", message, "run.keep_checkpoints")
+    yield from _overriding_the_run(run)
 
 
 def _sampling(run: Run) -> Iterator[Finding]:
@@ -37,7 +35,7 @@ def _sampling(run: Run) -> Iterator[Finding]:
             "ever differ, the rollout never ends."
         )
         yield note("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
-    if rollout.asynchronous:
+    if flags.is_asynchronous(run):
         message = (
             "slime trains on whichever groups finish first, with no bound on how many updates old their weights are. "
             "A sample that an update interrupts is taken up again, whatever rollout.partial says."
@@ -91,19 +89,33 @@ def _optimizer(run: Run) -> Iterator[Finding]:
 def _without_effect(run: Run) -> Iterator[Finding]:
     native = run.own_native
     if native.get("use-score-centering"):
+        switch = key_of("use-score-centering")
+        updates = " algorithm.minibatches=4" if run.algorithm.minibatches == 1 else ""
         message = (
             "--use-score-centering replaces the clamped loss with REINFORCE, so the clamp eps has no effect at any "
-            f"algorithm.minibatches. ~{key_of('use-score-centering')} brings the clamp back."
+            f"algorithm.minibatches. Use ~{switch}{updates}."
         )
-        keys = ("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", key_of("use-score-centering"))
-        yield note("clamp-has-no-effect", message, *keys)
+        yield note("clamp-has-no-effect", message, "algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", switch)
+        if run.algorithm.dual_clip:
+            message = f"With --use-score-centering there is no ratio for the dual clip to cap. Use ~{switch}{updates}."
+            yield note("no-effect", message, "algorithm.dual_clip", switch)
     if native.get("use-stateless-adam"):
-        message = "--use-stateless-adam follows the gradient's sign, so Adam's betas have no effect."
-        yield note("no-effect", message, "optim.adam_beta1", "optim.adam_beta2", key_of("use-stateless-adam"))
+        switch = key_of("use-stateless-adam")
+        message = f"--use-stateless-adam follows the gradient's sign, so Adam's betas have no effect. Use ~{switch}."
+        yield note("no-effect", message, "optim.adam_beta1", "optim.adam_beta2", switch)
+    for key in () if flags.eval_interval(run) else flags.EVALUATION_RENAMES.values():
+        if run.value(key) != DEFAULTS[key]:
+            is_stuck = run.rollout.asynchronous and flags.evaluates_with_slimes_rollout(run)
+            fix = f"Use {key}={DEFAULTS[key]}." if is_stuck else "Add run.eval_every=20."
+            yield note("no-effect", f"Without run.eval_every, slime has no use for {key}. {fix}", key, "run.eval_every")
+
+
+def _overriding_the_run(run: Run) -> Iterator[Finding]:
+    native = run.own_native
     if "rollout-seed" in native:
         key = key_of("rollout-seed")
-        message = f"{key}={native['rollout-seed']} fixes the order of the prompts. With ~{key} it follows run.seed."
-        yield note("no-effect", message, "run.seed", key)
-    changed = [key for key in flags.EVALUATION_RENAMES.values() if run.value(key) != DEFAULTS[key]]
-    if changed and not run.run.eval_every:
-        yield note("no-effect", f"Without run.eval_every, slime has no use for {', '.join(changed)}.", *changed)
+        message = f"{key}={native['rollout-seed']} fixes the order of the prompts, whatever run.seed is. Use ~{key}."
+        yield note("fixed-prompt-order", message, "run.seed", key)
+    if path := native.get("custom-config-path"):  # utils/arguments.py, slime_validate_args
+        message = f"Each key in {path} replaces the flag of its name, after rlrun's checks and slime's."
+        yield note("unchecked-settings", message, key_of("custom-config-path"))

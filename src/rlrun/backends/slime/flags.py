@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from rlrun.backends.mapping import Setting, native_settings, renamed, required
 from rlrun.backends.slime import metrics, portable
 from rlrun.config.schema import Run
 
+ENTRY_POINT = "train.py"
+STEP_AHEAD_ENTRY_POINT = "train_async.py"
 CHECKPOINTS = "checkpoints"
 GENERATOR = "custom-generate-function-path"
 ROLLOUT_FUNCTION = "rollout-function-path"
@@ -17,6 +20,7 @@ ROLLOUT_FUNCTION = "rollout-function-path"
 ASYNCHRONOUS_ROLLOUT = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 UNEQUAL_REWARDS_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 LONGER_THAN_ANY_RUN = 10**9
+PLACEHOLDER_SEQ_LENGTH = 4096
 
 RENAMES = {
     "rollout-batch-size": "algorithm.prompts_per_step",
@@ -40,7 +44,6 @@ RENAMES = {
     "num-gpus-per-node": "hardware.gpus_per_node",
     "num-rollout": "run.steps",
     "num-epoch": "run.epochs",
-    "eval-interval": "run.eval_every",
 }
 
 EVALUATION_RENAMES = {
@@ -49,12 +52,15 @@ EVALUATION_RENAMES = {
     "n-samples-per-eval-prompt": "rollout.eval_samples",
 }
 
+PLAIN_RENAMES = {**RENAMES, **EVALUATION_RENAMES, **mcore.TRAINING_RENAMES, "eval-interval": "run.eval_every"}
+
 RIVALS = {
     "train-iters": "run.steps",
     "train-samples": "run.steps",
     "lr-warmup-samples": "optim.warmup_steps",
     "lr-warmup-fraction": "optim.warmup_steps",
     "persistent-save-interval": "run.save_every",
+    "save-retain-interval": "run.keep_every",
     "pretrained-checkpoint": "model.megatron_checkpoint",
     "finetune": "model.megatron_checkpoint",
     **EVALUATION_RENAMES,
@@ -69,14 +75,20 @@ KL_TYPES = {"k1": "k1", "k2": "k2", "k3": "low_var_kl"}
 
 
 def all_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
+    yield from decided_flags(run, run_dir)
+    yield from native_settings(run)
+
+
+def decided_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
+    """Every flag that does not come from a native key."""
     yield from run_flags(run, run_dir)
     yield from (setting for setting in _replaceable(run) if setting.name not in run.own_native)
-    yield from native_settings(run)
 
 
 def run_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
     """Every flag that the Run's own keys decide."""
     yield from renamed(run, RENAMES)
+    yield Setting("eval-interval", eval_interval(run), ("run.eval_every",))
     yield from _loss(run)
     yield from _optimizer(run)
     yield from _generation(run)
@@ -86,6 +98,29 @@ def run_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield from _data(run, run_dir)
     yield from portable.reward_flags(run)
     yield from _checkpoints(run, run_dir)
+
+
+def entry_point(run: Run) -> str:
+    return run.backend.entrypoint or ENTRY_POINT
+
+
+def has_own_entry_point(run: Run) -> bool:
+    """Whether it is slime's, and not a fork's, which may have more flags."""
+    return entry_point(run) in (ENTRY_POINT, STEP_AHEAD_ENTRY_POINT)
+
+
+def eval_interval(run: Run) -> int | None:
+    """With no rollouts, slime evaluates once if it has any interval."""
+    return run.run.eval_every or (1 if run.evaluates_only else None)
+
+
+def is_asynchronous(run: Run) -> bool:
+    """A run that only evaluates does so with the usual rollout, as the asynchronous one cannot."""
+    return run.rollout.asynchronous and not run.evaluates_only
+
+
+def evaluates_with_slimes_rollout(run: Run) -> bool:
+    return not (run.own_native.get("eval-function-path") or run.own_native.get(ROLLOUT_FUNCTION))
 
 
 def has_custom_generator(run: Run) -> bool:
@@ -107,6 +142,12 @@ def context_tokens(run: Run) -> int | None:
     """The total limit, where something reads it: slime's own generator only derives a missing prompt limit."""
     is_read = has_custom_generator(run) or run.rollout.max_prompt_tokens is None
     return run.rollout.max_total_tokens if is_read else None
+
+
+def placeholder_length(run: Run) -> int:
+    """slime has no use for --seq-length, but Megatron checks that context parallelism can cut it."""
+    unit = 2 * run.model.parallel.context
+    return math.ceil(PLACEHOLDER_SEQ_LENGTH / unit) * unit
 
 
 def generating_gpus(run: Run) -> int:
@@ -147,7 +188,7 @@ def _generation(run: Run) -> Iterator[Setting]:
     # While these two are off, their flags are free for a user's own functions.
     if run.algorithm.dynamic_sampling:
         yield Setting("dynamic-sampling-filter-path", UNEQUAL_REWARDS_FILTER, ("algorithm.dynamic_sampling",))
-    if run.rollout.asynchronous:
+    if is_asynchronous(run):
         yield Setting(ROLLOUT_FUNCTION, ASYNCHRONOUS_ROLLOUT, ("rollout.asynchronous",))
 
 
@@ -172,7 +213,7 @@ def _data(run: Run, run_dir: Path) -> Iterator[Setting]:
     else:
         train, held_out = required(run, "env.train_data"), required(run, "env.eval_data")
     yield Setting("prompt-data", train, ("env.train_data",))
-    if run.run.eval_every:
+    if eval_interval(run):
         yield from renamed(run, EVALUATION_RENAMES)
         if run.env.is_portable or run.env.eval_data or not has_native_eval_data(run):
             yield Setting("eval-prompt-data", ["held_out", held_out], ("env.eval_data",))
@@ -196,3 +237,5 @@ def _replaceable(run: Run) -> Iterator[Setting]:
     yield Setting("rollout-seed", run.run.seed, ("run.seed",))
     yield Setting("tis-clip-low", None if run.algorithm.tis_cap is None else 0.0, ("algorithm.tis_cap",))
     yield Setting("sequence-parallel", run.model.parallel.tensor > 1, ("model.parallel.tensor",))
+    if (length := placeholder_length(run)) != PLACEHOLDER_SEQ_LENGTH:
+        yield Setting("seq-length", length, ("model.parallel.context",))

@@ -28,8 +28,8 @@ _EVALUATION = {"eval_reward": r"eval/(?!.*-(truncated_ratio|pass@\d+)$)[^/]+"}
 
 def records_evaluations(run: Run) -> bool:
     """Whether the adapter does. slime's own envs keep their arguments unless the log would be ambiguous."""
-    is_wanted = run.env.is_portable or run.run.eval_every == 1
-    return bool(run.run.eval_every) and is_wanted and not run.own_native.get(EVALUATION_HOOK)
+    is_wanted = run.evaluates_only or (run.run.eval_every and (run.env.is_portable or run.run.eval_every == 1))
+    return bool(is_wanted) and not run.own_native.get(EVALUATION_HOOK)
 
 
 def evaluation_hook(run: Run) -> str:
@@ -43,12 +43,14 @@ def feeds(run: Run) -> Iterator[Feed]:
     yield Feed(_UPDATE, line=_line("step"), offset=1, units_per_step=updates, ends_step=is_last)
     if records_evaluations(run):
         yield Feed({"eval_reward": "eval/.+"}, file=EVALUATION_FILE)
-    elif run.run.eval_every:
+    elif run.run.eval_every or run.evaluates_only:
         yield Feed(_EVALUATION, line=_line("eval", "0"), offset=0 if _evaluates_first(run) else 1)
         yield Feed(_EVALUATION, line=_line("eval", r"[1-9]\d*"), offset=1)
 
 
 def _evaluates_first(run: Run) -> bool:
+    if run.evaluates_only:
+        return True
     return not run.own_native.get("skip-eval-before-train") and "train_async" not in (run.backend.entrypoint or "")
 
 

@@ -1,31 +1,33 @@
-"""Native keys against slime's recorded flags. slime drops a flag that it does not know without a word."""
+"""Native keys against slime's flags. slime drops a flag that it does not know without a word."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from rlrun.backends.mapping import nested_flags, taken_native_keys
-from rlrun.backends.slime import flags
+from rlrun.backends.base import Facts
+from rlrun.backends.flag_table import Flag, read_table
+from rlrun.backends.mapping import Setting, nested_flags, taken_native_keys
+from rlrun.backends.slime import flags, replacements
 from rlrun.backends.slime.dialects import RECORDED, UNVERIFIED, is_recorded
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import literal, spell
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import Finding, did_you_mean, error, note, warning
+from rlrun.findings import Finding, error, note, warning
+from rlrun.probe.installs import Installed
 
 TABLE = Path(__file__).with_name(f"flags-{RECORDED}.txt")
 
 NEWER_FLAGS = {
     *("use-score-centering", "qwen-gdn-implementation", "fully-async-group-prefetch-factor", "flush-cache-interval"),
     *("rollout-data-dir", "rollout-queue-online-gc", "rollout-storage-profile", "rollout-storage-declaration"),
+    *("pg-loss-type", "score-centering-top-k"),
 }
 """Seen in scripts for a newer slime, and so not misspellings."""
-
-NEVER_READ = {"log-probs-max-tokens-per-gpu", "exit-interval", "exit-duration-in-mins"}
 
 LOGGING = re.compile(
     r"(use-|disable-)?wandb|use-tensorboard|tb-|tensorboard-|(sglang-|router-)?log-(?!probs)|timing-log-"
@@ -40,96 +42,142 @@ MEMORY_OR_SPEED = re.compile(
     r"|enable-hierarchical-cache|hicache-)"
 )
 
-_READERS: Mapping[str, tuple[Callable[[str], object], str]] = {
-    "int": (int, "an integer"),
-    "float": (float, "a number"),
-    "json": (json.loads, "JSON"),
-    "str": (str, "text"),
-}
 
-
-class Flag(NamedTuple):
-    kind: str | None = None
-    """`switch`, `int`, `float`, `json` or `str`; None where only the name is recorded."""
-    takes_list: bool = False
-    choices: tuple[str, ...] = ()
-
-    def objection(self, value: NativeValue) -> str | None:
-        """What the flag takes, if that is not `value`."""
-        if self.kind is None:
-            return None
-        if self.kind == "switch":
-            return None if isinstance(value, bool) else "true or false"
-        read, description = _READERS[self.kind]
-        if value is True or value == []:
-            return description
-        words = [str(item) for item in (value if isinstance(value, list) else [value])]
-        if len(words) > 1 and not self.takes_list:
-            return "one value"
-        if self.choices and not set(words) <= set(self.choices):
-            return f"one of {', '.join(self.choices)}"
-        try:
-            for word in words:
-                read(word)
-        except ValueError:
-            return description
-        if len(words) > 1 and self.kind == "str" and any(word.startswith("-") for word in words):
-            return "no item that starts with a dash"
-        return None
+class Table(NamedTuple):
+    flags: Mapping[str, Flag]
+    whose: str
+    is_the_runs: bool
+    """Whether these are the flags of the very slime that will run."""
 
 
 @cache
 def recorded_flags() -> Mapping[str, Flag]:
-    def flag(kind: str = "", *choices: str) -> Flag:
-        return Flag(kind.removesuffix("...") or None, kind.endswith("..."), choices)
+    return read_table(TABLE.read_text())
 
-    rows = (line.split() for line in TABLE.read_text().splitlines() if not line.startswith("#"))
-    return {name: flag(*details) for name, *details in rows}
+
+@cache
+def _installed_table(installed: Installed) -> Table:
+    whose = " ".join(filter(None, ["your slime", installed.version]))
+    return Table(read_table(installed.tables["flags"]), whose, is_the_runs=True)
 
 
 def key_of(name: str) -> str:
     return f"native.slime.{name}"
 
 
-def check(run: Run) -> Iterator[Finding]:
-    taken = [*taken_native_keys(run, flags.run_flags(run, Path()), flags.RIVALS), *nested_flags(run)]
+def check(run: Run, facts: Facts) -> Iterator[Finding]:
+    table = Table(recorded_flags(), f"slime {RECORDED}", is_recorded(run))
+    emitted = list(flags.run_flags(run, Path()))
+    if facts.installed:
+        table = _installed_table(facts.installed)
+        yield from _lacking(run, table, emitted)
+    taken = [*taken_native_keys(run, emitted, flags.RIVALS), *nested_flags(run)]
     yield from taken
     refused = {finding.keys[0] for finding in taken}
-    free = {name: value for name, value in run.own_native.items() if key_of(name) not in refused and value is not False}
-    yield from _unknown(run, [name for name in free if name not in recorded_flags()])
+    free = {name: value for name, value in run.own_native.items() if key_of(name) not in refused}
+    unknown = [name for name in free if name not in table.flags]
+    if table.is_the_runs and flags.has_own_entry_point(run):
+        yield from (_unknown(run, name, table, emitted, is_installed=bool(facts.installed)) for name in unknown)
+    elif unknown:
+        yield _unverified(run, unknown, table)
     for name, value in free.items():
-        yield from _bad_value(run, name, value)
-        if name in NEVER_READ:
-            message = f"slime accepts --{name}, but never reads it. Remove {key_of(name)}."
-            yield warning("no-effect", message, key_of(name))
+        if name in table.flags and value is not False:
+            yield from _bad_value(name, value, table)
+            yield from _ignored(run, name, emitted)
+            if owner := replacements.RETIRED.get(name):
+                message = f"Megatron has retired --{name}, and refuses it. {_hand_over(run, name, owner)}"
+                yield error("moved-key", message, key_of(name), owner)
 
 
-def _unknown(run: Run, names: list[str]) -> Iterator[Finding]:
-    if is_recorded(run) and not run.backend.entrypoint:
-        for name in names:
-            fix = "" if name in NEWER_FLAGS else _nearest(name)
-            fix = fix or f" If your slime is newer and has it, add backend.version={UNVERIFIED}."
-            message = f"{key_of(name)} is not a flag of slime {RECORDED}, which would drop it in silence.{fix}"
-            yield error("unknown-key", message, key_of(name))
-    elif names:
-        hints = "".join(_nearest(name) for name in names if name not in NEWER_FLAGS)
-        message = (
-            f"slime {RECORDED} does not have {', '.join(f'--{name}' for name in names)}. "
-            f"Check that {run.backend.entrypoint or 'your slime'} does: an unknown flag is dropped in silence.{hints}"
-        )
-        yield note("unverified-key", message, *map(key_of, names))
+def _lacking(run: Run, table: Table, emitted: Iterable[Setting]) -> Iterator[Finding]:
+    for name, value, keys in emitted:
+        if name not in table.flags and value is not None and value is not False:
+            message = (
+                f"{keys[0]} becomes --{name}, which {table.whose} does not have and would drop in silence. "
+                f"rlrun writes the flags of slime {RECORDED}; give a clone of that as backend.checkout."
+            )
+            report = error if flags.has_own_entry_point(run) else note
+            yield report("missing-flag", message, keys[0], "backend.checkout")
 
 
-def _nearest(name: str) -> str:
-    return did_you_mean(name.replace("_", "-"), recorded_flags(), key_of(""))
+def _unknown(run: Run, name: str, table: Table, emitted: Iterable[Setting], *, is_installed: bool) -> Finding:
+    key, dashed = key_of(name), name.replace("_", "-")
+    problem, outcome = f"{key} is not a flag of {table.whose}.", "slime would drop it in silence."
+    if (new := replacements.MOVED.get(dashed)) and new in table.flags:
+        return error("moved-key", f"{problem} It is now --{new}. {outcome} {_replace(run, name, new, emitted)}", key)
+    if owner := replacements.LOOK_ALIKES.get(dashed):
+        return error("unknown-key", f"{problem} {outcome} {_hand_over(run, name, owner)}", key, owner)
+    if not is_installed:
+        outcome += " `rlrun doctor` reads the flags of a fork or a newer slime."
+    if nearest := _nearest(name, table):
+        problem, fix = f"{problem} Did you mean {key_of(nearest)}?", _replace(run, name, nearest, emitted)
+    else:
+        fix = f"Add ~{key}." if is_installed else f"Add backend.version={UNVERIFIED} or ~{key}."
+    return error("unknown-key", f"{problem} {outcome} {fix}", key)
 
 
-def _bad_value(run: Run, name: str, value: NativeValue) -> Iterator[Finding]:
-    flag = recorded_flags().get(name, Flag())
-    if wanted := flag.objection(value):
-        message = f"{key_of(name)} is {spell(value)}, but in slime {RECORDED} it takes {wanted}."
-        # Later versions add choices; they do not change types.
-        if is_recorded(run) or flag._replace(choices=()).objection(value):
-            yield error("bad-value", message + did_you_mean(str(value), flag.choices), key_of(name))
-        else:
-            yield note("unverified-value", f"{message} Check that your slime has this choice.", key_of(name))
+def _unverified(run: Run, names: list[str], table: Table) -> Finding:
+    hints = "".join(f" Did you mean {key_of(near)}?" for name in names if (near := _nearest(name, table)))
+    advice = "" if table.is_the_runs else " `rlrun doctor` reads your slime's flags."
+    message = (
+        f"There is no {', '.join(f'--{name}' for name in names)} in {table.whose}. Check that "
+        f"{run.backend.entrypoint or 'yours'} has each: an unknown flag is dropped in silence.{advice}{hints}"
+    )
+    return note("unverified-key", message, *map(key_of, names))
+
+
+def _nearest(name: str, table: Table) -> str | None:
+    dashed = name.lower().replace("_", "-")
+    # SGLang's flags are easily copied from its own manual, without slime's prefix.
+    exact = [one for one in (dashed, f"sglang-{dashed}", replacements.MOVED.get(dashed)) if one in table.flags]
+    if exact or name in NEWER_FLAGS:
+        return exact[0] if exact else None
+    return next(iter(get_close_matches(dashed, table.flags, n=1, cutoff=0.7)), None)
+
+
+def _replace(run: Run, name: str, new: str, emitted: Iterable[Setting]) -> str:
+    """The fix for a native key that stands for the flag `new`."""
+    owners = {**flags.RIVALS, **{setting.name: setting.keys[0] for setting in emitted}}
+    if owner := owners.get(new):
+        return _hand_over(run, name, owner, is_same_value=new in flags.PLAIN_RENAMES)
+    return f"Write ~{key_of(name)} {key_of(new)}={spell(literal(run.own_native[name]))}."
+
+
+def _hand_over(run: Run, name: str, owner: str, *, is_same_value: bool = False) -> str:
+    value = run.own_native[name]
+    if is_same_value or name in replacements.SAME_VALUE:
+        return f"Write ~{key_of(name)} {owner}={spell(literal(value))}."
+    return f"On every backend, {owner} decides that. Add ~{key_of(name)}."
+
+
+def _bad_value(name: str, value: NativeValue, table: Table) -> Iterator[Finding]:
+    flag, key = table.flags[name], key_of(name)
+    if not (wanted := flag.objection(value)):
+        return
+    message = f"{key} is {spell(value)}, but in {table.whose} it takes {wanted}."
+    # Later versions add choices; they do not change types.
+    if not table.is_the_runs and not flag._replace(choices=()).objection(value):
+        yield note("unverified-value", f"{message} Check that your slime has this choice.", key)
+    elif flag.choices:
+        (choice,) = get_close_matches(str(value), flag.choices, n=1, cutoff=0)
+        yield error("bad-value", f"{message} Try {key}={spell(choice)}.", key)
+    elif flag.kind == "int" and isinstance(value, float) and value.is_integer():
+        yield error("bad-value", f"{message} Write {key}={int(value)}.", key)
+    else:
+        fix = f"Write {key}=true or {key}=false." if flag.kind == "switch" else f"Correct it, or remove it. Add ~{key}."
+        yield error("bad-value", f"{message} {fix}", key)
+
+
+def _ignored(run: Run, name: str, emitted: Iterable[Setting]) -> Iterator[Finding]:
+    if not replacements.is_never_read(name):
+        return
+    key, instead = key_of(name), replacements.NEVER_READ.get(name)
+    problem = f"slime {RECORDED} accepts --{name}, but never reads it."
+    if not (is_recorded(run) and flags.has_own_entry_point(run)):
+        yield note("unverified-key", f"{problem} Check that yours does.", key)
+    elif instead is None:
+        yield warning("no-effect", f"{problem} Add ~{key}.", key)
+    elif "." in instead:
+        yield error("ignored-key", f"{problem} {_hand_over(run, name, instead)}", key, instead)
+    else:
+        yield error("ignored-key", f"{problem} It reads --{instead}. {_replace(run, name, instead, emitted)}", key)

@@ -1,0 +1,144 @@
+"""For `rlrun doctor` and `--deep`: the flags and the verdicts of the installed slime's own parsers.
+
+slime hands its command line to several parsers in turn, and each ignores what it does not know. Watching them at work
+finds them all, however a version or a fork arranges them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import enum
+import functools
+import importlib
+import inspect
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+RECORDED_VERSION = "0.3.1"
+OWN_ENTRY_POINTS = ("train.py", "train_async.py")
+MEGATRON_ARGUMENTS = "megatron.training.arguments"
+FLAG_MODULES = (
+    *("slime.utils.arguments", "slime.backends.sglang_utils.arguments"),
+    *(MEGATRON_ARGUMENTS, "sglang.srt.server_args", "sglang_router.router_args"),
+)
+HOPPER = 9
+
+_KINDS: Mapping[object, str] = {int: "int", float: "float", json.loads: "json"}
+
+
+class _SeenAll(BaseException):
+    """The main parser comes last, and would exit for want of its required flags."""
+
+
+def describe(install: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = _import_arguments()
+    with _watching([], stop_at="--rollout-batch-size") as actions, contextlib.suppress(_SeenAll):
+        arguments.parse_args()
+    version = _version(Path(str(arguments.__file__)).parents[2])
+    # slime's number stays the same between releases.
+    is_recorded = version == RECORDED_VERSION and "--use-score-centering" not in actions
+    modules = filter(None, map(sys.modules.get, FLAG_MODULES))
+    return {
+        "version": version,
+        "dialect": RECORDED_VERSION if is_recorded else "unverified",
+        "tables": {"flags": "".join(f"{_row(flag, actions[flag])}\n" for flag in sorted(actions))},
+        "sources": [module.__file__ for module in modules],
+    }
+
+
+def parse(case: Mapping[str, Any]) -> list[str]:
+    words = _with_stand_in_paths(case["args"])
+    if "--rollout-external-engine-addrs" in words:
+        raise NotImplementedError("slime's parser would contact the external engines")
+    arguments = _import_arguments()
+    if os.path.isdir(case["directory"]):  # Relative paths start there.
+        os.chdir(case["directory"])
+    with _watching(words) as actions:
+        args = arguments.parse_args()
+    _configure_model(args)
+    if case["entrypoint"] not in OWN_ENTRY_POINTS:
+        return []
+    given = (word.partition("=")[0] for word in words if word.startswith("--"))
+    return [f"No parser of slime's has {flag}, so it is dropped." for flag in given if flag not in actions]
+
+
+@functools.cache
+def _import_arguments() -> ModuleType:
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    arguments = importlib.import_module("slime.utils.arguments")
+    if torch := sys.modules.get("torch"):  # Megatron's validator asks for the GPU's generation.
+        torch.cuda.get_device_properties = lambda *_, **__: SimpleNamespace(major=HOPPER, minor=0)
+        torch.cuda.get_device_capability = lambda *_, **__: (HOPPER, 0)
+    # Each parser reads the same source files for its help.
+    mock.patch.object(inspect, "getsource", functools.cache(inspect.getsource)).start()
+    return arguments
+
+
+@contextlib.contextmanager
+def _watching(words: Sequence[str], stop_at: str | None = None) -> Iterator[dict[str, argparse.Action]]:
+    """Makes `words` the command line, and collects the flags of each parser that reads it."""
+    actions: dict[str, argparse.Action] = {}
+    parse_known_args = argparse.ArgumentParser.parse_known_args
+
+    def watched(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        flags = parser._option_string_actions
+        actions.update({flag: flags[flag] for flag in flags if flag.startswith("--") and flag != "--help"})
+        if stop_at in flags:
+            raise _SeenAll
+        return parse_known_args(parser, *args, **kwargs)
+
+    watch = mock.patch.object(argparse.ArgumentParser, "parse_known_args", watched)
+    with watch, mock.patch.object(sys, "argv", ["train.py", *words]):
+        yield actions
+
+
+def _row(flag: str, action: argparse.Action) -> str:
+    """As in rlrun's record of slime's flags."""
+    name = flag.removeprefix("--")
+    if action.nargs in (0, "?"):
+        return f"{name} switch" if action.nargs == 0 else name
+    kind = _KINDS.get(action.type, "str") + ("" if action.nargs in (None, 1) else "...")
+    choices = [choice.name if isinstance(choice, enum.Enum) else str(choice) for choice in action.choices or ()]
+    are_words = all(choice.split() == [choice] for choice in choices)
+    return " ".join([name, kind, *(choices if are_words else ())])
+
+
+def _version(root: Path) -> str | None:
+    """Of the source that is imported: a checkout comes before the installed copy."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"""\bversion=["']([^"']+)""", (root / "setup.py").read_text(encoding="utf-8")):
+            return found[1]
+    return next((info.stem.partition("-")[2] for info in root.glob("slime-*.dist-info")), None)
+
+
+def _with_stand_in_paths(given: Sequence[str]) -> list[str]:
+    """A model that is missing is reported on its own account, and must not hide what else slime would refuse."""
+    stand_ins = {"--hf-checkpoint": "", "--ref-load": os.curdir}
+    return [
+        stand_ins[before] if before in stand_ins and not os.path.isdir(word) else word
+        for before, word in zip(["", *given], given, strict=False)
+    ]
+
+
+def _configure_model(args: argparse.Namespace) -> None:
+    """Megatron makes most of its checks of a model's layout here, which slime reaches only on the GPUs."""
+    configure = getattr(sys.modules.get(MEGATRON_ARGUMENTS), "core_transformer_config_from_args", None)
+    if configure is None or args.debug_rollout_only:
+        return
+    args = copy.copy(args)
+    args.apply_rope_fusion = args.moe_permute_fusion = False  # Their kernels may not load without a GPU.
+    try:
+        configure(args)
+    except (AssertionError, TypeError, ValueError) as problem:
+        if "transformer_engine" not in sys.modules and re.search(r"\bTE\b|(?i:transformer.?engine)", str(problem)):
+            raise NotImplementedError(f"Transformer Engine does not load here: {problem}") from problem
+        raise

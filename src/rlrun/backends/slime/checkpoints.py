@@ -1,0 +1,53 @@
+"""slime's checkpoints, which are Megatron's, and its tool that makes a Hugging Face model of one."""
+
+from __future__ import annotations
+
+import os
+import shlex
+
+from rlrun.backends import entry
+from rlrun.backends.mapping import required
+from rlrun.backends.slime.flags import CHECKPOINTS
+from rlrun.backends.weights import Converter, Export
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, error
+from rlrun.runtime.checkpoints import CheckpointLayout
+from rlrun.runtime.state import SaveMarker
+
+MARKER = SaveMarker(f"{CHECKPOINTS}/latest_checkpointed_iteration.txt", offset=1)
+"""slime numbers a checkpoint by its rollout, from 0."""
+TOOL = "tools/convert_torch_dist_to_hf.py"
+DEFAULT_FORMAT = "torch_dist"
+PARTLY_TRAINED_FAMILIES = ("qwen3_5",)
+"""Their models have more than slime trains: a vision tower, and a head that drafts tokens."""
+
+
+def layout(run: Run) -> CheckpointLayout:
+    """The optimiser shares its files with the weights."""
+    written_last = "mp_rank_*/model_optim_rng.pt" if _format(run) == "torch" else ".metadata"
+    return CheckpointLayout("iter_", (written_last,), pruned_by_rlrun=True)
+
+
+def converter(run: Run, export: Export) -> Converter | Finding:
+    base, checkout, shape = required(run, "model.path"), required(run, "backend.checkout"), run.model.architecture
+    if _format(run) != DEFAULT_FORMAT:
+        message = (
+            f"slime's converter reads only {DEFAULT_FORMAT} checkpoints, and this run saves them as {_format(run)}. "
+            "With native.slime.save-hf, slime writes a Hugging Face model beside each."
+        )
+        return error("cannot-export", message, "native.slime.ckpt-format")
+    if not os.path.isabs(base):
+        by_hand = shlex.join([TOOL, "--input-dir", str(export.checkpoint), "--output-dir", "DIR"])
+        message = (
+            f"slime's converter copies the config and the tokenizer from a folder, but model.path is the name {base}. "
+            f"Download it, and run in {checkout}: python {by_hand} --origin-hf-dir FOLDER"
+        )
+        return error("cannot-export", message, "model.path")
+    args = ["--input-dir", str(export.checkpoint), "--output-dir", str(export.target), "--origin-hf-dir", base]
+    if shape and shape.family in PARTLY_TRAINED_FAMILIES:
+        args.append("--add-missing-from-origin-hf")
+    return Converter(entry.runner(run, TOOL), TOOL, args, entry.variables(run, checkout), checkout)
+
+
+def _format(run: Run) -> str:
+    return str(run.own_native.get("ckpt-format") or DEFAULT_FORMAT)
