@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -12,8 +13,9 @@ from rlrun import backends
 from rlrun.envs.layout import Layout
 from rlrun.findings import RlrunError
 from rlrun.plan.planner import Request, make_plan
+from rlrun.runtime.reward import Grader
 from rlrun.store.freeze import freeze
-from tests.helpers import HEADLINE, findings, job, plan, the_error, write, write_site
+from tests.helpers import HEADLINE, findings, fixed, job, pasted, plan, the_error, write, write_site
 
 CUSTOM = ("model=tiny", "env=custom", "env.train_data=problems.jsonl", "env.reward=reward.py:score")
 CUSTOM += ("rollout.max_response_tokens=1", "rollout.max_prompt_tokens=null")
@@ -125,6 +127,7 @@ def test_bad_settings_launch_nothing(train, override, said):
         ("def score(response, answer):\n    pass", "returned None"),
         ("def score(response):\n    return 1", "must take (response, answer)"),
         ("import helper\ndef score(response, answer):\n    return 1", "env.include=[FILE]"),
+        ("def score(response, answer):\n    return len(open('words.txt').read())", "env.include=[FILE]"),
         ("import os\nos._exit(3)\nscore = None", "ended its process with status 3"),
     ],
 )
@@ -134,6 +137,41 @@ def test_a_launch_tries_the_reward(train, source, said):
     result = train(*CUSTOM, "env.reward_timeout=0.3")
     assert (result.status, Path("outputs").exists()) == (2, False)
     assert said in " ".join(result.err.split())
+
+
+def test_an_import_that_the_trial_would_miss_is_named_with_its_fix():
+    write("reward.py", f"import json, numpy\ntry: import fast\nexcept ImportError: pass\n{REWARD}")
+    write("fast.py", "def check():\n    from tables.units import METRE")
+    for name in ("tables/units.py", "json.py", "numpy/notes.txt", "my words.txt"):
+        write(name, "")
+    found = fixed("not-included", *CUSTOM, "env.include=['my words.txt']")
+    assert pasted(found) == ["env.include=['my words.txt',fast.py,tables]"]
+    assert not findings(*CUSTOM, f"backend.variables.PYTHONPATH={Path.cwd()}", code="not-included")
+
+
+@pytest.mark.parametrize(
+    ("line", "init"),
+    [
+        ("from graders.scale import WEIGHT", None),
+        ("from .scale import WEIGHT", None),
+        ("from . import scale; WEIGHT = scale.WEIGHT", ""),
+        ("from graders import WEIGHT", "from .scale import WEIGHT"),
+        ("from graders.scale import WEIGHT", "from graders.main import score"),
+    ],
+)
+def test_a_reward_may_lie_in_a_package(line, init):
+    write("graders/main.py", f"{line}\ndef score(response, answer): return WEIGHT")
+    write("graders/scale.py", "WEIGHT = 0.25")
+    if init is not None:
+        write("graders/__init__.py", init)
+    in_package = (*CUSTOM, "env.reward=graders/main.py")
+    assert findings(*in_package, code="not-included")
+    launched = make_plan(Request((*in_package, "env.include=[graders]")), use_network=True)
+    assert [finding.message for finding in launched.all_findings() if finding.level != "note"] == []
+    freeze(frozen := launched.to_train()[0], fresh=False)
+    shutil.rmtree("graders")
+    with contextlib.closing(Grader(frozen.directory / "env")) as grader:
+        assert grader.score("", '["", {}]').score == 0.25
 
 
 def test_the_reward_is_tried_once_for_a_sweep_and_never_in_a_dry_run(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlrun import envs
+from rlrun.envs.reward_imports import Imports, follow_imports
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs
 
 DEFAULT_FUNCTION = "score"
@@ -30,6 +31,7 @@ class RewardCode:
     files: tuple[CodeFile, ...]
     """The one with the function comes first."""
     is_built_in: bool
+    imports: Imports
 
     @property
     def digest(self) -> str:
@@ -45,7 +47,9 @@ def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCod
             message = f"env.reward={reward} is built in, so env.include would be ignored. Use env.include=[]."
             raise RlrunError(error("conflict", message, "env.include", "env.reward"))
         path = envs.REWARDS[reward]
-        return RewardCode(DEFAULT_FUNCTION, (_file(path.name, path, "env.reward"),), is_built_in=True)
+        return RewardCode(
+            DEFAULT_FUNCTION, (_file(path.name, path, "env.reward"),), is_built_in=True, imports=Imports()
+        )
     file, _, function = (f"{reward}:{DEFAULT_FUNCTION}" if reward.endswith(".py") else reward).rpartition(":")
     if not (file.endswith(".py") and function.isidentifier()):
         message = (
@@ -59,7 +63,8 @@ def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCod
         if files.setdefault(name, _file(name, path, "env.include")).path != path:
             message = f"{path} and {files[name].path} would both be copied as {name}. Rename one."
             raise RlrunError(error("conflict", message, "env.include"))
-    return RewardCode(function, tuple(files.values()), is_built_in=False)
+    imports = follow_imports(main, {name: one.path for name, one in files.items()})
+    return RewardCode(function, tuple(files.values()), is_built_in=False, imports=imports)
 
 
 def check_source(code: RewardCode, *, runs_in_this_python: bool) -> Iterator[Finding]:

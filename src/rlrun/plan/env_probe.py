@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -22,7 +23,7 @@ from rlrun.envs.layout import Split
 from rlrun.envs.reward_code import RewardCode, check_source, find_reward
 from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, note, warning
-from rlrun.plan.reward_trial import Trial
+from rlrun.plan.reward_trial import Trial, search_path
 from rlrun.probe.needs import Extra
 
 T = TypeVar("T")
@@ -77,6 +78,7 @@ class EnvProbe:
         code, is_here = self._reward(run), run.backend.python is None
         if not code.is_built_in:
             yield from self._once(_source_findings, code, is_here)
+            yield from _check_included(run, code)
 
     def _reward(self, run: Run) -> RewardCode:
         return self._once(find_reward, run.env.reward, tuple(run.env.include), run.run.root)
@@ -158,3 +160,16 @@ class EnvProbe:
 
 def _source_findings(code: RewardCode, runs_in_this_python: bool) -> list[Finding]:
     return list(check_source(code, runs_in_this_python=runs_in_this_python))
+
+
+def _check_included(run: Run, code: RewardCode) -> Iterator[Finding]:
+    """The trial misses an import in a branch that it does not take, or under `except ImportError`."""
+    main, left_out = code.files[0].path, code.imports.left_out
+    if left_out and str(main.parent) not in search_path(run).split(os.pathsep):
+        paths = map(Path, [*run.env.include, *left_out])
+        include = [str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path) for path in paths]
+        message = (
+            f"{main.name} imports {', '.join(path.name for path in left_out)} from its folder, but runs from a copy "
+            f"that has only env.include. Use {shlex.quote(f'env.include={spell(include)}')}."
+        )
+        yield warning("not-included", message, "env.include")

@@ -21,6 +21,11 @@ from rlrun.store.env import copy_reward
 
 _LOAD_SECONDS = 120.0
 _KEY = "env.reward"
+_INCLUDE = "It runs from a copy, so name the files that it imports or reads in env.include=[FILE]"
+
+
+def search_path(run: Run) -> str:
+    return os.pathsep.join(filter(None, [run.backend.checkout, run.variables.get("PYTHONPATH")]))
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,7 @@ class Trial:
     def of(cls, run: Run, contents: Contents) -> Trial:
         is_elsewhere = run.backend.container or (run.launcher.name == "ray" and run.backend.python)
         python = None if is_elsewhere else shutil.which(run.backend.python or sys.executable)
-        search_path = os.pathsep.join(filter(None, [run.backend.checkout, run.variables.get("PYTHONPATH")]))
-        variables = run.variables | ({"PYTHONPATH": search_path} if search_path else {})
+        variables = run.variables | ({"PYTHONPATH": folders} if (folders := search_path(run)) else {})
         problem, secrets = contents.data.train.first, tuple(run.run.secrets)
         return cls(contents.reward, problem, python, tuple(variables.items()), run.env.reward_timeout, secrets)
 
@@ -57,15 +61,18 @@ class Trial:
         if failure is None:
             return []
         rule = "It must return a finite number, or a dict with one under `score`, whatever the response."
+        if re.match("raised (FileNotFound|ModuleNotFound)Error", failure):
+            rule = f"{_INCLUDE}."
         subject = f"{self.code.files[0].path}:{self.code.function}"
         return [self._failed(f"Tried on the first row, with its answer as the response, {subject} {failure}. {rule}")]
 
     def _call(self, file: Path, log: IO[str]) -> str | None:
         from rlrun.runtime.reward import describe_failure
-        from rlrun.runtime.reward_pool import Worker
+        from rlrun.runtime.reward_pool import Function, Worker
 
         options = {"load_timeout": _LOAD_SECONDS, "stderr": log, "env": os.environ | dict(self.variables)}
-        worker = Worker(self.python or sys.executable, file, self.code.function, self.timeout, **options)  # type: ignore[arg-type]
+        function = Function(file, self.code.function, self.code.imports.package)
+        worker = Worker(self.python or sys.executable, function, self.timeout, **options)  # type: ignore[arg-type]
         answer, _ = json.loads(self.problem)
         try:
             reply = worker.call(answer if isinstance(answer, str) else json.dumps(answer), self.problem)
@@ -85,8 +92,7 @@ class Trial:
         if lacks_module and self.code.is_built_in:
             command = shlex.join([str(self.python), "-m", "pip", "install", "math-verify"])
             return needs("missing-extra", f"env.reward=math needs math-verify beside the trainer. Run: {command}", _KEY)
-        fix = "It runs from a copy, so name the files that it imports or reads in env.include=[FILE]"
-        fix += f", and install packages for {self.python}." if lacks_module else "."
+        fix = f"{_INCLUDE}, and install packages for {self.python}." if lacks_module else f"{_INCLUDE}."
         is_missing_a_file = lacks_module or "FileNotFoundError" in what
         return self._failed(f"{_KEY} is {self.code.files[0].path}. {what}. {fix if is_missing_a_file else ''}".strip())
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .reward_failures import Tally
-from .reward_pool import Pool, Reply, Worker
+from .reward_pool import Function, Pool, Reply, Worker
 from .secrets import Redactor, secret_values
 
 SPEC_FILE = "reward.json"
@@ -38,6 +38,7 @@ class Spec:
     overlong_buffer_tokens: int = 0
     overlong_penalty: float = 0.0
     secrets: Sequence[str] = ()
+    package: str = ""
 
     def penalty(self, response_tokens: int) -> float:
         """It grows from 0 to its full size over the buffer, and no further."""
@@ -63,11 +64,9 @@ class Result:
 class Grader:
     def __init__(self, env_folder: Path) -> None:
         self._spec = spec = Spec(**json.loads((env_folder / SPEC_FILE).read_bytes()))
+        function = Function(env_folder / spec.file, spec.function, spec.package)
         self._pool = Pool(
-            lambda: Worker(
-                sys.executable, env_folder / spec.file, spec.function, spec.timeout, load_timeout=_LOAD_SECONDS
-            ),
-            spec.workers,
+            lambda: Worker(sys.executable, function, spec.timeout, load_timeout=_LOAD_SECONDS), spec.workers
         )
         self._tally = Tally(env_folder.parent)
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, thread_name_prefix="reward")

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 Reply = dict[str, Any]
 
@@ -37,19 +37,24 @@ class _EndedWhileLoadingError(RewardNotLoadedError):
     pass
 
 
+class Function(NamedTuple):
+    file: Path
+    name: str
+    package: str
+    """The name under which the file's folder is imported, or empty."""
+
+
 class Worker:
-    def __init__(
-        self, python: str, file: Path, function: str, timeout: float, *, load_timeout: float, **options: Any
-    ) -> None:
+    def __init__(self, python: str, function: Function, timeout: float, *, load_timeout: float, **options: Any) -> None:
         """`options` are Popen's. In a session of its own, it misses the signal that asks the trainer to save."""
         self._timeout, self._numbers, self._lock = timeout, itertools.count(1), threading.Lock()
         self._pending: dict[int, concurrent.futures.Future[Reply | None]] = {0: concurrent.futures.Future()}
         self.is_alive = True
         self._process = subprocess.Popen(
-            [python, str(_SCRIPT), str(file), function, str(timeout)],
+            [python, str(_SCRIPT), *map(str, function), str(timeout)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            cwd=file.parent,
+            cwd=function.file.parent,
             start_new_session=True,
             **options,
         )
@@ -59,7 +64,7 @@ class Worker:
             self.close()
             message = greeting.get("message") or f"took over {load_timeout:g} s"
             kind = _EndedWhileLoadingError if greeting.get("was_terminated") else RewardNotLoadedError
-            raise kind(f"Loading {file.name}:{function} {message}", bool(greeting.get("lacks_module")))
+            raise kind(f"Loading {function.file.name}:{function.name} {message}", bool(greeting.get("lacks_module")))
         self.is_async: bool = greeting["is_async"]
 
     def call(self, response: str, problem: str) -> Reply:

@@ -1,4 +1,4 @@
-"""The process that calls a reward function: `python reward_worker.py FILE FUNCTION TIMEOUT`.
+"""The process that calls a reward function: `python reward_worker.py FILE FUNCTION PACKAGE TIMEOUT`.
 
 It answers each line of JSON on its input with one on its output. It imports nothing of rlrun's, and no module that
 has a namesake beside it.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import faulthandler
+import importlib.machinery
 import importlib.util
 import inspect
 import json
@@ -39,7 +40,7 @@ class Row(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
 
-def main(path: str, name: str, timeout: float) -> None:
+def main(path: str, name: str, package: str, timeout: float) -> None:
     # Whatever the reward prints belongs in the log, not among the replies.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -51,7 +52,7 @@ def main(path: str, name: str, timeout: float) -> None:
         replies.write(json.dumps(reply) + "\n")
 
     try:
-        function = _load(path, name)
+        function = getattr(_load(path, package), name)
         reward = _with_three_arguments(function, name)
     except BaseException as problem:
         send({**_raised(problem), "lacks_module": isinstance(problem, ImportError)})
@@ -64,14 +65,26 @@ def main(path: str, name: str, timeout: float) -> None:
         _serve_in_turn(reward, requests, send, timeout)
 
 
-def _load(path: str, name: str) -> Any:
-    stem = os.path.basename(path).removesuffix(".py")
-    spec = importlib.util.spec_from_file_location(f"{stem}_reward" if stem in sys.modules else stem, path)
+def _load(path: str, package: str) -> Any:
+    folder, stem = os.path.split(path.removesuffix(".py"))
+    if not package:
+        return _execute(f"{stem}_reward" if stem in sys.modules else stem, path)
+    if os.path.isfile(init := os.path.join(folder, "__init__.py")):
+        _execute(package, init)
+    else:
+        spec = importlib.machinery.ModuleSpec(package, None)
+        spec.submodule_search_locations = [folder]
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(package if path == init else f"{package}.{stem}")
+
+
+def _execute(name: str, path: str) -> Any:
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return getattr(module, name)
+    return module
 
 
 def _with_three_arguments(function: Any, name: str) -> Reward:
@@ -174,5 +187,5 @@ def _raised(problem: BaseException) -> Reply:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], float(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], sys.argv[3], float(sys.argv[4]))
     os._exit(0)  # A thread that the reward left behind must not keep this process.

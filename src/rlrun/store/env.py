@@ -47,6 +47,7 @@ def write_reward(run: Run, code: RewardCode, run_dir: Path) -> None:
         overlong_buffer_tokens=run.overlong_buffer_tokens,
         overlong_penalty=run.algorithm.overlong_penalty,
         secrets=run.run.secrets,
+        package=code.imports.package,
     )
     _write(folder / _RUNNER_PACKAGE / "__init__.py", _RUNNER_INIT)
     for module in _RUNNER_MODULES:
