@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from statistics import fmean
 
 import pyarrow.parquet
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.freeze import freeze
 from tests.backends.test_verl import OLD, QWEN, parsed
-from tests.helpers import AWKWARD, job, the_error, write
+from tests.helpers import AWKWARD, findings, job, the_error, write
 
 REWARD = """
     def score(response, answer, row):
@@ -61,7 +62,18 @@ def test_the_adapter_grades_the_frozen_rows_without_rlrun(custom, version, suffi
     ]
     question = [*(values[f"{section}custom_reward_function.{key}"] for key in ("path", "name")), calls]
     answer = subprocess.check_output([sys.executable, "-I", "-S", "-c", CALLER], input=json.dumps(question), text=True)
-    assert (json.loads(answer), read_failures(planned.directory).counts) == ([0, 0.5, -1, 1.5], {"raised": 1})
+    assert read_failures(planned.directory).counts == {"raised": 1}
+    # verl's reward managers report a dict's items. Only those of 0.9.1 report a bare number, as `acc`.
+    bare = {"score", "acc"} if section else {"score"}
+    reported = [one if isinstance(one, dict) else dict.fromkeys(bare, one) for one in json.loads(answer)]
+    assert [one["score"] for one in reported] == [0, 0.5, -1, 1.5]
+    means = (f"val-core/rlrun/{name}/mean@1:{fmean(one[name] for one in reported)}" for name in reported[0])
+    assert planned.command.metrics[-1].read(f"step:2 - {' - '.join(means)}".encode()) == (2, {"eval_reward": 0.25})
+
+
+def test_the_plan_says_that_the_reported_reward_has_the_penalty_in_it(custom):
+    assert findings(*custom, "algorithm.overlong_fraction=0.25", code="metric-differs")
+    assert not findings(*custom, code="metric-differs")
 
 
 @pytest.mark.parametrize(

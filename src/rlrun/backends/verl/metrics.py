@@ -8,7 +8,7 @@ from pathlib import Path
 from rlrun.backends.mapping import Setting
 from rlrun.backends.verl import layout
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, warning
+from rlrun.findings import Finding, note, warning
 from rlrun.runtime.feed import Feed
 
 FILE = "verl-metrics.jsonl"
@@ -41,6 +41,10 @@ def check(run: Run) -> Iterator[Finding]:
         key, loggers = f"native.verl.{_LOGGERS}", ",".join(dict.fromkeys([*_loggers(run), *_usual_loggers(run)]))
         message = f"{key} has no logger that rlrun reads, so metrics.jsonl would be missing. Try '{key}=[{loggers}]'."
         yield warning("no-metrics", message, key)
+    elif run.overlong_buffer_tokens and not run.evaluates_only:
+        message = "On verl the metric `reward` is after the overlong penalty; on the other backends it is before it."
+        instead = " `eval_reward` is before it on all of them." if run.env.is_portable else ""
+        yield note("metric-differs", message + instead, "algorithm.overlong_fraction")
 
 
 def _names(run: Run) -> dict[str, str]:
