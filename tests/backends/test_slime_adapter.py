@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import sys
 from pathlib import Path
@@ -73,6 +74,14 @@ def test_without_an_evaluation_before_training_the_first_is_of_step_1(checkout):
     )
     rows, _ = attempt(planned, without_packages(planned))
     assert [(row["step"], row["eval_reward"]) for row in rows] == [(1, EVAL_SCORE), (2, EVAL_SCORE)]
+
+
+@pytest.mark.parametrize(("native", "limit"), [((), "100"), (("native.slime.eval-max-prompt-len=7",), "7")])
+def test_the_prompt_limit_holds_for_held_out_rows_too(native, limit):
+    words = list(
+        job(*SLIME, *custom_env(), *SMALL, "run.eval_every=1", "rollout.max_prompt_tokens=100", *native).command.args
+    )
+    assert [value for flag, value in itertools.pairwise(words) if flag == "--eval-max-prompt-len"] == [limit]
 
 
 def test_a_reward_that_fails_is_counted_and_slime_still_gets_numbers(checkout):

@@ -11,6 +11,7 @@ from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
 
 REWARD_MODULE = "rlrun_slime_reward"
+_EVALUATION_LIMIT = "eval-max-prompt-len"
 
 
 def _row(example: Example) -> dict[str, Any]:
@@ -30,3 +31,6 @@ def reward_flags(run: Run) -> Iterator[Setting]:
         yield Setting("custom-rm-path", f"{REWARD_MODULE}.reward", ("env.reward",))
         # Otherwise a response ends in the text of its stop token.
         yield Setting("rollout-skip-special-tokens", True, ("env.reward",))
+        # slime's own limit is for training only, and an evaluation must have the rows that it has elsewhere.
+        if run.run.eval_every and _EVALUATION_LIMIT not in run.own_native:
+            yield Setting(_EVALUATION_LIMIT, run.rollout.max_prompt_tokens, ("rollout.max_prompt_tokens",))
