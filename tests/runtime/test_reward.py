@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from rlrun.runtime.reward import SPEC_FILE, Grader, Result, Spec
-from rlrun.runtime.reward_failures import read_failures
+from rlrun.runtime.reward_failures import read_failures, why_not_loaded
 from rlrun.runtime.reward_pool import RewardNotLoadedError
 from tests.helpers import alive, wait_until, write
 
@@ -139,3 +139,5 @@ def test_the_failures_of_many_processes_add_up_and_hold_no_secret(grader, monkey
 def test_a_reward_that_cannot_be_loaded_is_an_error_and_not_a_score(grader):
     with pytest.raises(RewardNotLoadedError, match=r"ModuleNotFoundError at reward\.py, line 1"):
         grader("import absent").score("", PROBLEM)
+    assert "No module named 'absent'" in why_not_loaded(Path())
+    assert read_failures(Path()).total == 0

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .reward_failures import Tally
-from .reward_pool import Function, Pool, Reply, Worker
+from .reward_failures import Tally, note_not_loaded
+from .reward_pool import Function, Pool, Reply, RewardNotLoadedError, Worker
 from .secrets import Redactor, secret_values
 
 SPEC_FILE = "reward.json"
@@ -68,12 +68,17 @@ class Grader:
         self._pool = Pool(
             lambda: Worker(sys.executable, function, spec.timeout, load_timeout=_LOAD_SECONDS), spec.workers
         )
-        self._tally = Tally(env_folder.parent)
+        self._run_dir, self._tally = env_folder.parent, Tally(env_folder.parent)
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, thread_name_prefix="reward")
 
     def score(self, response: str, problem: str, response_tokens: int = 0) -> Result:
         """`problem` is the text that a row of the frozen data carries."""
-        spec, reply = self._spec, self._pool.call(response, problem)
+        spec = self._spec
+        try:
+            reply = self._pool.call(response, problem)
+        except RewardNotLoadedError as failed:
+            note_not_loaded(self._run_dir, one_safe_line(str(failed), spec.secrets))
+            raise
         if failure := reply.get("failure"):
             self._tally.add(failure, describe_failure(reply, spec.timeout, spec.secrets))
             return Result(spec.failed_reward, spec.penalty(response_tokens), failure=failure)

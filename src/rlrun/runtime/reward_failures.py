@@ -17,6 +17,7 @@ FAILURES_FOLDER = "reward_failures"
 METRIC = "reward_failures"
 _WORDS = {"raised": "raised", "timed_out": "timed out", "not_a_number": "gave no finite number"}
 _LOGGED = 5
+_NOT_LOADED = f"{FAILURES_FOLDER}/not-loaded.txt"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,24 @@ def read_failures(run_dir: Path) -> Failures:
             counts.update(saved["counts"])
             example = example or saved["example"]
     return Failures(dict(counts.most_common()), example)
+
+
+def note_not_loaded(run_dir: Path, why: str) -> None:
+    """For the supervisor. verl takes any exception for one failed rollout, and may draw others for ever."""
+    with contextlib.suppress(OSError):
+        (run_dir / FAILURES_FOLDER).mkdir(exist_ok=True)
+        write_atomically(run_dir / _NOT_LOADED, why)
+
+
+def why_not_loaded(run_dir: Path) -> str | None:
+    try:
+        return (run_dir / _NOT_LOADED).read_bytes().decode(errors="replace")
+    except OSError:
+        return None
+
+
+def forget_not_loaded(run_dir: Path) -> None:
+    (run_dir / _NOT_LOADED).unlink(missing_ok=True)
 
 
 class Tally:
