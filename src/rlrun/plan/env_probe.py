@@ -166,7 +166,7 @@ def _check_included(run: Run, code: RewardCode) -> Iterator[Finding]:
     """The trial misses an import in a branch that it does not take, or under `except ImportError`."""
     main, left_out = code.files[0].path, code.imports.left_out
     if left_out and str(main.parent) not in search_path(run).split(os.pathsep):
-        paths = map(Path, [*run.env.include, *left_out])
+        paths = [*map(Path, run.env.include), *left_out]
         include = [str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path) for path in paths]
         message = (
             f"{main.name} imports {', '.join(path.name for path in left_out)} from its folder, but runs from a copy "
