@@ -96,8 +96,10 @@ def _lacking(run: Run, table: Table, emitted: Iterable[Setting]) -> Iterator[Fin
                 f"{keys[0]} becomes --{name}, which {table.whose} does not have and would drop in silence. "
                 f"rlrun writes the flags of slime {RECORDED}; give a clone of that as backend.checkout."
             )
-            report = error if flags.has_own_entry_point(run) else note
-            yield report("missing-flag", message, keys[0], "backend.checkout")
+            if flags.has_own_entry_point(run):
+                yield error("missing-flag", message, keys[0], "backend.checkout")
+            else:
+                yield note("missing-flag", message, keys[0], "backend.checkout")
 
 
 def _unknown(run: Run, name: str, table: Table, emitted: Iterable[Setting], *, is_installed: bool) -> Finding:
