@@ -202,6 +202,13 @@ def test_the_coding_agents_inert_axes(axis, is_inert):
         fixed("inert-axis", *given, multirun=True)
 
 
+@pytest.mark.parametrize("older_policy", ["use-rollout-logprobs", "keep-old-actor"])
+def test_with_an_older_policy_the_clamp_matters_at_one_update(older_policy):
+    sweep = (*SLIME, "algorithm.minibatches=1", "algorithm.clamp_eps_upper=0.2,0.28")
+    assert findings(*sweep, code="inert-axis", multirun=True)
+    assert not findings(*sweep, f"native.slime.{older_policy}=true", code="inert-axis", multirun=True)
+
+
 def test_no_rule_objects_to_the_reference_experiment():
     found = findings("experiment=coding_agent")
     assert [one.message for one in found if one.level in ("error", "warning") and "native" in str(one.keys)] == []

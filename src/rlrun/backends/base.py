@@ -130,6 +130,10 @@ class Backend(ABC):
         """Whether the size of a forward pass changes the loss."""
         return self.support_for(run.backend.version)["algorithm.loss_aggregation"].level == "differs"
 
+    def ratio_moves_at_once(self, run: Run) -> bool:
+        """Whether the ratio is to an older policy than a rollout's first update has, so that one update can clamp."""
+        return False
+
     def memory(self, run: Run, facts: Facts) -> Usage | None:
         """What it does with memory. Without this a plan has no estimate."""
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.config import keys
 from rlrun.config.schema import Run
@@ -18,7 +19,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     if algorithm.group_size == 1:
         message = "With algorithm.group_size=1 every advantage is 0, so nothing is learnt. Try algorithm.group_size=8."
         yield warning("group-of-one", message, "algorithm.group_size")
-    if algorithm.updates_per_step == 1:
+    if _ratio_is_one(run):
         message = f"{_ONE_UPDATE}, so the clamp eps has no effect. Add {_more_updates(run)}."
         yield note("clamp-has-no-effect", message, *CLAMPS, "algorithm.minibatches")
     if run.optim.warmup_steps >= facts.steps > 0:
@@ -40,9 +41,13 @@ def dormant(run: Run) -> Iterator[Finding]:
     if algorithm.overlong_fraction == 0:
         message = "With algorithm.overlong_fraction=0 no response is penalised. Add algorithm.overlong_fraction=0.2."
         yield note("no-effect", message, "algorithm.overlong_penalty", "algorithm.overlong_fraction")
-    if algorithm.updates_per_step == 1:
+    if _ratio_is_one(run):
         message = f"{_ONE_UPDATE}, and is never capped. Add {_more_updates(run)}."
         yield note("no-effect", message, "algorithm.dual_clip", "algorithm.minibatches")
+
+
+def _ratio_is_one(run: Run) -> bool:
+    return run.algorithm.updates_per_step == 1 and not backends.get(run.backend.name).ratio_moves_at_once(run)
 
 
 def _more_updates(run: Run) -> str:

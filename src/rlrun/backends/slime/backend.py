@@ -85,6 +85,9 @@ class Slime(Backend):
     def leaves_maths_alone(self, native_key: str) -> bool:
         return bool(native.LOGGING.match(native_key) or native.MEMORY_OR_SPEED.match(native_key))
 
+    def ratio_moves_at_once(self, run: Run) -> bool:
+        return any(map(run.own_native.get, ("use-rollout-logprobs", "keep-old-actor")))  # actor.py, train_actor
+
     def checkpoint_layout(self, run: Run) -> CheckpointLayout:
         return checkpoints.layout(run)
 
