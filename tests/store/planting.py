@@ -11,7 +11,7 @@ BYTES = 1000
 ON_EACH_BACKEND = {
     "embedded": TINY,
     "megatron": HEADLINE,
-    **{name: ("model=qwen3_8b", f"backend={name}") for name in ("verl", "skyrl")},
+    **{name: ("model=qwen3_8b", f"backend={name}") for name in ("verl", "skyrl", "slime")},
 }
 
 
