@@ -2,7 +2,8 @@ from rlrun.runtime.files import try_lock
 from rlrun.runtime.state import LOCK_FILE, State, write_state
 from rlrun.runtime.submission import Submission
 from rlrun.store.freeze import freeze
-from tests.helpers import TINY, job, plan, write
+from tests.helpers import TINY, job, plan
+from tests.store.planting import checkpoint
 
 
 def test_the_table_has_only_what_varies(train):
@@ -18,7 +19,8 @@ def test_the_table_says_what_a_rerun_would_train(train):
     planted = [("done", 100), ("running", 20), ("cancelled", 40), ("failed", 0), ("done", 60)]
     for one, (state, step) in zip(jobs, planted, strict=False):
         freeze(one, fresh=False)
-        write(one.directory / one.command.marker.file, str(step))
+        if step:
+            checkpoint(one, step)
         write_state(one.directory, State(state, 1))
     freeze(jobs[5], fresh=False, submission=Submission("slurm", "ticket", "cluster", "user"))
     with try_lock(jobs[1].directory / LOCK_FILE):

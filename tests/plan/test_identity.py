@@ -48,7 +48,7 @@ def test_the_id_is_the_hash_of_the_deciding_values_that_are_not_neutral():
         "optim.grad_clip=1",
         "algorithm.group_size=16.0",
         "native.megatron.log-interval=1",
-        "native.megatron.wandb-project=mine",
+        "native.megatron.wandb-exp-name=mine",
         "native.megatron.fp16=false",
     ],
 )

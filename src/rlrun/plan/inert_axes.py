@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rlrun.config import keys
 from rlrun.config.overrides import spell
 from rlrun.findings import Finding, count, warning
 from rlrun.plan import limits, no_effect
-
-if TYPE_CHECKING:
-    from rlrun.plan.planner import PlannedRun
+from rlrun.plan.types import PlannedRun
 
 _TWINS = (
     no_effect.CLAMPS,

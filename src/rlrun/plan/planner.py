@@ -1,106 +1,30 @@
-"""Compose, probe, translate and check every point of a request."""
+"""Plan every point of a request, and check what concerns them all."""
 
 from __future__ import annotations
 
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from rlrun import backends, launch
+from rlrun import backends
 from rlrun.config.catalog import Catalog
-from rlrun.config.compose import Composed, Composer
-from rlrun.config.layers import REMOVED
-from rlrun.config.overrides import Override, spell
-from rlrun.config.resolve import with_run_dir
-from rlrun.config.sweep import Sweep, expand
+from rlrun.config.compose import Composer
+from rlrun.config.sweep import expand
 from rlrun.envs import hub_data
-from rlrun.findings import Finding, Level, RlrunError, by_severity, count, error, note
-from rlrun.memory.estimate import Estimate
-from rlrun.plan import branching, inert_axes, limits, moving, offline, own_env, rules, silence, tracking
+from rlrun.findings import Finding, RlrunError, by_severity, count, error, note
+from rlrun.plan import inert_axes, limits, silence
 from rlrun.plan.history import History
-from rlrun.plan.identity import run_id
 from rlrun.plan.memory import Advisor
+from rlrun.plan.point import plan_point
 from rlrun.plan.probe import Probe
-from rlrun.plan.standing import NEW, Standing, standings
-from rlrun.store.job import Job
+from rlrun.plan.standing import standings
+from rlrun.plan.types import Plan, PlannedRun, Request
 from rlrun.store.original import read_original
 from rlrun.store.sweeps import SweepTag
 
-
-@dataclass(frozen=True)
-class Request:
-    overrides: Sequence[str] = ()
-    multirun: bool = False
-    config_dirs: Sequence[str] = ()
-    from_env: bool = False
-    allow_left_behind: bool = False
-    fresh: bool = False
-    """The launch will start every run over, so none counts as trained."""
-    yes: bool = False
-    """Go over the site's limit on GPU-hours."""
-    deep: bool = False
-    """Put each run before its framework's own parser."""
-    original: str | None = None
-    """The run, or its `run.json`, that the overrides are applied to."""
-    allow_changed_code: bool = False
-
-
-@dataclass(frozen=True)
-class PlannedRun:
-    job: Job
-    composed: Composed
-    varied: Sequence[Override]
-    """This point's value on each axis that varies."""
-    findings: Sequence[Finding]
-    standing: Standing = NEW
-    memory: Estimate | None = None
-
-    @property
-    def has_errors(self) -> bool:
-        return any(finding.level == "error" for finding in self.findings)
-
-    def to_json(self) -> dict[str, Any]:
-        findings = [finding.to_json() for finding in self.findings]
-        return {
-            **self.job.to_json(),
-            "dir": str(self.job.directory),
-            "varied": {axis.key: axis.value for axis in self.varied},
-            "action": self.standing.action,
-            "memory": self.memory and self.memory.to_json(),
-            "gpu_hours": limits.gpu_hours([self.job.run]) if self.job.run.launcher.time else None,
-            "findings": findings,
-        }
-
-
-@dataclass(frozen=True)
-class Plan:
-    runs: Sequence[PlannedRun] = ()
-    findings: Sequence[Finding] = ()
-    """Those of the whole sweep or command line."""
-
-    @property
-    def sweep(self) -> SweepTag | None:
-        return self.runs[0].job.sweep if self.runs else None
-
-    def to_train(self) -> list[Job]:
-        """The runs that are neither finished nor under way."""
-        return [run.job for run in self.runs if run.standing.action != "skip"]
-
-    def all_findings(self) -> Sequence[Finding]:
-        return by_severity([*self.findings, *(finding for run in self.runs for finding in run.findings)])
-
-    def is_refused(self, *, launching: bool, strict: bool = False) -> bool:
-        refusing: dict[Level, bool] = {"error": True, "needs": launching, "warning": strict, "note": False}
-        return any(refusing[finding.level] for finding in self.all_findings())
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "runs": [run.to_json() for run in self.runs],
-            "findings": [finding.to_json() for finding in self.findings],
-        }
+__all__ = ["Plan", "PlannedRun", "Request", "make_plan", "open_catalog", "plan_one", "run_root"]
 
 
 def open_catalog(config_dirs: Sequence[str] = ()) -> Catalog:
@@ -125,7 +49,7 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     findings = [*sweep.findings, *composer.findings]
     for point in sweep.points():
         try:
-            points.append(_plan_run(composer.compose(point), sweep, probe, advisor, request))
+            points.append(plan_point(composer.compose(point), sweep, probe, advisor, request))
         except RlrunError as problem:
             findings += problem.findings
     runs = _distinct(points)
@@ -169,73 +93,6 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
     """The folder that was named, or else the one that a bare `train` writes to."""
     root = given or Composer(open_catalog(config_dirs)).compose([]).run.run.root
     return Path(os.path.abspath(os.path.expanduser(root)))
-
-
-def _plan_run(composed: Composed, sweep: Sweep, probe: Probe, advisor: Advisor, request: Request) -> PlannedRun:
-    backend = backends.get(composed.run.backend.name)
-    origin = probe.origin(composed.run)
-    composed = branching.with_origin(own_env.settle(composed, backend), origin)
-    run = composed.run
-    if "model.tokenizer" in composed.before_site and not rules.has(
-        run.backend.name, "model.tokenizer", run.model.tokenizer, run.backend.version
-    ):
-        # The site lists it for another backend.
-        run = run.model_copy(
-            update={"model": run.model.model_copy(update={"tokenizer": composed.before_site["model.tokenizer"]})}
-        )
-        composed = replace(composed, run=run)
-    facts = probe.facts(composed, backend)
-    identity = run_id(run, backend, facts, composed.before_site)
-    directory = Path(run.run.root, identity)
-    given = with_run_dir(probe.described(run), str(directory))
-    start = branching.plan_start(origin, replace(composed, run=given), facts, directory, fresh=request.fresh)
-    run = start.as_trained(given, directory)
-    command = backend.translate(run, facts, directory)
-    specific = list(backend.check(run, facts))
-    # Where a backend has its own word on a matter, that is the truer one.
-    covered = {(finding.code, finding.keys[:1]) for finding in specific}
-    general = [
-        finding
-        for finding in rules.check(run, backend, facts)
-        if (finding.code, finding.keys[:1]) not in covered or finding.level == "error"
-    ]
-    memory, shortages = advisor.assess(run, backend, facts)
-    findings = by_severity(
-        [
-            *composed.findings,
-            *start.findings,
-            *general,
-            *moving.check(composed, allow_left_behind=request.allow_left_behind),
-            *rules.unused_weights(composed, command),
-            *specific,
-            *shortages,
-            *probe.shape_mismatch(run),
-            *probe.envs.check(run, backend),
-            *launch.check(run, command, facts),
-            *tracking.check(run, backend),
-            *probe.unmet([*launch.needs(run, start.needs(backend.needs(run))), *tracking.needs(run)]),
-        ]
-    )
-    if probe.is_offline:
-        findings = by_severity(offline.without_downloads(finding, run) for finding in findings)
-    place = _place(composed, sweep.axes)
-    labels = [
-        f"{axis.key.rpartition('.')[2]}={spell(axis.value)}" for axis in place if axis.key not in ("model", "env")
-    ]
-    name = run.run.name or "-".join([run.model.name, run.env.name, *branching.labels(run, sweep.axes), *labels])
-    overrides = [override.text for override in composed.overrides]
-    job = Job(identity, name, directory, given, facts, command, overrides, parent=start.parent, source=start.source)
-    job = replace(job, companion=tracking.companion(run, directory))
-    findings = by_severity([*findings, *probe.length_findings(composed, backend, job, fresh=request.fresh)])
-    varied = [axis for axis in place if axis.key in sweep.varied]
-    return PlannedRun(replace(job, composition=composed.composition), composed, varied, findings, memory=memory)
-
-
-def _place(composed: Composed, axes: Sequence[str]) -> list[Override]:
-    """A point's value on each axis. Where it gives none, it has the presets' value."""
-    given = {override.key: override for override in composed.overrides if override.value is not REMOVED}
-    settings = composed.settings
-    return [given.get(key) or Override(key, settings.get(f"{key}.name") or settings.get(key)) for key in axes]
 
 
 def _same_runs(points: Sequence[PlannedRun], runs: Sequence[PlannedRun]) -> Iterator[Finding]:

@@ -1,0 +1,89 @@
+"""What is asked of the planner, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlrun.config.compose import Composed
+from rlrun.config.overrides import Override
+from rlrun.findings import Finding, Level, by_severity
+from rlrun.memory.estimate import Estimate
+from rlrun.plan import limits
+from rlrun.plan.standing import NEW, Standing
+from rlrun.store.job import Job
+from rlrun.store.sweeps import SweepTag
+
+
+@dataclass(frozen=True)
+class Request:
+    overrides: Sequence[str] = ()
+    multirun: bool = False
+    config_dirs: Sequence[str] = ()
+    from_env: bool = False
+    allow_left_behind: bool = False
+    fresh: bool = False
+    """The launch will start every run over, so none counts as trained."""
+    yes: bool = False
+    """Go over the site's limit on GPU-hours."""
+    deep: bool = False
+    """Put each run before its framework's own parser."""
+    original: str | None = None
+    """The run, or its `run.json`, that the overrides are applied to."""
+    allow_changed_code: bool = False
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    job: Job
+    composed: Composed
+    varied: Sequence[Override]
+    """This point's value on each axis that varies."""
+    findings: Sequence[Finding]
+    standing: Standing = NEW
+    memory: Estimate | None = None
+
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.level == "error" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        return {
+            **self.job.to_json(),
+            "dir": str(self.job.directory),
+            "varied": {axis.key: axis.value for axis in self.varied},
+            "action": self.standing.action,
+            "memory": self.memory and self.memory.to_json(),
+            "gpu_hours": limits.gpu_hours([self.job.run]) if self.job.run.launcher.time else None,
+            "findings": findings,
+        }
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: Sequence[PlannedRun] = ()
+    findings: Sequence[Finding] = ()
+    """Those of the whole sweep or command line."""
+
+    @property
+    def sweep(self) -> SweepTag | None:
+        return self.runs[0].job.sweep if self.runs else None
+
+    def to_train(self) -> list[Job]:
+        """The runs that are neither finished nor under way."""
+        return [run.job for run in self.runs if run.standing.action != "skip"]
+
+    def all_findings(self) -> Sequence[Finding]:
+        return by_severity([*self.findings, *(finding for run in self.runs for finding in run.findings)])
+
+    def is_refused(self, *, launching: bool, strict: bool = False) -> bool:
+        refusing: dict[Level, bool] = {"error": True, "needs": launching, "warning": strict, "note": False}
+        return any(refusing[finding.level] for finding in self.all_findings())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "runs": [run.to_json() for run in self.runs],
+            "findings": [finding.to_json() for finding in self.findings],
+        }
