@@ -38,6 +38,20 @@ def required(run: Run, key: str) -> str:
     return run.value(key) or placeholder(key)
 
 
+def several_files(run: Run, name: str, key: str) -> list[str]:
+    """A Run names one data file. Where it names none, the native key may list several in the framework's layout."""
+    files = run.own_native.get(name)
+    is_free = not (run.env.is_portable or run.value(key))
+    return [str(file) for file in files] if is_free and isinstance(files, list) else []
+
+
+def listed_data(run: Run, names: Mapping[str, str]) -> dict[str, str]:
+    """Each of those files under a key of its own. `names` has the native key for each of the Run's."""
+    lists = {name: several_files(run, name, key) for key, name in names.items()}
+    prefix = f"native.{run.backend.name}"
+    return {f"{prefix}.{name}[{at}]": file for name, files in lists.items() for at, file in enumerate(files)}
+
+
 def as_flags(settings: Iterable[Setting]) -> list[Argument]:
     """For argparse: true is a bare flag, false is none, and a list is several words."""
     arguments = []

@@ -26,7 +26,7 @@ def read_yaml(path: Path) -> YamlFile:
         return RlrunError(error("bad-yaml", f"{path} {problem}"))
 
     try:
-        text = _decode(path.read_bytes())
+        text = decode(path.read_bytes())
     except OSError as problem:
         raise refuse(f"cannot be read: {problem.strerror}.") from problem
     # Indentation pasted from a web page: YAML would take these spaces as part of the key.
@@ -47,7 +47,7 @@ def read_yaml(path: Path) -> YamlFile:
     return YamlFile(content, _package(text))
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16", errors="replace")
     else:

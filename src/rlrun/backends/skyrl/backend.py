@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
+from rlrun.backends.mapping import (
+    data_need,
+    interpreter_need,
+    listed_data,
+    native_settings,
+    several_files,
+    weights_need,
+)
 from rlrun.backends.skyrl import checkpoints, differences, env, logger, metrics, rules, settings
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.backends.skyrl.memory import usage
@@ -17,7 +25,7 @@ from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
 from rlrun.memory.usage import Usage
-from rlrun.probe.needs import Need
+from rlrun.probe.needs import File, Need
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 
@@ -53,9 +61,14 @@ class SkyRL(Backend):
         yield from logger.needs(run)
         if run.env.is_portable:
             return
-        yield data_need(run, "env.train_data", "rows in SkyRL's layout")
-        if settings.eval_interval(run):
+        if not several_files(run, "data.train_data", "env.train_data"):
+            yield data_need(run, "env.train_data", "rows in SkyRL's layout")
+        if settings.eval_interval(run) and not several_files(run, "data.val_data", "env.eval_data"):
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
+        yield from (File(key, path, "rows in SkyRL's layout") for key, path in self.input_files(run).items())
+
+    def input_files(self, run: Run) -> Mapping[str, str]:
+        return {key: path for key, path in listed_data(run, settings.DATA).items() if os.path.isabs(path)}
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from rules.check(run, facts)

@@ -9,7 +9,7 @@ import glob
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required
+from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required, several_files
 from rlrun.backends.skyrl import env, sizes
 from rlrun.backends.skyrl.dialects import ENGINE, NULL, dialect_of
 from rlrun.config.schema import Run
@@ -19,6 +19,7 @@ OPTIMIZER = "trainer.policy.optimizer_config"
 MEGATRON_OPTIMIZER = "trainer.policy.megatron_config.optimizer_config_kwargs"
 CHAT_TEMPLATE = "generator.chat_template.name_or_path"
 
+DATA = {"env.train_data": "data.train_data", "env.eval_data": "data.val_data"}
 CHECKPOINTS, EXPORTS = "checkpoints", "exports"
 RARELY = 100_000
 """SkyRL saves at a run's end only if it has a save interval."""
@@ -153,8 +154,9 @@ def _data(run: Run, run_dir: Path) -> Iterator[Setting]:
         yield Setting("environment.env_class", env.ENV_CLASS, ("env.reward",))
     else:
         train, held_out = required(run, "env.train_data"), required(run, "env.eval_data")
-    yield Setting("data.train_data", [train], ("env.train_data",))
-    yield from _only_if(eval_interval(run), Setting("data.val_data", [held_out], ("env.eval_data",)))
+    for (key, name), file, is_read in zip(DATA.items(), (train, held_out), (True, eval_interval(run)), strict=True):
+        if not several_files(run, name, key):
+            yield from _only_if(is_read, Setting(name, [file], (key,)))
 
 
 def _algorithm(name: str, value: bool | float | str | None, *keys: str) -> Setting:

@@ -8,7 +8,14 @@ from pathlib import Path
 
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.mapping import data_need, interpreter_need, native_settings, weights_need
+from rlrun.backends.mapping import (
+    data_need,
+    interpreter_need,
+    listed_data,
+    native_settings,
+    several_files,
+    weights_need,
+)
 from rlrun.backends.verl import (
     cluster,
     differences,
@@ -54,7 +61,10 @@ class Verl(Backend):
             yield Pretrained("model.tokenizer", run.model.tokenizer, weights=False, tokenizer=True)
         if not run.env.is_portable:
             for key in dict.fromkeys(["env.train_data", settings.eval_data_key(run)]):
-                yield data_need(run, key, "rows in verl's layout")
+                if not several_files(run, settings.DATA[key], key):
+                    yield data_need(run, key, "rows in verl's layout")
+            for key, path in listed_data(run, settings.DATA).items():
+                yield File(key, path, "rows in verl's layout")
             yield from own_data.files(run)
         yield from entry.source_needs(run, _entrypoint(run))
         for key, path in native.files(run).items():
@@ -100,7 +110,8 @@ class Verl(Backend):
 
     def input_files(self, run: Run) -> Mapping[str, str]:
         # A relative path is part of the checkout, which the id must not depend on.
-        return {key: path for key, path in native.files(run).items() if os.path.isabs(path)}
+        files = native.files(run) | listed_data(run, settings.DATA)
+        return {key: path for key, path in files.items() if os.path.isabs(path)}
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         return {name: value for name, value in run.own_native.items() if not native.LOGGING.search(name)}

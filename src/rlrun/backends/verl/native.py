@@ -19,6 +19,7 @@ MEMORY_AND_SPEED = re.compile(
     r"|\.(val_batch_size|use_remove_padding|use_torch_compile|use_fused_kernels|use_liger|use_shm|fsdp_size"
     r"|forward_prefetch|reshard_after_forward|max_num_batched_tokens|max_num_seqs|enforce_eager|free_cache_engine"
     r"|enable_chunked_prefill|enable_prefix_caching|layered_summon|load_format|log_prob_max_token_len_per_gpu"
+    r"|log_prob_micro_batch_size_per_gpu"
     r"|entropy_checkpointing|entropy_from_logits_with_chunking)$"
 )
 _FILE = re.compile(r"(custom_reward_function|custom_cls)\.path$|\.(multi_turn|agent)\.\w+_path$")

@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlrun.backends.mapping import Setting, renamed, required
+from rlrun.backends.mapping import Setting, renamed, required, several_files
 from rlrun.backends.verl import cluster, env, layout, metrics
 from rlrun.config.schema import Run
 
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))
 CHECKPOINTS = "checkpoints"
 NEVER = 10**9
+DATA = {"env.train_data": "data.train_files", "env.eval_data": "data.val_files"}
 
 RENAMES = {
     "data.train_batch_size": "algorithm.prompts_per_step",
@@ -63,10 +64,10 @@ LEGACY_FSDP_RENAMES = {
 }
 
 _CORRECTION = "algorithm.rollout_correction"
-_ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo"}
-_LOSSES = {"ppo": "vanilla", "gspo": "gspo", "cispo": "cispo"}
-_KL_TYPES = {"k1": "kl", "k2": "mse", "k3": "low_var_kl"}
-_AGGREGATIONS = {
+ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo"}
+LOSSES = {"ppo": "vanilla", "gspo": "gspo", "cispo": "cispo"}
+KL_TYPES = {"k1": "kl", "k2": "mse", "k3": "low_var_kl"}
+AGGREGATIONS = {
     "token_mean": "token-mean",
     "sequence_mean": "seq-mean-token-mean",
     "constant": "seq-mean-token-sum-norm",
@@ -96,6 +97,10 @@ def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("trainer.critic_warmup", 0, backend)
     if not run.evaluates_only:
         yield Setting("trainer.val_before_train", run.run.eval_every is not None, ("run.eval_every",))
+    # The passes for the old and the reference probabilities inherit a token budget, but not a number of samples.
+    for role in (ROLLOUT, REF) if run.algorithm.uses_reference else (ROLLOUT,):
+        size = run.optim.micro_batch_size
+        yield Setting(f"{role}.log_prob_micro_batch_size_per_gpu", size, ("optim.micro_batch_size",))
     yield Setting(f"{ACTOR}.shuffle", False, backend)
     yield Setting(f"{ROLLOUT}.top_k", -1, backend)
     yield Setting(f"{MODEL}.use_remove_padding", True, backend)
@@ -117,7 +122,8 @@ def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 def eval_data_key(run: Run) -> str:
     """verl loads a validation file even if it never evaluates, and then the training file will do."""
-    return "env.eval_data" if run.env.eval_data or layout.evaluates(run) else "env.train_data"
+    is_given = run.env.eval_data or several_files(run, DATA["env.eval_data"], "env.eval_data")
+    return "env.eval_data" if is_given or layout.evaluates(run) else "env.train_data"
 
 
 def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
@@ -126,8 +132,10 @@ def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
     if run.env.is_portable:
         yield from env.settings(run, run_dir)
     else:
-        yield Setting("data.train_files", required(run, "env.train_data"), ("env.train_data",))
-        yield Setting("data.val_files", required(run, eval_data_key(run)), ("env.eval_data",))
+        for key, name in DATA.items():
+            if not several_files(run, name, key):
+                source = eval_data_key(run) if key == "env.eval_data" else key
+                yield Setting(name, several_files(run, DATA[source], source) or required(run, source), (key,))
     prompt, response = limits or (None, None)
     yield Setting("data.max_prompt_length", prompt, ("rollout.max_prompt_tokens", total))
     yield Setting("data.max_response_length", response, ("rollout.max_response_tokens", total, "rollout.max_turns"))
@@ -138,7 +146,7 @@ def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 def _advantages(run: Run) -> Iterator[Setting]:
     algorithm = run.algorithm
-    yield Setting("algorithm.adv_estimator", _ESTIMATORS[algorithm.baseline], ("algorithm.baseline",))
+    yield Setting("algorithm.adv_estimator", ESTIMATORS[algorithm.baseline], ("algorithm.baseline",))
     normalize = algorithm.normalize_by_std if algorithm.baseline == "group_mean" else None
     yield Setting("algorithm.norm_adv_by_std_in_grpo", normalize, ("algorithm.normalize_by_std",))
     beta = algorithm.kl_reward_beta
@@ -152,7 +160,7 @@ def _advantages(run: Run) -> Iterator[Setting]:
 
 def _loss(run: Run) -> Iterator[Setting]:
     algorithm = run.algorithm
-    yield Setting(f"{ACTOR}.policy_loss.loss_mode", _LOSSES[algorithm.policy_loss], ("algorithm.policy_loss",))
+    yield Setting(f"{ACTOR}.policy_loss.loss_mode", LOSSES[algorithm.policy_loss], ("algorithm.policy_loss",))
     # verl's dual clip has no switch.
     dual_clip = (algorithm.dual_clip or math.inf) if algorithm.policy_loss == "ppo" else None
     yield Setting(f"{ACTOR}.clip_ratio_c", dual_clip, ("algorithm.dual_clip",))
@@ -160,11 +168,11 @@ def _loss(run: Run) -> Iterator[Setting]:
         Setting(f"{ACTOR}.use_kl_loss", algorithm.kl_beta > 0, ("algorithm.kl_beta",)),
         {f"{ACTOR}.kl_loss_coef": algorithm.kl_beta},
     )
-    estimator = _KL_TYPES[algorithm.kl_estimator] if algorithm.kl_beta else None
+    estimator = KL_TYPES[algorithm.kl_estimator] if algorithm.kl_beta else None
     yield Setting(f"{ACTOR}.kl_loss_type", estimator, ("algorithm.kl_estimator",))
 
     divisor = algorithm.loss_divisor if algorithm.loss_aggregation == "constant" else None
-    mode = "seq-mean-token-sum" if divisor == 1 else _AGGREGATIONS[algorithm.loss_aggregation]
+    mode = "seq-mean-token-sum" if divisor == 1 else AGGREGATIONS[algorithm.loss_aggregation]
     yield Setting(f"{ACTOR}.loss_agg_mode", mode, ("algorithm.loss_aggregation", "algorithm.loss_divisor"))
     if not layout.is_legacy(run):
         yield Setting(f"{ACTOR}.loss_scale_factor", None if divisor == 1 else divisor, ("algorithm.loss_divisor",))
@@ -194,15 +202,11 @@ def _batches(run: Run) -> Iterator[Setting]:
     algorithm, size, budget = run.algorithm, run.optim.micro_batch_size, layout.token_budget(run)
     prompts = algorithm.prompts_per_step // algorithm.minibatches
     yield Setting(f"{ACTOR}.ppo_mini_batch_size", prompts, ("algorithm.minibatches", "algorithm.prompts_per_step"))
-    # The passes for the old and the reference probabilities inherit a token budget, but not a number of samples.
     yield from _switched(
         Setting(f"{ACTOR}.use_dynamic_bsz", budget is not None, ("optim.micro_batch_tokens", "optim.micro_batch_size")),
         {f"{ACTOR}.ppo_max_token_len_per_gpu": budget},
     )
-    keys = ("optim.micro_batch_size",)
-    yield Setting(f"{ACTOR}.ppo_micro_batch_size_per_gpu", size, keys)
-    yield Setting(f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu", size, keys)
-    yield Setting(f"{REF}.log_prob_micro_batch_size_per_gpu", size if algorithm.uses_reference else None, keys)
+    yield Setting(f"{ACTOR}.ppo_micro_batch_size_per_gpu", size, ("optim.micro_batch_size",))
 
 
 def _fsdp(run: Run) -> Iterator[Setting]:
