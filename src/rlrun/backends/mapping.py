@@ -38,30 +38,18 @@ def required(run: Run, key: str) -> str:
     return run.value(key) or placeholder(key)
 
 
-<<<<<<< HEAD
-def several_files(run: Run, name: str, key: str) -> list[str]:
-    """A Run names one data file. Where it names none, the native key may list several in the framework's layout."""
-    files = run.own_native.get(name)
-    is_free = not (run.env.is_portable or run.value(key))
-    return [str(file) for file in files] if is_free and isinstance(files, list) else []
-=======
 def several_files(run: Run, name: str, key: str) -> list[NativeScalar]:
     """A Run names one data file. Where it names none, the native key may list several in the framework's layout."""
     files = run.own_native.get(name)
     is_free = not (run.env.is_portable or run.value(key))
     return files if is_free and isinstance(files, list) else []
->>>>>>> 9bf39a9 (wip)
 
 
 def listed_data(run: Run, names: Mapping[str, str]) -> dict[str, str]:
     """Each of those files under a key of its own. `names` has the native key for each of the Run's."""
     lists = {name: several_files(run, name, key) for key, name in names.items()}
     prefix = f"native.{run.backend.name}"
-<<<<<<< HEAD
-    return {f"{prefix}.{name}[{at}]": file for name, files in lists.items() for at, file in enumerate(files)}
-=======
     return {f"{prefix}.{name}[{at}]": str(file) for name, files in lists.items() for at, file in enumerate(files)}
->>>>>>> 9bf39a9 (wip)
 
 
 def as_flags(settings: Iterable[Setting]) -> list[Argument]:
