@@ -45,6 +45,8 @@ def overrides(text):
         (f"@{ROLLOUT}.enforce_eager=no", "bad-value", f"@{ROLLOUT}.enforce_eager=false"),
         (f"@{ROLLOUT}.max_num_seqs=1e3", "bad-value", f"@{ROLLOUT}.max_num_seqs=1000"),
         (f"@{ROLLOUT}.top_k=many", "bad-value", ""),
+        (f"@{ACTOR}.optim.optimizer=adamw", "bad-value", f"@{ACTOR}.optim.optimizer=AdamW"),
+        (f"@{ROLLOUT}.load_format=true", "bad-value", ""),
         ("@reward.num_workers=0", "bad-value", ""),
         ("@trainer.logger=[console,wanb]", "bad-value", "@trainer.logger=[console,wandb]"),
         (f"{OLD} @trainer.logger=[console,file]", "bad-value", "@trainer.logger=[console]"),

@@ -238,12 +238,15 @@ def test_an_install_of_another_dialect_is_refused(ask):
 
 @pytest.mark.slow
 def test_deep_asks_verl_itself():
-    install = [f"backend.python={sys.executable}", "native.verl.actor_rollout_ref.actor.optim.optimizer=AdamW,Adamw"]
+    install = [
+        f"backend.python={sys.executable}",
+        "native.verl.actor_rollout_ref.actor.optim.override_optimizer_config.nesterov=null,true",
+    ]
     install += [f"backend.variables.{name}={spell(value)}" for name, value in variables("0.9.1").items()]
     good, bad = plan(*QWEN, *install, multirun=True, deep=True).runs
     assert not [found for found in good.findings if found.level == "error" or found.code == "deep-not-run"]
     (refusal,) = (found for found in bad.findings if found.level == "error")
-    assert (refusal.code, "'Adamw' not found" in refusal.message) == ("refused-by-framework", True)
+    assert (refusal.code, "'nesterov'" in refusal.message) == ("refused-by-framework", True)
 
 
 def test_deep_leaves_a_forks_keys_to_the_fork(ask):
@@ -387,7 +390,7 @@ def legacy_verdict(args):
 @pytest.mark.usefixtures("presets_are_read_once")
 def test_verl_refuses_no_run_that_rlrun_accepts(ask, samples):
     rng, total = random.Random(7), samples(50, 1000)
-    passed, caught_by_both = 0, 0
+    passed, caught_by_both, missed = 0, 0, {}
     for _ in range(total):
         version = rng.choices(VERSIONS, [4, 1])[0]
         drawn = [f"{key}={spell(rng.choice(CHOICES[key]))}" for key in rng.sample(list(CHOICES), 3)]
@@ -396,9 +399,12 @@ def test_verl_refuses_no_run_that_rlrun_accepts(ask, samples):
         judge = ask if version == "0.9.1" else legacy_verdict
         if not planned.is_refused(launching=False):
             passed += 1
-            assert judge(planned.runs[0].job.command.args).get("refused") is None, drawn
+            if reason := judge(planned.runs[0].job.command.args).get("refused"):
+                missed[" ".join(drawn)] = reason[-300:]
         elif planned.runs and caught_by_both < 3:  # The validator is seen to refuse, too.
             caught_by_both += "refused" in judge(planned.runs[0].job.command.args)
+    print(f"{passed} of {total} accepted")
+    assert not missed, "\n".join(f"{run}: {reason}" for run, reason in missed.items())
     assert (0.25 < passed / total < 0.75, caught_by_both) == (True, 3), passed
 
 

@@ -61,6 +61,7 @@ def test_adapters_are_merged_or_left_apart_by_way_of_verls_merger():
     torch.save(trained.state_dict(), "step/actor/model_world_size_1_rank_0.pt")
     write("step/actor/fsdp_config.json", json.dumps({"FSDP_version": 1, "world_size": 1}))
     overrides = ["model.lora.rank=4", "model.lora.alpha=7.5", f"model.path={base}", f"backend.python={RIG}/bin/python"]
+    overrides += ["model=hf", "env=gsm8k", "hardware=1x1h100"]
     convert(overrides, "merged")
     convert(overrides, "adapters", merge_lora=False)
 

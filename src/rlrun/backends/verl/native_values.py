@@ -18,6 +18,7 @@ _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "bool": ("true or false", (bool,)),
     "int": ("a whole number", (int,)),
     "float": ("a number", (int, float)),
+    "str": ("text", (str, list)),  # Several that are declared as text also take a list of it.
     "list": ("a list", (list,)),
     "dict": ("keys below it", ()),
 }
@@ -25,6 +26,7 @@ _COUNTS = re.compile(
     r"(?<!dataloader_)num_workers$|_parallel_size$|\.(num_data_storage_units|max_num_seqs|max_num_batched_tokens"
     r"|max_model_len|val_batch_size|gen_batch_size|log_prob_max_token_len_per_gpu|num_cpus)$"
 )
+_TAKES_ANY_TYPE = re.compile(r"^trainer\.logger$|_name$|_dtype$|nsight_options")
 _LOGGER = "trainer.logger"
 _LEGACY_LOGGERS = ("console", "wandb", "mlflow", "swanlab", "vemlp_wandb", "tensorboard", "clearml", "tracking")
 _FLOATS = ("fp32", "float32", "bf16", "bfloat16", "32")
@@ -48,6 +50,8 @@ _REGISTERED = {
     "reward.reward_manager.name": ("naive", "dapo", "gdpo", "remote"),
     f"{ROLLOUT}.agent.default_agent_loop": ("single_turn_agent", "tool_agent"),
 }
+_TORCH_OPTIMIZERS = ("AdamW", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+"""Those that take the `eps` which rlrun passes: verl/workers/config/optimizer.py, build_optimizer."""
 _OWN_CODE = ("loop_config_path", "external_lib", "reward_manager.source", "manager_class")
 
 
@@ -57,7 +61,7 @@ def check(run: Run, name: str, kind: str) -> Iterator[Finding]:
         return  # It stands for another value.
     is_count = bool(_COUNTS.search(name))
     wanted, types = _TYPES.get("int" if is_count else kind, ("", (type(value),)))
-    if type(value) not in types and name != _LOGGER and not (kind == "bool" and value in (0, 1)):
+    if type(value) not in types and not _TAKES_ANY_TYPE.search(name) and not (kind == "bool" and value in (0, 1)):
         converted = _converted(value, types)
         fix = native.removal(name) if converted is None else native.setting(name, converted)
         yield error("bad-value", f"{key} is {spell(value)}, but takes {wanted}. Use {fix}.", key)
@@ -73,7 +77,7 @@ def check(run: Run, name: str, kind: str) -> Iterator[Finding]:
 def _converted(value: NativeValue, types: tuple[type, ...]) -> NativeValue | None:
     """What was plainly meant, if anything."""
     text = str(value).lower()
-    if list in types and not isinstance(value, list):
+    if types == (list,) and not isinstance(value, list):
         return [value]
     if bool in types:
         return {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}.get(text)
@@ -92,13 +96,16 @@ def _choices(run: Run) -> dict[str, tuple[str, ...]]:
         or "VERL_USE_EXTERNAL_MODULES" in run.variables
         or any(name.endswith(_OWN_CODE) for name in run.own_native)
     )
-    return _CHOICES if has_own_code else _CHOICES | _REGISTERED
+    is_torchs = run.own_native.get(f"{ACTOR}.optim.optimizer_impl", "torch.optim") == "torch.optim"
+    optimizers = {f"{ACTOR}.optim.optimizer": _TORCH_OPTIMIZERS} if is_torchs and not layout.on_megatron(run) else {}
+    return _CHOICES | optimizers | ({} if has_own_code else _REGISTERED)
 
 
 def _among(name: str, value: NativeValue, choices: tuple[str, ...]) -> Iterator[Finding]:
     items = [str(item) for item in (value if isinstance(value, list) else [value])]
     if wrong := [item for item in items if item not in choices]:
-        meant = [choice for item in items for choice in difflib.get_close_matches(item, choices, n=1, cutoff=0.7)]
+        folded = {choice.casefold(): choice for choice in choices}
+        meant = [folded[near] for item in items for near in difflib.get_close_matches(item.casefold(), folded, 1, 0.7)]
         fix = native.setting(name, [*meant] if isinstance(value, list) else meant[0]) if meant else native.removal(name)
-        message = f"{native.key(name)} cannot be {spell(wrong[0])}; verl takes {', '.join(choices)}. Use {fix}."
+        message = f"{native.key(name)} cannot be {spell(wrong[0])}; here verl takes {', '.join(choices)}. Use {fix}."
         yield error("bad-value", message, native.key(name))

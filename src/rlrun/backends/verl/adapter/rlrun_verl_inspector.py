@@ -105,18 +105,21 @@ def _composed(args: list[str]) -> Any:
 def _table(args: list[str]) -> dict[str, str]:
     from omegaconf import OmegaConf
 
-    tree: Any = OmegaConf.to_container(_composed(args), resolve=True)
-    return dict(_kinds(tree))
+    config = _composed(args)
+    tree: Any = OmegaConf.to_container(config, resolve=True)
+    return dict(_kinds(tree, OmegaConf.to_container(config)))
 
 
-def _kinds(tree: dict[str, Any], section: str = "") -> Iterator[tuple[str, str]]:
+def _kinds(tree: dict[str, Any], written: Any, section: str = "") -> Iterator[tuple[str, str]]:
     """Each key of a resolved config with its type; `+` marks one that only a dataclass has, and `closed` a section."""
     fields = _fields(tree, section)
     if fields:
         yield section.rstrip("."), "closed"
     for name, value in tree.items():
-        if value and isinstance(value, dict):
-            yield from _kinds(value, f"{section}{name}.")
+        if isinstance(value, dict) and isinstance(written[name], str):
+            yield section + name, "str"  # It refers to another section, and Hydra sets nothing through it.
+        elif value and isinstance(value, dict):
+            yield from _kinds(value, written[name], f"{section}{name}.")
         elif name != "_target_":
             yield section + name, _kind(fields.get(name), value)
     for name, annotation in fields.items():
