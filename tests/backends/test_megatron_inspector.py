@@ -15,6 +15,10 @@ from tests.helpers import findings, write, write_site
 
 QWEN = ("model=qwen3_4b", "backend=megatron")
 FORKS_FLAGS = """
+    import faulthandler
+
+    faulthandler.enable()  # As Megatron-LM does.
+
     def add_inference_args(parser):
         parser.add_argument("--fork-reward-scale", type=float)
         return parser

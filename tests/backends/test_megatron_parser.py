@@ -187,7 +187,7 @@ def test_a_run_of_no_steps_has_no_length_and_evaluates():
     (verdict,) = megatron([job(*HEADLINE, "run.steps=0", "run.eval_every=null")])
     found = verdict["resolved"]
     assert (found["skip_train"], found["no_load_optim"], found["eval_iters"] > 0) == (True, True, True)
-    assert (found["train_iters"], found["train_samples"], found["save_interval"]) == (None, 0, None)
+    assert (found["train_iters"], found["train_samples"]) == (None, 0)
 
 
 def test_the_flags_build_the_model_that_the_config_describes():

@@ -33,7 +33,8 @@ def _buildable(run: Run, families: Collection[str], title: str) -> Iterator[Find
             f"{title} builds a model from flags, which rlrun knows for the families {', '.join(families)}; "
             f"model={run.model.name} {has}."
         )
-        yield error("unknown-family", f"{message} {fix}" if run.model.path else message, "model.architecture.family")
+        fix = fix if run.model.path else "Use a model of one of them, such as model=qwen3_8b."
+        yield error("unknown-family", f"{message} {fix}", "model.architecture.family")
     elif shape.undescribed:
         message = f"{title} builds a model from flags, and rlrun has none for this one's {shape.undescribed}. {fix}"
         yield error("unknown-architecture", message, "model.architecture.undescribed")

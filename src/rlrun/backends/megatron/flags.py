@@ -188,11 +188,10 @@ def _intervals(run: Run, steps: int) -> Iterator[Setting]:
 
 def _evaluation_only() -> Iterator[Setting]:
     """Without --no-load-optim the RL loop builds an optimiser. It wants a length, and refuses any but 0."""
-    values: dict[str, NativeValue] = {"skip-train": True, "no-load-optim": True, "train-samples": 0, "eval-interval": 1}
-    yield from (Setting(name, value, ("run.steps",)) for name, value in values.items())
-    # They stay the Run's.
-    unused = ("train-iters", "lr-warmup-iters", "save-interval", "exit-interval", "eval-iters", "save-retain-interval")
-    yield from (Setting(name, None, ("run.steps",)) for name in unused)
+    values: dict[str, NativeValue | None] = {"skip-train": True, "no-load-optim": True, "train-samples": 0}
+    values |= {"save-interval": 1, "eval-interval": 1}  # Required, though neither comes round.
+    values |= dict.fromkeys(("train-iters", "lr-warmup-iters", "exit-interval", "eval-iters", "save-retain-interval"))
+    return (Setting(name, value, ("run.steps",)) for name, value in values.items())
 
 
 def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:

@@ -7,6 +7,7 @@ calculator and the process groups are built too. No socket is opened and no weig
 from __future__ import annotations
 
 import argparse
+import contextlib
 import enum
 import functools
 import importlib
@@ -25,6 +26,7 @@ import rlrun_megatron_without_gpu
 ENTRYPOINT = "train_rl.py"
 VOCABULARY = 131_072  # The tokenizer would supply it.
 
+_ENTRY_FLAGS = "megatron.inference.utils"
 _KINDS: Mapping[object, str] = {int: "int", float: "float"}
 _GPU_PACKAGES = re.compile(r"\bTE\b|transformer.?engine[ >,]|flashinfer|torch_memory_saver|nvidia.resiliency", re.I)
 
@@ -34,7 +36,7 @@ def describe(install: Mapping[str, Any]) -> dict[str, Any]:
     # Training swallows this import's failure, and later says only that megatron.rl is missing.
     _optional("megatron.rl.rl_utils")
     parser = _with_entry_flags(arguments.add_megatron_arguments(argparse.ArgumentParser(add_help=False)))
-    declaring = ("megatron.training.arguments", "megatron.training.config", "megatron.inference.utils", "_config")
+    declaring = ("megatron.training.arguments", "megatron.training.config", _ENTRY_FLAGS, "_config")
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("megatron.")]
     return {
         "version": importlib.import_module("megatron.core").__version__.partition("+")[0],
@@ -44,9 +46,15 @@ def describe(install: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(case: Mapping[str, Any]) -> list[str]:
+    try:
+        # A checkout's modules call faulthandler.enable(), which needs a real file.
+        with contextlib.redirect_stderr(sys.__stderr__):
+            load(case["checkout"])
+            _optional(_ENTRY_FLAGS)
+    except Exception as problem:  # That is no verdict on the command.
+        raise NotImplementedError(f"Megatron cannot be imported here: {problem!r}") from problem
     import torch
 
-    load(case["checkout"])
     is_fork = case["entrypoint"] != ENTRYPOINT
     try:
         args = resolve(case["args"], case["nodes"] * case["gpus_per_node"], ignore_unknown=is_fork)
@@ -118,7 +126,7 @@ def _optional(name: str) -> ModuleType | None:
 
 def _with_entry_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Those that train_rl.py adds."""
-    module = _optional("megatron.inference.utils")
+    module = _optional(_ENTRY_FLAGS)
     return module.add_inference_args(parser) if module else parser
 
 
