@@ -33,6 +33,7 @@ SHAPES = {
     "full-kl-long-responses": f"{LONG_RESPONSES} {FULL} algorithm.kl_beta=0.01",
     "lora-padded-entropy": f"{LONG_RESPONSES} native.embedded.share_prefixes=false algorithm.entropy_bonus=0.01",
     "gpt2-lora": f"{GPT2} {LONG_PROMPTS}",
+    "gpt2-recompute": f"{GPT2} {LONG_PROMPTS} model.recompute=true",
     "gpt2-full": f"{GPT2} {STORIES} rollout.max_response_tokens=48 {FULL}",
     "tiny": "model=tiny",
     "wide": f"{WIDE} {STORIES} rollout.max_response_tokens=4",

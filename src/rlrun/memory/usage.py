@@ -68,12 +68,12 @@ class Pass:
     number_bytes: int = BF16
     scored_share: float = 1.0
     """The part of the tokens that has logits."""
-    slack: float = 1.0
-    """What the allocator takes for each byte of activations."""
+    waste: float = 0.0
+    """What the allocator loses for each byte of activations that is computed, whether or not it is kept."""
 
     @property
     def activation_bytes(self) -> float:
-        return self.slack * self.number_bytes * (1 if self.is_fused else EAGER)
+        return self.number_bytes * (1 if self.is_fused else EAGER)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Layout, Pass, Sta
 
 _LIBRARIES = int(0.4 * GIB)
 """torch, transformers and peft, as measured with a model of no size."""
-_HEAP_HOLES = 1.6
-"""glibc cannot reuse all that is freed between the activations that are kept. Fitted to the benchmark."""
+_HEAP_HOLES = 0.6
+"""glibc cannot reuse all that is freed between the tensors that are kept. Fitted to the benchmark."""
 _CUDA_CONTEXT = GIB
 _CHARACTERS_A_TOKEN, _TEMPLATE_TOKENS = 4, 32
 _UNREAD_PROMPT_TOKENS = 256
@@ -83,7 +83,7 @@ def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pa
         logit_bytes=(6 if algorithm.entropy_bonus else 3) * FP32,
         number_bytes=number_bytes,
         scored_share=min(samples * response / whole, 1),
-        slack=_HEAP_HOLES if run.hardware.device == "cpu" else 1,
+        waste=_HEAP_HOLES if run.hardware.device == "cpu" else 0,
     )
 
 
