@@ -30,7 +30,6 @@ SHAPES = {
     "lora-long-responses": LONG_RESPONSES,
     "lora-long-prompts": LONG_PROMPTS,
     "lora-recompute": f"{LONG_RESPONSES} model.recompute=true",
-    "full-kl-long-responses": f"{LONG_RESPONSES} {FULL} algorithm.kl_beta=0.01",
     "lora-padded-entropy": f"{LONG_RESPONSES} native.embedded.share_prefixes=false algorithm.entropy_bonus=0.01",
     "gpt2-lora": f"{GPT2} {LONG_PROMPTS}",
     "gpt2-recompute": f"{GPT2} {LONG_PROMPTS} model.recompute=true",

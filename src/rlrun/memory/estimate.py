@@ -211,12 +211,13 @@ def _pass(usage: Usage, sizes: Sizes, stage: _Stage) -> dict[str, float]:
     logits = tokens * largest.scored_share * sizes.vocabulary * largest.logit_bytes * stage.has_logits
     on_gpu = tokens / layout.parallel.tensor
     kept = computed = on_gpu * stage.passes_in_flight * stage.body.activations * largest.activation_bytes
+    wasted = largest.waste * computed
     if layout.recompute:
         inputs = stage.passes_in_flight * stage.layers * layout.shape.hidden_size * largest.number_bytes
-        # A recomputed layer is held with its gradients, but only once the logits have been freed.
+        # A recomputed layer is held with its gradients, but in the room of the freed logits, or in the heap's holes.
         layer = 2 * max(one.activations for one in set(sizes.layers)) * largest.activation_bytes
-        kept = on_gpu * inputs + max(on_gpu * layer - logits, 0)
-    return {"activations": kept + largest.waste * computed, "logits": logits}
+        kept = on_gpu * inputs + max(on_gpu * layer - logits - wasted, 0)
+    return {"activations": kept + wasted, "logits": logits}
 
 
 def _sample_cache(usage: Usage, sizes: Sizes) -> float:
