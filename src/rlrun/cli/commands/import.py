@@ -1,0 +1,61 @@
+"""Turn a launch script for verl, SkyRL, slime or Megatron-RL into an experiment. The script is read, and never run.
+
+rlrun import train.sh
+rlrun import train.sh --env MODEL=/models/Qwen3-8B --name math -- trainer.total_epochs=2"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from rlrun.cli import output
+from rlrun.cli.arguments import Parser
+from rlrun.findings import RlrunError, error
+from rlrun.probe.needs import Extra
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("rlrun import", __doc__)
+    parser.add_argument("script", metavar="SCRIPT", help="a bash script; its own arguments go after `--`")
+    parser.add_argument(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a variable that the script reads; may be repeated",
+    )
+    parser.add_argument("--name", help="the experiment's name; by default, the script's")
+    parser.add_argument("--config-dir", "-cd", default="conf", metavar="DIR", help="write DIR/experiment/NAME.yaml")
+    parser.add_argument("--force", action="store_true", help="overwrite that file")
+    parser.add_argument(
+        "--backend-version", metavar="VERSION", help="the framework's version, if not the one that fits best"
+    )
+    parser.add_argument("--line", type=int, metavar="N", help="of several trainers, the one that starts on this line")
+    parser.add_json()
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options = parser.parse(arguments[:end])
+    if not all(re.match(r"[A-Za-z_]\w*=", setting, re.ASCII) for setting in options.env):
+        raise RlrunError(error("usage", "--env takes NAME=VALUE, with no spaces around the `=`."))
+    if missing := Extra("import", ("tree_sitter", "tree_sitter_bash")).check(use_network=False):
+        raise RlrunError(missing)
+
+    from rlrun.cli.import_view import print_import
+    from rlrun.importer.importing import Import, import_script
+
+    variables = dict(setting.split("=", 1) for setting in options.env)
+    request = Import(
+        options.script,
+        arguments[end + 1 :],
+        variables,
+        options.name,
+        options.config_dir,
+        options.backend_version,
+        options.line,
+        options.force,
+    )
+    imported = import_script(request)
+    if options.json:
+        output.print_json(imported.to_json())
+    else:
+        print_import(imported)
+    return 0

@@ -1,0 +1,195 @@
+"""Read a script, write its experiment, plan that, and compare."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rlrun import backends
+from rlrun.config.catalog import SUFFIXES, SWEEP
+from rlrun.config.overrides import spell
+from rlrun.findings import Finding, RlrunError, by_severity, count, error, needs, note, warning
+from rlrun.importer import presets, round_trip, script
+from rlrun.importer.document import Blank, Document
+from rlrun.importer.draft import Draft
+from rlrun.importer.drafting import make_draft
+from rlrun.importer.shell.source import unreadable
+from rlrun.plan.planner import make_plan, open_catalog
+from rlrun.plan.types import Plan, PlannedRun, Request
+
+
+@dataclass(frozen=True)
+class Import:
+    script: str
+    arguments: Sequence[str] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    name: str | None = None
+    config_dir: str = "conf"
+    version: str | None = None
+    line: int | None = None
+    overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class Imported:
+    name: str
+    files: Sequence[Path]
+    backend: str
+    version: str
+    overrides: Sequence[str]
+    """What `train` takes to run it."""
+    script_args: Sequence[Sequence[str]]
+    plan: Plan
+    lines: Sequence[round_trip.Line]
+    """Of the first run, and those of any other that differ in another way."""
+    blanks: Sequence[Blank]
+    findings: Sequence[Finding]
+
+    def to_json(self) -> dict[str, Any]:
+        differences = [line._asdict() for line in self.lines if line.verdict in round_trip.VERDICTS]
+        return {
+            "experiment": self.name,
+            "files": list(map(str, self.files)),
+            "backend": self.backend,
+            "version": self.version,
+            "command": ["train", *self.overrides],
+            "script_args": self.script_args,
+            "same": [line.name for line in self.lines if line.verdict == "same"],
+            "differences": differences,
+            "to_fill": [blank._asdict() for blank in self.blanks],
+            "runs": [run.job.to_json() for run in self.plan.runs],
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+
+def import_script(request: Import) -> Imported:
+    """RlrunError: nothing was written."""
+    name = presets.slug(Path(request.script).stem) or "imported" if request.name is None else request.name
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII) or name.endswith(SUFFIXES) or name == "null":
+        raise RlrunError(
+            error("usage", f"{spell(name)} cannot name an experiment. Add --name with letters, digits and `_`.")
+        )
+    read = script.read(request.script, request.arguments, request.variables, line=request.line)
+    drafts = _drafts(read, name, request.version)
+    document = Document(name, drafts, read)
+    folder, sweep = Path(os.path.expanduser(request.config_dir)), document.sweep()
+    texts = {folder / "experiment" / f"{name}.yaml": document.experiment()}
+    texts |= {folder / SWEEP / f"{name}.yaml": sweep} if sweep else {}
+    _write(texts, overwrite=request.overwrite)
+
+    choice = f"{SWEEP if sweep else 'experiment'}={name}"
+    stand_ins = {key: value for draft in drafts for key, value in draft.stand_ins.items()}
+    fills = [f"~{key}" if key.startswith("native.") else f"{key}={spell(value)}" for key, value in stand_ins.items()]
+    plan = make_plan(Request([choice, *fills], config_dirs=[str(folder)]))
+    lines: dict[tuple[str, str], round_trip.Line] = {}
+    for draft, point in zip(drafts, document.points, strict=True):
+        for run in [run for run in plan.runs if _is_at(run, point, stand_ins)][:1]:
+            lines = {
+                (line.name, line.verdict): line for line in round_trip.compare(draft, run.job, document.shown)
+            } | lines
+    found = [
+        *read.findings,
+        *(finding for draft in drafts for finding in draft.findings),
+        *_of_the_import(drafts[0], list(lines.values()), document, is_recognised=not request.version),
+        *_of_the_plan(plan, drafts, document),
+    ]
+    return Imported(
+        name,
+        list(texts),
+        drafts[0].launch.backend,
+        drafts[0].version,
+        [choice, *([] if folder.absolute() == Path("conf").absolute() else ["--config-dir", str(folder)])],
+        [_script_args(draft, read) for draft in drafts],
+        plan,
+        list(lines.values()),
+        list(document.blanks.values()),
+        by_severity(replace(finding, message=read.unknowns.shown(finding.message)) for finding in found),
+    )
+
+
+def _drafts(read: script.Script, name: str, version: str | None) -> list[Draft]:
+    catalog, first = open_catalog(), read.launches[0]
+    if version and version not in (versions := backends.get(first.backend).support):
+        raise RlrunError(
+            error("usage", f"--backend-version is {version}, but {first.backend} has {', '.join(map(str, versions))}.")
+        )
+    drafts = [make_draft(first, read, name, catalog, version)]
+    drafts += [
+        make_draft(launch, read, name, catalog, drafts[0].version)
+        for launch in read.launches[1:]
+        if launch.backend == first.backend
+    ]
+    if any(draft.options["model"] != drafts[0].options["model"] for draft in drafts):
+        drafts = [make_draft(draft.launch, read, name, catalog, draft.version, any_model=True) for draft in drafts]
+    if len(drafts) < len(read.launches):
+        raise unreadable(first.place, "this command starts different frameworks in turn. Import a copy with one.")
+    return drafts
+
+
+def _write(texts: Mapping[Path, str], *, overwrite: bool) -> None:
+    for path in () if overwrite else [path.with_suffix(suffix) for path in texts for suffix in SUFFIXES]:
+        if os.path.lexists(path):
+            raise RlrunError(
+                error("file-exists", f"{path} exists, and is left as it is. Add --force, or another --name.")
+            )
+    for path, text in texts.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text.encode(errors="replace"))
+        except OSError as problem:
+            raise RlrunError(error("not-written", f"{path} was not written: {problem.strerror}.")) from problem
+
+
+def _is_at(run: PlannedRun, point: Mapping[str, Any], stand_ins: Mapping[str, Any]) -> bool:
+    return all(run.composed.settings.values.get(key) == value for key, value in point.items() if key not in stand_ins)
+
+
+def _script_args(draft: Draft, read: script.Script) -> list[str]:
+    """As bash would pass them, but for secrets."""
+    words, hidden = [], draft.arguments.secrets
+    for word, last in zip(draft.launch.words, ["", *draft.launch.words], strict=False):
+        name, equals, _ = word.partition("=")
+        if equals and (
+            variable := hidden.get(name.lstrip("+-"))
+            or next((hidden[key] for key in hidden if key.startswith(f"{name.lstrip('+')}.")), None)
+        ):
+            word = f"{name}=${variable}"
+        elif last.startswith("--") and last[2:] in hidden:
+            word = f"${hidden[last[2:]]}"
+        words.append(read.unknowns.shown(word))
+    return words
+
+
+def _of_the_import(
+    draft: Draft, lines: Sequence[round_trip.Line], document: Document, *, is_recognised: bool
+) -> Iterator[Finding]:
+    backend = backends.get(draft.launch.backend)
+    for blank in document.blanks.values():
+        yield needs("to-fill-in", f"{blank.key} is open. {blank.place}: {blank.reason}. {blank.fix}", blank.key)
+    if names := [line.name for line in lines if line.verdict in ("lost", "changed")]:
+        message = f"The experiment differs from the script in {count(len(names), 'argument')}: {', '.join(names)}."
+        yield warning("import-differs", message)
+    if entrypoint := draft.values.get("backend.entrypoint"):
+        message = f"The defaults are those of {backend.title} {draft.version}. Check that {entrypoint} has no others."
+        yield note("fork-defaults", message, "backend.entrypoint")
+    if is_recognised and (others := [str(version) for version in backend.support if version != draft.version]):
+        message = (
+            f"The arguments fit backend.version={draft.version}. If not, import with --backend-version {others[0]}."
+        )
+        yield note("dialect-recognised", message, "backend.version")
+
+
+def _of_the_plan(plan: Plan, drafts: Sequence[Draft], document: Document) -> Iterator[Finding]:
+    """The pre-flight's findings, but for those of stand-ins, each with the script's line where it has one."""
+    draft = drafts[0]
+    told = {*document.blanks, *(one.native_key(name) for one in drafts for name in one.refused)}
+    places = {draft.native_key(name): place for name, place in draft.arguments.places.items()}
+    for finding in plan.all_findings():
+        if plan.runs and not told.isdisjoint(finding.keys):
+            continue
+        place = next((places[key] for key in finding.keys[:1] if key in places), None)
+        yield replace(finding, message=f"{place}: {finding.message}") if place else finding

@@ -1,0 +1,58 @@
+"""The packaged options that an imported experiment starts from."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from rlrun.config import keys
+from rlrun.config.catalog import Catalog
+from rlrun.config.yaml_file import read_yaml
+
+ANY_MODEL, ANY_GPU = "hf", "1gpu"
+_SHAPE = "model.architecture."
+_TUNED = re.compile(r"[-_](instruct|base)$")
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", re.sub(r"\0\d+\0", "", text).lower()).strip("_")
+
+
+def model_name(values: Mapping[str, Any]) -> str:
+    """From the folder of the weights."""
+    path = str(values.get("model.path") or values.get("model.megatron_checkpoint") or "")
+    return slug(os.path.basename(path.rstrip("/")))
+
+
+def model_preset(values: Mapping[str, Any], catalog: Catalog) -> tuple[str, bool]:
+    """The option that describes the model's shape, and whether it is of these very weights.
+
+    Only a name that is a preset's own counts, with or without -Instruct or -Base. A plan compares its shape with
+    the config.json of the weights, where they are at hand.
+    """
+    name = os.path.basename(str(values.get("model.path") or "").rstrip("/")).lower()
+    for option in catalog.options("model") if name else ():
+        if slug(_TUNED.sub("", name)) != option:
+            continue
+        preset: dict[str, Any] = dict(
+            keys.flatten(OmegaConf.to_container(read_yaml(catalog.require("model", option)).content))
+        )
+        own = os.path.basename(str(preset.get("model.path"))).lower()
+        agrees = all(
+            preset.get(key, keys.DEFAULTS.get(key)) == value for key, value in values.items() if key in _DEFINING
+        )
+        if f"{_SHAPE}family" in preset and _TUNED.sub("", own) == _TUNED.sub("", name) and agrees:
+            return option, own == name
+    return ANY_MODEL, False
+
+
+_DEFINING = {f"{_SHAPE}{field}" for field in ("family", "layers", "hidden_size", "ffn_hidden_size")}
+
+
+def hardware_preset(values: Mapping[str, Any], catalog: Catalog) -> str:
+    name = f"{values.get('hardware.nodes')}x{values.get('hardware.gpus_per_node')}{values.get('hardware.gpu')}"
+    return name if name in catalog.options("hardware") else ANY_GPU

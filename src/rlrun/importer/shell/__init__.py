@@ -1,0 +1,1 @@
+"""As much of bash as launch scripts use. It starts no process and writes no file."""

@@ -1,0 +1,268 @@
+"""Follows a script command by command, and records the programs that it would start."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from rlrun.findings import RlrunError, warning
+from rlrun.importer.shell import builtins, conditions, utilities
+from rlrun.importer.shell.control import Control, Jump
+from rlrun.importer.shell.lexer import Lexer
+from rlrun.importer.shell.source import Budget, Place, read_script, too_large, unreadable
+from rlrun.importer.shell.state import Field, State, Truth, Value
+from rlrun.importer.shell.unknowns import Unknowns
+from rlrun.importer.shell.words import Token
+
+_SETUP_FILE = re.compile(r"(^|/)(activate|conda\.sh|mamba\.sh|set_env\.sh|\.bashrc|\.bash_profile|\.?profile)$|^/etc/")
+_SHELLS = ("bash", "sh", "zsh")
+_ONLY_NAME_PROGRAMS = ("pkill", "pgrep", "grep", "which", "type", "ssh", "chmod", "cp", "mv", "rm", "ln", "ls")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A program that the script would start."""
+
+    fields: Sequence[Field]
+    variables: Mapping[str, str]
+    """Those that the script exports to it."""
+    directory: str
+    doubt: Place | None
+    """An undecided condition around it."""
+    is_in_loop: bool
+    origin: Place
+    """The command itself, or the call of the outermost function that it is in."""
+
+    @property
+    def place(self) -> Place:
+        return self.fields[0].place
+
+    @property
+    def words(self) -> list[str]:
+        return [field.text for field in self.fields]
+
+
+class Shell(Control):
+    def __init__(
+        self,
+        script: str,
+        arguments: Sequence[str],
+        given: Mapping[str, str],
+        is_trainer: Callable[[Call], bool],
+        budget: Budget | None = None,
+        unknowns: Unknowns | None = None,
+    ) -> None:
+        """Of this process's variables, only HOME and USER reach the script."""
+        own: dict[str, Value] = {name: os.environ[name] for name in ("HOME", "USER") if name in os.environ}
+        state = State(os.getcwd(), os.path.abspath(script), list(arguments), own)
+        super().__init__(state, given, budget or Budget(), unknowns or Unknowns())
+        self.calls: list[Call] = []
+        self.trainers: list[Call] = []
+        self.exit: Place | None = None
+        self.texts: dict[str, str] = {}
+        self._callers: list[Place] = []
+        self._is_trainer = is_trainer
+
+    @property
+    def progress(self) -> int:
+        return len(self.trainers)
+
+    def follow(self, text: str) -> None:
+        """A fault after the trainer has started is only a warning."""
+        try:
+            self._run_text(text, Place(self.state.script, 1))
+        except Jump as jump:
+            self.exit = jump.place
+        except RecursionError as problem:
+            raise too_large(self.place, "the nesting is too deep") from problem
+        except RlrunError as problem:
+            if not self.trainers or self.loops or problem.findings[0].code != "script-not-understood":
+                raise
+            self.findings.append(warning("script-partly-read", f"{problem} What follows was not read."))
+
+    def simple(self, token: Token) -> Truth:
+        words, assignments = list(token.words), []
+        while words and (assignment := builtins.as_assignment(words[0])):
+            assignments.append(assignment)
+            del words[0]
+        if not words:
+            self.state.status = True
+            for assignment in assignments:
+                builtins.assign(assignment, self)
+            if token.redirects and not assignments:  # As in `$(< FILE)`.
+                self.stdout.append(self.unknown("file", "is read from a file while the script runs"))
+            return self.state.status
+        name = words[0].plain or ""
+        if name in builtins.DECLARATIONS:
+            builtins.declare(name, words[1:], self)
+            return True
+        if name in ("[", "test"):
+            with self.testing():
+                return conditions.holds(
+                    [field.text for field in self.fields(words[1:])][: -1 if name == "[" else None], self
+                )
+        if any(word.items is not None for word in words):
+            raise unreadable(token.place, "bash takes no unquoted parentheses in an argument.")
+        fields = self.fields(words)
+        outer = {one.name: self.state.variables.get(one.name) for one in assignments}
+        exported = self.state.exported
+        for assignment in assignments:
+            builtins.assign(assignment, self)
+            self.state.exported |= {assignment.name}
+        self.place = token.place
+        try:
+            with self.redirected(token.redirects):
+                return self._command(fields) if fields else True
+        finally:
+            self._restore(outer)
+            self.state.exported -= outer.keys() - exported
+
+    def _restore(self, values: Mapping[str, Value | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                self.state.variables.pop(name, None)
+            else:
+                self.state.variables[name] = value
+
+    def _run_text(self, text: str, start: Place) -> None:
+        self.texts.setdefault(start.file, text)
+        self.budget.spend(start, text.count("\n") / 5, characters=len(text))
+        self.run_tokens(Lexer(text, start).tokens())
+
+    def _command(self, fields: Sequence[Field]) -> Truth:
+        name, *arguments = (field.text for field in fields)
+        if name in self.state.functions:
+            return self._function(name, arguments)
+        if name in ("exit", "return", "break", "continue"):
+            number = int(arguments[0][:9]) if arguments and arguments[0].isdecimal() else None
+            if name in ("exit", "return") and arguments:
+                self.state.status = None if number is None else number == 0
+            raise Jump(name, self.place, max(1, min(number or 1, self.loops)) if name in ("break", "continue") else 1)
+        if name in ("source", ".") and arguments:
+            return self._source(arguments[0], arguments[1:])
+        if name == "eval":
+            return self._evaluate(" ".join(arguments))
+        if name in builtins.BUILTINS:
+            return builtins.BUILTINS[name](arguments, self.stdin, self)
+        if name == "printf" and arguments[:1] == ["-v"] and arguments[2:]:
+            self.assign(arguments[1], self._output(name, arguments[2:]))
+            return True
+        if name in utilities.UTILITIES:
+            self.stdout.append(self._output(name, arguments))
+            return None if "\0" in self.stdout[-1] and name not in ("echo", "printf") else True
+        self._program(fields)
+        if name == "exec" and arguments:
+            raise Jump("exit", self.place)
+        return None
+
+    def _output(self, name: str, arguments: Sequence[str]) -> str:
+        printed = utilities.output(name, arguments, self.stdin, self)
+        if printed is None:
+            if name in utilities.UTILITIES and "\0" in "".join(arguments):
+                return self.following(*arguments)
+            if (piped := self.unknowns.whole(self.stdin.strip())) and piped.name != "input":
+                return (
+                    self.unknown(piped.name, piped.reason) if piped.kind == "computed" else self.following(self.stdin)
+                )
+            label = os.path.basename(name) if re.fullmatch(r"[\w./+-]{1,60}", name) else "command"
+            return self.unknown(label, f"is the output of `{label}`")
+        self.budget.spend(self.place, 0, characters=len(printed))
+        return printed
+
+    def _function(self, name: str, arguments: Sequence[str]) -> Truth:
+        outer, self.state.arguments = self.state.arguments, arguments
+        self.state.hidden += ({},)
+        self._callers.append(self.place)
+        try:
+            with self.deeper(), self.landing("return"):
+                self.run([self.state.functions[name]])
+        finally:
+            self._callers.pop()
+            self._restore(self.state.hidden[-1])
+            self.state.arguments, self.state.hidden = outer, self.state.hidden[:-1]
+        return self.state.status
+
+    def _evaluate(self, text: str) -> Truth:
+        if (unknown := self.unknowns.whole(text)) and unknown.kind == "computed":
+            if unknown.name not in ("conda", "mamba", "micromamba"):
+                self._missing(f"evaluates what {unknown.reason}")
+            return None
+        self._run_text(text, self.place)
+        return self.state.status
+
+    def _find(self, name: str) -> str | None:
+        """A relative path counts from where the script is run, which may well be its folder or one above."""
+        path = self.path(name)
+        folders = [os.path.dirname(self.place.file)]
+        while len(folders) < 5:
+            folders.append(os.path.dirname(folders[-1]))
+        others = [os.path.normpath(os.path.join(folder, name)) for folder in folders]
+        return next((one for one in (path, *others) if "\0" not in one and os.path.isfile(one)), None)
+
+    def _missing(self, what: str) -> None:
+        self.missing_files.append(self.place)
+        message = f"{self.place} {what}. Whatever that would set is missing here, and defaults apply instead."
+        self.findings.append(warning("missing-source", message))
+
+    def _source(self, name: str, arguments: Sequence[str]) -> Truth:
+        if _SETUP_FILE.search(name):
+            return True
+        if (path := self._find(name)) is None:
+            self._missing(f"sources {self.unknowns.shown(name)}, which is not there")
+            return None
+        place, outer = self.place, self.state.arguments
+        self.state.arguments = arguments or outer
+        with self.landing("return"):
+            self._run_text(read_script(path), Place(path, 1))
+        self.place, self.state.arguments = place, outer if arguments else self.state.arguments
+        return self.state.status
+
+    def _program(self, fields: Sequence[Field]) -> None:
+        words, state = [field.text for field in fields], self.state
+        self.spend(len(state.exported) / 20)
+        variables = {
+            name: text for name, text in state.variables.items() if name in state.exported and isinstance(text, str)
+        }
+        call = Call(
+            fields,
+            variables,
+            state.directory,
+            self.doubts[-1] if self.doubts else None,
+            self.loops > 0,
+            [*self._callers, self.place][0],
+        )
+        self.calls.append(call)
+        if words[0] not in _ONLY_NAME_PROGRAMS and not self._inner_shell(words) and self._is_trainer(call):
+            self.trainers.append(call)
+        self.stdout.append(self._output(words[0], ()))
+
+    def _inner_shell(self, words: Sequence[str]) -> bool:
+        """Follows `bash -c TEXT` and `bash FILE`, behind any wrapper."""
+        at = next((at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS), None)
+        if at is None and not words[0].endswith(".sh"):
+            return False
+        rest, options = list(words[0 if at is None else at + 1 :]), ""
+        while rest and rest[0].startswith("-"):
+            options += "" if (option := rest.pop(0)).startswith("--") else option
+            del rest[: options.endswith("o")]
+        if not rest:
+            return False
+        if "c" in options:
+            text, start, script, arguments = rest[0], self.place, "".join(rest[1:2]) or "bash", rest[2:]
+        elif path := self._find(rest[0]):
+            text, start, script, arguments = read_script(path), Place(path, 1), path, rest[1:]
+        else:
+            message = f"{self.place} runs {self.unknowns.shown(rest[0])}, which is not there, and so was not read."
+            self.findings.append(warning("missing-source", message))
+            return True
+        with self.subshell():
+            kept = self.state.exported | {"HOME", "USER", *self.given}
+            variables = {name: value for name, value in self.state.variables.items() if name in kept}
+            self.state = replace(self.state, script=script, arguments=arguments, variables=variables, hidden=())
+            for name, _, value in (word.partition("=") for word in words[:at] if re.match(r"[A-Z_]\w*=", word)):
+                self.assign(name, value)
+                self.state.exported |= {name}
+            self._run_text(text, start)
+        return True

@@ -1,0 +1,69 @@
+"""What cannot be known of a value. It travels inside the text, as a number between two NULs, which bash cannot hold."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from rlrun.backends.reading import HOLE
+from rlrun.importer.shell.source import Place
+
+Kind = Literal["unset", "inherited", "required", "computed", "secret"]
+"""A variable that is not set; the same where it extends itself, as PATH does; one that the script insists on; a
+command's output, or what follows from any of these; and a secret's value."""
+
+
+@dataclass(frozen=True)
+class Unknown:
+    name: str
+    kind: Kind
+    place: Place
+    reason: str
+    """A sentence without its subject, such as "is the output of nvidia-smi"."""
+    is_list: bool = False
+    """Whether it stands for whole arguments, however many."""
+
+
+class Unknowns:
+    def __init__(self) -> None:
+        self._numbers: dict[Unknown, int] = {}
+        self._all: list[Unknown] = []
+        self._by_variable: dict[tuple[str, Kind, bool], Unknown] = {}
+
+    def mark(self, unknown: Unknown) -> str:
+        if unknown.kind != "computed":  # A variable is one value, wherever it is read.
+            unknown = self._by_variable.setdefault((unknown.name, unknown.kind, unknown.is_list), unknown)
+        if unknown not in self._numbers:
+            self._numbers[unknown] = len(self._all)
+            self._all.append(unknown)
+        return f"\0{self._numbers[unknown]}\0"
+
+    def within(self, text: str) -> list[Unknown]:
+        return [self._all[int(number)] for number in HOLE.findall(text)]
+
+    def whole(self, text: str) -> Unknown | None:
+        """The unknown that is all of a text."""
+        match = HOLE.fullmatch(text)
+        return self._all[int(match[1])] if match else None
+
+    def replaced(self, text: str, by: Callable[[Unknown], str | None]) -> str:
+        """Where `by` gives None, the unknown stays."""
+
+        def replacement(match: re.Match[str]) -> str:
+            value = by(self._all[int(match[1])])
+            return match[0] if value is None else value
+
+        return HOLE.sub(replacement, text) if "\0" in text else text
+
+    def following(self, text: str, place: Place) -> str:
+        """The result of an operation on a text that is partly unknown."""
+        cause = self.within(text)[0]
+        reason = (
+            cause.reason if cause.reason.startswith("follows") else f"follows from {cause.name}, which {cause.reason}"
+        )
+        return self.mark(Unknown(f"from_{cause.name.removeprefix('from_')}", "computed", place, reason))
+
+    def shown(self, text: str) -> str:
+        return self.replaced(text, lambda unknown: f"${{{unknown.name}}}")
