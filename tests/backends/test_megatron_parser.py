@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from rlrun.backends.flag_table import read_table
 from rlrun.backends.megatron import native
 from rlrun.config.catalog import Catalog
 from rlrun.config.overrides import spell
@@ -172,11 +173,12 @@ def test_none_of_the_random_runs_that_rlrun_accepts_is_refused(samples):
         assert_resolved_as_intended(planned, verdict)
 
 
-def test_no_switch_that_rlrun_accepts_is_refused(samples):
-    names = [name for name, flag in native.known_flags(None).items() if flag.kind == "switch"]
-    names = [name for name in names[: names.index("drain-between-batches")] if name not in NEEDING_GPU_PACKAGES]
-    base = ("model=qwen3_4b", "backend=megatron", "model.parallel.tensor=2")
-    plans = [plan(*base, f"native.megatron.{name}=true") for name in random.Random(0).sample(names, samples(10, 150))]
+@pytest.mark.slow
+def test_no_switch_that_rlrun_accepts_is_refused():
+    of_the_package = read_table(native.TABLE.read_text().partition("\n#\n")[0])
+    names = sorted({name for name, flag in of_the_package.items() if flag.kind == "switch"} - NEEDING_GPU_PACKAGES)
+    base = ("model=qwen3_4b", "backend=megatron", "model.parallel.tensor=2", "hardware.gpu_memory_gib=null")
+    plans = [plan(*base, f"native.megatron.{name}=true") for name in names]
     jobs = [planned.runs[0].job for planned in plans if not planned.is_refused(launching=False)]
     assert len(jobs) > len(plans) / 2
     refused = [(one.overrides, said) for one, said in zip(jobs, megatron(jobs), strict=True) if "refused" in said]
