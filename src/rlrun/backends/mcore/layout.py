@@ -9,6 +9,7 @@ from rlrun.backends.mapping import next_fitting_prompts
 from rlrun.config.architecture import Architecture
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
+from rlrun.memory.usage import native_count
 
 MAMBA_GROUPS = 8
 UNEVEN_STAGES = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
@@ -23,11 +24,6 @@ def data_parallel(run: Run) -> int | None:
     """The number of replicas, or None if the training GPUs do not make whole ones."""
     replicas, spare = divmod(run.training_gpus, run.model.parallel.gpus_per_replica)
     return None if spare or replicas < 1 else replicas
-
-
-def native_count(run: Run, name: str) -> int | None:
-    value = run.own_native.get(name)
-    return value if type(value) is int and value > 0 else None
 
 
 def check_layout(run: Run) -> Iterator[Finding]:

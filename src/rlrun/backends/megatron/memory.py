@@ -52,13 +52,13 @@ def usage(run: Run) -> Usage | None:
 
 
 def _engine(run: Run) -> Engine:
-    """It generates with the weights that it trains, unless it has a layout of its own."""
+    """It generates with the weights that it trains, unless it has its own layout, as under context parallelism."""
     native, tensor = run.own_native, run.model.parallel.tensor
-    has_own_weights = run.rollout.engine_gpus not in (1, tensor)
+    has_own_weights = bool(flags.engine_tensor(run)) or run.model.parallel.context > 1
     size = native.get("inference-dynamic-batching-buffer-size-gb")
     is_pageable = bool(native.get("inference-dynamic-batching-unified-memory-level"))
     return Engine(
-        gpus=run.rollout.engine_gpus if has_own_weights else tensor,
+        gpus=flags.engine_tensor(run) or tensor,
         cache_bytes=int(GIB * (size if isinstance(size, int | float) and 0 < size < GIB else USUAL_CACHE_GIB)),
         cache_is_pageable=is_pageable,
         has_own_weights=has_own_weights,
