@@ -26,6 +26,7 @@ COMMANDS = {
     "doctor": "check the site: installs, SLURM, paths and variables",
     "fetch": "download data sets, for a site that is offline",
     "clean": "list what runs take on disk, and delete their older checkpoints",
+    "import": "turn a launch script into an experiment, without running it",
     "init": "write a commented site file",
     "completion": "print the Tab completion script for bash or zsh",
 }
