@@ -45,6 +45,22 @@ def test_a_run_is_done_only_at_its_end(program, status, state, reason):
     assert reason in (folder.state().reason or "")
 
 
+def test_a_reward_that_cannot_be_loaded_stops_a_trainer_that_would_go_on():
+    """verl draws new prompts for as long as its rollouts raise."""
+    folder = frozen(
+        "import sys, time; sys.path.append('env'); import rlrun_reward\n"
+        "try: rlrun_reward.score('', '[\"\", {}]')\n"
+        f"except Exception: time.sleep(600)\n{SAVE}"
+    )
+    (reward,) = (folder.path / "env/code").glob("*.py")
+    source = reward.read_text()
+    reward.write_text("import only_on_the_login_node")
+    assert subprocess.run(folder.path / "run.sh").returncode == 1
+    assert "No module named 'only_on_the_login_node'" in folder.state().reason
+    reward.write_text(source)
+    assert (subprocess.run(folder.path / "run.sh").returncode, folder.state().state) == (0, "done")
+
+
 def test_a_missing_interpreter_fails_the_run():
     folder = frozen("pass", python="/no/python")
     assert subprocess.run(folder.path / "run.sh").returncode == 1

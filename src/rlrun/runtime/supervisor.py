@@ -21,6 +21,7 @@ from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.recipe import read_recipe
+from rlrun.runtime.reward_failures import forget_not_loaded, why_not_loaded
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import (
     CANCEL_FILE,
@@ -157,6 +158,7 @@ class Supervisor:
         if self._parent is None:
             print(f"Logging to {log_path(self._run_dir, self._state.attempt)}", file=sys.stderr)
         collector = Collector.begin(self._run_dir, self._recipe.feeds, self._state.attempt, self._state.from_step)
+        forget_not_loaded(self._run_dir)
         attempt = Attempt(self._run_dir, self._state.attempt, self._recipe, lock, use_srun=self._use_srun)
         pruner = Pruner(self._run_dir, self._recipe.marker, self._recipe.retention)
         try:
@@ -165,7 +167,8 @@ class Supervisor:
             outcome = attempt.finish(companions)
             collector.finish(self._saved())
         pruner.poll()
-        return outcome
+        why = why_not_loaded(self._run_dir)
+        return Outcome(1, f"env.reward is unusable here. {why.rstrip('.')}") if why else outcome
 
     def _watch(self, attempt: Attempt, collector: Collector, pruner: Pruner) -> None:
         saved_at_warning = None
@@ -176,6 +179,8 @@ class Supervisor:
             if self._is_cancelled():
                 if self._allocation:
                     self._record("cancelled")  # SLURM's SIGKILL may come before the clean-up is over.
+                return
+            if why_not_loaded(self._run_dir):
                 return
             if self._allocation is None or not self._is_leaving():
                 continue
