@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rlrun.backends.base import Facts
+from rlrun.backends.refusals import needs_cuda
 from rlrun.backends.verl import layout, splits
 from rlrun.backends.verl.settings import ROLLOUT
 from rlrun.config.schema import Run
@@ -26,10 +27,8 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _lora(run)
     yield from _turns(run)
     yield from _asynchrony(run)
-    if run.hardware.device != "cuda":
-        message = f"verl needs CUDA GPUs, and hardware={run.hardware.name} has none. Try hardware=1x8h100."
-        yield error("needs-cuda", message, "hardware.gpus_per_node")
-    elif run.training_gpus > 0:
+    yield from needs_cuda(run, "verl")
+    if run.hardware.device == "cuda" and run.training_gpus > 0:
         yield from splits.check(run)
 
 
