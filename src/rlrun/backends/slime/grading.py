@@ -11,7 +11,7 @@ from rlrun.backends.slime.dialects import RECORDED, is_recorded
 from rlrun.backends.slime.native import key_of
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error, note, warning
+from rlrun.findings import Finding, error, needs, note, warning
 
 GRADERS = ("math", "dapo", "deepscaler", "f1", "gpqa", "ifbench", "random", "remote_rm")
 THINKING_FAMILIES = ("qwen3", "qwen3_moe", "qwen3_5")
@@ -85,7 +85,9 @@ def _own_grader(run: Run) -> Iterator[Finding]:
             f"env={run.env.name} gives slime no reward. It may be one of slime's graders, a function that "
             f"{key_of('custom-rm-path')} names, or env.reward. Add {key}=math or env.reward=FILE.py:FUNCTION."
         )
-        yield error("no-reward", message, key)
+        # An experiment that comes from another framework has left its grader there. It plans, and does not launch.
+        report = needs if run.native.keys() - {run.backend.name} else error
+        yield report("no-reward", message, key)
     elif grader not in GRADERS:
         usual = "dapo" if native.get("reward-key") else "math"
         nearest = next(iter(get_close_matches(grader, GRADERS, n=1)), usual)
