@@ -196,3 +196,25 @@ def test_a_bad_record_is_named(changes, code):
 def test_what_is_no_run_is_refused():
     assert the_error(original="nowhere/run.json").code == "unknown-run"
     assert the_error("experiment=gridsim", original=frozen(*TINY)[1]).code == "conflict"
+
+
+def test_what_belongs_to_the_authors_machine_is_listed_and_can_be_dropped():
+    theirs = ("backend.variables.PYTHONPATH=/theirs", "backend.variables.GPU=3", "backend.entrypoint=fork")
+    theirs += ("native.verl.trainer.rollout_data_dir=/theirs/dump", "run.secrets=[HF_TOKEN]")
+    _, record = frozen("model=qwen3_8b", "backend=verl", *theirs, "run.silence=[from-another-machine]")
+    assert findings(original=record, code="from-another-machine") == []
+    shared = shutil.copy(record, "shared.json")
+    write_site("backends: {verl: {variables: {PYTHONPATH: /ours}}}")
+    finding = fixed("from-another-machine", original=shared)
+    assert all(override in finding.message for override in theirs)
+    assert findings(*theirs, original=shared, code="from-another-machine") == []
+
+
+def test_a_record_cannot_bring_a_site_in_its_files_or_in_a_mapping():
+    _, record = frozen(*TINY, "launcher=slurm", "run={root:theirs}", "wandb={entity:theirs}")
+    saved = json.loads(Path(record).read_text())
+    values = {"launcher.setup": ["echo theirs"], "backend.python": "/theirs/python", "backend.variables.A": "1"}
+    saved["composition"]["files"].append({"group": "model", "is_packaged": True, "values": values})
+    shared = str(write("shared.json", json.dumps(saved)))
+    assert "theirs" not in json.dumps(job(original=shared).to_json())
+    assert findings(original=shared, code="from-another-machine")[0].keys == ("backend.variables.A",)

@@ -17,7 +17,7 @@ from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
 
 _OF_A_SITE = (
-    *("run.root", "launcher.", "wandb.", "site."),
+    *("run.root", "run.silence", "launcher.", "wandb.", "site."),
     *("backend.python", "backend.checkout", "backend.container", "backend.mounts"),
 )
 _ORDER = ("", "launcher", "backend", "hardware", "env", "model", *OVERLAYS, "algorithm", "experiment")
@@ -38,17 +38,17 @@ def composition(layers: Iterable[Layer], overrides: Iterable[Override], from_sit
     files = [
         {"group": layer.group, "is_packaged": layer.rank == Rank.PACKAGED, "values": values}
         for layer in layers
-        if layer.group != "launcher" and (values := _portable(layer))
+        if layer.group != "launcher" and (values := portable(layer.values))
     ]
     groups = [override.key for override in overrides if override.is_group]
     return {"files": files, "groups": groups, "from_site": list(from_site)}
 
 
-def _portable(layer: Layer) -> dict[str, Any]:
+def portable(values: Mapping[str, Any]) -> dict[str, Any]:
     """A file's `site.*` keys stay, since they say what it needs of a site."""
     return {
         key: value
-        for key, value in layer.values.items()
+        for key, value in values.items()
         if key.startswith("site.") or not (is_of_a_site(key) or key.startswith("from_env."))
     }
 
@@ -68,6 +68,8 @@ class Replay:
     """The options' names come first. Where an older record has none, this site's files have to do."""
     from_site: Sequence[str]
     """The keys whose values its site gave."""
+    unfamiliar: Mapping[str, Any]
+    """What it sets that this site's files for the same options do not."""
 
     @property
     def home(self) -> Path:

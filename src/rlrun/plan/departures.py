@@ -1,7 +1,8 @@
-"""Whether `train --from` plans the experiment that its record describes."""
+"""What to know of a `train --from`: whether it is the recorded experiment, and what else the record brings."""
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -17,6 +18,36 @@ from rlrun.config.replay import Replay
 from rlrun.findings import Finding, note, warning
 from rlrun.plan.identity import deciding_values
 from rlrun.store.job import Job
+
+_OF_THE_PROCESS = ("backend.variables.", "env.variables.", "backend.entrypoint", "run.secrets")
+_KNOWN_BY_CONTENTS = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data", "env.reward", "env.include")
+_OF_A_MACHINE = re.compile(r"""(?:^|[\s'"\[=,:])(?:~/|/[\w.-])|^\w+://|oc\.env""")
+"""A path, an address, or the reading of a variable."""
+
+
+def brought_along(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:
+    """A launch prints no command, so these would otherwise take effect unseen."""
+    if replay.folder == replay.home == job.directory.with_name(replay.id):
+        return  # It was planned for this very root.
+
+    def is_in_effect(key: str, value: Any) -> bool:
+        origin = composed.settings.origins.get(key)
+        leads_search_path = str(composed.settings.get(key)).startswith(f"{value}{os.pathsep}")
+        return origin is not None and (origin.where == replay.where or leads_search_path)
+
+    brought = {
+        key: value
+        for key, value in replay.unfamiliar.items()
+        if key.startswith(_OF_THE_PROCESS) or (key not in _KNOWN_BY_CONTENTS and _OF_A_MACHINE.search(str(value)))
+        if is_in_effect(key, value)
+    }
+    if brought:
+        listed = ", ".join(f"{key}={spell(value)}" for key, value in brought.items())
+        message = (
+            f"The record brings its author's paths, variables or entry point: {listed}. "
+            f"Add {shlex.join(f'~{key}' for key in brought)} to go without them, or type the values that you want."
+        )
+        yield warning("from-another-machine", message, *brought)
 
 
 def departures(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:

@@ -16,7 +16,7 @@ from rlrun import backends
 from rlrun.config.compose import Composed
 from rlrun.config.replay import Replay
 from rlrun.findings import Finding, error, note
-from rlrun.plan.departures import departures, is_digest
+from rlrun.plan.departures import brought_along, departures, is_digest
 from rlrun.plan.identity import run_id
 from rlrun.plan.standing import Standing
 from rlrun.store.code import Checkouts
@@ -52,6 +52,7 @@ class History:
 
     def _of_replay(self, job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:
         yield from departures(job, composed, replay)
+        yield from brought_along(job, composed, replay)
         if replay.folder != job.directory:
             yield from self._checkouts.compare(job, replay.folder)
         elif self._fresh and str(job.run.env.reward).startswith(f"{job.directory}/"):

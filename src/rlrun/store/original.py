@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from pydantic import BaseModel, ValidationError
 
 from rlrun.config import keys
 from rlrun.config.catalog import Catalog
-from rlrun.config.layers import Layer, Rank
+from rlrun.config.layers import REMOVED, Layer, Rank
 from rlrun.config.overrides import Override, literal, parse_axis
-from rlrun.config.replay import Replay, is_foreign, is_of_a_site
+from rlrun.config.replay import Replay, is_foreign, is_of_a_site, portable
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.envs.reward_code import find_reward
 from rlrun.findings import RlrunError
@@ -56,13 +56,14 @@ def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Pa
         saved = _Saved.model_validate(record.saved)
     except ValidationError as problem:
         raise damaged(file, problem) from problem
+    # Whoever wrote the record may have left its site in.
     files = [
-        Layer(Rank.PACKAGED if one.is_packaged else Rank.USER, where, one.values, one.group)
+        Layer(Rank.PACKAGED if one.is_packaged else Rank.USER, where, portable(one.values), one.group)
         for one in saved.composition.files
     ]
     overrides = {one.key: one for one in _overrides(saved, record, catalog, where)}
     written = {key: value for layer in files for key, value in layer.values.items()}
-    written |= {key: override.value for key, override in overrides.items()}
+    written |= {key: override.value for key, override in overrides.items() if not override.is_group}
     pins = dict(_pins(record, written, saved.composition.from_site)) | _reward(record, file.parent)
     pins |= {"run.init_from": record.run.run.init_from} if record.run.run.init_from else {}
     overrides |= {key: Override(key, literal(value), where=where) for key, value in pins.items()}
@@ -77,16 +78,34 @@ def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Pa
         list(overrides.values()),
         files,
         saved.composition.from_site,
+        _unfamiliar(written | pins, overrides.values(), record, catalog),
     )
 
 
 def _overrides(saved: _Saved, record: Record, catalog: Catalog, where: str) -> Iterator[Override]:
     for text in saved.overrides:
         (override,) = parse_axis(text, catalog, where=where)
-        key = override.key
-        is_unknown_launcher = key == "launcher" and override.value not in catalog.options(key)
-        if not (is_of_a_site(key) or is_foreign(key, record.run) or is_unknown_launcher):
-            yield replace(override, is_group=True) if key in saved.composition.groups else override
+        for key, value in keys.flatten(override.value, override.key):
+            is_group = override.is_group or (key in saved.composition.groups and isinstance(value, str))
+            is_unknown_launcher = key == "launcher" and value not in catalog.options(key)
+            if not (is_of_a_site(key) or is_foreign(key, record.run) or is_unknown_launcher):
+                yield replace(override, key=key, value=value, is_group=is_group)
+
+
+def _unfamiliar(
+    written: Mapping[str, Any], overrides: Iterable[Override], record: Record, catalog: Catalog
+) -> dict[str, Any]:
+    """The record's word that a file is a packaged one is not taken for it."""
+    choices = {one.key: one.value for one in overrides if one.is_group and one.value in catalog.options(one.key)}
+    try:
+        layers = catalog.layers(choices | {"backend": record.run.backend.name})
+    except RlrunError:
+        layers = []
+    return {
+        key: value
+        for key, value in written.items()
+        if value not in (None, REMOVED) and not any(layer.values.get(key) == value for layer in layers)
+    }
 
 
 def _pins(record: Record, written: Mapping[str, Any], from_site: Sequence[str]) -> Iterator[tuple[str, Any]]:
