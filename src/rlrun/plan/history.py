@@ -16,6 +16,7 @@ from rlrun import backends
 from rlrun.config.compose import Composed
 from rlrun.config.replay import Replay
 from rlrun.findings import Finding, error, note
+from rlrun.plan import going_on
 from rlrun.plan.departures import brought_along, departures, is_digest
 from rlrun.plan.identity import run_id
 from rlrun.plan.standing import Standing
@@ -47,6 +48,7 @@ class History:
         elif not self._fresh:
             will_train = standing.action != "skip"
             yield from self._checkouts.check(job, will_train=will_train, allowed=self._allow_changed_code)
+            yield from going_on.check(job, composed) if will_train else ()
         if self._replay:
             yield from self._of_replay(job, composed, self._replay)
 

@@ -59,10 +59,9 @@ class CheckpointLayout:
         """Leave the newest `keep` whole checkpoints, and those at multiples of `keep_every`."""
         for leftover in (run_dir / marker.file).parent.glob(f"{_DISCARDED}*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        for old in self.whole(run_dir, marker)[:-keep] if keep else ():
-            if not (keep_every and old.step % keep_every == 0):
-                with contextlib.suppress(OSError):
-                    discard(old.path)
+        for old in surplus(self.whole(run_dir, marker), keep, keep_every):
+            with contextlib.suppress(OSError):
+                discard(old.path)
 
 
 @dataclass(frozen=True)
@@ -88,6 +87,11 @@ class Pruner:
             self._pruned_at = saved
             with contextlib.suppress(OSError):
                 retention.layout.prune(self._run_dir, self._marker, retention.keep, retention.keep_every)
+
+
+def surplus(whole: Sequence[Checkpoint], keep: int | None, keep_every: int | None) -> list[Checkpoint]:
+    """Those that are neither among the newest `keep`, nor at a multiple of `keep_every`."""
+    return [one for one in whole[:-keep] if not (keep_every and one.step % keep_every == 0)] if keep else []
 
 
 def flush_to_disk(folder: Path) -> None:

@@ -44,13 +44,13 @@ def choose_checkpoint(folder: RunFolder, record: Record, step: int | None, key: 
         message = f"{name} has saved no checkpoint yet."
     else:
         nearest = min(whole, key=lambda one: abs(one.step - (step or 0)))
-        message = f"{name} has no whole checkpoint at step {step}, only at {_steps(whole)}."
+        message = f"{name} has no whole checkpoint at step {step}, only at {listed_steps(whole)}."
         reference = name if folder.path == Path(record.run.run.root, name) else folder.path
         fix = shlex.quote(f"{reference}@{nearest.step}")
         message += f" Use {key}={fix}." if key else f" Use {fix}."
     raise RlrunError(error("missing-checkpoint", message, *filter(None, [key])))
 
 
-def _steps(checkpoints: Sequence[Checkpoint]) -> str:
+def listed_steps(checkpoints: Sequence[Checkpoint]) -> str:
     listed = ", ".join(str(one.step) for one in checkpoints[-_LISTED:])
     return f"..., {listed}" if len(checkpoints) > _LISTED else listed

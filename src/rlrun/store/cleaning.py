@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rlrun import backends
 from rlrun.findings import RlrunError, error
-from rlrun.runtime.checkpoints import CheckpointLayout, discard
+from rlrun.runtime.checkpoints import CheckpointLayout, discard, surplus
 from rlrun.runtime.files import stamp, try_lock
 from rlrun.runtime.state import LOCK_FILE, STATE_FILE, State
 from rlrun.store.folder import Record, RunFolder, find_runs
@@ -95,7 +95,7 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
 def _removable(run_dir: Path, record: Record, layout: CheckpointLayout, policy: Policy, wanted: set[int]) -> list[Path]:
     marker, every = record.marker, record.run.run.keep_every if policy.keep_every is None else policy.keep_every
     whole = [one for one in layout.whole(run_dir, marker) if not one.path.is_symlink()]
-    older = [one for one in whole[: -policy.keep] if one.step not in wanted and not (every and one.step % every == 0)]
+    older = [one for one in surplus(whole, policy.keep, every) if one.step not in wanted]
     # Without a whole one, the marker or the layout may be what is wrong. Nor is the marker's own doubted.
     doubted = [one for one in layout.found(run_dir, marker) if whole and one.step != marker.saved_step(run_dir)]
     torn = [one for one in doubted if not layout.is_complete(one.path)]
