@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -47,6 +48,7 @@ def test_a_killed_export_leaves_no_target_and_the_next_one_succeeds(rlrun):
         ('cp -r "$3" "$4"; exit 3', "exited with status 3"),
         ('mkdir "$4"; touch "$4/config.json"', "wrote no weights"),
         ('cp -r "$3" "$4"; rm -r "$3"', "removed meanwhile"),
+        ('rm -r "$3"; exit 1', "removed meanwhile"),
     ],
 )
 def test_a_failed_conversion_leaves_nothing(rlrun, script, fault):
@@ -54,6 +56,27 @@ def test_a_failed_conversion_leaves_nothing(rlrun, script, fault):
     assert result.status == 1
     assert fault in result.json["findings"][0]["message"]
     assert os.listdir("models") == []
+
+
+def test_an_export_outlasts_the_pruning_of_its_checkpoint(rlrun):
+    run_dir = stored()
+    slow = program("slow", f'rm -r {run_dir}/checkpoints/step_000002; cp -r "$3" "$4"')
+    assert rlrun("export", f"{run_dir}@2", "models/mine", f"backend.python={slow}").status == 0
+    assert (step_in("models/mine"), os.listdir("models")) == (2, ["mine"])
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+def test_the_export_of_a_write_protected_run_is_its_owners_to_change(rlrun, monkeypatch, can_link):
+    def another_file_system(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    checkpoint = stored() / "checkpoints/step_000004"
+    subprocess.run(["chmod", "-R", "a-w", checkpoint], check=True)
+    if not can_link:
+        monkeypatch.setattr(os, "link", another_file_system)
+    assert rlrun("export", "tiny-copy", "model").status == 0
+    assert all(path.stat().st_mode & 0o200 for path in (Path("model"), *Path("model").iterdir()))
+    assert not Path("model/model.safetensors").samefile(checkpoint / "model.safetensors")
 
 
 def test_only_a_whole_checkpoint_is_exported(rlrun):
@@ -100,10 +123,10 @@ def test_this_sites_install_replaces_one_that_is_gone(rlrun):
     run_dir = stored(f"backend.python={gone}")
     gone.unlink()
     assert f"needs {gone}, which this machine lacks" in rlrun("export", run_dir, "model").err
-    here = program("here", 'cp -r "$3" "$4"')
+    here = program("here", 'cp -r "$3" "$4"; touch "$4/by-this-site"')
     write_site(f"backends: {{embedded: {{python: {here}}}}}")
     assert rlrun("export", run_dir, "model").status == 0
-    assert Path("model/trainer.pt").exists()
+    assert Path("model/by-this-site").exists()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import shutil
+import stat
 import sys
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from rlrun.findings import RlrunError
 
 def copy(checkpoint: Path, target: Path, base: str | None) -> None:
     """A checkpoint is a model folder already, or a folder of adapters."""
-    shutil.copytree(checkpoint, target, ignore=shutil.ignore_patterns(*CHECKPOINTS.optimizer))
+    left_out = shutil.ignore_patterns(*CHECKPOINTS.optimizer)
+    shutil.copytree(checkpoint, target, ignore=left_out, copy_function=shutil.copyfile)
+    target.chmod(target.stat().st_mode | stat.S_IWUSR)  # That of a write-protected run could not be renamed.
     if base:  # The run's folder, which may hold the base, may have been moved since.
         file = target / "adapter_config.json"
         file.write_text(json.dumps(json.loads(file.read_bytes()) | {"base_model_name_or_path": base}, indent=2))

@@ -63,28 +63,11 @@ def inherit(job: Job) -> None:
 
 
 def _copy_checkpoint(source: Source, folder: Path, *, with_optimizer: bool) -> None:
-    checkpoint, partial = source.checkpoint, folder.with_name(f".{folder.name}")
+    partial = folder.with_name(f".{folder.name}")
     shutil.rmtree(partial, ignore_errors=True)
-    left_out = shutil.ignore_patterns(*(() if with_optimizer else source.layout.optimizer))
     try:
-        shutil.copytree(checkpoint.path, partial / checkpoint.path.name, ignore=left_out, copy_function=_link_or_copy)
-        # A live parent may have begun to prune it, and so hidden files from the copy.
-        obstacle = None if source.layout.is_complete(checkpoint.path) else "it has been removed"
-    except shutil.Error as problem:
-        obstacle = problem.args[0][0][2]
+        source.copy_into(partial, with_optimizer=with_optimizer)
     except OSError as problem:
-        obstacle = problem.strerror
-    if obstacle:
-        shutil.rmtree(partial, ignore_errors=True)
-        message = f"The checkpoint {checkpoint.path} could not be taken: {obstacle}. Launch it again."
-        raise RlrunError(error("input-changed", message, "run.init_from"))
-    (partial / Path(source.marker.file).name).write_text(str(checkpoint.number))
+        message = f"The checkpoint {source.checkpoint.path} could not be taken: {problem.strerror}. Launch it again."
+        raise RlrunError(error("input-changed", message, "run.init_from")) from problem
     partial.rename(folder)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """A whole checkpoint is never written again, so a hard link is as good as a copy."""
-    try:
-        os.link(os.path.realpath(source), target)
-    except OSError:  # Another file system, or another user's file.
-        shutil.copyfile(source, target)

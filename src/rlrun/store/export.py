@@ -19,6 +19,7 @@ from rlrun.store.conversion import write_conversion
 from rlrun.store.source import Source
 
 _STANDARD_ERROR = 2
+_MODEL, _HELD = "model", "checkpoints"
 
 
 class ConversionError(RlrunError):
@@ -30,12 +31,17 @@ def export(source: Source, target: Path, *, merge_lora: bool = True) -> None:
     target = Path(os.path.realpath(target))
     _check(source, target, merge_lora)
     work = target.with_name(f".{target.name}.exporting")
-    partial = work / "model"
-    converter = source.converter(partial, merge_lora=merge_lora)
+    partial = work / _MODEL
+    source.converter(partial, merge_lora=merge_lora)  # A refusal comes before anything is written.
     try:
         with _scratch_folder(work, target) as lock:
+            checkpoint = _held(source, work / _HELD)
+            converter = source.converter(partial, copy=checkpoint, merge_lora=merge_lora)
             command = write_conversion(source, converter, work, in_allocation="SLURM_JOB_ID" in os.environ)
-            if fault := _convert(command, lock) or _fault_of(source, partial, merge_lora):
+            fault = _convert(command, lock) or _fault_of(partial, merge_lora)
+            if not source.layout.is_complete(checkpoint):
+                fault = "the checkpoint was removed meanwhile"
+            if fault:
                 message = f"Step {source.checkpoint.step} of {source.run_dir.name} was not exported: {fault}."
                 raise ConversionError(error("export-failed", message))
             flush_to_disk(partial)
@@ -66,10 +72,19 @@ def _scratch_folder(work: Path, target: Path) -> Iterator[BinaryIO]:
         raise RlrunError(error("target-exists", f"Another export is writing {target}. Use another folder, or wait."))
     with lock:
         try:
-            shutil.rmtree(work / "model", ignore_errors=True)
+            for name in (_MODEL, _HELD):
+                shutil.rmtree(work / name, ignore_errors=True)
             yield lock
         finally:
             shutil.rmtree(work, ignore_errors=True)
+
+
+def _held(source: Source, folder: Path) -> Path:
+    """Hard links outlast a live run's pruning. Where none can be made, a copy would cost more than a second try."""
+    try:
+        return source.copy_into(folder, with_optimizer=False, only_links=True)
+    except OSError:
+        return source.checkpoint.path
 
 
 def _convert(command: list[str], lock: BinaryIO) -> str | None:
@@ -86,9 +101,7 @@ def _convert(command: list[str], lock: BinaryIO) -> str | None:
     return Outcome.of("the converter", status).reason if status else None
 
 
-def _fault_of(source: Source, folder: Path, merge_lora: bool) -> str | None:
-    if not source.layout.is_complete(source.checkpoint.path):
-        return "the checkpoint was removed meanwhile"
+def _fault_of(folder: Path, merge_lora: bool) -> str | None:
     if merge_lora:
         missing = hub.missing_parts(folder, weights=True, tokenizer=False)
     else:

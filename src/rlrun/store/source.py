@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import errno
+import fnmatch
 import os
 import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +50,21 @@ class Source:
             raise RlrunError(converter)
         return converter
 
+    def copy_into(self, folder: Path, *, with_optimizer: bool, only_links: bool = False) -> Path:
+        """Fill a new folder with the checkpoint and a marker that names it, out of pruning's reach. Raises OSError."""
+        checkpoint, copy = self.checkpoint, folder / self.checkpoint.path.name
+        try:
+            left_out = () if with_optimizer else self.layout.optimizer
+            _mirror(checkpoint.path, copy, left_out, os.link if only_links else _link_or_copy)
+            # A live run may have begun to prune it, and so hidden files from the copy.
+            if not self.layout.is_complete(checkpoint.path):
+                raise FileNotFoundError(errno.ENOENT, "it has been removed")
+            (folder / Path(self.marker.file).name).write_text(str(checkpoint.number))
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return copy
+
     def has_its_interpreter(self) -> bool:
         """Whether the install that trained it is on this machine. An image is taken to hold what it held."""
         backend = self.run.backend
@@ -54,3 +72,23 @@ class Source:
             return not os.path.isabs(backend.container) or os.path.exists(backend.container)
         has_python = backend.python is None or shutil.which(backend.python) is not None
         return has_python and (backend.checkout is None or os.path.isdir(backend.checkout))
+
+
+def _mirror(source: Path, target: Path, left_out: Sequence[str], place: Callable[[Path, Path], None]) -> None:
+    """Not `copytree`: the copies of a write-protected run's folders could not be removed again."""
+    target.mkdir(parents=True)
+    for path in source.iterdir():
+        if any(fnmatch.fnmatch(path.name, pattern) for pattern in left_out):
+            continue
+        if path.is_dir():
+            _mirror(path, target / path.name, left_out, place)
+        else:
+            place(path.resolve(), target / path.name)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """A whole checkpoint is never written again, so a hard link is as good as a copy."""
+    try:
+        os.link(source, target)
+    except OSError:  # Another file system, or another user's file.
+        shutil.copyfile(source, target)
