@@ -136,6 +136,22 @@ def test_a_queued_branch_survives_its_parent():
     assert findings(*settings, fresh=True, code="missing-parent")
 
 
+def test_a_branch_is_told_that_its_parent_was_started_over_but_not_that_it_was_extended():
+    parent = stored()
+    settings = [*TINY, "run.steps=0", f"run.init_from={parent.name}@4"]
+    freeze(job(*settings), fresh=False)
+    stored(saved=(6,))
+    assert not findings(*settings)
+    freeze(job(*TINY), fresh=True)
+    weights = stored() / "checkpoints/step_000004/model.safetensors"
+    for fresh in (False, True):
+        assert [finding.code for finding in findings(*settings)] == ["parent-started-over"]
+        branch = job(*settings, fresh=fresh)
+        freeze(branch, fresh=fresh)
+        assert weights.samefile(branch.directory / "parent/checkpoints/step_000004/model.safetensors") == fresh
+    assert not findings(*settings)
+
+
 def test_a_checkpoint_that_is_pruned_between_plan_and_launch():
     parent = stored()
     branch = job(*TINY, "run.init_from=tiny-copy@2")

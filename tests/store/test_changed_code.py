@@ -138,6 +138,12 @@ def test_an_edit_between_two_attempts_stops_the_run(counting, train, rlrun):
     assert train(*overrides, "--allow-changed-code").status == 0
 
 
+def test_a_finished_evaluation_says_that_it_was_of_other_code(counting, train):
+    assert train(*counting, "run.steps=0").status == 0
+    write("fork/loss.py", "eps = 0.3")
+    assert findings(*counting, "run.steps=0", code="trained-with-other-code")
+
+
 def test_a_run_that_saved_nothing_takes_the_mended_code(counting, train, monkeypatch):
     monkeypatch.setenv("CRASH_AT", "1")
     assert train(*counting).status == 1

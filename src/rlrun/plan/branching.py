@@ -100,6 +100,7 @@ def plan_start(origin: Origin | None, composed: Composed, facts: Facts, run_dir:
     run, backend = composed.run, backends.get(composed.run.backend.name)
     findings = [*_other_model(origin, composed, facts), *_notes(origin, run)]
     recorded = read_parent(run_dir) if has_inherited(run_dir) and not fresh else None
+    findings += _started_over(origin, recorded)
     if recorded and recorded.weights(run_dir).exists():
         return Start(recorded, None, findings)
     try:
@@ -109,7 +110,18 @@ def plan_start(origin: Origin | None, composed: Composed, facts: Facts, run_dir:
             return Start(recorded, None, findings)
         stand_in = Parent(origin.id, origin.step, origin.id, "", backend.starts_from[0])
         return Start(stand_in, None, [*findings, *problem.findings])
-    return Start(parent, source, findings)
+    return Start(replace(parent, training=recorded.training) if recorded else parent, source, findings)
+
+
+def _started_over(origin: Origin, recorded: Parent | None) -> Iterator[Finding]:
+    """After the parent's --fresh, as with mended code, the same id and step stand for other weights."""
+    trainings = {recorded.training, origin.found[1].training} if recorded and origin.found else set()
+    if len(trainings - {None}) > 1:
+        message = (
+            f"{origin.id} has been trained anew since this run took its weights, which are still the earlier ones. "
+            "Add --fresh to start from the new ones."
+        )
+        yield warning("parent-started-over", message, KEY)
 
 
 def _take(origin: Origin, run: Run, backend: Backend, run_dir: Path) -> tuple[Parent, Source]:
@@ -124,7 +136,7 @@ def _take(origin: Origin, run: Run, backend: Backend, run_dir: Path) -> tuple[Pa
     key = _format(origin, backends.get(record.run.backend.name), backend)
     if key == "model.path":
         source = _convertible(source, run, run_dir)
-    return Parent(origin.id, origin.step, record.name, str(folder.path), key), source
+    return Parent(origin.id, origin.step, record.name, str(folder.path), key, record.training), source
 
 
 def _format(origin: Origin, theirs: Backend, ours: Backend) -> WeightsKey:

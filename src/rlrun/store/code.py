@@ -8,12 +8,13 @@ from pathlib import Path
 
 from rlrun.findings import Finding, error, note, warning
 from rlrun.runtime import code
+from rlrun.runtime.state import read_state
 from rlrun.store.job import Job
 from rlrun.store.submissions import writing_to
 
 
 class Checkouts:
-    """Each is looked at once, and only for a run that has a checkpoint."""
+    """Each is looked at once, and only for a run that has a checkpoint or a result."""
 
     def __init__(self) -> None:
         self._code_in = cache(code.code_in)
@@ -50,7 +51,8 @@ class Checkouts:
                 code.allow(job.directory, change[1])
 
     def _change(self, job: Job) -> tuple[code.Code, code.Code] | None:
-        if job.run.backend.checkout is None or not job.command.marker.saved_step(job.directory):
+        has_evaluated = job.run.evaluates_only and read_state(job.directory).state == "done"
+        if job.run.backend.checkout is None or not (has_evaluated or job.command.marker.saved_step(job.directory)):
             return None
         present = self._code_in(job.run.backend.checkout)
         before = code.replaced_code(job.directory, present)

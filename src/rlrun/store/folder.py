@@ -40,6 +40,11 @@ class Record:
     saved: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """All of it."""
 
+    @property
+    def training(self) -> str | None:
+        """A token that resuming, extending and moving keep, and that starting over replaces. Older records have none."""
+        return self.saved.get("training")
+
 
 class _Saved(BaseModel, defer_build=True):
     id: str

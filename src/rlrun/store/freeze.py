@@ -11,6 +11,7 @@ import platform
 import shlex
 import subprocess
 import time
+import uuid
 import zipfile
 from dataclasses import asdict
 from functools import cache
@@ -25,7 +26,7 @@ from rlrun.runtime.recipe import RECIPE_FILE, SCRIPT_FILE
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write_state
 from rlrun.runtime.submission import Submission, write_submission
-from rlrun.store.branch import inherit
+from rlrun.store.branch import has_inherited, inherit
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, RunFolder
 from rlrun.store.job import Job
@@ -47,7 +48,7 @@ def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Li
             return "busy"
         with lock:
             state = read_state(folder)
-            if fresh and (state.attempt or job.command.marker.saved_step(folder)):
+            if fresh and (state.attempt or job.command.marker.saved_step(folder) or has_inherited(folder)):
                 folder.rename(set_aside_name(folder))
                 return freeze(job, fresh=False, submission=submission)
             if has_reached_its_end(job):
@@ -90,9 +91,17 @@ def _record(job: Job) -> dict[str, Any]:
         "marker": asdict(job.command.marker),
         "digests": dict(job.facts.digests),
         "frozen": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "training": _training(job),
         "versions": _versions(),
         "git": _git_state(Path.cwd()),
     }
+
+
+def _training(job: Job) -> str | None:
+    try:
+        return RunFolder(job.directory).read().training
+    except RlrunError:
+        return None if job.command.marker.saved_step(job.directory) else uuid.uuid4().hex
 
 
 def has_reached_its_end(job: Job) -> bool:

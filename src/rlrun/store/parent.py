@@ -23,6 +23,8 @@ class Parent:
     """Where it lay when the branch was planned."""
     key: WeightsKey
     """The format in which the branch takes its weights."""
+    training: str | None = None
+    """Which training of that id gave them: see `Record.training`."""
 
     @property
     def reference(self) -> str:
@@ -40,8 +42,8 @@ def read_parent(run_dir: Path) -> Parent | None:
     """None for a run that is no branch, or whose record cannot be read."""
     try:
         saved = json.loads((run_dir / RECORD_FILE).read_bytes())["parent"]
-        return Parent(saved["id"], saved["step"], saved["name"], saved["dir"], saved["key"])
-    except (OSError, ValueError, LookupError, TypeError):
+        return Parent(saved["id"], saved["step"], saved["name"], saved["dir"], saved["key"], saved.get("training"))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
