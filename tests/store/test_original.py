@@ -199,7 +199,7 @@ def test_what_is_no_run_is_refused():
 
 
 def test_what_belongs_to_the_authors_machine_is_listed_and_can_be_dropped():
-    theirs = ("backend.variables.PYTHONPATH=/theirs", "backend.variables.GPU=3", "backend.entrypoint=fork")
+    theirs = ("backend.variables.PYTHONPATH=/theirs", "backend.variables.GPU=all", "backend.entrypoint=fork")
     theirs += ("native.verl.trainer.rollout_data_dir=/theirs/dump", "run.secrets=[HF_TOKEN]")
     _, record = frozen("model=qwen3_8b", "backend=verl", *theirs, "run.silence=[from-another-machine]")
     assert findings(original=record, code="from-another-machine") == []

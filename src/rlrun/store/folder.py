@@ -42,7 +42,7 @@ class Record:
 
     @property
     def training(self) -> str | None:
-        """A token that resuming, extending and moving keep, and that starting over replaces. Older records have none."""
+        """A token that lasts until the run is started over. Older records have none."""
         return self.saved.get("training")
 
 
