@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -16,9 +17,21 @@ from rlrun.runtime.reward_failures import read_failures
 from rlrun.runtime.state import read_state
 from tests.helpers import HEADLINE, TINY, wait_until, write
 from tests.launch.cluster import COUNTER, RLRUN, Cluster, megatron_site, own_processes, release, starts, variables
+from tests.store.forks import commit, git
+from tests.store.saving import stored
 
 ON_SLURM = (*COUNTER, "launcher=slurm")
 SIX_SECONDS = ("launcher.time=1", "launcher.save_margin=54s")
+WITH_A_CHECKOUT = """
+import sys
+from rlrun import backends
+from rlrun.backends.support import exact
+from rlrun.cli.main import main
+
+backends.get("embedded").support[None]["backend.checkout"] = exact("computed")
+sys.exit(main(sys.argv[1:]))
+"""
+"""The counter stands in for the embedded trainer, which has no checkout."""
 
 
 def steps(run):
@@ -70,6 +83,33 @@ def test_a_preempted_run_comes_back(slurm):
     release()
     slurm.drain()
     assert (slurm.status()[0]["state"], steps(run)) == ("done", [1, 2, 3, 4, 5, 6])
+
+
+def test_a_requeue_stops_at_changed_code_until_that_is_allowed(slurm):
+    write("fork/loss.py", "eps = 0.2")
+    git("init", "-q")
+    commit()
+    on_fork = (*ON_SLURM, "backend.checkout=fork", "run.exit_every=2", *variables(HOLD_AT=2))
+    (run,) = slurm.call(sys.executable, "-c", WITH_A_CHECKOUT, "train", *on_fork, "--json").json["runs"]
+    wait_until(lambda: steps(run) == [1])
+    write("fork/loss.py", "eps = 0.3")
+    release()
+    slurm.drain()
+    (entry,) = slurm.status()
+    assert (entry["state"], entry["step"], restarts(slurm, run), len(starts(run["dir"]))) == ("failed", 2, 1, 1)
+    assert "--allow-changed-code" in entry["reason"]
+    assert "code-changed" in slurm.rlrun("resume", run["id"]).err
+    assert slurm.rlrun("resume", run["id"], "--allow-changed-code", "--wait").status == 0
+    assert steps(run) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_branch_and_an_evaluation_convert_their_parent_inside_the_job(slurm):
+    parent = stored()
+    runs = slurm.submit("-m", *ON_SLURM, f"run.init_from={parent.name}@2", "run.steps=0,2")
+    shutil.rmtree(parent)
+    slurm.drain()
+    assert [slurm.status(run["id"])[0]["state"] for run in runs] == ["done", "done"]
+    assert [Path(run["dir"], "parent/model/model.safetensors").read_text() for run in runs] == ['{"step": 2}'] * 2
 
 
 @pytest.mark.parametrize("victim", ["-m counter", "--under-srun --", "--ticket=", "srun --nodes"])

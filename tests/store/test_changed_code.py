@@ -14,17 +14,7 @@ from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
 from tests.backends.stand_in_runs import custom_env
 from tests.helpers import ROOT, TINY, findings, job, wait_until, write
-
-
-def git(*arguments, folder="fork"):
-    identity = ["-c", "user.name=A", "-c", "user.email=a@example.org"]
-    return subprocess.check_output(["git", *identity, "-C", folder, *arguments], text=True).strip()
-
-
-def commit(folder="fork"):
-    git("add", "-A", folder=folder)
-    git("commit", "-qm", "Change", folder=folder)
-    return git("rev-parse", "HEAD", folder=folder)
+from tests.store.forks import commit, git
 
 
 @pytest.fixture
