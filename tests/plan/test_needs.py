@@ -1,4 +1,5 @@
 import http.server
+import json
 import os
 import socket
 import subprocess
@@ -99,3 +100,20 @@ def test_planning_never_imports_torch(overrides):
     assert result.returncode == 0
     assert "hydra" in imported
     assert not imported & {"torch", "transformers", "peft", "numpy"}
+
+
+@pytest.mark.parametrize("damage", ["absent", "link to nothing", "Git LFS pointer", None])
+def test_a_model_that_was_copied_in_part_is_missing(damage):
+    shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    for name in ("config.json", "tokenizer.json", *shards):
+        last = write(f"copy/{name}", "{}")
+    write("copy/model.safetensors.index.json", json.dumps({"weight_map": dict(zip("ab", shards, strict=True))}))
+    write("copy/pytorch_model.bin.index.json", json.dumps({"weight_map": {"a": "never-fetched.bin"}}))
+    if damage:
+        last.unlink()
+    if damage == "link to nothing":
+        last.symlink_to("../blobs/abc")
+    if damage == "Git LFS pointer":
+        last.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 9\n")
+    found = findings("model=hf", f"model.path={last.parent}", code="missing-model")
+    assert [shards[1] in finding.message for finding in found] == [True] * bool(damage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 HUB_TIMEOUT_SECONDS = 30
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_LFS_POINTER = b"version https://git-lfs"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "*.tiktoken", "*.model")
 
 
@@ -17,7 +19,35 @@ def missing_parts(folder: Path, *, weights: bool, tokenizer: bool) -> list[str]:
     """What a model folder lacks, in words."""
     wanted = {"config.json": ("config.json",), "weights": _WEIGHTS} if weights else {}
     wanted |= {"tokenizer": _TOKENIZERS} if tokenizer else {}
-    return [part for part, patterns in wanted.items() if not any(any(folder.glob(p)) for p in patterns)]
+    missing = [
+        part
+        for part, patterns in wanted.items()
+        if not any(_is_there(file) for pattern in patterns for file in folder.glob(pattern))
+    ]
+    return missing or (_missing_shards(folder)[:1] if weights else [])
+
+
+def _is_there(file: Path) -> bool:
+    """A copy of the cache may have links to nothing, and a clone without Git LFS has a pointer for a large file."""
+    try:
+        with file.open("rb") as stream:
+            return stream.read(len(_LFS_POINTER)) != _LFS_POINTER
+    except OSError:
+        return False
+
+
+def _missing_shards(folder: Path) -> list[str]:
+    """What an interrupted download or copy has left out of the first form of the weights that is there."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if _is_there(folder / name):
+            break
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            shards = set(json.loads((folder / f"{name}.index.json").read_bytes())["weight_map"].values())
+            missing = [shard for shard in sorted(shards) if not _is_there(folder / shard)]
+            # The index of a form that was not downloaded at all says nothing about the other.
+            if len(missing) < len(shards):
+                return missing
+    return []
 
 
 def cache() -> Path:

@@ -121,6 +121,8 @@ class Pretrained:
         else:
             return None
         fix = "Give a folder that `save_pretrained` wrote, or a hub name."
+        if os.path.isdir(f"{self.source}/.git"):
+            fix += " In a clone, `git lfs pull` fetches the large files."
         return needs("missing-model", f"{subject}, which {problem}. {fix}", self.key)
 
 
