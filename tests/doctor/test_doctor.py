@@ -5,10 +5,11 @@ import os
 import shlex
 import sys
 
+import psutil
 import pytest
 
 from rlrun import backends
-from tests.helpers import TINY, findings, job, plan, write, write_site
+from tests.helpers import TINY, alive, findings, job, plan, write, write_site
 
 VERL = ("model=qwen3_0_6b", "backend=verl", "env=pick", "hardware=1x8h100")
 INSPECTOR = """
@@ -113,11 +114,26 @@ def test_an_install_that_is_not_what_the_site_says(rlrun, framework, source, sta
     framework(source)
     result = rlrun("doctor", "verl", "--json")
     assert (result.status, codes(result), words in result.out) == (status, [code], True)
+    assert "Nothing is amiss" not in rlrun("doctor", "verl").out
+
+
+def test_a_process_that_the_framework_leaves_behind_is_not_waited_for(rlrun, framework, tmp_path):
+    framework(f"""
+        import pathlib, subprocess, sys
+        left = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(500)"])
+        pathlib.Path("{tmp_path}/left").write_text(str(left.pid))
+        VERSION = "0.9.1"
+    """)
+    assert rlrun("doctor", "verl").status == 0
+    left = psutil.Process(int((tmp_path / "left").read_text()))
+    assert alive([left])
+    left.kill()
 
 
 def test_deep_asks_about_a_whole_sweep_in_one_process(train, framework):
     framework("""
-        import argparse
+        import argparse, faulthandler
+        faulthandler.enable()
         def parse(args):
             assert "actor_rollout_ref.rollout.n=2" not in args
             if "actor_rollout_ref.rollout.n=4" in args:
@@ -138,7 +154,7 @@ def test_deep_asks_about_a_whole_sweep_in_one_process(train, framework):
         ["ignored-by-framework", "deep-passed"],
         ["deep-passed"],
     ]
-    assert 'n=2" not in args (stand_in.py, line 3)' in said[0]["refused-by-framework"]
+    assert 'n=2" not in args (stand_in.py, line 4)' in said[0]["refused-by-framework"]
     assert "four is too few" in said[1]["refused-by-framework"]
     with open("starts") as starts:
         assert (result.status, len(set(starts))) == (2, 1)

@@ -67,19 +67,22 @@ def _call(job: Job, arguments: list[str], directory: Path, seconds: int) -> str:
     """How it ended, for when it leaves no answer."""
     python = str(job.run.backend.python)
     variables = {**os.environ, **environment.activation(python), **job.command.variables, "HF_HUB_OFFLINE": "1"}
+    # A pipe would stay open for as long as any process that the framework leaves behind.
+    complaints = directory.parent / "stderr"
     try:
-        ran = subprocess.run(
-            [*apptainer_command(job.run, directory.parent), python, *arguments],
-            cwd=directory,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=seconds,
-        )
+        with complaints.open("wb") as stderr:
+            status = subprocess.call(
+                [*apptainer_command(job.run, directory.parent), python, *arguments],
+                cwd=directory,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+                timeout=seconds,
+            )
     except subprocess.TimeoutExpired:
         return f"it gave no answer in {seconds} s"
     except OSError as problem:
         return f"{python} cannot be run ({problem.strerror})"
-    last_words = ran.stderr.strip().rpartition("\n")[2]
-    return f"{python} exited with status {ran.returncode}{': ' * bool(last_words)}{last_words}"
+    last_words = complaints.read_text(errors="replace").strip().rpartition("\n")[2]
+    return f"{python} exited with status {status}{': ' * bool(last_words)}{last_words}"

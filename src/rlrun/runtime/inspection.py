@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import io
 import json
 import os
 import sys
+import tempfile
 import traceback
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 
 def main(inspector: str, question_file: str, answer_file: str) -> None:
@@ -26,7 +26,9 @@ def main(inspector: str, question_file: str, answer_file: str) -> None:
     try:
         module = importlib.import_module(os.path.basename(inspector).removesuffix(".py"))
         if "cases" in question:
-            answer = {"verdicts": [_verdict(module, case) for case in question["cases"]]}
+            # A real file, and one for all cases: an import may hand stderr to faulthandler, or to a logger.
+            with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as complaints:
+                answer = {"verdicts": [_verdict(module, case, complaints) for case in question["cases"]]}
         else:
             answer = module.describe(question)
     except (Exception, SystemExit) as problem:
@@ -35,8 +37,10 @@ def main(inspector: str, question_file: str, answer_file: str) -> None:
         json.dump(answer, file, default=str)
 
 
-def _verdict(module: ModuleType, case: dict[str, Any]) -> dict[str, Any]:
-    before, complaints = dict(os.environ), io.StringIO()
+def _verdict(module: ModuleType, case: dict[str, Any], complaints: IO[str]) -> dict[str, Any]:
+    before = dict(os.environ)
+    complaints.seek(0)
+    complaints.truncate()
     os.environ.update(case["variables"])
     try:
         with contextlib.redirect_stderr(complaints):
@@ -46,7 +50,8 @@ def _verdict(module: ModuleType, case: dict[str, Any]) -> dict[str, Any]:
     except ImportError as problem:  # A login node may lack what only a GPU node has.
         return {"unchecked": _in_words(problem)}
     except SystemExit as problem:  # argparse says why on its way out.
-        return {"refused": complaints.getvalue().strip().rpartition("\n")[2] or _in_words(problem)}
+        complaints.seek(0)
+        return {"refused": complaints.read().strip().rpartition("\n")[2] or _in_words(problem)}
     except Exception as problem:
         return {"refused": _in_words(problem)}
     finally:

@@ -25,9 +25,13 @@ def run(arguments: Sequence[str]) -> int:
             output.print_findings(check.findings, sys.stdout, indent="  ")
             sys.stdout.flush()
     problems = sum(not check.is_ok for check in checks)
+    findings = [finding for check in checks for finding in check.findings]
+    warnings = sum(finding.level == "warning" for finding in findings)
     if options.json:
-        findings = [finding.to_json() for check in checks for finding in check.findings]
-        output.print_json({"checks": [check.to_json() for check in checks], "findings": findings})
+        as_json = [finding.to_json() for finding in findings]
+        output.print_json({"checks": [check.to_json() for check in checks], "findings": as_json})
+    elif problems:
+        print(f"\n{count(problems, 'check')} failed.")
     else:
-        print(f"\n{count(problems, 'check')} failed." if problems else "\nNothing is amiss.")
+        print(f"\nNo check failed, but see the {count(warnings, 'warning')}." if warnings else "\nNothing is amiss.")
     return output.FAILED if problems else 0
