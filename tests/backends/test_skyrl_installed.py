@@ -36,15 +36,15 @@ def fork(tmp_path):
 
 def test_doctor_reads_a_forks_keys(rlrun, fork):
     added, dropped = "native.skyrl.trainer.patience=5", "native.skyrl.trainer.dump_data_batch=true"
-    assert findings(*SKYRL, added, code="unverified-key")
+    assert findings(*SKYRL, added, code="unknown-key", level="warning")
     before = job(*SKYRL, added).id
     rlrun("doctor", "skyrl", "--json")
-    assert not findings(*SKYRL, added, code="unverified-key")
+    assert not findings(*SKYRL, added, code="unknown-key")
     assert job(*SKYRL, added).id == before
     assert "Your SkyRL 0.4.0 has no key" in fixed("unknown-key", *SKYRL, dropped).message
     fixed("bad-value", *SKYRL, "native.skyrl.trainer.patience=long")
     (lost,) = findings(*SKYRL, "algorithm.entropy_bonus=0.01", level="error")
-    assert (lost.code, lost.keys) == ("unknown-key", ("backend.version", "algorithm.entropy_bonus"))
+    assert (lost.code, lost.keys) == ("other-dialect", ("algorithm.entropy_bonus", "backend.version"))
 
 
 @pytest.mark.slow

@@ -25,8 +25,12 @@ def overrides(text):
     ("code", "given", "fix"),
     [
         ("unknown-key", "trainer.eval_batch_sise=8", "~trainer.eval_batch_sise trainer.eval_batch_size=8"),
-        ("unknown-key", "trainer.algorithm.eps_clip_hi=0.3", "~trainer.algorithm.eps_clip_hi"),
-        ("unknown-key", "generator.async_engine=false", "~generator.async_engine"),
+        (
+            "unknown-key",
+            "trainer.algorithm.eps_clip_hi=0.3",
+            "~trainer.algorithm.eps_clip_hi algorithm.clamp_eps_upper=0.3",
+        ),
+        ("moved-key", "generator.async_engine=false", "~generator.async_engine"),
         ("unknown-key", f"{LEGACY} trainer.mtp.enabled=true", "~trainer.mtp.enabled"),
         ("moved-key", "generator.max_num_seqs=8", f"~generator.max_num_seqs {ENGINE}.max_num_seqs=8"),
         ("moved-key", "generator.num_inference_engines=8", "~generator.num_inference_engines"),
@@ -66,7 +70,7 @@ def overrides(text):
         ("no-effect", "trainer.policy.megatron_config.moe_aux_loss_coeff=0.1", "backend.engine=megatron"),
         ("no-effect", "trainer.policy.model.lora.dropout=0.1", "model.lora.rank=32"),
         ("no-effect", "trainer.update_ref_every_epoch=true", "algorithm.kl_beta=0.001"),
-        ("no-effect", "trainer.algorithm.gamma=0.9", "~trainer.algorithm.gamma"),
+        ("ignored-key", "trainer.algorithm.gamma=0.9", "~trainer.algorithm.gamma"),
         ("unknown-env", "env=native environment.env_class=gsm8", "environment.env_class=gsm8k"),
         ("conflict", "trainer.policy.fsdp_config.fsdp_size=3", "~trainer.policy.fsdp_config.fsdp_size"),
         (
@@ -101,7 +105,7 @@ def test_a_fault_has_its_fix(code, given, fix):
 
 def test_a_moved_key_that_the_run_decides_names_its_owner():
     message = the_error(*SKYRL, *overrides("generator.gpu_memory_utilization=0.5")).message
-    assert "set rollout.engine_memory_fraction" in message
+    assert "rollout.engine_memory_fraction=0.5" in message
 
 
 @pytest.mark.parametrize(

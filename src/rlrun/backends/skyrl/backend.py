@@ -90,6 +90,14 @@ class SkyRL(Backend):
             files=env.adapter_files(run),
         )
 
+    def ratio_moves_at_once(self, run: Run) -> bool:
+        native = run.own_native
+        # ppo_utils.py, compute_policy_loss_cispo
+        is_to_sampler = native.get(f"{settings.ALGORITHM}.cispo.cispo_anchor") == "rollout"
+        # worker.py takes the old probabilities in eval mode, and the new ones in training mode.
+        drops_out = run.model.lora.rank and native.get("trainer.policy.model.lora.dropout")
+        return bool((is_to_sampler and run.algorithm.policy_loss == "cispo") or drops_out)
+
     def checkpoint_layout(self, run: Run) -> CheckpointLayout:
         return checkpoints.layout(run)
 

@@ -5,12 +5,11 @@ A key is a Run key, or SkyRL's own by its newest name. `SECTION.*` stands for al
 
 from __future__ import annotations
 
-import re
-import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlrun.backends.fixes import assignment
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.backends.skyrl.key_table import KeyTable
 from rlrun.config.overrides import spell
@@ -24,11 +23,7 @@ Changes = Mapping[str, NativeValue | None]
 
 def override(name: str, value: NativeValue | None) -> str:
     """As it is pasted into a shell."""
-    if value is None:
-        return f"~{NATIVE}{name}"
-    text = spell(value)
-    is_quoted_once = "'" in text and not re.search(r'["$`\\!]', text)
-    return f"{NATIVE}{name}=" + (f'"{text}"' if is_quoted_once else shlex.quote(text))
+    return assignment(NATIVE + name, value)
 
 
 def as_overrides(changes: Changes) -> str:

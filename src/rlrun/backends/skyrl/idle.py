@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from rlrun.backends.fixes import removal
 from rlrun.backends.skyrl import combinations
 from rlrun.backends.skyrl.conditions import NATIVE, Condition, Config, above, as_overrides, given, off, on, one_of
-from rlrun.backends.skyrl.native import has_own_code
 from rlrun.backends.skyrl.requirements import ASYNC, FSDP, LORA, MEGATRON
 from rlrun.backends.skyrl.settings import ALGORITHM, CHAT_TEMPLATE
 from rlrun.config.overrides import spell
@@ -52,13 +52,13 @@ def check(config: Config) -> Iterator[Finding]:
 def _idle(config: Config, name: str, switch: Condition | None) -> Iterator[Finding]:
     key = NATIVE + name
     if switch is None:
-        if not has_own_code(config.run):
-            message = f"{key} has no effect: it belongs to an algorithm that rlrun never chooses. Use ~{key}."
-            yield warning("no-effect", message, key)
+        if not config.run.backend.entrypoint:
+            message = f"SkyRL reads {key} only under an algorithm that rlrun never chooses. Use {removal(key)}."
+            yield warning("ignored-key", message, key)
         return
     if native := switch.met(config):
         fix = as_overrides(combinations.settled(native, config) or {})
     else:
         fix = f"{switch.key}={spell(switch.example)}"
-    message = f"{key} has no effect without {switch.said(config)}. {f'Add {fix}, or' if fix else 'Use'} ~{key}."
+    message = f"{key} has no effect without {switch.said(config)}. {f'Add {fix}, or' if fix else 'Use'} {removal(key)}."
     yield warning("no-effect", message, key, *switch.keys(config))

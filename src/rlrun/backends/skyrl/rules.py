@@ -59,7 +59,7 @@ def _env_class(run: Run) -> Iterator[Finding]:
     if name is None:
         message = f"SkyRL grades a row that has no env_class as GSM8K. Add {NATIVE}{ENV_CLASS}=NAME."
         yield warning("no-env-class", message, NATIVE + ENV_CLASS)
-    elif name not in _OWN_ENVS and not native.has_own_code(run):
+    elif name not in _OWN_ENVS and not (run.backend.entrypoint or run.backend.checkout):
         # skyrl_gym/envs/__init__.py registers these.
         (nearest,) = difflib.get_close_matches(str(name), _OWN_ENVS, n=1, cutoff=0)
         message = (

@@ -95,11 +95,6 @@ def decided(run: Run, run_dir: Path, steps: int = 0) -> list[Setting]:
     return [setting._replace(name=dialect_of(run).name_of(setting.name)) for setting in settings]
 
 
-def owners(run: Run) -> dict[str, str]:
-    """For each native key that cannot be set, the Run key that decides it."""
-    return {**RIVALS, **{setting.name: setting.keys[0] for setting in decided(run, Path())}}
-
-
 def proposed(run: Run, run_dir: Path) -> list[Setting]:
     """The keys that a native key may replace."""
     forward = None if run.optim.micro_batch_tokens else sizes.micro_batch_size(run)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 
+from rlrun.backends.fixes import meant
 from rlrun.backends.skyrl.dialects import Dialect
 from rlrun.backends.skyrl.key_table import Key
 from rlrun.config.overrides import spell
-from rlrun.config.types import NativeScalar, NativeValue
+from rlrun.config.types import NativeValue
 
 _DTYPES = ("bf16", "bfloat16", "fp16", "float16", "fp32", "float32")
 # Each pattern matches the end of a key. Those without a comment are in SkyRL's validator, or in its config classes.
@@ -62,18 +61,12 @@ def objection(name: str, key: Key, value: NativeValue, dialect: Dialect) -> str 
 
 def nearest(name: str, key: Key, value: NativeValue, dialect: Dialect) -> NativeValue | None:
     """The acceptable value that was most likely meant, if there is one."""
-    words: Mapping[str, NativeScalar] = {"true": True, "false": False, **{word: word for word in _choices(name)}}
-    guesses: list[NativeValue] = [words[word] for word in difflib.get_close_matches(spell(value).lower(), words)]
-    if isinstance(value, list):
-        guesses += value[:1]
-    else:
-        guesses += [[value]]
-        with suppress(ValueError, OverflowError):
-            low, high = _range(name, dialect)
-            number = min(max(float(value), low), high)
-            guesses += [int(number) if number == int(number) else number, *[bool(number)] * (number in (0, 1))]
-        guesses += [spell(value)] * (key.kinds == ("str",))
-    return next((guess for guess in guesses if not objection(name, key, guess, dialect)), None)
+    low, high = _range(name, dialect)
+    if isinstance(value, int | float) and not low <= value <= high:
+        value = low if value < low else high
+    found = meant(value, lambda guess: not objection(name, key, guess, dialect), _choices(name))
+    is_any_text = key.kinds == ("str",) and not _choices(name)
+    return spell(value) if found is None and is_any_text else found
 
 
 def _choices(name: str) -> tuple[str, ...]:
