@@ -1,8 +1,9 @@
 import pytest
 
-from tests.helpers import HEADLINE, TINY, findings, fixed, job
+from tests.helpers import HEADLINE, TINY, findings, fixed, job, pasted
 
 UPPER = "algorithm.clamp_eps_upper=0.2,0.28"
+QWEN = ("model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
 ONE_UPDATE = (*TINY, "algorithm.minibatches=1")
 
 
@@ -30,6 +31,48 @@ ONE_UPDATE = (*TINY, "algorithm.minibatches=1")
 )
 def test_each_fix_works_when_pasted(code, overrides):
     assert fixed(code, *TINY, *overrides.split())
+
+
+@pytest.mark.parametrize("backend", ["megatron", "slime"])
+@pytest.mark.parametrize("algorithm", ["dr_grpo", "rloo"])
+def test_what_is_offered_for_an_unsupported_algorithm_works(backend, algorithm):
+    run = (*QWEN, f"backend={backend}", f"algorithm={algorithm}")
+    refusals = findings(*run, level="error")
+    for refusal in refusals:
+        assert {found.code for found in findings(*run, *pasted(refusal), level="error")} <= {"unsupported"}
+    for other in {name for found in refusals for name in found.message[:-1].partition("backend=")[2].split(" or ")}:
+        assert not findings(*run, f"backend={other}", code="unsupported")
+
+
+@pytest.mark.parametrize(
+    ("backend", "overrides", "is_inert"),
+    [
+        ("verl", "rollout.asynchronous=true rollout.partial=true rollout.separate_gpus=4 algorithm.tis_cap=2", True),
+        ("megatron", "rollout.asynchronous=true rollout.partial=true algorithm.tis_cap=2", True),
+        ("slime", "rollout.asynchronous=true rollout.separate_gpus=4 algorithm.tis_cap=2", True),
+        ("slime", "native.slime.use-rollout-logprobs=true", False),
+        ("skyrl", "algorithm=cispo", True),
+        ("skyrl", "algorithm=cispo native.skyrl.trainer.algorithm.cispo.cispo_anchor=rollout", False),
+        ("skyrl", "model.lora.rank=8 native.skyrl.trainer.policy.model.lora.dropout=0.1", False),
+    ],
+)
+def test_one_update_can_clamp_where_the_ratio_is_not_to_the_trainers_own_pass(backend, overrides, is_inert):
+    sweep = (*QWEN, f"backend={backend}", "algorithm.minibatches=1", *overrides.split(), UPPER)
+    assert bool(findings(*sweep, multirun=True, code="inert-axis")) == is_inert
+
+
+@pytest.mark.parametrize(
+    ("backend", "key"), [("verl", "algorithm.gamma"), ("skyrl", "trainer.algorithm.gamma"), ("slime", "gamma")]
+)
+def test_a_sweep_of_a_native_key_that_is_never_read_is_inert(backend, key):
+    axis = f"native.{backend}.{key}"
+    (finding,) = findings(*QWEN, f"backend={backend}", f"{axis}=0.9,1.0", multirun=True, code="inert-axis")
+    assert finding.keys[0] == axis
+
+
+def test_a_run_that_only_evaluates_is_told_nothing_about_training():
+    codes = {found.code for found in findings(*ONE_UPDATE, "algorithm.group_size=1", "run.steps=0")}
+    assert not codes & {"group-of-one", "clamp-has-no-effect"}
 
 
 def test_the_headline_sweep_of_the_clamp_is_inert_until_there_are_several_updates():
@@ -89,3 +132,7 @@ def test_warnings_and_notes_are_silenced_by_code_but_errors_are_not(train):
 def test_a_misspelt_code_gets_the_nearest():
     (finding,) = findings(*TINY, "run.silence=[never_saves]", code="unknown-code")
     assert finding.message.endswith("Did you mean never-saves?")
+
+
+def test_too_many_gpus_for_a_trainer_become_the_most_that_it_takes():
+    assert pasted(fixed("unsupported", *QWEN, "backend=embedded")) == ["hardware.gpus_per_node=1"]

@@ -23,10 +23,13 @@ def check(points: Sequence[PlannedRun]) -> Iterator[Finding]:
     """`points` may share a folder, and are then trained once."""
     alike = defaultdict(list)
     reasons: dict[str, Finding] = {}
-    for point in points if len(points) > 1 else ():
-        idle = _idle_keys(point)
-        # A key at its neutral value has no finding, so that is what the others are the same as.
-        place = (keys.DEFAULTS.get(axis.key) if axis.key in idle else axis.value for axis in point.varied)
+    idle_at = [(point, _idle_keys(point)) for point in points] if len(points) > 1 else []
+    # A key at its neutral value has no finding, so that is what the others are the same as. Only the framework knows a
+    # native key's, but one that it leaves unread at a point is unread at any value.
+    unread = {_line(point, key) for point, idle in idle_at for key in idle if key.startswith("native.")}
+    for point, idle in idle_at:
+        neutral = {*idle, *(axis.key for axis in point.varied if unread and _line(point, axis.key) in unread)}
+        place = (keys.DEFAULTS.get(axis.key) if axis.key in neutral else axis.value for axis in point.varied)
         alike[tuple(map(_comparable, place))].append(point)
         reasons = idle | reasons
     twins = [group for group in alike.values() if len(group) > 1]
@@ -48,11 +51,16 @@ def check(points: Sequence[PlannedRun]) -> Iterator[Finding]:
 def _idle_keys(point: PlannedRun) -> dict[str, Finding]:
     swept, idle = {axis.key for axis in point.varied}, dict[str, Finding]()
     for finding in (*no_effect.dormant(point.job.run), *point.findings):
-        if finding.code.endswith("no-effect") and finding.keys:
+        if finding.code.endswith(("no-effect", "ignored-key")) and finding.keys:
             first = finding.keys[0]
             twins = next((pair for pair in _TWINS if first in pair), (first,))
             idle |= {key: finding for key in twins if key in swept and key in finding.keys}
     return idle
+
+
+def _line(point: PlannedRun, key: str) -> tuple[object, ...]:
+    """What the points have in common that differ from this one in `key` alone."""
+    return key, *(_comparable(axis.value) for axis in point.varied if axis.key != key)
 
 
 def _varies(key: str, points: Sequence[PlannedRun]) -> bool:

@@ -15,9 +15,15 @@ _ONE_UPDATE = "With one update a rollout the ratio is always 1"
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
-    algorithm = run.algorithm
-    if algorithm.group_size == 1:
-        message = "With algorithm.group_size=1 every advantage is 0, so nothing is learnt. Try algorithm.group_size=8."
+    yield from _changed_in_vain(run)
+    yield from _token_limits(run)
+    if run.evaluates_only:
+        return
+    if run.algorithm.group_size == 1:
+        message = (
+            "With algorithm.group_size=1 a sample has no others to be compared with, so nothing is learnt from the "
+            "group. Try algorithm.group_size=8."
+        )
         yield warning("group-of-one", message, "algorithm.group_size")
     if _ratio_is_one(run):
         message = f"{_ONE_UPDATE}, so the clamp eps has no effect. Add {_more_updates(run)}."
@@ -28,8 +34,6 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
             f"is never reached. Try optim.warmup_steps={facts.steps // 10}."
         )
         yield warning("warmup-too-long", message, "optim.warmup_steps", "run.steps")
-    yield from _changed_in_vain(run)
-    yield from _token_limits(run)
 
 
 def dormant(run: Run) -> Iterator[Finding]:

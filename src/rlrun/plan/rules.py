@@ -17,6 +17,11 @@ from rlrun.plan.own_env import PORTABLE_KEYS
 
 _TOKEN_LIMITS = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
 _OTHER_LENGTH = {"run.steps": "run.epochs=1", "run.epochs": "run.steps=100"}
+_DEMANDED_BY = {
+    "algorithm.loss_divisor": "algorithm.loss_aggregation",
+    "algorithm.normalize_by_std": "algorithm.baseline",
+}
+"""Taking back one of these alone would break a rule of the other key's value."""
 
 
 def check(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
@@ -48,18 +53,30 @@ def _version(run: Run, backend: Backend) -> Iterator[Finding]:
 
 
 def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
-    for key, support in backend.support_for(run.backend.version).items():
-        allowed = support.allowed(key)
-        if allowed is not None and (value := run.value(key)) not in allowed:
-            others = [name for name in backends.names() if name != run.backend.name and has(name, key, value)]
-            versions = [version for version in backend.support if has(run.backend.name, key, value, version)]
-            elsewhere = "".join(f", or backend.version={version}" for version in versions)
-            elsewhere += f", or backend={' or '.join(others)}" if others else ""
-            fix = _OTHER_LENGTH.get(key) or f"{key}={spell(allowed[0])}"
+    name, table = run.backend.name, backend.support_for(run.backend.version)
+    if not (instead := _refused(run, name, run.backend.version)):
+        return
+    versions = [version for version in backend.support if not _refused(run, name, version)]
+    elsewhere = "".join(f", or backend.version={version}" for version in versions)
+    others = [other for other in backends.names() if other != name and not _refused(run, other)]
+    elsewhere += f", or backend={' or '.join(others)}" if others else ""
+    trainer = " ".join(filter(None, [backend.title, run.backend.version]))
+    for key, support in table.items():
+        if key in instead:
+            fix = " ".join(instead[one] for one in (key, _DEMANDED_BY.get(key)) if one in instead)
             why = f" ({support.note})" if support.note and support.level == "unsupported" else ""
-            trainer = " ".join(filter(None, [backend.title, run.backend.version]))
-            message = f"{key}={spell(value)} is not supported by {trainer}{why}. Use {fix}{elsewhere}."
+            message = f"{key}={spell(run.value(key))} is not supported by {trainer}{why}. Use {fix}{elsewhere}."
             yield error("unsupported", message, key)
+
+
+def _refused(run: Run, backend: str, version: str | None = None) -> dict[str, str]:
+    """For each key whose value the backend does not have, the override that gives the nearest that it has."""
+    fixes = {}
+    for key, support in backends.get(backend).support_for(version).items():
+        if (allowed := support.allowed(key)) is not None and (value := run.value(key)) not in allowed:
+            nearest = min(allowed, key=lambda one: abs(one - value) if type(one) is type(value) is int else 0)
+            fixes[key] = _OTHER_LENGTH.get(key) or f"{key}={spell(nearest)}"
+    return fixes
 
 
 def has(backend: str, key: str, value: object, version: str | None = None) -> bool:
@@ -171,4 +188,5 @@ def unused_weights(composed: Composed, command: Command) -> Iterator[Finding]:
     key, run = "model.megatron_checkpoint", composed.run
     is_used = any(key in argument.keys for argument in command.arguments)
     if run.model.megatron_checkpoint and not is_used and composed.settings.origins[key].rank > Rank.SITE:
-        yield error("unsupported", f"backend={run.backend.name} would ignore {key}. Give model.path instead.", key)
+        message = f"backend={run.backend.name} would ignore {key}, and start from model.path. Use {key}=null."
+        yield error("unsupported", message, key)
