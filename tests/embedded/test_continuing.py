@@ -44,6 +44,16 @@ def test_20_steps_and_then_40_are_40_at_once(trainer):
     assert_identical(saved_weights(extended), saved_weights(straight))
 
 
+def test_an_extension_that_saves_nothing_leaves_the_shorter_runs_result(trainer):
+    rows = trained(trainer("algorithm.prompts_per_step=4", "run.steps=1"))
+    extended = trainer("algorithm.prompts_per_step=4", "run.steps=2")
+    extended.train_step = lambda step: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        extended.train()
+    assert "eval_reward" in rows[1]
+    assert read_rows(extended.run_dir) == rows
+
+
 def test_a_kill_at_any_point_of_a_save_loses_nothing(trainer):
     """Before each change to the file system the folder is copied, and each copy is what a kill would have left."""
     settings = ["run.save_every=1", "run.keep_checkpoints=1", "algorithm.prompts_per_step=4"]

@@ -60,7 +60,6 @@ class Trainer:
         saved = self.checkpoints.restore()
         metrics.drop_rows_from(self.run_dir, saved + 1 if saved else 0)
         if saved:
-            self._forget_closing_evaluation(saved)
             log.info("resuming after step %d", saved)
         else:
             started = time.monotonic()
@@ -75,13 +74,13 @@ class Trainer:
 
     def _forget_closing_evaluation(self, saved: int) -> None:
         """An extended run has the metrics of one that was as long from the start. The log keeps the figure."""
-        if saved < self.steps and not _is_due(saved, self.run.run.eval_every):
+        if saved and not _is_due(saved, self.run.run.eval_every):
             rows = metrics.read_rows(self.run_dir)
-            if rows and rows[-1]["step"] == saved and rows[-1].pop("eval_reward", None) is not None:
+            if any(row["step"] == saved and row.pop("eval_reward", None) is not None for row in rows):
                 metrics.write_rows(self.run_dir, rows)
 
     def _train_from(self, saved: int, asked_to_leave: threading.Event) -> None:
-        settings = self.run.run
+        settings, has_saved = self.run.run, False
         for step in range(saved + 1, self.steps + 1):
             started, last = time.monotonic(), step == self.steps
             row = {"step": step, **self.train_step(step)}
@@ -91,6 +90,9 @@ class Trainer:
             leaving = last or _is_due(step, settings.exit_every) or asked_to_leave.is_set()
             if leaving or _is_due(step, settings.save_every):
                 self.checkpoints.save(step)
+                if not has_saved:  # Until now, a failed extension would have left the shorter run's result.
+                    self._forget_closing_evaluation(saved)
+                has_saved = True
                 self.checkpoints.prune(settings)
             if leaving:
                 return
