@@ -117,6 +117,15 @@ def test_live_runs_are_spared_also_if_started_during_the_question(rlrun, monkeyp
     assert [left(folder) for folder in (queued, running, restarted)] == [[2, 4, 6]] * 3
 
 
+def test_a_run_whose_lock_does_not_show_is_spared_until_it_has_been_silent(rlrun):
+    run_dir = trained(state="running")[0].directory
+    assert "it was running" in rlrun("clean", "-y").out
+    assert left(run_dir) == [2, 4, 6]
+    os.utime(run_dir / "state.json", (0, 0))
+    rlrun("clean", "-y")
+    assert left(run_dir) == [6]
+
+
 def test_a_parent_is_spared_and_if_named_keeps_what_was_branched_from(rlrun):
     parent, folders = trained()
     branch, _ = trained(f"run.init_from={parent.id}@2", steps=())

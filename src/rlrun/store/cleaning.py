@@ -15,7 +15,8 @@ from rlrun import backends
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.checkpoints import CheckpointLayout, discard, surplus
 from rlrun.runtime.files import stamp, try_lock
-from rlrun.runtime.state import LOCK_FILE, STATE_FILE, State
+from rlrun.runtime.state import LOCK_FILE, SILENT_SECONDS, STATE_FILE, State, read_state, seconds_of_silence
+from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import Record, RunFolder, find_runs
 from rlrun.store.parent import read_parent
 
@@ -70,6 +71,8 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
     spared, removed = None, list[Path]()
     if state.is_live or folder.is_owned():
         spared = "it is live"
+    elif _may_be_live(folder.path):
+        spared = f"it was running less than {SILENT_SECONDS // 60} minutes ago"
     elif children and policy.spares_parents:
         spared = f"it is the parent of {children[0].id}"
     elif layout is None:
@@ -90,6 +93,12 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
         freed_bytes=_freed_bytes(removed),
         spared=spared,
     )
+
+
+def _may_be_live(run_dir: Path) -> bool:
+    """A cluster's file system may hide the lock, and the checkpoint being written would then pass for a torn one."""
+    says_running = read_state(run_dir).state == "running" and not read_submission(run_dir)
+    return says_running and seconds_of_silence(run_dir) < SILENT_SECONDS
 
 
 def _removable(run_dir: Path, record: Record, layout: CheckpointLayout, policy: Policy, wanted: set[int]) -> list[Path]:
