@@ -21,6 +21,7 @@ echo {announcement}
 rm -rf {partial}
 {command}
 [ -f {partial}/config.json ] || {{ echo "The converter wrote no config.json." >&2; exit 1; }}
+find {partial} -type f -exec sync {{}} + || true
 mv {partial} {model}
 rm -rf {checkpoints}
 exec "$@"
