@@ -83,7 +83,9 @@ def _unknown(owners: Owners, table: KeyTable, name: str) -> Finding:
         message = f"{lack}; it came later. Use {removal(key)}, or backend.version={CURRENT.version}."
         return error("unknown-key", message, key)
     doctor = "" if table.is_installed else " `rlrun doctor` reads the keys of a fork or a newer version."
-    return error("unknown-key", f"{lack}.{hint}{doctor} {_instead(owners, table, name, meant)}", key)
+    return error(
+        "unknown-key", f"{lack}.{hint} It would refuse it.{doctor} {_instead(owners, table, name, meant)}", key
+    )
 
 
 def _moved_to(run: Run, table: KeyTable, name: str) -> str | None:
