@@ -196,6 +196,25 @@ def test_what_is_unknown_is_left_to_fill_in(imported):
     assert not imported(f"GPUS=$(nvidia-smi -L | wc -l)\n{text}", "--env", "GPUS=4", "--env", "DATA=/d")["to_fill"]
 
 
+@pytest.mark.parametrize(
+    ("start", "end", "blank"),
+    [
+        ("if [ $# -lt 2 ]; then exit 1; fi; M=$2; shift 2", "", "site.arg2"),
+        ('if [ "$RANK" = 0 ]; then', "fi", "site.m"),
+    ],
+)
+def test_a_script_that_waits_for_its_inputs(imported, start, end, blank):
+    result = imported(f"{start}\n{VERL.replace('Qwen/Qwen3-4B', '$M')}{end}")
+    assert [one["key"] for one in result["to_fill"]] == [blank]
+
+
+def test_a_ray_jobs_variables_and_address(imported):
+    write("env.yaml", "env_vars: {NCCL_DEBUG: WARN}")
+    imported(VERL.replace("python3", "ray job submit --address http://head:8265 --runtime-env=env.yaml -- python3"))
+    run = plan("experiment=train").runs[0].job.run
+    assert (run.launcher.name, run.launcher.address, run.variables["NCCL_DEBUG"]) == ("ray", "http://head:8265", "WARN")
+
+
 def test_arguments_of_a_missing_file_are_not_dropped(imported):
     text = SLIME.replace("small.sh", "absent.sh").replace('"$@"', '"${PERF_ARGS[@]}"')
     assert [blank["key"] for blank in imported(text)["to_fill"]] == ["native.slime.PERF_ARGS", "model.architecture"]
@@ -276,7 +295,7 @@ def test_a_hydra_config_of_the_users(imported, refused):
     [
         ("", (), "train.sh:1: the script has ended"),
         ("\npython sft.py --epochs 1", (), "train.sh:2: the script starts sft.py"),
-        (f"[ $# -gt 0 ] || exit 1\n{VERL}", (), "train.sh:1: the script exits"),
+        (f"[ $# -gt 9 ] || exit 1\n{VERL}", (), "train.sh:1: the script exits"),
         (VERL.replace("n=4", "n=4,8"), (), "train.sh:21: the trainer's argument number 15"),
         (VERL, ("--env", "A"), "--env takes"),
         (VERL, ("--name", "../up"), "../up cannot"),

@@ -31,6 +31,7 @@ class Arguments:
     places: dict[str, Place] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
     """For each argument that holds one, the variable that replaces it. These are not among the values."""
+    secret_values: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -49,6 +50,7 @@ def parse(launch: Launch, script: Script, reader: Reader, version: str) -> Argum
         found.places[name] = places[-1]
         if variable := _secret_in(name, value, script):
             found.secrets[name] = variable
+            found.secret_values.add(str(value))
             continue
         found.values[name] = value
         if any(one.value != value for one in repeats):
@@ -88,7 +90,7 @@ def add_config_file(found: Arguments, launch: Launch, script: Script) -> None:
         content.pop("hydra", None)
         if len(bases) == 1 and isinstance(bases[0], str):
             for key, value in flattened("", content):
-                if key in found.places or not key:
+                if key in found.places or not key or key.endswith("_target_"):
                     continue
                 found.places[key] = Place(str(file), 1)
                 if variable := _secret_in(key, value, script):
@@ -108,5 +110,5 @@ def _config_files(name: str, folder: object, launch: Launch) -> Iterator[Path]:
     )
     for start in (os.path.join(launch.directory, package), os.path.dirname(launch.place.file)):
         path = os.path.join(start, str(folder or "config"), f"{name.removesuffix('.yaml')}.yaml")
-        if "\0" not in path and os.path.isfile(path) and "_target_" not in Path(path).read_text(errors="replace"):
+        if "\0" not in path and os.path.isfile(path):
             yield Path(os.path.normpath(path))

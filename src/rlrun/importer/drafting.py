@@ -15,7 +15,7 @@ from rlrun.findings import note, warning
 from rlrun.importer import arguments, cluster, native, presets
 from rlrun.importer.draft import Draft
 from rlrun.importer.script import Launch, Script
-from rlrun.importer.secrets import names_a_credential
+from rlrun.importer.secrets import is_secret, names_a_credential
 from rlrun.importer.shell.source import unreadable
 from rlrun.importer.values import mapped
 
@@ -103,7 +103,8 @@ def _variables(draft: Draft, script: Script) -> None:
     names, left_out = set(draft.arguments.secrets.values()), []
     for name, text in draft.launch.variables.items():
         key = f"backend.variables.{name}"
-        if names_a_credential(name) or any(one.kind == "secret" for one in script.unknowns.within(text)):
+        holds_one = is_secret(name, text) or text in draft.arguments.secret_values
+        if holds_one or names_a_credential(name) or any(one.kind == "secret" for one in script.unknowns.within(text)):
             names |= {name.upper()} if text else set()
         elif cluster.is_the_launchers(name) or secrets.refusal(key, text, "") or not name.isidentifier():
             left_out.append(name)

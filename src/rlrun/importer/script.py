@@ -1,64 +1,26 @@
-"""The trainers that a script starts, and what is wrong with the way it starts them."""
+"""Finding the trainers that a script starts."""
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlrun import backends
 from rlrun.backends.reading import readers
-from rlrun.findings import Finding, RlrunError, count, error, note, warning
+from rlrun.findings import RlrunError, error, note, warning
 from rlrun.importer import cluster
+from rlrun.importer.launch import Launch, Script
+from rlrun.importer.review import no_trainer, review
 from rlrun.importer.secrets import SHAPED
 from rlrun.importer.shell.evaluator import Call, Shell
 from rlrun.importer.shell.source import Budget, Place, read_script, too_large
 from rlrun.importer.shell.state import Field
-from rlrun.importer.shell.unknowns import Unknown, Unknowns
+from rlrun.importer.shell.unknowns import Unknown
+from rlrun.importer.values import mapped
 from rlrun.importer.wrappers import Program, program_in
 
-_AN_ARGUMENT = re.compile(r"--[a-z]|\+*[A-Za-z_]\w*(\.[\w.]+)=|\+\w+=")
-
-
-@dataclass(frozen=True)
-class Launch:
-    backend: str
-    entrypoint: str
-    arguments: Sequence[Field]
-    open_lists: Sequence[Unknown]
-    """Further arguments, which cannot be known."""
-    variables: Mapping[str, str]
-    hints: Mapping[str, Any]
-    directory: str
-    place: Place
-    is_partial: bool = False
-    """Whether the script only sets option strings, for another to start the trainer with."""
-
-    @property
-    def words(self) -> list[str]:
-        return [argument.text for argument in self.arguments]
-
-
-@dataclass
-class Script:
-    path: str
-    unknowns: Unknowns = field(default_factory=Unknowns)
-    launches: list[Launch] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    texts: dict[str, str] = field(default_factory=dict)
-
-    def places_of(self, spelling: str) -> list[Place]:
-        """The lines that write a native key. An argument that comes from a variable has only the command's."""
-        written = re.compile(rf"^[^#]*(?<![\w.-]){re.escape(spelling)}(?![\w.-])")
-        lines = (
-            (Place(path, at), line)
-            for path, text in self.texts.items()
-            if spelling in text
-            for at, line in enumerate(text.split("\n"), 1)
-        )
-        return [place for place, line in lines if spelling in line and written.match(line)]
+_MOST_ARGUMENTS = 6
 
 
 def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line: int | None = None) -> Script:
@@ -68,8 +30,7 @@ def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line:
     tasks = [] if "SLURM_ARRAY_TASK_ID" in given else cluster.array_tasks(options, path)
     for task in [{"SLURM_ARRAY_TASK_ID": str(task)} for task in tasks] or [{}]:
         variables = {**cluster.slurm_variables(allocation), **task, **given}
-        shell = Shell(path, arguments, variables, lambda call: _backend_of(call) is not None, budget, script.unknowns)
-        shell.follow(text)
+        shell = _followed(script, text, arguments, variables, budget)
         script.texts |= shell.texts
         script.findings += shell.findings
         if line is not None and shell.trainers:
@@ -79,8 +40,36 @@ def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line:
         ]
         _refuse_stages(shell.trainers)
         script.launches += _distinct(launches, script)
-        script.findings += [*_cut_short(shell), *_assumed(shell, launches[0]), *_secrets(shell, given)]
+        script.findings += review(shell, launches[0], given)
     return script
+
+
+def _followed(
+    script: Script, text: str, arguments: Sequence[str], variables: Mapping[str, str], budget: Budget
+) -> Shell:
+    """A script that starts nothing as it is may be waiting for arguments or variables, which then become unknowns."""
+
+    def follow(arguments: Sequence[str], variables: Mapping[str, str]) -> Shell:
+        shell = Shell(script.path, arguments, variables, lambda call: bool(_backend_of(call)), budget, script.unknowns)
+        shell.follow(text)
+        return shell
+
+    first = follow(arguments, variables)
+    if first.trainers or not (first.exit or "python" in text):
+        return first
+
+    def required(name: str, place: Place) -> str:
+        return script.unknowns.mark(Unknown(name, "required", place, "must be given, or the script starts nothing"))
+
+    unset = {one.variable: one.place for one in first.assumptions if one.variable and not one.is_given}
+    marks = {name: required(name, place) for name, place in unset.items() if not re.fullmatch(r"ARG\d+", name)}
+    more = [required(f"ARG{at + 1}", first.exit or first.place) for at in range(len(arguments), _MOST_ARGUMENTS)]
+    counts = range(len(more) + 1) if re.search(r"\$\{?[#1-9]", text) else [0]
+    for extra, count in [*(({}, count) for count in counts[1:]), *((marks, count) for count in counts if marks)]:
+        with contextlib.suppress(RlrunError):
+            if (shell := follow([*arguments, *more[:count]], {**extra, **variables})).trainers:
+                return shell
+    return first
 
 
 def _distinct(launches: Sequence[Launch], script: Script) -> list[Launch]:
@@ -140,11 +129,9 @@ def _launch(call: Call, shell: Shell, allocation: Mapping[str, Any], script: Scr
     assert found is not None
     backend, program = found
     try:
-        variables = {**call.variables, **program.variables()}
-        is_unread = program.option("ray", "--runtime-env") is not None
-    except (ValueError, RecursionError):
-        variables, is_unread = dict(call.variables), True
-    if is_unread:
+        variables = {**call.variables, **program.variables(call.directory)}
+    except (ValueError, RecursionError, RlrunError):
+        variables = dict(call.variables)
         message = f"The Ray job's runtime env at {call.place} was not read. Add its variables under backend.variables."
         script.findings.append(warning("runtime-env-not-read", message, "backend.variables"))
     if wrapper := next((word for word in program.wrappers if word in ("docker", "uv", "conda")), None):
@@ -157,6 +144,7 @@ def _launch(call: Call, shell: Shell, allocation: Mapping[str, Any], script: Scr
     hints = {**cluster.of_wrappers(program, starts_ray=starts_ray), **allocation}
     if allocation:
         hints.pop("launcher.address", None)
+    hints = {key: mapped(value, lambda text: _masked(text, shell)) for key, value in hints.items()}
     arguments, open_lists = _known_arguments(program.arguments, shell, script)
     variables = {name: _masked(_each_once(name, text), shell) for name, text in variables.items()}
     return Launch(backend, program.entrypoint, arguments, open_lists, variables, hints, call.directory, call.place)
@@ -182,26 +170,7 @@ def _partial(shell: Shell, allocation: Mapping[str, Any], script: Script) -> Lau
             return Launch(
                 backend, entrypoint, arguments, open_lists, variables, hints, shell.state.directory, places[0], True
             )
-    raise RlrunError(_no_trainer(shell, script), *shell.findings)
-
-
-def _no_trainer(shell: Shell, script: Script) -> Finding:
-    titles = ", ".join(backends.get(name).title for name in readers())
-    programs = [(call, program) for call in shell.calls if (program := program_in(call.fields))]
-    unset = ", ".join(dict.fromkeys(one.variable for one in shell.assumptions if one.variable))
-    if shell.exit:
-        reason = f"{shell.exit}: the script exits here, before it starts a trainer"
-    elif programs:
-        call, program = max(programs, key=lambda pair: len(pair[1].arguments))
-        lists = [one for word in program.words for one in script.unknowns.within(word) if one.is_list]
-        what = f"{lists[0].name} {lists[0].reason}" if lists else f"its arguments are not those of {titles}"
-        reason = f"{call.place}: the script starts {script.unknowns.shown(program.entrypoint)}, but {what}"
-    else:
-        reason = f"{shell.place}: the script has ended here, and has started no trainer of {titles}"
-    unmet = f" Its conditions read {unset}, which nothing sets." if unset else ""
-    return error(
-        "no-trainer", f"{reason}.{unmet} Give its variables with --env NAME=VALUE, and its arguments after `--`."
-    )
+    raise RlrunError(no_trainer(shell, script), *shell.findings)
 
 
 def _each_once(name: str, text: str) -> str:
@@ -243,64 +212,3 @@ def _known_arguments(fields: Sequence[Field], shell: Shell, script: Script) -> t
         elif text or follows_flag:
             known.append(Field(_masked(text, shell), place))
     return known, open_lists
-
-
-def _cut_short(shell: Shell) -> Iterator[Finding]:
-    """Arguments that bash takes for a command of their own, or gives to `tee`."""
-    for trainer in shell.trainers[:1]:
-        later = shell.calls[next(at for at, call in enumerate(shell.calls) if call is trainer) + 1 :]
-        lost = {
-            one.place: None
-            for call in later
-            if _AN_ARGUMENT.match(call.words[0]) or call.words[0] == "tee"
-            for one in call.fields
-            if _AN_ARGUMENT.match(one.text) and one.text != "--append"
-        }
-        names = dict.fromkeys(
-            re.split(r"[=\s\0]", one.text)[0]
-            for call in later
-            for one in call.fields
-            if one.place in lost and _AN_ARGUMENT.match(one.text)
-        )
-        if lost:
-            message = (
-                f"The command ends at {trainer.fields[-1].place}, before {count(len(names), 'argument')} from "
-                f"{next(iter(lost))} on: {', '.join(names)}. A comment, a blank after a backslash or a missing "
-                "backslash ends a command. The trainer never got these, and so the experiment does not have them. "
-                "If they are meant, mend the script and import it again."
-            )
-            yield warning("command-cut-short", message)
-
-
-def _assumed(shell: Shell, launch: Launch) -> Iterator[Finding]:
-    needed = {
-        unknown.name for word in launch.words for unknown in shell.unknowns.within(word) if unknown.kind == "unset"
-    }
-    first = {one.variable: one.place for one in reversed(shell.assumptions) if one.variable and not one.is_given}
-    for name in sorted(first.keys() & needed):
-        how = "its arguments after `--`" if re.fullmatch(r"ARG\d+", name) else f"--env {name}=VALUE"
-        message = (
-            f"The condition at {first[name]} was decided with {name} unset, yet the trainer needs its value. "
-            f"Other values may depend on it. Import again with {how}."
-        )
-        yield warning("decided-as-unset", message)
-    if others := [f"{name} ({place})" for name, place in reversed(first.items()) if name not in needed]:
-        message = f"Conditions were decided with these unset: {', '.join(others)}. --env NAME=VALUE sets one."
-        yield note("taken-as-unset", message)
-    if places := list(dict.fromkeys(one.place for one in shell.assumptions if not one.variable)):
-        lines = ", ".join(str(place.line if place.file == last.file else place) for last, place in pairwise(places))
-        yield note(
-            "decided-by-files", f"This machine's files answered the tests at {places[0]}{lines and ', '}{lines}."
-        )
-    if doubt := next((call.doubt for call in shell.trainers if call.doubt), None):
-        yield note("conditional-trainer", f"The trainer starts only if the condition at {doubt} lets it.")
-
-
-def _secrets(shell: Shell, given: Mapping[str, str]) -> Iterator[Finding]:
-    for value, mark in shell.secrets.items():
-        if value not in given.values():
-            (secret,) = shell.unknowns.within(mark)
-            message = (
-                f"{secret.place} holds the value of {secret.name}. It was not copied. Keep it out of the script too."
-            )
-            yield warning("secret-in-script", message)

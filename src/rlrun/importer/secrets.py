@@ -25,6 +25,6 @@ def names_a_credential(name: str) -> bool:
 def is_secret(name: str, value: str) -> bool:
     if not value or value.lower() in ("true", "false", "none", "null"):
         return False
-    looks_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.-]{12,}", value)
+    looks_random = "/" not in value and any(not run.isalpha() for run in re.findall(r"[A-Za-z\d]{12,}", value))
     is_named = SECRET_NAME.search(name.rpartition(".")[2].replace("-", "_"))
     return names_a_credential(name) or bool(SHAPED.fullmatch(value) or (is_named and looks_random))

@@ -6,11 +6,15 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from omegaconf import OmegaConf
+
+from rlrun.config.yaml_file import read_yaml
 from rlrun.importer.shell.state import Field
 
-_PYTHON = re.compile(r"(^|/)python[\d.]*$|^\0\d+\0$")
+_PYTHON = re.compile(r"(^|[/\0])python[\d.]*$|^\0\d+\0$")
 _STARTERS = ("torchrun", "uv", "accelerate", "deepspeed")
 _STARTER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "debugpy")
 
@@ -39,11 +43,15 @@ class Program(NamedTuple):
                 found = value if equals else following
         return found
 
-    def variables(self) -> dict[str, str]:
-        """Those that `env` or a Ray job's runtime env set. ValueError: the latter is not JSON."""
+    def variables(self, directory: str) -> dict[str, str]:
+        """Those that `env` or a Ray job's runtime env set. ValueError: the latter cannot be read."""
         found = dict(word.split("=", 1) for word in self.wrappers if re.match(r"[A-Z_][A-Z\d_]*=", word))
         text = self.option("ray", "--runtime-env-json")
         runtime = json.loads(text, strict=False) if text else {}
+        if file := self.option("ray", "--runtime-env"):
+            if "\0" in (path := os.path.join(directory, file)) or not os.path.isfile(path):
+                raise ValueError
+            runtime = OmegaConf.to_container(read_yaml(Path(path)).content)
         listed = runtime.get("env_vars") if isinstance(runtime, dict) else None
         return found | ({name: str(value) for name, value in listed.items()} if isinstance(listed, dict) else {})
 

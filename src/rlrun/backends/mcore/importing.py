@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rlrun.backends.mcore.settings import FAMILIES, SHAPE_RENAMES, TRAINING_RENAMES
-from rlrun.backends.reading import Reading, whole
+from rlrun.backends.reading import NotSettledError, Reading, whole
 from rlrun.findings import note
 
 DEFAULTS: dict[str, Any] = {
@@ -56,6 +56,8 @@ def samples_per_step(given: Reading) -> int:
 def warmup(given: Reading) -> None:
     def rollouts() -> int:
         if "lr-warmup-fraction" in given:
+            if given.known("run.steps") is None:
+                raise NotSettledError(f"is {given['lr-warmup-fraction']} of the run's steps, which depend on the data")
             return round(float(given["lr-warmup-fraction"] * given.known("run.steps")))
         if given["lr-warmup-samples"]:
             return -(-int(given["lr-warmup-samples"]) // samples_per_step(given))

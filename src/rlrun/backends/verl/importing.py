@@ -307,13 +307,14 @@ def _steps(given: Reading) -> None:
     given.restate("rlrun writes the warm-up in steps", ratio, count)
     for name, key in (("test_freq", "run.eval_every"), ("save_freq", "run.save_every")):
         given.derive(key, partial(given.positive, f"trainer.{name}"))
-    given.derive("run.keep_checkpoints", lambda: given.positive("trainer.max_actor_ckpt_to_keep"))
+    kept, only_newest = "trainer.max_actor_ckpt_to_keep", "trainer.remove_previous_ckpt_in_save"
+    given.derive("run.keep_checkpoints", lambda: 1 if given[only_newest] else given.positive(kept))
     if given.values.get("run.eval_every", 1) is None:
         given.restate("0 and -1 both mean never", "trainer.test_freq")
     if given.values.get("run.save_every", 1) is None:
         given.restate("rlrun saves once, at the end", "trainer.save_freq")
     given.resumes_itself("trainer.resume_mode", "trainer.resume_from_path")
-    given.restate("rlrun removes the older checkpoints itself", "trainer.max_actor_ckpt_to_keep")
+    given.restate("rlrun removes the older checkpoints itself", kept, only_newest)
 
 
 READER = VerlReader()

@@ -1,0 +1,100 @@
+"""What is wrong with the way a script starts its trainer, and what was assumed in following it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+
+from rlrun import backends
+from rlrun.backends.reading import readers
+from rlrun.findings import Finding, count, error, note, warning
+from rlrun.importer.launch import Launch, Script
+from rlrun.importer.shell.evaluator import Shell
+from rlrun.importer.wrappers import program_in
+
+_AN_ARGUMENT = re.compile(r"--[a-z]|\+*[A-Za-z_]\w*(\.[\w.]+)=|\+\w+=")
+
+
+def review(shell: Shell, launch: Launch, given: Mapping[str, str]) -> list[Finding]:
+    return [*_cut_short(shell), *_assumed(shell, launch), *_secrets(shell, given)]
+
+
+def no_trainer(shell: Shell, script: Script) -> Finding:
+    titles = ", ".join(backends.get(name).title for name in readers())
+    programs = [(call, program) for call in shell.calls if (program := program_in(call.fields))]
+    unset = ", ".join(dict.fromkeys(one.variable for one in shell.assumptions if one.variable))
+    if shell.exit:
+        reason = f"{shell.exit}: the script exits here, before it starts a trainer"
+    elif programs and not unset:
+        call, program = max(programs, key=lambda pair: len(pair[1].arguments))
+        lists = [one for word in program.words for one in script.unknowns.within(word) if one.is_list]
+        what = f"{lists[0].name} {lists[0].reason}" if lists else f"its arguments are not those of {titles}"
+        reason = f"{call.place}: the script starts {script.unknowns.shown(program.entrypoint)}, but {what}"
+    else:
+        reason = f"{shell.place}: the script has ended here, and has started no trainer of {titles}"
+    unmet = f" Its conditions read {unset}, which nothing sets." if unset else ""
+    return error(
+        "no-trainer", f"{reason}.{unmet} Give its variables with --env NAME=VALUE, and its arguments after `--`."
+    )
+
+
+def _cut_short(shell: Shell) -> Iterator[Finding]:
+    """Arguments that bash takes for a command of their own, or gives to `tee`."""
+    for trainer in shell.trainers[:1]:
+        later = shell.calls[next(at for at, call in enumerate(shell.calls) if call is trainer) + 1 :]
+        lost = {
+            one.place: None
+            for call in later
+            if _AN_ARGUMENT.match(call.words[0]) or call.words[0] == "tee"
+            for one in call.fields
+            if _AN_ARGUMENT.match(one.text) and one.text != "--append"
+        }
+        names = dict.fromkeys(
+            re.split(r"[=\s\0]", one.text)[0]
+            for call in later
+            for one in call.fields
+            if one.place in lost and _AN_ARGUMENT.match(one.text)
+        )
+        if lost:
+            message = (
+                f"The command ends at {trainer.fields[-1].place}, before {count(len(names), 'argument')} from "
+                f"{next(iter(lost))} on: {', '.join(names)}. A comment, a blank after a backslash or a missing "
+                "backslash ends a command. The trainer never got these, and so the experiment does not have them. "
+                "If they are meant, mend the script and import it again."
+            )
+            yield warning("command-cut-short", message)
+
+
+def _assumed(shell: Shell, launch: Launch) -> Iterator[Finding]:
+    needed = {
+        unknown.name for word in launch.words for unknown in shell.unknowns.within(word) if unknown.kind == "unset"
+    }
+    first = {one.variable: one.place for one in reversed(shell.assumptions) if one.variable and not one.is_given}
+    for name in sorted(first.keys() & needed):
+        how = "its arguments after `--`" if re.fullmatch(r"ARG\d+", name) else f"--env {name}=VALUE"
+        message = (
+            f"The condition at {first[name]} was decided with {name} unset, yet the trainer needs its value. "
+            f"Other values may depend on it. Import again with {how}."
+        )
+        yield warning("decided-as-unset", message)
+    if others := [f"{name} ({place})" for name, place in reversed(first.items()) if name not in needed]:
+        message = f"Conditions were decided with these unset: {', '.join(others)}. --env NAME=VALUE sets one."
+        yield note("taken-as-unset", message)
+    if places := list(dict.fromkeys(one.place for one in shell.assumptions if not one.variable)):
+        lines = ", ".join(str(place.line if place.file == last.file else place) for last, place in pairwise(places))
+        yield note(
+            "decided-by-files", f"This machine's files answered the tests at {places[0]}{lines and ', '}{lines}."
+        )
+    if doubt := next((call.doubt for call in shell.trainers if call.doubt), None):
+        yield note("conditional-trainer", f"The trainer starts only if the condition at {doubt} lets it.")
+
+
+def _secrets(shell: Shell, given: Mapping[str, str]) -> Iterator[Finding]:
+    for value, mark in shell.secrets.items():
+        if value not in given.values():
+            (secret,) = shell.unknowns.within(mark)
+            message = (
+                f"{secret.place} holds the value of {secret.name}. It was not copied. Keep it out of the script too."
+            )
+            yield warning("secret-in-script", message)
