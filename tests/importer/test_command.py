@@ -284,10 +284,12 @@ def test_of_several_trainers_one_is_chosen(imported, refused):
 def test_a_hydra_config_of_the_users(imported, refused):
     text = VERL.replace("main_ppo", "main_ppo --config-path=$PWD/configs --config-name mine")
     assert refused(text)["message"].startswith("train.sh:6: --config-")
-    write("configs/mine.yaml", "defaults: [ppo_trainer, _self_]\ndata: {shuffle: false, train_batch_size: 1}")
+    write("configs/mine.yaml", "defaults: [ppo_trainer, ours, _self_]\ndata: {shuffle: false, train_batch_size: 1}")
+    write("configs/ours.yaml", "data: {shuffle: true, prompt_key: '${oc.env:COLUMN,question}'}")
     imported(text)
     run = job("experiment=train").run
     assert (run.env.shuffle, run.algorithm.prompts_per_step) == (False, 128)
+    assert run.own_native["data.prompt_key"] == "question"
 
 
 @pytest.mark.parametrize(

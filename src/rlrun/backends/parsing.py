@@ -116,5 +116,5 @@ def resolve_references(given: dict[str, Any], defaults: Mapping[str, Any]) -> No
             return known[only[1]]
         return reference.sub(lambda match: str(known.get(match[1], match[0])), value) if len(value) < 4096 else value
 
-    for _ in range(2):
+    for _ in range(4):
         given |= {name: resolved(value) for name, value in given.items() if isinstance(value, str) and "${" in value}

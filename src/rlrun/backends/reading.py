@@ -211,6 +211,8 @@ def _checker(key: str) -> TypeAdapter[Any]:
 class Reader(ABC):
     starts_in_checkout: bool = False
     """Whether a relative path counts from the framework's source tree."""
+    own_configs: Sequence[str] = ()
+    """The names that Hydra's --config-name may have."""
     shape_list: str | None = None
     """The array in which the framework's own files give a model's shape, which a config.json gives too."""
 

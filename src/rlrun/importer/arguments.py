@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,13 @@ from rlrun.config import secrets
 from rlrun.config.overrides import spell
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, note, warning
-from rlrun.importer.script import Launch, Script
+from rlrun.importer.launch import Launch, Script
 from rlrun.importer.secrets import is_secret, names_a_credential
 from rlrun.importer.shell.source import Place, unreadable
+from rlrun.importer.shell.unknowns import Kind, Unknown
+from rlrun.importer.values import mapped
 
+_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)(?:,\s*([\w./-]+))?\}")
 _READ_AS = {"wandb-key": "WANDB_API_KEY"}
 """The variable that does what a flag does."""
 
@@ -33,6 +36,20 @@ class Arguments:
     """For each argument that holds one, the variable that replaces it. These are not among the values."""
     secret_values: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
+
+    def add(self, name: str, value: Any, place: Place, launch: Launch, script: Script) -> None:
+        def variable(match: re.Match[str]) -> str:
+            """As OmegaConf would read it in the trainer's environment."""
+            own = {"HOME": os.environ.get("HOME"), "USER": os.environ.get("USER"), **launch.variables}.get(match[1])
+            kind: Kind = "secret" if names_a_credential(match[1]) else "unset"
+            return own or match[2] or script.unknowns.mark(Unknown(match[1], kind, place, "is not set"))
+
+        value, self.places[name] = mapped(value, lambda text: _VARIABLE.sub(variable, text)), place
+        if secret := _secret_in(name, value, script):
+            self.secrets[name] = secret
+            self.secret_values.add(str(value))
+        else:
+            self.values[name] = value
 
 
 def parse(launch: Launch, script: Script, reader: Reader, version: str) -> Arguments:
@@ -47,12 +64,9 @@ def parse(launch: Launch, script: Script, reader: Reader, version: str) -> Argum
         by_name.setdefault(one.name, []).append(one)
     for name, repeats in by_name.items():
         value, places = repeats[-1].value, _places(repeats, launch, script.places_of(reader.spelt(name)))
-        found.places[name] = places[-1]
-        if variable := _secret_in(name, value, script):
-            found.secrets[name] = variable
-            found.secret_values.add(str(value))
+        found.add(name, value, places[-1], launch, script)
+        if name in found.secrets:
             continue
-        found.values[name] = value
         if any(one.value != value for one in repeats):
             texts = (f"{spell(one.value)} ({place})" for one, place in zip(repeats, places, strict=True))
             message = f"{reader.spelt(name)} is given as {', then as '.join(texts)}. The last one counts."
@@ -79,29 +93,41 @@ def _secret_in(name: str, value: Any, script: Script) -> str | None:
     return _READ_AS.get(name) or (own if is_named or not marks else marks[0].name.upper() or own)
 
 
-def add_config_file(found: Arguments, launch: Launch, script: Script) -> None:
-    """Hydra's --config-name, where it names a file of the user's that only adds keys to the framework's config."""
+def add_config_file(found: Arguments, launch: Launch, script: Script, own_configs: Collection[str]) -> None:
+    """Hydra's --config-name, where it names files of the user's that only add keys to the framework's config."""
     name, folder = (found.values.get(f"--config-{part}") for part in ("name", "path"))
-    place = found.places.get("--config-name", launch.place)
-    for file in _config_files(str(name), folder, launch) if name else ():
-        content = OmegaConf.to_container(read_yaml(file).content)
-        assert isinstance(content, dict)
-        bases = [base for base in content.pop("defaults", None) or () if base != "_self_"]
-        content.pop("hydra", None)
-        if len(bases) == 1 and isinstance(bases[0], str):
-            for key, value in flattened("", content):
-                if key in found.places or not key or key.endswith("_target_"):
-                    continue
-                found.places[key] = Place(str(file), 1)
-                if variable := _secret_in(key, value, script):
-                    found.secrets[key] = variable
-                else:
-                    found.values[key] = value
-            found.values["--config-name"] = bases[0]
-            found.findings.append(
-                note("config-file-read", f"The keys of {file}, which {place} names, were imported too.")
-            )
-            return
+    for file in (
+        _config_files(str(name), folder, launch) if name and str(name).removesuffix(".yaml") not in own_configs else ()
+    ):
+        bases: list[object] = []
+        added = list(_config_keys(file, own_configs, bases))
+        if len(bases) != 1 or not isinstance(bases[0], str):
+            continue
+        for key, (value, origin) in {key: (value, origin) for key, value, origin in added}.items():
+            if key not in found.places:
+                found.add(key, value, Place(str(origin), 1), launch, script)
+        found.values["--config-name"] = bases[0]
+        message = f"The keys of {file}, which {found.places['--config-name']} names, were imported too."
+        found.findings.append(note("config-file-read", message))
+        return
+
+
+def _config_keys(
+    file: Path, own_configs: Collection[str], bases: list[object], depth: int = 0
+) -> Iterator[tuple[str, Any, Path]]:
+    """In the order in which they apply. `bases` gets the entries of `defaults` that are not such files."""
+    content = OmegaConf.to_container(read_yaml(file).content)
+    assert isinstance(content, dict)
+    listed = content.pop("defaults", None)
+    entries = listed[:10] if isinstance(listed, list) else []
+    for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+        if entry == "_self_":
+            own = (pair for pair in flattened("", content) if pair[0] and not re.search(r"^hydra\b|_target_$", pair[0]))
+            yield from ((key, value, file) for key, value in own)
+        elif depth < 2 and str(entry) not in own_configs and os.path.isfile(other := f"{file.parent}/{entry}.yaml"):
+            yield from _config_keys(Path(other), own_configs, bases, depth + 1)
+        else:
+            bases.append(entry)
 
 
 def _config_files(name: str, folder: object, launch: Launch) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from rlrun.config.overrides import literal
 from rlrun.config.resolve import MISSING
 from rlrun.importer import presets
 from rlrun.importer.draft import Draft
-from rlrun.importer.script import Script
+from rlrun.importer.launch import Script
 from rlrun.importer.shell.unknowns import Unknown
 from rlrun.importer.values import mapped
 

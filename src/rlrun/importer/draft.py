@@ -10,7 +10,7 @@ from rlrun.backends.reading import USUAL_NODE_GPUS, Reader, Reading, readers
 from rlrun.config import keys
 from rlrun.findings import Finding
 from rlrun.importer.arguments import Arguments
-from rlrun.importer.script import Launch
+from rlrun.importer.launch import Launch
 
 _STAND_INS = {
     "hardware.gpus_per_node": USUAL_NODE_GPUS,

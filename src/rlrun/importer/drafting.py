@@ -14,7 +14,7 @@ from rlrun.config.overrides import spell
 from rlrun.findings import note, warning
 from rlrun.importer import arguments, cluster, native, presets
 from rlrun.importer.draft import Draft
-from rlrun.importer.script import Launch, Script
+from rlrun.importer.launch import Launch, Script
 from rlrun.importer.secrets import is_secret, names_a_credential
 from rlrun.importer.shell.source import unreadable
 from rlrun.importer.values import mapped
@@ -33,7 +33,7 @@ def make_draft(
     reader = readers()[launch.backend]
     version = version or reader.version(launch.entrypoint, launch.words)
     found = arguments.parse(launch, script, reader, version)
-    arguments.add_config_file(found, launch, script)
+    arguments.add_config_file(found, launch, script, reader.own_configs)
     if not reader.starts_in_checkout:
         found.values = {key: mapped(value, lambda text: _located(text, launch)) for key, value in found.values.items()}
     reading = Reading(found.values, launch.entrypoint, launch.hints)

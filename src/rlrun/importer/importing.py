@@ -17,6 +17,7 @@ from rlrun.importer import presets, round_trip, script
 from rlrun.importer.document import Blank, Document
 from rlrun.importer.draft import Draft
 from rlrun.importer.drafting import make_draft
+from rlrun.importer.launch import Script
 from rlrun.importer.shell.source import unreadable
 from rlrun.plan.planner import make_plan, open_catalog
 from rlrun.plan.types import Plan, PlannedRun, Request
@@ -111,7 +112,7 @@ def import_script(request: Import) -> Imported:
     )
 
 
-def _drafts(read: script.Script, name: str, version: str | None) -> list[Draft]:
+def _drafts(read: Script, name: str, version: str | None) -> list[Draft]:
     catalog, first = open_catalog(), read.launches[0]
     if version and version not in (versions := backends.get(first.backend).support):
         raise RlrunError(
@@ -148,7 +149,7 @@ def _is_at(run: PlannedRun, point: Mapping[str, Any], stand_ins: Mapping[str, An
     return all(run.composed.settings.values.get(key) == value for key, value in point.items() if key not in stand_ins)
 
 
-def _script_args(draft: Draft, read: script.Script) -> list[str]:
+def _script_args(draft: Draft, read: Script) -> list[str]:
     """As bash would pass them, but for secrets."""
     words, hidden = [], draft.arguments.secrets
     for word, last in zip(draft.launch.words, ["", *draft.launch.words], strict=False):

@@ -26,6 +26,8 @@ def no_trainer(shell: Shell, script: Script) -> Finding:
     unset = ", ".join(dict.fromkeys(one.variable for one in shell.assumptions if one.variable))
     if shell.exit:
         reason = f"{shell.exit}: the script exits here, before it starts a trainer"
+    elif submit := next((call for call in shell.calls if call.words[0] == "sbatch"), None):
+        return error("no-trainer", f"{submit.place}: the script submits a job, which is not read. Import its script.")
     elif programs and not unset:
         call, program = max(programs, key=lambda pair: len(pair[1].arguments))
         lists = [one for word in program.words for one in script.unknowns.within(word) if one.is_list]

@@ -20,7 +20,7 @@ from rlrun.importer.shell.unknowns import Unknown
 from rlrun.importer.values import mapped
 from rlrun.importer.wrappers import Program, program_in
 
-_MOST_ARGUMENTS = 6
+_MOST_ARGUMENTS = 30
 
 
 def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line: int | None = None) -> Script:
@@ -64,7 +64,9 @@ def _followed(
     unset = {one.variable: one.place for one in first.assumptions if one.variable and not one.is_given}
     marks = {name: required(name, place) for name, place in unset.items() if not re.fullmatch(r"ARG\d+", name)}
     more = [required(f"ARG{at + 1}", first.exit or first.place) for at in range(len(arguments), _MOST_ARGUMENTS)]
-    counts = range(len(more) + 1) if re.search(r"\$\{?[#1-9]", text) else [0]
+    # The numbers that `$#` is compared with, and the positions that are read.
+    numbers = map(int, re.findall(r"\$(?:\{?#\}?\"?\W+(?:[a-z]{2}\W+)?|\{?)(\d{1,2})\b", text))
+    counts = sorted({0, *(max(0, number + step - len(arguments)) for number in numbers for step in (0, 1))})
     for extra, count in [*(({}, count) for count in counts[1:]), *((marks, count) for count in counts if marks)]:
         with contextlib.suppress(RlrunError):
             if (shell := follow([*arguments, *more[:count]], {**extra, **variables})).trainers:

@@ -37,7 +37,8 @@ def training(given: Reading) -> None:
     given.values["model.recompute"] = all(given.text(name) == value for name, value in _RECOMPUTE.items())
     per_token = "calculate-per-token-loss"
     given.derive("algorithm.loss_aggregation", lambda: "token_mean" if given[per_token] else "sequence_mean")
-    given.restate("it lets a run be continued to a greater length", "override-opt-param-scheduler")
+    override = "override-opt-param-scheduler"
+    given.restate("under a constant schedule, it lets a run be continued", override, override.replace("t-p", "t_p"))
 
 
 def in_rollouts(given: Reading, name: str) -> int:

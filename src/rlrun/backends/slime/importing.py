@@ -138,6 +138,8 @@ def _placement(given: Reading) -> None:
     )
     given.restate("rlrun gives slime a Ray with just the GPUs that it uses", "num-gpus-per-node")
     given.implied("rollout-num-gpus")
+    if "colocate" in given and "\0" in str(given.text("rollout-num-gpus")):
+        given.give_up("with --colocate, all of the GPUs generate", "rollout-num-gpus")
 
 
 def _evaluation(given: Reading) -> None:

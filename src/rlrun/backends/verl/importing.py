@@ -26,6 +26,8 @@ _CORRECTION = "algorithm.rollout_correction.rollout_is"
 
 
 class VerlReader(Reader):
+    own_configs = tuple(_CONFIGS)
+
     def recognises(self, entrypoint: str, words: Sequence[str]) -> bool:
         if re.search(r"main_(generation|eval)|sft_trainer", entrypoint):
             return False
