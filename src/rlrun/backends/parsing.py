@@ -75,6 +75,7 @@ def _hydra() -> OverridesParser:
     return OverridesParser.create()
 
 
+@cache
 def hydra_value(text: str) -> Any:
     override = _hydra().parse_override(f"key={text}")
     if override.is_sweep_override():
@@ -82,6 +83,7 @@ def hydra_value(text: str) -> Any:
     return override.value()
 
 
+@cache
 def yaml_value(text: str) -> Any:
     config = OmegaConf.to_container(OmegaConf.from_dotlist([f"key={text}"]))
     assert isinstance(config, dict)

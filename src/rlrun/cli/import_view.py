@@ -13,7 +13,7 @@ from rlrun.cli import output
 from rlrun.config.overrides import spell
 from rlrun.findings import count
 from rlrun.importer.importing import Imported
-from rlrun.importer.round_trip import VERDICTS, Line
+from rlrun.importer.round_trip import DIFFERENCES, Line
 
 
 def print_import(imported: Imported) -> None:
@@ -36,13 +36,13 @@ def _print_round_trip(lines: Sequence[Line]) -> None:
         f"\nPlanned again, {tally['same']} of the script's {count(len(given), 'argument')} are the same, "
         f"and {tally['default']} of the framework's defaults are written out."
     )
-    for verdict, heading in VERDICTS.items():
+    for verdict, heading in DIFFERENCES.items():
         own = [line for line in lines if line.verdict == verdict]
         print(f"\n{heading}:\n" if own else "", end="")
         for line in own:
             change = {
                 "added": _shown(line.planned),
-                **dict.fromkeys(("open", "secret", "unread", "run-folder", "lost"), _shown(line.script)),
+                **dict.fromkeys(("open", "secret", "null", "unread", "run-folder", "lost"), _shown(line.script)),
             }.get(verdict, f"{_shown(line.script)} -> {_shown(line.planned)}")
             details = "; ".join(filter(None, [line.place, line.reason]))
             print(output.printable(f"  {line.name}  {change}{f'  ({details})' if details else ''}"))

@@ -51,7 +51,7 @@ class Imported:
     findings: Sequence[Finding]
 
     def to_json(self) -> dict[str, Any]:
-        differences = [line._asdict() for line in self.lines if line.verdict in round_trip.VERDICTS]
+        differences = [line._asdict() for line in self.lines if line.verdict in round_trip.DIFFERENCES]
         return {
             "experiment": self.name,
             "files": list(map(str, self.files)),

@@ -54,7 +54,9 @@ class SkyRLReader(Reader):
         reading.one_file("env.train_data", "data.train_data")
         if reading.values.get("model.lora.rank") != 0:
             reading.derive("model.lora.alpha", lambda: reading["trainer.policy.model.lora.alpha"])
-        _policy_loss(reading, dialect)
+        if "trainer.logger" not in reading:
+            reading.restate("SkyRL's default logs to W&B; for that, set wandb.project", "trainer.logger")
+        _policy_loss(reading)
         _loss_terms(reading)
         _batches(reading)
         _layout(reading, dialect)
@@ -63,7 +65,7 @@ class SkyRLReader(Reader):
         _intervals(reading)
 
 
-def _policy_loss(given: Reading, dialect: Dialect) -> None:
+def _policy_loss(given: Reading) -> None:
     estimator, loss = f"{ALGORITHM}.advantage_estimator", f"{ALGORITHM}.policy_loss_type"
     given.derive("algorithm.baseline", lambda: {"grpo": "group_mean", "rloo": "leave_one_out"}[given[estimator]])
     given.derive(

@@ -1,54 +1,29 @@
-"""Lists, pipelines, branches and loops. Where a condition cannot be known, both ways are followed."""
+"""Statements: lists, pipelines, `if`, `case` and loops."""
 
 from __future__ import annotations
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 
 from rlrun.importer.shell import conditions
 from rlrun.importer.shell.arithmetic import calculate
-from rlrun.importer.shell.expansion import Expander
 from rlrun.importer.shell.patterns import Pattern
-from rlrun.importer.shell.source import MAX_DEPTH, Budget, Place, too_large, unreadable
-from rlrun.importer.shell.state import State, Truth
+from rlrun.importer.shell.source import unreadable
+from rlrun.importer.shell.state import Truth
 from rlrun.importer.shell.syntax import Node, parse
-from rlrun.importer.shell.unknowns import Unknowns
-from rlrun.importer.shell.words import Redirect, Token
-
-Action = Callable[[], object]
+from rlrun.importer.shell.ways import Ways
+from rlrun.importer.shell.words import Token
 
 
-@dataclass
-class Jump(Exception):  # noqa: N818
-    """`exit`, `return`, `break` or `continue`."""
-
-    kind: str
-    place: Place
-    levels: int = 1
-
-
-class Control(Expander):
-    def __init__(self, state: State, given: Mapping[str, str], budget: Budget, unknowns: Unknowns) -> None:
-        super().__init__(state, given, budget, unknowns)
-        self.stdout: list[str] = []
-        self.doubts: list[Place] = []
-        """The undecided conditions around the present command."""
-        self.loops = 0
-        self._depth = 0
-        self._jumped: list[tuple[Jump, State, Place]] = []
-        """Ways that left by an undecided condition, and will join again where their jump lands."""
-        self._parsed: dict[tuple[Token, ...], list[Node]] = {}
+class Control(Ways):
+    @cached_property
+    def _parsed(self) -> dict[tuple[Token, ...], list[Node]]:
+        return {}
 
     @abstractmethod
     def simple(self, token: Token) -> Truth: ...
-
-    @property
-    @abstractmethod
-    def progress(self) -> int:
-        """How many trainers have been started."""
 
     def run_tokens(self, tokens: Sequence[Token]) -> None:
         if (key := tuple(tokens)) not in self._parsed:
@@ -64,72 +39,10 @@ class Control(Expander):
 
     def output_of(self, tokens: Sequence[Token]) -> str:
         place = self.place
-        with self._capturing() as printed, self.subshell():
+        with self.capturing() as printed, self.subshell():
             self.run_tokens(tokens)
         self.place = place
         return "".join(printed)
-
-    @contextlib.contextmanager
-    def deeper(self) -> Iterator[None]:
-        if self._depth >= MAX_DEPTH:
-            raise too_large(self.place, f"functions or sourced files call one another {MAX_DEPTH} deep")
-        self._depth += 1
-        try:
-            yield
-        finally:
-            self._depth -= 1
-
-    @contextlib.contextmanager
-    def subshell(self) -> Iterator[None]:
-        outer, self.state, waiting = self.state, self.state.copy(), len(self._jumped)
-        self.spend(len(outer.variables) / 500)
-        try:
-            with contextlib.suppress(Jump):
-                yield
-        finally:
-            outer.status, self.state = self.state.status, outer
-            del self._jumped[waiting:]
-
-    @contextlib.contextmanager
-    def landing(self, kind: str) -> Iterator[None]:
-        """Where jumps of a kind end."""
-        start = len(self._jumped)
-        try:
-            yield
-        except Jump as jump:
-            if jump.levels > 1 and kind == "break":
-                jump.levels -= 1
-                raise
-            if jump.kind != kind or jump.levels > 1:
-                raise
-        finally:
-            for jump_made, state, condition in self._jumped[start:]:
-                if jump_made.kind == kind:
-                    self.merge(state, condition)
-            self._jumped[start:] = [waiting for waiting in self._jumped[start:] if waiting[0].kind != kind]
-
-    @contextlib.contextmanager
-    def redirected(self, redirects: Sequence[Redirect]) -> Iterator[None]:
-        stdin, stdout, is_fed = self.stdin, self.stdout, False
-        for redirect in redirects:
-            if redirect.operator in ("<<", "<<-", "<<<"):
-                self.stdin, is_fed = self.text(redirect.target) + "\n" * (redirect.operator == "<<<"), True
-            elif redirect.operator == "<":
-                self.stdin, is_fed = self.unknown("input", "is read from a file while the script runs"), True
-            elif redirect.operator.lstrip("1&").startswith(">"):
-                self.stdout = []
-        try:
-            yield
-        finally:
-            self.stdin, self.stdout = stdin if is_fed else self.stdin, stdout
-
-    @contextlib.contextmanager
-    def _capturing(self) -> Iterator[list[str]]:
-        outer, self.stdout = self.stdout, []
-        try:
-            yield self.stdout
-        finally:
-            self.stdout = outer
 
     def _statement(self, node: Node) -> None:
         if node.kind in (";", "&", "\n", ";;"):
@@ -142,7 +55,7 @@ class Control(Expander):
                 self.state.status = self._leaf(node.token) if is_leaf else self._refuse(node)
             case "list":
                 first, second = partial(self.run, children[:1]), partial(self.run, children[-1:])
-                self._branch(first, *((second, _nothing) if children[1].kind == "&&" else (_nothing, second)))
+                self.branch(first, *((second, _nothing) if children[1].kind == "&&" else (_nothing, second)))
             case "pipeline":
                 self._pipeline([child for child in children if child.kind != "|"])
             case "negated_command":
@@ -184,63 +97,12 @@ class Control(Expander):
     def _pipeline(self, stages: Sequence[Node]) -> None:
         stdin = self.stdin
         for stage in stages[:-1]:
-            with self._capturing() as printed, self.subshell():
+            with self.capturing() as printed, self.subshell():
                 self._statement(stage)
             self.stdin = "".join(printed)
         with self.subshell():
             self._statement(stages[-1])
         self.stdin = stdin
-
-    def _branch(self, condition: Callable[[], Truth], then: Action, otherwise: Action) -> None:
-        place, start = self.place, len(self.assumptions)
-        truth = condition()
-        if truth is None:
-            self._both_ways(place, then, otherwise)
-            return
-        chosen, other = (then, otherwise) if truth else (otherwise, then)
-        assumed = self.assumptions[start:]
-        if not assumed:
-            chosen()
-            return
-        before, progress = self.state.copy(), self.progress
-        try:
-            chosen()
-        except Jump as jump:
-            if jump.kind != "exit" or self.progress > progress:
-                raise
-            # It was a guard: the script goes on only where the variable is set, or the file is there.
-            self.state, self.place = before, place
-            del self.assumptions[start:]
-            for name in dict.fromkeys(assumption.variable for assumption in assumed if assumption.variable):
-                self.require(name)
-            self.state.status = not truth
-            other()
-
-    def _both_ways(self, condition: Place, then: Action, otherwise: Action) -> None:
-        before, stdout, ways = self.state, self.stdout, []
-        self.doubts.append(condition)
-        for status, action in ((True, then), (False, otherwise)):
-            self.state, self.stdout, jump = before.copy(), [], None
-            self.state.status = status
-            try:
-                action()
-            except Jump as made:
-                jump = made
-            ways.append((jump, self.state, self.stdout))
-        self.doubts.pop()
-        # The way that goes on comes first, and one that exits last: it is taken for a guard.
-        ways.sort(key=lambda way: (way[0] is not None, way[0] is not None and way[0].kind == "exit"))
-        (jump, self.state, printed), (other_jump, other, other_printed) = ways
-        self.stdout = stdout
-        if other_jump is None:
-            self.merge(other, condition)
-        elif other_jump.kind != "exit":
-            self._jumped.append((other_jump, other, condition))
-        if printed != other_printed and not (other_jump and other_jump.kind == "exit"):
-            printed = [self.unknown("output", f"depends on the condition at {condition}")]
-        stdout += printed
-        if jump:
-            raise jump
 
     def _if(self, clauses: Sequence[Node]) -> None:
         if not clauses:
@@ -253,7 +115,7 @@ class Control(Expander):
         self.place = clause.place
         condition = clause.between(clause.children[0].kind, "then")
         body = clause.between("then", "elif_clause", "else_clause", "fi")
-        self._branch(partial(self.run, condition), partial(self.run, body), partial(self._if, clauses[1:]))
+        self.branch(partial(self.run, condition), partial(self.run, body), partial(self._if, clauses[1:]))
 
     def _case(self, node: Node) -> None:
         with self.testing():
@@ -275,7 +137,7 @@ class Control(Expander):
         def choose(items: Sequence[Node]) -> None:
             for at, item in enumerate(items):
                 if (truth := matches(item)) is None:
-                    self._both_ways(node.place, partial(enter, items[at:]), partial(choose, items[at + 1 :]))
+                    self.both_ways(node.place, partial(enter, items[at:]), partial(choose, items[at + 1 :]))
                 elif truth:
                     enter(items[at:])
                 if truth is not False:
@@ -293,17 +155,17 @@ class Control(Expander):
         self.loops += 1
         try:
             with self.landing("break"):
-                waiting, progress, last = len(self._jumped), self.progress, None
+                waiting, progress, last = len(self.jumped), self.progress, None
                 for truth in self._rounds(node):
                     self.spend(2)
                     if truth is None:
-                        self._both_ways(node.place, once, _nothing)
+                        self.both_ways(node.place, once, _nothing)
                         break
                     once()
                     # A loop that waits or retries tells nothing more.
                     now = (self.state.variables.copy(), self.state.arguments, self.stdin)
                     is_retry, last = self.progress > progress and now == last, now
-                    if node.kind == "while_statement" and (len(self._jumped) > waiting + 1 or is_retry):
+                    if node.kind == "while_statement" and (len(self.jumped) > waiting + 1 or is_retry):
                         break
         finally:
             self.loops -= 1
