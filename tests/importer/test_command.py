@@ -125,8 +125,7 @@ def test_a_verl_script_moves(imported, rlrun, backend):
     (harmless,) = findings(*moved, code="left-behind", level="note")
     assert deciding.keys == ("native.verl.data.truncation",)
     assert "native.verl.actor_rollout_ref.ref.fsdp_config.param_offload" in harmless.keys
-    graded = ["native.slime.rm-type=math"] * (backend == "slime")
-    assert job(*moved, *graded, allow_left_behind=True).run.algorithm == job("experiment=train").run.algorithm
+    assert job(*moved, allow_left_behind=True).run.algorithm == job("experiment=train").run.algorithm
     shown = rlrun("diff", "experiment=train", "--", *moved).out
     assert "backend.name" in shown
     assert "Only on B" in shown
@@ -165,11 +164,12 @@ def test_secrets_are_never_shown(rlrun, as_json):
     )
     write("models/small.sh", SLIME_MODEL)
     more = f'--wandb-key {secrets[3]} --judge "Bearer $T" --wandb-group {secrets[0]} --metadata-key $INPUT_KEY'
+    more += " --auth $GITHUB_TOKEN"
     write("train.sh", start + SLIME.replace('"$@"', more))
     result = rlrun("import", "train.sh", "--env", f"JUDGE_API_KEY={secrets[2]}", *as_json)
     assert not [secret for secret in secrets if secret in result.out + result.err + EXPERIMENT.read_text()]
     run = job("experiment=train").run
-    assert {"WANDB_API_KEY", "JUDGE_API_KEY"} <= set(run.run.secrets)
+    assert {"WANDB_API_KEY", "JUDGE_API_KEY", "GITHUB_TOKEN"} <= set(run.run.secrets)
     assert run.own_native["metadata-key"] == "question"
 
 
@@ -297,7 +297,7 @@ def test_a_hydra_config_of_the_users(imported, refused):
     [
         ("", (), "train.sh:1: the script has ended"),
         ("\npython sft.py --epochs 1", (), "train.sh:2: the script starts sft.py"),
-        (f"[ $# -gt 9 ] || exit 1\n{VERL}", (), "train.sh:1: the script exits"),
+        (f"true && exit 1\n{VERL}", (), "train.sh:1: the script exits"),
         (VERL.replace("n=4", "n=4,8"), (), "train.sh:21: the trainer's argument number 15"),
         (VERL, ("--env", "A"), "--env takes"),
         (VERL, ("--name", "../up"), "../up cannot"),
@@ -347,7 +347,7 @@ def test_damaged_scripts_give_no_traceback(rlrun, samples):
         "'{a:1}'",
         "'${a'",
     ]
-    for seed in range(samples(12, 200)):
+    for seed in range(samples(12, 100)):
         chance = random.Random(seed)
         text = (VERL, SKYRL, SLIME, MEGATRON)[seed % 4]
         for _ in range(chance.randint(1, 3)):

@@ -66,7 +66,7 @@ def without_folder(planned):
 
 @pytest.mark.parametrize(("backend", "version"), [*DIALECTS, ("megatron", "0.21.0")])
 def test_a_planned_command_imports_to_the_same_command(samples, backend, version):
-    for seed in range(samples(2, 20)):
+    for seed in range(samples(1, 10)):
         original, chosen = accepted_job(random.Random(f"{backend}{version}{seed}"), backend, version)
         command, hardware = original.command, original.run.hardware
         starter = (

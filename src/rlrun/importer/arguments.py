@@ -20,7 +20,7 @@ from rlrun.findings import Finding, note, warning
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.secrets import is_secret, names_a_credential
 from rlrun.importer.shell.source import Place, unreadable
-from rlrun.importer.shell.unknowns import Kind, Unknown
+from rlrun.importer.shell.unknowns import Unknown
 from rlrun.importer.values import mapped
 
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)(?:,\s*([\w./-]+))?\}")
@@ -41,8 +41,7 @@ class Arguments:
         def variable(match: re.Match[str]) -> str:
             """As OmegaConf would read it in the trainer's environment."""
             own = {"HOME": os.environ.get("HOME"), "USER": os.environ.get("USER"), **launch.variables}.get(match[1])
-            kind: Kind = "secret" if names_a_credential(match[1]) else "unset"
-            return own or match[2] or script.unknowns.mark(Unknown(match[1], kind, place, "is not set"))
+            return own or match[2] or script.unknowns.mark(Unknown(match[1], "unset", place, "is not set"))
 
         value, self.places[name] = mapped(value, lambda text: _VARIABLE.sub(variable, text)), place
         if secret := _secret_in(name, value, script):
@@ -85,7 +84,7 @@ def _places(repeats: Sequence[Given], launch: Launch, written: Sequence[Place]) 
 
 def _secret_in(name: str, value: Any, script: Script) -> str | None:
     texts = [item for item in (value if isinstance(value, list) else [value]) if not isinstance(item, bool | None)]
-    marks = [unknown for text in texts for unknown in script.unknowns.within(str(text)) if unknown.kind == "secret"]
+    marks = [unknown for text in texts for unknown in script.unknowns.within(str(text)) if unknown.is_secret]
     is_named = texts and (names_a_credential(name) or is_secret(name, str(texts[0])))
     if not (marks or is_named or secrets.refusal(name, value, "")):
         return None

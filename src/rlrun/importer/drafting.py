@@ -104,7 +104,7 @@ def _variables(draft: Draft, script: Script) -> None:
     for name, text in draft.launch.variables.items():
         key = f"backend.variables.{name}"
         holds_one = is_secret(name, text) or text in draft.arguments.secret_values
-        if holds_one or names_a_credential(name) or any(one.kind == "secret" for one in script.unknowns.within(text)):
+        if holds_one or names_a_credential(name) or any(one.is_secret for one in script.unknowns.within(text)):
             names |= {name.upper()} if text else set()
         elif cluster.is_the_launchers(name) or secrets.refusal(key, text, "") or not name.isidentifier():
             left_out.append(name)

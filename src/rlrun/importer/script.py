@@ -21,6 +21,7 @@ from rlrun.importer.values import mapped
 from rlrun.importer.wrappers import Program, program_in
 
 _MOST_ARGUMENTS = 30
+_MOST_WORDS = 2000
 
 
 def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line: int | None = None) -> Script:
@@ -188,6 +189,8 @@ def _masked(text: str, shell: Shell) -> str:
 
 def _known_arguments(fields: Sequence[Field], shell: Shell, script: Script) -> tuple[list[Field], list[Unknown]]:
     """An unknown that is a whole word is a value after a flag, and otherwise stands for arguments."""
+    if len(fields) > _MOST_WORDS:
+        raise too_large(fields[0].place, f"the trainer has over {_MOST_WORDS:,} arguments")
     known: list[Field] = []
     open_lists: list[Unknown] = []
     for text, place in fields:

@@ -11,7 +11,7 @@ _CREDENTIAL = re.compile(
     re.IGNORECASE,
 )
 SHAPED = re.compile(
-    r"\b(?:hf_|sk-|ghp_|wandb_v1_)(?=[\w-]*[A-Z\d])(?=[\w-]*[A-Za-z\d]{20})[\w-]+|\w+://[^/\s:@]*:[^/\s@]+@\S+"
+    r"\b(?:hf_|sk-|ghp_|wandb_v1_)(?=[\w-]{0,99}[A-Z\d])(?=[\w-]{0,99}[A-Za-z\d]{20})[\w-]+|\b\w{2,10}://[^/\s:@]*:[^/\s@]+@\S+"
 )
 """A well-known token, or a URL with a password."""
 

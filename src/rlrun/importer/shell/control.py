@@ -14,7 +14,7 @@ from rlrun.importer.shell.source import unreadable
 from rlrun.importer.shell.state import Truth
 from rlrun.importer.shell.syntax import Node, parse
 from rlrun.importer.shell.ways import Ways
-from rlrun.importer.shell.words import Token
+from rlrun.importer.shell.words import Text, Token, Word
 
 
 class Control(Ways):
@@ -185,10 +185,16 @@ class Control(Ways):
                 calculate(step, self)
         elif header.words:
             name, *words = header.words
-            for value in [field.text for field in self.fields(words[1:])] if words else self.state.arguments:
-                is_unmatched = "*" in value and "/" in value
-                self.assign(name.plain or "", self.unknown("files", "matches no file here") if is_unmatched else value)
+            for value in [*self._items(words[1:])] if words else self.state.arguments:
+                self.assign(name.plain or "", value)
                 yield True
+
+    def _items(self, words: Sequence[Word]) -> Iterator[str]:
+        """The files that a pattern would match may be on another machine."""
+        for word in words:
+            is_pattern = any(isinstance(part, Text) and not part.quoted and "*" in part.text for part in word.parts)
+            for text, _ in self.fields([word]):
+                yield self.unknown("files", "matches no file here") if is_pattern and "*" in text else text
 
 
 def _nothing() -> None:

@@ -127,6 +127,7 @@ class Memory:
             return self.unknowns.replaced(text, lambda one: mark if (one.name, one.kind) == (name, "unset") else None)
 
         variables = self.state.variables
+        self.budget.spend(self.place, len(variables) / 20)
         variables |= {other: filled(value) for other, value in variables.items() if isinstance(value, str)}
         if not variables.get(name):
             variables[name] = mark

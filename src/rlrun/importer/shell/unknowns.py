@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlrun.backends.reading import HOLE
+from rlrun.importer.secrets import names_a_credential
 from rlrun.importer.shell.source import Place
 
 Kind = Literal["unset", "inherited", "required", "computed", "secret"]
@@ -24,6 +25,10 @@ class Unknown:
     """A sentence without its subject, such as "is the output of nvidia-smi"."""
     is_list: bool = False
     """Whether it stands for whole arguments, however many."""
+
+    @property
+    def is_secret(self) -> bool:
+        return self.kind == "secret" or names_a_credential(self.name)
 
 
 class Unknowns:

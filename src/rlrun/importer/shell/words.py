@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rlrun.findings import RlrunError
-from rlrun.importer.shell.source import Place, unreadable
+from rlrun.importer.shell.source import MAX_DEPTH, Place, too_large, unreadable
 
 
 class Text(NamedTuple):
@@ -161,6 +161,8 @@ class WordReader(ABC):
         depth, opened = 0, self.place
         for bracket in re.compile(r"[()]").finditer(self.text, self.at + 1):
             depth += 1 if bracket[0] == "(" else -1
+            if depth > MAX_DEPTH:
+                raise too_large(opened, "the nesting is too deep")
             if depth == 0:
                 if not self.text.startswith("))", bracket.start()):
                     return None
