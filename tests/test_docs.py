@@ -1,5 +1,7 @@
 import re
 import shlex
+import tomllib
+from collections import Counter
 
 import pytest
 
@@ -21,6 +23,12 @@ def test_generated_pages_are_current(name):
 
 def test_every_code_has_an_entry_and_every_entry_a_use():
     assert raised_codes().keys() == codes.known()
+
+
+def test_no_code_has_two_entries():
+    files = (tomllib.loads(file.read_text()) for file in (ROOT / "src").rglob("codes.toml"))
+    entries = Counter(code for headings in files for meanings in headings.values() for code in meanings)
+    assert [code for code, number in entries.items() if number > 1] == []
 
 
 @pytest.mark.parametrize(

@@ -168,8 +168,7 @@ def test_a_fault_is_refused_with_a_fix_that_works_when_pasted(overrides, code):
 
 def test_an_unsupported_value_names_the_backends_that_have_it():
     elsewhere = the_error(*HEADLINE, "model.lora.rank=8").message.partition("backend=")[2]
-    assert "embedded" in elsewhere
-    assert "megatron" not in elsewhere
+    assert elsewhere == "verl."  # The embedded trainer has LoRA too, but not the GPUs.
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_doctor_reads_a_forks_flags_and_planning_uses_them(fork, rlrun):
 
     assert not findings(*QWEN, f"{own}=2", level="error")
     assert "your Megatron 0.21.0 it takes a number" in findings(*QWEN, f"{own}=big", code="bad-value")[0].message
-    assert f"Write {own}=2" in findings(*QWEN, f"{own}s=2", code="unknown-key")[0].message
+    assert f" {own}=2." in findings(*QWEN, f"{own}s=2", code="unknown-key")[0].message
 
     (kept,) = Path("cache").rglob("megatron-*.json")
     read = set(json.loads(kept.read_text())["tables"]["flags"])

@@ -122,11 +122,11 @@ def test_megatron_agrees_on_each_fault_and_takes_each_fix():
 )
 def test_a_wrong_name_or_choice_gets_the_right_one(case, fix):
     (found,) = findings(*overrides(case), level="error")
-    assert pasted(found)[0] == f"native.megatron.{fix}"
+    assert pasted(found)[-1] == f"native.megatron.{fix}"
 
 
 def test_a_misspelt_flag_that_the_run_decides_names_the_runs_key():
-    assert "algorithm.group_size decides it" in findings(*overrides("--grpo-group-sise=4"), level="error")[0].message
+    assert pasted(findings(*overrides("--grpo-group-sise=4"), level="error")[0])[-1] == "algorithm.group_size=4"
 
 
 @pytest.mark.parametrize("other", ["backend.entrypoint=my_train.py", "backend.version=0.22.0"])

@@ -76,7 +76,7 @@ def test_a_slime_that_would_drop_one_of_rlruns_own_flags_is_refused(install, rlr
     rlrun("doctor", "slime")
     assert not findings(*SLIME, level="error")
     refusal = the_error(*SLIME, "algorithm.dual_clip=3")
-    assert (refusal.code, refusal.keys[0]) == ("missing-flag", "algorithm.dual_clip")
+    assert (refusal.code, refusal.keys[0]) == ("other-dialect", "algorithm.dual_clip")
 
 
 def test_deep_gives_slimes_verdict_on_each_run_though_the_model_is_absent(install, train):

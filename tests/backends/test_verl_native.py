@@ -27,7 +27,11 @@ def overrides(text):
         ("@trainer.device.name=cpu", "unknown-key", None),
         ("@ray_init.num_cpus=64", "moved-key", "@ray_kwargs.ray_init.num_cpus=64"),
         (f"{OLD} @ray_kwargs.ray_init.num_cpus=64", "moved-key", "@ray_init.num_cpus=64"),
-        (f"@{ROLLOUT}.multi_turn.max_turns=5", "moved-key", ""),
+        (
+            f"@{ROLLOUT}.multi_turn.max_turns=5 @{ROLLOUT}.multi_turn.tool_config_path=/t",
+            "moved-key",
+            "rollout.max_turns=5",
+        ),
         (f"{MEGATRON} @{ACTOR}.megatron.grad_offload=true", "moved-key", ""),
         ("@reward_model.micro_batch_size_per_gpu=4", "moved-key", ""),
         ("@reward_model.reward_manager=dapo", "ignored-key", "@reward.reward_manager.name=dapo"),

@@ -50,6 +50,8 @@ def test_what_is_offered_for_an_unsupported_algorithm_works(backend, algorithm):
         ("verl", "rollout.asynchronous=true rollout.partial=true rollout.separate_gpus=4 algorithm.tis_cap=2", True),
         ("megatron", "rollout.asynchronous=true rollout.partial=true algorithm.tis_cap=2", True),
         ("slime", "rollout.asynchronous=true rollout.separate_gpus=4 algorithm.tis_cap=2", True),
+        ("verl", "native.verl.algorithm.rollout_correction.bypass_mode=true", False),
+        ("megatron", "native.megatron.hidden-dropout=0.1", False),
         ("slime", "native.slime.use-rollout-logprobs=true", False),
         ("skyrl", "algorithm=cispo", True),
         ("skyrl", "algorithm=cispo native.skyrl.trainer.algorithm.cispo.cispo_anchor=rollout", False),

@@ -33,7 +33,9 @@ def meant(value: NativeValue, suits: Callable[[NativeValue], bool], choices: Seq
     if isinstance(value, list):
         mended = [next((one for one in _guesses(item, choices) if suits([one])), None) for item in value]
         items = [item for item in mended if item is not None]
-        guesses: list[NativeValue] = [items, *items[:1], *value[:1]] if items else [*value[:1]]
+        # Cutting a list short would lose the rest in silence, but among choices the message lists them.
+        firsts = value[:1] if len(value) == 1 or choices else []
+        guesses: list[NativeValue] = [*([items] if len(items) == len(value) or (choices and items) else []), *firsts]
     else:
         scalars = list(_guesses(value, choices))
         guesses = [*scalars, *([one] for one in scalars if not isinstance(one, bool))]

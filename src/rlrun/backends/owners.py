@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from rlrun.backends.fixes import assignment, removal
-from rlrun.backends.mapping import Setting
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error
+
+if TYPE_CHECKING:
+    from rlrun.backends.mapping import Setting
 
 _Section = TypeVar("_Section", bound=BaseModel)
 
@@ -63,18 +65,24 @@ class Owners:
         by_hand = f"Use {removal(self.key(name))}, and set {owner}, which decides that."
         return self._handed_over(name, meant or name, owner) or by_hand
 
-    def lacking(self, title: str, declared: str, lacks: Callable[[str], bool]) -> Iterator[Finding]:
+    def lacking(
+        self, title: str, declared: str, lacks: Callable[[str], bool], other_version: str | None = None
+    ) -> Iterator[Finding]:
         """A fork or another version may not have all that rlrun writes for the declared one."""
         written = (setting for setting in self.settings if setting.value is not None and setting.value is not False)
         if lost := [setting for setting in written if lacks(setting.name)]:
             names = ", ".join(setting.name for setting in lost[:3]) + (f" and {len(lost) - 3} more" * (len(lost) > 3))
             message = (
-                f"rlrun writes {names} for {declared}, which {title} does not have. Give {declared} under "
-                f"backends.{self.run.backend.name} in the site file, or the backend.version that is nearer to yours."
+                f"rlrun writes {names} for {declared}, which {title} does not have. Give an install of {declared} "
+                f"under backends.{self.run.backend.name} in the site file"
             )
-            yield error(
-                "other-dialect", message, *dict.fromkeys(setting.keys[0] for setting in lost), "backend.version"
+            message += (
+                f", or say that yours is nearer to another. Try backend.version={other_version}."
+                if other_version
+                else "."
             )
+            keys = dict.fromkeys(setting.keys[0] for setting in lost)
+            yield error("other-dialect", message, *keys, "backend.version")
 
     def _handed_over(self, name: str, meant: str, owner: str) -> str | None:
         """None unless the Run's keys take the value as it is, and mean the same by it."""

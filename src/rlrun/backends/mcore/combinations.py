@@ -113,7 +113,8 @@ def check_flags(
 
 
 def ignored(given: Given, reasons: Mapping[str, str], level: Level = "warning") -> Iterator[Finding]:
-    for name in filter(given.holds, reasons):
+    """A fork's entry point may read any of them."""
+    for name in () if given.run.backend.entrypoint else filter(given.holds, reasons):
         message = f"Megatron accepts {given.shown(name)}, but does nothing with it: {reasons[name]}."
         yield replace(warning("ignored-key", f"{message} Use {given.undoing(name)}.", given.key(name)), level=level)
 

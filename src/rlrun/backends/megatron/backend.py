@@ -86,6 +86,11 @@ class Megatron(Backend):
             files=portable.files(run, run_dir),
         )
 
+    def ratio_moves_at_once(self, run: Run) -> bool:
+        # rl_utils.py takes the old probabilities in eval mode. Both default to 0.1.
+        rates = (run.own_native.get(f"{part}-dropout", False) for part in ("attention", "hidden"))
+        return any(rate is False or rate for rate in rates)
+
     def checkpoint_layout(self, run: Run) -> CheckpointLayout:
         return checkpoints.layout(run)
 

@@ -142,7 +142,7 @@ def _generation(given: Given) -> Iterator[Finding]:
     if given.holds(name := "inference-max-requests"):
         better = given.key("inference-dynamic-batching-max-requests")
         message = f"Nothing in Megatron reads {given.key(name)}; {better} limits the engine's requests."
-        yield note("no-effect", message, given.key(name))
+        yield note("ignored-key", message, given.key(name))
 
 
 def _sizes(given: Given) -> Iterator[Finding]:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
+from rlrun.backends.flag_checks import Table, check_value, dashed, out_of_place
 from rlrun.backends.flag_table import Flag, read_table
-from rlrun.backends.mapping import Setting, nested_flags, taken_native_keys
 from rlrun.backends.megatron import flags
-from rlrun.config.overrides import spell
+from rlrun.backends.owners import Owners
 from rlrun.config.schema import Run
-from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, note
 from rlrun.probe.installs import Installed
 
@@ -33,11 +30,10 @@ MOVED: Mapping[str, str | None] = {
 """Flags of older versions and of Megatron's example scripts, with their names today; None where one is gone."""
 
 
-class Table(NamedTuple):
-    flags: Mapping[str, Flag]
-    title: str
-    is_the_users: bool
-    """Whether it is known to be that of the Megatron that will run."""
+_SYNONYMS = {
+    name: flags.RIVALS[name]
+    for name in ("model-temperature", "temperature", "top_p", "model-parallel-size", "checkpoint-activations")
+}
 
 
 def key_of(name: str) -> str:
@@ -49,68 +45,42 @@ def known_flags(installed: Installed | None) -> Mapping[str, Flag]:
     return read_table("\n".join(installed.tables["flags"]) if installed else TABLE.read_text())
 
 
-def check(run: Run, settings: Sequence[Setting], installed: Installed | None) -> Iterator[Finding]:
-    taken = [*taken_native_keys(run, settings, flags.RIVALS), *nested_flags(run)]
-    yield from taken
+def owners_of(run: Run, steps: int) -> Owners:
+    return Owners(run, lambda run: flags.run_flags(run, steps, Path()), flags.RIVALS, _SYNONYMS)
+
+
+def check(owners: Owners, installed: Installed | None) -> Iterator[Finding]:
+    run = owners.run
     title = f"your Megatron {installed.version or ''}".strip() if installed else f"Megatron {RECORDED}"
     table = Table(known_flags(installed), title, bool(installed) or run.backend.version == RECORDED)
-    owners = {**flags.RIVALS, **{setting.name: setting.keys[0] for setting in settings}}
-    refused = {finding.keys[0] for finding in taken}
     for name, value in run.own_native.items():
-        if value is False or key_of(name) in refused:
-            continue
-        if name in table.flags:
-            yield from _bad_value(run, table, name, value)
-        else:
-            yield _unknown(run, table, name, value, owners)
+        if refusal := out_of_place(owners, name):
+            yield refusal
+        elif name in table.flags:
+            yield from check_value(table, key_of(name), table.flags[name], value)
+        # An older checkout need not have a flag that a preset leaves out, but a misspelt one would leave out nothing.
+        elif value is not False or name not in known_flags(None):
+            yield _unknown(owners, table, name, is_installed=bool(installed))
     if installed and not run.backend.entrypoint:
-        yield from _too_old(table, settings)
+        yield from owners.lacking(title, f"Megatron {RECORDED}", lambda name: name not in table.flags)
 
 
-def _unknown(run: Run, table: Table, name: str, value: NativeValue, owners: Mapping[str, str]) -> Finding:
-    key, meant = key_of(name), _meant(name, table)
-    if meant and meant in owners:
-        hint, instead = f" --{meant} is, and {owners[meant]} decides it.", ""
-    else:
-        hint, instead = (f" --{meant} is.", f" {key_of(meant)}={spell(value)}") if meant else ("", "")
-    lacks = f"--{name} is not a flag of {table.title}.{hint}"
+def _unknown(owners: Owners, table: Table, name: str, *, is_installed: bool) -> Finding:
+    key, meant, entrypoint = key_of(name), _meant(name, table), owners.run.backend.entrypoint
+    lacks = f"{key} is not a flag of {table.title}."
+    if meant:
+        lacks += f" It is now --{meant}." if name in MOVED else f" Did you mean {key_of(meant)}?"
     # argparse cannot be given a name that has its dashes already.
-    if (run.backend.entrypoint or not table.is_the_users) and not name.startswith("-"):
-        return note("unverified-key", f"{lacks} Check that {run.backend.entrypoint or 'your version'} has it.", key)
-    fix = f"Write{instead} {key}=false."
+    if (entrypoint or not table.is_the_runs) and not name.startswith("-"):
+        return note("unverified-key", f"{lacks} Check that {entrypoint or 'your version'} has it.", key)
     if name in MOVED:
-        return error("moved-key", f"{lacks} {fix}", key)
-    doctor = (
-        "" if table.flags is not known_flags(None) else " `rlrun doctor` reads the flags of a fork or another version."
-    )
-    return error("unknown-key", f"{lacks}{doctor} {fix}", key)
+        return error("moved-key", f"{lacks} {owners.instead(name, meant)}", key)
+    doctor = "" if is_installed else " `rlrun doctor` reads the flags of a fork or another version."
+    return error("unknown-key", f"{lacks} Megatron would refuse it.{doctor} {owners.instead(name, meant)}", key)
 
 
 def _meant(name: str, table: Table) -> str | None:
-    dashed = name.lstrip("-").replace("_", "-")
-    if dashed in MOVED:
-        return MOVED[dashed] if MOVED[dashed] in table.flags else None
+    if (spelt := dashed(name)) in MOVED:
+        return MOVED[spelt] if MOVED[spelt] in table.flags else None
     # An older checkout has the old name.
-    old_names = [old for old, new in MOVED.items() if new == dashed and old in table.flags]
-    return next(iter(old_names or difflib.get_close_matches(dashed.lower(), table.flags, n=1, cutoff=0.75)), None)
-
-
-def _bad_value(run: Run, table: Table, name: str, value: NativeValue) -> Iterator[Finding]:
-    flag, key = table.flags[name], key_of(name)
-    if not (wanted := flag.objection(value)):
-        return
-    message = f"{key} is {spell(value)}, but in {table.title} it takes {wanted}."
-    # Other versions add choices; they do not change types.
-    if not (table.is_the_users or flag._replace(choices=()).objection(value)):
-        yield note("unverified-value", f"{message} Check that your version has this choice.", key)
-    else:
-        nearest = difflib.get_close_matches(str(value), flag.choices, n=1, cutoff=0)
-        fix = nearest[0] if nearest else "true" if flag.kind == "switch" and value else "false"
-        yield error("bad-value", f"{message} Use {key}={fix}.", key)
-
-
-def _too_old(table: Table, settings: Sequence[Setting]) -> Iterator[Finding]:
-    for name, value, keys in settings:
-        if value is not None and value is not False and name not in table.flags:
-            message = f"{keys[0]} becomes --{name}, which {table.title} does not have. Megatron {RECORDED} has it."
-            yield error("unsupported", message, keys[0], "backend.checkout")
+    return next((old for old, new in MOVED.items() if new == spelt and old in table.flags), None) or table.nearest(name)

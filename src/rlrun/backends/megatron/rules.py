@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 from rlrun.backends import mcore
 from rlrun.backends.base import Facts
@@ -29,9 +28,9 @@ _ENGINE_EXPERT_TENSOR = "rl-inference-expert-tensor-model-parallel-size"
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
-    settings = list(flags.run_flags(run, facts.steps, Path()))
-    yield from native.check(run, settings, facts.installed)
-    yield from combinations.check(run, settings)
+    owners = native.owners_of(run, facts.steps)
+    yield from native.check(owners, facts.installed)
+    yield from combinations.check(run, owners.settings)
     yield from _portable_env(run) if run.env.is_portable else _own_agents(run)
     yield from _inputs(run)
     yield from mcore.check_model(run, FAMILIES, TITLE)

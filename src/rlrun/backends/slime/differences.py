@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from rlrun.backends.fixes import removal
 from rlrun.backends.slime import flags
 from rlrun.backends.slime.dialects import RECORDED
 from rlrun.backends.slime.native import key_of
@@ -93,15 +94,17 @@ def _without_effect(run: Run) -> Iterator[Finding]:
         updates = " algorithm.minibatches=4" if run.algorithm.minibatches == 1 else ""
         message = (
             "--use-score-centering replaces the clamped loss with REINFORCE, so the clamp eps has no effect at any "
-            f"algorithm.minibatches. Use ~{switch}{updates}."
+            f"algorithm.minibatches. Use {removal(switch)}{updates}."
         )
         yield note("clamp-has-no-effect", message, "algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", switch)
         if run.algorithm.dual_clip:
-            message = f"With --use-score-centering there is no ratio for the dual clip to cap. Use ~{switch}{updates}."
+            message = f"With --use-score-centering the dual clip has no ratio to cap. Use {removal(switch)}{updates}."
             yield note("no-effect", message, "algorithm.dual_clip", switch)
     if native.get("use-stateless-adam"):
         switch = key_of("use-stateless-adam")
-        message = f"--use-stateless-adam follows the gradient's sign, so Adam's betas have no effect. Use ~{switch}."
+        message = (
+            f"--use-stateless-adam follows the gradient's sign, so Adam's betas have no effect. Use {removal(switch)}."
+        )
         yield note("no-effect", message, "optim.adam_beta1", "optim.adam_beta2", switch)
     for key in () if flags.eval_interval(run) else flags.EVALUATION_RENAMES.values():
         if run.value(key) != DEFAULTS[key]:
@@ -114,7 +117,9 @@ def _overriding_the_run(run: Run) -> Iterator[Finding]:
     native = run.own_native
     if "rollout-seed" in native:
         key = key_of("rollout-seed")
-        message = f"{key}={native['rollout-seed']} fixes the order of the prompts, whatever run.seed is. Use ~{key}."
+        message = (
+            f"{key}={native['rollout-seed']} fixes the order of the prompts, whatever run.seed is. Use {removal(key)}."
+        )
         yield note("fixed-prompt-order", message, "run.seed", key)
     if path := native.get("custom-config-path"):  # utils/arguments.py, slime_validate_args
         message = f"Each key in {path} replaces the flag of its name, after rlrun's checks and slime's."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from rlrun.backends.fixes import removal
 from rlrun.backends.slime import flags
 from rlrun.backends.slime.native import key_of
 from rlrun.config.schema import Run
@@ -78,7 +79,7 @@ def _inner_parallelism(run: Run) -> Iterator[Finding]:
             room //= size
         elif kind == "dp" and size > 1 and not run.own_native.get("sglang-enable-dp-attention"):
             switch = key_of("sglang-enable-dp-attention")
-            message = f"slime allows {key}={size} only for attention. Add {switch}=true or ~{key}."
+            message = f"slime allows {key}={size} only for attention. Add {switch}=true or {removal(key)}."
             yield error("conflict", message, key, switch)
 
 

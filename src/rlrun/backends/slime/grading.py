@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from rlrun.backends import refusals
+from rlrun.backends.fixes import removal
 from rlrun.backends.slime import flags
 from rlrun.backends.slime.dialects import RECORDED, is_recorded
 from rlrun.backends.slime.native import key_of
@@ -41,7 +42,7 @@ def check(run: Run) -> Iterator[Finding]:
     # sglang_rollout.py, eval_rollout
     if native.get("group-rm") and flags.eval_interval(run) and flags.evaluates_with_slimes_rollout(run):
         key = key_of("group-rm")
-        fix = f"~{key}" if run.evaluates_only else f"run.eval_every=null or ~{key}"
+        fix = removal(key) if run.evaluates_only else f"run.eval_every=null or {removal(key)}"
         yield error(
             "conflict", f"With --group-rm, slime fails at its first evaluation. Use {fix}.", key, "run.eval_every"
         )
@@ -55,7 +56,7 @@ def _portable_env(run: Run) -> Iterator[Finding]:
             message = f"{because}.{also} Use {key_of(name)}={spell(wanted)}."
             yield error("conflict", message, key_of(name), "env.reward")
     for name in filter(native.get, _UNDOING_THE_ADAPTER):
-        message = f"{because}, so {key_of(name)} cannot apply. Add ~{key_of(name)}, or env.reward=null."
+        message = f"{because}, so {key_of(name)} cannot apply. Add {removal(key_of(name))}, or env.reward=null."
         yield error("conflict", message, key_of(name), "env.reward")
     for name in filter(native.get, (flags.GENERATOR, flags.ROLLOUT_FUNCTION)):
         message = (
@@ -70,8 +71,8 @@ def _overruled_grader(run: Run) -> Iterator[Finding]:
     if native.get("rm-type") == "dapo" and native.get("reward-key"):
         message = (
             f"{native['custom-rm-path']} replaces the grader dapo, but slime still takes the field "
-            f"{native['reward-key']} of what it returns, and fails on a plain number. Add ~{key} ~{field}, or ~{key} "
-            "if it returns a dict."
+            f"{native['reward-key']} of what it returns, and fails on a plain number. "
+            f"Add {removal(key)} {removal(field)}, or {removal(key)} if it returns a dict."
         )
         yield warning("reward-may-be-misread", message, field, key_of("custom-rm-path"))
 
@@ -99,7 +100,9 @@ def _own_grader(run: Run) -> Iterator[Finding]:
     elif grader == "dapo" and not native.get("reward-key"):
         yield error("conflict", f"The grader dapo returns a dict, and slime needs a number. Add {field}=score.", field)
     elif grader not in ("dapo", "remote_rm") and native.get("reward-key"):
-        message = f"The grader {grader} returns a number, which has no field {native['reward-key']}. Add ~{field}."
+        message = (
+            f"The grader {grader} returns a number, which has no field {native['reward-key']}. Add {removal(field)}."
+        )
         yield error("conflict", message, field, key)
     elif grader == "remote_rm" and not native.get("rm-url"):
         message = f"The grader remote_rm has no address to post to. Add {key_of('rm-url')}=URL."

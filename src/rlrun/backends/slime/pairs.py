@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends import mcore
+from rlrun.backends.fixes import removal
 from rlrun.backends.mcore.given import Clash, Given, Needs, clashing, idle, unmet
 from rlrun.backends.slime import flags
 from rlrun.config.schema import Run
@@ -94,8 +95,9 @@ def check(run: Run) -> Iterator[Finding]:
     yield from clashing(given, CLASHES)
     yield from idle(given, [*IDLE, *_idle_in_this_run(given)])
     for condition in filter(given.holds, CANNOT_WORK):
-        message = f"{given.shown(condition)} cannot work: slime {CANNOT_WORK[condition]}. Add ~{given.key(condition)}."
-        yield error("unsupported", message, given.key(condition))
+        key = given.key(condition)
+        message = f"{given.shown(condition)} cannot work: slime {CANNOT_WORK[condition]}. Add {removal(key)}."
+        yield error("unsupported", message, key)
     if given.holds("deterministic-mode") and run.variables.get("NCCL_ALGO") not in _DETERMINISTIC_REDUCTIONS:
         key = "backend.variables.NCCL_ALGO"
         message = f"Megatron refuses {given.shown('deterministic-mode')} unless NCCL's method is fixed. Add {key}=Ring."

@@ -55,9 +55,10 @@ _MEGATRON_RL = {
     "rl-partial-rollouts": "rollout.partial",
 }
 
-SAME_VALUE = {
-    *_MEGATRON_RL,
-    *("eps-clip-low", "sglang-tp-size", "sglang-tensor-parallel-size", "checkpoint-activations", "model-parallel-size"),
+SYNONYMS = {
+    **_MEGATRON_RL,
+    **{name: LOOK_ALIKES[name] for name in ("eps-clip-low", "sglang-tp-size", "sglang-tensor-parallel-size")},
+    **{name: RETIRED[name] for name in ("checkpoint-activations", "model-parallel-size")},
 }
 """Those whose value the Run's key takes as it is."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from rlrun.backends import mcore, refusals
 from rlrun.backends.base import Facts
+from rlrun.backends.fixes import removal
 from rlrun.backends.slime import engines, flags, grading, pairs
 from rlrun.backends.slime.dialects import RECORDED, is_recorded
 from rlrun.backends.slime.native import key_of
@@ -54,12 +55,12 @@ def _placeholder_lengths(run: Run) -> Iterator[Finding]:
     if ways > 1 and length % (2 * ways):
         message = (
             f"Megatron checks that 2 x model.parallel.context={ways} divides {key}={length}, which slime does not "
-            f"otherwise use. Add ~{key}."
+            f"otherwise use. Add {removal(key)}."
         )
         yield error("length-not-divisible", message, "model.parallel.context", key)
     if isinstance(positions, int) and 0 < positions < length:
         limit = key_of("max-position-embeddings")
-        message = f"Megatron checks that {limit}={positions} is at least --seq-length, which is {length}. Add ~{limit}."
+        message = f"Megatron checks that {limit}={positions} is at least --seq-length {length}. Add {removal(limit)}."
         yield error("conflict", message, limit, key)
 
 

@@ -96,6 +96,10 @@ class Verl(Backend):
             files=env.files(run),
         )
 
+    def ratio_moves_at_once(self, run: Run) -> bool:
+        # verl/trainer/ppo/v1/trainer_base.py, _compute_old_log_prob, then takes the sampler's probabilities as old.
+        return bool(run.own_native.get("algorithm.rollout_correction.bypass_mode"))
+
     def checkpoint_layout(self, run: Run) -> CheckpointLayout:
         return weights.checkpoint_layout(run)
 

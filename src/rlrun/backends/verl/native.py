@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-import shlex
 
+from rlrun.backends import fixes
 from rlrun.backends.mapping import native_settings
-from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 
@@ -43,8 +42,8 @@ def count(run: Run, name: str, default: int = 0) -> int:
 
 def setting(name: str, value: NativeValue) -> str:
     """An override to paste."""
-    return shlex.quote(f"{key(name)}={spell(value)}")
+    return fixes.assignment(key(name), value)
 
 
 def removal(name: str) -> str:
-    return shlex.quote(f"~{key(name)}")
+    return fixes.removal(key(name))

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import difflib
 import re
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from rlrun.backends.owners import Owners
 from rlrun.backends.verl import key_table, layout, moves, native, native_values, settings
 from rlrun.backends.verl.key_table import KeyTable
 from rlrun.backends.verl.settings import ACTOR, REF, ROLLOUT
-from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.config.types import NativeValue
-from rlrun.findings import Finding, count, error, note, warning
+from rlrun.findings import Finding, error, note, warning
 from rlrun.probe.installs import Installed
 
 _SYNONYMS = {
@@ -71,15 +67,18 @@ _ENGINES = {"fsdp": "FSDP", "megatron": "Megatron"}
 
 
 def check(run: Run, installed: Installed | None) -> Iterator[Finding]:
-    table, owners = key_table.of(run, installed), _owners(run) if run.own_native else {}
+    table, owners = key_table.of(run, installed), _owners(run)
     for name, value in run.own_native.items():
         key = native.key(name)
         if name == f"{ACTOR}.strategy" and (value == "megatron") != layout.on_megatron(run):
             engine = "megatron" if value == "megatron" else "fsdp"
             message = f"{key} is decided by backend.engine. Use {native.removal(name)} backend.engine={engine}."
             yield error("native-key-taken", message, key, "backend.engine")
-        elif owner := owners.get(name):
-            yield error("native-key-taken", f"{key} is decided by {owner}. {_fix(run, name, name, owners)}", key, owner)
+        elif name == "trainer.val_only" and value is True:
+            message = f"{key} is decided by run.steps. Use {native.removal(name)} run.steps=0."
+            yield error("native-key-taken", message, key, "run.steps")
+        elif taken := owners.taken(name):
+            yield taken
         elif table.has(name) and (layout.is_legacy(run) or not moves.is_still_accepted(name)):
             yield from native_values.check(run, name, table.kind(name))
         elif reader := _own_reader(run, name):
@@ -87,7 +86,11 @@ def check(run: Run, installed: Installed | None) -> Iterator[Finding]:
         else:
             yield _moved(run, table, name, owners) or _unknown(run, table, name, owners)
     if table.is_installed and not run.backend.entrypoint:
-        yield from _lacking(run, table)
+        declared, other = key_table.of(run), layout.CURRENT if layout.is_legacy(run) else layout.LEGACY
+        # Hydra refuses to override a key that the config does not have.
+        yield from owners.lacking(
+            table.title, declared.title, lambda name: declared.is_in_yaml(name) and not table.is_in_yaml(name), other
+        )
 
 
 def _own_reader(run: Run, name: str) -> str | None:
@@ -96,29 +99,16 @@ def _own_reader(run: Run, name: str) -> str | None:
     return run.backend.entrypoint or (str(data_set) if data_set else None)
 
 
-def _lacking(run: Run, table: KeyTable) -> Iterator[Finding]:
-    """Hydra refuses to override a key that the config does not have."""
-    declared = key_table.of(run)
-    emitted = (setting for setting in settings.decided(run, Path()) if setting.value is not None)
-    if names := [name for name, _, _ in emitted if declared.is_in_yaml(name) and not table.is_in_yaml(name)]:
-        other = layout.CURRENT if layout.is_legacy(run) else layout.LEGACY
-        message = (
-            f"{table.title} lacks {count(len(names), 'key')} that rlrun sets for {declared.title}, such as {names[0]}. "
-            f"Install {declared.title}, or if it is nearer to {other}, say so. Try backend.version={other}."
-        )
-        yield error("other-dialect", message, "backend.version")
-
-
-def _owners(run: Run) -> dict[str, str]:
-    synonyms = {
+def _owners(run: Run) -> Owners:
+    rivals = {
         name: keys.split()[0]
         for name, keys in _SYNONYMS.items()
         if not (run.backend.entrypoint and _FORKS_MAY_SET.search(name))
     }
-    return synonyms | _RIVALS | {name: keys[0] for name, _, keys in settings.decided(run, Path())}
+    return Owners(run, lambda run: settings.decided(run, Path()), rivals | _RIVALS, _SYNONYMS)
 
 
-def _moved(run: Run, table: KeyTable, name: str, owners: Mapping[str, str]) -> Finding | None:
+def _moved(run: Run, table: KeyTable, name: str, owners: Owners) -> Finding | None:
     key = native.key(name)
     if layout.is_legacy(run):
         new = next((old for old in moves.older_names(name) if table.has(old)), None)
@@ -129,13 +119,13 @@ def _moved(run: Run, table: KeyTable, name: str, owners: Mapping[str, str]) -> F
     if new == moves.REMOVED or not table.has(new):
         message = f"{key} is gone from {table.title}, which has nothing in its place. Use {native.removal(name)}."
         return error("moved-key", message, key)
-    fix = _fix(run, name, new, owners)
+    fix = owners.instead(name, new)
     if table.has(name):
         return error("ignored-key", f"{table.title} accepts {key}, but reads only {new}. {fix}", key)
     return error("moved-key", f"In {table.title}, {key} is {new}. {fix}", key)
 
 
-def _unknown(run: Run, table: KeyTable, name: str, owners: Mapping[str, str]) -> Finding:
+def _unknown(run: Run, table: KeyTable, name: str, owners: Owners) -> Finding:
     key, fate = native.key(name), "refuse" if table.refuses(name) else "ignore"
     doctor = "" if table.is_installed else " `rlrun doctor` reads the keys of a fork or a newer version."
     problem = f"{key} is not a key of {table.title}, which would {fate} it.{doctor}"
@@ -150,7 +140,7 @@ def _unknown(run: Run, table: KeyTable, name: str, owners: Mapping[str, str]) ->
         problem = (
             f"{key} is not a key of {table.title}. Did you mean {native.key(nearest)}? verl would {fate} it.{doctor}"
         )
-        fix = _fix(run, name, nearest, owners)
+        fix = owners.instead(name, nearest)
     # A checkout's code may look up a key that its config does not list.
     may_be_read = run.backend.checkout and not table.refuses(name)
     return (
@@ -167,27 +157,3 @@ def _nearest(run: Run, name: str, table: KeyTable) -> str | None:
     leaves = difflib.get_close_matches(leaf, {known.rpartition(".")[2] for known in read}, n=3, cutoff=0.75)
     candidates = [known for known in read if known.rpartition(".")[2] in leaves]
     return next(iter(difflib.get_close_matches(name, candidates, n=1, cutoff=0.4)), None)
-
-
-def _fix(run: Run, given: str, meant: str, owners: Mapping[str, str]) -> str:
-    """Takes the key that was given away, and passes its value to the key that was meant, or to that one's Run key."""
-    value, removal = run.own_native[given], native.removal(given)
-    if meant not in owners:
-        return f"Use {removal} {native.setting(meant, value)}."
-    if meant == "trainer.val_only" and value is True:
-        return f"Use {removal} run.steps=0."
-    keys = _SYNONYMS.get(meant, "").split()
-    values = value if isinstance(value, list) and len(value) == len(keys) else [value] * len(keys)
-    if keys and all(_takes(run, key, item) for key, item in zip(keys, values, strict=True)):
-        overrides = (f"{key}={spell(item)}" for key, item in zip(keys, values, strict=True))
-        return f"Use {removal} {shlex.join(overrides)}."
-    return f"Set only {owners[meant]}. Use {removal}."
-
-
-def _takes(run: Run, key: str, value: NativeValue) -> bool:
-    section, _, field = key.rpartition(".")
-    try:
-        type(run.value(section)).model_validate({**dict(run.value(section)), field: value})
-    except ValidationError:
-        return False
-    return True

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections.abc import Iterator
 
+from rlrun.backends.fixes import assignment, meant
 from rlrun.backends.verl import layout, native
 from rlrun.backends.verl.settings import ACTOR, REF, ROLLOUT
 from rlrun.config.overrides import spell
@@ -62,8 +62,7 @@ def check(run: Run, name: str, kind: str) -> Iterator[Finding]:
     is_count = bool(_COUNTS.search(name))
     wanted, types = _TYPES.get("int" if is_count else kind, ("", (type(value),)))
     if type(value) not in types and not _TAKES_ANY_TYPE.search(name) and not (kind == "bool" and value in (0, 1)):
-        converted = _converted(value, types)
-        fix = native.removal(name) if converted is None else native.setting(name, converted)
+        fix = assignment(key, meant(value, lambda guess: type(guess) in types and not (is_count and guess == 0)))
         yield error("bad-value", f"{key} is {spell(value)}, but takes {wanted}. Use {fix}.", key)
     elif is_count and not native.count(run, name):
         yield error("bad-value", f"{key} is {spell(value)}, but must be 1 or more. Use {native.removal(name)}.", key)
@@ -72,18 +71,6 @@ def check(run: Run, name: str, kind: str) -> Iterator[Finding]:
         yield error("bad-value", f"{message} Use {native.setting(name, os.path.abspath(path))}.", key)
     elif choices := _choices(run).get(name):
         yield from _among(name, value, choices)
-
-
-def _converted(value: NativeValue, types: tuple[type, ...]) -> NativeValue | None:
-    """What was plainly meant, if anything."""
-    text = str(value).lower()
-    if types == (list,) and not isinstance(value, list):
-        return [value]
-    if bool in types:
-        return {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}.get(text)
-    if int in types and re.fullmatch(r"\d{1,15}(\.0)?", text):
-        return int(float(text)) or None
-    return None
 
 
 def _choices(run: Run) -> dict[str, tuple[str, ...]]:
@@ -101,11 +88,13 @@ def _choices(run: Run) -> dict[str, tuple[str, ...]]:
     return _CHOICES | optimizers | ({} if has_own_code else _REGISTERED)
 
 
+def _items(value: NativeValue) -> list[str]:
+    return [str(item) for item in (value if isinstance(value, list) else [value])]
+
+
 def _among(name: str, value: NativeValue, choices: tuple[str, ...]) -> Iterator[Finding]:
-    items = [str(item) for item in (value if isinstance(value, list) else [value])]
-    if wrong := [item for item in items if item not in choices]:
-        folded = {choice.casefold(): choice for choice in choices}
-        meant = [folded[near] for item in items for near in difflib.get_close_matches(item.casefold(), folded, 1, 0.7)]
-        fix = native.setting(name, [*meant] if isinstance(value, list) else meant[0]) if meant else native.removal(name)
+    if wrong := [item for item in _items(value) if item not in choices]:
+        found = meant(value, lambda guess: type(guess) is type(value) and set(_items(guess)) <= set(choices), choices)
+        fix = assignment(native.key(name), found)
         message = f"{native.key(name)} cannot be {spell(wrong[0])}; here verl takes {', '.join(choices)}. Use {fix}."
         yield error("bad-value", message, native.key(name))

@@ -7,7 +7,6 @@ calculator and the process groups are built too. No socket is opened and no weig
 from __future__ import annotations
 
 import argparse
-import contextlib
 import enum
 import functools
 import importlib
@@ -47,10 +46,8 @@ def describe(install: Mapping[str, Any]) -> dict[str, Any]:
 
 def parse(case: Mapping[str, Any]) -> list[str]:
     try:
-        # A checkout's modules call faulthandler.enable(), which needs a real file.
-        with contextlib.redirect_stderr(sys.__stderr__):
-            load(case["checkout"])
-            _optional(_ENTRY_FLAGS)
+        load(case["checkout"])
+        _optional(_ENTRY_FLAGS)
     except Exception as problem:  # That is no verdict on the command.
         raise NotImplementedError(f"Megatron cannot be imported here: {problem!r}") from problem
     import torch
