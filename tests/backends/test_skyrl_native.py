@@ -6,7 +6,7 @@ from rlrun.backends.skyrl.conditions import Config, is_native
 from rlrun.backends.skyrl.dialects import CURRENT
 from rlrun.backends.skyrl.key_table import table_for
 from rlrun.backends.skyrl.requirements import requirements
-from tests.helpers import findings, fixed, job, pasted, the_error
+from tests.helpers import findings, fixed, job, pasted, the_error, write
 from tests.rigs.skyrl_client import resolved
 
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
@@ -132,3 +132,12 @@ def test_every_key_in_a_requirement_is_one_of_skyrls():
     named = {condition.key for rule in requirements(config) for condition in (*rule.when, *rule.needs)}
     sections = {f"{key[:end]}.*" for key in config.table.keys for end in range(len(key)) if key[end] == "."}
     assert [key for key in filter(is_native, named - sections) if not config.table.find(key)] == []
+
+
+def test_a_file_in_skyrls_own_layout_must_have_chats_enough_for_a_step():
+    chats = write("chats.jsonl", '{"prompt": [{"role": "user", "content": "1 + 1?"}]}\n' * 8)
+    own = (*SKYRL, "env=native", "run.eval_every=null", "algorithm.prompts_per_step=16", "algorithm.minibatches=1")
+    assert pasted(fixed("too-few-prompts", *own, f"env.train_data={chats}")) == ["algorithm.prompts_per_step=8"]
+    texts = write("texts.jsonl", '{"prompt": "1 + 1?"}\n' * 16)
+    assert findings(*own, f"env.train_data={texts}", code="data-format", level="needs")
+    assert not findings(*own, f"env.train_data={texts}", OWN, code="data-format")

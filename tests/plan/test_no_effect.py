@@ -138,3 +138,10 @@ def test_a_misspelt_code_gets_the_nearest():
 
 def test_too_many_gpus_for_a_trainer_become_the_most_that_it_takes():
     assert pasted(fixed("unsupported", *QWEN, "backend=embedded")) == ["hardware.gpus_per_node=1"]
+
+
+@pytest.mark.parametrize(
+    ("code", "override"), [("unsupported", "run.epochs=1"), ("no-length-limit", "rollout.max_prompt_tokens=null")]
+)
+def test_a_fix_also_takes_back_what_would_clash_with_it(code, override):
+    assert fixed(code, *QWEN, "backend=megatron", override)

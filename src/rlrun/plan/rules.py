@@ -16,7 +16,7 @@ from rlrun.plan import no_effect
 from rlrun.plan.own_env import PORTABLE_KEYS
 
 _TOKEN_LIMITS = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
-_OTHER_LENGTH = {"run.steps": "run.epochs=1", "run.epochs": "run.steps=100"}
+_OTHER_LENGTH = {"run.steps": "run.steps=null run.epochs=1", "run.epochs": "run.epochs=null run.steps=100"}
 _DEMANDED_BY = {
     "algorithm.loss_divisor": "algorithm.loss_aggregation",
     "algorithm.normalize_by_std": "algorithm.baseline",

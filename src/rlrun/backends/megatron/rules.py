@@ -129,11 +129,12 @@ def _batch(run: Run) -> Iterator[Finding]:
 
 def _lengths(run: Run) -> Iterator[Finding]:
     rollout, parallel, length = run.rollout, run.model.parallel, flags.sequence_length(run)
+    parts = [key for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens") if run.value(key)]
     if length is None:
-        message = "Megatron needs one limit for a prompt and its response. Add rollout.max_total_tokens=8192."
+        fix = " ".join(["rollout.max_total_tokens=8192", *(f"{key}=null" for key in parts)])
+        message = f"Megatron needs one limit for a prompt and its response. Add {fix}."
         yield error("no-length-limit", message, "rollout.max_total_tokens")
         return
-    parts = [key for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens") if run.value(key)]
     if parts and rollout.max_total_tokens:
         fix = " ".join(f"{key}=null" for key in parts)
         message = (

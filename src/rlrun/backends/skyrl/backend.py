@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
+from rlrun.backends.chat_rows import ChatRows
 from rlrun.backends.mapping import (
     data_need,
     interpreter_need,
@@ -66,6 +67,9 @@ class SkyRL(Backend):
         if settings.eval_interval(run) and not several_files(run, "data.val_data", "env.eval_data"):
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
         yield from (File(key, path, "rows in SkyRL's layout") for key, path in self.input_files(run).items())
+        # main_base.py, get_train_dataset, wants a step's prompts; dataset.py gives each to the chat template.
+        if not run.backend.entrypoint and os.path.isfile(path := run.env.train_data or ""):
+            yield ChatRows(self.title, "env.train_data", path, run.algorithm.prompts_per_step)
 
     def input_files(self, run: Run) -> Mapping[str, str]:
         return {key: path for key, path in listed_data(run, settings.DATA).items() if os.path.isabs(path)}

@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
 
+from rlrun.backends.chat_rows import ChatRows
 from rlrun.backends.verl import layout, native
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.envs.files import BadDataError, Row, read_rows
-from rlrun.findings import Finding, RlrunError, count, did_you_mean, error, needs
+from rlrun.envs.files import Row
+from rlrun.findings import Finding, did_you_mean, error
 
-ROWS_READ = 2000
 _LEGACY_SOURCES = (
     *("openai/gsm8k", "lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "math_dapo", "hiyouga/geometry3k"),
     *("codecontests", "apps", "codeforces", "taco"),
@@ -37,40 +35,17 @@ _OTHER_GRADERS = (
 )
 
 
-@dataclass(frozen=True)
-class Rows:
-    key: str
-    path: str
-    least: int
-    prompt_column: str
+@dataclass(frozen=True, kw_only=True)
+class Rows(ChatRows):
     source_column: str
     graded: tuple[str, ...] | None
     """The sources that have a grader; None if the user's code grades them."""
     reward_key: str
 
-    def check(self, *, use_network: bool) -> Finding | None:
-        try:
-            rows = list(islice(read_rows(Path(self.path), lambda _: True), max(self.least, ROWS_READ)))
-        except (BadDataError, RlrunError, ImportError):
-            return None  # verl's reader is another, and rlrun's may lack pyarrow.
-        if fault := next(filter(None, (self._fault(place, row) for place, row in rows)), None):
+    def fault(self, place: str, row: Row) -> Finding | None:
+        if fault := super().fault(place, row):
             return fault
-        if not rows:
-            return needs("data-format", f"{self.key} is {self.path}, which has no rows.", self.key)
-        if len(rows) < self.least:  # verl/trainer/ppo/v1/trainer_base.py, fit, divides by the steps of an epoch.
-            fix = f"Try algorithm.prompts_per_step={len(rows)}."
-            message = f"verl takes {count(self.least, 'prompt')} at a time, but {self.path} has {len(rows):,}. {fix}"
-            return error("too-few-prompts", message, "algorithm.prompts_per_step", self.key)
-        return None
-
-    def _fault(self, place: str, row: Row) -> Finding | None:
         where = f"{self.key} is {self.path}, whose {place}"
-        if not isinstance(row.get(self.prompt_column), list):
-            message = (
-                f"{where} has no list of messages as `{self.prompt_column}`, which verl's layout needs. For plain "
-                "questions and answers, name a reward, and rlrun converts them. Try env.reward=math."
-            )
-            return needs("data-format", message, self.key)
         source = row.get(self.source_column)
         if self.graded is None or source in self.graded or str(source).startswith("aime"):
             return None
@@ -88,10 +63,12 @@ def files(run: Run) -> Iterator[Rows]:
         return
     # A checkout may have graders that the release has not.
     has_grader = run.backend.checkout or any(name.endswith(_OTHER_GRADERS) for name in given)
+    # verl/trainer/ppo/v1/trainer_base.py, fit, divides by the steps of an epoch.
     for key, least in {"env.train_data": run.algorithm.prompts_per_step, "env.eval_data": 1}.items():
         if (path := run.value(key)) and os.path.isfile(path):
             is_scored = key == "env.train_data" or layout.evaluates(run)
             yield Rows(
+                "verl",
                 key,
                 path,
                 least,

@@ -1,0 +1,50 @@
+"""A look at a data file in a framework's own layout, whose faults it would find only once the GPUs are taken."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from rlrun.envs.files import BadDataError, Row, read_rows
+from rlrun.findings import Finding, RlrunError, count, error, needs
+
+ROWS_READ = 2000
+
+
+@dataclass(frozen=True)
+class ChatRows:
+    """A need: at least `least` rows, each with a list of messages."""
+
+    title: str
+    key: str
+    path: str
+    least: int
+    prompt_column: str = "prompt"
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        try:
+            rows = list(islice(read_rows(Path(self.path), lambda _: True), max(self.least, ROWS_READ)))
+        except (BadDataError, RlrunError, ImportError):
+            return None  # The framework's reader is another, and rlrun's may lack pyarrow.
+        if fault := next(filter(None, (self.fault(place, row) for place, row in rows)), None):
+            return fault
+        if not rows:
+            return needs("data-format", f"{self.key} is {self.path}, which has no rows.", self.key)
+        if len(rows) < self.least:
+            message = (
+                f"{self.title} takes {count(self.least, 'prompt')} at a time, but {self.path} has {len(rows):,}. "
+                f"Try algorithm.prompts_per_step={len(rows)}."
+            )
+            return error("too-few-prompts", message, "algorithm.prompts_per_step", self.key)
+        return None
+
+    def fault(self, place: str, row: Row) -> Finding | None:
+        if isinstance(row.get(self.prompt_column), list):
+            return None
+        message = (
+            f"{self.key} is {self.path}, whose {place} has no list of messages as `{self.prompt_column}`, which "
+            f"{self.title}'s layout needs. For plain questions and answers, name a reward, and rlrun converts them. "
+            "Try env.reward=math."
+        )
+        return needs("data-format", message, self.key)
