@@ -145,3 +145,9 @@ def test_too_many_gpus_for_a_trainer_become_the_most_that_it_takes():
 )
 def test_a_fix_also_takes_back_what_would_clash_with_it(code, override):
     assert fixed(code, *QWEN, "backend=megatron", override)
+
+
+@pytest.mark.parametrize("backend", ["verl", "skyrl", "megatron", "slime"])
+def test_a_group_of_one_is_not_said_to_learn_nothing_where_its_advantage_is_its_reward(backend):
+    (finding,) = findings(*QWEN, f"backend={backend}", "algorithm.group_size=1", code="group-of-one")
+    assert ("nothing is learnt" in finding.message) == (backend in ("megatron", "slime"))

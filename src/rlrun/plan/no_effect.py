@@ -20,10 +20,11 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     if run.evaluates_only:
         return
     if run.algorithm.group_size == 1:
-        message = (
-            "With algorithm.group_size=1 a sample has no others to be compared with, so nothing is learnt from the "
-            "group. Try algorithm.group_size=8."
-        )
+        support = backends.get(run.backend.name).support_for(run.backend.version).get("algorithm.group_size")
+        # A backend that treats it otherwise has a note of its own.
+        is_zero = support is None or support.level != "differs"
+        outcome = "every advantage is 0, so nothing is learnt" if is_zero else "no sample has others to compare with"
+        message = f"With algorithm.group_size=1 {outcome}. Try algorithm.group_size=8."
         yield warning("group-of-one", message, "algorithm.group_size")
     if _ratio_is_one(run):
         message = f"{_ONE_UPDATE}, so the clamp eps has no effect. Add {_more_updates(run)}."

@@ -65,7 +65,11 @@ def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
         if key in instead:
             fix = " ".join(instead[one] for one in (key, _DEMANDED_BY.get(key)) if one in instead)
             why = f" ({support.note})" if support.note and support.level == "unsupported" else ""
-            message = f"{key}={spell(run.value(key))} is not supported by {trainer}{why}. Use {fix}{elsewhere}."
+            partly = [
+                other for other in backends.names() if other not in (name, *others) and has(other, key, run.value(key))
+            ]
+            also = f" It is supported by {' and '.join(partly)}, but not with the rest of this run." if partly else ""
+            message = f"{key}={spell(run.value(key))} is not supported by {trainer}{why}.{also} Use {fix}{elsewhere}."
             yield error("unsupported", message, key)
 
 

@@ -22,7 +22,7 @@ _SPLITS = ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.e
 
 _BOTH: dict[str, Support] = {
     **dict.fromkeys(_PLAIN, exact("parsed")),
-    "algorithm.group_size": exact("parsed", "From 2 up"),
+    "algorithm.group_size": differs("parsed", "A group of one has no baseline"),
     "algorithm.minibatches": exact("parsed", "Whole prompts"),
     "rollout.max_response_tokens": exact("parsed", "With one turn"),
     "rollout.max_total_tokens": differs("parsed", "Split into two fixed limits"),
