@@ -87,8 +87,8 @@ def _own_grader(run: Run) -> Iterator[Finding]:
             f"{key_of('custom-rm-path')} names, or env.reward. Add {key}=math or env.reward=FILE.py:FUNCTION."
         )
         # An experiment that comes from another framework has left its grader there. It plans, and does not launch.
-        report = needs if run.native.keys() - {run.backend.name} else error
-        yield report("no-reward", message, key)
+        has_moved = run.native.keys() - {run.backend.name}
+        yield needs("no-reward", message, key) if has_moved else error("no-reward", message, key)
     elif grader not in GRADERS:
         usual = "dapo" if native.get("reward-key") else "math"
         nearest = next(iter(get_close_matches(grader, GRADERS, n=1)), usual)
