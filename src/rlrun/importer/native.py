@@ -107,6 +107,6 @@ def _refusal(draft: Draft, setting: Setting, value: Any) -> Finding:
     message = (
         f"{draft.reader.spelt(setting.name)} is {spell(value)} ({place}), and no value of {setting.keys[0]} gives "
         "that. It is kept as a native key, and `train` refuses the experiment while it is there. "
-        f"To train with {spell(setting.value)} instead, add ~{key}."
+        f"To train with {spell(setting.value)} instead, add '~{key}'."
     )
     return error("cannot-be-expressed", message, key)

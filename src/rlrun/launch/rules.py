@@ -48,7 +48,7 @@ def _keys_of_other_launchers(run: Run) -> Iterator[Finding]:
         for key in (f"launcher.{key}" for key in launcher.own_keys if name != own):
             if (value := run.value(key)) and value != keys.DEFAULTS.get(key):
                 message = f"{key} is for launcher={name}, so launcher={own} would ignore it."
-                yield error("key-of-another-launcher", f"{message} Add launcher={name}, or ~{key}.", key)
+                yield error("key-of-another-launcher", f"{message} Add launcher={name}, or '~{key}'.", key)
 
 
 def _container(run: Run) -> Iterator[Finding]:

@@ -49,7 +49,7 @@ def check(run: Run) -> Iterator[Finding]:
             yield error("sbatch-option-taken", f"{key} is decided by {_FROM_KEYS[name]}. Set only that.", key)
         elif name in _RESERVED:
             yield error(
-                "sbatch-option-taken", f"{key} is rlrun's own way to follow and requeue a run. Add ~{key}.", key
+                "sbatch-option-taken", f"{key} is rlrun's own way to follow and requeue a run. Add '~{key}'.", key
             )
     for name, value in options_of(run).items():
         if value and not value.isprintable():
