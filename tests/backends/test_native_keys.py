@@ -90,3 +90,9 @@ def test_a_fix_comes_through_the_shell(shell, value):
         assert (
             job(*run_on("verl"), f"{wrong}=1", *words.splitlines()).run.own_native["trainer.experiment_name"] == value
         )
+
+
+@pytest.mark.parametrize("backend", ["megatron", "slime"])
+def test_leaving_a_flag_out_is_refused_only_if_the_run_writes_it(backend):
+    assert not findings(*run_on(backend), f"native.{backend}.finetune=false", level="error")
+    assert fixed("native-key-taken", *run_on(backend), f"native.{backend}.calculate-per-token-loss=false")

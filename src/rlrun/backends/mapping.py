@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from rlrun.backends.base import Argument
+from rlrun.backends.owners import Owners
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeScalar, NativeValue
-from rlrun.findings import Finding, error
+from rlrun.findings import Finding
 from rlrun.probe.needs import Need, Pretrained, SitePath, placeholder
 
 UPDATE_KEYS = ("algorithm.minibatches", "algorithm.passes")
@@ -67,26 +68,11 @@ def as_flags(settings: Iterable[Setting]) -> list[Argument]:
 
 def taken_native_keys(run: Run, settings: Iterable[Setting], rivals: Mapping[str, str]) -> Iterator[Finding]:
     """Native keys that the Run decides. `rivals` are never emitted, but would restate or undo a Run key."""
-    owners = {**rivals, **{setting.name: setting.keys[0] for setting in settings}}
+    given = list(settings)
+    owners = Owners(run, lambda one: given if one is run else (), rivals)
     for name in run.own_native:
-        if owner := owners.get(name) or owners.get(name.replace("_", "-")):
-            key = f"native.{run.backend.name}.{name}"
-            yield error(
-                "native-key-taken",
-                f"{key} is decided by {owner}. Set only that; ~{key} removes a preset's.",
-                key,
-                owner,
-            )
-
-
-def nested_flags(run: Run) -> Iterator[Finding]:
-    """For argparse: a mapping has become dotted keys, which are no flags."""
-    for name in run.own_native:
-        flag, dot, inner = name.partition(".")
-        if dot:
-            key = f"native.{run.backend.name}.{flag}"
-            message = f"""{key} takes text, not a mapping. For JSON, quote it: {key}='{{"{inner}": ...}}'"""
-            yield error("bad-value", message, f"{key}.{inner}")
+        if finding := owners.taken(name) or owners.taken(name, name.replace("_", "-")):
+            yield finding
 
 
 def next_fitting_prompts(run: Run, samples_unit: int, prompts_unit: int = 1) -> int:

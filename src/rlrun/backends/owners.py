@@ -36,6 +36,10 @@ class Owners:
     def settings(self) -> list[Setting]:
         return list(self.decide(self.run))
 
+    @property
+    def written(self) -> list[Setting]:
+        return [setting for setting in self.settings if setting.value is not None and setting.value is not False]
+
     @cached_property
     def _by_name(self) -> dict[str, str]:
         return {**self.rivals, **{setting.name: setting.keys[0] for setting in self.settings}}
@@ -69,8 +73,7 @@ class Owners:
         self, title: str, declared: str, lacks: Callable[[str], bool], other_version: str | None = None
     ) -> Iterator[Finding]:
         """A fork or another version may not have all that rlrun writes for the declared one."""
-        written = (setting for setting in self.settings if setting.value is not None and setting.value is not False)
-        if lost := [setting for setting in written if lacks(setting.name)]:
+        if lost := [setting for setting in self.written if lacks(setting.name)]:
             names = ", ".join(setting.name for setting in lost[:3]) + (f" and {len(lost) - 3} more" * (len(lost) > 3))
             message = (
                 f"rlrun writes {names} for {declared}, which {title} does not have. Give an install of {declared} "
