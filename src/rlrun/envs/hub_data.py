@@ -19,8 +19,8 @@ def with_split(name: str, key: str) -> str:
     return name if ":" in name else f"{name}:{'test' if key == 'env.eval_data' else 'train'}"
 
 
-def download(name: str, key: str) -> None:
-    """`name` is `OWNER/NAME[:CONFIG]:SPLIT`."""
+def download(name: str, key: str | None = None) -> None:
+    """`name` is `OWNER/NAME[:CONFIG]:SPLIT`, and `key` the one that names it."""
     import datasets
 
     repository, *config, split = name.split(":")
@@ -33,6 +33,8 @@ def download(name: str, key: str) -> None:
         partial.replace(target)
     except Exception as problem:  # The library passes on those of its HTTP client, of Arrow and of the file system.
         reason = " ".join(str(problem).split()).rstrip(".") or type(problem).__name__
+        if key is None:
+            raise RlrunError(needs("missing-data", f"{name} could not be fetched from the hub: {reason}.")) from problem
         message = (
             f"{key} is {name}, which is no file here, and could not be fetched from the hub: {reason}. "
             f"Give a copy with {key}=FILE."

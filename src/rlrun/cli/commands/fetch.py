@@ -19,6 +19,6 @@ def run(arguments: Sequence[str]) -> int:
     for name in names:
         # Its rows are in the ids of runs, so a copy that is here is never replaced.
         if not hub_data.cached_file(name).exists():
-            hub_data.download(name, "env.train_data")
+            hub_data.download(name)
         print(hub_data.cached_file(name))
     return 0
