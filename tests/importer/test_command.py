@@ -131,6 +131,29 @@ def test_a_verl_script_moves(imported, rlrun, backend):
     assert "Only on B" in shown
 
 
+@pytest.mark.parametrize("backend", ["skyrl", "slime"])
+def test_an_ordinary_script_moves_as_it_is(imported, backend):
+    imported(VERL, "--", "data.truncation=error", f"{ACTOR}.fsdp_config.grad_offload=False")
+    moved = ("experiment=train", f"backend={backend}")
+    assert not findings(*moved, code="left-behind", level="error")
+    assert job(*moved).run.model.recompute
+
+
+def test_verls_own_limit_on_a_response(imported):
+    result = imported(VERL.replace("data.max_response_length", "actor_rollout_ref.rollout.response_length"))
+    assert not differences(result, "lost", "changed")
+    assert job("experiment=train").run.rollout.max_response_tokens == 2048
+
+
+@pytest.mark.parametrize(("file", "shape"), [("qwen3-4B", ("qwen3", 36)), ("qwen3.5-27B", ("qwen3_5", 64))])
+def test_a_model_file_that_is_not_here_names_a_preset(imported, file, shape):
+    assert [blank["key"] for blank in imported(SLIME.replace("small.sh", f"{file}.sh"))["to_fill"]] == [
+        "model.architecture"
+    ]
+    model = plan("experiment=train").runs[0].job.run.model
+    assert (model.architecture.family, model.architecture.layers, model.path) == (*shape, "/models/small")
+
+
 def test_nothing_is_run(imported):
     write("keep/me", "")
     acts = "touch a; echo x > b; mkdir c; rm -rf keep; X=$(touch d)`touch e`; cat <<E >f\n$(touch g)\nE\n"
@@ -171,6 +194,33 @@ def test_secrets_are_never_shown(rlrun, as_json):
     run = job("experiment=train").run
     assert {"WANDB_API_KEY", "JUDGE_API_KEY", "GITHUB_TOKEN"} <= set(run.run.secrets)
     assert run.own_native["metadata-key"] == "question"
+
+
+SECRET = "Zq81xPw93kLm27Vb55"
+
+
+@pytest.mark.parametrize(
+    ("start", "more"),
+    [
+        (
+            f"export K={SECRET}\nwandb login --relogin $K\nexport AUTH={SECRET}a DB_PASS={SECRET}b",
+            "--wandb-group $K",
+        ),
+        (
+            f"""export A='{{"api_key": "{SECRET}"}}' B="--api-key {SECRET}" C=https://{SECRET}@git.example/x\n"""
+            f"export D=https://hooks.slack.com/services/T/B/{SECRET}\nAPI_KEYS=({SECRET}x b)\n"
+            f"source https://me:{SECRET}@files.example/x.sh",
+            f'--headers "Authorization: Bearer {SECRET}" --judge ${{API_KEYS[0]}}',
+        ),
+        (
+            f"#SBATCH --comment=HF_TOKEN={SECRET}z",
+            f"--wandb-group g{SECRET} --wandb-key {SECRET} --judge-api-key a {SECRET[:-1]}",
+        ),
+    ],
+)
+def test_secrets_in_other_places(imported, start, more):
+    result = imported(f"{start}\n" + SLIME.replace('"$@"', more))
+    assert SECRET[:-1] not in str(result) + EXPERIMENT.read_text()
 
 
 @pytest.mark.parametrize(
@@ -299,6 +349,7 @@ def test_a_hydra_config_of_the_users(imported, refused):
         ("\npython sft.py --epochs 1", (), "train.sh:2: the script starts sft.py"),
         (f"true && exit 1\n{VERL}", (), "train.sh:1: the script exits"),
         (VERL.replace("n=4", "n=4,8"), (), "train.sh:21: the trainer's argument number 15"),
+        (VERL.replace("python3", "seq 3 | xargs -I{} python3"), (), "train.sh:6: xargs makes"),
         (VERL, ("--env", "A"), "--env takes"),
         (VERL, ("--name", "../up"), "../up cannot"),
         (VERL, ("--config-dir", "train.sh"), "train.sh/experiment/train.yaml was not written"),

@@ -65,12 +65,44 @@ def test_arguments_are_those_that_bash_passes(samples):
         "record $(echo a,b | cut -d, -f2) $(seq 0.1 0.1 0.3) $(echo a b | wc -w) *.sh $(pwd) $(cd /usr/..; pwd)",
         "record $(echo a/b.c/d | sed 's/\\//-/g') $(echo 0,1,2 | awk -F, '{print NF}') $(echo a.b | sed s#.#_#)",
         'declare -A m; m[a b]=1; m[c]+=2; a=(x y z); unset "a[1]"; record "${m[a b]}" "${!a[@]}" ${a[@]/x/q}',
+        "declare -i n=2; n+=3; n=n*2; declare -l m=Qwen; declare -u u; u=abc; record $n $m $u",
+        "f() { local -ri n=1+1; record $n; }; f; n=1+2; readonly A=1\nA=2\nrecord $n $A",
+        'A=(a b); IFS=,; z=${A[*]}; y=${A[@]}; record "$z" "$y"',
+        "shopt -s nocasematch; case Qwen in qwen) record a;; esac; shopt -u nocasematch; [[ A == a ]] || record b",
+        "shopt -s lastpipe; set -o pipefail; X=1; echo 2 | read X; false | true || record $X",
+        "f=1; f() { f=2; }; unset -f f; f; cd() { f=3; }; builtin cd /usr; record $f $(command echo $PWD)",
+        "export -f record; export X=1; bash <<E\nrecord $X\nE\nbash -s y <<'E'\nrecord $X $1\nE",
     ],
 )
 def test_forms_that_are_easily_misread(text):
     arguments = ["-n", "3", "-v", "rest"]
     found = recorded(text, arguments)
     assert found[-len(by_bash(arguments)) :] == by_bash(arguments) != []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'f() { local -n r=$1; r+=(--b); }; A=(--a); f A; record "${A[@]}"',
+        'shopt -s nullglob; F=(none*.parquet); record "${F[@]}"',
+        "f() { return 3; }; f; record $?",
+        "a=A; record ${a/A/[&]}",
+        "A=(p q); r='A[1]'; record ${!r:-none}",
+        "read -n 1 c <<< abc; record $c",
+        "record $(printf %d 010)",
+        "record ${LINENO:-0}",
+    ],
+)
+def test_what_is_not_followed_is_left_open(text):
+    shell = followed(text)
+    assert shell.unknowns.whole(shell.trainers[0].words[1]).kind == "computed"
+
+
+@pytest.mark.parametrize(
+    "text", ["export $(grep -v '^#' .env | xargs)", 'while IFS== read -r k v; do export "$k=$v"; done < .env']
+)
+def test_variables_from_a_file_are_not_missed_in_silence(text):
+    assert [finding.code for finding in followed(f"{text}\nrecord ${{LR:-1}}").findings] == ["missing-source"]
 
 
 @pytest.mark.parametrize(

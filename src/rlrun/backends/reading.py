@@ -149,11 +149,15 @@ class Reading:
 
     def length_by_steps(self, steps: str, epochs: str) -> None:
         """For a framework that stops at the nearer of two limits."""
-        limits = [self.text(steps), self.text(epochs)]
-        if all(isinstance(limit, int) for limit in limits) and limits[1] >= limits[0]:
-            self.restate(f"{steps} is reached first", epochs)
-        else:
-            self.give_up(f"the run goes on to {steps}, even where {limits[1]} epochs have fewer", epochs)
+        most_steps, passes = self.text(steps), self.text(epochs)
+        rows = "too few"
+        if isinstance(most_steps, int) and isinstance(passes, int):
+            if passes >= most_steps:
+                self.restate(f"{steps} is reached first", epochs)
+                return
+            if passes > 0 and isinstance(prompts := self.values.get("algorithm.prompts_per_step"), int):
+                rows = f"under {math.ceil(most_steps / passes) * prompts:,}"
+        self.give_up(f"on {rows} prompts, the script would stop before {steps}, and the run goes on", epochs)
 
     def resumes_itself(self, mode: str, path: str) -> None:
         self.restate("a run resumes only from its own folder, and `train --fresh` starts over", mode)

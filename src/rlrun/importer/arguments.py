@@ -18,14 +18,12 @@ from rlrun.config.overrides import spell
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, note, warning
 from rlrun.importer.launch import Launch, Script
-from rlrun.importer.secrets import is_secret, names_a_credential
+from rlrun.importer.secrets import is_secret, names_a_credential, variable_for
 from rlrun.importer.shell.source import Place, unreadable
 from rlrun.importer.shell.unknowns import Unknown
 from rlrun.importer.values import mapped
 
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)(?:,\s*([\w./-]+))?\}")
-_READ_AS = {"wandb-key": "WANDB_API_KEY"}
-"""The variable that does what a flag does."""
 
 
 @dataclass
@@ -88,8 +86,7 @@ def _secret_in(name: str, value: Any, script: Script) -> str | None:
     is_named = texts and (names_a_credential(name) or is_secret(name, str(texts[0])))
     if not (marks or is_named or secrets.refusal(name, value, "")):
         return None
-    own = re.sub(r"\W", "_", name.rpartition(".")[2]).upper()
-    return _READ_AS.get(name) or (own if is_named or not marks else marks[0].name.upper() or own)
+    return ("" if is_named or not marks else marks[0].name.upper()) or variable_for(name)
 
 
 def add_config_file(found: Arguments, launch: Launch, script: Script, own_configs: Collection[str]) -> None:

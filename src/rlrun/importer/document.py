@@ -38,7 +38,8 @@ _SHAPE = "model.architecture"
 _ALWAYS = re.compile(
     r"algorithm\.(clamp_eps_\w+|group_size|prompts_per_step|minibatches|kl_beta|normalize_by_std|loss_aggregation)"
     r"|rollout\.temperature|optim\.(lr|schedule|weight_decay|grad_clip)|hardware\.(nodes|gpus_per_node)"
-    r"|backend\.version|model\.name|run\.seed"
+    r"|backend\.version|model\.(name|recompute)|rollout\.max_(prompt|response)_tokens"
+    r"|run\.(seed|steps|eval_every|save_every)"
 )
 """Written even where the options give the same: the maths at a glance, and what another backend's preset changes."""
 
@@ -70,7 +71,9 @@ class Document:
                 self._leave_open(key, cause, draft)
         for unknown in self._draft.launch.open_lists:
             if unknown.name == self._draft.reader.shape_list:
-                fix = "A preset's shape, or the config.json of model.path, stands in. Import again beside that file."
+                model = self._draft.options["model"]
+                shape = "The config.json of model.path" if model == presets.ANY_MODEL else f"The shape of model={model}"
+                fix = f"{shape} stands in. Import again beside that file, or with --env '{unknown.name}=(...)'."
                 self.blanks[_SHAPE] = Blank(_SHAPE, str(unknown.place), f"{unknown.name} {unknown.reason}", fix)
 
     def shown(self, text: str) -> str:
@@ -85,7 +88,7 @@ class Document:
             _comment(f"{os.path.basename(self._script.path)}, imported as a run on {title}."),
         ]
         if shape := self.blanks.get(_SHAPE):
-            lines.append(_comment(f"{shape.place}: {shape.reason}. {_SHAPE} stands for it."))
+            lines.append(_comment(f"{shape.place}: {shape.reason}. The model option gives the shape."))
         lines += ["defaults:", *(f"  - override /{group}: {option}" for group, option in draft.options.items())]
         order = {key: at for at, key in enumerate(keys.FIELDS)}
         for section in _SECTIONS:

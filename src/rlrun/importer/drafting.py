@@ -9,7 +9,6 @@ from rlrun.backends.reading import USUAL_NODE_GPUS, NotSettledError, Reading, re
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys, secrets
 from rlrun.config.catalog import Catalog
-from rlrun.config.layers import Settings
 from rlrun.config.overrides import spell
 from rlrun.findings import note, warning
 from rlrun.importer import arguments, cluster, native, presets
@@ -52,7 +51,7 @@ def make_draft(
     _cluster(draft)
     _paths(draft)
     _variables(draft, script)
-    _options(draft, name, catalog, any_model=any_model)
+    _options(draft, script, name, catalog, any_model=any_model)
     _undo_presets(draft)
     native.add_native_keys(draft, script.unknowns)
     return draft
@@ -119,17 +118,16 @@ def _variables(draft: Draft, script: Script) -> None:
         draft.findings.append(note("variable-left-out", message))
 
 
-def _options(draft: Draft, name: str, catalog: Catalog, *, any_model: bool) -> None:
+def _options(draft: Draft, script: Script, name: str, catalog: Catalog, *, any_model: bool) -> None:
     values = draft.values
     model, is_the_presets = (presets.ANY_MODEL, False) if any_model else presets.model_preset(values, catalog)
+    if model == presets.ANY_MODEL and any(one.name == draft.reader.shape_list for one in draft.launch.open_lists):
+        model = presets.preset_of_file(() if any_model else script.missing_sources, catalog)
     hardware = presets.hardware_preset(values, catalog)
     draft.options = {"model": model, "env": "native", "backend": draft.launch.backend, "hardware": hardware}
     if launcher := values.pop("launcher.name", None):
         draft.options["launcher"] = launcher
-    base = Settings()
-    for layer in catalog.layers(draft.options):
-        base.apply(layer)
-    draft.base = base.values
+    draft.base = presets.values_of(catalog, tuple(draft.options.items()))
     # The site file finds weights by the model's name, so other weights than a preset's need another.
     own = presets.model_name(values) or name
     values["model.name"] = model if is_the_presets else f"{own}_imported" if own in catalog.options("model") else own

@@ -151,16 +151,17 @@ def _is_at(run: PlannedRun, point: Mapping[str, Any], stand_ins: Mapping[str, An
 
 def _script_args(draft: Draft, read: Script) -> list[str]:
     """As bash would pass them, but for secrets."""
-    words, hidden = [], draft.arguments.secrets
-    for word, last in zip(draft.launch.words, ["", *draft.launch.words], strict=False):
+    words, hidden, flag = [], draft.arguments.secrets, ""
+    for word in draft.launch.words:
         name, equals, _ = word.partition("=")
+        flag = word[2:] if word.startswith("--") else flag
         if equals and (
             variable := hidden.get(name.lstrip("+-"))
             or next((hidden[key] for key in hidden if key.startswith(f"{name.lstrip('+')}.")), None)
         ):
             word = f"{name}=${variable}"
-        elif last.startswith("--") and last[2:] in hidden:
-            word = f"${hidden[last[2:]]}"
+        elif flag in hidden and not word.startswith("--"):
+            word = f"${hidden[flag]}"
         words.append(read.unknowns.shown(word))
     return words
 

@@ -39,6 +39,7 @@ class Script:
     launches: list[Launch] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     texts: dict[str, str] = field(default_factory=dict)
+    missing_sources: list[str] = field(default_factory=list)
 
     def places_of(self, spelling: str) -> list[Place]:
         """The lines that write a native key. An argument that comes from a variable has only the command's."""

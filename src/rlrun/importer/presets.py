@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from rlrun.config import keys
 from rlrun.config.catalog import Catalog
+from rlrun.config.layers import Settings
 from rlrun.config.yaml_file import read_yaml
 
 ANY_MODEL, ANY_GPU = "hf", "1gpu"
@@ -38,9 +40,7 @@ def model_preset(values: Mapping[str, Any], catalog: Catalog) -> tuple[str, bool
     for option in catalog.options("model") if name else ():
         if slug(_TUNED.sub("", name)) != option:
             continue
-        preset: dict[str, Any] = dict(
-            keys.flatten(OmegaConf.to_container(read_yaml(catalog.require("model", option)).content))
-        )
+        preset = _model_file(catalog, option)
         own = os.path.basename(str(preset.get("model.path"))).lower()
         agrees = all(
             preset.get(key, keys.DEFAULTS.get(key)) == value for key, value in values.items() if key in _DEFINING
@@ -51,6 +51,31 @@ def model_preset(values: Mapping[str, Any], catalog: Catalog) -> tuple[str, bool
 
 
 _DEFINING = {f"{_SHAPE}{field}" for field in ("family", "layers", "hidden_size", "ffn_hidden_size")}
+
+
+def preset_of_file(paths: Iterable[str], catalog: Catalog) -> str:
+    """The option that has the name of a framework's model file, such as scripts/models/qwen3-4B.sh."""
+    names = {slug(found[1]) for path in paths if (found := re.search(r"(?:^|/)models/([^/]+)\.sh$", path))}
+    for option in catalog.options("model") if names else ():
+        if family := _model_file(catalog, option).get(f"{_SHAPE}family"):
+            by_family = option if option.startswith(family) else f"{family}_{option.partition('_')[2]}"
+            if not names.isdisjoint((option, by_family)):
+                return option
+    return ANY_MODEL
+
+
+# Each run of a loop asks for the same files.
+@lru_cache(maxsize=64)
+def _model_file(catalog: Catalog, option: str) -> Mapping[str, Any]:
+    return dict(keys.flatten(OmegaConf.to_container(read_yaml(catalog.require("model", option)).content)))
+
+
+@lru_cache(maxsize=64)
+def values_of(catalog: Catalog, options: tuple[tuple[str, str], ...]) -> Mapping[str, Any]:
+    settings = Settings()
+    for layer in catalog.layers(dict(options)):
+        settings.apply(layer)
+    return settings.values
 
 
 def hardware_preset(values: Mapping[str, Any], catalog: Catalog) -> str:

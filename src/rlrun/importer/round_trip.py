@@ -56,7 +56,8 @@ def compare(draft: Draft, job: Job, shown: Callable[[str], str]) -> Iterator[Lin
         place = str(places[name]) if name in places else None
         yield Line(reader.spelt(name), verdict, value, planned.get(name), place, reason)
     for name, variable in draft.arguments.secrets.items():
-        yield Line(reader.spelt(name), "secret", f"${variable}", None, str(places[name]), "it is in run.secrets")
+        reason = "the argument is left out, so the trainer must read this variable of run.secrets"
+        yield Line(reader.spelt(name), "secret", f"${variable}", None, str(places[name]), reason)
 
 
 def _of_the_scripts(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> tuple[Verdict, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from rlrun.backends.reading import readers
@@ -12,7 +13,7 @@ from rlrun.findings import RlrunError, error, note, warning
 from rlrun.importer import cluster
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.review import no_trainer, review
-from rlrun.importer.secrets import SHAPED
+from rlrun.importer.secrets import is_secret, masked, variable_for
 from rlrun.importer.shell.evaluator import Call, Shell
 from rlrun.importer.shell.source import Budget, Place, read_script, too_large
 from rlrun.importer.shell.state import Field
@@ -33,6 +34,7 @@ def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line:
         variables = {**cluster.slurm_variables(allocation), **task, **given}
         shell = _followed(script, text, arguments, variables, budget)
         script.texts |= shell.texts
+        script.missing_sources += shell.missing_sources
         script.findings += shell.findings
         if line is not None and shell.trainers:
             shell.trainers = _on_line(shell.trainers, line)
@@ -184,13 +186,24 @@ def _each_once(name: str, text: str) -> str:
 def _masked(text: str, shell: Shell) -> str:
     for secret, mark in shell.secrets.items():
         text = text.replace(secret, mark) if len(secret) >= 8 else text
-    return SHAPED.sub(lambda _: shell.unknown("", "is a secret", "secret"), text)
+    return masked(text, shell.unknown("", "is a secret", "secret"))
+
+
+def _note_secrets(fields: Sequence[Field], shell: Shell) -> None:
+    """What one argument gives as a secret is one in all the others too."""
+    for (last, _), (text, place) in pairwise([Field("", shell.place), *fields]):
+        name, _, value = text.partition("=") if "=" in text else (last if last[:2] == "--" else "", "", text)
+        is_value = "\0" not in value and not value.startswith("--")
+        if is_value and re.fullmatch(r"(--|\+*)[A-Za-z][\w.-]*", name) and is_secret(name, value):
+            shell.place = place
+            shell.secret(variable_for(name.lstrip("+-")), value)
 
 
 def _known_arguments(fields: Sequence[Field], shell: Shell, script: Script) -> tuple[list[Field], list[Unknown]]:
     """An unknown that is a whole word is a value after a flag, and otherwise stands for arguments."""
     if len(fields) > _MOST_WORDS:
         raise too_large(fields[0].place, f"the trainer has over {_MOST_WORDS:,} arguments")
+    _note_secrets(fields, shell)
     known: list[Field] = []
     open_lists: list[Unknown] = []
     for text, place in fields:

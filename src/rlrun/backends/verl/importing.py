@@ -59,6 +59,8 @@ class VerlReader(Reader):
         parsing.resolve_references(reading.given, reading.defaults)
         if reading.entrypoint != ENTRYPOINT:
             reading.values["backend.entrypoint"] = reading.entrypoint
+        gone = (name for name in reading.given if name.endswith("fsdp_config.grad_offload"))
+        reading.restate("since verl 0.3, gradients are offloaded with the parameters", *gone)
         if _BEFORE_0_3 in reading:
             message = (
                 f"{_BEFORE_0_3} is a key of verl before 0.3, which had no dual clip and an entropy bonus of 0.001. "
@@ -92,12 +94,16 @@ def _inputs(given: Reading, *, is_legacy: bool) -> None:
     for key, name in settings.DATA.items():
         given.one_file(key, name)
     given.derive("rollout.max_prompt_tokens", lambda: given["data.max_prompt_length"])
+    if f"{ROLLOUT}.response_length" in given:  # It is this one that limits a response.
+        given.defaults["data.max_response_length"] = given.text(f"{ROLLOUT}.response_length")
     given.derive("rollout.max_response_tokens", lambda: given["data.max_response_length"])
     for name, twin in (("prompt_length", "data.max_prompt_length"), ("response_length", "data.max_response_length")):
         if given.given.get(f"{ROLLOUT}.{name}") == given.text(twin):
             given.restate(f"verl takes it from {twin}", f"{ROLLOUT}.{name}")
     if given.text("data.truncation") == "error":
         given.restate("a prompt that is too long is left out, where verl would fail", "data.filter_overlong_prompts")
+        if given.entrypoint == ENTRYPOINT:
+            given.restate("it is verl's default, and no prompt is left for it to refuse", "data.truncation")
     else:
         given.give_up("a prompt that is too long is left out, and not cut", "data.filter_overlong_prompts")
     # 0.4.1 orders the data with the seed 1. Later versions leave that to chance, and seed all else with 42.
@@ -122,6 +128,8 @@ def _batches(given: Reading) -> None:
     given.derive(
         "algorithm.minibatches", lambda: whole(given["data.train_batch_size"], given[f"{ACTOR}.ppo_mini_batch_size"])
     )
+    if f"{ACTOR}.ppo_mini_batch_size" in given.beyond:  # What is left once that key is removed, and not a preset's.
+        given.values["algorithm.minibatches"] = 1
     dynamic, micro = f"{ACTOR}.use_dynamic_bsz", f"{ACTOR}.ppo_micro_batch_size"
 
     def on_each_gpu(name: str) -> Any:

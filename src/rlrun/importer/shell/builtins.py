@@ -52,7 +52,9 @@ def assign(assignment: Assignment, shell: Expander, declared: Callable[[str], No
         key, text = shell.index(name, index) if index else 0, shell.text(word)
         declared(name)
         shell.place = word.place
-        text = shell.array(name).get(key, "") * appends + text
+        before = shell.array(name).get(key, "") * appends
+        is_number = "i" in shell.state.attributes.get(name, "")
+        text = calculate(f"{before or 0}+({text or 0})", shell) if is_number else before + text
         shell.assign(name, _in_order({**shell.array(name), key: text}) if index else text)
         return
     array = dict(shell.array(name)) if appends else {}
@@ -86,6 +88,12 @@ def declare(command: str, words: Sequence[Word], shell: Expander) -> None:
             state.exported = state.exported - {name} if "n" in options else state.exported | {name}
         if "a" in options.lower():
             state.variables.setdefault(name, {})
+        attribute(name, "".join(letter for letter in options if letter in "ilu"))
+
+    def attribute(name: str, letters: str) -> None:
+        if letters:
+            attributes = shell.state.attributes
+            shell.state.attributes = {**attributes, name: attributes.get(name, "") + letters}
 
     for word in words if "f" not in options else ():
         # With braces, as in `export A={1,2}`, it is several ordinary words.
@@ -96,13 +104,18 @@ def declare(command: str, words: Sequence[Word], shell: Expander) -> None:
         if found:
             assign(found, shell, declared)
             if "n" in options and command != "export":
+                target = shell.scalar(found.name) or ""
                 shell.assign(found.name, shell.unknown(found.name, "is a reference, which is not read", is_list=True))
-            elif "i" in options:
-                shell.assign(found.name, calculate(shell.scalar(found.name) or "", shell))
+                shell.state.references = {**shell.state.references, found.name: target}
+        for text in texts:
+            if any(one.kind == "computed" for one in shell.unknowns.within(text.partition("=")[0])):
+                shell.not_read("sets variables whose names only a run could tell")
         for name, appends, equals, value in (match.groups() for match in map(_SPELT.fullmatch, texts) if match):
             declared(name)
             if equals:
                 shell.assign(name, (shell.scalar(name) or "") * bool(appends) + value)
+        for name in names if command == "readonly" or "r" in options else ():
+            attribute(name.partition("=")[0], "r")
 
 
 def _set(arguments: list[str], stdin: str, shell: Expander) -> Truth:
@@ -110,10 +123,19 @@ def _set(arguments: list[str], stdin: str, shell: Expander) -> Truth:
         word = arguments.pop(0)
         letters = set(word[1:])
         if "o" in letters and arguments:
-            letters |= {{"allexport": "a", "noglob": "f"}.get(arguments.pop(0), "")}
+            name = arguments.pop(0)
+            letters |= {{"allexport": "a", "noglob": "f"}.get(name, name)}
         shell.state.options = shell.state.options | letters if word[0] == "-" else shell.state.options - letters
     if arguments:
         shell.state.arguments = arguments[arguments[0] == "--" :]
+    return True
+
+
+def _shopt(arguments: list[str], stdin: str, shell: Expander) -> Truth:
+    if "-s" in arguments:
+        shell.state.options |= set(arguments)
+    elif "-u" in arguments:
+        shell.state.options -= set(arguments)
     return True
 
 
@@ -126,6 +148,9 @@ def _shift(arguments: list[str], stdin: str, shell: Expander) -> Truth:
 
 
 def _unset(arguments: list[str], stdin: str, shell: Expander) -> Truth:
+    if "-f" in arguments:
+        shell.state.functions = {name: body for name, body in shell.state.functions.items() if name not in arguments}
+        return True
     for word in arguments:
         name, _, index = word.removesuffix("]").partition("[")
         if index:
@@ -133,6 +158,7 @@ def _unset(arguments: list[str], stdin: str, shell: Expander) -> Truth:
         else:
             shell.state.variables.pop(name, None)
             shell.state.exported -= {name}
+            shell.state.forget_declarations([name])
     return True
 
 
@@ -173,7 +199,8 @@ def _read(arguments: list[str], stdin: str, shell: Expander) -> Truth:
             operand = arguments.pop(0)
             delimiter = operand if word[-1] == "d" else delimiter
     line, found, rest = stdin.partition(delimiter) if delimiter else (stdin, "", "")
-    if "\0" in line and (shell.unknowns.whole(line) or len(names) > 1 or "a" in options):
+    is_open = "\0" in line and (shell.unknowns.whole(line) or len(names) > 1 or "a" in options)
+    if is_open or "n" in options.lower() or "u" in options:
         for name in names:
             shell.assign(name, shell.unknown(name, "is read while the script runs", is_list="a" in options))
         return None
@@ -221,9 +248,10 @@ def _getopts(arguments: list[str], stdin: str, shell: Expander) -> Truth:
 
 
 BUILTINS: dict[str, Callable[[list[str], str, Expander], Truth]] = {
-    **dict.fromkeys((":", "true", "trap", "shopt", "umask", "ulimit"), lambda arguments, stdin, shell: True),
+    **dict.fromkeys((":", "true", "trap", "umask", "ulimit"), lambda arguments, stdin, shell: True),
     "false": lambda arguments, stdin, shell: False,
     "set": _set,
+    "shopt": _shopt,
     "shift": _shift,
     "unset": _unset,
     "cd": _cd,

@@ -96,7 +96,7 @@ class _Test:
     def _compare(self, first: str, symbol: str, operand: Word | str) -> Truth:
         shell = self._shell
         if isinstance(operand, Word) and symbol in ("=", "==", "!=", "=~"):
-            second = shell.pattern(operand, is_regex=symbol == "=~")
+            first, second = shell.folded(first), shell.folded(shell.pattern(operand, is_regex=symbol == "=~"))
         else:
             second = self._text(operand)
         if isinstance(operand, Word) and symbol in _NUMBER_TESTS:

@@ -95,14 +95,17 @@ class Control(Ways):
         return None if "\0" in number else number != "0"
 
     def _pipeline(self, stages: Sequence[Node]) -> None:
-        stdin = self.stdin
+        stdin, statuses = self.stdin, []
         for stage in stages[:-1]:
             with self.capturing() as printed, self.subshell():
                 self._statement(stage)
             self.stdin = "".join(printed)
-        with self.subshell():
+            statuses.append(self.state.status)
+        with contextlib.nullcontext() if "lastpipe" in self.state.options else self.subshell():
             self._statement(stages[-1])
         self.stdin = stdin
+        if "pipefail" in self.state.options and self.state.status and not all(statuses):
+            self.state.status = False if False in statuses else None
 
     def _if(self, clauses: Sequence[Node]) -> None:
         if not clauses:
@@ -126,7 +129,7 @@ class Control(Ways):
             written = [self.pattern(word) for word in item.token.words]
             if "\0" in subject + "".join(written):
                 return True if "*" in written else None
-            return any(Pattern(one, self.spend).matches(subject) for one in written)
+            return any(Pattern(self.folded(one), self.spend).matches(self.folded(subject)) for one in written)
 
         def enter(items: Sequence[Node]) -> None:
             self.run(items[0].between(")"))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rlrun.findings import RlrunError, warning
+from rlrun.importer.secrets import logins
 from rlrun.importer.shell import builtins, conditions, utilities
 from rlrun.importer.shell.control import Control
 from rlrun.importer.shell.lexer import Lexer
@@ -19,6 +20,7 @@ from rlrun.importer.shell.words import Token
 
 _SETUP_FILE = re.compile(r"(^|/)(activate|conda\.sh|mamba\.sh|set_env\.sh|\.bashrc|\.bash_profile|\.?profile)$|^/etc/")
 _SHELLS = ("bash", "sh", "zsh")
+_ADD_ARGUMENTS = ("xargs", "parallel")
 _ONLY_NAME_PROGRAMS = ("pkill", "pgrep", "grep", "which", "type", "ssh", "chmod", "cp", "mv", "rm", "ln", "ls")
 
 
@@ -63,6 +65,7 @@ class Shell(Control):
         self.trainers: list[Call] = []
         self.exit: Place | None = None
         self.texts: dict[str, str] = {}
+        self.missing_sources: list[str] = []
         self._callers: list[Place] = []
         self._is_trainer = is_trainer
 
@@ -132,14 +135,17 @@ class Shell(Control):
         self.budget.spend(start, text.count("\n") / 5, characters=len(text))
         self.run_tokens(Lexer(text, start).tokens())
 
-    def _command(self, fields: Sequence[Field]) -> Truth:
+    def _command(self, fields: Sequence[Field], *, with_functions: bool = True) -> Truth:
         name, *arguments = (field.text for field in fields)
-        if name in self.state.functions:
+        if name in self.state.functions and with_functions:
             return self._function(name, arguments)
+        if name in ("command", "builtin") and arguments and not arguments[0].startswith("-"):
+            with self.deeper():
+                return self._command(fields[1:], with_functions=False)
         if name in ("exit", "return", "break", "continue"):
             number = int(arguments[0][:9]) if arguments and arguments[0].isdecimal() else None
             if name in ("exit", "return") and arguments:
-                self.state.status = None if number is None else number == 0
+                self.state.status = {0: True, 1: False, None: None}.get(number)  # `$?` knows no other failure than 1.
             raise Jump(name, self.place, max(1, min(number or 1, self.loops)) if name in ("break", "continue") else 1)
         if name in ("source", ".") and arguments:
             return self._source(arguments[0], arguments[1:])
@@ -182,13 +188,14 @@ class Shell(Control):
         finally:
             self._callers.pop()
             self._restore(self.state.hidden[-1])
+            self.state.forget_declarations(self.state.hidden[-1])
             self.state.arguments, self.state.hidden = outer, self.state.hidden[:-1]
         return self.state.status
 
     def _evaluate(self, text: str) -> Truth:
         if (unknown := self.unknowns.whole(text)) and unknown.kind == "computed":
             if unknown.name not in ("conda", "mamba", "micromamba"):
-                self._missing(f"evaluates what {unknown.reason}")
+                self.not_read(f"evaluates what {unknown.reason}")
             return None
         self._run_text(text, self.place)
         return self.state.status
@@ -202,16 +209,12 @@ class Shell(Control):
         others = [os.path.normpath(os.path.join(folder, name)) for folder in folders]
         return next((one for one in (path, *others) if "\0" not in one and os.path.isfile(one)), None)
 
-    def _missing(self, what: str) -> None:
-        self.missing_files.append(self.place)
-        message = f"{self.place} {what}. Whatever that would set is missing here, and defaults apply instead."
-        self.findings.append(warning("missing-source", message))
-
     def _source(self, name: str, arguments: Sequence[str]) -> Truth:
         if _SETUP_FILE.search(name):
             return True
         if (path := self._find(name)) is None:
-            self._missing(f"sources {self.unknowns.shown(name)}, which is not there")
+            self.missing_sources.append(name)
+            self.not_read(f"sources {self.unknowns.shown(name)}, which is not there")
             return None
         place, outer = self.place, self.state.arguments
         self.state.arguments = arguments or outer
@@ -236,7 +239,13 @@ class Shell(Control):
         )
         self.calls.append(call)
         if words[0] not in _ONLY_NAME_PROGRAMS and not self._inner_shell(words) and self._is_trainer(call):
+            if feeder := next((word for word in words[:3] if word in _ADD_ARGUMENTS), None):
+                raise unreadable(
+                    call.place, f"{feeder} makes the trainer's arguments. Import a copy with a `for` loop."
+                )
             self.trainers.append(call)
+        for name, text in logins(words):
+            self.secret(name, text)
         self.stdout.append(self._output(words[0], ()))
 
     def _inner_shell(self, words: Sequence[str]) -> bool:
@@ -248,9 +257,14 @@ class Shell(Control):
         while rest and rest[0].startswith("-"):
             options += "" if (option := rest.pop(0)).startswith("--") else option
             del rest[: options.endswith("o")]
-        if not rest:
+        if "c" not in options and (not rest or "s" in options):
+            if self.unknowns.whole(self.stdin.strip()):
+                return False
+            text, start, script, arguments = self.stdin, self.place, "bash", rest
+            self.stdin = self.unknown("input", "is read while the script runs")
+        elif not rest:
             return False
-        if "c" in options:
+        elif "c" in options:
             text, start, script, arguments = rest[0], self.place, "".join(rest[1:2]) or "bash", rest[2:]
         elif path := self._find(rest[0]):
             text, start, script, arguments = read_script(path), Place(path, 1), path, rest[1:]
@@ -262,6 +276,7 @@ class Shell(Control):
             kept = self.state.exported | {"HOME", "USER", *self.given}
             variables = {name: value for name, value in self.state.variables.items() if name in kept}
             self.state = replace(self.state, script=script, arguments=arguments, variables=variables, hidden=())
+            self.state.attributes, self.state.references, self.state.options = {}, {}, frozenset()
             for name, _, value in (word.partition("=") for word in words[:at] if re.match(r"[A-Z_]\w*=", word)):
                 self.assign(name, value)
                 self.state.exported |= {name}

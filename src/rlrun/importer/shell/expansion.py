@@ -23,6 +23,8 @@ _OF_THE_MOMENT = {
     "PPID",
     "BASHPID",
     "PIPESTATUS",
+    "FUNCNAME",
+    "LINENO",
     "$",
     "!",
     "-",
@@ -125,7 +127,10 @@ class Expander(Memory, ABC):
         is_pattern = any(piece.mode != "quoted" and re.search(r"[*?[]", piece.text) for piece in pieces)
         if not is_pattern or text in ("[", "[[") or "f" in self.state.options or "\0" in text + self.state.directory:
             return [text]
-        return patterns.file_names(_as_pattern(pieces), self.state.directory, self.spend) or [text]
+        names = patterns.file_names(_as_pattern(pieces), self.state.directory, self.spend)
+        if not names and "nullglob" in self.state.options:
+            return [self.unknown("files", "matches no file here", is_list=True)]
+        return names or [text]
 
     def _parameter(self, part: Parameter) -> list[Piece]:
         name, operator, self.place = part.name, part.operator, part.place
@@ -137,6 +142,7 @@ class Expander(Memory, ABC):
             return [_expanded(self.unknown(name, "is in a form of ${...} that is not read"), part.quoted)]
         if part.prefix == "!" and not spread:
             name = self.scalar(name) or self.absent(name)
+            name = self.unknown(part.name, "names a part of an array, which is not read") if "[" in name else name
         values = [self.following(name)] if "\0" in name else self._values(name, part, is_spread=bool(spread))
 
         if values == [""] or (values is None and operator[-1:] == "-" and not part.operands[0].parts):
@@ -172,7 +178,8 @@ class Expander(Memory, ABC):
             values = [self._changed(value, part) for value in values]
         if spread == "*" and part.quoted:
             return [Piece(self.separators[:1].join(values), "quoted")]
-        return [piece for value in values for piece in (Piece(" ", "break"), _expanded(value, part.quoted))][1:]
+        between = Piece(self.separators[:1] if spread == "*" else " ", "break")
+        return [piece for value in values for piece in (between, _expanded(value, part.quoted))][1:]
 
     def _values(self, name: str, part: Parameter, *, is_spread: bool) -> list[str] | None:
         """None where nothing is set."""
@@ -183,7 +190,7 @@ class Expander(Memory, ABC):
             return [state.script, *state.arguments][int(name[:9]) :][:1] or None
         if name in _OF_THE_MOMENT or (name == "?" and state.status is None):
             return [self.unknown(name if name.isalpha() else "status", "is known only while the script runs")]
-        own = {"#": len(state.arguments), "?": int(not state.status), "PWD": state.directory}
+        own = {"#": len(state.arguments), "?": int(not state.status), "PWD": state.directory, "OSTYPE": "linux-gnu"}
         if name in own or name == "BASH_SOURCE":
             return [str(own.get(name, self.place.file))]
         if name not in state.variables:
@@ -227,6 +234,8 @@ class Expander(Memory, ABC):
             return (str.upper if operator[0] == "^" else str.lower)(value[:count]) + value[count:]
         pattern = patterns.Pattern(written, self.spend)
         new = self.text(part.operands[1]) if len(part.operands) > 1 else ""
+        if "&" in new:
+            return self.unknown(part.name, "has `&` in a replacement, which versions of bash read differently")
         if operator not in ("/", "//"):
             from_end = "%" in operator
             ends = pattern.backwards().ends(value[::-1]) if from_end else pattern.ends(value)

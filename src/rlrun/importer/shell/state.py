@@ -6,11 +6,11 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rlrun.findings import Finding
+from rlrun.findings import Finding, warning
 from rlrun.importer.secrets import is_secret
 from rlrun.importer.shell.source import Budget, Place
 from rlrun.importer.shell.syntax import Node
@@ -42,7 +42,12 @@ class State:
     variables: dict[str, Value] = field(default_factory=dict)
     exported: frozenset[str] = frozenset()
     associative: frozenset[str] = frozenset()
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    """The letters of `declare` that change what is assigned to a variable."""
+    references: Mapping[str, str] = field(default_factory=dict)
+    """For each name of `declare -n`, the variable that it stands for."""
     options: frozenset[str] = frozenset()
+    """The letters of `set`, and the names of `set -o` and `shopt`."""
     functions: Mapping[str, Node] = field(default_factory=dict)
     hidden: tuple[Mapping[str, Value | None], ...] = ()
     """For each function under way, the outer values of its local variables."""
@@ -50,6 +55,10 @@ class State:
 
     def copy(self) -> State:
         return replace(self, variables=dict(self.variables))
+
+    def forget_declarations(self, names: Collection[str]) -> None:
+        self.attributes = {name: letters for name, letters in self.attributes.items() if name not in names}
+        self.references = {name: target for name, target in self.references.items() if name not in names}
 
 
 class Assumption(NamedTuple):
@@ -78,6 +87,10 @@ class Memory:
 
     def unknown(self, name: str, reason: str, kind: Kind = "computed", *, is_list: bool = False) -> str:
         return self.unknowns.mark(Unknown(name, kind, self.place, reason, is_list))
+
+    def secret(self, name: str, text: str) -> str:
+        self.secrets[text] = self.unknown(name, "is a secret", "secret")
+        return self.secrets[text]
 
     def following(self, *texts: str) -> str:
         return self.unknowns.following("".join(texts), self.place)
@@ -143,16 +156,36 @@ class Memory:
     def assign(self, name: str, value: Value) -> None:
         texts = [value] if isinstance(value, str) else value.values()
         self.budget.spend(self.place, len(texts) / 10, characters=sum(map(len, texts)))
+        attributes = self.state.attributes.get(name, "")
+        if "r" in attributes:
+            return
+        if target := self.state.references.get(name):
+            self.state.variables[target] = self.unknown(
+                target, "is set by a reference, which is not read", is_list=True
+            )
         if isinstance(value, str):
+            value = value.lower() if "l" in attributes else value.upper() if "u" in attributes else value
             if name in self.given and any(unknown.kind == "computed" for unknown in self.unknowns.within(value)):
                 self.state.variables[name] = self.given[name]
                 return
             value = self._without_secret(name, self._named(name, value))
             if not isinstance(self.state.variables.get(name, ""), str):
                 value = {**self.array(name), 0: value}
+        else:
+            value = {key: self._without_secret(name, text) for key, text in value.items()}
         self.state.variables[name], self.assigned[name] = value, self.place
         if "a" in self.state.options:
             self.state.exported |= {name}
+
+    def not_read(self, what: str) -> None:
+        """Something that may set any variable."""
+        self.missing_files.append(self.place)
+        message = f"{self.place} {what}. Whatever that would set is missing here, and defaults apply instead."
+        self.findings.append(warning("missing-source", message))
+
+    def folded(self, text: str) -> str:
+        """As `case` and `[[` compare it."""
+        return text.lower() if "nocasematch" in self.state.options else text
 
     def merge(self, other: State, condition: Place) -> None:
         """Either this state or the other holds, by a condition that cannot be known."""
@@ -212,10 +245,7 @@ class Memory:
             return text
 
     def _without_secret(self, name: str, text: str) -> str:
-        if "\0" in text or not is_secret(name, text):
-            return text
-        self.secrets[text] = self.unknown(name, "is a secret", "secret")
-        return self.secrets[text]
+        return self.secret(name, text) if "\0" not in text and is_secret(name, text) else text
 
 
 def _shared_start(first: Sequence[str], second: Sequence[str]) -> list[str]:

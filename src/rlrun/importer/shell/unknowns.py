@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlrun.backends.reading import HOLE
-from rlrun.importer.secrets import names_a_credential
+from rlrun.importer.secrets import masked, names_a_credential
 from rlrun.importer.shell.source import Place
 
 Kind = Literal["unset", "inherited", "required", "computed", "secret"]
@@ -71,4 +71,4 @@ class Unknowns:
         return self.mark(Unknown(f"from_{cause.name.removeprefix('from_')}", "computed", place, reason))
 
     def shown(self, text: str) -> str:
-        return self.replaced(text, lambda unknown: f"${{{unknown.name}}}")
+        return self.replaced(masked(text, "[secret]"), lambda unknown: f"${{{unknown.name}}}")

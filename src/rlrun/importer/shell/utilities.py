@@ -37,6 +37,8 @@ def _printf(arguments: list[str], stdin: str, shell: Expander) -> str:
         value = values.pop(0) if values else ""
         if match[2] not in ("s", "d", "f", "e", "g") or ("\0" in value and match[0] != "%s"):
             raise ValueError
+        if match[2] == "d" and re.match(r"0\d", value):  # Octal, to bash.
+            raise ValueError
         return match[0] % (value if match[2] == "s" else int(value or "0") if match[2] == "d" else float(value or "0"))
 
     lines = []
