@@ -227,6 +227,7 @@ def test_warnings(overrides, code, part):
 
 TOUCHING = {
     "algorithm.dynamic_sampling": ["algorithm=dapo"],
+    "algorithm.group_size": ["algorithm.group_size=1"],
     "algorithm.loss_aggregation": [],
     "algorithm.loss_divisor": ["algorithm=dr_grpo"],
     "rollout.max_total_tokens": ["rollout.max_total_tokens=1000"],

@@ -189,8 +189,9 @@ def test_a_typed_key_replaces_what_it_would_undo_and_no_more():
 
 
 def test_a_native_key_may_be_absent_from_some_points():
-    chosen, key = sweep_file("grid: {native.megatron.my-flag: [null, true]}"), "native.megatron.my-flag"
-    assert ["--my-flag" in run.job.command.args for run in runs(*HEADLINE, chosen)] == [False, True]
+    key = "native.megatron.no-bias-swiglu-fusion"
+    chosen = sweep_file(f"grid: {{{key}: [null, true]}}")
+    assert ["--no-bias-swiglu-fusion" in run.job.command.args for run in runs(*HEADLINE, chosen)] == [False, True]
     assert job(*HEADLINE, chosen, f"~{key}").id == job(*HEADLINE, chosen, f"{key}=null").id == job(*HEADLINE).id
     assert "removes nothing" in findings(*HEADLINE, chosen, f"~{key}s")[0].message
 
