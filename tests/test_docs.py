@@ -1,28 +1,30 @@
+import ast
+import contextlib
+import json
 import re
-import shlex
 import tomllib
 from collections import Counter
 
 import pytest
 
-from docs.generate import PAGES, raised_codes
+from docs import generate
 from rlrun import codes
-from tests.helpers import HEADLINE, ROOT, job, write, write_site
+from rlrun.cli.main import COMMANDS, main
+from rlrun.config import keys
+from rlrun.config.catalog import GROUPS
+from tests.helpers import HEADLINE, ROOT, job, write_site
+from tests.manual import PAGES, SITE_FILE, Reader, blocks, prose
 
-DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def blocks(language):
-    return [block for page in DOCS for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
-
-
-@pytest.mark.parametrize("name", PAGES)
+@pytest.mark.parametrize("name", generate.PAGES)
 def test_generated_pages_are_current(name):
-    assert (ROOT / "docs" / name).read_text() == PAGES[name](), "run `make docs`"
+    assert (ROOT / "docs" / name).read_text() == generate.PAGES[name](), "run `make docs`"
 
 
 def test_every_code_has_an_entry_and_every_entry_a_use():
-    assert raised_codes().keys() == codes.known()
+    assert generate.raised_codes().keys() == codes.known()
 
 
 def test_no_code_has_two_entries():
@@ -31,41 +33,68 @@ def test_no_code_has_two_entries():
     assert [code for code, number in entries.items() if number > 1] == []
 
 
+@each_page
+def test_a_reader_can_follow_the_page(rlrun, page):
+    Reader(rlrun).follow(page.read_text())
+
+
 @pytest.mark.parametrize(
-    "line", [line for block in blocks("sh") for line in block.splitlines() if line.startswith("train")]
+    ("language", "text", "complaint"),
+    [
+        ("sh", "train optim.rate=1", "unknown-key"),
+        ("sh", "rlrun status --wide", "does not take --wide"),
+        ("sh", "sbatch job.sh", "does not know how"),
+        ("", "train", "known language"),
+        ("text", "rlrun list", "belong in sh or console"),
+        ("console", "$ rlrun --version\nrlrun 0.0.0", "The manual shows"),
+    ],
 )
-def test_each_train_command_plans(train, line):
-    assert train(*shlex.split(line, comments=True)[1:], "--dry-run").status == 0
+def test_a_stale_or_unchecked_example_is_caught(rlrun, language, text, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        Reader(rlrun).follow(f"```{language}\n{text}\n```\n")
 
 
-def test_the_errors_shown_are_the_real_ones(train):
-    examples = re.findall(r"\$ train (.*)\n(error[^$]*)", "".join(blocks("console")))
-    assert examples
-    for arguments, shown in examples:
-        assert " ".join(shown.split()) in " ".join(train(*shlex.split(arguments)).err.split())
+def test_commands_within_sentences_have_real_flags_and_keys(capfd):
+    def flags_of(command):
+        with contextlib.suppress(SystemExit):
+            main([command, "--help"])
+        return set(re.findall(r"(?<![\w-])--?[\w-]+", capfd.readouterr().out))
+
+    flags = {command: flags_of(command) for command in COMMANDS}
+    quoted = [found for page in PAGES for found in re.findall(r"`([^`]+)`", prose(page.read_text()))]
+    typed = [text.removeprefix("rlrun ").split() for text in quoted if re.match(r"(rlrun|train) \S", text)]
+    assert typed
+    for command, *words in typed:
+        assert {word for word in words if re.match(r"--?\w", word)} <= flags[command], words
+        names = [word.partition("=")[0] for word in words if re.match(r"[a-z][\w.-]*=", word)]
+        assert [name for name in names if name not in GROUPS and not keys.is_known(name)] == []
 
 
-def test_the_output_shown_is_the_real_one(rlrun):
-    examples = re.findall(r"\$ rlrun (.*)\n([^$]*)", "".join(blocks("console")))
-    assert examples
-    for arguments, shown in examples:
-        assert shown.split() == rlrun(*shlex.split(arguments)).out.split()
+def test_the_files_shown_are_valid():
+    shown = [block for page in PAGES for block in blocks(page.read_text())]
+    parsers = {"json": json.loads, "toml": tomllib.loads, "python": ast.parse}
+    for block in shown:
+        if block.language in parsers:
+            assert parsers[block.language](block.text)
+        elif block.language in ("yaml", "yml"):
+            assert block.file, f"its first line must name its file:\n{block.text}"
+    sites = [block for block in shown if block.file == SITE_FILE]
+    assert sites
+    for block in sites:
+        write_site(block.text)
+        assert job(*HEADLINE).run.launcher.account
+        assert job("model=qwen3_8b").run.backend.python
 
 
-def test_the_example_files_work():
-    for block in blocks("yaml"):
-        if named := re.match(r"# (conf/\S+), for `train (.*)`", block):
-            write(named[1], block)
-            assert job(*named[2].split())
-        else:
-            write_site(block)
-            assert job(*HEADLINE).run.backend.python
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    assert [page.name for page in others if f"](docs/{page.name}" not in readme.read_text()] == []
 
 
-@pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+@each_page
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text(errors="replace")
+        text = prose((page.parent / target if target else page).read_text(errors="replace"))
         headings = [
             re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ .*", text)
         ]
