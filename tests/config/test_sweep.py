@@ -1,12 +1,15 @@
 import itertools
 import random
 import re
+import shutil
 
 import hydra
 import pytest
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
+from rlrun.config import keys
 from rlrun.config.catalog import Catalog
 from rlrun.config.compose import Composer
 from rlrun.config.sweep import expand
@@ -72,6 +75,41 @@ def test_a_grid_has_the_points_of_hydras_sweeper(samples):
         for texts in (typed, [sweep_file(f"grid:\n{lines}")]):
             points = expand(texts, Catalog.discover(), multirun=True).points()
             assert [{one.key: one.value for one in point} for point in points] == expected
+
+
+def test_each_point_is_what_hydra_composes_for_it(samples, tmp_path):
+    """The points of a sweep share files, selections and interpolations, and none may see another's values."""
+    conf = shutil.copytree(ROOT / "conf", tmp_path / "flat")
+    shutil.copytree(ROOT / "launchers", conf / "launcher")
+    rng = random.Random(0)
+    groups = {
+        "model": ["tiny", "qwen3_8b", "nemotron5_56b"],
+        "hardware": ["1x8h100", "2x8h100", "4x8h100"],
+        "algorithm": ["grpo", "dapo", "dr_grpo"],
+    }
+    values = {
+        "rollout.max_response_tokens": ["64", "128", "256"],
+        "native.verl.a": ["1", "1.0", "true", "[1,2]", "${rollout.max_response_tokens}"],
+        "native.verl.b": ["'b=${native.verl.a}'", "'${.a}'", "'${oc.select:optim.lr}'", "['${algorithm.kl_beta}',2]"],
+        "algorithm.kl_beta": ["0", "0.5", "${optim.lr}"],
+        "optim.lr": ["1e-5", "0.25"],
+    }
+    for _ in range(samples(3, 40)):
+        swept = {rng.choice(sorted(groups)), *rng.sample(sorted(values), 2)}
+        typed = [
+            f"{'++' * (key in values)}{key}={','.join(rng.sample(options, 2 if key in swept else 1))}"
+            for key, options in (groups | values).items()
+        ]
+        typed += ["backend=verl", "launcher=slurm"]
+        (batch,) = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(typed), None)
+        composer = Composer(Catalog())
+        for overrides, point in zip(batch, expand(typed, Catalog(), multirun=True).points(), strict=True):
+            with hydra.initialize_config_dir(str(conf), version_base="1.3"):
+                theirs = dict(keys.flatten(OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)))
+            run = composer.compose(point).run
+            fields = theirs.keys() & keys.FIELDS.keys() - {"run.root"}  # rlrun makes it absolute.
+            assert {key: run.value(key) for key in fields} == {key: theirs[key] for key in fields}, overrides
+            assert [repr(run.own_native[name]) for name in "ab"] == [repr(theirs[f"native.verl.{n}"]) for n in "ab"]
 
 
 def test_a_file_in_hydras_form_means_what_hydra_reads_in_it(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from rlrun.backends.base import Argument
@@ -31,7 +32,8 @@ def renamed(run: Run, table: Mapping[str, str]) -> Iterator[Setting]:
 
 
 def native_settings(run: Run) -> Iterator[Setting]:
-    return (Setting(name, value, (f"native.{run.backend.name}.{name}",)) for name, value in run.own_native.items())
+    section = f"native.{run.backend.name}."
+    return (Setting(name, value, (section + name,)) for name, value in run.own_native.items())
 
 
 def required(run: Run, key: str) -> str:
@@ -55,15 +57,18 @@ def listed_data(run: Run, names: Mapping[str, str]) -> dict[str, str]:
 
 def as_flags(settings: Iterable[Setting]) -> list[Argument]:
     """For argparse: true is a bare flag, false is none, and a list is several words."""
-    arguments = []
-    for name, value, keys in settings:
-        if value is None or value is False:
-            continue
-        words = [] if value is True else [str(item) for item in (value if isinstance(value, list) else [value])]
-        # argparse would take a value that starts with a dash for another flag.
-        joined = len(words) == 1 and words[0].startswith("-")
-        arguments.append(Argument((f"--{name}={words[0]}",) if joined else (f"--{name}", *words), keys))
-    return arguments
+    return [
+        _flag(name, () if value is True else tuple(map(str, value)) if isinstance(value, list) else (str(value),), keys)
+        for name, value, keys in settings
+        if value is not None and value is not False
+    ]
+
+
+@lru_cache(maxsize=4096)  # The points of a sweep share most of their flags.
+def _flag(name: str, words: tuple[str, ...], keys: tuple[str, ...]) -> Argument:
+    # argparse would take a value that starts with a dash for another flag.
+    joined = len(words) == 1 and words[0].startswith("-")
+    return Argument((f"--{name}={words[0]}",) if joined else (f"--{name}", *words), keys)
 
 
 def taken_native_keys(run: Run, settings: Iterable[Setting], rivals: Mapping[str, str]) -> Iterator[Finding]:

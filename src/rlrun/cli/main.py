@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -33,7 +35,10 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Without `arguments` this is the whole program, and takes the command line's."""
+    if arguments is None:
+        _collect_seldom()
+        arguments = sys.argv[1:]
     try:
         status = _dispatch(arguments)
         sys.stdout.flush()
@@ -52,7 +57,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def train() -> int:
+    _collect_seldom()
     return main(["train", *sys.argv[1:]])
+
+
+def _collect_seldom() -> None:
+    """Modules and plans live until the exit, so searching them for garbage, then or before, finds next to none."""
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
 
 
 def _dispatch(arguments: Sequence[str]) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import os
 import shlex
 import shutil
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rlrun.findings import Finding
+from rlrun.store import json_text
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
@@ -32,7 +32,8 @@ def width() -> int:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=1))
+    sys.stdout.writelines(json_text.pieces(value))
+    print()
 
 
 def colored(word: str, stream: TextIO) -> str:

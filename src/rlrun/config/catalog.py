@@ -173,8 +173,6 @@ class Catalog:
         return sorted(layers, key=lambda layer: (layer.rank, layer.group == "algorithm" and "algorithm" in choices))
 
     def _select(self, choices: Mapping[str, str | list[str]]) -> tuple[list[ResultDefault], dict[str, str | None]]:
-        # Hydra changes the defaults lists that it is given, so each selection reads its own.
-        self._repository = _Repository(self._folders)
         try:
             primary = self._repository.load_config(PRIMARY)
             declared = {getattr(entry, "group", None) for entry in (primary and primary.defaults_list) or []}

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlrun.config import from_env, keys, surprises
 from rlrun.config.catalog import GROUPS, Catalog
+from rlrun.config.interpolation import Interpolator
 from rlrun.config.layers import REMOVED, Layer, Rank, Settings, misplaced_keys, replaces, unknown_keys
 from rlrun.config.overrides import TYPED, Override, Repeat
 from rlrun.config.replay import Replay, composition
@@ -49,6 +50,7 @@ class Composer:
             *map(surprises.stray_overlay, catalog.stray_overlays()),
         ]
         """What there is to say of the files, whichever point is composed."""
+        self._interpolator = Interpolator()
         self._presets: dict[
             tuple[tuple[str, str], ...], tuple[Settings, dict[str, from_env.Variable]] | RlrunError
         ] = {}
@@ -143,7 +145,7 @@ class Composer:
         findings += [surprises.unfilled(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
         overrides = _standing(overrides) if self._replay else overrides
-        return Composed(resolve(settings, presets), settings, overrides, before_site, findings)
+        return Composed(resolve(settings, presets, self._interpolator), settings, overrides, before_site, findings)
 
     def _is_absent_anyway(self, override: Override, presets: Settings) -> bool:
         """In `native.verl.KEY=null,1` the null is the point without that key, and no misspelt removal."""

@@ -65,20 +65,29 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def path(key: str) -> list[str]:
+@cache
+def path(key: str) -> tuple[str, ...]:
     """The levels of a key. The last level of an open section keeps its dots."""
-    return key.split(".") if key in FIELDS else key.split(".", 2)
+    return tuple(key.split(".") if key in FIELDS else key.split(".", 2))
 
 
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in values.items():
-        *parents, name = path(key)
-        node = tree
-        for parent in parents:
+        levels, node = path(key), tree
+        for parent in levels[:-1]:
             node = node.setdefault(parent, {})
-        node[name] = value
+        node[levels[-1]] = value
     return tree
+
+
+def holding(text: str, values: Mapping[str, Any]) -> list[str]:
+    """The keys whose value has this text in it."""
+    return [
+        key
+        for key, value in values.items()
+        if (text in value if isinstance(value, str) else isinstance(value, list) and text in " ".join(map(str, value)))
+    ]
 
 
 def suggest_key(key: str, groups: Iterable[str] = ()) -> str:

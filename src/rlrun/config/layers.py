@@ -91,7 +91,10 @@ class Settings:
             del self.values[name], self.origins[name]
 
     def _at_or_under(self, key: str) -> list[str]:
-        return [name for name in self.values if name == key or name.startswith(f"{key}.")]
+        if key in keys.FIELDS:
+            return [key] if key in self.values else []
+        under = f"{key}."
+        return [name for name in self.values if name == key or name.startswith(under)]
 
 
 def replaces(later: str, earlier: str) -> bool:

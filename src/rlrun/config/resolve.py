@@ -7,11 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rlrun.config import keys, validation
+from rlrun.config.interpolation import Interpolator
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
@@ -24,13 +23,13 @@ RUN_DIR = "<run.dir>"
 _NOT_TEXT = {key for key in keys.FIELDS if not keys.takes_text(key)}
 _PATHS = ("run.root", "backend.checkout", "model.megatron_checkpoint", "launcher.token_file")
 _PATHS_OR_NAMES = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data")
+_VARIABLES = ("backend.variables.", "env.variables.")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){1,2}|\w[\w.-]*/\w([\w-]|\.(?=\d))*", re.ASCII)
 """With a split, or with nothing that looks like a file's suffix."""
 
-OmegaConf.register_new_resolver("rlrun.percent", lambda percent, whole: int(whole) * int(percent) // 100, replace=True)
 
-
-def resolve(settings: Settings, presets: Settings) -> Run:
+def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | None = None) -> Run:
     """`presets` holds the values to propose in place of bad ones."""
     values = {key: value for key, value in settings.values.items() if not key.startswith("from_env.")}
     values |= {key: f"<{key}>" for key in missing_site_values(settings)}
@@ -38,7 +37,7 @@ def resolve(settings: Settings, presets: Settings) -> Run:
         raise RlrunError(
             *(error("missing-value", f"{key} needs a value{settings.where(key)}: add {key}=...", key) for key in unset)
         )
-    values |= _interpolated(values, settings)
+    values |= (interpolator or Interpolator()).resolve(values, settings, RUN_DIR)
     values = {key: value for key, value in values.items() if not key.startswith("site.")}
     values |= {key: _as_number(value) for key, value in values.items() if isinstance(value, str) and key in _NOT_TEXT}
     values |= _absolute_paths(values, settings)
@@ -53,16 +52,14 @@ def resolve(settings: Settings, presets: Settings) -> Run:
         run = Run.model_validate(keys.nest(values))
     except ValidationError as problem:
         raise RlrunError(*validation.describe(problem, where=settings.where, advice=advice)) from problem
-    for key, value in values.items():
-        if "\0" in "".join(map(str, value if isinstance(value, list) else [value])):
-            raise RlrunError(error("bad-value", f"{key} holds a NUL character{settings.where(key)}.", key))
+    for key in keys.holding("\0", values):
+        raise RlrunError(error("bad-value", f"{key} holds a NUL character{settings.where(key)}.", key))
     for name, secret in secret_values(run.run.secrets).items() if run.run.secrets else ():
         if name in run.run.secrets and (holders := [key for key, value in values.items() if secret in str(value)]):
             message = f"{holders[0]} holds the value of the secret {name}{settings.where(holders[0])}. Remove it."
             raise RlrunError(error("secret-in-config", message, holders[0]))
     for key in values:
-        section, _, name = key.partition(".variables.")
-        if section in ("backend", "env") and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        if key.startswith(_VARIABLES) and not _VARIABLE_NAME.fullmatch(keys.path(key)[-1]):
             message = f"{key} is not a variable's name{settings.where(key)}. Use letters, digits and `_`."
             raise RlrunError(error("unknown-key", message, key))
     return run
@@ -70,7 +67,7 @@ def resolve(settings: Settings, presets: Settings) -> Run:
 
 def missing_site_values(settings: Settings) -> list[str]:
     """The `site.*` keys that a preset left open, that nothing has filled in, and that something reads."""
-    open_keys = [key for key, value in settings.values.items() if key.startswith("site.") and value == MISSING]
+    open_keys = [key for key, value in settings.values.items() if value == MISSING and key.startswith("site.")]
     return [key for key in open_keys if any(f"${{{key}}}" in str(value) for value in settings.values.values())]
 
 
@@ -88,31 +85,6 @@ def with_run_dir(run: Run, run_dir: str) -> Run:
         for name, section in sections.items()
     }
     return run.model_copy(update={**filled, "native": {name: fill(native) for name, native in run.native.items()}})
-
-
-def _interpolated(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """OmegaConf is slow, so it sees only the runs that need it."""
-    values = {key: value for key, value in values.items() if key != "launcher.setup"}  # Its `${` is the shell's.
-    pending = [key for key, value in values.items() if isinstance(value, str | list) and "${" in str(value)]
-    if not pending:
-        return {}
-    key = pending[0]
-    try:
-        tree = OmegaConf.create(keys.nest(keys.DEFAULTS | values | {"run.dir": RUN_DIR}))
-        resolved = {}
-        for key in pending:
-            node: Any = tree
-            for name in keys.path(key):
-                node = node[name]
-            resolved[key] = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
-    except (OmegaConfBaseException, RecursionError) as problem:
-        cause = str(problem).partition("\n")[0].rstrip(".")
-        message = (
-            f"{key} is {values[key]}{settings.where(key)}, which does not resolve: {cause}. "
-            r"Write ${KEY} for another key, ${oc.env:NAME} for a variable, and \${ for the two characters."
-        )
-        raise RlrunError(error("bad-interpolation", message, key)) from problem
-    return resolved
 
 
 def _as_number(value: Any) -> Any:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import codecs
-import io
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from rlrun.findings import RlrunError, error
+
+_Loader = get_yaml_loader()
+"""That of `OmegaConf.load`, which would parse the text again: it reads 1e-6 as a number, and refuses a repeated key."""
 
 
 class YamlFile(NamedTuple):
@@ -33,10 +36,12 @@ def read_yaml(path: Path) -> YamlFile:
     text = re.sub(r"(?m)^[ \xa0]+|(?<=[:-])\xa0", lambda spaces: " " * len(spaces[0]), text)
     text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)  # PyYAML refuses a tab even at the end of a line.
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        loader = _Loader(text)
+        root = loader.get_single_node()
         if not (root is None or isinstance(root, yaml.MappingNode) or root.tag.endswith(":null")):
             raise refuse("must hold `key: value` lines, with a space after each colon.")
-        content = OmegaConf.load(io.StringIO(_with_lookalikes_quoted(text, root)))
+        _keep_lookalikes_as_text(root)
+        content = OmegaConf.create((root and loader.construct_document(root)) or {})
     except yaml.MarkedYAMLError as problem:
         raise refuse(_describe(problem, text)) from problem
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as problem:
@@ -58,9 +63,9 @@ def decode(data: bytes) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def _with_lookalikes_quoted(text: str, root: yaml.Node | None) -> str:
+def _keep_lookalikes_as_text(root: yaml.Node | None) -> None:
     """YAML reads `010` as 8, `4:00:00` as 14400 and the key `0.20` as 0.2. Nobody means that."""
-    spans, seen, nodes = set(), set(), [(root, False)]
+    seen, nodes = set(), [(root, False)]
     while nodes:
         node, is_key = nodes.pop()
         if id(node) in seen:
@@ -71,10 +76,7 @@ def _with_lookalikes_quoted(text: str, root: yaml.Node | None) -> str:
         elif isinstance(node, yaml.SequenceNode):
             nodes += [(item, False) for item in node.value]
         elif node and node.tag.endswith((":int", ":float")) and (is_key or re.match(r"[-+]?0\d+$|.*:", node.value)):
-            spans.add((node.end_mark.index - len(node.value), node.end_mark.index))
-    for start, end in sorted(spans, reverse=True):
-        text = f'{text[:start]}"{text[start:end]}"{text[end:]}'
-    return text
+            node.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
 
 
 def _package(text: str) -> str | None:

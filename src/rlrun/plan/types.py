@@ -83,7 +83,12 @@ class Plan:
         return any(refusing[finding.level] for finding in self.all_findings())
 
     def to_json(self) -> dict[str, Any]:
+        document = self.to_lazy_json()
+        return document | {"runs": list(document["runs"])}
+
+    def to_lazy_json(self) -> dict[str, Any]:
+        """Its runs are an iterator: as JSON, a sweep takes more memory than its plan."""
         return {
-            "runs": [run.to_json() for run in self.runs],
+            "runs": (run.to_json() for run in self.runs),
             "findings": [finding.to_json() for finding in self.findings],
         }

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import io
-import json
 import os
 import platform
 import shlex
@@ -30,6 +29,7 @@ from rlrun.store.branch import has_inherited, inherit
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, RunFolder
 from rlrun.store.job import Job
+from rlrun.store.json_text import indented
 from rlrun.store.layout import set_aside_name
 from rlrun.store.recipe import recipe_of
 from rlrun.store.script import RUNTIME_FILE, script
@@ -61,9 +61,9 @@ def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Li
             if not job.is_frozen:
                 write_env(job)
                 write_atomically(folder / RUNTIME_FILE, _runtime_archive())
-                write_atomically(folder / RECIPE_FILE, json.dumps(asdict(recipe_of(job)), indent=1) + "\n")
+                write_atomically(folder / RECIPE_FILE, indented(asdict(recipe_of(job))) + "\n")
                 write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
-                write_atomically(folder / RECORD_FILE, json.dumps(_record(job), indent=1) + "\n")
+                write_atomically(folder / RECORD_FILE, indented(_record(job)) + "\n")
     return "ready"
 
 

@@ -81,7 +81,7 @@ def run(arguments: Sequence[str]) -> int:
     if not (refused or options.dry_run):
         return launch_plan(plan, request, wait=options.wait, as_json=options.json)
     if options.json:
-        output.print_json(plan.to_json())
+        output.print_json(plan.to_lazy_json())
     elif options.dry_run and plan.runs:
         print_plan(plan, sys.stdout, with_command=True)
     else:

@@ -6,6 +6,7 @@ change: a new preference belongs in a preset.
 
 from __future__ import annotations
 
+from functools import cache
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -31,6 +32,8 @@ __all__ = [
     "RunSettings",
     "Wandb",
 ]
+
+_getter = cache(attrgetter)
 
 
 class Run(Section):
@@ -80,4 +83,4 @@ class Run(Section):
 
     def value(self, key: str) -> Any:
         """The value at a dotted key, such as `optim.lr`."""
-        return attrgetter(key)(self)
+        return _getter(key)(self)
