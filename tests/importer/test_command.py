@@ -232,6 +232,12 @@ def test_a_command_that_is_cut_short(imported, cut):
     assert job("experiment=train").run.run.epochs == 30
 
 
+def test_a_command_that_is_cut_before_it_can_be_recognised(refused):
+    write("models/small.sh", SLIME_MODEL)
+    message = refused(SLIME.replace("--colocate ", "--colocate\n"))["message"]
+    assert "The command ends at train.sh:17" in message
+
+
 def test_what_is_unknown_is_left_to_fill_in(imported):
     text = VERL.replace("per_node=8", "per_node=$GPUS").replace("/data/puzzles/train", "$DATA/train")
     result = imported(f"GPUS=$(nvidia-smi -L | wc -l)\n{text}")
@@ -329,6 +335,12 @@ def test_of_several_trainers_one_is_chosen(imported, refused):
     assert refused(stages)["message"].endswith("Add --line 6 or --line 36.")
     imported(stages, "--line", "36")
     assert job("experiment=train").run.run.epochs == 9
+
+
+@pytest.mark.parametrize("name", ["ppo_megatron_trainer", "ppo_megatron_trainer.yaml"])
+def test_verls_own_config_for_megatron(imported, name):
+    imported(VERL.replace("main_ppo", f"main_ppo --config-path=./config --config-name='{name}'"))
+    assert plan("experiment=train").runs[0].job.run.backend.engine == "megatron"
 
 
 def test_a_hydra_config_of_the_users(imported, refused):

@@ -34,7 +34,8 @@ def make_draft(
     found = arguments.parse(launch, script, reader, version)
     arguments.add_config_file(found, launch, script, reader.own_configs)
     if not reader.starts_in_checkout:
-        found.values = {key: mapped(value, lambda text: _located(text, launch)) for key, value in found.values.items()}
+        settings = {key: value for key, value in found.values.items() if not key.startswith("--config-")}
+        found.values |= {key: mapped(value, lambda text: _located(text, launch)) for key, value in settings.items()}
     reading = Reading(found.values, launch.entrypoint, launch.hints)
     try:
         reader.read(reading, version)

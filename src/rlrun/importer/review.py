@@ -10,14 +10,16 @@ from rlrun import backends
 from rlrun.backends.reading import readers
 from rlrun.findings import Finding, count, error, note, warning
 from rlrun.importer.launch import Launch, Script
-from rlrun.importer.shell.evaluator import Shell
+from rlrun.importer.shell.evaluator import Call, Shell
 from rlrun.importer.wrappers import program_in
 
 _AN_ARGUMENT = re.compile(r"--[a-z]|\+*[A-Za-z_]\w*(\.[\w.]+)=|\+\w+=")
+_MOST_NAMED = 12
 
 
 def review(shell: Shell, launch: Launch, given: Mapping[str, str]) -> list[Finding]:
-    return [*_cut_short(shell), *_assumed(shell, launch), *_secrets(shell, given)]
+    cut = _cut_short(shell, shell.trainers[0]) if shell.trainers else ()
+    return [*cut, *_assumed(shell, launch), *_secrets(shell, given)]
 
 
 def no_trainer(shell: Shell, script: Script) -> Finding:
@@ -30,6 +32,8 @@ def no_trainer(shell: Shell, script: Script) -> Finding:
         return error("no-trainer", f"{submit.place}: the script submits a job, which is not read. Import its script.")
     elif programs and not unset:
         call, program = max(programs, key=lambda pair: len(pair[1].arguments))
+        if cut := next(_cut_short(shell, call), None):
+            return error("no-trainer", f"{call.place}: too little of the command is left to recognise. {cut.message}")
         lists = [one for word in program.words for one in script.unknowns.within(word) if one.is_list]
         what = f"{lists[0].name} {lists[0].reason}" if lists else f"its arguments are not those of {titles}"
         reason = f"{call.place}: the script starts {script.unknowns.shown(program.entrypoint)}, but {what}"
@@ -41,31 +45,31 @@ def no_trainer(shell: Shell, script: Script) -> Finding:
     )
 
 
-def _cut_short(shell: Shell) -> Iterator[Finding]:
+def _cut_short(shell: Shell, trainer: Call) -> Iterator[Finding]:
     """Arguments that bash takes for a command of their own, or gives to `tee`."""
-    for trainer in shell.trainers[:1]:
-        later = shell.calls[next(at for at, call in enumerate(shell.calls) if call is trainer) + 1 :]
-        lost = {
-            one.place: None
-            for call in later
-            if _AN_ARGUMENT.match(call.words[0]) or call.words[0] == "tee"
-            for one in call.fields
-            if _AN_ARGUMENT.match(one.text) and one.text != "--append"
-        }
-        names = dict.fromkeys(
-            re.split(r"[=\s\0]", one.text)[0]
-            for call in later
-            for one in call.fields
-            if one.place in lost and _AN_ARGUMENT.match(one.text)
+    later = shell.calls[next(at for at, call in enumerate(shell.calls) if call is trainer) + 1 :]
+    lost = {
+        one.place: None
+        for call in later
+        if _AN_ARGUMENT.match(call.words[0]) or call.words[0] == "tee"
+        for one in call.fields
+        if _AN_ARGUMENT.match(one.text) and one.text != "--append"
+    }
+    names = dict.fromkeys(
+        re.split(r"[=\s\0]", one.text)[0]
+        for call in later
+        for one in call.fields
+        if one.place in lost and _AN_ARGUMENT.match(one.text)
+    )
+    if lost:
+        named = ", ".join(list(names)[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
+        message = (
+            f"The command ends at {trainer.fields[-1].place}, before {count(len(names), 'argument')} from "
+            f"{next(iter(lost))} on: {named}. A comment, a blank after a backslash or a missing "
+            "backslash ends a command. The trainer never got these, and so the experiment does not have them. "
+            "If they are meant, mend the script and import it again."
         )
-        if lost:
-            message = (
-                f"The command ends at {trainer.fields[-1].place}, before {count(len(names), 'argument')} from "
-                f"{next(iter(lost))} on: {', '.join(names)}. A comment, a blank after a backslash or a missing "
-                "backslash ends a command. The trainer never got these, and so the experiment does not have them. "
-                "If they are meant, mend the script and import it again."
-            )
-            yield warning("command-cut-short", message)
+        yield warning("command-cut-short", message)
 
 
 def _assumed(shell: Shell, launch: Launch) -> Iterator[Finding]:
