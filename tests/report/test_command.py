@@ -105,6 +105,14 @@ def test_finished_runs_of_unequal_length_share_a_step_unless_asked(report):
     assert caveats(report("--json", "--step", "5"))["no-score"] == {short.name}
 
 
+def test_a_run_that_evaluated_at_other_steps_is_not_said_to_have_ended_badly(report):
+    *others, sparse = plant("algorithm.group_size=2,4,8")
+    for folder in others:
+        rewrite(folder, ramp(2))
+    rewrite(sparse, [{"step": 0, "eval_reward": 0.1}, {"step": 4, "eval_reward": 0.9}])
+    assert f"no eval_reward at step 2, though scored at a later step: 1 run ({sparse.name})" in report().out
+
+
 def test_nan_a_torn_line_and_a_failure_are_named_and_break_nothing(report):
     *_, torn, failed, diverged = plant_grid(0.2)
     with (torn / "metrics.jsonl").open("a") as file:

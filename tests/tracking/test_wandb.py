@@ -193,6 +193,13 @@ def test_a_wrong_or_busy_folder_is_refused_without_a_traceback():
             assert complaint in result.stderr
 
 
+def test_sending_a_run_without_the_extra_gives_the_install_command():
+    without = "import runpy, sys; sys.modules['wandb'] = None; runpy.run_module('rlrun.tracking', run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", without, "outputs/run"], capture_output=True, text=True)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert "pip install '.[wandb]'" in result.stderr
+
+
 def test_it_is_opt_in_and_no_part_of_the_id():
     plain, tracked = job(*TINY), job(*TRACKED, "wandb.tags=[a]", "wandb.entity=team")
     assert (plain.companion, plain.id) == ([], tracked.id)

@@ -75,7 +75,16 @@ def _unscored(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
             f"Left out, having ended with no finite {measure}: {_named(ended)}. "
             "If they went badly, their settings look better than they are."
         )
+        if all(_is_scored_later(run, measure) for run in ended):
+            message = (
+                f"Left out, with no {measure}, though scored at a later step: {_named(ended)}. "
+                "--step N chooses another step, and --step end takes each finished run's last."
+            )
         yield Caveat(warning("no-score", message), ended)
+
+
+def _is_scored_later(run: LoadedRun, measure: Measure) -> bool:
+    return measure.step != "end" and any(step > measure.step for step in run.curves.get(measure.metric, ()))
 
 
 def _unequal_lengths(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:

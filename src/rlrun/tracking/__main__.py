@@ -7,14 +7,18 @@ import sys
 from pathlib import Path
 
 from rlrun.findings import RlrunError
+from rlrun.probe.needs import Extra
 from rlrun.store.folder import RunFolder
-from rlrun.tracking.mirror import mirror
 
 
 def main(arguments: list[str]) -> str | None:
     """What went wrong, if anything."""
     if len(arguments) != 1:
         return "usage: python -m rlrun.tracking RUN_DIR < /dev/null"
+    if missing := Extra("wandb", ("wandb",)).check(use_network=False):
+        return missing.message
+    from rlrun.tracking.mirror import mirror
+
     try:
         mirror(RunFolder(Path(os.path.abspath(arguments[0]))), until_closed=sys.stdin.fileno())
     except RlrunError as problem:
