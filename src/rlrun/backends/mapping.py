@@ -16,6 +16,9 @@ from rlrun.probe.needs import Need, Pretrained, SitePath, placeholder
 
 UPDATE_KEYS = ("algorithm.minibatches", "algorithm.passes")
 
+shared_argument = lru_cache(maxsize=4096)(Argument)
+"""The points of a sweep have most of their arguments in common. Copies would be half of its memory."""
+
 
 class Setting(NamedTuple):
     """One native key, and the Run keys that it came from, the chief one first."""
@@ -58,17 +61,20 @@ def listed_data(run: Run, names: Mapping[str, str]) -> dict[str, str]:
 def as_flags(settings: Iterable[Setting]) -> list[Argument]:
     """For argparse: true is a bare flag, false is none, and a list is several words."""
     return [
-        _flag(name, () if value is True else tuple(map(str, value)) if isinstance(value, list) else (str(value),), keys)
+        shared_argument(_flag(name, value), keys)
         for name, value, keys in settings
         if value is not None and value is not False
     ]
 
 
-@lru_cache(maxsize=4096)  # The points of a sweep share most of their flags.
-def _flag(name: str, words: tuple[str, ...], keys: tuple[str, ...]) -> Argument:
+def _flag(name: str, value: NativeValue) -> tuple[str, ...]:
+    if value is True:
+        return (f"--{name}",)
+    if isinstance(value, list) and len(value) != 1:
+        return f"--{name}", *map(str, value)
+    word = str(value[0] if isinstance(value, list) else value)
     # argparse would take a value that starts with a dash for another flag.
-    joined = len(words) == 1 and words[0].startswith("-")
-    return Argument((f"--{name}={words[0]}",) if joined else (f"--{name}", *words), keys)
+    return (f"--{name}={word}",) if word.startswith("-") else (f"--{name}", word)
 
 
 def taken_native_keys(run: Run, settings: Iterable[Setting], rivals: Mapping[str, str]) -> Iterator[Finding]:

@@ -79,6 +79,9 @@ def with_run_dir(run: Run, run_dir: str) -> Run:
             name: value.replace(RUN_DIR, run_dir) if isinstance(value, str) else value for name, value in values.items()
         }
 
+    open_sections: list[Mapping[str, object]] = [run.backend.variables, run.env.variables, *run.native.values()]
+    if not any(keys.holding(RUN_DIR, values) for values in open_sections):
+        return run
     sections = {"backend": run.backend, "env": run.env}
     filled = {
         name: section.model_copy(update={"variables": fill(run.value(f"{name}.variables"))})

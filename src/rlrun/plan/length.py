@@ -40,8 +40,9 @@ def check_evaluation(run: Run, backend: Backend) -> Iterator[Finding]:
 def check_checkpoint(job: Job, backend: Backend) -> Iterator[Finding]:
     """A run that is to go on needs the checkpoint that its marker names."""
     marker, run_dir = job.command.marker, job.directory
-    saved, layout = marker.saved_step(run_dir), backend.checkpoint_layout(job.run)
-    if layout and 0 < saved < job.facts.steps and saved not in (one.step for one in layout.whole(run_dir, marker)):
+    saved = marker.saved_step(run_dir)
+    layout = backend.checkpoint_layout(job.run) if 0 < saved < job.facts.steps else None
+    if layout and saved not in (one.step for one in layout.whole(run_dir, marker)):
         message = f"{run_dir.name} would go on from step {saved}, but that checkpoint is gone. Add --fresh."
         yield warning("missing-checkpoint", message, "run.steps")
 

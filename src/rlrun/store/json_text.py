@@ -9,12 +9,17 @@ from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_WORDS = {None: "null", True: "true", False: "false"}
 
 
 def indented(value: Any, margin: str = "\n") -> str:
     """`margin` begins each line but the first."""
     if isinstance(value, str):
         return _quoted(value)
+    if type(value) is int:
+        return str(value)
+    if value is None or isinstance(value, bool):
+        return _WORDS[value]
     if not (value and isinstance(value, (dict, list, tuple))):
         return _encoder("")(value)
     inner = f"{margin} "

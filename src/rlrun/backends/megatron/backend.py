@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
 from rlrun.backends.base import Backend, Command, Facts
@@ -107,13 +108,18 @@ class Megatron(Backend):
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         present = ((name, value) for name, value in run.own_native.items() if value is not False)
-        return {name: value for name, value in present if not _LOGGING_AND_TIME_LIMITS.search(name)}
+        return {name: value for name, value in present if not _is_logging_or_time_limit(name)}
 
     def memory(self, run: Run, facts: Facts) -> Usage | None:
         return usage(run)
 
     def leaves_maths_alone(self, native_key: str) -> bool:
-        return any(pattern.search(native_key) for pattern in (_LOGGING_AND_TIME_LIMITS, _MEMORY_AND_SPEED))
+        return _is_logging_or_time_limit(native_key) or bool(_MEMORY_AND_SPEED.search(native_key))
+
+
+@cache
+def _is_logging_or_time_limit(name: str) -> bool:
+    return bool(_LOGGING_AND_TIME_LIMITS.search(name))
 
 
 def _env_config(run: Run) -> str:

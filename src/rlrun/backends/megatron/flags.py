@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -204,4 +205,4 @@ def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
         "tensorboard-dir": "tensorboard",
         "data-cache-path": "data_cache",
     }
-    yield from (Setting(name, str(run_dir / folder), ("run.root",)) for name, folder in folders.items())
+    yield from (Setting(name, os.path.join(run_dir, folder), ("run.root",)) for name, folder in folders.items())

@@ -12,6 +12,7 @@ from rlrun.envs.layout import ENV_FOLDER, Example, Layout
 
 ENTRY_SCRIPT = f"{ENV_FOLDER}/rlrun_megatron.py"
 AGENTS_FILE = f"{ENV_FOLDER}/agents.yaml"
+_ADAPTER = Path(__file__).with_name("adapter")
 
 
 def _row(example: Example) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def files(run: Run, run_dir: Path) -> dict[str, Path | str]:
     """Megatron's own agents run under the entry script too, for their metrics."""
     scripts = ["rlrun_megatron.py", "rlrun_megatron_metrics.py"]
     scripts += ["rlrun_megatron_agent.py"] if run.env.is_portable else []
-    copied = {f"{ENV_FOLDER}/{name}": Path(__file__).parent / "adapter" / name for name in scripts}
+    copied = {f"{ENV_FOLDER}/{name}": _ADAPTER / name for name in scripts}
     return {**copied, **({AGENTS_FILE: _agents(run, run_dir)} if run.env.is_portable else {})}
 
 

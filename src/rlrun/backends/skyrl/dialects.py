@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rlrun.backends.base import Argument
-from rlrun.backends.mapping import Setting
+from rlrun.backends.mapping import Setting, shared_argument
 from rlrun.backends.skyrl.key_table import table_for
 from rlrun.config.overrides import literal, spell
 from rlrun.config.schema import Run
@@ -39,7 +39,7 @@ class Dialect:
         given = [setting for setting in settings if setting.value is not None]
         return [
             *(Argument((word,), ("backend.version",)) for word in self.preamble),
-            *(Argument((self._assignment(name, literal(value)),), keys) for name, value, keys in given),
+            *(shared_argument((self._assignment(name, literal(value)),), keys) for name, value, keys in given),
         ]
 
     def _assignment(self, name: str, value: object) -> str:
