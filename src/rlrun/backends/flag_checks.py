@@ -35,6 +35,8 @@ def out_of_place(owners: Owners, name: str) -> Finding | None:
         key = owners.key(flag)
         message = f"""{key} takes text, not a mapping. For JSON, quote it: {key}='{{"{inner}": ...}}'"""
         return error("bad-value", message, owners.key(name))
+    if "_" not in name and owners.of(name) is None:
+        return None
     # False only leaves a flag out, which undoes nothing unless the Run writes that flag.
     if owners.run.own_native[name] is False and all(setting.name != name for setting in owners.written):
         return None

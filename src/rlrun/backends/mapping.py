@@ -61,10 +61,15 @@ def listed_data(run: Run, names: Mapping[str, str]) -> dict[str, str]:
 def as_flags(settings: Iterable[Setting]) -> list[Argument]:
     """For argparse: true is a bare flag, false is none, and a list is several words."""
     return [
-        shared_argument(_flag(name, value), keys)
+        shared_argument(_flag(name, value), keys) if isinstance(value, list) else _scalar_flag(name, value, keys)
         for name, value, keys in settings
         if value is not None and value is not False
     ]
+
+
+@lru_cache(maxsize=4096, typed=True)  # 1, 1.0 and True are equal, and are spelt apart.
+def _scalar_flag(name: str, value: NativeValue, keys: tuple[str, ...]) -> Argument:
+    return Argument(_flag(name, value), keys)
 
 
 def _flag(name: str, value: NativeValue) -> tuple[str, ...]:
