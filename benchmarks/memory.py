@@ -25,6 +25,7 @@ WIDE = "model=tiny " + " ".join(
 )
 SHAPES = {
     "lora": "",
+    "lora-large-batch": "algorithm.prompts_per_step=64",
     "full": FULL,
     "full-kl": f"{FULL} algorithm.kl_beta=0.01",
     "lora-long-responses": LONG_RESPONSES,

@@ -57,9 +57,13 @@ def prose(text):
 
 def assert_shows(shown, printed):
     """`...` on a line of its own stands for any lines. Where lines break does not matter."""
-    pieces = [" ".join(piece.split()) for piece in re.split(r"(?m)^\.\.\.$", shown)]
-    is_same = re.fullmatch(".*".join(map(re.escape, pieces)), " ".join(printed.split()))
+    pieces = map(_on_one_line, re.split(r"(?m)^\.\.\.$", shown))
+    is_same = re.fullmatch(".*".join(map(re.escape, pieces)), _on_one_line(printed))
     assert is_same, f"The manual shows:\n{shown}\nThe command printed:\n{printed}"
+
+
+def _on_one_line(text):
+    return " ".join(text.replace("\\\n", "").split())
 
 
 def _without_figures(text):

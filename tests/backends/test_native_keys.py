@@ -79,7 +79,7 @@ def test_a_value_is_handed_over_only_where_it_means_the_same(backend, name, valu
     assert pasted(fixed("native-key-taken", *run_on(backend), f"{key}={value}")) == [f"~{key}", *fix]
 
 
-@pytest.mark.parametrize("shell", filter(shutil.which, ("bash", "zsh")))
+@pytest.mark.parametrize("shell", [shell for shell in ("bash", "zsh") if shutil.which(shell)])
 @pytest.mark.parametrize("value", [AWKWARD, "it's", "${left}", ["a b", "c"]])
 def test_a_fix_comes_through_the_shell(shell, value):
     key, wrong = "native.verl.trainer.experiment_name", "native.verl.trainer.name"

@@ -13,9 +13,11 @@ from transformers import DynamicCache, GenerationConfig
 from rlrun.backends.embedded.options import (
     DECODE_ROWS,
     DECODE_TOKENS_PER_PACK_TOKEN,
-    MAX_TRIE_CACHE_TOKENS,
     MAX_TRIE_RESPONSE_TOKENS,
+    TRIE_DECODE_TOKENS,
 )
+from rlrun.embedded.attention import in_blocks
+from rlrun.embedded.log_probs import log_probs_at
 from rlrun.embedded.samples import Sample, Sampler, entropy_of
 from rlrun.embedded.trie import Trie
 
@@ -41,12 +43,13 @@ class PaddedLayout:
         self, pack: Sequence[Sample], temperature: float, *, with_entropies: bool
     ) -> tuple[Tensor, Tensor | None]:
         logits, rows = self._response_logits(pack)
-        table = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(dim=-1)
         tokens = torch.tensor([token for sample in pack for token in sample.response], device=logits.device)
         index = torch.tensor(rows, device=logits.device)
-        # Unlike plain indexing, `gather` adds up a repeated index's gradients in a fixed order on a CPU.
-        log_probs = table.flatten().gather(0, index * table.shape[-1] + tokens)
-        return log_probs, entropy_of(table).gather(0, index) if with_entropies else None
+        places = index * logits.shape[-1] + tokens
+        if not with_entropies:
+            return log_probs_at(logits, places, temperature), None
+        table = (logits.float() / temperature).log_softmax(dim=-1)
+        return table.flatten().gather(0, places), entropy_of(table).gather(0, index)
 
     def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
         for batch in _rows_within(samples, DECODE_TOKENS_PER_PACK_TOKEN * self.pack_tokens, DECODE_ROWS):
@@ -114,10 +117,11 @@ class TrieLayout(PaddedLayout):
         return _tries_within(samples, room, self.max_samples or len(samples))
 
     def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
-        if any(sample.max_tokens > MAX_TRIE_RESPONSE_TOKENS for sample in samples):
+        longest = max((sample.max_tokens for sample in samples), default=1)
+        if longest > MAX_TRIE_RESPONSE_TOKENS:
             super().generate(samples, sampler)
             return
-        for batch in _tries_within(samples, MAX_TRIE_CACHE_TOKENS, DECODE_ROWS):
+        for batch in _tries_within(samples, TRIE_DECODE_TOKENS, min(DECODE_ROWS, TRIE_DECODE_TOKENS // longest)):
             self._generate_trie(batch, sampler)
 
     def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
@@ -142,40 +146,16 @@ class TrieLayout(PaddedLayout):
         inputs = trie.feed(self.model.device, self.model.dtype)
         first = len(trie) - inputs["input_ids"].shape[1]
         row_of = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
+        options |= in_blocks(inputs["attention_mask"])
         logits = self._forward([node - first for node in row_of], **inputs, **options)
-        return logits[0], [row_of[node] for node in nodes]
-
-
-def can_share_prefixes(model: Any) -> bool:
-    """Whether a trie gives this model the log-probabilities that it gives padded rows."""
-    config = model.config.get_text_config()
-    # A window counts places in the input, not positions, and only shows on inputs longer than the trial's.
-    layer_types = getattr(config, "layer_types", None)
-    windowed = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
-    if windowed or config._attn_implementation != "sdpa":
-        return False
-    trial = [Sample(prompt, 3, [die] * 3) for prompt, die in (([1, 2, 3], 0.1), ([1, 2, 3], 0.9), ([5, 2], 0.5))]
-    with torch.no_grad():
-        try:
-            TrieLayout(model, 64).generate(trial, Sampler(frozenset()))
-            scored = TrieLayout(model, 64).log_probs(trial, 1.0).cpu()
-        except Exception:  # Models refuse a 4D mask in too many ways to list.
-            return False
-        expected = PaddedLayout(model, 64).log_probs(trial, 1.0).cpu()
-    sampled = torch.tensor([log_prob for sample in trial for log_prob in sample.log_probs])
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.25
-    return all(torch.allclose(found, expected, atol=tolerance, rtol=0) for found in (sampled, scored))
-
-
-def _room_for_response(sample: Sample) -> int:
-    return 0 if sample.response else sample.max_tokens
+        return logits.squeeze(0), [row_of[node] for node in nodes]
 
 
 def _rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
     batch: list[Sample] = []
     width = 0
     for sample in samples:
-        length = len(sample.inputs) + _room_for_response(sample)
+        length = len(sample.inputs) + (0 if sample.response else sample.max_tokens)
         if batch and (len(batch) == rows or (len(batch) + 1) * max(width, length) > tokens):
             yield batch
             batch, width = [], 0
@@ -187,14 +167,12 @@ def _rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[
 
 def _tries_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
     batch: list[Sample] = []
-    trie, reserved = Trie(), 0
+    trie = Trie()
     for sample in samples:
-        growth = trie.new_tokens(sample.inputs) + _room_for_response(sample)
-        if batch and (len(batch) == rows or len(trie) + reserved + growth > tokens):
+        if batch and (len(batch) == rows or len(trie) + trie.new_tokens(sample.inputs) > tokens):
             yield batch
-            batch, trie, reserved = [], Trie(), 0
+            batch, trie = [], Trie()
         batch.append(sample)
         trie.add(sample.inputs)
-        reserved += _room_for_response(sample)
     if batch:
         yield batch

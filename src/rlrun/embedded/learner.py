@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
@@ -37,7 +36,6 @@ class Learner:
         size = self._algorithm.samples_per_update
         minibatches = [samples[first : first + size] for first in range(0, len(samples), size)]
         updates = [self._update(minibatch) for minibatch in minibatches * self._algorithm.passes]
-        self.optimizer.zero_grad()
         return {name: fmean(update[name] for update in updates) for name in updates[0]}
 
     def _prepare(self, samples: Sequence[Sample]) -> None:
@@ -54,8 +52,9 @@ class Learner:
             ]
         for sample, advantage in zip(samples, objective.group_advantages(rewards, algorithm), strict=True):
             sample.advantage = advantage
-        if algorithm.updates_per_step > 1 and not algorithm.kl_reward_beta:
-            self._note_old_log_probs(self._with_gradient(samples))
+        if not algorithm.kl_reward_beta:
+            # The first mini-batch meets the weights as they are now, so its own forward pass will do.
+            self._note_old_log_probs(self._with_gradient(samples[algorithm.samples_per_update :]))
 
     def _note_old_log_probs(self, samples: Sequence[Sample]) -> None:
         # Normalising would blow a rounding error in the KL penalty up to a whole advantage.
@@ -67,9 +66,6 @@ class Learner:
     def _backward(self, minibatch: Sequence[Sample]) -> dict[str, float]:
         """Leave the gradient of a mini-batch's loss on the weights."""
         algorithm = self._algorithm
-        # Zeros, not None: Adam's momentum and the decay still act when no sample has a gradient.
-        for weight in self._weights:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
         # Every sample counts in the denominators, including those that need no forward pass.
         lengths = [len(sample.response) for sample in minibatch]
         share = dict(zip(map(id, minibatch), objective.token_weights(lengths, algorithm), strict=True))
@@ -87,12 +83,14 @@ class Learner:
     def _tokens(self, pack: Sequence[Sample]) -> objective.Tokens:
         algorithm = self._algorithm
         log_probs, entropies = self._policy.forward(pack, with_entropies=algorithm.entropy_bonus > 0)
-        on_policy = algorithm.updates_per_step == 1
+        lengths = [len(sample.response) for sample in pack]
+        for sample, own in zip(pack, log_probs.detach().cpu().split(lengths), strict=True):
+            sample.old_log_probs = sample.old_log_probs or own.tolist()
         return objective.Tokens(
-            lengths=[len(sample.response) for sample in pack],
+            lengths=lengths,
             advantages=self._flat([sample.advantage] * len(sample.response) for sample in pack),
             log_probs=log_probs,
-            old=log_probs.detach() if on_policy else self._flat(sample.old_log_probs for sample in pack),
+            old=self._flat(sample.old_log_probs for sample in pack),
             sampled=self._flat(sample.log_probs for sample in pack),
             reference=self._flat(sample.reference_log_probs for sample in pack) if algorithm.uses_reference else None,
             entropies=entropies,
@@ -100,12 +98,18 @@ class Learner:
 
     def _update(self, minibatch: Sequence[Sample]) -> dict[str, float]:
         metrics = self._backward(minibatch)
-        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._optim.grad_clip or math.inf).item()
-        if not math.isfinite(norm):
-            message = f"The gradient's norm is {norm}: training has diverged. Try a lower optim.lr."
+        # Zeros, not None: Adam's momentum and the decay still act when no sample has a gradient.
+        for weight in self._weights:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None])
+        if not norm.isfinite():
+            message = f"The gradient's norm is {norm.item()}: training has diverged. Try a lower optim.lr."
             raise RlrunError(error("diverged", message, "optim.lr"))
+        if self._optim.grad_clip and norm > self._optim.grad_clip:
+            torch.nn.utils.clip_grads_with_norm_(self._weights, self._optim.grad_clip, norm)
         self.optimizer.step()
-        return {**metrics, "grad_norm": norm}
+        self.optimizer.zero_grad()
+        return {**metrics, "grad_norm": norm.item()}
 
     def _with_gradient(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         all_count = self._algorithm.uses_reference or self._algorithm.entropy_bonus

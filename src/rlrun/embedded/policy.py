@@ -17,32 +17,31 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlrun.backends.embedded import bf16
 from rlrun.backends.embedded.options import PACK_TOKENS, Options
-from rlrun.config.schema import Lora, Run
-from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
+from rlrun.config.schema import Run
+from rlrun.embedded.adapters import with_adapters
+from rlrun.embedded.layouts import PaddedLayout, TrieLayout
 from rlrun.embedded.samples import Sample, Sampler
+from rlrun.embedded.trial import can_share_prefixes
 from rlrun.findings import RlrunError, error
 from rlrun.probe import hub
 
 log = logging.getLogger(__name__)
 
-FEW_WEIGHTS = 5_000_000
-"""Below this, threads spend longer waiting for each other than computing."""
-
 
 class Policy:
     def __init__(self, run: Run, weights: str, options: Options) -> None:
         self.device = _device(run.hardware.device)
-        self.low_precision = options.precision == "bf16" or (
-            options.precision == "auto" and self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        )
+        self.low_precision = _uses_bf16(run, options, self.device)
         self._temperature = run.rollout.temperature
         lora = run.model.lora
         # Weights that are trained stay in fp32: an update of 1e-6 is lost in bf16's rounding.
         dtype = torch.bfloat16 if self.low_precision and lora.rank else torch.float32
         self.model = load_pretrained(transformers.AutoModelForCausalLM, weights, dtype=dtype).to(self.device)
-        if self.model.num_parameters() < FEW_WEIGHTS:
+        if self.model.num_parameters() < bf16.FEW_WEIGHTS:
             torch.set_num_threads(1)
+        _feed_head_contiguously(self.model)
 
         layout = TrieLayout if options.share_prefixes and can_share_prefixes(self.model) else PaddedLayout
         lay_out = partial(
@@ -52,7 +51,7 @@ class Policy:
         self._adapted = None
         if lora.rank:
             torch.manual_seed(run.run.seed)
-            self._adapted = _with_adapters(self.model, lora)
+            self._adapted = with_adapters(self.model, lora)
         elif run.algorithm.uses_reference and not run.evaluates_only:
             self._reference = lay_out(copy.deepcopy(self.model).requires_grad_(False))
         # Dropout stays off: it would make the ratio to the sampling policy noise.
@@ -142,21 +141,18 @@ def _device(kind: str) -> torch.device:
     return torch.device(kind)
 
 
-def _with_adapters(model: torch.nn.Module, lora: Lora) -> Any:
-    # A Mamba layer hands its output projection's weights straight to a kernel, past any adapter.
-    bypassed = [f"{name}.out_proj" for name, module in model.named_modules() if hasattr(module, "conv1d")]
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules="all-linear",
-        exclude_modules=bypassed or None,
-    )
-    try:
-        return peft.get_peft_model(model, config)
-    except ValueError as problem:
-        message = f"peft cannot adapt {type(model).__name__}: {problem} Use model.lora.rank=0."
-        raise RlrunError(error("unsupported", message, "model.lora.rank")) from problem
+def _uses_bf16(run: Run, options: Options, device: torch.device) -> bool:
+    if options.precision != "auto":
+        return options.precision == "bf16"
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(False))
+    return device.type == "cpu" and bf16.suits_cpu(run)
+
+
+def _feed_head_contiguously(model: Any) -> None:
+    """Given a slice of each row, as in `generate`, torch copies a frozen bf16 output layer once for every row."""
+    if (head := model.get_output_embeddings()) is not None:
+        head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
 
 
 def _recompute_layers(model: torch.nn.Module) -> None:

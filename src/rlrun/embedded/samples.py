@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from rlrun.embedded.log_probs import rows_at_once
+
 
 @dataclass
 class Sample:
@@ -47,6 +49,12 @@ class Sampler:
 
     def extend(self, samples: Sequence[Sample], logits: Tensor, rows: Sequence[int]) -> None:
         """Give each sample one more token, drawn from its row of the logits. Rows may be shared."""
+        size = rows_at_once(logits)
+        for number, chunk in enumerate(logits.split(size)):
+            if places := [place for place, row in enumerate(rows) if row // size == number]:
+                self._draw([samples[place] for place in places], chunk, [rows[place] % size for place in places])
+
+    def _draw(self, samples: Sequence[Sample], logits: Tensor, rows: Sequence[int]) -> None:
         log_probs = (logits.float() / self.temperature).log_softmax(dim=-1)
         index = torch.tensor(rows, device=logits.device)
         if self.greedy:

@@ -22,7 +22,7 @@ class Trie:
         self._parents: list[int] = []
         self._depths: list[int] = []
         self._nodes: dict[tuple[int, int], int] = {}
-        self._sees = np.zeros((0, 0), dtype=bool)
+        self._last_saw = np.zeros((0, 0), dtype=bool)
         self._fed = 0
 
     def __len__(self) -> int:
@@ -52,19 +52,19 @@ class Trie:
         return 0
 
     def feed(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        """A model's inputs for the nodes added since the last call; earlier ones are in its cache."""
+        """A model's inputs for the nodes added since the last call, which may hang only from that call's nodes."""
         first, size = self._fed, len(self)
-        if size > len(self._sees):
-            spare = size + first - len(self._sees)  # Doubling keeps a long decode from copying at each token.
-            self._sees = np.pad(self._sees, (0, spare))
-        for node in range(first, size):
-            if (parent := self._parents[node]) != ROOT:
-                self._sees[node, :node] = self._sees[parent, :node]
-            self._sees[node, node] = True
-        self._fed = size
+        sees = np.zeros((size - first, size), dtype=bool)
+        for row, parent in enumerate(self._parents[first:]):
+            if parent >= first:
+                sees[row] = sees[parent - first]
+            elif parent != ROOT:
+                sees[row, :first] = self._last_saw[parent - first]
+            sees[row, first + row] = True
+        self._fed, self._last_saw = size, sees
         # A later token must get a node of its own even if it spells a longer prompt: those logits are gone.
         self._nodes.clear()
-        hidden = torch.from_numpy(~self._sees[first:size, :size]).to(device)
+        hidden = torch.from_numpy(~sees).to(device)
         mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, torch.finfo(dtype).min)
         return {
             "input_ids": torch.tensor([self.tokens[first:]], device=device),

@@ -24,6 +24,15 @@ def memory_gib() -> float:
     return memory / 2**30
 
 
+@cache
+def has_bf16() -> bool:
+    """Whether the processor has instructions for it."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        flags = next((line for line in lines if line.startswith("flags")), "").split()
+        return "avx512_bf16" in flags or "amx_bf16" in flags
+    return False
+
+
 def has_mps() -> bool:
     return platform.system() == "Darwin" and platform.machine() == "arm64"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rlrun.backends.base import Facts
-from rlrun.backends.embedded import options
+from rlrun.backends.embedded import bf16, options
 from rlrun.config.schema import Run
 from rlrun.memory.sizes import sizes_of
 from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Layout, Pass, State, Usage
@@ -15,8 +15,8 @@ _HEAP_HOLES = 0.6
 _CUDA_CONTEXT = GIB
 _CHARACTERS_A_TOKEN, _TEMPLATE_TOKENS = 4, 32
 _UNREAD_PROMPT_TOKENS = 256
-_SAMPLER_TABLES = 6
-"""Of a row's logits in fp32: themselves, their log-softmax, the probabilities, their running sums, the entropy's."""
+_SAMPLER_TABLES = 3
+"""Copies of a row's logits, in fp32, that transformers' decoding loop holds."""
 
 
 def usage(run: Run, facts: Facts) -> Usage | None:
@@ -28,7 +28,8 @@ def usage(run: Run, facts: Facts) -> Usage | None:
         return None
     response, is_cuda, has_adapters = min(limits), run.hardware.device == "cuda", run.model.lora.rank > 0
     precision = run.own_native.get("precision", "auto")
-    number_bytes = BF16 if precision == "bf16" or (precision == "auto" and is_cuda) else FP32
+    bf16_suits = is_cuda or (run.hardware.device == "cpu" and bf16.suits_cpu(run))
+    number_bytes = BF16 if precision == "bf16" or (precision == "auto" and bf16_suits) else FP32
     trains = run.run.steps != 0
     state = State(
         weights=number_bytes if has_adapters else FP32,
@@ -79,8 +80,8 @@ def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pa
     return Pass(
         tokens=tokens,
         likely_tokens=tokens,
-        # In fp32: the log-softmax and two gradients; an entropy adds two tables, and a gradient of its own.
-        logit_bytes=(6 if algorithm.entropy_bonus else 3) * FP32,
+        # The logits and their gradient. An entropy needs the log-softmax, two more tables and three gradients.
+        logit_bytes=6 * FP32 if algorithm.entropy_bonus else 2 * number_bytes,
         number_bytes=number_bytes,
         scored_share=min(samples * response / whole, 1),
         waste=_HEAP_HOLES if run.hardware.device == "cpu" else 0,
@@ -91,8 +92,11 @@ def _engine(run: Run, layout: Layout, facts: Facts, prompt: int, response: int, 
     sizes = sizes_of(layout.shape)
     asked = max(run.algorithm.samples_per_step, (facts.eval_problems or 0) * run.rollout.eval_samples)
     as_trie = _shares_prompts(run) and response <= options.MAX_TRIE_RESPONSE_TOKENS
-    room = options.MAX_TRIE_CACHE_TOKENS if as_trie else options.DECODE_TOKENS_PER_PACK_TOKEN * _pack_tokens(run)
-    rows = max(min(asked, options.DECODE_ROWS, room // (prompt + response)), 1)
+    if as_trie:
+        fitting = options.TRIE_DECODE_TOKENS // max(prompt, response)
+    else:
+        fitting = options.DECODE_TOKENS_PER_PACK_TOKEN * _pack_tokens(run) // (prompt + response)
+    rows = max(min(asked, options.DECODE_ROWS, fitting), 1)
     reading_prompts = rows * prompt * max(layer.activations for layer in sizes.layers) * EAGER * number_bytes
     return Engine(
         cache_bytes=rows * ((prompt + response) * sizes.body.cached * number_bytes + sizes.body.state * FP32),

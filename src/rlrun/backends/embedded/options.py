@@ -24,7 +24,8 @@ DECODE_ROWS = 128
 """Most samples decoded at once: each holds a row of logits."""
 DECODE_TOKENS_PER_PACK_TOKEN = 32
 """Decoding keeps only keys and values, so it has room for many more tokens than a training pass."""
-MAX_TRIE_CACHE_TOKENS = 4096
+TRIE_DECODE_TOKENS = 4096
+"""A trie that is being decoded has room for this many tokens of prompts, and as many of responses."""
 MAX_TRIE_RESPONSE_TOKENS = 128
 """Each new token of a trie attends over every sample's cache, so long responses decode faster as rows."""
 
@@ -44,6 +45,6 @@ class Options(Section):
     """The `native.embedded` keys."""
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the forward pass; `auto` is bf16 on a CUDA GPU that has it, and fp32 elsewhere."""
+    """Of the forward pass; `auto` is bf16 on a CUDA GPU or a CPU that has it, and fp32 elsewhere."""
     share_prefixes: bool = True
     """Compute each distinct prefix once, on models that allow it."""

@@ -1,0 +1,140 @@
+"""Each shortcut of the trainer, against the plain computation that it stands for."""
+
+import copy
+import random
+
+import peft
+import pytest
+import torch
+
+from rlrun.backends.embedded import bf16, options
+from rlrun.config.schema import Lora
+from rlrun.embedded import attention, log_probs
+from rlrun.embedded.adapters import with_adapters
+from rlrun.embedded.layouts import PaddedLayout, TrieLayout
+from rlrun.embedded.samples import Sample, Sampler
+from rlrun.embedded.trial import can_share_prefixes
+from rlrun.probe import machine
+from tests.embedded.test_layouts import PADDED_ONLY, SHARING, requests
+from tests.helpers import TINY, job
+
+
+def gradient(model, loss):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.cat([part.flatten() for part in torch.autograd.grad(loss, weights)])
+
+
+def scored(layout, samples, autocast=False):
+    """The log-probabilities, and the gradient of a fixed mixture of them."""
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        found = layout.log_probs(samples, 0.7)
+    mixture = torch.randn(len(found), generator=torch.Generator().manual_seed(0))
+    return found.detach(), gradient(layout.model, found @ mixture)
+
+
+def drawn(model):
+    samples = requests()
+    with torch.no_grad():
+        TrieLayout(model, 1024).generate(samples, Sampler(frozenset({0}), 0.7))
+    return samples
+
+
+def distance(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize(("name", "value"), [("BLOCK_QUERIES", [7]), ("BLOCK_QUERIES", [1000]), ("MAX_SCORES", 0)])
+def test_attention_in_blocks_gives_the_padded_gradients(small_model, monkeypatch, family, name, value):
+    monkeypatch.setattr(attention, name, value)
+    model = small_model(family)
+    samples = drawn(model)
+    fast, plain = (scored(kind(model, 1024), samples) for kind in (TrieLayout, PaddedLayout))
+    sampled = torch.tensor([log_prob for sample in samples for log_prob in sample.log_probs])
+    assert max(distance(sampled, plain[0]), *map(distance, fast, plain)) < 1e-5
+
+
+@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_in_bf16_a_trie_is_as_near_to_fp32_as_padded_rows_are(small_model, family, weights):
+    exact = small_model(family).to(weights).float()
+    model, samples = copy.deepcopy(exact).to(weights), drawn(exact)
+    truth = scored(PaddedLayout(exact, 1024), samples)[1]
+    fast, plain = (scored(kind(model, 1024), samples, autocast=True)[1] for kind in (TrieLayout, PaddedLayout))
+    assert distance(fast, truth) < 2 * distance(plain, truth) < 0.2
+
+
+@pytest.mark.parametrize("family", SHARING + PADDED_ONLY)
+def test_bf16_weights_do_not_change_which_models_share_prefixes(small_model, family):
+    assert can_share_prefixes(small_model(family).bfloat16()) == (family in SHARING)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("family", SHARING)
+def test_adapters_compute_what_pefts_do(small_model, family):
+    ours, theirs = small_model(family), small_model(family)
+    adapted = with_adapters(ours, Lora(rank=4, alpha=12))
+    peft.get_peft_model(theirs, peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear"))
+    with torch.no_grad():
+        for weight in (weight for weight in ours.parameters() if weight.requires_grad):
+            weight.normal_(std=0.1)
+    theirs.load_state_dict(ours.state_dict())
+    samples = drawn(ours)
+    assert (
+        max(map(distance, scored(TrieLayout(ours, 1024), samples), scored(PaddedLayout(theirs, 1024), samples))) < 1e-5
+    )
+    with adapted.disable_adapter():
+        without = TrieLayout(ours, 1024).log_probs(samples, 1)
+    assert distance(without, PaddedLayout(small_model(family), 1024).log_probs(samples, 1)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_log_probs_in_chunks_equal_those_of_the_whole_table(monkeypatch, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(log_probs, "CPU_CHUNK", rng.choice([1, 40, 10_000]))
+    logits = (4 * torch.randn(rng.randint(1, 9), rng.randint(2, 30))).requires_grad_()
+    places, mixture, temperature = torch.randint(logits.numel(), (25,)), torch.randn(25), rng.choice([0.6, 1, 1.5])
+    found = log_probs.log_probs_at(logits, places, temperature)
+    expected = (logits / temperature).log_softmax(dim=1).flatten()[places]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(one @ mixture, logits) for one in (found, expected)))
+
+
+def test_the_small_gradient_of_a_likely_token_survives_bf16():
+    logits = torch.tensor([[8.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
+    log_probs.log_probs_at(logits, torch.tensor([0]), 1).backward()
+    rest = torch.tensor(-8.0).sigmoid().item()
+    assert logits.grad[0].tolist() == pytest.approx([rest, -rest], rel=0.01)
+
+
+def test_chunks_do_not_change_what_is_drawn(small_model, monkeypatch):
+    model = small_model("llama")
+    whole = drawn(model)
+    monkeypatch.setattr(log_probs, "CPU_CHUNK", 3 * model.config.vocab_size)
+    assert drawn(model) == whole
+
+
+@pytest.mark.parametrize(("samples", "prompt", "response"), [(600, 3, 2), (100, 120, 2), (70, 3, 128)])
+def test_no_pass_grows_with_the_batch(small_model, samples, prompt, response):
+    model, rng, passes = small_model("llama"), random.Random(0), []
+    model.register_forward_pre_hook(lambda _, __, named: passes.append(named["attention_mask"].shape), with_kwargs=True)
+    batch = [
+        Sample(rng.choices(range(32), k=prompt), response, [rng.random() for _ in range(response)])
+        for _ in range(samples)
+    ]
+    layout = TrieLayout(model, 256)
+    with torch.no_grad():
+        layout.generate(batch, Sampler(frozenset()))
+        assert max(keys for *_, keys in passes) <= 2 * options.TRIE_DECODE_TOKENS
+        passes.clear()
+        for pack in layout.packs(batch):
+            layout.log_probs(pack, 1)
+    assert max(keys for *_, keys in passes) <= 256
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_cpu_uses_bf16_if_it_has_it_and_the_model_is_not_tiny(monkeypatch, has_bf16):
+    monkeypatch.setattr(machine, "has_bf16", lambda: has_bf16)
+    assert bf16.suits_cpu(job(*TINY, "model.architecture.ffn_hidden_size=65536").run) == has_bf16
+    assert not bf16.suits_cpu(job(*TINY).run)
