@@ -121,7 +121,7 @@ class _Search:
         """How many times what does not fit would have to be halved."""
         if choice not in self._excesses:
             run = changed(self._run, self._remedy(choice))
-            has_engine = run.rollout.engine_gpus <= (run.rollout.separate_gpus or run.hardware.gpus)
+            has_engine = run.rollout.engine_gpus <= run.generating_gpus
             usage = self._describe(run) if has_engine else None
             loads = estimate(usage).loads.values() if usage else [math.inf]
             self._excesses[choice] = sum(math.log2(load) for load in loads if load > 1)

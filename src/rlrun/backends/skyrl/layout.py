@@ -26,7 +26,7 @@ def _gpus(run: Run) -> Iterator[Finding]:
             f"nodes of {hardware.gpus_per_node} or inside one. Try rollout.separate_gpus={whole_nodes}."
         )
         yield error("layout-not-divisible", message, "rollout.separate_gpus", "hardware.gpus_per_node")
-    generating = sizes.generating_gpus(run)
+    generating = run.generating_gpus
     if generating % rollout.engine_gpus:
         message = (
             f"{count(generating, 'generating GPU')} cannot be split into engines of {rollout.engine_gpus}. "

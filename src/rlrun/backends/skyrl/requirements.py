@@ -101,7 +101,7 @@ def _trainer(config: Config) -> Iterator[Requirement]:
 def _legacy(config: Config) -> Iterator[Requirement]:
     run, sglang = config.run, one_of("rollout.engine", "sglang")
     vllm = one_of("rollout.engine", "vllm", None)
-    engines = sizes.generating_gpus(run) // run.rollout.engine_gpus
+    engines = run.generating_gpus // run.rollout.engine_gpus
     urls = Condition(
         "generator.remote_inference_engine_urls", lambda urls: len(urls or ()) == engines, f" of {engines}"
     )
@@ -163,7 +163,7 @@ def _engines(config: Config) -> Iterator[Requirement]:
     split, shared = on(f"{ENGINE}.enable_pd"), f"{ENGINE}.engine_init_kwargs"
     roles = [f"{ENGINE}.{role}_init_kwargs" for role in ("prefill", "decode")]
     connectors = [given(f"{section}.kv_transfer_config.kv_connector") for section in roles]
-    engines = sizes.generating_gpus(run) // run.rollout.engine_gpus
+    engines = run.generating_gpus // run.rollout.engine_gpus
     yield when(split).then(between(f"{ENGINE}.num_prefill", 1, engines - 1))
     for section in roles:
         yield when(given(f"{section}.*")).then(split, absent(f"{shared}.*"), *connectors)

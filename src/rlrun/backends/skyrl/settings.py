@@ -273,7 +273,7 @@ def _layout(run: Run) -> Iterator[Setting]:
     yield Setting("trainer.strategy", "megatron" if is_megatron else fsdp2, ("backend.engine",))
     yield Setting("trainer.placement.colocate_all", not rollout.separate_gpus, ("rollout.separate_gpus",))
     yield Setting(f"{ENGINE}.backend", rollout.engine or "vllm", ("rollout.engine",))
-    engines = sizes.generating_gpus(run) // rollout.engine_gpus
+    engines = run.generating_gpus // rollout.engine_gpus
     yield Setting(f"{ENGINE}.num_engines", engines, ("rollout.engine_gpus", "rollout.separate_gpus"))
 
     # The reference model inherits neither the policy's GPUs nor its parallelism.

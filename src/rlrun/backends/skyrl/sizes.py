@@ -28,10 +28,6 @@ def placement(run: Run) -> Placement:
     return Placement(max(1, run.training_gpus // per_node), per_node)
 
 
-def generating_gpus(run: Run) -> int:
-    return run.rollout.separate_gpus or run.hardware.gpus
-
-
 def lengths(run: Run) -> Lengths:
     rollout, total = run.rollout, run.rollout.max_total_tokens
 

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 
 from rlrun.backends.fixes import removal
-from rlrun.backends.slime import flags
 from rlrun.backends.slime.native import key_of
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, error, warning
@@ -43,7 +42,7 @@ def _whole_nodes(run: Run) -> Iterator[Finding]:
 
 def _engine_size(run: Run) -> Iterator[Finding]:
     # ray/rollout.py rounds the number of engines down.
-    gpus, per_node, wanted = flags.generating_gpus(run), run.hardware.gpus_per_node, run.rollout.engine_gpus
+    gpus, per_node, wanted = run.generating_gpus, run.hardware.gpus_per_node, run.rollout.engine_gpus
     # SGLang's own data or pipeline parallelism changes how an engine's GPUs share the heads.
     shape = run.model.architecture if all(_size(run, kind)[1] == 1 for kind in ("dp", "pp")) else None
     heads, kv_heads = (shape.attention_heads, shape.kv_heads) if shape else (0, 0)

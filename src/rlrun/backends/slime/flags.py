@@ -150,10 +150,6 @@ def placeholder_length(run: Run) -> int:
     return math.ceil(PLACEHOLDER_SEQ_LENGTH / unit) * unit
 
 
-def generating_gpus(run: Run) -> int:
-    return run.rollout.separate_gpus or run.hardware.gpus
-
-
 def micro_batch_size(run: Run) -> int:
     return run.optim.micro_batch_size or 1
 
@@ -197,7 +193,7 @@ def _placement(run: Run) -> Iterator[Setting]:
     nodes = run.training_gpus // per_node if per_node > 0 else 0
     yield Setting("actor-num-nodes", nodes, ("hardware.nodes", "rollout.separate_gpus"))
     yield Setting("actor-num-gpus-per-node", per_node, ("hardware.gpus_per_node", "rollout.separate_gpus"))
-    yield Setting("rollout-num-gpus", generating_gpus(run), ("rollout.separate_gpus",))
+    yield Setting("rollout-num-gpus", run.generating_gpus, ("rollout.separate_gpus",))
     yield Setting("colocate", not run.rollout.separate_gpus, ("rollout.separate_gpus",))
 
 

@@ -66,6 +66,10 @@ class Run(Section):
         return self.hardware.gpus - self.rollout.separate_gpus
 
     @property
+    def generating_gpus(self) -> int:
+        return self.rollout.separate_gpus or self.hardware.gpus
+
+    @property
     def training_engine(self) -> Literal["fsdp", "megatron"]:
         parallel = self.model.parallel
         return self.backend.engine or (
