@@ -44,6 +44,15 @@ def required(run: Run, key: str) -> str:
     return run.value(key) or placeholder(key)
 
 
+def micro_batch_size(run: Run) -> int:
+    return run.optim.micro_batch_size or 1
+
+
+def eval_interval(run: Run) -> int | None:
+    """For a framework that evaluates before training only if it has an interval."""
+    return run.run.eval_every or (1 if run.evaluates_only else None)
+
+
 def several_files(run: Run, name: str, key: str) -> list[NativeScalar]:
     """A Run names one data file. Where it names none, the native key may list several in the framework's layout."""
     files = run.own_native.get(name)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends import mcore
-from rlrun.backends.mapping import UPDATE_KEYS, Setting, native_settings, renamed, required
+from rlrun.backends.mapping import UPDATE_KEYS, Setting, micro_batch_size, native_settings, renamed, required
 from rlrun.backends.megatron import portable
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
@@ -78,10 +78,6 @@ def length_keys(run: Run) -> tuple[str, ...]:
 
 def sequence_length(run: Run) -> int | None:
     return sum(run.value(key) or 0 for key in length_keys(run)) + prompt_allowance(run) or None
-
-
-def micro_batch_size(run: Run) -> int:
-    return run.optim.micro_batch_size or 1
 
 
 def engine_tensor(run: Run) -> int | None:

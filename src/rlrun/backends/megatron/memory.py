@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rlrun.backends import mcore
+from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.megatron import flags
 from rlrun.config.schema import Run
 from rlrun.memory import engines
@@ -38,7 +39,7 @@ def usage(run: Run) -> Usage | None:
         parked=held(optimizer=parks, gradients=parks),
         saves_optimizer=not native.get("no-save-optim"),
     )
-    tokens = flags.micro_batch_size(run) * longest  # Each sample is padded to the limit.
+    tokens = micro_batch_size(run) * longest  # Each sample is padded to the limit.
     return Usage(
         layout=layout,
         state=state,

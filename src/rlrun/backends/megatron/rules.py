@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rlrun.backends import mcore
 from rlrun.backends.base import Facts
-from rlrun.backends.mapping import next_fitting_prompts
+from rlrun.backends.mapping import micro_batch_size, next_fitting_prompts
 from rlrun.backends.mcore.layout import EXPERT_TENSOR
 from rlrun.backends.megatron import combinations, flags, native, support
 from rlrun.backends.refusals import OVERLONG_KEYS, beyond_own_graders, needs_cuda
@@ -112,7 +112,7 @@ def _engine_experts(run: Run) -> int:
 
 
 def _batch(run: Run) -> Iterator[Finding]:
-    shape, micro, experts = run.model.architecture, flags.micro_batch_size(run), _engine_experts(run)
+    shape, micro, experts = run.model.architecture, micro_batch_size(run), _engine_experts(run)
     prompts = run.algorithm.prompts_per_step
     # get_environment_rollouts in rl_utils.py
     prompts_unit = experts if shape and shape.experts and shape.experts % experts == 0 else 1
@@ -158,7 +158,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from mcore.check_warmup(run, facts.steps)
     packed = run.own_native.get(flags.PACKING)
-    if run.algorithm.loss_aggregation == "sequence_mean" and (packed or flags.micro_batch_size(run) > 1):
+    if run.algorithm.loss_aggregation == "sequence_mean" and (packed or micro_batch_size(run) > 1):
         message = (
             "Megatron averages over a micro-batch's tokens, which is sequence_mean only for one unpacked sample. "
             f"Use optim.micro_batch_size=1{f' {native.key_of(flags.PACKING)}=false' if packed else ''} or "

@@ -12,6 +12,7 @@ from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.chat_rows import ChatRows
 from rlrun.backends.mapping import (
     data_need,
+    eval_interval,
     interpreter_need,
     listed_data,
     native_settings,
@@ -64,7 +65,7 @@ class SkyRL(Backend):
             return
         if not several_files(run, "data.train_data", "env.train_data"):
             yield data_need(run, "env.train_data", "rows in SkyRL's layout")
-        if settings.eval_interval(run) and not several_files(run, "data.val_data", "env.eval_data"):
+        if eval_interval(run) and not several_files(run, "data.val_data", "env.eval_data"):
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
         yield from (File(key, path, "rows in SkyRL's layout") for key, path in self.input_files(run).items())
         # main_base.py, get_train_dataset, wants a step's prompts; dataset.py gives each to the chat template.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.skyrl import sizes
 from rlrun.backends.skyrl.dialects import CURRENT, LEGACY, dialect_of
 from rlrun.backends.support import Support, differs, exact, unsupported
@@ -98,7 +99,7 @@ def _loss(run: Run) -> Iterator[Finding]:
     if algorithm.kl_beta and aggregation != "sequence_mean":
         message = f"SkyRL averages the KL over each sample, then over the samples. {reweighted}"
         yield note("kl-differs", message, "algorithm.kl_beta", "algorithm.loss_aggregation")
-    is_one_by_one = sizes.micro_batch_size(run) == 1 and not run.optim.micro_batch_tokens
+    is_one_by_one = micro_batch_size(run) == 1 and not run.optim.micro_batch_tokens
     if algorithm.entropy_bonus and not (is_one_by_one and aggregation == "sequence_mean"):
         shared = "A token's weight depends on the lengths of the samples that share its micro-batch."
         message = (
@@ -111,7 +112,7 @@ def _legacy_aggregation(run: Run) -> Iterator[Finding]:
     algorithm, lengths = run.algorithm, sizes.lengths(run)
     if algorithm.loss_aggregation == "token_mean":
         message = (
-            f"SkyRL 0.3.1 takes the token mean in each micro-batch of {sizes.micro_batch_size(run)}, and weights "
+            f"SkyRL 0.3.1 takes the token mean in each micro-batch of {micro_batch_size(run)}, and weights "
             "those equally. With one sample each, that is sequence_mean."
         )
         yield note("aggregation-differs", message, "algorithm.loss_aggregation", "optim.micro_batch_size")

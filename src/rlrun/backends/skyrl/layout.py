@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from rlrun.backends.mapping import next_fitting_prompts
+from rlrun.backends.mapping import micro_batch_size, next_fitting_prompts
 from rlrun.backends.skyrl import sizes
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, error
@@ -77,7 +77,7 @@ def _model_shape(run: Run) -> Iterator[Finding]:
 
 
 def _batch(run: Run) -> Iterator[Finding]:
-    algorithm, micro = run.algorithm, sizes.micro_batch_size(run)
+    algorithm, micro = run.algorithm, micro_batch_size(run)
     replicas, spare_gpus = divmod(run.training_gpus, run.model.parallel.gpus_per_replica)
     if spare_gpus or algorithm.samples_per_step % algorithm.minibatches:
         return  # Another rule reports each of these.

@@ -9,7 +9,15 @@ import glob
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rlrun.backends.mapping import UPDATE_KEYS, Setting, renamed, required, several_files
+from rlrun.backends.mapping import (
+    UPDATE_KEYS,
+    Setting,
+    eval_interval,
+    micro_batch_size,
+    renamed,
+    required,
+    several_files,
+)
 from rlrun.backends.skyrl import env, sizes
 from rlrun.backends.skyrl.dialects import ENGINE, NULL, dialect_of
 from rlrun.config.schema import Run
@@ -97,7 +105,7 @@ def decided(run: Run, run_dir: Path, steps: int = 0) -> list[Setting]:
 
 def proposed(run: Run, run_dir: Path) -> list[Setting]:
     """The keys that a native key may replace."""
-    forward = None if run.optim.micro_batch_tokens else sizes.micro_batch_size(run)
+    forward = None if run.optim.micro_batch_tokens else micro_batch_size(run)
     settings = [
         Setting("trainer.micro_forward_batch_size_per_gpu", forward, ("optim.micro_batch_size",)),
         Setting("trainer.logger", "console", ("backend.name",)),
@@ -109,11 +117,6 @@ def proposed(run: Run, run_dir: Path) -> list[Setting]:
         cause = (f"native.{run.backend.name}.{CHAT_TEMPLATE}",)
         settings += [Setting(f"generator.{section}.logprobs", NULL, cause) for section in sections]
     return [setting for setting in settings if setting.name not in run.own_native]
-
-
-def eval_interval(run: Run) -> int | None:
-    """SkyRL evaluates before training only if it has an interval."""
-    return run.run.eval_every or (1 if run.evaluates_only else None)
 
 
 def _only_if(is_read: object, *settings: Setting) -> Iterable[Setting]:
@@ -246,7 +249,7 @@ def _batches(run: Run) -> Iterator[Setting]:
     prompts = algorithm.prompts_per_step // algorithm.minibatches
     yield Setting("trainer.policy_mini_batch_size", prompts, ("algorithm.minibatches", "algorithm.prompts_per_step"))
     yield Setting("trainer.max_tokens_per_microbatch", budget, ("optim.micro_batch_tokens",))
-    samples = None if budget else sizes.micro_batch_size(run)
+    samples = None if budget else micro_batch_size(run)
     yield Setting("trainer.micro_train_batch_size_per_gpu", samples, ("optim.micro_batch_size",))
 
     yield Setting("trainer.max_prompt_length", lengths.prompt, ("rollout.max_prompt_tokens",))

@@ -37,7 +37,3 @@ def lengths(run: Run) -> Lengths:
     prompt = rollout.max_prompt_tokens or rest(rollout.max_response_tokens)
     response = rollout.max_response_tokens or rest(rollout.max_prompt_tokens)
     return Lengths(prompt, response, prompt if rollout.max_turns == 1 else rest(response))
-
-
-def micro_batch_size(run: Run) -> int:
-    return run.optim.micro_batch_size or 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.mapping import as_flags, data_need, interpreter_need, required, weights_need
+from rlrun.backends.mapping import as_flags, data_need, eval_interval, interpreter_need, required, weights_need
 from rlrun.backends.slime import (
     checkpoints,
     coding_agent,
@@ -126,7 +126,7 @@ def _model_needs(run: Run) -> Iterator[Need]:
 
 
 def _data_needs(run: Run) -> Iterator[Need]:
-    evaluates = flags.eval_interval(run) and (run.env.eval_data or not flags.has_native_eval_data(run))
+    evaluates = eval_interval(run) and (run.env.eval_data or not flags.has_native_eval_data(run))
     for key in ("env.train_data", "env.eval_data") if evaluates else ("env.train_data",):
         yield data_need(run, key, "rows in slime's layout")
         if path := run.value(key):

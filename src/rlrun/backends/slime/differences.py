@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from rlrun.backends.fixes import removal
+from rlrun.backends.mapping import eval_interval
 from rlrun.backends.slime import flags
 from rlrun.backends.slime.dialects import RECORDED
 from rlrun.backends.slime.native import key_of
@@ -106,7 +107,7 @@ def _without_effect(run: Run) -> Iterator[Finding]:
             f"--use-stateless-adam follows the gradient's sign, so Adam's betas have no effect. Use {removal(switch)}."
         )
         yield note("no-effect", message, "optim.adam_beta1", "optim.adam_beta2", switch)
-    for key in () if flags.eval_interval(run) else flags.EVALUATION_RENAMES.values():
+    for key in () if eval_interval(run) else flags.EVALUATION_RENAMES.values():
         if run.value(key) != DEFAULTS[key]:
             is_stuck = run.rollout.asynchronous and flags.evaluates_with_slimes_rollout(run)
             fix = f"Use {key}={DEFAULTS[key]}." if is_stuck else "Add run.eval_every=20."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends import mcore
-from rlrun.backends.mapping import Setting, native_settings, renamed, required
+from rlrun.backends.mapping import Setting, eval_interval, micro_batch_size, native_settings, renamed, required
 from rlrun.backends.slime import metrics, portable
 from rlrun.config.schema import Run
 
@@ -109,11 +109,6 @@ def has_own_entry_point(run: Run) -> bool:
     return entry_point(run) in (ENTRY_POINT, STEP_AHEAD_ENTRY_POINT)
 
 
-def eval_interval(run: Run) -> int | None:
-    """With no rollouts, slime evaluates once if it has any interval."""
-    return run.run.eval_every or (1 if run.evaluates_only else None)
-
-
 def is_asynchronous(run: Run) -> bool:
     """A run that only evaluates does so with the usual rollout, as the asynchronous one cannot."""
     return run.rollout.asynchronous and not run.evaluates_only
@@ -148,10 +143,6 @@ def placeholder_length(run: Run) -> int:
     """slime has no use for --seq-length, but Megatron checks that context parallelism can cut it."""
     unit = 2 * run.model.parallel.context
     return math.ceil(PLACEHOLDER_SEQ_LENGTH / unit) * unit
-
-
-def micro_batch_size(run: Run) -> int:
-    return run.optim.micro_batch_size or 1
 
 
 def _loss(run: Run) -> Iterator[Setting]:

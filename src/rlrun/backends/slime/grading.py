@@ -7,6 +7,7 @@ from difflib import get_close_matches
 
 from rlrun.backends import refusals
 from rlrun.backends.fixes import removal
+from rlrun.backends.mapping import eval_interval
 from rlrun.backends.slime import flags
 from rlrun.backends.slime.dialects import RECORDED, is_recorded
 from rlrun.backends.slime.native import key_of
@@ -40,7 +41,7 @@ def check(run: Run) -> Iterator[Finding]:
         elif not flags.has_custom_generator(run):
             yield from _own_grader(run)
     # sglang_rollout.py, eval_rollout
-    if native.get("group-rm") and flags.eval_interval(run) and flags.evaluates_with_slimes_rollout(run):
+    if native.get("group-rm") and eval_interval(run) and flags.evaluates_with_slimes_rollout(run):
         key = key_of("group-rm")
         fix = removal(key) if run.evaluates_only else f"run.eval_every=null or {removal(key)}"
         yield error(

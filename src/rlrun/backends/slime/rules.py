@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rlrun.backends import mcore, refusals
 from rlrun.backends.base import Facts
 from rlrun.backends.fixes import removal
+from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.slime import engines, flags, grading, pairs
 from rlrun.backends.slime.dialects import RECORDED, is_recorded
 from rlrun.backends.slime.native import key_of
@@ -22,7 +23,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from refusals.needs_cuda(run, "slime")
     if run.hardware.device == "cuda" and run.training_gpus > 0:
         yield from engines.check(run)
-        yield from mcore.check_batch(run, flags.micro_batch_size(run))
+        yield from mcore.check_batch(run, micro_batch_size(run))
     yield from _lengths(run)
     yield from _placeholder_lengths(run)
     yield from grading.check(run)
