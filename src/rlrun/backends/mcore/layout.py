@@ -26,6 +26,11 @@ def data_parallel(run: Run) -> int | None:
     return None if spare or replicas < 1 else replicas
 
 
+def has_own_stages(run: Run) -> bool:
+    """Whether native keys size the pipeline's stages, in a framework that takes TransformerConfig's own fields."""
+    return any("pipeline_stage" in name or "pipeline_model_parallel_layout" in name for name in run.own_native)
+
+
 def check_layout(run: Run) -> Iterator[Finding]:
     yield from _replicas(run)
     if shape := run.model.architecture:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from rlrun.backends import mcore
 from rlrun.backends.mapping import micro_batch_size, next_fitting_prompts
 from rlrun.backends.skyrl import sizes
 from rlrun.config.schema import Run
@@ -67,8 +68,7 @@ def _model_shape(run: Run) -> Iterator[Finding]:
         )
         yield error("layout-not-divisible", message, "model.parallel.expert")
     stages = run.model.parallel.pipeline
-    is_uneven = any("pipeline_stage" in name or "pipeline_model_parallel_layout" in name for name in run.own_native)
-    if is_megatron and shape.layers % stages and not is_uneven:
+    if is_megatron and shape.layers % stages and not mcore.has_own_stages(run):
         message = (
             f"model.parallel.pipeline={stages} does not divide the model's {shape.layers} layers. "
             f"Try model.parallel.pipeline={math.gcd(shape.layers, stages)}."
@@ -77,9 +77,8 @@ def _model_shape(run: Run) -> Iterator[Finding]:
 
 
 def _batch(run: Run) -> Iterator[Finding]:
-    algorithm, micro = run.algorithm, micro_batch_size(run)
-    replicas, spare_gpus = divmod(run.training_gpus, run.model.parallel.gpus_per_replica)
-    if spare_gpus or algorithm.samples_per_step % algorithm.minibatches:
+    algorithm, replicas, micro = run.algorithm, mcore.data_parallel(run), micro_batch_size(run)
+    if replicas is None or algorithm.samples_per_step % algorithm.minibatches:
         return  # Another rule reports each of these.
     prompts, spare_prompts = divmod(algorithm.prompts_per_step, algorithm.minibatches)
     fix = f"Try algorithm.prompts_per_step={next_fitting_prompts(run, replicas * micro, algorithm.minibatches)}."

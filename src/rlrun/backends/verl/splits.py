@@ -93,7 +93,7 @@ def _megatron_splits(run: Run) -> Iterator[Finding]:
         yield error("conflict", message, native.key(chunks), "model.parallel.pipeline")
     if shape:
         yield from mcore.check_tensor_split(run, shape, "model.parallel.tensor")
-        if not any("pipeline_stage" in name or "pipeline_model_parallel_layout" in name for name in run.own_native):
+        if not mcore.has_own_stages(run):
             yield from _divides(run, "model.parallel.pipeline", {"layers": shape.layers})
             if parallel.pipeline > 1 and shape.layers % parallel.pipeline == 0:
                 yield from _native_divides(run, chunks, {"layers of a stage": shape.layers // parallel.pipeline})
