@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rlrun.config.schema import Run
 
 CURRENT, LEGACY = "0.9.1", "0.4.1"
+MEGATRON_SPLITS = ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert")
 USUAL_TOKEN_BUDGET = 16384
 
 

@@ -15,8 +15,6 @@ from rlrun.backends.verl.settings import ACTOR, MODEL, REF, ROLLOUT
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
 
-_SPLITS = ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert")
-
 
 def check(run: Run) -> Iterator[Finding]:
     yield from _placement(run)
@@ -56,7 +54,7 @@ def _heads(run: Run, size: int) -> dict[str, int]:
 
 def _fsdp_splits(run: Run) -> Iterator[Finding]:
     context, gpus = run.model.parallel.context, run.training_gpus
-    if split := [key for key in _SPLITS if run.value(key) > 1]:
+    if split := [key for key in layout.MEGATRON_SPLITS if run.value(key) > 1]:
         if not layout.is_legacy(run):
             message = f"verl's FSDP engine would ignore {' and '.join(split)}. Use backend.engine=megatron."
             yield error("unsupported", message, "backend.engine", *split)
@@ -81,7 +79,7 @@ def _megatron_splits(run: Run) -> Iterator[Finding]:
             f"{parallel.gpus_per_replica} GPUs a replica does not divide the {gpus} that train. "
             f"Try model.parallel.tensor={tensor} model.parallel.pipeline=1 model.parallel.context=1."
         )
-        yield error("layout-not-divisible", message, *_SPLITS[:2], "model.parallel.context")
+        yield error("layout-not-divisible", message, *layout.MEGATRON_SPLITS[:2], "model.parallel.context")
         return
     # megatron/core/parallel_state.py, initialize_model_parallel.
     name, stage_gpus = f"{ACTOR}.megatron.expert_tensor_parallel_size", gpus // parallel.pipeline

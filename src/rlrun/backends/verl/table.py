@@ -18,7 +18,6 @@ _MATHS = (
     *("algorithm.kl_beta", "algorithm.kl_estimator", "algorithm.kl_reward_beta", "algorithm.baseline"),
     *("algorithm.normalize_by_std", "algorithm.overlong_fraction", "algorithm.overlong_penalty"),
 )
-_SPLITS = ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert")
 
 _BOTH: dict[str, Support] = {
     **dict.fromkeys(_PLAIN, exact("parsed")),
@@ -35,7 +34,7 @@ _BOTH: dict[str, Support] = {
 }
 _CURRENT = {
     **dict.fromkeys(_MATHS, exact("computed")),
-    **dict.fromkeys(_SPLITS, exact("parsed", "Megatron engine")),
+    **dict.fromkeys(layout.MEGATRON_SPLITS, exact("parsed", "Megatron engine")),
     "algorithm.policy_loss": exact("computed"),
     "algorithm.loss_aggregation": exact("computed"),
     "algorithm.loss_divisor": exact("computed"),
@@ -53,7 +52,7 @@ _CURRENT = {
 }
 _LEGACY = {
     **dict.fromkeys(_MATHS, exact("parsed")),
-    **dict.fromkeys(_SPLITS, unsupported("FSDP only")),
+    **dict.fromkeys(layout.MEGATRON_SPLITS, unsupported("FSDP only")),
     "algorithm.policy_loss": unsupported(),
     "algorithm.loss_aggregation": differs("read", "Within each micro-batch"),
     "algorithm.loss_divisor": differs("read", "1, or the response limit"),
