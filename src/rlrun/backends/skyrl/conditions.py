@@ -108,8 +108,8 @@ def off(key: str) -> Condition:
     return Condition(key, lambda value: not value, "=false", False)
 
 
-def given(key: str, example: object = None) -> Condition:
-    return Condition(key, bool, " set", example)
+def given(key: str) -> Condition:
+    return Condition(key, bool, " set")
 
 
 def absent(key: str) -> Condition:
