@@ -40,6 +40,12 @@ class Parser(argparse.ArgumentParser):
         self.add_root()
         self.add_config_dir()
 
+    def add_wait(self) -> None:
+        self.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
+
+    def add_allow_changed_code(self) -> None:
+        self.add_argument("--allow-changed-code", action="store_true", help="go on though backend.checkout has changed")
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="put one JSON value on standard output")
 

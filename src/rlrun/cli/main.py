@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except RlrunError as problem:
         if "--json" in arguments:
-            output.print_json({"runs": [], "findings": [finding.to_json() for finding in problem.findings]})
+            output.print_runs_json([], problem.findings)
         else:
             output.print_findings(problem.findings, sys.stderr)
         return output.REFUSED

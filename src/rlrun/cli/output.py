@@ -36,6 +36,10 @@ def print_json(value: Any) -> None:
     print()
 
 
+def print_runs_json(runs: list[dict[str, Any]], findings: Iterable[Finding]) -> None:
+    print_json({"runs": runs, "findings": [finding.to_json() for finding in findings]})
+
+
 def colored(word: str, stream: TextIO) -> str:
     """A level or a state, in its colour if the stream shows colours."""
     color = _COLORS.get(word.strip())

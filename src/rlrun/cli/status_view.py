@@ -27,7 +27,7 @@ def print_status(folders: Sequence[RunFolder], *, as_json: bool) -> None:
         except RlrunError as problem:
             findings += problem.findings
     if as_json:
-        output.print_json({"runs": runs, "findings": [finding.to_json() for finding in findings]})
+        output.print_runs_json(runs, findings)
         return
     has_jobs = any("job" in run for run in runs)
     rows = [["id", "state", "step", *["job"] * has_jobs, "name", ""]]

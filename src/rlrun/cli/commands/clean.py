@@ -75,7 +75,7 @@ def run(arguments: Sequence[str]) -> int:
     if options.json:
         done = {one.folder for one in cleaned}
         runs = [_entry(one) | {"cleaned": one.folder in done} for one in surveys]
-        output.print_json({"runs": runs, "findings": [finding.to_json() for finding in (*findings, *failures)]})
+        output.print_runs_json(runs, (*findings, *failures))
     return status
 
 

@@ -45,13 +45,13 @@ def run(arguments: Sequence[str]) -> int:
         export(source, target, merge_lora=not options.adapters)
     except ConversionError as problem:
         if options.json:
-            output.print_json({"runs": [], "findings": [finding.to_json() for finding in problem.findings]})
+            output.print_runs_json([], problem.findings)
         output.print_findings(problem.findings, sys.stderr)
         return output.FAILED
     name, step = source.run_dir.name, source.checkpoint.step
     if options.json:
         entry = {"id": name, "dir": str(source.run_dir), "step": step, "exported": str(target)}
-        output.print_json({"runs": [entry], "findings": []})
+        output.print_runs_json([entry], [])
     else:
         print(output.printable(f"Wrote {'the adapters of ' * options.adapters}step {step} of {name} to {shown}"))
     return 0

@@ -20,8 +20,8 @@ from rlrun.store.thaw import thaw
 def run(arguments: Sequence[str]) -> int:
     parser = Parser("rlrun resume", __doc__)
     parser.add_runs(required=True)
-    parser.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
-    parser.add_argument("--allow-changed-code", action="store_true", help="go on though backend.checkout has changed")
+    parser.add_wait()
+    parser.add_allow_changed_code()
     parser.add_json()
     options = parser.parse(arguments)
     jobs = [thaw(folder) for folder in named_runs(options)]
@@ -40,5 +40,5 @@ def run(arguments: Sequence[str]) -> int:
             | summary_view.result_json(result)
             for result in results
         ]
-        output.print_json({"runs": runs, "findings": [finding.to_json() for finding in findings]})
+        output.print_runs_json(runs, findings)
     return status

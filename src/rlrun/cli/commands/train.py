@@ -39,9 +39,9 @@ def _parser() -> Parser:
     )
     parser.add_json()
     parser.add_argument("--strict", action="store_true", help="refuse on warnings too")
-    parser.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
+    parser.add_wait()
     parser.add_argument("--fresh", action="store_true", help="start over, and keep the old folder as ID.oldN")
-    parser.add_argument("--allow-changed-code", action="store_true", help="go on though backend.checkout has changed")
+    parser.add_allow_changed_code()
     parser.add_argument("--yes", "-y", action="store_true", help="go over the site's limit on GPU-hours")
     parser.add_argument(
         "--from", dest="from_run", metavar="RUN_JSON", help="that run's experiment, with this site's paths and installs"
