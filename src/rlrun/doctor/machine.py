@@ -11,22 +11,12 @@ from pathlib import Path
 from rlrun import __version__
 from rlrun.doctor.checkup import Check, Checkup, about
 from rlrun.findings import Finding, count, warning
-from rlrun.probe import hub, machine
-from rlrun.probe.needs import Extra
-
-_EXTRAS = (
-    Extra("data", ("datasets", "pyarrow")),
-    Extra("embedded", ("torch", "transformers", "peft")),
-    Extra("import", ("tree_sitter", "tree_sitter_bash")),
-    Extra("math", ("math_verify",)),
-    Extra("plots", ("matplotlib", "jinja2")),
-    Extra("wandb", ("wandb",)),
-)
+from rlrun.probe import extras, hub, machine
 
 
 def checks(checkup: Checkup) -> Iterator[Check]:
     site, planned = checkup.site, checkup.plan()
-    present = [extra.name for extra in _EXTRAS if extra.check(use_network=False) is None]
+    present = [extra.name for extra in extras.ALL if extra.check(use_network=False) is None]
     yield Check("rlrun", f"{__version__} on Python {platform.python_version()}; extras: {', '.join(present) or 'none'}")
     hardware = f"{count(len(machine.core_ids()), 'core')}, {machine.memory_gib():.0f} GiB"
     yield Check("machine", f"{hardware}, {count(machine.cuda_gpus(), 'CUDA GPU')}")

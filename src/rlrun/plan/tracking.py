@@ -14,7 +14,8 @@ from rlrun.backends.base import Backend
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
-from rlrun.probe.needs import Extra, Need
+from rlrun.probe import extras
+from rlrun.probe.needs import Need
 
 _NOT_IN_A_PROJECT = r"[/\\#?%:]"
 _LONGEST_PROJECT, _LONGEST_TAG = 128, 64
@@ -31,7 +32,7 @@ def companion(run: Run, run_dir: Path) -> list[str]:
 
 def needs(run: Run) -> Iterator[Need]:
     if run.wandb.project:
-        yield Extra("wandb", ("wandb",))
+        yield extras.WANDB
         yield _AcceptedNames(run.wandb.project, tuple(run.wandb.tags))
         if _is_online(run) and "wandb" not in " ".join(run.launcher.setup).lower():  # Those lines may log in.
             yield _Login()

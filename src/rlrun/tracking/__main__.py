@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from rlrun.findings import RlrunError
-from rlrun.probe.needs import Extra
+from rlrun.probe import extras
 from rlrun.store.folder import RunFolder
 
 
@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> str | None:
     """What went wrong, if anything."""
     if len(arguments) != 1:
         return "usage: python -m rlrun.tracking RUN_DIR < /dev/null"
-    if missing := Extra("wandb", ("wandb",)).check(use_network=False):
+    if missing := extras.WANDB.check(use_network=False):
         return missing.message
     from rlrun.tracking.mirror import mirror
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.findings import RlrunError, error
-from rlrun.probe.needs import Extra
+from rlrun.probe import extras
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -36,7 +36,7 @@ def run(arguments: Sequence[str]) -> int:
     options = parser.parse(arguments[:end])
     if not all(re.match(r"[A-Za-z_]\w*=", setting, re.ASCII) for setting in options.env):
         raise RlrunError(error("usage", "--env takes NAME=VALUE, with no spaces around the `=`."))
-    if missing := Extra("import", ("tree_sitter", "tree_sitter_bash")).check(use_network=False):
+    if missing := extras.IMPORT.check(use_network=False):
         raise RlrunError(missing)
 
     from rlrun.cli.import_view import print_import

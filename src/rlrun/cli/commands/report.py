@@ -15,11 +15,9 @@ from rlrun.cli import output, report_view
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_root
 from rlrun.findings import RlrunError, error
-from rlrun.probe.needs import Extra
+from rlrun.probe.extras import PLOTS
 from rlrun.report import Report, analyse, export, load
 from rlrun.report.measure import Step
-
-PLOTS = Extra("plots", ("matplotlib", "jinja2"))
 
 
 def run(arguments: Sequence[str]) -> int:

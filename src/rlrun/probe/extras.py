@@ -1,0 +1,11 @@
+"""rlrun's optional parts, and the modules by which each is seen to be installed."""
+
+from rlrun.probe.needs import Extra
+
+DATA = Extra("data", ("datasets", "pyarrow"))
+EMBEDDED = Extra("embedded", ("torch", "transformers", "peft"))
+IMPORT = Extra("import", ("tree_sitter", "tree_sitter_bash"))
+MATH = Extra("math", ("math_verify",))
+PLOTS = Extra("plots", ("matplotlib", "jinja2"))
+WANDB = Extra("wandb", ("wandb",))
+ALL = (DATA, EMBEDDED, IMPORT, MATH, PLOTS, WANDB)
