@@ -14,8 +14,9 @@ from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error, note, warning
 from rlrun.plan.identity import run_id, why_length_decides
 from rlrun.store.checkpoints import whole_checkpoints
-from rlrun.store.folder import RECORD_FILE, RunFolder
+from rlrun.store.folder import RunFolder
 from rlrun.store.job import Job
+from rlrun.store.layout import RECORD_FILE
 
 Length = tuple[int, int]
 """Steps, or else epochs; the other is 0."""

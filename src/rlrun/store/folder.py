@@ -20,7 +20,7 @@ from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, Phase, SaveMarker, State, log_path, read_state, write_state
 from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store import causes
-from rlrun.store.layout import RECORD_FILE as RECORD_FILE
+from rlrun.store.layout import RECORD_FILE
 from rlrun.store.submissions import job_log
 
 FORMAT_VERSION = 1

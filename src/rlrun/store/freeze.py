@@ -27,10 +27,10 @@ from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write
 from rlrun.runtime.submission import Submission, write_submission
 from rlrun.store.branch import has_inherited, inherit
 from rlrun.store.env import write_env
-from rlrun.store.folder import FORMAT_VERSION, RECORD_FILE, RunFolder
+from rlrun.store.folder import FORMAT_VERSION, RunFolder
 from rlrun.store.job import Job
 from rlrun.store.json_text import indented
-from rlrun.store.layout import set_aside_name
+from rlrun.store.layout import RECORD_FILE, set_aside_name
 from rlrun.store.recipe import recipe_of
 from rlrun.store.script import RUNTIME_FILE, script
 from rlrun.store.submissions import writing_to

@@ -10,7 +10,7 @@ from typing import Any
 from rlrun.backends.weights import WeightsKey
 from rlrun.config.schema import Run
 from rlrun.runtime.inheritance import CHECKPOINTS, MODEL
-from rlrun.store.folder import RECORD_FILE
+from rlrun.store.layout import RECORD_FILE
 
 
 @dataclass(frozen=True)

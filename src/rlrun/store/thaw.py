@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 
 from rlrun.backends.base import Argument, Command, Facts
 from rlrun.findings import RlrunError, error
-from rlrun.store.folder import RECORD_FILE, RunFolder
+from rlrun.store.folder import RunFolder
 from rlrun.store.job import Job
 from rlrun.store.parent import read_parent
 
 
 def thaw(folder: RunFolder) -> Job:
-    record, saved = folder.read(), json.loads((folder.path / RECORD_FILE).read_bytes())
-    home = Path(record.run.run.root, record.id)
+    record = folder.read()
+    saved, home = record.saved, Path(record.run.run.root, record.id)
     if not (os.path.exists(home) and home.samefile(folder.path)):
         message = (
             f"{folder.path} was frozen as {home}, and its command names that place. "

@@ -8,7 +8,6 @@ uploads a piece that does not resume from the run's first row on, so syncing one
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 import shutil
@@ -22,7 +21,7 @@ import wandb
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import try_lock, write_atomically
 from rlrun.runtime.metrics import Row
-from rlrun.store.folder import RECORD_FILE, RunFolder
+from rlrun.store.folder import RunFolder
 from rlrun.store.sweeps import sweeps_of
 from rlrun.tracking.follow import follow, rising_rows
 
@@ -72,7 +71,7 @@ def mirror(folder: RunFolder, until_closed: int) -> None:
 def _description(folder: RunFolder) -> dict[str, Any]:
     record = folder.read()
     # A run that is resumed by itself stays in the sweep that began it.
-    sweeps = [json.loads((folder.path / RECORD_FILE).read_bytes()).get("sweep")]
+    sweeps = [record.saved.get("sweep")]
     sweeps += [sweep.id for sweep in sweeps_of(folder.path)]
     settings = record.run.wandb
     return {
