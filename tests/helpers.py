@@ -10,9 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rlrun.config.overrides import literal, spell
 from rlrun.plan.planner import Request, make_plan
 
 ROOT = Path(__file__).parents[1]
+RIGS = ROOT / "tests" / "rigs"
 TRAIN = [sys.executable, "-m", "rlrun", "train"]
 TINY = ("model=tiny", "env=copy")
 HEADLINE = ("model=nemotron5_56b", "env=dapo", "hardware=2x8h100")
@@ -41,6 +43,10 @@ def the_error(*overrides, **options):
     return finding
 
 
+def typed(key, text):
+    return f"{key}={spell(literal(text))}"
+
+
 def write(path, text):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +69,16 @@ def megatron_flags(args):
         else:
             flags[name].append(word)
     return flags
+
+
+def numbers_as_numbers(flags):
+    def read(word):
+        try:
+            return float(word)
+        except ValueError:
+            return word
+
+    return {name: [read(word) for word in words] for name, words in flags.items()}
 
 
 def require_rig(is_present, reason):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from rlrun.config.overrides import spell
-from tests.helpers import ROOT, require_rig
+from tests.helpers import RIGS, ROOT, require_rig
 
 MEGATRON = ROOT / ".rigs" / "megatron"
 NEEDING_GPU_PACKAGES = {
@@ -124,7 +124,7 @@ def megatron(jobs, extra=(), rig="megatron_parser.py"):
         }
         for one in jobs
     ]
-    command = [sys.executable, ROOT / "tests" / "rigs" / rig, MEGATRON]
+    command = [sys.executable, RIGS / rig, MEGATRON]
     result = subprocess.run(command, input=json.dumps(cases), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]

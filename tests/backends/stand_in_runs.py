@@ -9,9 +9,8 @@ from rlrun.runtime.collector import Collector
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.state import log_path
 from rlrun.store.freeze import freeze
-from tests.helpers import AWKWARD, ROOT, job, write
+from tests.helpers import AWKWARD, job, write
 
-RIGS = ROOT / "tests" / "rigs"
 PROMPTS = [f"{AWKWARD} \u2028 {number}" for number in range(4)]
 SCORE, EVAL_SCORE = 3.0, 0.25
 PENALTIES = [0.0, 0.25, 0.375, 0.5]

@@ -5,7 +5,7 @@ import pytest
 
 from rlrun import backends
 from rlrun.backends.support import VOCABULARY
-from tests.helpers import HEADLINE, findings, fixed, job, megatron_flags, plan, the_error
+from tests.helpers import HEADLINE, findings, fixed, job, megatron_flags, numbers_as_numbers, plan, the_error
 
 EXPECTED = Path(__file__).with_name("expected")
 QWEN = ("model=qwen3_4b", "backend=megatron")
@@ -33,15 +33,9 @@ ADDED = {
 }
 
 
-def numbers_as_numbers(flags):
-    def read(word):
-        try:
-            return float(word)
-        except ValueError:
-            return word
-
+def comparable(flags):
     ignored = SITE_AND_FOLDER_PATHS | OPT_IN_LOGGER | DECLARED_IGNORED
-    return {name: [read(word) for word in words] for name, words in flags.items() if name not in ignored}
+    return numbers_as_numbers({name: words for name, words in flags.items() if name not in ignored})
 
 
 def flags_of(*overrides):
@@ -51,7 +45,7 @@ def flags_of(*overrides):
 def test_the_headline_is_the_launch_script_with_its_faults_corrected():
     expected = json.loads((EXPECTED / "nemotron5_56b_dapo_2x8h100.json").read_text())
     command = job(*HEADLINE).command
-    assert numbers_as_numbers(megatron_flags(command.args)) == numbers_as_numbers(expected["flags"] | ADDED)
+    assert comparable(megatron_flags(command.args)) == comparable(expected["flags"] | ADDED)
     assert command.variables == expected["variables"]
     assert command.entrypoint == "train_rl.py"
     assert DECLARED_IGNORED.isdisjoint(megatron_flags(command.args))
@@ -63,7 +57,7 @@ def test_with_room_to_spare_gsm8k_keeps_the_scripts_cuda_graphs_and_async_saves(
     corrected = {"train-iters": [320], "lr-warmup-iters": [0], "lr-decay-style": ["constant"]}
     corrected |= {"rl-default-temperature": [1.2], "save-interval": [16], "exit-interval": [16]}
     found = flags_of("model=nemotron5_56b", "env=gsm8k", "hardware=8x8h100")
-    assert numbers_as_numbers(found) == numbers_as_numbers(expected | corrected | ADDED)
+    assert comparable(found) == comparable(expected | corrected | ADDED)
 
 
 def test_a_save_resumes():
@@ -74,7 +68,7 @@ def test_a_save_resumes():
 
 
 def changes(*overrides):
-    before, after = numbers_as_numbers(flags_of(*HEADLINE)), numbers_as_numbers(flags_of(*HEADLINE, *overrides))
+    before, after = comparable(flags_of(*HEADLINE)), comparable(flags_of(*HEADLINE, *overrides))
     return {name: after.get(name) for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
 
 

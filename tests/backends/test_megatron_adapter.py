@@ -8,18 +8,8 @@ import pytest
 
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.metrics import read_rows
-from tests.backends.stand_in_runs import (
-    EVAL_SCORE,
-    OVERLONG,
-    PENALTIES,
-    PROMPTS,
-    RIGS,
-    SCORE,
-    attempt,
-    custom_env,
-    frozen,
-)
-from tests.helpers import HEADLINE, findings, job, megatron_flags, the_error, write
+from tests.backends.stand_in_runs import EVAL_SCORE, OVERLONG, PENALTIES, PROMPTS, SCORE, attempt, custom_env, frozen
+from tests.helpers import HEADLINE, RIGS, findings, job, megatron_flags, the_error, write
 
 MEGATRON = ("model=qwen3_0_6b", "backend=megatron", "hardware=1x1h100")
 SMALL = ("algorithm.prompts_per_step=2", "algorithm.group_size=4", "algorithm.minibatches=2", "run.eval_every=2")

@@ -7,8 +7,7 @@ import pytest
 from rlrun import backends
 from rlrun.backends.weights import Export
 from rlrun.store.freeze import freeze
-from tests.helpers import job, write
-from tests.launch.cluster import typed
+from tests.helpers import job, typed, write
 from tests.rigs.skyrl_client import RIG, ask
 
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")

@@ -11,8 +11,7 @@ from rlrun.runtime.collector import Collector
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.freeze import freeze
-from tests.helpers import AWKWARD, job, write
-from tests.launch.cluster import typed
+from tests.helpers import AWKWARD, job, typed, write
 from tests.rigs.skyrl_client import RIG, ask
 from tests.rigs.skyrl_gpus import CLIPPED, GRAD_NORM, SEEN_FILE, STATUS
 

@@ -9,18 +9,8 @@ from rlrun.runtime.collector import Collector
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.runtime.state import log_path
-from tests.backends.stand_in_runs import (
-    EVAL_SCORE,
-    OVERLONG,
-    PENALTIES,
-    PROMPTS,
-    RIGS,
-    SCORE,
-    attempt,
-    custom_env,
-    frozen,
-)
-from tests.helpers import findings, job, megatron_flags, the_error
+from tests.backends.stand_in_runs import EVAL_SCORE, OVERLONG, PENALTIES, PROMPTS, SCORE, attempt, custom_env, frozen
+from tests.helpers import RIGS, findings, job, megatron_flags, the_error
 
 SLIME = ("model=qwen3_0_6b", "backend=slime", "hardware=1x1h100")
 SMALL = ("algorithm.prompts_per_step=2", "algorithm.group_size=4", "algorithm.minibatches=2", "run.steps=2")

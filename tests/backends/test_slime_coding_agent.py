@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import AWKWARD, findings, job, megatron_flags, the_error, write, write_site
+from tests.helpers import AWKWARD, findings, job, megatron_flags, numbers_as_numbers, the_error, write, write_site
 
 AGENT = "experiment=coding_agent"
 SCRIPT = json.loads((Path(__file__).with_name("expected") / "coding_agent.json").read_text())
@@ -61,16 +61,6 @@ def from_env(monkeypatch):
     for name in ("GOMAXPROCS", "RAY_ADDRESS", "WANDB_PROJECT", "WANDB_NAME", "WANDB_ENTITY"):
         monkeypatch.delenv(name, raising=False)
     return call
-
-
-def numbers_as_numbers(flags):
-    def read(word):
-        try:
-            return float(word)
-        except ValueError:
-            return word
-
-    return {name: [read(word) for word in words] for name, words in flags.items()}
 
 
 def test_the_preset_is_the_launch_script(from_env):

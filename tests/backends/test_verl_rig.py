@@ -24,7 +24,19 @@ from rlrun.config.overrides import spell
 from rlrun.plan import planner
 from rlrun.probe.installs import Installed
 from tests import parity
-from tests.helpers import AWKWARD, ROOT, findings, fixed, job, pasted, plan, require_rig, the_error, write, write_site
+from tests.helpers import (
+    AWKWARD,
+    RIGS,
+    findings,
+    fixed,
+    job,
+    pasted,
+    plan,
+    require_rig,
+    the_error,
+    write,
+    write_site,
+)
 from tests.rigs.verl_config import (
     RIG,
     VERSIONS,
@@ -53,7 +65,7 @@ def ask(rig, tmp_path_factory):
     with (
         log.open("w") as stderr,
         subprocess.Popen(
-            [sys.executable, ROOT / "tests" / "rigs" / "verl_oracle.py"],
+            [sys.executable, RIGS / "verl_oracle.py"],
             env=os.environ | variables("0.9.1"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

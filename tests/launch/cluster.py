@@ -11,11 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import spell
 from tests.conftest import Result
-from tests.helpers import AWKWARD, ROOT, TINY, require_rig, wait_until, write, write_site
+from tests.helpers import AWKWARD, RIGS, ROOT, TINY, require_rig, typed, wait_until, write, write_site
 
-RIGS = ROOT / "tests" / "rigs"
 RAY_PYTHON = ROOT / ".rigs" / "ray" / "bin" / "python"
 RLRUN = (sys.executable, "-m", "rlrun")
 COUNTER = (*TINY, "backend.entrypoint=counter", f"backend.variables.PYTHONPATH={spell(str(RIGS))}")
@@ -29,10 +28,6 @@ _PIECES = [*AWKWARD, "$(touch pwned)", "${HOME}", "$HOME", "%j", "%A", "\\n", "\
 
 def any_text(rng, pieces=8):
     return "x" + "".join(rng.choices(_PIECES, k=pieces)) + "x"
-
-
-def typed(key, text):
-    return f"{key}={spell(literal(text))}"
 
 
 def variables(**values):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import require_rig, wait_until, write, write_site
+from tests.helpers import require_rig, typed, wait_until, write, write_site
 from tests.launch.cluster import (
     COUNTER,
     MARK,
@@ -23,7 +23,6 @@ from tests.launch.cluster import (
     ray_run,
     release,
     starts,
-    typed,
     variables,
 )
 

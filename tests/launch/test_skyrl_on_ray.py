@@ -6,8 +6,8 @@ import pytest
 
 from rlrun.runtime.metrics import read_rows
 from tests.backends.test_skyrl_loop import CURRENT, CUSTOM, IN_PROCESS, REWARD, SMALL, write_problems
-from tests.helpers import write
-from tests.launch.cluster import RIGS, typed, variables
+from tests.helpers import RIGS, typed, write
+from tests.launch.cluster import variables
 from tests.launch.test_private_ray import LIGHT
 from tests.rigs.skyrl_client import ask
 

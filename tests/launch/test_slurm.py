@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rlrun.runtime.state import read_state
-from tests.helpers import HEADLINE, ROOT, wait_until, write, write_site
+from tests.helpers import HEADLINE, ROOT, typed, wait_until, write, write_site
 from tests.launch.cluster import (
     COUNTER,
     RLRUN,
@@ -21,7 +21,6 @@ from tests.launch.cluster import (
     own_processes,
     release,
     starts,
-    typed,
     variables,
 )
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from rlrun.runtime.state import read_state
-from tests.helpers import ROOT, job, require_rig, wait_until, write
-from tests.launch.cluster import COUNTER, SECRET, holders_of, own_processes, release, starts, typed, variables
+from tests.helpers import ROOT, job, require_rig, typed, wait_until, write
+from tests.launch.cluster import COUNTER, SECRET, holders_of, own_processes, release, starts, variables
 
 APPTAINER = ROOT / ".rigs" / "apptainer" / "bin"
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from rlrun.runtime.metrics import read_rows
-from tests.helpers import ROOT, require_rig, wait_until, write
-from tests.launch.cluster import RIGS, RLRUN, own_processes, release, typed, variables
+from tests.helpers import RIGS, ROOT, require_rig, typed, wait_until, write
+from tests.launch.cluster import RLRUN, own_processes, release, variables
 
 RIG = ROOT / ".rigs" / "verl-train"
 PROMPTS, GROUP, HELD_OUT = 4, 4, 2

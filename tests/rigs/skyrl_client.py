@@ -6,7 +6,7 @@ import os
 import subprocess
 from functools import cache
 
-from tests.helpers import ROOT, require_rig
+from tests.helpers import RIGS, ROOT, require_rig
 
 RIG = ROOT / ".rigs" / "skyrl"
 
@@ -14,7 +14,7 @@ RIG = ROOT / ".rigs" / "skyrl"
 @cache
 def _oracle(version):
     """One process for all tests, as importing SkyRL takes far longer than they do."""
-    command = [RIG / "env" / "bin" / "python", ROOT / "tests" / "rigs" / "skyrl_oracle.py", version]
+    command = [RIG / "env" / "bin" / "python", RIGS / "skyrl_oracle.py", version]
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = subprocess.Popen(command, **pipes, text=True, cwd=RIG, env=variables)
