@@ -11,8 +11,9 @@ from rlrun.backends.megatron import native
 from rlrun.config.catalog import Catalog
 from rlrun.config.overrides import spell
 from tests.backends.megatron_rig import NEEDING_GPU_PACKAGES, megatron, random_overrides
-from tests.backends.test_no_setting_is_dropped import presets_are_read_once  # noqa: F401
 from tests.helpers import AWKWARD, HEADLINE, job, plan, write
+
+pytestmark = pytest.mark.usefixtures("presets_are_read_once")
 
 MODELS = sorted({*Catalog().options("model")} - {"hf", "smollm2_135m", "tiny"})
 LAYOUTS = {

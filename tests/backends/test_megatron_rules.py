@@ -3,8 +3,9 @@
 import pytest
 
 from tests.backends.megatron_rig import megatron
-from tests.backends.test_no_setting_is_dropped import presets_are_read_once  # noqa: F401
 from tests.helpers import HEADLINE, findings, fixed, job, pasted, plan
+
+pytestmark = pytest.mark.usefixtures("presets_are_read_once")
 
 QWEN = ("model=qwen3_4b", "backend=megatron")
 MOE = ("model=qwen3_30b_a3b", "model.parallel.expert=4", "hardware=1x8h100")

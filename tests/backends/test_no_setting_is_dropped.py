@@ -1,6 +1,5 @@
 """On every backend and dialect, a changed setting changes the command, or a finding names it."""
 
-from functools import cache
 from typing import get_args
 
 import pytest
@@ -8,8 +7,9 @@ import pytest
 from rlrun import backends
 from rlrun.config import keys
 from rlrun.config.overrides import spell
-from rlrun.plan import planner
 from tests.helpers import HEADLINE, job, plan
+
+pytestmark = pytest.mark.usefixtures("presets_are_read_once")
 
 DIALECTS = [
     (name, version) for name in backends.names() if name != "embedded" for version in backends.get(name).support
@@ -32,13 +32,6 @@ IN_PLACE_OF_NULL = {
     "rollout.max_total_tokens": 1280,
     "model.architecture.rope_fraction": 0.5,
 }
-
-
-@pytest.fixture(autouse=True)
-def presets_are_read_once(monkeypatch):
-    """As in a sweep: reading them is most of a plan's time."""
-    for name in ("open_catalog", "Composer"):
-        monkeypatch.setattr(planner, name, cache(getattr(planner, name)))
 
 
 def other_values(key, value):

@@ -1,14 +1,12 @@
 """Random runs, valid and not: SkyRL's own validator takes all that rlrun takes, and each of rlrun's fixes works."""
 
 import random
-from functools import cache
 
 import pytest
 
 from rlrun.backends.skyrl.dialects import CURRENT, LEGACY
 from rlrun.backends.skyrl.key_table import table_for
 from rlrun.config.overrides import spell
-from rlrun.plan import planner
 from tests.helpers import findings, pasted, plan
 from tests.rigs.skyrl_client import accepted
 
@@ -76,10 +74,8 @@ ANY_VALUE = ["abc", 1.5, 0, True, ["a"], [1, 2], []]
 
 
 @pytest.fixture(autouse=True)
-def quick_plans_without_a_key(monkeypatch):
+def quick_plans_without_a_key(monkeypatch, presets_are_read_once):
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    for name in ("open_catalog", "Composer"):
-        monkeypatch.setattr(planner, name, cache(getattr(planner, name)))
 
 
 def draw(rng, version):

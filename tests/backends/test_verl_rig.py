@@ -21,7 +21,6 @@ from rlrun.backends import verl as package
 from rlrun.backends.verl import key_table, native_keys
 from rlrun.config.catalog import Catalog
 from rlrun.config.overrides import spell
-from rlrun.plan import planner
 from rlrun.probe.installs import Installed
 from tests import parity
 from tests.helpers import (
@@ -351,12 +350,6 @@ def random_job(rng, version):
         if kept == drawn:
             return None
         drawn = kept
-
-
-@pytest.fixture
-def presets_are_read_once(monkeypatch):
-    for name in ("open_catalog", "Composer"):
-        monkeypatch.setattr(planner, name, functools.cache(getattr(planner, name)))
 
 
 RISKY = [
