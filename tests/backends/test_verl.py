@@ -6,19 +6,14 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from rlrun import backends
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys
 from rlrun.config.overrides import spell
+from tests.backends.verl_runs import ACTOR, ASYNC, OLD, OWN_ENV, QWEN, ROLLOUT, parsed, values_of
 from tests.helpers import ROOT, findings, fixed, job, plan, the_error, write, write_site
 
-QWEN = ("model=qwen3_8b", "backend=verl")
-OLD = "backend.version=0.4.1"
-OWN_ENV = (*QWEN, "env.reward=null")
-ASYNC = ("rollout.asynchronous=true", "rollout.partial=true")
-ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 TOOLS = f"native.verl.{ROLLOUT}.multi_turn.tool_config_path=/tools.yaml"
 
 SCRIPT = json.loads(Path(__file__).with_name("expected").joinpath("travelplanner.json").read_text())
@@ -33,17 +28,6 @@ IN_THE_RUN_FOLDER = {
     *("trainer.default_local_dir", "data.train_files", "data.val_files", "reward.custom_reward_function.path"),
     "ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH",
 }
-
-
-def parsed(args):
-    """Each key's value. A key that is given twice is a fault."""
-    values = {override.key_or_group: override.value() for override in OverridesParser.create().parse_overrides(args)}
-    assert len(values) == len(args)
-    return values
-
-
-def values_of(*overrides):
-    return parsed(job(*QWEN, *overrides).command.args)
 
 
 def test_travelplanner_is_the_script(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.freeze import freeze
-from tests.backends.test_verl import OLD, QWEN, parsed
+from tests.backends.verl_runs import OLD, QWEN, parsed
 from tests.helpers import AWKWARD, findings, job, the_error, write
 
 REWARD = """

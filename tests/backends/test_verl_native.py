@@ -3,7 +3,7 @@
 import pytest
 
 from rlrun.backends.verl import key_table, moves
-from tests.backends.test_verl import ACTOR, ASYNC, OLD, OWN_ENV, QWEN, ROLLOUT, parsed
+from tests.backends.verl_runs import ACTOR, ASYNC, OLD, OWN_ENV, QWEN, ROLLOUT, parsed
 from tests.helpers import findings, fixed, job, pasted, the_error
 
 MODEL, REF = "actor_rollout_ref.model", "actor_rollout_ref.ref"

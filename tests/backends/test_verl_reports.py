@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.backends.test_verl import ACTOR, OLD, OWN_ENV, QWEN, ROLLOUT, parsed, values_of
+from tests.backends.verl_runs import ACTOR, OLD, OWN_ENV, QWEN, ROLLOUT, parsed, values_of
 from tests.helpers import findings, fixed, job, pasted, the_error, write
 
 RAY = "native.verl.ray_kwargs.ray_init"

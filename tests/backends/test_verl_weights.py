@@ -10,7 +10,7 @@ import pytest
 
 from rlrun import backends
 from rlrun.backends.weights import Export
-from tests.backends.test_verl import ACTOR, QWEN
+from tests.backends.verl_runs import ACTOR, QWEN
 from tests.helpers import job, require_rig, write
 from tests.launch.test_verl_training import RIG, write_model
 
