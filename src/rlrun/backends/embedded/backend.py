@@ -27,7 +27,8 @@ from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, note
 from rlrun.memory.usage import Usage
-from rlrun.probe.needs import Extra, Need, Pretrained
+from rlrun.probe import extras
+from rlrun.probe.needs import Need, Pretrained
 from rlrun.runtime.checkpoints import CheckpointLayout
 
 SCRATCH_FAMILIES = ("llama", "qwen2", "qwen3")
@@ -57,7 +58,7 @@ class Embedded(Backend):
 
     def needs(self, run: Run) -> Iterator[Need]:
         if run.backend.python is None:
-            yield Extra("embedded", ("torch", "transformers", "peft"))
+            yield extras.EMBEDDED
         else:
             yield interpreter_need(run, "an interpreter that has rlrun and torch")
         model = run.model

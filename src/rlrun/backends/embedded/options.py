@@ -27,7 +27,7 @@ DECODE_TOKENS_PER_PACK_TOKEN = 32
 TRIE_DECODE_TOKENS = 4096
 """A trie that is being decoded has room for this many tokens of prompts, and as many of responses."""
 MAX_TRIE_RESPONSE_TOKENS = 128
-"""Each new token of a trie attends over every sample's cache, so long responses decode faster as rows."""
+"""A trie's one cache holds every sample, so it has room for few long responses."""
 
 SCRATCH_FIELDS = {
     "layers": "num_hidden_layers",
