@@ -7,7 +7,7 @@ PARALLEL ?= --numprocesses=3 --dist=loadfile
 # The requirements of one of pyproject.toml's dependency groups.
 pinned = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["$(1)"])')
 
-.PHONY: install demo lint test test-full rigs docs
+.PHONY: install demo lint test test-full rigs peers docs
 
 install: $(INSTALLED)
 
@@ -28,6 +28,10 @@ test-full: lint rigs
 
 # The real frameworks, Ray and Apptainer, which tests check rlrun against.
 rigs:
+
+# What the benchmarks measure rlrun against.
+peers: $(INSTALLED)
+	$(BIN)/pip install --quiet $(call pinned,benchmarks)
 
 # The generated pages.
 docs: $(INSTALLED)

@@ -2,7 +2,7 @@
 
 python benchmarks/planning.py [headline] [sweep] [submit]
 
-`submit` starts a SLURM of its own, so it needs root, SLURM's packages and the `benchmarks` dependency group.
+`submit` starts a SLURM of its own, so it needs root, SLURM's packages and `make peers`.
 """
 
 import contextlib

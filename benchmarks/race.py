@@ -2,7 +2,7 @@
 
 python benchmarks/race.py [SEED]
 
-Each side has one thread, and is charged from its process's start. It needs the `benchmarks` dependency group.
+Each side has one thread, and is charged from its process's start. It needs `make peers`.
 """
 
 import json

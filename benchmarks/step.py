@@ -2,7 +2,7 @@
 
 python benchmarks/step.py [CASE ...] [--search | --profile] [--fp32]
 
-It needs the `benchmarks` dependency group. --search times TRL at each setting that the best were chosen from, and
+It needs `make peers`. --search times TRL at each setting that the best were chosen from, and
 --profile shows where rlrun's time goes. Both sides use bf16 if the processor has it, unless --fp32 is given.
 """
 
