@@ -57,6 +57,12 @@ def test_more_hardware_comes_before_another_experiment():
     assert ", or model.lora.rank=32" in found.message
 
 
+def test_lora_is_not_proposed_beside_settings_that_fit_without_it():
+    (found,) = findings("model=llama3_1_70b", "backend=skyrl", "hardware=1x1h100", "env=gsm8k", code="memory")
+    assert "hardware.gpus_per_node=2" in found.message
+    assert "model.lora.rank" not in found.message
+
+
 def test_every_proposal_fits_is_accepted_and_has_nothing_to_spare(samples):
     rng, tried = random.Random(0), 0
     for _ in range(samples(15, 120)):

@@ -55,6 +55,10 @@ def nearest_fits(
 
     `allows` says whether the backend has a key at all, and `accepts` whether it would take a run.
     """
+
+    def works(one: Run) -> bool:
+        return (its_usage := describe(one)) is not None and bool(estimate(its_usage).fits) and accepts(one)
+
     usage = describe(run)
     knobs = [knob for knob in _knobs(run, usage) if knob.steps and allows(knob.steps[0][0][0])] if usage else []
     found = _Search(run, knobs, describe, accepts).best()
@@ -63,7 +67,8 @@ def nearest_fits(
     if needs_hardware and not run.model.lora.rank and allows("model.lora.rank"):
         adapters: Remedy = (("model.lora.rank", _LORA_RANK),)
         adapted = _Search(changed(run, adapters), knobs, describe, accepts).best()
-        found[MOST_PROPOSALS - 1 :] = [(*adapters, *remedy) for remedy in adapted[:1]] or found[MOST_PROPOSALS - 1 :]
+        if adapted and not works(changed(run, adapted[0])):
+            found[MOST_PROPOSALS - 1 :] = [(*adapters, *adapted[0])]
     return found
 
 
