@@ -106,7 +106,8 @@ def test_what_is_probably_not_meant_still_runs(case, code):
 def test_megatron_agrees_on_each_fault_and_takes_each_fix():
     cases = [*REFUSED_BY_MEGATRON, *FAILING_LATER]
     faulty = [plan(*overrides(case)).runs[0].job for case, _ in cases]
-    mended = [job(*overrides(case), *pasted(findings(*overrides(case), code=code)[0])) for case, code in cases]
+    fixes = [[word for one in findings(*overrides(case), code=code) for word in pasted(one)] for case, code in cases]
+    mended = [job(*overrides(case), *fix) for (case, _), fix in zip(cases, fixes, strict=True)]
     verdicts = megatron([*faulty, *mended])
     refused = [case for (case, _), verdict in zip(cases * 2, verdicts, strict=True) if "refused" in verdict]
     assert refused == [case for case, _ in REFUSED_BY_MEGATRON]

@@ -203,8 +203,7 @@ def test_a_queued_job_that_scancel_removes_reads_cancelled(slurm):
     assert slurm.status()[0]["state"] == read_state(Path(run["dir"])).state == "cancelled"
 
 
-@contextlib.contextmanager
-def node_death(slurm, run):
+def kill_node(slurm, run):
     """Its processes vanish, and then SLURM gives the node up, as it would after SlurmdTimeout."""
     host, victims = starts(run["dir"])[0]["host"], own_processes()
     for process in victims:
@@ -215,6 +214,13 @@ def node_death(slurm, run):
     for process in victims:
         with contextlib.suppress(psutil.Error):
             process.kill()
+    return host
+
+
+@contextlib.contextmanager
+def node_death(slurm, run):
+    """On the shared cluster, whose next test needs the node."""
+    host = kill_node(slurm, run)
     try:
         yield host
     finally:
@@ -257,8 +263,8 @@ def test_state_is_true_after_squeue_has_forgotten(accounting, states, why):
         queued = slurm.submit("-m", *ON_SLURM, "run.seed=1,2", "launcher.sbatch.hold=true")
         slurm.ask("scancel", queued[0]["job"].partition("_")[0])
         slurm.ask("scontrol", "update", f"jobid={run['job']}", "requeue=0")
-        with node_death(slurm, run):
-            slurm.drain()
+        kill_node(slurm, run)
+        slurm.drain()
         wait_until(lambda: not slurm.queue("%i", "--states=all"), every=1)
         entries = slurm.status()
     assert ([entry["state"] for entry in entries], entries[0]["reason"]) == (states, f"SLURM job {run['job']} {why}")
