@@ -114,7 +114,7 @@ def main():
     for case in arguments.cases:
         with tempfile.TemporaryDirectory() as root:
             job = frozen(case, root, arguments.fp32)
-            arguments.action(case, job, not arguments.fp32 and bf16.suits_cpu(job.run))
+            arguments.action(case, job, bf16.is_chosen(job.run))
 
 
 if __name__ == "__main__":

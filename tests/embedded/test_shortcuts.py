@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 
-from rlrun.backends.embedded import bf16, options
+from rlrun.backends.embedded import options
 from rlrun.config.schema import Lora
 from rlrun.embedded import attention, log_probs
 from rlrun.embedded.adapters import with_adapters
@@ -16,7 +16,6 @@ from rlrun.embedded.samples import Sample, Sampler
 from rlrun.embedded.trial import can_share_prefixes
 from rlrun.probe import machine
 from tests.embedded.test_layouts import PADDED_ONLY, SHARING, requests
-from tests.helpers import TINY, job
 
 
 def gradient(model, loss):
@@ -134,7 +133,19 @@ def test_no_pass_grows_with_the_batch(small_model, samples, prompt, response):
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])
-def test_a_cpu_uses_bf16_if_it_has_it_and_the_model_is_not_tiny(monkeypatch, has_bf16):
+def test_a_cpu_uses_bf16_if_it_has_it_and_the_model_is_not_tiny(trainer, monkeypatch, has_bf16):
     monkeypatch.setattr(machine, "has_bf16", lambda: has_bf16)
-    assert bf16.suits_cpu(job(*TINY, "model.architecture.ffn_hidden_size=65536").run) == has_bf16
-    assert not bf16.suits_cpu(job(*TINY).run)
+    assert trainer("model.architecture.ffn_hidden_size=16384").policy.low_precision == has_bf16
+    assert not trainer().policy.low_precision
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_branch_of_a_tiny_model_computes_in_fp32_like_its_parent(trainer, monkeypatch, rank):
+    """Its plan knows no vocabulary, and so takes it for a model of 17 million weights."""
+    monkeypatch.setattr(machine, "has_bf16", lambda: True)
+    parent = trainer("run.steps=1", "algorithm.prompts_per_step=4")
+    parent.train()
+    policy = trainer("run.init_from=tiny-copy@1", f"model.lora.rank={rank}").policy
+    assert not policy.low_precision
+    weights = policy.model.get_input_embeddings().weight
+    torch.testing.assert_close(weights, parent.policy.model.get_input_embeddings().weight, atol=0, rtol=0)

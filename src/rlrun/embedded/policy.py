@@ -33,12 +33,9 @@ log = logging.getLogger(__name__)
 class Policy:
     def __init__(self, run: Run, weights: str, options: Options) -> None:
         self.device = _device(run.hardware.device)
-        self.low_precision = _uses_bf16(run, options, self.device)
         self._temperature = run.rollout.temperature
         lora = run.model.lora
-        # Weights that are trained stay in fp32: an update of 1e-6 is lost in bf16's rounding.
-        dtype = torch.bfloat16 if self.low_precision and lora.rank else torch.float32
-        self.model = load_pretrained(transformers.AutoModelForCausalLM, weights, dtype=dtype).to(self.device)
+        self.model, self.low_precision = _load_model(run, weights, self.device)
         if self.model.num_parameters() < bf16.FEW_WEIGHTS:
             torch.set_num_threads(1)
         _feed_head_contiguously(self.model)
@@ -141,12 +138,17 @@ def _device(kind: str) -> torch.device:
     return torch.device(kind)
 
 
-def _uses_bf16(run: Run, options: Options, device: torch.device) -> bool:
-    if options.precision != "auto":
-        return options.precision == "bf16"
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(False))
-    return device.type == "cpu" and bf16.suits_cpu(run)
+def _load_model(run: Run, source: str, device: torch.device) -> tuple[Any, bool]:
+    """The model, and whether to compute in bf16. That goes by its real size, which a plan may not have known."""
+    gpu_has_it = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    uses_bf16 = partial(bf16.is_chosen, run, gpu_has_it=gpu_has_it)
+    load = partial(load_pretrained, transformers.AutoModelForCausalLM, source)
+    # Weights that are trained stay in fp32: an update of 1e-6 is lost in bf16's rounding.
+    model = load(dtype=torch.bfloat16 if run.model.lora.rank and uses_bf16() else torch.float32)
+    low_precision = uses_bf16(model.num_parameters())
+    if model.dtype == torch.bfloat16 and not low_precision:
+        model = load(dtype=torch.float32)
+    return model.to(device), low_precision
 
 
 def _feed_head_contiguously(model: Any) -> None:

@@ -26,10 +26,8 @@ def usage(run: Run, facts: Facts) -> Usage | None:
     limits = [limit for limit in (rollout.max_response_tokens, total and max(total - prompt, 1)) if limit]
     if layout is None or not limits:
         return None
-    response, is_cuda, has_adapters = min(limits), run.hardware.device == "cuda", run.model.lora.rank > 0
-    precision = run.own_native.get("precision", "auto")
-    bf16_suits = is_cuda or (run.hardware.device == "cpu" and bf16.suits_cpu(run))
-    number_bytes = BF16 if precision == "bf16" or (precision == "auto" and bf16_suits) else FP32
+    response, has_adapters = min(limits), run.model.lora.rank > 0
+    number_bytes = BF16 if bf16.is_chosen(run, sizes_of(layout.shape).parameters) else FP32
     trains = run.run.steps != 0
     state = State(
         weights=number_bytes if has_adapters else FP32,
@@ -47,7 +45,7 @@ def usage(run: Run, facts: Facts) -> Usage | None:
         largest_pass=_largest_pass(run, prompt, response, number_bytes) if trains else Pass(0, 0, 0),
         engine=_engine(run, layout, facts, prompt, response, number_bytes),
         sample_tokens=prompt + response,
-        runtime_bytes=_CUDA_CONTEXT if is_cuda else _LIBRARIES,
+        runtime_bytes=_CUDA_CONTEXT if run.hardware.device == "cuda" else _LIBRARIES,
     )
 
 
