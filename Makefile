@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PEERS := .rigs/peers
 # Tests of clusters mostly wait, and a file's tests share its fixtures.
 PARALLEL ?= --numprocesses=3 --dist=loadfile
 # The requirements of one of pyproject.toml's dependency groups.
 pinned = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["$(1)"])')
+packages_of = $(1)/lib/python*/site-packages
 
 .PHONY: install demo lint test test-full rigs peers docs
 
@@ -29,9 +31,11 @@ test-full: lint rigs
 # The real frameworks, Ray and Apptainer, which tests check rlrun against.
 rigs:
 
-# What the benchmarks measure rlrun against.
+# What the benchmarks measure rlrun against. They stay out of $(VENV), since verl cannot train beside this TRL.
 peers: $(INSTALLED)
-	$(BIN)/pip install --quiet $(call pinned,benchmarks)
+	$(BIN)/python -m venv --without-pip $(PEERS)
+	realpath $(call packages_of,$(VENV)) >"$$(echo $(call packages_of,$(PEERS)))/borrowed.pth"
+	$(BIN)/pip --python $(PEERS)/bin/python install --quiet --no-build-isolation --editable . $(call pinned,benchmarks)
 
 # The generated pages.
 docs: $(INSTALLED)

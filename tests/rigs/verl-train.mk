@@ -9,5 +9,3 @@ rigs: .rigs/verl-train/.installed
 	realpath $(call packages_of,.rigs/ray) .rigs/verl/0.9.1 .rigs/verl/packages $(call packages_of,$(VENV)) \
 		>"$$(echo $(call packages_of,$(@D)))/borrowed.pth"
 	touch $@
-
-packages_of = $(1)/lib/python*/site-packages
