@@ -10,8 +10,8 @@ from math_verify import parse, verify
 
 def score(response: str, answer: str | list[str]) -> float:
     """A list holds the answers that are all right."""
-    # What a model tried while it was thinking is not its answer.
-    given = parse(response.rpartition("</think>")[2])
+    # What a model tried while it was thinking is not its answer, even if the length limit cut the thought short.
+    given = parse(response.rpartition("</think>")[2].partition("<think>")[0])
     return float(any(verify(_gold(str(one)), given) for one in (answer if isinstance(answer, list) else [answer])))
 
 
