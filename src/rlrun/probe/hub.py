@@ -1,15 +1,24 @@
-"""Hugging Face models: in a folder, in the download cache, or on the hub."""
+"""Hugging Face models and data sets: in a folder, in the download cache, or on the hub."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import glob
 import json
 import logging
 import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 HUB_TIMEOUT_SECONDS = 30
+CACHE_VARIABLES = (
+    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN_PATH"),
+    *("HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HOME"),
+)
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _LFS_POINTER = b"version https://git-lfs"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "*.tiktoken", "*.model")
@@ -50,25 +59,67 @@ def _missing_shards(folder: Path) -> list[str]:
     return []
 
 
+@dataclass(frozen=True)
+class Cache:
+    """Where Hugging Face's libraries keep things. Importing them to ask would be slow."""
+
+    home: Path
+    models: Path
+    datasets: Path
+    token: Path
+
+    @classmethod
+    def of(cls, run_variables: Mapping[str, str] | None = None) -> Cache:
+        """As the trainer would find it: a run's own variables beat the shell's."""
+        own = run_variables or {}
+        return _cache(*(own.get(name, os.environ.get(name)) for name in CACHE_VARIABLES), os.getcwd())
+
+    def variables(self) -> dict[str, str]:
+        places = (self.home, self.models, self.datasets, self.token)
+        return dict(zip(CACHE_VARIABLES, map(str, places), strict=False))
+
+    def model(self, name: str) -> Path | None:
+        """The folder of its main branch."""
+        repository = self.models / ("models--" + name.replace("/", "--"))
+        try:
+            return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        except (OSError, ValueError):
+            return None
+
+    def has_model(self, name: str, *, weights: bool, tokenizer: bool) -> bool:
+        folder = self.model(name)
+        return folder is not None and not missing_parts(folder, weights=weights, tokenizer=tokenizer)
+
+    def dataset(self, name: str) -> Path:
+        """`datasets` writes the name in snake case, but not the owner."""
+        owner, slash, own = name.rpartition("/")
+        snake = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", own).lower()
+        return self.datasets / f"{owner}{'___' * bool(slash)}{snake}"
+
+    def has_dataset(self, name: str, config: str | None) -> bool:
+        """Prepared, which is the only form that `load_dataset` can read without a network."""
+        infos = self.dataset(name).glob(f"{glob.escape(config) if config else '*'}/*/*/dataset_info.json")
+        return any(info.parent.suffix != ".incomplete" for info in infos)
+
+
+@functools.lru_cache(16)
+def _cache(*values: str | None) -> Cache:
+    home, models, datasets, token, legacy_models, xdg, _, _ = values
+    home = home or f"{xdg or '~/.cache'}/huggingface"
+    places = (home, models or legacy_models or f"{home}/hub", datasets or f"{home}/datasets", token or f"{home}/token")
+    return Cache(*(Path(os.path.abspath(os.path.expanduser(os.path.expandvars(place)))) for place in places))
+
+
 def cache() -> Path:
-    """Importing the hub's client to ask would be slow."""
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    return Path(os.path.expanduser(os.path.expandvars(folder)))
+    return Cache.of().models
 
 
 def cached_folder(name: str) -> Path | None:
-    """Where the download cache holds a model's main branch."""
-    repository = cache() / ("models--" + name.replace("/", "--"))
-    try:
-        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-    except OSError:
-        return None
+    return Cache.of().model(name)
 
 
 def is_cached(name: str, *, weights: bool, tokenizer: bool) -> bool:
-    folder = cached_folder(name)
-    return folder is not None and not missing_parts(folder, weights=weights, tokenizer=tokenizer)
+    return Cache.of().has_model(name, weights=weights, tokenizer=tokenizer)
 
 
 def read_config(source: str) -> dict[str, Any]:

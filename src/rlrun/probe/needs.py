@@ -127,6 +127,24 @@ class Pretrained:
 
 
 @dataclass(frozen=True)
+class HubDataset:
+    """One that a framework's own code reads, by `datasets.load_dataset(name, config)`. A launch downloads it first."""
+
+    key: str
+    """The Run key that leads to it."""
+    name: str
+    config: str | None = None
+    cache: hub.Cache | None = None
+    """The launcher fills in the run's."""
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        if (self.cache or hub.Cache.of()).has_dataset(self.name, self.config):
+            return None
+        message = f"{self.key} loads the data set {self.name}, which is not in the download cache; a launch fetches it."
+        return note("will-download", message, self.key)
+
+
+@dataclass(frozen=True)
 class LocalHardware:
     """All of a run's hardware, on this machine."""
 
