@@ -5,6 +5,7 @@ from rlrun.store.causes import likely_cause
 OOM = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.16 GiB"
 TIME_OUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=12, OpType=ALLREDUCE)"
 TORCHRUN = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n=====\ntrain_rl.py FAILED"
+BARE = "AssertionError at `assert n > 0`"
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,10 @@ TORCHRUN = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \
         ("OSError: [Errno 28] No space left on device", "the disk is full"),
         (f"[rank0]: \x1b[31mValueError: bad shape\x1b[0m\n{TORCHRUN}", "ValueError: bad shape"),
         ("No module named 'vllm._version', going on without\nTraceback:\nKeyError: 'prompt'", "KeyError: 'prompt'"),
+        (f"[rank1]:     assert n > 0\n[rank1]:            ^^^^^\n[rank1]: AssertionError\n{TORCHRUN}", BARE),
+        ('  File "a.py", line 3, in f\n    assert n > 0\nAssertionError\n', BARE),
+        ('  File "<string>", line 1, in <module>\nNotImplementedError\n', "NotImplementedError"),
+        (TORCHRUN, None),
         ("  nccl_timeout ... 600\nNCCL INFO NCCL_IB_TIMEOUT set by environment to 22\nstep 3", None),
     ],
 )

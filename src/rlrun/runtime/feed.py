@@ -55,12 +55,17 @@ class Feed:
         return -(-(number + self.offset) // self.units_per_step), row
 
     def _from_text(self, line: bytes) -> tuple[int, Row] | None:
-        record = re.search(self.line, _COLOUR.sub("", line.decode(errors="replace")))
+        record = re.search(self.line, without_colour(line.decode(errors="replace")))
         if record is None:
             return None
         pairs = (pair.rpartition(":") for pair in record["values"].split(self.separator))
         numbers = {name.strip(_PUNCTUATION): _NUMBER.match(text.strip(_PUNCTUATION)) for name, _, text in pairs}
         return int(record["step"]), _finite({name: float(number[1]) for name, number in numbers.items() if number})
+
+
+def without_colour(text: str) -> str:
+    """Ray colours the prefix of each worker's line, even in a file."""
+    return _COLOUR.sub("", text)
 
 
 def _from_json(line: bytes) -> tuple[int, Row] | None:

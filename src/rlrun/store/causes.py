@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from rlrun.runtime.feed import without_colour
+
 # Roots come before their consequences: when one rank runs out of memory, the others time out.
 _CAUSES = {
     r"No space left on device|Disk quota exceeded": "the disk is full",
@@ -16,14 +18,22 @@ _CAUSES = {
     r"Watchdog caught collective operation timeout|(?:NCCL|Nccl).*(?:[Tt]imed out|[Tt]imeout\b)": "NCCL time-out",
     r"NCCL error|nccl(?:System|Internal|Remote|UnhandledCuda)Error": "NCCL error; NCCL_DEBUG=INFO says more",
 }
-_EXCEPTION = re.compile(r"^(?:\[rank\d+\]: ?)?((?:\w+\.)*\w*(?:Error|Exception)(?:\(\w+\))?: .+)", re.MULTILINE)
+_EXCEPTION = re.compile(
+    r"^(?:\[rank\d+\]: ?)?((?:\w+\.)*\w*(?:Error|Exception)(?:\(\w+\))?: \S.*)"
+    # One without a message, as from a bare `assert`, is known by the traceback's last line of code.
+    r"|^(?P<rank>(?:\[rank\d+\]: )?) {4}(?P<code>[^\s^~].*)\n(?:(?P=rank) +[~^]+\r?\n)?"
+    r"(?P=rank)(?P<bare>(?:\w+\.)*(?:\w*(?:Error|Exception)|StopIteration)):? *\r?$"
+    r"|^(?:\[rank\d+\]: ?)?((?:\w+\.)*\w+Error):? *\r?$",
+    re.MULTILINE,
+)
 _LONGEST = 160
 
 
 def likely_cause(log_end: str) -> str | None:
-    text = re.sub(r"\x1b\[[0-9;]*m", "", log_end)
+    text = without_colour(log_end)
     for pattern, cause in _CAUSES.items():
         if match := re.search(pattern, text, re.MULTILINE):
             return cause.format(*match.groups())
-    raised: list[str] = [line for line in _EXCEPTION.findall(text) if "ChildFailedError" not in line]
-    return raised[-1].strip()[:_LONGEST] if raised else None
+    found = _EXCEPTION.findall(text)
+    raised = [f"{bare} at `{code.strip()}`" if bare else whole or alone for whole, _, code, bare, alone in found]
+    return next((line.strip()[:_LONGEST] for line in reversed(raised) if "ChildFailedError" not in line), None)

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics
+from rlrun.runtime.feed import without_colour
 from rlrun.runtime.files import is_locked, read_end, try_lock
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, Phase, SaveMarker, State, log_path, read_state, write_state
@@ -149,7 +150,7 @@ class RunFolder:
         return causes.likely_cause(self._log_end())
 
     def _log_end(self) -> str:
-        return read_end(self.log(), _LOG_TAIL_BYTES).decode(errors="replace")
+        return without_colour(read_end(self.log(), _LOG_TAIL_BYTES).decode(errors="replace"))
 
 
 def find_runs(root: Path) -> list[RunFolder]:
