@@ -35,19 +35,35 @@ class Allocation:
         self._chosen_margin = margin_seconds
         self._margin, self._end, self._closing = 0.0, math.inf, False
         self._next_question = 0.0
+        self.limit: int | None = None
+        """In seconds, if the job would get as long again after a requeue."""
 
-    def is_closing(self) -> bool:
-        """Whether it is time to save."""
+    def is_closing(self, notice: float = 0.0) -> bool:
+        """Whether it is time to save. `notice` is how long the trainer has been seen to need for that."""
         if time.monotonic() > self._next_question:
             self._ask_for_the_end()
-        if not self._closing and time.monotonic() > self._end - self._margin:
+        # The default allows for a save that has not been seen yet.
+        margin = max(self._margin, notice) if self._chosen_margin else self._margin + notice
+        if not self._closing and time.monotonic() > self._end - margin:
             self._ask_for_the_end()  # An administrator may have given it longer.
-            self._closing = time.monotonic() > self._end - self._margin - 5
+            self._closing = time.monotonic() > self._end - margin - 5
         return self._closing
+
+    def close(self) -> None:
+        """Give up the time that is left."""
+        self._closing = True
+
+    def ends_before(self, moment: float) -> bool:
+        if moment > self._last_moment():
+            self._ask_for_the_end()
+        return moment > self._last_moment()
 
     def is_over(self) -> bool:
         """Whether there is only just time to clean up."""
-        return self.is_closing() and time.monotonic() > self._end - min(self._margin / 4, _LONGEST_CLEAN_UP)
+        return self.is_closing() and time.monotonic() > self._last_moment()
+
+    def _last_moment(self) -> float:
+        return self._end - min(self._margin / 4, _LONGEST_CLEAN_UP)
 
     def fate(self) -> Fate:
         if not (job := self._show()):
@@ -79,6 +95,7 @@ class Allocation:
         if limit and spent is not None:
             self._end, self._next_question = time.monotonic() + limit - spent, math.inf
             self._margin = min(self._chosen_margin or default_margin(limit), limit * 0.9)
+            self.limit = None if seconds_in(job.get("TimeMin", "")) else limit
         elif job.get("TimeLimit") == "UNLIMITED":
             self._end = self._next_question = math.inf
         else:

@@ -11,15 +11,17 @@ from typing import BinaryIO
 from rlrun.runtime import inheritance, processes
 from rlrun.runtime.board import HALT, SAVE, Board, Outcome
 from rlrun.runtime.recipe import SCRIPT_FILE, Recipe
-from rlrun.runtime.state import log_path
+from rlrun.runtime.state import State, log_path
 
 
 class Attempt:
-    def __init__(self, run_dir: Path, number: int, recipe: Recipe, lock: BinaryIO, *, use_srun: bool) -> None:
+    def __init__(self, run_dir: Path, state: State, recipe: Recipe, lock: BinaryIO, *, use_srun: bool) -> None:
+        number = state.attempt
         self._board, self._use_srun, self._asked_to_save = Board(run_dir, number), use_srun, False
         self._run_dir = run_dir
         self._board.open()
         command = [*recipe.container, "sh", str(run_dir / SCRIPT_FILE), "--node", f"--attempt={number}"]
+        command += [f"--save-every={state.save_every}"] if state.save_every else []
         command = [*recipe.srun, *command, "--under-srun"] if use_srun else command
         log = log_path(run_dir, number)
         log.parent.mkdir(exist_ok=True)

@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from rlrun.runtime.files import write_atomically
 from rlrun.runtime.state import SILENT_SECONDS
 
 SAVE, HALT, HEAD = "save", "halt", "head"
-_OUTCOME = "outcome-"
+_OUTCOME, _HOSTS = "outcome-", "hosts-"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,16 @@ class Board:
 
     def read(self, name: str) -> Any:
         return json.loads((self.path / name).read_bytes())
+
+    def introduce(self, node: int, hosts: Sequence[str]) -> None:
+        self.post(f"{_HOSTS}{node}", hosts)
+
+    def introductions(self) -> list[str]:
+        return sorted(name for name in self.names() if name.startswith(_HOSTS))
+
+    def hosts(self) -> list[str]:
+        """The addresses and names of the nodes that have introduced themselves."""
+        return [host for name in self.introductions() for host in self.read(name)]
 
     def report(self, node: int, outcome: Outcome) -> None:
         self.post(f"{_OUTCOME}{node}", asdict(outcome))

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shutil
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,8 @@ class CheckpointLayout:
     """Patterns for the names of files and folders that the weights can be loaded without."""
     pruned_by_rlrun: bool = False
     """For a trainer that keeps them all: the supervisor then applies `run.keep_checkpoints` and `run.keep_every`."""
+    data_position: str | None = None
+    """A file of `torch.save` that the trainer writes after the marker, relative to it; `{}` is the marker's number."""
 
     def found(self, run_dir: Path, marker: SaveMarker) -> list[Checkpoint]:
         """Every checkpoint's folder, whole or not, oldest first."""
@@ -54,6 +57,13 @@ class CheckpointLayout:
 
     def is_complete(self, folder: Path) -> bool:
         return all(any(folder.glob(pattern)) for pattern in self.holding)
+
+    def has_position(self, run_dir: Path, marker: SaveMarker, step: int) -> bool:
+        """Whether a trainer that resumes from this step would find its place in the data."""
+        if self.data_position is None or step == 0:
+            return True
+        name = self.data_position.format(step * marker.units_per_step - marker.offset)
+        return zipfile.is_zipfile((run_dir / marker.file).parent / name)  # An archive's index is written last.
 
     def prune(self, run_dir: Path, marker: SaveMarker, keep: int | None, keep_every: int | None) -> None:
         """Leave the newest `keep` whole checkpoints, and those at multiples of `keep_every`."""
@@ -84,9 +94,13 @@ class Pruner:
     def poll(self) -> None:
         """Prune, if there is a new checkpoint."""
         if (retention := self._retention) and (saved := self._marker.saved_step(self._run_dir)) > self._pruned_at:
-            self._pruned_at = saved
+            keep = retention.keep
+            if retention.layout.has_position(self._run_dir, self._marker, saved):
+                self._pruned_at = saved
+            elif keep:
+                keep += 1  # The run may yet have to go back to the one before.
             with contextlib.suppress(OSError):
-                retention.layout.prune(self._run_dir, self._marker, retention.keep, retention.keep_every)
+                retention.layout.prune(self._run_dir, self._marker, keep, retention.keep_every)
 
 
 def surplus(whole: Sequence[Checkpoint], keep: int | None, keep_every: int | None) -> list[Checkpoint]:

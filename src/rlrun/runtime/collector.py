@@ -78,6 +78,12 @@ class Collector:
         """Frameworks save a step before they report it, so a trainer that is stopped in between leaves a gap."""
         return not self._feeds or step <= self._whole_up_to
 
+    def newest_step(self) -> int:
+        """The newest of which anything has been reported."""
+        if self._feeds:
+            return max(self._values, default=0)
+        return int((metrics.last_row(self._run_dir) or {}).get("step", 0))
+
     def _path_of(self, feed: Feed) -> Path:
         return self._run_dir / feed.file if feed.file else log_path(self._run_dir, self._attempt)
 

@@ -1,22 +1,35 @@
-"""The trainer's environment variables, as a person would have prepared them."""
+"""The trainer's variables and limits, as a person would have prepared them."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import resource
 import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
 _SOURCE_AND_LIST = 'for script; do . "$script" >&2; done; exec env -0'
+_OPEN_FILES = 65_536
 
 
 def prepare(python: str, run_variables: Collection[str]) -> None:
+    _allow_open_files()
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     # SLURM sets all three, and verl refuses to see more than one.
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         for name in {"ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"} - {*run_variables}:
             os.environ.pop(name, None)
     os.environ.update({name: value for name, value in activation(python).items() if name not in run_variables})
+
+
+def _allow_open_files() -> None:
+    """Each sample in flight is a connection. SLURM passes the login shell's limit on, and `ray start` keeps it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def activation(python: str) -> dict[str, str]:

@@ -23,6 +23,12 @@ def own_address(interface: str | None) -> str:
     return next((address for address in candidates if not address.startswith("127.")), "127.0.0.1")
 
 
+def own_hosts() -> list[str]:
+    """All that a framework may call this node by."""
+    name = socket.gethostname()
+    return list(dict.fromkeys([*_addresses().values(), name, name.partition(".")[0], socket.getfqdn()]))
+
+
 def free_ports(number: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(number)]

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
-import shlex
 import signal
 import socket
 import sys
@@ -15,12 +13,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rlrun.runtime import environment, network, processes
+from rlrun.runtime import environment, network, processes, proxies, ray_worker
 from rlrun.runtime.board import HALT, HEAD, SAVE, Board, Outcome
 from rlrun.runtime.private_ray import PrivateRay
-from rlrun.runtime.recipe import FIRST_NODE, SCRIPT_FILE, read_recipe
+from rlrun.runtime.recipe import FIRST_NODE, read_recipe
 from rlrun.runtime.relay import Relay
-from rlrun.runtime.secrets import Redactor, secret_values
+from rlrun.runtime.secrets import Redactor, hub_token, secret_values
 from rlrun.runtime.state import log_path
 
 _RANK_FAILED = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
@@ -40,17 +38,21 @@ class Node:
         self._recipe, self._board = read_recipe(run_dir), Board(run_dir, attempt)
         self._index = int(os.environ["SLURM_PROCID"]) if under_srun else 0
         self._where = f" on {socket.gethostname()}" if self._recipe.nodes > 1 else ""
-        self._signals, self._secrets = processes.StopSignals(), list(secret_values(self._recipe.secrets).values())
+        self._signals = processes.StopSignals()
+        self._secrets = [*secret_values(self._recipe.secrets).values(), *hub_token()]
         self._relay = Relay(sys.stdout.buffer, self._secrets)
         self._deadline = time.monotonic() + self._recipe.startup_seconds
         self._trainer: processes.Process | None = None
         self._ray: PrivateRay | None = None
         self._daemon: processes.Process | None = None
 
-    def run(self) -> None:
+    def run(self, save_every: int) -> None:
         """A failure goes to the board and not into the exit status: srun would kill the others in mid clean-up."""
         outcome = None
         try:
+            if save_every:
+                interval = save_every * self._recipe.marker.units_per_step
+                self._command = self._recipe.saving.command_with(self._command, interval)
             outcome = self._train()
         except _OverError as over:
             outcome = over.outcome
@@ -61,11 +63,15 @@ class Node:
 
     def _train(self) -> Outcome:
         environment.prepare(self._command[0], self._recipe.variables)
+        if proxies.is_set():
+            proxies.bypass(self._hosts())
+        elif self._recipe.nodes > 1:
+            self._board.introduce(self._index, [])  # Another node may have a proxy, and would wait.
         command, starts = self._command, self._recipe.starts
         if starts == "torchrun" and self._recipe.nodes > 1:
             command = self._with_rendezvous(command)
         elif starts == "ray" and self._recipe.launcher == "ray":
-            self._equip_ray_workers()
+            ray_worker.equip(self._run_dir, self._attempt)
         elif starts == "ray" and not self._has_own_ray():
             self._form_ray()
         if starts == "ray" and self._index > 0:
@@ -113,6 +119,16 @@ class Node:
                 raise self._ray_failure(Outcome(1, f"{what} within launcher.startup_time ({seconds} s)"))
             self._pause()
 
+    def _hosts(self) -> list[str]:
+        """The addresses and names of all the run's nodes."""
+        recipe, hosts = self._recipe, network.own_hosts()
+        if recipe.starts == "ray" and (recipe.launcher == "ray" or self._has_own_ray()):
+            hosts += ray_worker.cluster_hosts(self._command[0], recipe.startup_seconds)
+        self._board.introduce(self._index, hosts)
+        if self._under_srun:
+            self._await(lambda: len(self._board.introductions()) >= recipe.nodes, "not all nodes started")
+        return self._board.hosts()
+
     def _with_rendezvous(self, command: Sequence[str]) -> list[str]:
         address = network.own_address(self._recipe.interface)
         if self._index == 0:
@@ -148,13 +164,6 @@ class Node:
         if self._ray:
             os.write(self._relay.inlet, self._ray.output())
         return _OverError(outcome)
-
-    def _equip_ray_workers(self) -> None:
-        """A runtime env's variables are shown to every token holder, and expanded; run.sh sets them instead."""
-        config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
-        python = shlex.join(["sh", str(self._run_dir / SCRIPT_FILE), "--python"])
-        config["runtime_env"] = {**(config.get("runtime_env") or {}), "py_executable": python}
-        os.environ.update(RAY_JOB_CONFIG_JSON_ENV_VAR=json.dumps(config), RAY_OVERRIDE_JOB_RUNTIME_ENV="1")
 
     def _clean_up(self, outcome: Outcome | None) -> None:
         if self._trainer:

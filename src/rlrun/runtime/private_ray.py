@@ -22,6 +22,10 @@ _KEPT_LOGS = (_OUTPUT_FILE, *(f"session_latest/logs/{name}.*" for name in ("rayl
 _KEPT_BYTES = 1_000_000
 _HEAD_ONLY = ("--include-dashboard", "--port", "--redis-shard-ports")
 _HAS_GRPC = "import importlib.util, sys; sys.exit(importlib.util.find_spec('grpc') is None)"
+_HAS_TOKENS = """\
+import importlib.metadata, sys
+sys.exit(3 * ([int(part) for part in importlib.metadata.version("ray").split(".")[:2]] < [2, 52]))
+"""
 _UNTIL_COMPLETE = """\
 import ray, sys, time
 ray.init(log_to_driver=False, logging_level="error")
@@ -51,6 +55,8 @@ class PrivateRay:
 
     def start_head(self) -> processes.Process:
         write_atomically(self._board.path / "token", secrets.token_hex(32), mode=0o600)
+        if subprocess.run([self._python, "-c", _HAS_TOKENS], stderr=subprocess.DEVNULL).returncode == 3:
+            self._do_without_a_token()
         self._port, dashboard, client = network.free_ports(3)
         os.environ["RAY_ADDRESS"] = f"{self._host or '127.0.0.1'}:{self._port}"
         ports = [f"--port={self._port}", f"--dashboard-port={dashboard}"]
@@ -93,6 +99,12 @@ class PrivateRay:
     def remove(self) -> None:
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _do_without_a_token(self) -> None:
+        if self._host:
+            print("rlrun: Ray before 2.52 has no token, so it is open to whoever can reach these nodes.", flush=True)
+        else:  # Despite its name, this makes Ray listen on loopback alone, on any system.
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
     def _start(self, *role: str) -> processes.Process:
         gpus = self._recipe.gpus_per_node

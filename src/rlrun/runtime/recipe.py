@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.feed import Feed
+from rlrun.runtime.pace import Saving
 from rlrun.runtime.state import SaveMarker
 
 RECIPE_FILE = "launch.json"
@@ -49,10 +50,12 @@ class Recipe:
     """The framework's source tree, whose state each attempt records."""
     retention: Retention | None = None
     """None where the trainer prunes its own checkpoints."""
+    saving: Saving = field(default_factory=Saving)
 
 
 def read_recipe(run_dir: Path) -> Recipe:
     saved = json.loads((run_dir / RECIPE_FILE).read_bytes())
     feeds = [Feed(**feed) for feed in saved.get("feeds", ())]
     saved["retention"] = Retention.from_json(saved.get("retention"))
+    saved["saving"] = Saving(**saved.get("saving", {}))
     return Recipe(**{**saved, "marker": SaveMarker(**saved["marker"]), "feeds": feeds})

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 SECRETS_FILE = "secrets.sh"
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.IGNORECASE)
@@ -21,6 +23,14 @@ def secret_values(named: Collection[str]) -> dict[str, str]:
         if (name in named and len(value) >= _SHORTEST_NAMED)
         or (SECRET_NAME.search(name) and len(value) >= _SHORTEST_GUESSED and not os.path.exists(value))
     }
+
+
+def hub_token() -> list[str]:
+    """That of `hf auth login`, if there is one. The trainer reads it from the same file."""
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        if len(token := Path(os.environ["HF_TOKEN_PATH"]).read_text().strip()) >= _SHORTEST_GUESSED:
+            return [token]
+    return []
 
 
 class Redactor:

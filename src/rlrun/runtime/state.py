@@ -33,6 +33,8 @@ class State:
     """The checkpoint that the latest attempt began from."""
     tries: int = 0
     """How many attempts in a row have begun from it."""
+    save_every: int | None = None
+    """What the supervisor has put in the place of `run.save_every`, which did not fit an allocation."""
 
     @property
     def is_live(self) -> bool:
@@ -42,9 +44,8 @@ class State:
 def read_state(run_dir: Path) -> State:
     try:
         saved = json.loads((run_dir / STATE_FILE).read_bytes())
-        return State(
-            saved["state"], saved["attempt"], saved["reason"], saved.get("from_step", 0), saved.get("tries", 0)
-        )
+        later = {name: saved[name] for name in ("from_step", "tries", "save_every") if name in saved}
+        return State(saved["state"], saved["attempt"], saved["reason"], **later)
     except (OSError, ValueError, LookupError, TypeError):
         # Checkpoints, not this file, say how far a run is, so losing it loses no training.
         return State(attempt=len(list(run_dir.glob("logs/*.log"))))
@@ -88,3 +89,9 @@ class SaveMarker:
             return (int((run_dir / self.file).read_text()) + self.offset) // self.units_per_step
         except (OSError, ValueError):
             return 0
+
+    def rewind(self, run_dir: Path, step: int) -> None:
+        if step:
+            write_atomically(run_dir / self.file, str(step * self.units_per_step - self.offset))
+        else:
+            (run_dir / self.file).unlink()

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime import processes
+from rlrun.runtime import inheritance, processes
 from rlrun.runtime.allocation import Allocation, Fate
 from rlrun.runtime.attempt import Attempt
 from rlrun.runtime.board import Outcome
@@ -19,7 +19,9 @@ from rlrun.runtime.checkpoints import Pruner
 from rlrun.runtime.code import admit
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
+from rlrun.runtime.duration import as_slurm_time
 from rlrun.runtime.files import try_lock
+from rlrun.runtime.pace import Pace
 from rlrun.runtime.recipe import read_recipe
 from rlrun.runtime.reward_failures import forget_not_loaded, why_not_loaded
 from rlrun.runtime.secrets import SECRETS_FILE
@@ -51,6 +53,8 @@ class Supervisor:
         self._fate: Fate = "running"
         self._failure_status = 1
         self._last_beat = time.monotonic()
+        self._has_whole_allocation = True
+        self._notices: list[str] = []
 
     def run(self) -> int:
         if self._recipe.nodes > 1 and not self._use_srun and not self._ticket:
@@ -106,11 +110,12 @@ class Supervisor:
 
     def _next_attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Phase, str | None] | None:
         """The state to end in, or None to start the trainer again here. `pending` asks for a requeue."""
-        recipe, before = self._recipe, self._saved()
-        if 0 < recipe.steps <= before:
+        recipe = self._recipe
+        if 0 < recipe.steps <= self._saved():
             return "done", None
         if self._is_cancelled():
             return "cancelled", None
+        before = self._resumable_step()
         tries = self._state.tries if self._state.from_step == before else 0
         if tries > recipe.retries:
             return self._giving_up("the last was cut short")
@@ -119,14 +124,59 @@ class Supervisor:
             return "failed", refusal
         self._state = replace(self._state, attempt=self._state.attempt + 1, from_step=before, tries=tries + 1)
         self._record("running")
+        is_typical, self._has_whole_allocation = self._has_whole_allocation, False
+        preparation = inheritance.preparation(self._run_dir)
         try:
-            outcome = self._attempt(lock, companions)
+            outcome, pace, is_too_slow = self._attempt(lock, companions)
         except OSError as problem:
             return "failed", f"the trainer could not be started: {problem}"
         if outcome.status and self._allocation and self._fate == "running":
             fate = self._allocation.fate()  # SLURM's signal may reach the trainer first, or only the trainer.
             self._fate = "running" if fate == "unknown" else fate
+        if is_too_slow and self._allocation and self._fate == "running" and not self._is_cancelled():
+            is_typical &= preparation == inheritance.preparation(self._run_dir)  # Weights are converted only once.
+            if is_typical and self._allocation.limit and self._saved() == before:
+                return self._save_sooner(self._allocation, self._allocation.limit, pace)
+            self._allocation.close()
         return self._judge(outcome, before)
+
+    def _resumable_step(self) -> int:
+        """Go back from a checkpoint whose trainer was killed before it had written its place in the data."""
+        recipe, saved = self._recipe, self._saved()
+        if recipe.retention is None or self._has_position(saved):
+            return saved
+        whole = recipe.retention.layout.whole(self._run_dir, recipe.marker)
+        earlier = max((one.step for one in whole if self._has_position(one.step)), default=0)
+        problem = f"The checkpoint of step {saved} lacks its place in the data"
+        if not earlier and saved != self._next_save(0, steps=0):
+            self._say(f"{problem}, as do all others, so the data starts again from its first row.")
+            return saved
+        self._say(f"{problem}, so the run goes on from step {earlier}.")
+        recipe.marker.rewind(self._run_dir, earlier)
+        return earlier
+
+    def _save_sooner(self, allocation: Allocation, limit: int, pace: Pace) -> tuple[Phase, str] | None:
+        """After an attempt that a whole allocation was too short for. Another like it would save nothing either."""
+        recipe, before, allowed = self._recipe, self._state.from_step, f"a time limit of {as_slurm_time(limit)}"
+        if pace.step is None:
+            fix = "If it did not hang, raise launcher.time, or lower run.save_every"
+            return "failed", f"the trainer reported no step and saved nothing within {allowed}. {fix}"
+        every = self._state.save_every or recipe.saving.every or recipe.steps
+        fitting = pace.interval_for(limit, every, is_spent=allocation.is_over())
+        speed = f" at {as_slurm_time(round(pace.step_seconds))} a step" if pace.step_seconds else ""
+        problem = f"no checkpoint can be reached within {allowed}{speed}"
+        if self._next_save(before, recipe.steps) == before + 1:
+            return "failed", f"{problem}. Raise launcher.time"
+        if not (recipe.saving.flag and every):
+            return "failed", f"{problem}. Use run.save_every={fitting}, or raise launcher.time"
+        self._say(f"With run.save_every={every}, {problem}, so the run goes on with run.save_every={fitting}.")
+        # The interval only ever shrinks, so this try need not count.
+        self._state = replace(self._state, save_every=fitting, tries=0)
+        first_save = time.monotonic() + pace.start_up + fitting * (pace.step_seconds or 0)
+        if allocation.is_closing() or allocation.ends_before(first_save):
+            allocation.close()
+            return "pending", f"it goes on with run.save_every={fitting}, which fits its time limit"
+        return None
 
     def _judge(self, outcome: Outcome, before: int) -> tuple[Phase, str | None] | None:
         recipe, saved = self._recipe, self._saved()
@@ -154,44 +204,79 @@ class Supervisor:
         tries, step = self._state.tries, self._state.from_step
         return "failed", f"it saved nothing after step {step} in {tries} {'try' if tries == 1 else 'tries'}: {why}"
 
-    def _attempt(self, lock: BinaryIO, companions: Collection[int]) -> Outcome:
+    def _attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Outcome, Pace, bool]:
+        """Also returns whether it was stopped as too slow for its allocation."""
         if self._parent is None:
             print(f"Logging to {log_path(self._run_dir, self._state.attempt)}", file=sys.stderr)
         collector = Collector.begin(self._run_dir, self._recipe.feeds, self._state.attempt, self._state.from_step)
         forget_not_loaded(self._run_dir)
-        attempt = Attempt(self._run_dir, self._state.attempt, self._recipe, lock, use_srun=self._use_srun)
+        pace = Pace(time.monotonic(), self._state.from_step, collector.newest_step())
+        self._log_notices()
+        attempt = Attempt(self._run_dir, self._state, self._recipe, lock, use_srun=self._use_srun)
         pruner = Pruner(self._run_dir, self._recipe.marker, self._recipe.retention)
         try:
-            self._watch(attempt, collector, pruner)
+            is_too_slow = self._watch(attempt, collector, pruner, pace)
         finally:
             outcome = attempt.finish(companions)
             collector.finish(self._saved())
         pruner.poll()
         why = why_not_loaded(self._run_dir)
-        return Outcome(1, f"env.reward is unusable here. {why.rstrip('.')}") if why else outcome
+        return Outcome(1, f"env.reward is unusable here. {why.rstrip('.')}") if why else outcome, pace, is_too_slow
 
-    def _watch(self, attempt: Attempt, collector: Collector, pruner: Pruner) -> None:
-        saved_at_warning = None
+    def _watch(self, attempt: Attempt, collector: Collector, pruner: Pruner, pace: Pace) -> bool:
+        """Whether the allocation would end before the attempt's next checkpoint."""
+        recipe, allocation, saved_at_warning = self._recipe, self._allocation, None
         while not attempt.has_ended(self._poll_seconds):
             self._beat()
             collector.poll()
             pruner.poll()
             if self._is_cancelled():
-                if self._allocation:
+                if allocation:
                     self._record("cancelled")  # SLURM's SIGKILL may come before the clean-up is over.
-                return
+                return False
             if why_not_loaded(self._run_dir):
-                return
-            if self._allocation is None or not self._is_leaving():
+                return False
+            if allocation is None:
                 continue
-            if self._fate == "evicted" and self._allocation.requeue():
+            saved, now = self._saved(), time.monotonic()
+            pace.observe(now, collector.newest_step(), saved)
+            is_settled = collector.has_reported(saved) and (self._has_position(saved) or (pace.step or 0) > saved)
+            if recipe.saves_on_sigterm:
+                allocation.is_closing(pace.notice(now))
+            elif is_settled and allocation.ends_before(pace.soonest(self._next_save(saved, recipe.steps) or 0)):
+                return True
+            if not self._is_leaving():
+                continue
+            if self._fate == "evicted" and allocation.requeue():
                 self._fate = "requeued"
             attempt.ask_to_save()
             # A trainer that cannot be asked is left to reach its next checkpoint, if it can.
-            saved_at_warning = self._saved() if saved_at_warning is None else saved_at_warning
-            has_saved = saved_at_warning < self._saved() < self._recipe.steps and not self._recipe.saves_on_sigterm
-            if (has_saved and collector.has_reported(self._saved())) or self._allocation.is_over():
-                return
+            saved_at_warning = saved if saved_at_warning is None else saved_at_warning
+            if saved_at_warning < saved < recipe.steps and is_settled and not recipe.saves_on_sigterm:
+                return False
+            if allocation.is_over():
+                return True
+        return False
+
+    def _next_save(self, step: int, steps: int) -> int | None:
+        saving = self._recipe.saving
+        return replace(saving, every=self._state.save_every or saving.every).next_after(step, steps)
+
+    def _has_position(self, step: int) -> bool:
+        retention = self._recipe.retention
+        return retention is None or retention.layout.has_position(self._run_dir, self._recipe.marker, step)
+
+    def _say(self, notice: str) -> None:
+        print(notice, file=sys.stderr)
+        self._notices.append(notice)
+
+    def _log_notices(self) -> None:
+        """At the head of the attempt's log, which is where people look."""
+        log = log_path(self._run_dir, self._state.attempt)
+        log.parent.mkdir(exist_ok=True)
+        with log.open("a") as file:
+            file.writelines(f"rlrun: {notice}\n" for notice in self._notices)
+        self._notices.clear()
 
     def _is_the_runs_job(self) -> bool:
         if self._ticket is None:

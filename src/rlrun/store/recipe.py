@@ -9,6 +9,7 @@ from rlrun import backends
 from rlrun.config.schema import Run
 from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.duration import seconds_in
+from rlrun.runtime.pace import Saving
 from rlrun.runtime.recipe import Recipe
 from rlrun.store.job import Job
 
@@ -39,7 +40,20 @@ def recipe_of(job: Job) -> Recipe:
         feeds=command.metrics,
         checkout=run.backend.checkout,
         retention=_retention(run),
+        saving=Saving(run.run.save_every, run.run.exit_every, _save_flag(job)),
     )
+
+
+def _save_flag(job: Job) -> str | None:
+    """What precedes the interval in the command, if that has one which is plainly `run.save_every`."""
+    interval = str((job.run.run.save_every or job.facts.steps) * job.command.marker.units_per_step)
+    for words, keys in job.command.arguments:
+        if keys[:1] == ("run.save_every",):
+            if words[1:] == (interval,):
+                return words[0]
+            if len(words) == 1 and words[0].endswith(f"={interval}"):
+                return words[0].removesuffix(interval)
+    return None
 
 
 def _retention(run: Run) -> Retention | None:

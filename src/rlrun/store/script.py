@@ -31,7 +31,10 @@ esac
 """
 _RAY_WORKER = """\
 # So do Ray's workers, for these variables.
-if [ "$1" = --python ]; then shift; exec {python} "$@"; fi
+if [ "$1" = --python ]; then
+  rlrun_attempt=--attempt=$2; shift 2
+  exec "$rlrun_python" -I "$rlrun_dir/{runtime}" --run-dir="$rlrun_dir" --worker "$rlrun_attempt" -- {python} "$@"
+fi
 """
 
 
@@ -48,7 +51,7 @@ def script(job: Job) -> str:
     text += f"cd {shlex.quote(command.directory)}\n"
     text += "".join(f"export {name}={shlex.quote(value)}\n" for name, value in command.variables.items())
     if command.starts == "ray" and job.run.launcher.name == "ray":
-        text += _RAY_WORKER.format(python=python)
+        text += _RAY_WORKER.format(python=python, runtime=RUNTIME_FILE)
     node_python = python if job.run.backend.container else '"$rlrun_python"'
     lines = [
         f'exec {node_python} -I "$rlrun_dir/{RUNTIME_FILE}" --run-dir="$rlrun_dir" "$@" --',

@@ -16,6 +16,8 @@ from rlrun.runtime.state import SaveMarker
 
 MARKER = SaveMarker(f"{CHECKPOINTS}/latest_checkpointed_iteration.txt", offset=1)
 """slime numbers a checkpoint by its rollout, from 0."""
+DATA_POSITION = "rollout/global_dataset_state_dict_{}.pt"
+"""It is written after the marker. Without it, slime would start its data again."""
 TOOL = "tools/convert_torch_dist_to_hf.py"
 DEFAULT_FORMAT = "torch_dist"
 PARTLY_TRAINED_FAMILIES = ("qwen3_5",)
@@ -25,7 +27,9 @@ PARTLY_TRAINED_FAMILIES = ("qwen3_5",)
 def layout(run: Run) -> CheckpointLayout:
     """The optimiser shares its files with the weights."""
     written_last = "mp_rank_*/model_optim_rng.pt" if _format(run) == "torch" else ".metadata"
-    return CheckpointLayout("iter_", (written_last,), pruned_by_rlrun=True)
+    has_other_data = any(run.own_native.get(flag) for flag in ("disable-rollout-global-dataset", "data-source-path"))
+    position = None if has_other_data else DATA_POSITION
+    return CheckpointLayout("iter_", (written_last,), pruned_by_rlrun=True, data_position=position)
 
 
 def converter(run: Run, export: Export) -> Converter | Finding:
