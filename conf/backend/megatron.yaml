@@ -59,6 +59,3 @@ native:
     tensorboard-log-interval: 1
     timing-log-level: 1
     timing-log-option: minmax
-    log-straggler: true
-    disable-straggler-on-startup: true
-    straggler-minmax-count: 16

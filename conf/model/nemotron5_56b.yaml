@@ -1,5 +1,6 @@
 # @package _global_
 # Nemotron 5 56B, a Mamba and attention hybrid, in FP8 on Megatron-RL.
+# NVIDIA publishes a base model of this shape, for research: add model.path=nvidia/Nemotron-H-56B-Base-8K.
 defaults:
   - override /backend: megatron
   - override /hardware: 2x8h100
@@ -41,7 +42,7 @@ optim:
 run:
   steps: 320
   eval_every: 20
-  save_every: 16
+  save_every: 2  # By arithmetic, a step on 16 H100s takes 17 minutes before any generation.
   exit_every: 16
   keep_every: 160
 
@@ -62,10 +63,9 @@ native:
 
     overlap-grad-reduce: true
     overlap-param-gather: true
-    inference-max-requests: 64
     exit-duration-in-mins: 5750
 
-    dist-ckpt-strictness: log_unexpected
+    dist-ckpt-strictness: log_unexpected  # For FP8's state. A missing weight stops the run all the same.
     ckpt-fully-parallel-load: true
     ckpt-assume-constant-structure: true
     async-save: true
@@ -88,7 +88,7 @@ from_env:
   TRAINING_BATCH_SIZE: {key: algorithm.minibatches, read_as: samples_per_update}
   MICRO_BATCH_SIZE: optim.micro_batch_size
   MAX_SEQ_LENGTH: rollout.max_total_tokens
-  MAX_INFERENCE_BS: native.megatron.inference-max-requests
+  MAX_INFERENCE_BS: native.megatron.inference-dynamic-batching-max-requests
   ADAM_BETA2: optim.adam_beta2
   EXIT_INTERVAL: run.exit_every
   CHKPT_SAVE_INTERVAL: run.save_every

@@ -19,6 +19,10 @@ RAY_PYTHON = ROOT / ".rigs" / "ray" / "bin" / "python"
 RLRUN = (sys.executable, "-m", "rlrun")
 COUNTER = (*TINY, "backend.entrypoint=counter", f"backend.variables.PYTHONPATH={spell(str(RIGS))}")
 COUNTER += ("run.steps=6", "run.save_every=2")
+FROM_THE_HUB = ("model=hf", "model.path=lab/small", *COUNTER[1:], "backend.variables.READ=1")
+MODEL_FILES = {"config.json": "{}", "model.safetensors": "weights", "tokenizer.json": "words"}
+MODEL_FILES["tokenizer_config.json"] = "{}"
+APPTAINER = ROOT / ".rigs" / "apptainer" / "bin"
 SECRET = "planted-value-0f-a-secret"
 MARK = "RLRUN_TEST"
 """A variable that every process of a test inherits."""
@@ -37,6 +41,11 @@ def variables(**values):
 def starts(folder):
     file = Path(folder, "starts.jsonl")
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def bypasses_both_nodes(seen):
+    wanted = {"localhost", "127.0.0.1", "n1", "n2", "10.77.0.1", "10.77.0.2"}
+    return all(wanted <= set(seen[name].split(",")) for name in ("no_proxy", "NO_PROXY"))
 
 
 def release(root="outputs"):
@@ -68,12 +77,38 @@ def holders_of(secret, folder="."):
 def megatron_site(**more):
     checkout = write("Megatron LM/examples/rl/environment_configs/dapo.yaml", "[]").parents[3]
     shutil.copy(RIGS / "train_rl.py", checkout)
+    shutil.copy(RIGS / "megatron_rl.py", checkout / "megatron.py")
+    write(checkout / "latest_checkpointed_iteration.txt", "release")
+    for name in ("BytedTsinghua-SIA___dapo-math-17k", "Maxwell-Jia___aime_2024"):
+        write(f"data sets/{name}/default/0.0.0/abc/dataset_info.json", "")
+    prepared = {"HF_DATASETS_CACHE": os.path.abspath("data sets")}
     site = {
-        "backends": {"megatron": {"python": sys.executable, "checkout": str(checkout)}},
+        "backends": {"megatron": {"python": sys.executable, "checkout": str(checkout), "variables": prepared}},
         "models": {"nemotron5_56b": {"megatron_checkpoint": str(checkout), "tokenizer": str(write(AWKWARD, ""))}},
     }
     write_site(json.dumps(site | more))
     return checkout
+
+
+def publish_model(*more):
+    """On the hub of the `hub` fixture, beside files that nothing needs."""
+    for name, content in (MODEL_FILES | dict.fromkeys(["pytorch_model.bin", "README.md", *more], "")).items():
+        file = write(f"hub/models/lab/small/{name}", content)
+    return file.parent
+
+
+def in_apptainer(monkeypatch):
+    """Overrides for an image whose system is this machine's, and whose interpreter is at a path that only it has."""
+    require_rig(APPTAINER.exists(), "Apptainer is not installed: run `make rigs`")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{APPTAINER}")
+    monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")  # As any user but root would have it.
+    monkeypatch.setenv("APPTAINER_NO_MOUNT", "tmp,home,cwd")  # They would show it all of a test's files.
+    system = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc", sys.base_prefix) if os.path.exists(path)]
+    for path in ("/proc", "/sys", "/dev", "/tmp", "/inside", *system):
+        Path(f"image{path}").mkdir(parents=True, exist_ok=True)
+    Path("image/inside/python").symlink_to(os.path.realpath(sys.executable))
+    mounts = f"backend.mounts={json.dumps([*system, str(ROOT / 'tests')])}"
+    return ["backend.container=image", "backend.container_runtime=apptainer", "backend.python=/inside/python", mounts]
 
 
 def ray_run(nodes, gpus):

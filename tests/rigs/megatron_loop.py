@@ -28,12 +28,15 @@ args, _ = parser.parse_known_args()
 random.seed(args.seed)
 seen = {"argv": sys.argv, "path": sys.path[0], "name": __name__, "asked": [], "rewards": []}
 lengths = itertools.cycle([2, 6, 7, 12])
+client = rl_utils.AsyncOpenAI(lambda **asked: seen["asked"].append(asked))
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
 
 
 class Engine:
     async def base_generate(self, request):
         prompt = [message.model_dump() for message in request.prompt]
-        seen["asked"].append({"prompt": prompt, **request.generation_args.model_dump()})
+        client.chat.completions.create(prompt=prompt, **request.generation_args.model_dump())
         answer = rl_utils.LLMChatMessage(role="assistant", content="7")
         return SimpleNamespace(
             response=answer, token_ids=[0] * (5 + next(lengths)), prompt_length=5, finish_reason="stop"
@@ -53,6 +56,8 @@ for done in range(int(os.environ.get("FROM_UPDATE", 0)), 0 if args.skip_train el
     if done % updates == 0:
         groups, _ = rl_utils.get_environment_rollouts(rl_utils.get_agent(args.langrl_env_config), request)
         seen["rewards"].append([[rollout.reward for rollout in group] for group in groups])
+        trainers, samplers = torch.tensor([[-1.0, -2.0, -9.0], [-1.25, -1.25, 0.0]])
+        rl_utils.prepare_data_for_update(trainers, samplers, torch.tensor([True, True, False]))
     writer.add_scalar("mean_reward", fmean(map(fmean, seen["rewards"][-1])), done)
     update = done + 1
     writer.add_scalar("learning-rate", 1e-6, update)

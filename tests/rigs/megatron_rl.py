@@ -1,6 +1,6 @@
-"""Stands in for the package `megatron.rl`, which is in no wheel: the calls that it makes to an agent, at d98e8a64.
+"""Stands in for a checkout's `megatron` where there is none, as in CI: the calls made to an agent, at d98e8a64.
 
-Tests copy it into a checkout as megatron.py.
+Tests copy it into a checkout as megatron.py. It is every module that rlrun hooks into.
 """
 
 import asyncio
@@ -14,12 +14,51 @@ from types import SimpleNamespace
 import yaml
 from pydantic import BaseModel
 
-for name in ("", ".agent", ".agent.registry", ".agent.reward_only_agent", ".inference", ".rl_utils"):
-    sys.modules[f"megatron.rl{name}"] = sys.modules[__name__]
+MODULES = """
+    training rl rl.agent rl.agent.registry rl.agent.reward_only_agent rl.inference rl.inference.megatron rl.rl_utils
+    core.datasets.utils core.dist_checkpointing core.inference.engines.dynamic_engine core.models.gpt.gpt_model
+    core.inference.text_generation_server.dynamic_text_gen_server core.models.common.language_module.language_module
+"""
+for name in MODULES.split():
+    sys.modules[f"megatron.{name}"] = sys.modules[__name__]
 __path__ = []
 rl = rl_utils = sys.modules[__name__]
 
 AGENT_REGISTRY = {}
+
+
+def unused(*_, **__):
+    raise NotImplementedError("Only real training comes here.")
+
+
+class Unused:
+    __init__ = launch = load_state_dict = start_listening_to_data_parallel_coordinator = unused
+
+
+MegatronLocal = DynamicInferenceEngine = GPTModel = LanguageModule = Unused
+load = compile_helpers = start_text_gen_server = unused
+prepare_trajectories = get_ltor_masks_and_position_ids = calculate_grpo_loss = unused
+
+
+def get_args():
+    return SimpleNamespace(rl_skip_bos_token=False)
+
+
+def get_tokenizer():
+    """A token is a word."""
+    return SimpleNamespace(tokenize=str.split, bos=None, _tokenizer=None)
+
+
+def AsyncOpenAI(create):  # noqa: N802
+    return SimpleNamespace(chat=SimpleNamespace(completions=SimpleNamespace(create=create)))
+
+
+def update_inference_logprobs_group_stats(old_logprobs, inference_logprobs, mask):
+    pass
+
+
+def prepare_data_for_update(*logprobs_and_mask):
+    update_inference_logprobs_group_stats(*logprobs_and_mask)
 
 
 class GenericGenerationArgs(BaseModel, frozen=True):
@@ -55,6 +94,12 @@ class RewardOnlyEvaluationResponse(BaseModel):
 
 
 class RewardOnlyAgent(BaseModel, extra="allow"):
+    async def get_trajectory_reward(self, responses, conversation, golden):
+        raise NotImplementedError
+
+    async def evaluation(self, prompt, golden, request):
+        raise NotImplementedError
+
     async def prepare_group_rollout(self, request):
         prompt, golden = await self.get_prompt(validation=False)
         return SimpleNamespace(
@@ -64,7 +109,10 @@ class RewardOnlyAgent(BaseModel, extra="allow"):
 
     async def _generate(self, request, prompt):
         asked = SimpleNamespace(prompt=prompt, generation_args=request.generation_args)
-        return await request.inference_interface.base_generate(asked)
+        return await self.get_rollout_response(request, asked)
+
+    async def get_rollout_response(self, request, inference_request):
+        return await request.inference_interface.base_generate(inference_request)
 
     async def _rollout_from_episode(self, request, episode, golden):
         return TokenRollout(

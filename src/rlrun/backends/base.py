@@ -146,6 +146,11 @@ class Backend(ABC):
         """The command that writes a checkpoint as a Hugging Face model, or an error that says why there is none."""
         return error("cannot-export", f"rlrun knows no converter for the checkpoints of {self.title}.")
 
+    def importer(self, run: Run, target: Path) -> Converter | None:
+        """For a trainer that cannot read this run's `model.path`: the command that writes it to the new folder
+        `target` as checkpoints, marker and all. The trainer finds them at `inheritance.IMPORTED` in the run folder."""
+        return None
+
     def why_not_extend(self, run: Run) -> str | None:
         """Why a longer run cannot go on from a shorter one, as a clause. The length is then part of the id."""
         return None

@@ -1,4 +1,4 @@
-"""Getting a model out of a checkpoint: for `rlrun export`, and for a branch to start from."""
+"""Converting weights: for `rlrun export`, and for a run to start from."""
 
 from __future__ import annotations
 

@@ -50,8 +50,8 @@ class Attempt:
         self._board.close()
         if outcomes and (outcomes[0].status or not status):
             return outcomes[0]
-        if status and inheritance.preparation(self._run_dir):
-            return Outcome.of("the converter of the parent's weights", status)
+        if status and (weights := next(iter(inheritance.unconverted(self._run_dir)), None)):
+            return Outcome.of(f"the converter of {weights}", status)
         if self._use_srun and 128 < status < 128 + signal.NSIG:
             status = 128 - status
         # With no status at all, a node was told to stop by someone else.

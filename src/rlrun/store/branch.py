@@ -10,22 +10,9 @@ from pathlib import Path
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import inheritance
 from rlrun.runtime.files import write_atomically
-from rlrun.store.conversion import write_conversion
+from rlrun.store.conversion import preparation_script, write_conversion
 from rlrun.store.job import Job
 from rlrun.store.source import Source
-
-_PREPARE = """\
-# Converts the parent's checkpoint, and then runs its arguments.
-set -e
-echo {announcement}
-rm -rf {partial}
-{command}
-[ -f {partial}/config.json ] || {{ echo "The converter wrote no config.json." >&2; exit 1; }}
-find {partial} -type f -exec sync {{}} + || true
-mv {partial} {model}
-rm -rf {checkpoints}
-exec "$@"
-"""
 
 
 def has_inherited(run_dir: Path) -> bool:
@@ -51,13 +38,9 @@ def inherit(job: Job) -> None:
     if parent.key == "model.path":
         partial = model.with_name(f".{model.name}")
         converter = source.converter(partial, copy=copies / source.checkpoint.path.name)
-        command = write_conversion(source, converter, work, in_allocation=job.run.launcher.name == "slurm")
-        paths = {"partial": partial, "model": model, "checkpoints": copies}
-        text = _PREPARE.format(
-            announcement=shlex.quote(f"Converting the weights of {parent.reference}."),
-            command=shlex.join(command),
-            **{name: shlex.quote(str(path)) for name, path in paths.items()},
-        )
+        in_allocation = job.run.launcher.name == "slurm"
+        command = write_conversion(source.run, converter, work, [source.run_dir], in_allocation=in_allocation)
+        text = preparation_script(command, parent.reference, partial, model, "config.json", spent=[copies])
         write_atomically(run_dir / inheritance.SCRIPT, text)
     if not copies.exists():
         _copy_checkpoint(source, copies, with_optimizer=parent.key != "model.path")

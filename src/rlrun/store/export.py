@@ -37,7 +37,8 @@ def export(source: Source, target: Path, *, merge_lora: bool = True) -> None:
         with _scratch_folder(work, target) as lock:
             checkpoint = _held(source, work / _HELD)
             converter = source.converter(partial, copy=checkpoint, merge_lora=merge_lora)
-            command = write_conversion(source, converter, work, in_allocation="SLURM_JOB_ID" in os.environ)
+            in_allocation = "SLURM_JOB_ID" in os.environ
+            command = write_conversion(source.run, converter, work, [source.run_dir], in_allocation=in_allocation)
             fault = _convert(command, lock) or _fault_of(partial, merge_lora)
             if not source.layout.is_complete(checkpoint):
                 fault = "the checkpoint was removed meanwhile"

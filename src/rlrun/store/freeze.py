@@ -28,6 +28,7 @@ from rlrun.runtime.submission import Submission, write_submission
 from rlrun.store.branch import has_inherited, inherit
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, RunFolder
+from rlrun.store.importing import arrange_import
 from rlrun.store.job import Job
 from rlrun.store.json_text import indented
 from rlrun.store.layout import RECORD_FILE, set_aside_name
@@ -60,6 +61,7 @@ def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Li
                 (folder / stale).unlink(missing_ok=True)
             if not job.is_frozen:
                 write_env(job)
+                arrange_import(job)
                 write_atomically(folder / RUNTIME_FILE, _runtime_archive())
                 write_atomically(folder / RECIPE_FILE, indented(asdict(recipe_of(job))) + "\n")
                 write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)

@@ -12,11 +12,11 @@ from rlrun.findings import Finding, error, note
 BUILT_ROPE_FACTOR = 8
 
 
-def check_model(run: Run, families: Collection[str], title: str) -> Iterator[Finding]:
+def check_model(run: Run, families: Collection[str], title: str, *, has_rope_factor: bool = False) -> Iterator[Finding]:
     """Whether the framework `title`, which has these families, can build the model and split it over the GPUs."""
     yield from _buildable(run, families, title)
     yield from check_layout(run)
-    if shape := run.model.architecture:
+    if (shape := run.model.architecture) and not has_rope_factor:
         yield from _rope_scaling(shape, title)
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.backends.mapping import as_flags, interpreter_need
-from rlrun.backends.megatron import checkpoints, flags, metrics, portable, rules, support
+from rlrun.backends.megatron import checkpoints, flags, metrics, own_agents, portable, rules, support
 from rlrun.backends.megatron.memory import usage
+from rlrun.backends.megatron.packages import package_needs
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
@@ -24,6 +25,8 @@ from rlrun.runtime.state import SaveMarker
 
 ENTRYPOINT = "train_rl.py"
 RENDEZVOUS_PORT = 29500
+"""For a start by hand. A job takes a free one."""
+TRACKER = "latest_checkpointed_iteration.txt"
 _ENV_CONFIG_KEY = f"native.megatron.{flags.ENV_CONFIG}"
 _LOGGING_AND_TIME_LIMITS = re.compile(r"^(no-)?(log|wandb|tensorboard|timing|exit)-|straggler|-timeout-")
 _MEMORY_AND_SPEED = re.compile(
@@ -38,7 +41,7 @@ class Megatron(Backend):
     support = {"0.21.0": support.TABLE}
     layout = portable.LAYOUT
     writes_metrics = True
-    starts_from = ("model.megatron_checkpoint",)
+    starts_from = ("model.megatron_checkpoint", "model.path")
     saves_as = "model.megatron_checkpoint"
     inspector = Path(__file__).with_name("adapter") / "rlrun_megatron_inspector.py"
 
@@ -52,19 +55,21 @@ class Megatron(Backend):
             "backends.megatron.checkout",
             holding=backend.entrypoint or ENTRYPOINT,
         )
-        yield SitePath(
-            "model.megatron_checkpoint",
-            model.megatron_checkpoint,
-            "the weights in Megatron's format",
-            f"models.{model.name}.megatron_checkpoint",
-        )
         key = flags.tokenizer_key(run)
-        if flags.has_hf_tokenizer(run) and run.value(key):
-            yield Pretrained(key, run.value(key), weights=False, tokenizer=True)
+        if is_converted := flags.converts_weights(run):
+            yield Pretrained("model.path", str(model.path), weights=True, tokenizer=True)
         else:
+            what = "the weights in Megatron's format (Hugging Face's go in model.path)"
+            site_key = f"models.{model.name}.megatron_checkpoint"
+            yield SitePath("model.megatron_checkpoint", model.megatron_checkpoint, what, site_key, holding=TRACKER)
+        if not (flags.has_hf_tokenizer(run) and run.value(key)):
             yield SitePath("model.tokenizer", model.tokenizer, "the tokenizer", f"models.{model.name}.tokenizer")
+        elif not (is_converted and key == "model.path"):
+            yield Pretrained(key, run.value(key), weights=False, tokenizer=True)
         if (env_config := _env_config(run)) and (backend.checkout or os.path.isabs(env_config)):
             yield File(_ENV_CONFIG_KEY, os.path.join(backend.checkout or "", env_config), "the env's file")
+        yield from own_agents.data_needs(run)
+        yield from package_needs(run)
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from rules.check(run, facts)
@@ -74,12 +79,12 @@ class Megatron(Backend):
         nodes = run.hardware.nodes
         arguments = as_flags([*flags.run_flags(run, facts.steps, run_dir), *flags.native_flags(run)])
         return Command(
-            runner=[*_torchrun(run, run_dir.name), str(run_dir / portable.ENTRY_SCRIPT)],
+            runner=[*_torchrun(run, run_dir), str(run_dir / portable.ENTRY_SCRIPT)],
             entrypoint=run.backend.entrypoint or ENTRYPOINT,
             arguments=arguments,
             variables=run.variables,
             directory=run.backend.checkout or placeholder("backend.checkout"),
-            marker=SaveMarker("checkpoints/latest_checkpointed_iteration.txt", run.algorithm.updates_per_step),
+            marker=SaveMarker(f"checkpoints/{TRACKER}", run.algorithm.updates_per_step),
             how_to_start=f"torchrun, on each of the {nodes} nodes" if nodes > 1 else "torchrun",
             starts="torchrun",
             saves_on_sigterm=any(argument.words == (f"--{flags.SIGNAL_HANDLER}",) for argument in arguments),
@@ -97,6 +102,9 @@ class Megatron(Backend):
 
     def converter(self, run: Run, export: Export) -> Converter | Finding:
         return checkpoints.converter(run, export)
+
+    def importer(self, run: Run, target: Path) -> Converter | None:
+        return checkpoints.importer(run, target)
 
     def why_not_evaluate(self, run: Run) -> None:
         return None
@@ -126,14 +134,14 @@ def _env_config(run: Run) -> str:
     return str(run.own_native.get(flags.ENV_CONFIG, ""))
 
 
-def _torchrun(run: Run, run_id: str) -> list[str]:
+def _torchrun(run: Run, run_dir: Path) -> list[str]:
     hardware = run.hardware
-    words = [run.backend.python or placeholder("backend.python"), "-m", "torch.distributed.run"]
-    words += [f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.gpus_per_node}"]
+    words = [run.backend.python or placeholder("backend.python"), str(run_dir / portable.TORCHRUN_SCRIPT)]
+    words += ["-m", "torch.distributed.run", f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.gpus_per_node}"]
     if hardware.nodes == 1:
         return [*words, "--standalone"]
     endpoint = f"{FIRST_NODE}:{RENDEZVOUS_PORT}"
-    return [*words, "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={run_id}"]
+    return [*words, "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={run_dir.name}"]
 
 
 BACKEND = Megatron()

@@ -1,4 +1,4 @@
-"""Megatron's checkpoints: which are whole, and how one becomes a Hugging Face model."""
+"""Megatron's checkpoints: which are whole, and how they are converted from and to a Hugging Face model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rlrun.findings import Finding, error
 from rlrun.runtime.checkpoints import CheckpointLayout
 
 DISTRIBUTED = "torch_dist"
-_EXPORT_SCRIPT = Path(__file__).with_name("adapter") / "rlrun_megatron_export.py"
+_BRIDGE = Path(__file__).with_name("adapter") / "rlrun_megatron_bridge.py"
 _WRITTEN_LAST = {DISTRIBUTED: (".metadata", "metadata.json"), "torch": ("mp_rank_*/model_optim_rng.pt",)}
 
 
@@ -35,13 +35,18 @@ def converter(run: Run, export: Export) -> Converter | Finding:
         message = (
             f"Megatron Bridge converts a checkpoint into the shape of a Hugging Face model, and model={run.model.name} "
             "was trained without one in model.path. With such a model at hand, "
-            f"`python {_EXPORT_SCRIPT} MODEL {export.checkpoint} DIR` in Megatron's environment does it."
+            f"`python {_BRIDGE} export MODEL {export.checkpoint} DIR` in Megatron's environment does it."
         )
         return error("cannot-export", message, "model.path")
-    args = [run.model.path, str(export.checkpoint), str(export.target)]
-    return Converter(
-        [required(run, "backend.python")], _EXPORT_SCRIPT, args, entry.variables(run, run.backend.checkout)
-    )
+    return _bridge(run, "export", run.model.path, str(export.checkpoint), str(export.target))
+
+
+def importer(run: Run, target: Path) -> Converter | None:
+    return _bridge(run, "import", str(run.model.path), str(target)) if flags.converts_weights(run) else None
+
+
+def _bridge(run: Run, *args: str) -> Converter:
+    return Converter([required(run, "backend.python")], _BRIDGE, args, entry.variables(run, run.backend.checkout))
 
 
 def _format(run: Run) -> str:

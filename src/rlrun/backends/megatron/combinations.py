@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from rlrun.backends import mcore
-from rlrun.backends.mapping import Setting, micro_batch_size
+from rlrun.backends.mapping import Setting
 from rlrun.backends.mcore.combinations import ignored
 from rlrun.backends.mcore.given import Clash, Given, Needs, clashing, idle, unmet
 from rlrun.backends.megatron import flags
@@ -146,9 +146,6 @@ def _generation(given: Given) -> Iterator[Finding]:
 
 
 def _sizes(given: Given) -> Iterator[Finding]:
-    if given.holds(flags.PACKING) and micro_batch_size(given.run) > 1:
-        message = f"With {given.shown(flags.PACKING)} a micro-batch is one packed row. Use optim.micro_batch_size=1."
-        yield error("conflict", message, "optim.micro_batch_size", given.key(flags.PACKING))
     for name in filter(given.holds, ("eval-global-batch-size", "eval-micro-batch-size")):
         message = (
             f"The RL loop evaluates by generating, so {given.shown(name)} can only make Megatron refuse the batch. "

@@ -9,15 +9,18 @@ from pathlib import Path
 
 from rlrun.backends import mcore
 from rlrun.backends.mapping import UPDATE_KEYS, Setting, micro_batch_size, native_settings, renamed, required
-from rlrun.backends.megatron import portable
+from rlrun.backends.megatron import cache
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
+from rlrun.envs.layout import ENV_FOLDER
+from rlrun.runtime.inheritance import IMPORTED
 
 SIGNAL_HANDLER = "exit-signal-handler"
 ENV_CONFIG = "langrl-env-config"
 EVAL_PROMPTS = "rl-prompts-per-eval"
 PACKING = "rl-use-sequence-packing"
 HF_TOKENIZER = "HuggingFaceTokenizer"
+AGENTS_FILE = f"{ENV_FOLDER}/agents.yaml"
 PROMPT_ALLOWANCE = 256
 """Tokens, for an env that limits only its responses, as the built-in ones with short prompts do."""
 
@@ -86,13 +89,29 @@ def engine_tensor(run: Run) -> int | None:
     return None if gpus in (1, run.model.parallel.tensor) else gpus
 
 
+def engine_cache(run: Run) -> cache.Cache | None:
+    return cache.Cache.of(run, engine_tensor(run) or run.model.parallel.tensor, sequence_length(run))
+
+
+def converts_weights(run: Run) -> bool:
+    return bool(run.model.path) and not run.model.megatron_checkpoint
+
+
 def prunes_itself(run: Run) -> bool:
     """Megatron can keep the newest checkpoint, or all. For any other number, rlrun removes the old ones."""
     return run.run.keep_checkpoints == 1
 
 
+def has_published_tokenizer(run: Run) -> bool:
+    """Nemotron-H was trained with a file of tiktoken's. Its published weights have a tokenizer of their own instead."""
+    model = run.model
+    is_nemotron = model.architecture is not None and model.architecture.family == "nemotron_h"
+    has_only_weights = bool(model.path) and not model.tokenizer
+    return is_nemotron and has_only_weights and run.own_native.get("tokenizer-type") == "TikTokenizer"
+
+
 def has_hf_tokenizer(run: Run) -> bool:
-    return run.own_native.get("tokenizer-type", HF_TOKENIZER) == HF_TOKENIZER
+    return run.own_native.get("tokenizer-type", HF_TOKENIZER) == HF_TOKENIZER or has_published_tokenizer(run)
 
 
 def tokenizer_key(run: Run) -> str:
@@ -107,17 +126,21 @@ def run_flags(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from renamed(run, RENAMES)
     yield from _batch_and_loss(run)
     yield from _generation(run)
-    yield from _evaluation_only() if run.evaluates_only else _intervals(run, steps)
+    yield from _evaluation_only(run) if run.evaluates_only else _intervals(run, steps)
     yield from mcore.training_settings(run)
     yield from _model(run)
     yield from _paths(run, run_dir)
     if run.env.is_portable:
-        yield Setting(ENV_CONFIG, str(run_dir / portable.AGENTS_FILE), ("env.reward",))
+        yield Setting(ENV_CONFIG, str(run_dir / AGENTS_FILE), ("env.reward",))
 
 
 def native_flags(run: Run) -> Iterator[Setting]:
     """rlrun's agent evaluates on every held-out row, whatever the preset's number."""
-    return (setting for setting in native_settings(run) if not (run.env.is_portable and setting.name == EVAL_PROMPTS))
+    left_out = [EVAL_PROMPTS] * run.env.is_portable
+    if has_published_tokenizer(run):
+        left_out += ["tokenizer-type", "tiktoken-pattern"]
+        yield Setting("tokenizer-type", HF_TOKENIZER, ("model.path",))
+    yield from (setting for setting in native_settings(run) if setting.name not in left_out)
 
 
 def _batch_and_loss(run: Run) -> Iterator[Setting]:
@@ -141,6 +164,8 @@ def _generation(run: Run) -> Iterator[Setting]:
     runs_ahead = rollout.partial or rollout.asynchronous
     yield Setting("rl-partial-rollouts", runs_ahead, ("rollout.partial", "rollout.asynchronous"))
     yield Setting("rl-inference-tensor-model-parallel-size", engine_tensor(run), ("rollout.engine_gpus",))
+    if cache.REQUESTS not in run.own_native and (buffer := engine_cache(run)) and (most := buffer.default_requests()):
+        yield Setting(cache.REQUESTS, most, length_keys(run))
 
 
 def _model(run: Run) -> Iterator[Setting]:
@@ -183,17 +208,22 @@ def _intervals(run: Run, steps: int) -> Iterator[Setting]:
     yield Setting("override-opt-param-scheduler", run.optim.schedule == "constant", ("optim.schedule",))
 
 
-def _evaluation_only() -> Iterator[Setting]:
+def _evaluation_only(run: Run) -> Iterator[Setting]:
     """Without --no-load-optim the RL loop builds an optimiser. It wants a length, and refuses any but 0."""
     values: dict[str, NativeValue | None] = {"skip-train": True, "no-load-optim": True, "train-samples": 0}
-    values |= {"save-interval": 1, "eval-interval": 1}  # Required, though neither comes round.
+    # Required, and in whole rollouts, though neither comes round.
+    values |= dict.fromkeys(("save-interval", "eval-interval"), run.algorithm.updates_per_step)
     values |= dict.fromkeys(("train-iters", "lr-warmup-iters", "exit-interval", "eval-iters", "save-retain-interval"))
     return (Setting(name, value, ("run.steps",)) for name, value in values.items())
 
 
 def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
-    for name, key in (("pretrained-checkpoint", "model.megatron_checkpoint"), ("tokenizer-model", tokenizer_key(run))):
-        yield Setting(name, required(run, key), (key,))
+    if converts_weights(run):
+        yield Setting("pretrained-checkpoint", os.path.join(run_dir, IMPORTED), ("model.path",))
+    else:
+        key = "model.megatron_checkpoint"
+        yield Setting("pretrained-checkpoint", required(run, key), (key,))
+    yield Setting("tokenizer-model", required(run, tokenizer_key(run)), (tokenizer_key(run),))
     # With an empty --load, Megatron starts from the pretrained checkpoint; --finetune would restart each time.
     folders = {
         "save": "checkpoints",

@@ -6,12 +6,11 @@ from dataclasses import replace
 
 from rlrun.backends import mcore
 from rlrun.backends.mapping import micro_batch_size
-from rlrun.backends.megatron import flags
+from rlrun.backends.megatron import cache, flags
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import BF16, GIB, Engine, Layout, Pass, Remedy, Usage, held, native_count
+from rlrun.memory.usage import BF16, FP32, Engine, Layout, Pass, Remedy, Usage, held, native_count
 
-USUAL_CACHE_GIB = 40
 _LOGIT_BYTES = 3 * BF16
 """get_logprobs gathers the whole vocabulary on each GPU. A log-softmax and two gradients are alive at once."""
 _FP8_COPIES = 2
@@ -36,6 +35,8 @@ def usage(run: Run) -> Usage | None:
     state = replace(
         state,
         working_copies=_FP8_COPIES if native.get("fp8-format") and not native.get("fp8-param-gather") else 0,
+        # The policy waits on the host while the reference scores, and an offloaded optimiser pins its gradients there.
+        host_copies=BF16 + (FP32 / layout.replicas if run.optim.offload else 0),
         parked=held(optimizer=parks, gradients=parks),
         saves_optimizer=not native.get("no-save-optim"),
     )
@@ -56,11 +57,10 @@ def _engine(run: Run) -> Engine:
     """It generates with the weights that it trains, unless it has its own layout, as under context parallelism."""
     native, tensor = run.own_native, run.model.parallel.tensor
     has_own_weights = bool(flags.engine_tensor(run)) or run.model.parallel.context > 1
-    size = native.get("inference-dynamic-batching-buffer-size-gb")
     is_pageable = bool(native.get("inference-dynamic-batching-unified-memory-level"))
     return Engine(
         gpus=flags.engine_tensor(run) or tensor,
-        cache_bytes=int(GIB * (size if isinstance(size, int | float) and 0 < size < GIB else USUAL_CACHE_GIB)),
+        cache_bytes=cache.buffer_bytes(run),
         cache_is_pageable=is_pageable,
         has_own_weights=has_own_weights,
         stays=not is_pageable and native.get("rl-kv-cache-management-mode", "persist") == "persist",

@@ -15,6 +15,7 @@ _NAMES = {
     "reward": "mean_reward",
     "eval_reward": ".*_eval_mean_(reward|pass_at_1)",
     "response_tokens": "response_tokens",
+    "logprob_gap": "logprob_gap",
     "loss": "lm loss",
     "kl": "rl/kl_term",
     "clip_fraction": "rl/truncated_from_(above|below)",

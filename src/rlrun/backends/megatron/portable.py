@@ -7,11 +7,12 @@ from typing import Any
 
 import yaml
 
+from rlrun.backends.megatron import flags
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
 
 ENTRY_SCRIPT = f"{ENV_FOLDER}/rlrun_megatron.py"
-AGENTS_FILE = f"{ENV_FOLDER}/agents.yaml"
+TORCHRUN_SCRIPT = f"{ENV_FOLDER}/rlrun_torchrun.py"
 _ADAPTER = Path(__file__).with_name("adapter")
 
 
@@ -23,11 +24,11 @@ LAYOUT = Layout("jsonl", _row)
 
 
 def files(run: Run, run_dir: Path) -> dict[str, Path | str]:
-    """Megatron's own agents run under the entry script too, for their metrics."""
-    scripts = ["rlrun_megatron.py", "rlrun_megatron_metrics.py"]
-    scripts += ["rlrun_megatron_agent.py"] if run.env.is_portable else []
+    """Megatron's own agents run under the entry script too, for its hooks."""
+    parts = ["engine", "hooks", "metrics", "training", *(["agent", "prompts"] if run.env.is_portable else [])]
+    scripts = ["rlrun_torchrun.py", "rlrun_megatron.py", *(f"rlrun_megatron_{part}.py" for part in parts)]
     copied = {f"{ENV_FOLDER}/{name}": _ADAPTER / name for name in scripts}
-    return {**copied, **({AGENTS_FILE: _agents(run, run_dir)} if run.env.is_portable else {})}
+    return {**copied, **({flags.AGENTS_FILE: _agents(run, run_dir)} if run.env.is_portable else {})}
 
 
 def _agents(run: Run, run_dir: Path) -> str:
@@ -38,5 +39,7 @@ def _agents(run: Run, run_dir: Path) -> str:
         "eval_samples": rollout.eval_samples,
         "eval_temperature": rollout.eval_temperature,
         "eval_top_p": 0.0 if rollout.eval_top_p == 1 else rollout.eval_top_p,  # 0 is off.
+        "max_prompt_tokens": rollout.max_prompt_tokens or (flags.sequence_length(run) or 1) - 1,
+        "max_response_tokens": rollout.max_response_tokens,
     }
     return yaml.safe_dump([{"agent_type": "RlrunAgent", "agent_args": arguments, "weight": 1.0}], sort_keys=False)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from rlrun.backends import mcore
 from rlrun.backends.base import Facts
-from rlrun.backends.mapping import micro_batch_size, next_fitting_prompts
+from rlrun.backends.mapping import next_fitting_prompts
 from rlrun.backends.mcore.layout import EXPERT_TENSOR
-from rlrun.backends.megatron import combinations, flags, native, support
+from rlrun.backends.megatron import cache, combinations, flags, native, support
 from rlrun.backends.refusals import OVERLONG_KEYS, beyond_own_graders, needs_cuda
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
@@ -18,7 +18,6 @@ from rlrun.memory.usage import native_count
 TITLE = "Megatron-RL"
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "nemotron_h")
 PRESET_EVAL_PROMPTS = 32
-USUAL_NODE_GPUS = 8
 TRAINING_AGENTS = {"examples/rl/environment_configs/math.yaml": 2}
 """Megatron's own env files that mix several agents. `--deep` counts those of any other."""
 
@@ -33,12 +32,13 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from combinations.check(run, owners.settings)
     yield from _portable_env(run) if run.env.is_portable else _own_agents(run)
     yield from _inputs(run)
-    yield from mcore.check_model(run, FAMILIES, TITLE)
+    yield from mcore.check_model(run, FAMILIES, TITLE, has_rope_factor=True)
     yield from _engine(run)
     yield from _batch(run)
     yield from _lengths(run)
     yield from _training(run, facts)
-    yield from _ports(run)
+    if buffer := flags.engine_cache(run):
+        yield from cache.check(run, buffer)
 
 
 def _portable_env(run: Run) -> Iterator[Finding]:
@@ -112,19 +112,19 @@ def _engine_experts(run: Run) -> int:
 
 
 def _batch(run: Run) -> Iterator[Finding]:
-    shape, micro, experts = run.model.architecture, micro_batch_size(run), _engine_experts(run)
+    shape, experts = run.model.architecture, _engine_experts(run)
     prompts = run.algorithm.prompts_per_step
     # get_environment_rollouts in rl_utils.py
     prompts_unit = experts if shape and shape.experts and shape.experts % experts == 0 else 1
     if prompts % prompts_unit:
-        fitting = next_fitting_prompts(run, (mcore.data_parallel(run) or 1) * micro, experts)
+        fitting = next_fitting_prompts(run, mcore.data_parallel(run) or 1, experts)
         message = (
             f"A rollout's {prompts} prompts cannot be split over the {experts} expert-parallel GPUs that generate; "
             f"Megatron would fail at the first rollout. Try algorithm.prompts_per_step={fitting}."
         )
         yield error("batch-not-divisible", message, "algorithm.prompts_per_step", "model.parallel.expert")
     else:
-        yield from mcore.check_batch(run, micro, prompts_unit)
+        yield from mcore.check_batch(run, 1, prompts_unit)
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
@@ -157,25 +157,13 @@ def _lengths(run: Run) -> Iterator[Finding]:
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from mcore.check_warmup(run, facts.steps)
-    packed = run.own_native.get(flags.PACKING)
-    if run.algorithm.loss_aggregation == "sequence_mean" and (packed or micro_batch_size(run) > 1):
+    if run.algorithm.loss_aggregation == "sequence_mean" and run.own_native.get(flags.PACKING):
         message = (
             "Megatron averages over a micro-batch's tokens, which is sequence_mean only for one unpacked sample. "
-            f"Use optim.micro_batch_size=1{f' {native.key_of(flags.PACKING)}=false' if packed else ''} or "
-            "algorithm.loss_aggregation=token_mean."
+            f"Use {native.key_of(flags.PACKING)}=false or algorithm.loss_aggregation=token_mean."
         )
-        yield error("unsupported", message, "algorithm.loss_aggregation", "optim.micro_batch_size")
+        yield error("unsupported", message, "algorithm.loss_aggregation", native.key_of(flags.PACKING))
     if run.optim.offload:
         savings = "Optimiser offload and recomputation are on" if run.model.recompute else "Optimiser offload is on"
-        message = f"{savings}. Megatron's validators accept that, but it has not been run with the RL loop."
+        message = f"{savings}. With the RL loop, that has run only on a CPU."
         yield note("offload", message, "optim.offload", "model.recompute")
-
-
-def _ports(run: Run) -> Iterator[Finding]:
-    # megatron_rl_inference_mode in rl_utils.py, and MegatronLocal.launch
-    launcher = run.launcher
-    is_alone = launcher.max_parallel == 1 or launcher.sbatch.get("exclusive")
-    if 0 < run.hardware.gpus_per_node < USUAL_NODE_GPUS and not is_alone:
-        fix = "launcher.sbatch.exclusive=true" if launcher.name == "slurm" else "launcher.max_parallel=1"
-        message = f"Megatron-RL always listens on the ports 8294 and 41521, so two runs cannot share a node. Use {fix}."
-        yield note("fixed-ports", message, "hardware.gpus_per_node")

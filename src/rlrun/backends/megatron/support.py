@@ -35,8 +35,8 @@ TABLE: Mapping[str, Support] = {
     "algorithm.loss_divisor": unsupported(),
     "rollout.temperature": differs("parsed", "Sampling only"),
     "rollout.top_p": exact("parsed"),
-    "rollout.max_prompt_tokens": differs("parsed", "Only the sum is limited"),
-    "rollout.max_response_tokens": differs("parsed", "Only the sum is limited"),
+    "rollout.max_prompt_tokens": differs("parsed", "Only the sum is limited, without `env.reward`"),
+    "rollout.max_response_tokens": differs("parsed", "Only the sum is limited, without `env.reward`"),
     "rollout.max_total_tokens": exact("parsed"),
     "rollout.max_turns": unsupported("An argument of its agents"),
     "rollout.eval_temperature": differs("read", "Training's, without `env.reward`"),
@@ -56,7 +56,7 @@ TABLE: Mapping[str, Support] = {
     "optim.adam_beta1": exact("parsed"),
     "optim.adam_beta2": exact("parsed"),
     "optim.adam_eps": exact("parsed"),
-    "optim.micro_batch_size": exact("parsed"),
+    "optim.micro_batch_size": exact("read", "Its loop takes a micro-batch for one row", only=(1, None)),
     "optim.micro_batch_tokens": unsupported("Its packing has no budget, and repeats samples"),
     "optim.offload": exact("parsed"),
     "model.lora.rank": unsupported(),
@@ -107,13 +107,18 @@ def _sampling(run: Run) -> Iterator[Finding]:
     if run.rollout.temperature != 1:
         message = f"Megatron samples at temperature {run.rollout.temperature:g}, but trains on the probabilities at 1."
         yield note("temperature-differs", message, "rollout.temperature")
-    if len(keys := flags.length_keys(run)) > 1:
+    keys, length = flags.length_keys(run), flags.sequence_length(run)
+    if len(keys) > 1 and not run.env.is_portable:
         message = (
-            f"Megatron limits only the sum, {flags.sequence_length(run)} tokens, so a short prompt's response may "
-            "run longer, and a long prompt is kept."
+            f"Megatron's own agents limit only the sum, {length} tokens, so a short prompt's response may run longer, "
+            "and a long prompt is kept."
         )
-        if allowance := flags.prompt_allowance(run):
-            message += f" That allows {allowance} for a prompt; rollout.max_prompt_tokens gives another number."
+        yield note("length-differs", message, *keys)
+    elif allowance := flags.prompt_allowance(run):
+        message = (
+            f"Megatron limits a prompt and its response together, to {length} tokens. That allows {allowance} for a "
+            "prompt; rollout.max_prompt_tokens gives another number."
+        )
         yield note("length-differs", message, *keys)
     if (run.run.eval_every or run.evaluates_only) and not run.env.is_portable:
         message = (
@@ -147,10 +152,19 @@ def _optimiser(run: Run) -> Iterator[Finding]:
 
 
 def _files(run: Run) -> Iterator[Finding]:
-    if run.model.path:
+    if flags.converts_weights(run):
+        message = (
+            f"Megatron cannot load Hugging Face weights, so the first job has Megatron Bridge convert "
+            f"{run.model.path}, once for all runs under this root."
+        )
+        yield note("will-convert", message, "model.path")
+    elif run.model.path:
         use = "gives only the tokenizer" if flags.tokenizer_key(run) == "model.path" else "is not read"
         message = (
-            f"Megatron cannot load Hugging Face weights, so model.path={run.model.path} {use}. It starts from "
-            "model.megatron_checkpoint, which has to be the same weights, converted."
+            f"The run starts from model.megatron_checkpoint, so model.path={run.model.path} {use}. They have to be "
+            "the same weights."
         )
         yield note("weights-not-read", message, "model.path", "model.megatron_checkpoint")
+    if flags.has_published_tokenizer(run):
+        message = "Without model.tokenizer, a file for TikTokenizer, the tokenizer is that of model.path."
+        yield note("own-tokenizer", message, "native.megatron.tokenizer-type", "model.tokenizer")

@@ -1,29 +1,45 @@
-"""Runs Megatron's entry script with the run's agent registered and its metrics recorded.
+"""Runs Megatron's entry script with rlrun's hooks in place, and the run's agent registered.
 
 torchrun rlrun_megatron.py train_rl.py ARGUMENTS
 """
 
 from __future__ import annotations
 
+import importlib
+import logging
 import runpy
 import sys
 from pathlib import Path
 
+import rlrun_megatron_engine
+import rlrun_megatron_hooks as hooks
 import rlrun_megatron_metrics
+import rlrun_megatron_training  # noqa: F401
 
 AGENT = "rlrun_megatron_agent"
+_REGISTRY = "megatron.rl.agent.registry"
+_OVERRIDDEN = ("get_trajectory_reward", "get_rollout_response", "_rollout_from_episode", "_evaluation", "evaluation")
+
+
+def add_agent_hooks() -> None:
+    importlib.import_module("rlrun_megatron_prompts")
+    hooks.rely_on(f"{_REGISTRY}:AGENT_REGISTRY")
+    hooks.rely_on(*(f"megatron.rl.agent.reward_only_agent:RewardOnlyAgent.{name}" for name in _OVERRIDDEN))
 
 
 def main() -> None:
     del sys.argv[0]
     script = Path(sys.argv[0]).absolute()
     sys.path.insert(0, str(script.resolve().parent))  # As if Python had started it.
+    if has_agent := Path(__file__).with_name(f"{AGENT}.py").exists():
+        add_agent_hooks()
     rlrun_megatron_metrics.install()
-    if Path(__file__).with_name(f"{AGENT}.py").exists():
-        # Megatron takes agents only from this list.
-        from megatron.rl.agent.registry import AGENT_REGISTRY
-
-        AGENT_REGISTRY["RlrunAgent"] = f"{AGENT}:RlrunAgent"
+    hooks.install()
+    if has_agent:  # Megatron takes agents only from this list.
+        importlib.import_module(_REGISTRY).AGENT_REGISTRY["RlrunAgent"] = f"{AGENT}:RlrunAgent"
+    if "--exit-signal-handler" in sys.argv:
+        rlrun_megatron_engine.outlast_sigterm()
+    logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs every sample; Megatron silences only httpx.
     runpy.run_path(str(script), run_name="__main__")
 
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 import json
 import random
+import sys
 from array import array
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import rlrun_megatron_prompts
 import rlrun_reward
 from megatron.rl import GenericGenerationArgs
 from megatron.rl.agent.reward_only_agent import RewardOnlyAgent, RewardOnlyEvaluationResponse
 from megatron.rl.inference import LLMChatMessage
+from rlrun_megatron_engine import RESPONSE_LIMIT
 
 Golden = dict[str, Any]
 """What Megatron carries from a prompt to its reward."""
@@ -31,11 +33,17 @@ class RlrunAgent(RewardOnlyAgent):
     eval_samples: int
     eval_temperature: float
     eval_top_p: float
+    max_prompt_tokens: int
+    max_response_tokens: int | None
 
     async def get_prompt(self, validation: bool = False) -> tuple[list[Any], Golden]:
         # Megatron seeds `random`, and keeps its state in a checkpoint.
         path = self.eval_file if validation else self.train_file
-        return _problem(path, random.randrange(_length(path)))
+        return _problem(path, random.choice(_row_starts(path, self.max_prompt_tokens)))
+
+    async def get_rollout_response(self, request: Any, inference_request: Any) -> Any:
+        RESPONSE_LIMIT.set(self.max_response_tokens)
+        return await super().get_rollout_response(request, inference_request)
 
     async def get_trajectory_reward(self, responses: Sequence[Any], conversation: Any, golden: Golden) -> float:
         """Only training comes this way."""
@@ -50,11 +58,12 @@ class RlrunAgent(RewardOnlyAgent):
         own = dict(golden)  # A group shares one.
         rollout = await super()._rollout_from_episode(request, episode, own)
         rollout.score = own["score"]
+        rollout.generation_cap = self.max_response_tokens  # Or Megatron takes a cut-off response for a fault.
         return rollout
 
     async def evaluation_prompts(self, num_prompts: int, validation: bool = False) -> list[tuple[list[Any], Golden]]:
         """All that are held out, as on every backend."""
-        return [_problem(self.eval_file, index) for index in range(_length(self.eval_file))]
+        return [_problem(self.eval_file, start) for start in _row_starts(self.eval_file, self.max_prompt_tokens)]
 
     async def evaluation(self, prompt: Any, golden: Golden, request: Any) -> Any:
         """The mean reward. Megatron's own counts how many of 32 samples earn exactly 1."""
@@ -72,18 +81,25 @@ class RlrunAgent(RewardOnlyAgent):
 
 
 @cache  # Megatron builds a new agent for each evaluation.
-def _line_starts(path: str) -> Sequence[int]:
+def _row_starts(path: str, limit: int) -> Sequence[int]:
+    """Of the rows whose prompts are within the limit. The engine would fail on one that leaves it no room."""
+    starts, rows, at = array("Q"), 0, 0
     with Path(path).open("rb") as file:
-        return array("Q", accumulate(map(len, file), initial=0))
+        for line in file:
+            if rlrun_megatron_prompts.length(json.loads(line)["prompt"]) <= limit:
+                starts.append(at)
+            rows, at = rows + 1, at + len(line)
+    longer = f"{rows - len(starts)} of the {rows} prompts in {Path(path).name} have more than {limit} tokens"
+    if not starts:
+        raise ValueError(f"{longer}. Raise rollout.max_prompt_tokens, or rollout.max_total_tokens.")
+    if len(starts) < rows:
+        print(f"{longer}, and are left out.", file=sys.stderr)
+    return starts
 
 
-def _length(path: str) -> int:
-    return len(_line_starts(path)) - 1
-
-
-def _problem(path: str, index: int) -> tuple[list[Any], Golden]:
+def _problem(path: str, start: int) -> tuple[list[Any], Golden]:
     with Path(path).open("rb") as file:
-        file.seek(_line_starts(path)[index])
+        file.seek(start)
         row = json.loads(file.readline())
     messages = [LLMChatMessage(**message) for message in row["prompt"]]
-    return messages, {"problem": row["problem"], "problem_id": str(index)}
+    return messages, {"problem": row["problem"], "problem_id": str(start)}

@@ -18,7 +18,9 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+import rlrun_megatron
 import rlrun_megatron_agents_file
+import rlrun_megatron_hooks
 import rlrun_megatron_metrics
 import rlrun_megatron_without_gpu
 
@@ -33,7 +35,9 @@ _GPU_PACKAGES = re.compile(r"\bTE\b|transformer.?engine[ >,]|flashinfer|torch_me
 def describe(install: Mapping[str, Any]) -> dict[str, Any]:
     arguments = load(install["checkout"])
     # Training swallows this import's failure, and later says only that megatron.rl is missing.
-    _optional("megatron.rl.rl_utils")
+    if _optional("megatron.rl"):
+        rlrun_megatron.add_agent_hooks()
+        rlrun_megatron_hooks.check()
     parser = _with_entry_flags(arguments.add_megatron_arguments(argparse.ArgumentParser(add_help=False)))
     declaring = ("megatron.training.arguments", "megatron.training.config", _ENTRY_FLAGS, "_config")
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("megatron.")]

@@ -5,7 +5,6 @@ Its log has no reward, rounds the rest, and leaves out a negative loss. Only the
 
 from __future__ import annotations
 
-import functools
 import json
 import sys
 import types
@@ -14,11 +13,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+from rlrun_megatron_hooks import LOOP, Hook, MegatronChangedError, arguments, around
+
 FILE = Path(__file__).parents[1] / "megatron-metrics.jsonl"
 
 _OF_AN_UPDATE = ("lm loss", "rl/kl_term", "grad-norm", "learning-rate")
-_REPORT = "write_to_tensorboard"
 _CLIPPED = ("rl/truncated_from_above", "rl/truncated_from_below")
+
+_of_rollouts: dict[str, float] = {}
+_gaps: list[tuple[float, int]] = []
+"""Sums, each with its number of tokens."""
+_evaluated: set[int] = set()
 
 
 class _NoTensorBoard:
@@ -38,15 +44,14 @@ class _Recording:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._of_rollouts: dict[str, float] = {}
         self._clipped: dict[str, float] = {}
-        self._watch_rollouts()
-        _report_every_evaluation()
 
     def add_scalar(self, tag: str, scalar_value: Any, global_step: int = 0, *args: Any, **kwargs: Any) -> None:
         super().add_scalar(tag, scalar_value, global_step, *args, **kwargs)  # type: ignore[misc]
         if tag == "mean_reward":  # It comes before its update, under the number of the one before.
-            _write(global_step + 1, {tag: float(scalar_value), **self._of_rollouts})
+            if not _of_rollouts:
+                raise MegatronChangedError("whose loop does not call get_environment_rollouts")
+            _write(global_step + 1, {tag: float(scalar_value), **_of_rollouts})
         elif tag in _OF_AN_UPDATE or "_eval_mean_" in tag:
             _write(global_step, {tag: float(scalar_value)})
         elif tag in _CLIPPED:
@@ -54,24 +59,6 @@ class _Recording:
             if len(self._clipped) == len(_CLIPPED):
                 _write(global_step, self._clipped)
                 self._clipped = {}
-
-    def _watch_rollouts(self) -> None:
-        """TensorBoard is told neither the responses' lengths nor the scores before a penalty."""
-        loop: Any = sys.modules.get("megatron.rl.rl_utils")
-        if (collect := getattr(loop, "get_environment_rollouts", None)) is None:
-            return
-
-        @functools.wraps(collect)
-        def collect_and_measure(*args: Any, **kwargs: Any) -> Any:
-            collected = collect(*args, **kwargs)
-            try:
-                self._of_rollouts = _measure([rollout for group in collected[0] for rollout in group])
-            except (AttributeError, LookupError, TypeError, ValueError) as problem:  # Another version's rollouts.
-                self._of_rollouts = {}
-                print(f"rlrun cannot measure these rollouts: {problem!r}", file=sys.stderr)
-            return collected
-
-        loop.get_environment_rollouts = collect_and_measure
 
 
 def install() -> None:
@@ -84,24 +71,50 @@ def install() -> None:
     module.SummaryWriter = type("SummaryWriter", (_Recording, module.SummaryWriter), {})
 
 
-def _report_every_evaluation() -> None:
-    """Under --skip-train, Megatron keeps its evaluation from TensorBoard."""
-    loop: Any = sys.modules.get("megatron.rl.rl_utils")
-    if evaluate := getattr(loop, "evaluate_and_print_results_rl", None):
-
-        @functools.wraps(evaluate)
-        def evaluate_and_report(*args: Any, **kwargs: Any) -> Any:
-            return evaluate(*args, **kwargs | {_REPORT: True} if _REPORT in kwargs else kwargs)
-
-        loop.evaluate_and_print_results_rl = evaluate_and_report
-
-
-def _measure(rollouts: list[Any]) -> dict[str, float]:
-    masks = [rollout.generation_mask for rollout in rollouts if rollout.trajectory]
-    measured = {"response_tokens": fmean(sum(map(sum, turns)) for turns in masks)}
+@around(f"{LOOP}:get_environment_rollouts")
+def _measure_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
+    """TensorBoard is told neither the responses' lengths nor the scores before a penalty."""
+    collected = collect(*args, **kwargs)
+    rollouts = [rollout for group in collected[0] for rollout in group]
+    masks = [mask for rollout in rollouts if (mask := getattr(rollout, "generation_mask", None))]
+    _of_rollouts.clear()
+    _of_rollouts["samples"] = len(rollouts)
+    if masks:
+        _of_rollouts["response_tokens"] = fmean(sum(map(sum, turns)) for turns in masks)
     if all(hasattr(rollout, "score") for rollout in rollouts):
-        measured["mean_score"] = fmean(rollout.score for rollout in rollouts)
-    return measured
+        _of_rollouts["mean_score"] = fmean(rollout.score for rollout in rollouts)
+    return collected
+
+
+@around(f"{LOOP}:update_inference_logprobs_group_stats")
+def _measure_gap(compare: Hook, *args: Any, **kwargs: Any) -> Any:
+    """Megatron compares probabilities, which hides a gap on unlikely tokens, and only one rank's."""
+    given = arguments(compare, args, kwargs)
+    gaps = (given["old_logprobs"].float() - given["inference_logprobs"].float())[given["mask"]].abs()
+    _gaps.append((gaps.sum().item(), len(gaps)))
+    return compare(*args, **kwargs)
+
+
+@around(f"{LOOP}:prepare_data_for_update")
+def _gather_gaps(prepare: Hook, *args: Any, **kwargs: Any) -> Any:
+    """Each replica has its own share of the samples, and as many ranks as any other."""
+    _gaps.clear()
+    prepared = prepare(*args, **kwargs)
+    of_ranks: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(of_ranks, _gaps)
+    parts = [part for gaps in of_ranks for part in gaps]
+    if tokens := sum(count for _, count in parts):
+        _of_rollouts["logprob_gap"] = sum(total for total, _ in parts) / tokens
+    return prepared
+
+
+@around(f"{LOOP}:evaluate_and_print_results_rl")
+def _report_each_evaluation_once(evaluate: Hook, *args: Any, **kwargs: Any) -> None:
+    """Megatron evaluates again after the last step, and under --skip-train keeps that from TensorBoard."""
+    given = arguments(evaluate, args, kwargs)
+    if given["iteration"] not in _evaluated:
+        _evaluated.add(given["iteration"])
+        evaluate(**given | {"write_to_tensorboard": True})
 
 
 def _write(update: int, values: dict[str, float]) -> None:

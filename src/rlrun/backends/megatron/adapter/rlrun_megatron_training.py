@@ -1,0 +1,78 @@
+"""Hooks that make Megatron train the model that was given, on every token that it sampled."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from rlrun_megatron_hooks import LOOP, Hook, arguments, around
+
+_OF_A_LAYER = re.compile(r"(decoder\.layers|output_layer)\..*(weight|bias)")
+
+
+class OtherModelError(Exception):
+    def __init__(self, how: str, names: set[str]) -> None:
+        first, *others = sorted(names)
+        more = f" and {len(others)} more" if others else ""
+        super().__init__(f"The checkpoint is not of model.architecture: {how} {first}{more}.")
+
+
+@around("megatron.core.models.common.language_module.language_module:LanguageModule.load_state_dict")
+def _no_random_weights(load: Hook, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Megatron tries again without strictness, which old FP8 state needs, and then trains whatever is missing."""
+    loaded = load(model, *args, **kwargs)
+    if missing := {name for name, _ in model.named_parameters()} & set(loaded.missing_keys):
+        raise OtherModelError("it lacks", missing)
+    return loaded
+
+
+@around("megatron.core.dist_checkpointing:load")
+def _no_unread_weights(load: Hook, wanted: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+    """A layer that the model does not ask for is left out without a word, as is the output layer of a tied one."""
+    from megatron.core.dist_checkpointing import dict_utils, load_tensors_metadata
+
+    models = [part for name, part in wanted.items() if name.startswith("model")]
+    own = {shard.key for shard in dict_utils.nested_values(models) if hasattr(shard, "key")}
+    of_ranks: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(of_ranks, own)
+    asked = set().union(*of_ranks)
+    stored = {found[0] for key in load_tensors_metadata(str(folder)) if (found := _OF_A_LAYER.match(key))}
+    if asked and stored - asked:
+        raise OtherModelError("the model has no", stored - asked)
+    return load(wanted, folder, *args, **kwargs)
+
+
+@around("megatron.core.models.gpt.gpt_model:GPTModel.__init__")
+def _rope_factor(build: Hook, *args: Any, **kwargs: Any) -> None:
+    """Before 0.21.0 the flag is parsed, and the model built with a factor of 8."""
+    from megatron.training import get_args
+
+    build(*args, **kwargs | {"rope_scaling_factor": get_args().rope_scaling_factor})
+
+
+@around("megatron.core.datasets.utils:compile_helpers")
+def _no_compiler(_: Hook) -> None:
+    """Every start would run `make` in the checkout, for data sets that the RL loop never builds."""
+
+
+@around(f"{LOOP}:prepare_trajectories")
+def _any_pad_token(prepare: Hook, *args: Any, **kwargs: Any) -> Any:
+    """Megatron refuses a tokenizer without one, and takes the id 0 for none."""
+    tokenizer = arguments(prepare, args, kwargs)["tokenizer"]
+    if tokenizer.library == "huggingface" and not tokenizer.pad:
+        (tokenizer._tokenizer.pad_token,) = tokenizer._tokenizer.ids_to_tokens([tokenizer.vocab_size - 1])
+    return prepare(*args, **kwargs)
+
+
+@around(f"{LOOP}:get_ltor_masks_and_position_ids")
+def _sampled_pad_tokens_count(mask: Hook, *args: Any, **kwargs: Any) -> Any:
+    """Padding is masked anyway, as not sampled. Where the end token also pads, a model would never learn to stop."""
+    return mask(*args, **kwargs | {"pad_mask_loss": False})
+
+
+@around(f"{LOOP}:calculate_grpo_loss")
+def _loss_in_fp32(compute: Hook, *args: Any, **kwargs: Any) -> Any:
+    """In bf16, a ratio near 1 moves in steps of 0.008, and the rounding of k3 is larger than a small KL."""
+    given = arguments(compute, args, kwargs)
+    return compute(**{name: one.float() if torch.is_tensor(one) else one for name, one in given.items()})
