@@ -118,6 +118,7 @@ def test_the_site_beats_sbatch_variables_and_an_enclosing_job_does_not_leak(slur
         "SBATCH_WAIT": "1",
         "SLURM_ARRAY_TASK_ID": "9",
         "SLURM_MEM_PER_NODE": "9",
+        "SRUN_CPUS_PER_TASK": "99",
     }
     for name, value in inherited.items():
         monkeypatch.setenv(name, value)

@@ -5,7 +5,7 @@
 # experiment has the same id on every site. A relative path starts from this file's folder, and
 # ${oc.env:NAME} reads an environment variable. Keep secrets out: export them in your shell, and name them below.
 
-# If the nodes cannot reach the internet, models and data sets must be in the download cache before a launch.
+# If this machine cannot reach the internet, models and data sets must be in the download cache before a launch.
 # offline: true
 
 # Where run folders go. On a cluster, every node must see it.
@@ -19,6 +19,7 @@ launchers:
     # account: research
     # partition: batch
     # time: 4:00:00
+    # memory: 500G
     # setup: [module load cuda]
     # sbatch: {exclusive: true}
   ray:

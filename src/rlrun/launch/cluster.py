@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from rlrun.findings import RlrunError, error
 from rlrun.launch.base import Batch
@@ -21,6 +22,7 @@ from rlrun.store.submissions import submitting
 
 POLL_SECONDS = 0.5
 LONGEST_SECONDS_BETWEEN_QUERIES = 30.0
+_NO_ROOM = "the queue takes no more of your jobs. Repeat the command once some have ended, or add --wait"
 
 
 def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
@@ -91,11 +93,19 @@ def _freeze(progress: Progress, submission: Submission, fresh: bool) -> None:
 
 
 def _send(batch: Batch, launched: Sequence[Progress]) -> None:
-    for progress, submission, job_id in zip(launched, batch.submissions, batch.send(), strict=True):
-        if read_submission(progress.job.directory) == submission:
-            progress.job_id, progress.remark = job_id, batch.remark
-            with contextlib.suppress(OSError):  # The ticket alone finds the job.
-                write_submission(progress.job.directory, replace(submission, job_id=job_id))
+    job_ids = batch.send()
+    for progress, submission, job_id in zip_longest(launched, batch.submissions, job_ids):
+        folder = RunFolder(progress.job.directory)
+        if read_submission(folder.path) != submission:
+            continue
+        progress.awaits_room = job_id is None
+        if progress.awaits_room:
+            progress.state, progress.remark = "failed", f"it was not submitted: {_NO_ROOM}"
+            folder.settle(replace(folder.state(), state="failed", reason=progress.remark), submission)
+            continue
+        progress.state, progress.job_id, progress.remark = "pending", job_id, batch.remark
+        with contextlib.suppress(OSError):  # The ticket alone finds the job.
+            write_submission(folder.path, replace(submission, job_id=job_id))
 
 
 def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
@@ -103,7 +113,9 @@ def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
     live = [progress for progress in launched if progress.is_live]
     last_look, next_query, interval = time.monotonic(), 0.0, 1.0
     recorded: dict[Progress, State] = {}
-    while live:
+    left_out = [progress for progress in launched if progress.awaits_room]
+    room = max(1, len(live))
+    while live or left_out:
         now, folders = time.monotonic(), [RunFolder(progress.job.directory) for progress in live]
         if is_query := now >= next_query:
             next_query, interval = now + interval, min(interval * 1.5, LONGEST_SECONDS_BETWEEN_QUERIES)
@@ -116,5 +128,17 @@ def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
                 progress.state, progress.remark, recorded[progress] = state.state, state.reason, filed
             if has_news:
                 watcher(progress)
-        live, last_look = [progress for progress in live if progress.is_live], now
-        time.sleep(max(POLL_SECONDS, len(live) / 200) if live else 0)
+        going_on = [progress for progress in live if progress.is_live]
+        if left_out and is_query and len(going_on) < room:
+            going_on += _submit_more(left_out[: room - len(going_on)])
+            left_out = [progress for progress in left_out if progress.awaits_room]
+        live, last_look = going_on, now
+        time.sleep(max(POLL_SECONDS, len(live) / 200) if live or left_out else 0)
+
+
+def _submit_more(chosen: Sequence[Progress]) -> list[Progress]:
+    """Returns those that are live now."""
+    for progress in chosen:
+        progress.state, progress.awaits_room = "pending", False
+    submit(chosen, fresh=False)
+    return [progress for progress in chosen if progress.is_live]

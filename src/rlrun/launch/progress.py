@@ -24,6 +24,8 @@ class Progress:
     """Why it failed, waits, or needed no training."""
     job_id: str | None = None
     """The scheduler's id for it."""
+    awaits_room: bool = False
+    """Whether it was left out because the scheduler's queue takes no more of this user's jobs."""
     _metrics_seen: tuple[int, int] | None = None
 
     @property

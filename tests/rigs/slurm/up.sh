@@ -108,6 +108,7 @@ END
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=$login_address
 AccountingStoragePass=$state/munge/socket
+AccountingStorageEnforce=limits
 END
   start slurmdbd "$on" login slurmdbd -D
   await "$on login sacctmgr -n list cluster"

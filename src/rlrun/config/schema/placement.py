@@ -50,7 +50,7 @@ class BackendSettings(Section):
     container_runtime: Literal["pyxis", "apptainer"] | None = None
     """Null is `apptainer` for a `.sif` file and for any launcher but SLURM, and otherwise `pyxis`."""
     mounts: Texts = []
-    """Folders for the container to see, as `PATH` or `PATH:INSIDE`. The run, the model and the data always are."""
+    """Folders for the container to see, as `PATH` or `PATH:INSIDE`. The run and its inputs always are."""
 
 
 class LauncherSettings(Section):
@@ -75,13 +75,13 @@ class LauncherSettings(Section):
     constraint: Text | None = None
     """SLURM: the features that the nodes must have."""
     time: Duration | None = None
-    """SLURM: the limit of one allocation, such as `4:00:00` or `4h`; null for the partition's."""
+    """SLURM: the limit of one allocation, such as `4:00:00` or `4h`; null suits the partition."""
     save_margin: Duration | None = None
-    """SLURM: how long before the limit a run saves and requeues; null is a tenth of it, from 30 s to 15 min."""
+    """SLURM: the least time before the limit at which a run saves and requeues; long steps make it more."""
     cpus_per_node: Count | None = None
     """SLURM: null is 8 for each GPU, or 4 without GPUs."""
     memory: Text | None = None
-    """SLURM: memory for each node, such as `500G`; `0` is all of it, and null the cluster's default."""
+    """SLURM: memory for each node, such as `500G`; `0` is all of it, and null what the run is estimated to need."""
     setup: Texts = []
     """SLURM: lines for bash to run first, such as `module load cuda`. Nothing in them is interpolated."""
     sbatch: dict[str, bool | int | str] = {}

@@ -7,7 +7,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlrun.launch.slurm.options import Options, options_of
@@ -35,6 +35,10 @@ class Array:
 
     jobs: Sequence[Job]
     ticket: str
+    defaults: Options = field(default_factory=dict)
+    """What it asks for where its runs do not say."""
+    first: int | None = None
+    """How many of its tasks are submitted, if not all."""
 
     @property
     def root(self) -> Path:
@@ -46,12 +50,12 @@ class Array:
 
     def options(self, after: str | None = None) -> Options:
         first = self.jobs[0]
-        asked = options_of(first.run)
+        asked = options_of(first.run) | self.defaults
         label = asked.pop("job-name", None) or (first.sweep.name if first.sweep and self.is_array else first.name)
         options: Options = {"job-name": f"{re.sub(r'[^A-Za-z0-9_.:+-]+', '_', label)[:80]}.{self.ticket}", **asked}
         if self.is_array:
             cap = first.run.launcher.max_parallel
-            options["array"] = f"0-{len(self.jobs) - 1}" + (f"%{cap}" if cap else "")
+            options["array"] = f"0-{(self.first or len(self.jobs)) - 1}" + (f"%{cap}" if cap else "")
         if after:
             options["dependency"] = ",".join(filter(None, [asked.get("dependency"), f"afterany:{after}"]))
         log = self._log("%a") if self._suits_slurm() else os.devnull

@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 120
 _DEFAULT_ARRAY_LIMIT = 1001
 _TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _INTERFERING = re.compile(
-    r"(SLURM|SRUN|SQUEUE|SCANCEL|SACCT)_.*|SBATCH_(WAIT|ARRAY_INX|CLUSTERS|ERROR|NO_REQUEUE|SIGNAL)", re.ASCII
+    r"(SLURM|SRUN|SQUEUE|SCANCEL|SACCT|SINFO)_.*|SBATCH_(WAIT|ARRAY_INX|CLUSTERS|ERROR|NO_REQUEUE|SIGNAL)", re.ASCII
 )
 
 
@@ -28,6 +28,8 @@ class SlurmError(RlrunError):
 class Cluster:
     name: str
     array_limit: int
+    config: str
+    """As `scontrol` shows it."""
 
 
 @dataclass(frozen=True)
@@ -71,4 +73,4 @@ def cluster() -> Cluster:
     limits = [
         int(limit) for limit in re.findall(r"(?:^MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config, re.MULTILINE)
     ]
-    return Cluster(name[1] if name else "", max(1, min(limits, default=_DEFAULT_ARRAY_LIMIT)))
+    return Cluster(name[1] if name else "", max(1, min(limits, default=_DEFAULT_ARRAY_LIMIT)), config)

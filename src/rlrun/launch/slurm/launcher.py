@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from rlrun.backends.base import Command
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, RlrunError, count, error
+from rlrun.findings import Finding, count
 from rlrun.launch.base import Batch, Scheduler, Sighting
-from rlrun.launch.slurm import client, options, queue
+from rlrun.launch.slurm import client, defaults, options, queue, trial
 from rlrun.launch.slurm.array import Array, by_shape
 from rlrun.probe.needs import Need, Program
 from rlrun.runtime.files import write_atomically
@@ -41,7 +42,7 @@ class SlurmLauncher(Scheduler):
     def preview(self, jobs: Sequence[Job]) -> list[str]:
         shapes, lines = by_shape(jobs), []
         for shape in shapes[:_PREVIEWED_SHAPES]:
-            text = Array(shape, "TICKET").script()
+            text = Array(shape, "TICKET", defaults.memory(shape)).script()
             if unlisted := " ".join(job.id for job in shape[_PREVIEWED_IDS:]):
                 text = text.replace(unlisted, "...")
             lines += [f"# For sbatch: {count(len(shape), 'run')}", *text.splitlines(), ""]
@@ -52,16 +53,16 @@ class SlurmLauncher(Scheduler):
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
         cluster, batches = client.cluster(), []
         for shape in by_shape(jobs):
-            starts = range(0, len(shape), cluster.array_limit)
-            arrays = [Array(shape[start : start + cluster.array_limit], secrets.token_hex(4)) for start in starts]
-            _test(arrays[0])
+            chosen, remark = trial.settle(Array(shape, "trial"), cluster)
+            parts = (shape[start : start + cluster.array_limit] for start in range(0, len(shape), cluster.array_limit))
+            arrays = [Array(part, secrets.token_hex(4), chosen) for part in parts]
             sent: list[str] = []
             for array in arrays:
                 tasks = range(len(array.jobs)) if array.is_array else [None]
                 submissions = [
                     Submission("slurm", array.ticket, cluster.name, str(os.getuid()), task) for task in tasks
                 ]
-                batches.append(Batch(array.jobs, submissions, partial(_send, array, sent)))
+                batches.append(Batch(array.jobs, submissions, partial(_send, array, sent), remark))
         return batches
 
     def inherits_environment(self, run: Run) -> bool:
@@ -77,27 +78,24 @@ class SlurmLauncher(Scheduler):
             client.call(["scancel", "--quiet", *job_ids])
 
 
-def _test(array: Array) -> None:
-    """A real submission of what can never run is accepted, and then waits for ever."""
-    try:
-        client.call(["sbatch", "--test-only", *array.arguments()], array.script())
-    except client.SlurmError as problem:
-        asked = " ".join(f"{name}={value}" for name, value in options.options_of(array.jobs[0].run).items() if value)
-        message = (
-            f"SLURM would not run a job with {asked}: {problem.complaint}. Change the launcher.* keys, or "
-            "launchers.slurm in the site file; `sinfo` shows what there is."
-        )
-        raise RlrunError(error("slurm-refused", message, "launcher.name")) from problem
-
-
 def _send(array: Array, sent: list[str]) -> list[str]:
+    try:
+        return _submit(array, sent)
+    except client.SlurmError as problem:
+        if not trial.is_queue_full(problem.complaint):
+            raise
+    room = trial.room_for(array)  # Each task counts as a job.
+    return _submit(replace(array, first=room), sent) if room else []
+
+
+def _submit(array: Array, sent: list[str]) -> list[str]:
     """`sent` holds the earlier parts of the same shape. Each waits for the last, so the cap holds for all."""
     from rlrun.launch.slurm import executor  # Submitit takes as long to import as a plan takes to make.
 
     after = sent[-1] if sent and array.jobs[0].run.launcher.max_parallel else None
     script = ticket_folder(array.root, array.ticket) / SBATCH_FILE
     with writing_to(array.root):
-        script.parent.mkdir()
+        script.parent.mkdir(exist_ok=True)
         write_atomically(script, array.script(after))
         sent.append(executor.submit(script, array.arguments(after)))
-    return [f"{sent[-1]}_{task}" for task in range(len(array.jobs))] if array.is_array else [sent[-1]]
+    return [f"{sent[-1]}_{task}" for task in range(array.first or len(array.jobs))] if array.is_array else [sent[-1]]
