@@ -79,6 +79,7 @@ def train(
             watch({**labels, **(progress.rows[-1] if progress.rows else {}), "step": progress.step})
 
     jobs = [run.job for run in plan.runs]
+    launch.download(jobs, fresh=fresh)
     results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=allow_changed_code)
     if launch.was_interrupted(results, wait=wait):
         raise KeyboardInterrupt  # The launcher took the signal, but the caller's loop must stop too.

@@ -1,11 +1,12 @@
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
 
-from tests.helpers import TRAIN, alive, require_rig, write
+from tests.helpers import RIGS, TRAIN, alive, require_rig, write
 from tests.launch.cluster import MARK, RAY_PYTHON, Cluster
 
 
@@ -35,6 +36,19 @@ def quiet_ray(cluster, tmp_path, monkeypatch):
     require_rig(RAY_PYTHON.exists(), "Ray is not installed: run `make rigs`")
     monkeypatch.setenv("HOME", str(write(tmp_path / "home" / "ray_bootstrap_config.yaml", "{}").parent))
     monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "http://127.0.0.1:9/")
+
+
+@pytest.fixture
+def hub(cluster, tmp_path, monkeypatch):
+    """A hub on the login node's loopback, which serves the folder `hub`, and an empty download cache."""
+    command = cluster.on("login", sys.executable, RIGS / "hub.py", tmp_path / "hub")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={"PATH": os.environ["PATH"]}) as server:
+        for name in [name for name in os.environ if name.startswith("HF_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", server.stdout.readline().strip())
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf home"))
+        yield
+        server.terminate()
 
 
 @pytest.fixture

@@ -132,10 +132,15 @@ def test_megatron_is_asked_to_save_only_between_rollouts():
 
 def test_a_dry_run_shows_the_sbatch_text(train):
     lines = [line.strip() for line in train(*HEADLINE, "launcher.time=4h", "--dry-run").out.splitlines()]
-    assert {"#SBATCH --nodes=2", "#SBATCH --gpus-per-node=8", "#SBATCH --time=04:00:00"} <= set(lines)
+    assert {"#SBATCH --nodes=2", "#SBATCH --gpus-per-node=8", "#SBATCH --time=04:00:00", "#SBATCH --mem=0"} <= set(
+        lines
+    )
 
 
-def test_pyxis_gets_the_image_and_what_the_run_reads(tmp_path):
+def test_pyxis_gets_the_image_and_what_the_run_reads(tmp_path, monkeypatch):
+    cache = write("hf/hub/version.txt", "1").parents[1]
+    monkeypatch.setenv("HF_HOME", str(cache))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
     weights = write("weights/latest_checkpointed_iteration.txt", "1").parent
     inside = ["backend.python=/inside/python", "backend.checkout=/inside/Megatron-LM", "backend.mounts=[/a,/b:/c]"]
     settings = [
@@ -144,9 +149,10 @@ def test_pyxis_gets_the_image_and_what_the_run_reads(tmp_path):
         "backend.container='nvcr.io#nvidia/pytorch:25.06'",
         f"model.megatron_checkpoint={weights}",
     ]
-    assert recipe_of(job(*settings)).srun[-2:] == [
+    assert recipe_of(job(*settings)).srun[-3:] == [
+        "--container-writable",
         "--container-image=nvcr.io#nvidia/pytorch:25.06",
-        f"--container-mounts={tmp_path}/outputs:{tmp_path}/outputs,{weights}:{weights},/a:/a,/b:/c",
+        f"--container-mounts={tmp_path}/outputs:{tmp_path}/outputs,{cache}:{cache},{weights}:{weights},/a:/a,/b:/c",
     ]
     assert "25.06, through pyxis" in launch.preview([job(*settings)])[0]
     assert {finding.keys[0] for finding in findings(*settings, code="missing-path")} == {"model.tokenizer"}

@@ -8,7 +8,7 @@ import pytest
 
 from rlrun.runtime.state import read_state
 from tests.helpers import AWKWARD, wait_until
-from tests.launch.cluster import SECRET, holders_of, own_processes, ray_run, release, variables
+from tests.launch.cluster import SECRET, bypasses_both_nodes, holders_of, own_processes, ray_run, release, variables
 
 pytestmark = pytest.mark.usefixtures("quiet_ray")
 
@@ -28,6 +28,7 @@ def temp_folders():
 def test_two_jobs_form_a_cluster_each_over_the_same_two_nodes(slurm, monkeypatch):
     monkeypatch.setenv("PLANTED", SECRET)
     monkeypatch.setenv("RAY_ADDRESS", "login:1")  # Left over in the submitter's shell.
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
     settings = [*ray_run(nodes=2, gpus=4), LIGHT, "run.secrets=[PLANTED]", *variables(HOLD=1, TEXT=AWKWARD)]
     first, second = runs = slurm.submit("-m", *settings, "run.seed=1,2")
     wait_until(lambda: all(map(seen_by, runs)) or len(slurm.queue()) < 2, 600, every=1)
@@ -37,6 +38,7 @@ def test_two_jobs_form_a_cluster_each_over_the_same_two_nodes(slurm, monkeypatch
         assert (seen_by(run)["args"], seen_by(run)["gpus"]) == (run["args"], 8)
         assert sorted(actor["host"] for actor in actors) == ["n1", "n2"]
         assert {(a["TEXT"], a["secret"], a["ROCR_VISIBLE_DEVICES"]) for a in actors} == {(AWKWARD, len(SECRET), None)}
+        assert all(bypasses_both_nodes(actor) for actor in actors)
     assert seen_by(first)["address"] != seen_by(second)["address"]
     tokens = [token.read_text() for token in Path("outputs").glob("*/.attempt-1/token")]
     assert [holders_of(secret) for secret in (SECRET, *tokens)] == [[], ["token"], ["token"]]

@@ -14,12 +14,16 @@ import pytest
 from tests.helpers import require_rig, typed, wait_until, write, write_site
 from tests.launch.cluster import (
     COUNTER,
+    FROM_THE_HUB,
     MARK,
+    MODEL_FILES,
     RAY_PYTHON,
     SECRET,
     any_text,
+    bypasses_both_nodes,
     holders_of,
     own_processes,
+    publish_model,
     ray_run,
     release,
     starts,
@@ -44,6 +48,7 @@ def token_file(cluster):
         token = write(f"{home}/token", secrets.token_hex(16))
         quiet = {"HOME": home, "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/", "RAY_enable_worker_prestart": "0"}
         quiet |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token), "RAY_prestart_worker_first_driver": "0"}
+        quiet |= dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "VIRTUAL_ENV"], "")
         quiet |= {"PATH": f"{RAY_PYTHON.parent}:{os.environ['PATH']}", MARK: "the Ray cluster"}
         roles = {
             "n1": ["--head", "--dashboard-host=10.77.0.1", f"--temp-dir={home}"],
@@ -90,7 +95,7 @@ def test_any_text_and_a_secret_reach_the_actors_and_the_api_shows_neither(ray, t
     for _ in range(samples(1, 6)):
         root, text = any_text(rng, 12).replace("/", ""), any_text(rng, 60)
         settings = [*ray_run(nodes=2, gpus=2), "launcher=ray", "run.secrets=[PLANTED]", typed("run.root", root)]
-        (run,) = ray.submit(*settings, *variables(HOLD=1, TEXT=text))
+        (run,) = ray.submit(*settings, *variables(HOLD=1, TEXT=text, http_proxy="http://127.0.0.1:9"))
         file = Path(run["dir"], "seen.json")
         wait_until(lambda: file.exists() or ray.status(run["dir"])[0]["state"] == "failed", 300, every=1)  # noqa: B023
         assert file.exists(), ray.rlrun("logs", run["dir"]).out
@@ -100,6 +105,8 @@ def test_any_text_and_a_secret_reach_the_actors_and_the_api_shows_neither(ray, t
         assert {(a["TEXT"], a["secret"], a["OF_THE_FRAMEWORK"]) for a in seen["actors"]} == {
             (text, len(SECRET), "kept")
         }
+        assert all(bypasses_both_nodes(actor) for actor in seen["actors"])
+        assert {actor["VIRTUAL_ENV"] for actor in seen["actors"]} == {str(RAY_PYTHON.parents[1])}
         assert (holders_of(SECRET), holders_of(token_file.read_text())) == (["secrets.sh"], [])
         for endpoint in ("api/jobs/", "api/v0/runtime_envs", "api/v0/actors?detail=1", f"api/jobs/{run['job']}/logs"):
             assert SECRET not in ray.ask(RAY_PYTHON, "-c", GET, f"{ADDRESS}/{endpoint}", token_file)
@@ -128,6 +135,21 @@ def test_a_sweep_takes_turns_on_the_gpus_and_can_be_killed_cancelled_and_resumed
     assert starts(third["dir"]) == []
     result = ray.rlrun("resume", first["sweep"], "--wait", "--json")
     assert [(run["state"], run["step"]) for run in result.json["runs"]] == [("done", 6)] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_model_is_downloaded_here_only_for_a_cluster_that_sees_the_cache(ray, hub, tmp_path, is_shared):
+    publish_model()
+    Path("hf home").mkdir()
+    mount = ["--bind", tmp_path / "hf home"] if is_shared else ["-t", "tmpfs", "none"]
+    ray.ask("mount", *mount, tmp_path / "hf home")
+    try:
+        (run,) = ray.submit(*FROM_THE_HUB, "launcher=ray", "--wait")
+    finally:
+        ray.ask("umount", tmp_path / "hf home")
+    assert Path("hub/downloads").exists() == is_shared
+    assert starts(run["dir"])[0]["model"] == (MODEL_FILES if is_shared else {})
 
 
 def test_a_crash_reads_failed(ray):

@@ -1,6 +1,5 @@
 """The local launcher's sharing of GPUs and cores, its environments, and the commands on its runs."""
 
-import json
 import os
 import shutil
 import signal
@@ -11,10 +10,8 @@ from pathlib import Path
 import pytest
 
 from rlrun.runtime.state import read_state
-from tests.helpers import ROOT, job, require_rig, typed, wait_until, write
-from tests.launch.cluster import COUNTER, SECRET, holders_of, own_processes, release, starts, variables
-
-APPTAINER = ROOT / ".rigs" / "apptainer" / "bin"
+from tests.helpers import job, require_rig, typed, wait_until, write
+from tests.launch.cluster import COUNTER, SECRET, holders_of, in_apptainer, own_processes, release, starts, variables
 
 
 def started():
@@ -113,17 +110,8 @@ def test_a_conda_env_is_activated(train, own, seen):
 
 @pytest.mark.parametrize("launcher", ["local", "slurm"])
 def test_the_trainer_runs_in_apptainer(slurm, monkeypatch, launcher):
-    require_rig(APPTAINER.exists(), "Apptainer is not installed: run `make rigs`")
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{APPTAINER}")
-    monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")  # As any user but root would have it.
-    # An image whose system is this machine's, and whose interpreter is at a path that only it has.
-    system = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc", sys.base_prefix) if os.path.exists(path)]
-    for path in ("/proc", "/sys", "/dev", "/tmp", "/inside", *system):
-        Path(f"image{path}").mkdir(parents=True, exist_ok=True)
-    Path("image/inside/python").symlink_to(os.path.realpath(sys.executable))
-    mounts = f"backend.mounts={json.dumps([*system, str(ROOT / 'tests')])}"
-    settings = ["backend.container=image", "backend.container_runtime=apptainer", "backend.python=/inside/python"]
-    (run,) = slurm.submit(*COUNTER, *settings, mounts, typed("launcher", launcher), *variables(TEXT="$a b"), "--wait")
+    settings = (*in_apptainer(monkeypatch), typed("launcher", launcher), *variables(TEXT="$a b"))
+    (run,) = slurm.submit(*COUNTER, *settings, "--wait")
     assert read_state(Path(run["dir"])).state == "done"
     assert [(start["APPTAINER_CONTAINER"], start["TEXT"]) for start in started()] == [
         (os.path.abspath("image"), "$a b")

@@ -1,7 +1,8 @@
 """A trainer that only counts steps, so that a test of launching need not wait for torch.
 
 Its variables: SECONDS_A_STEP; HOLD_AT, a step before which it waits for the file `release` in the run root; CRASH_AT,
-a step before which it prints CRASH_WITH and exits with 3; and TEXT, which it records.
+a step before which it prints CRASH_WITH and exits with 3; and TEXT, which it records, as it does the
+model's files with READ. `--save-interval N` beats the run's own.
 """
 
 import json
@@ -14,6 +15,8 @@ from pathlib import Path
 run_dir = Path(sys.argv[1])
 record = json.loads((run_dir / "run.json").read_text())
 settings, marker, metrics = record["config"]["run"], run_dir / record["marker"]["file"], run_dir / "metrics.jsonl"
+if "--save-interval" in sys.argv:
+    settings["save_every"] = int(sys.argv[-1])
 saved = int(marker.read_text()) if marker.exists() else 0
 marker.parent.mkdir(exist_ok=True)
 metrics.write_text("".join(json.dumps({"step": step}) + "\n" for step in range(1, saved + 1)))
@@ -21,6 +24,13 @@ names = ("TEXT", "CUDA_VISIBLE_DEVICES", "APPTAINER_CONTAINER", "CONDA_PREFIX", 
 seen = {name: os.environ.get(name) for name in names}
 seen |= {"host": socket.gethostname(), "cores": sorted(os.sched_getaffinity(0)), "name": record["name"]}
 seen["secrets"] = {name: len(os.environ[name]) for name in settings["secrets"]}
+seen["save_every"] = settings["save_every"]
+if model := record["config"]["model"]["path"]:
+    cached = Path(os.environ.get("HF_HUB_CACHE", "none"), f"models--{model.replace('/', '--')}", "snapshots")
+    files = Path(model).iterdir() if os.path.isabs(model) else cached.glob("*/*")
+    seen["model"] = {file.name: file.read_text() for file in files if os.environ.get("READ")}
+    token = Path(os.environ.get("HF_TOKEN_PATH", "none"))
+    seen["token"] = len(token.read_text()) if token.exists() else None
 with (run_dir / "starts.jsonl").open("a") as file:
     print(json.dumps(seen), file=file)
 print("from step", saved, *(os.environ[name] for name in settings["secrets"]))

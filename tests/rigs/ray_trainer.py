@@ -5,6 +5,7 @@ With HOLD it then waits for the file `release` in the run root. With CRASH it ra
 
 import json
 import os
+import resource
 import socket
 import sys
 import time
@@ -22,8 +23,9 @@ ray.init(runtime_env={"env_vars": {"OF_THE_FRAMEWORK": "kept"}})
 class Worker:
     def look(self):
         print("the secret is", os.environ.get("PLANTED"))
-        names = ("TEXT", "OF_THE_FRAMEWORK", "ROCR_VISIBLE_DEVICES")
+        names = ("TEXT", "OF_THE_FRAMEWORK", "ROCR_VISIBLE_DEVICES", "VIRTUAL_ENV", "no_proxy", "NO_PROXY")
         seen = {name: os.environ.get(name) for name in names}
+        seen["files"] = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return seen | {"host": socket.gethostname(), "secret": len(os.environ.get("PLANTED", "")), "pid": os.getpid()}
 
 

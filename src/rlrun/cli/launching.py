@@ -41,6 +41,7 @@ def launch_jobs(
     allow_changed_code: bool,
 ) -> tuple[list[Progress], int]:
     """`labels` are a table's headings, and then each job's cells. Also returns the exit status."""
+    launch.download(jobs, fresh=fresh)
     with progress_view.watching(len(jobs), stream) as watcher:
         results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=allow_changed_code)
     summary_view.print_summary(results, labels, stream, fresh=fresh)

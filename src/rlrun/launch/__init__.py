@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from rlrun.launch import cluster, local
 from rlrun.launch.cancelling import cancel
+from rlrun.launch.downloading import download
 from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
 from rlrun.launch.rules import check, needs
@@ -21,6 +22,7 @@ __all__ = [
     "Watcher",
     "cancel",
     "check",
+    "download",
     "is_on_a_cluster",
     "launch",
     "needs",

@@ -11,6 +11,7 @@ from typing import Literal
 from rlrun.backends.base import Command
 from rlrun.config.schema import Run
 from rlrun.findings import Finding
+from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Need
 from rlrun.runtime.submission import Submission
 from rlrun.store.job import Job
@@ -27,6 +28,10 @@ class Launcher(ABC):
     def check(self, run: Run, command: Command) -> Iterable[Finding]:
         return ()
 
+    def uses_cache(self, job: Job, cache: Cache) -> bool:
+        """Whether the job's nodes would find what this machine downloads."""
+        return True
+
     def preview(self, jobs: Sequence[Job]) -> list[str]:
         """What a dry run shows of the launch."""
         return []
@@ -39,7 +44,7 @@ class Batch:
     jobs: Sequence[Job]
     submissions: Sequence[Submission]
     send: Callable[[], Sequence[str]]
-    """Returns the scheduler's id for each run."""
+    """Returns the scheduler's id for each run, or for as many of the first as its queue has room for."""
     remark: str | None = None
 
 

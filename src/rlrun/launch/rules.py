@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from rlrun.backends.base import Command, Facts
 from rlrun.config import keys
@@ -12,7 +13,9 @@ from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 from rlrun.findings import needs as lacks
 from rlrun.launch import registry
-from rlrun.probe.needs import File, Need, Program, Secret, SitePath, WritableRoot
+from rlrun.probe.hub import Cache
+from rlrun.probe.needs import File, HubDataset, Need, Pretrained, Program, Secret, SitePath, WritableRoot
+from rlrun.store.hub_cache import placed_by_setup
 from rlrun.store.recipe import container_runtime, shared_paths
 
 
@@ -20,13 +23,16 @@ def check(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
     yield from registry.get(run.launcher.name).check(run, command)
     yield from _keys_of_other_launchers(run)
     yield from _container(run)
+    yield from _cache_in_setup(run)
     yield from _never_saves(run, command, facts)
 
 
 def needs(run: Run, of_backend: Iterable[Need]) -> Iterator[Need]:
     """All that must be on this machine. An install inside an image, or on a Ray cluster, need not be."""
     is_elsewhere = run.backend.container or run.launcher.name == "ray"
-    yield from (need for need in of_backend if not (is_elsewhere and _is_of_the_install(need, run)))
+    yield from (
+        _as_the_run_sees(need, run) for need in of_backend if not (is_elsewhere and _is_of_the_install(need, run))
+    )
     yield from registry.get(run.launcher.name).needs(run)
     yield WritableRoot(run.run.root)
     yield from map(Secret, run.run.secrets)
@@ -34,6 +40,13 @@ def needs(run: Run, of_backend: Iterable[Need]) -> Iterator[Need]:
         yield SitePath("backend.container", image, "the image", f"backends.{run.backend.name}.container")
     if container_runtime(run) == "apptainer" and run.launcher.name == "local":
         yield Program("apptainer", "backend.container", "Install it, or use backend.container=null.")
+
+
+def _as_the_run_sees(need: Need, run: Run) -> Need:
+    own = run.backend.variables
+    if isinstance(need, Pretrained) and need.is_on_the_hub:
+        return replace(need, cache=Cache.of(own), endpoint=own.get("HF_ENDPOINT"))
+    return replace(need, cache=Cache.of(own)) if isinstance(need, HubDataset) else need
 
 
 def _is_of_the_install(need: Need, run: Run) -> bool:
@@ -67,6 +80,15 @@ def _container(run: Run) -> Iterator[Finding]:
         if re.search(r'[,:"\n]', path):
             message = f"{spell(path)} cannot be mounted: {runtime} reads its punctuation as syntax. Rename or link it."
             yield error("cannot-mount", message, "backend.container")
+
+
+def _cache_in_setup(run: Run) -> Iterator[Finding]:
+    if name := placed_by_setup(run):
+        message = (
+            f"launcher.setup sets {name}, so a launch cannot tell where to download to, and leaves that to the job. "
+            f"Export it in your shell instead, or set backend.variables.{name}."
+        )
+        yield warning("cache-in-setup", message, "launcher.setup")
 
 
 def _never_saves(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:

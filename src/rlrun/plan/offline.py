@@ -8,6 +8,13 @@ from rlrun.config.schema import Run
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, needs
 from rlrun.probe import hub
+from rlrun.probe.needs import HubDataset
+
+
+def missing_dataset(need: HubDataset) -> Finding:
+    place = (need.cache or hub.Cache.of()).datasets
+    problem = f"{need.key} loads the data set {need.name}, which is not in the download cache, and the site is offline."
+    return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {need.by_hand()}", need.key)
 
 
 def without_downloads(finding: Finding, run: Run) -> Finding:
@@ -22,4 +29,5 @@ def without_downloads(finding: Finding, run: Run) -> Finding:
         return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {command}", key)
     only_tokenizer = ["--exclude", "*.safetensors"] if key == "model.tokenizer" else []
     command = shlex.join(["hf", "download", name, *only_tokenizer])
-    return needs("missing-model", f"{problem} Where there is a network, fill {hub.cache()} with: {command}", key)
+    place = hub.Cache.of(run.backend.variables).models
+    return needs("missing-model", f"{problem} Where there is a network, fill {place} with: {command}", key)

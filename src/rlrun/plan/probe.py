@@ -12,13 +12,13 @@ from rlrun.config.architecture import from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
-from rlrun.plan import length
+from rlrun.plan import length, offline
 from rlrun.plan.branching import Origin, find_origin
 from rlrun.plan.env_probe import EnvProbe, stand_ins
 from rlrun.plan.identity import why_length_decides
 from rlrun.plan.shapes import differing_size
 from rlrun.probe import digests, hub, installs
-from rlrun.probe.needs import Need
+from rlrun.probe.needs import HubDataset, Need
 from rlrun.store.job import Job
 
 
@@ -31,13 +31,16 @@ class Probe:
         self._origin = cache(find_origin)
         self._stored_lengths = cache(length.stored_lengths)
         self._digest = cache(digests.digest)
-        self._shape = cache(lambda source: from_hf_config(hub.read_config(source)))
+        self._shape = cache(lambda source, downloads: from_hf_config(hub.read_config(source, downloads)))
 
     def unmet(self, needs: Iterable[Need]) -> list[Finding]:
         found = []
         for need in needs:
             if need not in self._checked:
-                self._checked[need] = need.check(use_network=self._use_network)
+                finding = need.check(use_network=self._use_network)
+                if finding and self.is_offline and isinstance(need, HubDataset):
+                    finding = offline.missing_dataset(need)
+                self._checked[need] = finding
             found.append(self._checked[need])
         return [finding for finding in found if finding]
 
@@ -56,12 +59,13 @@ class Probe:
         """The run with the model's shape read from its config.json, where no preset gives it."""
         if run.model.architecture or not run.model.path:
             return run
-        shape = self._shape(run.model.path)
+        shape = self._shape(run.model.path, hub.Cache.of(run.backend.variables))
         return run.model_copy(update={"model": run.model.model_copy(update={"architecture": shape})})
 
     def shape_mismatch(self, run: Run) -> Iterator[Finding]:
         """Megatron would build the preset's shape, and fail to load these weights into it."""
-        stated, found = run.model.architecture, self._shape(run.model.path) if run.model.path else None
+        stated = run.model.architecture
+        found = self._shape(run.model.path, hub.Cache.of(run.backend.variables)) if run.model.path else None
         if name := differing_size(stated, found):
             message = (
                 f"model.architecture.{name} is {getattr(stated, name)}, but {getattr(found, name)} in the config.json "

@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,10 @@ def missing_parts(folder: Path, *, weights: bool, tokenizer: bool) -> list[str]:
         if not any(_is_there(file) for pattern in patterns for file in folder.glob(pattern))
     ]
     return missing or (_missing_shards(folder)[:1] if weights else [])
+
+
+def is_vocabulary(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _TOKENIZERS)
 
 
 def _is_there(file: Path) -> bool:
@@ -114,17 +119,13 @@ def cache() -> Path:
     return Cache.of().models
 
 
-def cached_folder(name: str) -> Path | None:
-    return Cache.of().model(name)
-
-
 def is_cached(name: str, *, weights: bool, tokenizer: bool) -> bool:
     return Cache.of().has_model(name, weights=weights, tokenizer=tokenizer)
 
 
-def read_config(source: str) -> dict[str, Any]:
+def read_config(source: str, cache: Cache | None = None) -> dict[str, Any]:
     """The config.json of a folder or of a cached model; empty if there is none to read."""
-    folder = Path(source) if os.path.isabs(source) else cached_folder(source)
+    folder = Path(source) if os.path.isabs(source) else (cache or Cache.of()).model(source)
     try:
         config = json.loads((folder / "config.json").read_bytes()) if folder else {}
     except (OSError, ValueError):
@@ -132,29 +133,37 @@ def read_config(source: str) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
-def download_obstacle(name: str, filename: str) -> str | None:
+def download_obstacle(name: str, filename: str, endpoint: str | None) -> str | None:
     """Why a file of this model cannot be downloaded now, or None if it can."""
-    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        get_hf_file_metadata(hf_hub_url(name, filename), timeout=HUB_TIMEOUT_SECONDS)
-    except errors.OfflineModeIsEnabled:
+        get_hf_file_metadata(hf_hub_url(name, filename, endpoint=endpoint), timeout=HUB_TIMEOUT_SECONDS)
+    except Exception as problem:  # The hub's HTTP library, and so its exceptions, differ between versions.
+        return obstacle(problem, endpoint)
+    return None
+
+
+def obstacle(problem: BaseException, endpoint: str | None) -> str:
+    """An exception of the hub's client, as a clause."""
+    from huggingface_hub import constants, errors
+
+    if isinstance(problem, errors.LocalEntryNotFoundError) and problem.__cause__:
+        problem = problem.__cause__
+    if isinstance(problem, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE forbids a download"
-    except errors.GatedRepoError:
+    if isinstance(problem, errors.GatedRepoError):
         return "it is gated: accept its terms on the hub, and run `hf auth login`"
-    except errors.HFValidationError:
+    if isinstance(problem, errors.HFValidationError):
         return "it is not a valid hub name"
-    except errors.HfHubHTTPError as problem:
+    if isinstance(problem, errors.HfHubHTTPError) and getattr(problem, "response", None) is not None:
         status = problem.response.status_code
         if status in (401, 403, 404):
             return f"the hub has no such model, or none that you may read (HTTP {status})"
         return f"the hub answered HTTP {status}"
-    except Exception as problem:  # The hub's HTTP library, and so its exceptions, differ between versions.
-        return (
-            f"{constants.ENDPOINT} cannot be reached ({problem or type(problem).__name__}), so there may be no network"
-        )
-    return None
+    said = str(problem) or type(problem).__name__
+    return f"{endpoint or constants.ENDPOINT} cannot be reached ({said}), so there may be no network"
 
 
 def absolute_caches() -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import os
 import shlex
 import shutil
@@ -89,18 +90,29 @@ class Pretrained:
     source: str
     weights: bool
     tokenizer: bool
+    cache: hub.Cache | None = None
+    endpoint: str | None = None
+    """The launcher fills in the run's cache, and its mirror of the hub."""
+
+    @property
+    def is_on_the_hub(self) -> bool:
+        return not os.path.isabs(self.source) and "<" not in self.source  # As in a placeholder.
+
+    def is_in(self, cache: hub.Cache) -> bool:
+        return cache.has_model(self.source, weights=self.weights, tokenizer=self.tokenizer)
 
     def check(self, *, use_network: bool) -> Finding | None:
         subject = f"{self.key} is {self.source}"
         if os.path.isabs(self.source):
             return self._check_folder(subject)
-        if "<site." in self.source or hub.is_cached(self.source, weights=self.weights, tokenizer=self.tokenizer):
+        if "<site." in self.source or self.is_in(self.cache or hub.Cache.of()):
             return None
-        if not use_network or importlib.util.find_spec("huggingface_hub") is None:
+        if not use_network:
             return note(
                 "will-download", f"{subject}, which is not in the download cache; a launch fetches it.", self.key
             )
-        obstacle = hub.download_obstacle(self.source, "config.json" if self.weights else "tokenizer_config.json")
+        filename = "config.json" if self.weights else "tokenizer_config.json"
+        obstacle = hub.download_obstacle(self.source, filename, self.endpoint)
         if obstacle is None:
             return note("will-download", f"{subject}, which is downloaded first.", self.key)
         fix = f"Give a copy with {self.key}=FOLDER, or try `train model=tiny env=copy`, which downloads nothing."
@@ -137,8 +149,15 @@ class HubDataset:
     cache: hub.Cache | None = None
     """The launcher fills in the run's."""
 
+    def is_in(self, cache: hub.Cache) -> bool:
+        return cache.has_dataset(self.name, self.config)
+
+    def by_hand(self) -> str:
+        arguments = ", ".join(json.dumps(word) for word in (self.name, self.config) if word)
+        return shlex.join(["python", "-c", f"import datasets; datasets.load_dataset({arguments})"])
+
     def check(self, *, use_network: bool) -> Finding | None:
-        if (self.cache or hub.Cache.of()).has_dataset(self.name, self.config):
+        if self.is_in(self.cache or hub.Cache.of()):
             return None
         message = f"{self.key} loads the data set {self.name}, which is not in the download cache; a launch fetches it."
         return note("will-download", message, self.key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlrun import backends
@@ -11,9 +12,11 @@ from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.duration import seconds_in
 from rlrun.runtime.pace import Saving
 from rlrun.runtime.recipe import Recipe
+from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job
+from rlrun.store.mounts import outermost, with_link_targets
 
-_INPUTS = ("backend.checkout", "model.path", "model.megatron_checkpoint", "model.tokenizer")
+_MODEL = ("model.path", "model.megatron_checkpoint", "model.tokenizer")
 _DATA = ("env.train_data", "env.eval_data")
 
 
@@ -73,9 +76,18 @@ def container_runtime(run: Run) -> str | None:
 
 def shared_paths(run: Run) -> list[str]:
     """What a container must see. A path that is not on this machine is taken to be in the image."""
-    keys = _INPUTS if run.env.is_portable else _INPUTS + _DATA  # A portable env's data is in the run folder.
-    inputs = (path for key in keys if (path := run.value(key)) and os.path.isabs(path) and os.path.exists(path))
-    return list(dict.fromkeys([run.run.root, *inputs]))
+    keys = _MODEL if run.env.is_portable else _MODEL + _DATA  # A portable env's data is in the run folder.
+    inputs, caches = [path for key in keys if (path := run.value(key))], []
+    if cache := cache_of(run):
+        caches = list(cache.variables().values())
+        inputs += [str(folder) for name in inputs if not os.path.isabs(name) and (folder := cache.model(name))]
+    linked = (path for given in filter(_is_here, inputs) for path in with_link_targets(given))
+    paths = [*filter(_is_here, [run.backend.checkout or "", *caches]), *linked]
+    return list(dict.fromkeys([run.run.root, *outermost(paths)]))
+
+
+def _is_here(path: str) -> bool:
+    return os.path.isabs(path) and os.path.exists(path)
 
 
 def _mounts(run: Run, root: Path | None = None) -> list[str]:
@@ -89,8 +101,14 @@ def _srun(run: Run) -> list[str]:
     words = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpu-bind=none", "--export=ALL"]
     words += ["--kill-on-bad-exit=1", "--wait=0"]
     if container_runtime(run) == "pyxis":
-        words += [f"--container-image={run.backend.container}", f"--container-mounts={','.join(_mounts(run))}"]
+        words += pyxis_options(run, _mounts(run))
     return [*words, *run.launcher.srun]
+
+
+def pyxis_options(run: Run, mounts: Sequence[str]) -> list[str]:
+    """By default an image is read-only and has no home, so kernels could not be compiled into `~/.triton`."""
+    writable = [] if "--container-readonly" in run.launcher.srun else ["--container-writable"]
+    return [*writable, f"--container-image={run.backend.container}", f"--container-mounts={','.join(mounts)}"]
 
 
 def apptainer_command(run: Run, root: Path | None = None) -> list[str]:

@@ -6,6 +6,7 @@ import shlex
 import sys
 
 from rlrun.runtime.secrets import SECRETS_FILE
+from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job
 
 RUNTIME_FILE = "runtime.pyz"
@@ -20,7 +21,7 @@ if ! [ "$(dirname "$0")" -ef "$rlrun_dir" ]; then
   exit 2
 fi
 [ ! -f "$rlrun_dir/{secrets}" ] || . "$rlrun_dir/{secrets}"
-# Any Python from 3.10 on will do, and a node may lack the first.
+{cache}# Any Python from 3.10 on will do, and a node may lack the first.
 rlrun_python=$({find_python} || echo python3)
 case $1 in
   --node | --python) ;;
@@ -46,6 +47,7 @@ def script(job: Job) -> str:
         folder=shlex.quote(str(job.directory)),
         find_python=" || ".join(f"command -v {shlex.quote(path)}" for path in pythons),
         secrets=SECRETS_FILE,
+        cache=_cache(job),
         runtime=RUNTIME_FILE,
     )
     text += f"cd {shlex.quote(command.directory)}\n"
@@ -59,3 +61,16 @@ def script(job: Job) -> str:
         *(shlex.join(argument.words) for argument in command.arguments),
     ]
     return text + " \\\n  ".join(lines) + "\n"
+
+
+def _cache(job: Job) -> str:
+    """A container, and a job under `--export=NONE`, would look elsewhere than the launch has downloaded to."""
+    if (cache := cache_of(job.run)) is None:
+        return ""
+    places, whose, test = cache.variables(), "unless someone else resumes it", '[ -O "$0" ]'
+    if job.run.launcher.name == "ray":
+        del places["HF_HOME"], places["HF_TOKEN_PATH"]  # Ray's user may be another, who cannot read the token.
+        whose = "unless this node has its own, or cannot use it"
+        test = f'[ -z "$HF_HOME$HF_HUB_CACHE" ] && [ -w {shlex.quote(str(cache.models))} ]'
+    exports = " ".join(f"{name}={shlex.quote(path)}" for name, path in places.items())
+    return f"# The download cache of the run's launch, {whose}.\nif {test}; then\n  export {exports}\nfi\n"

@@ -16,7 +16,8 @@ from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, error
 from rlrun.launch.base import Batch, Scheduler, Sighting
 from rlrun.launch.ray.client import JobsApi, RayError
-from rlrun.launch.ray.survey import Capacity, survey
+from rlrun.launch.ray.survey import Capacity, survey, uses_cache
+from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Need, RayAddress
 from rlrun.runtime.files import write_atomically
 from rlrun.runtime.recipe import SCRIPT_FILE
@@ -61,6 +62,10 @@ class RayLauncher(Scheduler):
             message = "Under launcher=ray the workers run where the cluster does, and not in backend.container."
             yield error("conflict", f"{message} Use backend.container=null.", "backend.container", "launcher.name")
 
+    def uses_cache(self, job: Job, cache: Cache) -> bool:
+        named = any(job.command.variables.get(name) for name in ("HF_HOME", "HF_HUB_CACHE"))
+        return uses_cache(_api(job), _pythons(job), cache.models, is_named_by_the_run=named)
+
     def preview(self, jobs: Sequence[Job]) -> list[str]:
         addresses = dict.fromkeys(RayAddress(job.run.launcher.address).url() or "<launcher.address>" for job in jobs)
         return [f"# Submitted to {address}/api/jobs/" for address in addresses]
@@ -68,8 +73,7 @@ class RayLauncher(Scheduler):
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
         by_cluster = defaultdict(list)
         for job in jobs:
-            api = JobsApi(str(RayAddress(job.run.launcher.address).url()), job.run.launcher.token_file)
-            by_cluster[api, job.directory.parent].append(job)
+            by_cluster[_api(job), job.directory.parent].append(job)
         return [batch for (api, root), own in by_cluster.items() for batch in _lanes(api, root, own)]
 
     def inherits_environment(self, run: Run) -> bool:
@@ -98,9 +102,17 @@ class RayLauncher(Scheduler):
                     api.stop(job_id)
 
 
+def _api(job: Job) -> JobsApi:
+    return JobsApi(str(RayAddress(job.run.launcher.address).url()), job.run.launcher.token_file)
+
+
+def _pythons(job: Job) -> list[str]:
+    return [job.command.runner[0], "python", "python3"]
+
+
 def _lanes(api: JobsApi, root: Path, jobs: Sequence[Job]) -> Iterator[Batch]:
     largest = max(jobs, key=lambda job: job.run.hardware.gpus)
-    capacity = survey(api, root, [largest.command.runner[0], "python", "python3"])
+    capacity = survey(api, root, _pythons(largest))
     gpus, lanes = largest.run.hardware.gpus, min(len(jobs), _room(largest.run, capacity))
     # It may be a cluster that grows on demand, or whose other jobs are about to end.
     remark = (

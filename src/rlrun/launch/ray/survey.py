@@ -1,4 +1,4 @@
-"""A short job that asks each node of a Ray cluster whether it sees the run root."""
+"""A short job that asks each node of a Ray cluster whether it sees the run root, or the download cache."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import json
 import re
 import secrets
 import shlex
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rlrun.findings import RlrunError, error
 from rlrun.launch.ray.client import JobsApi, RayError
@@ -22,7 +24,12 @@ import json, os, ray, sys
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
 ray.init(log_to_driver=False, logging_level="error")
 mark, nodes = os.fsdecode(bytes.fromhex(sys.argv[1])), [node for node in ray.nodes() if node["Alive"]]
-look = ray.remote(num_cpus=0)(lambda: os.path.exists(mark) and os.access(os.path.dirname(mark), os.W_OK))
+is_cache = "cache" in sys.argv[2:]
+@ray.remote(num_cpus=0)
+def look():
+    own = os.environ.get("HF_HUB_CACHE") or (os.environ.get("HF_HOME") and os.environ["HF_HOME"] + "/hub")
+    path = os.path.join(own, os.path.basename(mark)) if own and is_cache else mark
+    return os.path.exists(path) and os.access(os.path.dirname(path), os.W_OK)
 sees = ray.get([look.options(scheduling_strategy=On(node["NodeID"], soft=False)).remote() for node in nodes])
 blind = [node["NodeManagerHostname"] for node, seen in zip(nodes, sees) if not seen]
 free = ray.available_resources()
@@ -39,21 +46,8 @@ class Capacity:
 
 
 def survey(api: JobsApi, root: Path, pythons: Sequence[str]) -> Capacity:
-    """It runs in the first of `pythons` that has Ray."""
-    job_id = f"rlrun-survey-{secrets.token_hex(4)}"
-    with _mark(root, job_id) as mark:
-        start = f'exec "$python" -c {shlex.quote(_PROGRAM)} {bytes(mark).hex()}'
-        missing = "echo No interpreter here has Ray.; exit 1"
-        api.submit(
-            job_id, f'for python in {shlex.join(pythons)}; do "$python" -c "import ray" && {start}; done; {missing}'
-        )
-        _await_end(api, job_id)
-    log = api.logs(job_id)
-    if not (answer := re.search(r"^rlrun-survey (\{.*\})", log, re.MULTILINE)):
-        said = log.strip().rpartition("\n")[2].rstrip(".")
-        fix = f"backend.python must have the cluster's Ray; `ray job logs {job_id}` says more."
-        raise RayError(f"A test job failed on Ray at {api.address}: {said}", fix, "backend.python")
-    found = json.loads(answer[1])
+    with _mark(root) as mark:
+        found = _ask(api, pythons, mark)
     if found["blind"]:
         message = (
             f"run.root is {root}, which is not shared with Ray's {', '.join(sorted(set(found['blind'])))}. Every node "
@@ -63,9 +57,34 @@ def survey(api: JobsApi, root: Path, pythons: Sequence[str]) -> Capacity:
     return Capacity(found["gpus"], found["cpus"])
 
 
+def uses_cache(api: JobsApi, pythons: Sequence[str], cache: Path, *, is_named_by_the_run: bool) -> bool:
+    """Unless the run names one, a node that has been given a cache of its own keeps it, as `run.sh` has it."""
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=cache, prefix=".rlrun-") as mark:
+            return not _ask(api, pythons, Path(mark.name), "" if is_named_by_the_run else "cache")["blind"]
+    except OSError:
+        return False
+
+
+def _ask(api: JobsApi, pythons: Sequence[str], mark: Path, kind: str = "") -> Any:
+    """It runs in the first of `pythons` that has Ray."""
+    job_id = f"rlrun-survey-{secrets.token_hex(4)}"
+    start = f'exec "$python" -c {shlex.quote(_PROGRAM)} {bytes(mark).hex()} {kind}'
+    missing = "echo No interpreter here has Ray.; exit 1"
+    api.submit(job_id, f'for python in {shlex.join(pythons)}; do "$python" -c "import ray" && {start}; done; {missing}')
+    _await_end(api, job_id)
+    log = api.logs(job_id)
+    if not (answer := re.search(r"^rlrun-survey (\{.*\})", log, re.MULTILINE)):
+        said = log.strip().rpartition("\n")[2].rstrip(".")
+        fix = f"backend.python must have the cluster's Ray; `ray job logs {job_id}` says more."
+        raise RayError(f"A test job failed on Ray at {api.address}: {said}", fix, "backend.python")
+    return json.loads(answer[1])
+
+
 @contextlib.contextmanager
-def _mark(root: Path, name: str) -> Iterator[Path]:
-    mark = root / SUBMISSIONS_FOLDER / name
+def _mark(root: Path) -> Iterator[Path]:
+    mark = root / SUBMISSIONS_FOLDER / f"rlrun-survey-{secrets.token_hex(4)}"
     with writing_to(root):
         mark.touch()
     try:

@@ -1,0 +1,57 @@
+"""What runs read from the hub is downloaded once, before any of them is started or queued."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+
+from rlrun import backends
+from rlrun.launch import registry
+from rlrun.probe import downloads
+from rlrun.probe.hub import Cache
+from rlrun.probe.needs import HubDataset, Pretrained
+from rlrun.store.freeze import has_reached_its_end
+from rlrun.store.hub_cache import cache_of
+from rlrun.store.job import Job
+
+_OFFLINE = "HF_HUB_OFFLINE"
+
+
+def download(jobs: Sequence[Job], *, fresh: bool) -> None:
+    missing: dict[tuple[Pretrained | HubDataset, Cache], Job] = {}
+    for job in jobs:
+        # A run that is resumed as it was frozen has no plan to refuse it on an offline site.
+        if (cache := cache_of(job.run)) and not (job.is_frozen and job.command.variables.get(_OFFLINE)):
+            for need in _from_the_hub(job):
+                is_new = (need, cache) not in missing and not need.is_in(cache)
+                if is_new and (fresh or not has_reached_its_end(job)):
+                    missing[need, cache] = job
+    is_used: dict[Cache, bool] = {}
+    for (need, cache), job in missing.items():
+        if cache not in is_used:
+            is_used[cache] = registry.get(job.run.launcher.name).uses_cache(job, cache)
+        name = need.source if isinstance(need, Pretrained) else need.name
+        if not is_used[cache]:
+            print(f"The cluster does not use {cache.models}, so its nodes download {name!r}.", file=sys.stderr)
+        elif not need.is_in(cache):
+            print(f"Downloading {name!r}.", file=sys.stderr)
+            _download(need, cache, job)
+
+
+def _from_the_hub(job: Job) -> Iterator[Pretrained | HubDataset]:
+    for need in backends.get(job.run.backend.name).needs(job.run):
+        if isinstance(need, Pretrained):
+            if need.is_on_the_hub and not (job.parent and job.parent.key == need.key):
+                yield need
+        elif isinstance(need, HubDataset):
+            yield need
+
+
+def _download(need: Pretrained | HubDataset, cache: Cache, job: Job) -> None:
+    # That the nodes are to stay offline is the reason to download here.
+    variables = {name: value for name, value in job.command.variables.items() if not name.endswith("_OFFLINE")}
+    if isinstance(need, Pretrained):
+        downloads.download_model(need, cache, variables.get("HF_ENDPOINT"))
+    else:
+        pythons = [] if job.run.backend.container else [job.command.runner[0]]
+        downloads.download_dataset(need, pythons, job.command.directory, cache.variables() | variables)
