@@ -132,9 +132,8 @@ def test_megatron_is_asked_to_save_only_between_rollouts():
 
 def test_a_dry_run_shows_the_sbatch_text(train):
     lines = [line.strip() for line in train(*HEADLINE, "launcher.time=4h", "--dry-run").out.splitlines()]
-    assert {"#SBATCH --nodes=2", "#SBATCH --gpus-per-node=8", "#SBATCH --time=04:00:00", "#SBATCH --mem=0"} <= set(
-        lines
-    )
+    asked = ("nodes=2", "gpus-per-node=8", "time=04:00:00", "mem=0")
+    assert {f"#SBATCH --{option}" for option in asked} <= set(lines)
 
 
 def test_pyxis_gets_the_image_and_what_the_run_reads(tmp_path, monkeypatch):
