@@ -15,6 +15,7 @@ from rlrun.findings import Finding
 from rlrun.probe.needs import Need, Pretrained, SitePath, placeholder
 
 UPDATE_KEYS = ("algorithm.minibatches", "algorithm.passes")
+LENGTH_KEYS = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
 
 shared_argument = lru_cache(maxsize=4096)(Argument)
 """The points of a sweep have most of their arguments in common. Copies would be half of its memory."""
@@ -46,6 +47,12 @@ def required(run: Run, key: str) -> str:
 
 def micro_batch_size(run: Run) -> int:
     return run.optim.micro_batch_size or 1
+
+
+def within_context(run: Run, tokens: int) -> int | None:
+    """For vLLM's `max_model_len`. Left unset it is the model's whole context, which the cache must then hold."""
+    context = run.model.architecture and run.model.architecture.context_tokens
+    return None if context and tokens > context else tokens
 
 
 def eval_interval(run: Run) -> int | None:

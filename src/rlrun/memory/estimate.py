@@ -223,7 +223,8 @@ def _pass(usage: Usage, sizes: Sizes, stage: _Stage) -> dict[str, float]:
 def _sample_cache(usage: Usage, sizes: Sizes) -> float:
     """Key and value heads are copied, not cut, where an engine has more GPUs than the model has of them."""
     engine = usage.engine
-    keys = usage.sample_tokens * sizes.body.cached * engine.number_bytes / min(engine.gpus, usage.layout.shape.kv_heads)
+    tokens = engine.window_tokens or usage.sample_tokens
+    keys = tokens * sizes.body.cached * engine.number_bytes / min(engine.gpus, usage.layout.shape.kv_heads)
     return keys + sizes.body.state * FP32 / engine.gpus
 
 

@@ -92,6 +92,8 @@ class Engine:
     """Whether it keeps its memory during an update on the same GPUs."""
     sleeps_on_host: bool = False
     """Whether its weights wait in host memory meanwhile, and are not dropped."""
+    window_tokens: int | None = None
+    """vLLM's `max_model_len`: it does not start unless its cache holds a sample of this length."""
 
 
 @dataclass(frozen=True)

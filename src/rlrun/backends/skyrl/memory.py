@@ -27,6 +27,7 @@ def usage(run: Run) -> Usage | None:
         state = engines.fsdp(has_reference=has_reference, offloads_all=offloads, shards=shards)
         logit_bytes = engines.whole_logit_bytes(run)
     tokens = unpadded_tokens(run, layout, longest, run.optim.micro_batch_tokens)
+    whole_context = None if run.rollout.engine == "sglang" else layout.shape.context_tokens
     return Usage(
         layout=layout,
         state=replace(state, parked=EVERYTHING) if layout.colocated else state,
@@ -35,6 +36,7 @@ def usage(run: Run) -> Usage | None:
             gpus=run.rollout.engine_gpus,
             fraction=run.rollout.engine_memory_fraction or USUAL_FRACTION,
             sleeps_on_host=bool(run.model.lora.rank),
+            window_tokens=native_count(run, sizes.window_key(run)) or sizes.engine_window(run) or whole_context,
         ),
         sample_tokens=longest,
         expert_tensor=native_count(run, "trainer.policy.megatron_config.expert_tensor_parallel_size"),

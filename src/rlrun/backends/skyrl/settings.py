@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlrun.backends.mapping import (
+    LENGTH_KEYS,
     UPDATE_KEYS,
     Setting,
     eval_interval,
@@ -110,6 +111,7 @@ def proposed(run: Run, run_dir: Path) -> list[Setting]:
         Setting("trainer.micro_forward_batch_size_per_gpu", forward, ("optim.micro_batch_size",)),
         Setting("trainer.logger", "console", ("backend.name",)),
         Setting("trainer.run_name", run.run.name or run_dir.name, ("run.name",)),
+        Setting(sizes.window_key(run), sizes.engine_window(run), LENGTH_KEYS),
     ]
     if run.own_native.get(CHAT_TEMPLATE) and not run.algorithm.tis_cap and not dialect_of(run).is_legacy:
         # With a custom template, agent_loop fails on the log-probabilities that SkyRL asks for by default.

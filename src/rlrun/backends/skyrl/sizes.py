@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rlrun.backends.mapping import within_context
+from rlrun.backends.skyrl.dialects import ENGINE, dialect_of
 from rlrun.config.schema import Run
 
 
@@ -37,3 +39,15 @@ def lengths(run: Run) -> Lengths:
     prompt = rollout.max_prompt_tokens or rest(rollout.max_response_tokens)
     response = rollout.max_response_tokens or rest(rollout.max_prompt_tokens)
     return Lengths(prompt, response, prompt if rollout.max_turns == 1 else rest(response))
+
+
+def window_key(run: Run) -> str:
+    return dialect_of(run).name_of(f"{ENGINE}.engine_init_kwargs.max_model_len")
+
+
+def engine_window(run: Run) -> int | None:
+    """What rlrun holds vLLM to. Another entry point's generator may not keep to the limits, and keeps all its room."""
+    _, response, context = lengths(run)
+    if not (response and context) or run.rollout.engine == "sglang" or run.backend.entrypoint:
+        return None
+    return within_context(run, context + response)

@@ -46,11 +46,13 @@ def usage(run: Run) -> Usage | None:
         )
         logit_bytes = engines.whole_logit_bytes(run)
     tokens = unpadded_tokens(run, common, lengths.total, budget and budget * run.model.parallel.context)
+    is_vllm = layout.inference_engine(run) == "vllm"
     engine = Engine(
         gpus=run.rollout.engine_gpus,
         fraction=run.rollout.engine_memory_fraction or USUAL_FRACTION,
         stays=native("rollout.free_cache_engine") is False and not layout.is_legacy(run),
         sleeps_on_host=bool(run.model.lora.rank) or layout.is_legacy(run),
+        window_tokens=native_count(run, f"{_WORKERS}.rollout.max_model_len") if is_vllm else None,
     )
     remedies: tuple[Remedy, ...] = (((f"native.verl.{_WORKERS}.{section}.param_offload", True),),)
     return Usage(
