@@ -1,5 +1,6 @@
 """Checkpoints that SkyRL's own code saved, as Hugging Face models."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -14,25 +15,30 @@ SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
 BACKEND = backends.get("skyrl")
 
 
-def saved(planned, mesh):
+def saved(planned, mesh, apart=False):
     checkpoint = planned.directory / "checkpoints/global_step_2"
     checkpoint.mkdir(parents=True)
     tokenizer = str(Path.cwd() / "tokenizer")
     ask("0.4.0", tokenizer=tokenizer)
     request = {"folder": str(checkpoint / "policy"), "tokenizer": tokenizer, "lora": bool(planned.run.model.lora.rank)}
-    logits = ask("0.4.0", save={**request, "mesh": mesh})["logits"]
+    logits = ask("0.4.0", save={**request, "mesh": mesh, "apart": apart})["logits"]
     assert logits, "see the oracle's standard error"
     return checkpoint, logits
 
 
 @pytest.mark.parametrize(
-    ("rank", "merge", "mesh"),
-    [(0, True, (2, 2)), (1, True, (1, 2)), (1, False, (1, 2)), (0, True, (1, 1))],
-    ids=["hybrid shards", "merged LoRA", "adapters", "one GPU"],
+    ("rank", "merge", "mesh", "apart"),
+    [
+        pytest.param(0, True, (2, 2), False, id="hybrid shards"),
+        pytest.param(1, True, (1, 2), False, id="merged LoRA"),
+        pytest.param(1, False, (1, 2), False, id="adapters"),
+        pytest.param(0, True, (1, 1), False, id="one GPU"),
+        pytest.param(0, True, (1, 2), True, id="embedding and head trained apart"),
+    ],
 )
-def test_the_export_computes_what_the_saved_model_did(tmp_path, rank, merge, mesh):
+def test_the_export_computes_what_the_saved_model_did(tmp_path, rank, merge, mesh, apart):
     planned, target = job(*SKYRL, f"model.lora.rank={rank}"), tmp_path / "model"
-    checkpoint, logits = saved(planned, mesh)
+    checkpoint, logits = saved(planned, mesh, apart)
     for pattern in BACKEND.checkpoint_layout(planned.run).optimizer:
         files = list(checkpoint.rglob(pattern))
         assert len(files) == mesh[0] * mesh[1]
@@ -43,6 +49,8 @@ def test_the_export_computes_what_the_saved_model_did(tmp_path, rank, merge, mes
     assert exported == pytest.approx(logits, abs=1e-6)
     assert (target / "tokenizer.json").exists()
     assert ((target / "config.json").exists(), (target / "adapter_config.json").exists()) == (merge, not merge)
+    if merge:
+        assert json.loads((target / "config.json").read_text())["tie_word_embeddings"] is not apart
 
 
 def test_a_checkpoint_is_whole_once_the_driver_has_written_its_state():

@@ -24,7 +24,8 @@ LAYOUT = Layout("jsonl", _row)
 
 
 def adapter_files(run: Run) -> dict[str, Path]:
-    names = ["rlrun_skyrl.py", "rlrun_skyrl_trainer.py", *["rlrun_skyrl_env.py"] * run.env.is_portable]
+    names = ["rlrun_skyrl.py", "rlrun_skyrl_trainer.py", "rlrun_skyrl_worker.py"]
+    names += ["rlrun_skyrl_env.py"] * run.env.is_portable
     return {f"{ENV_FOLDER}/{name}": SOURCES / name for name in names}
 
 

@@ -33,6 +33,9 @@ def feeds(run: Run) -> list[Feed]:
     # The Megatron engine reports a KL of 0 where there is no reference.
     if algorithm.uses_reference:
         names["kl"] = "policy/policy_kl" if algorithm.kl_beta else "loss/avg_kl"
+    # At another temperature, vLLM reports probabilities that it did not sample from.
+    if run.rollout.temperature == 1 and not dialect_of(run).is_legacy:
+        names["logprob_gap"] = "policy/rollout_train_logprobs_abs_diff_mean"
     return [
         Feed(names, _FILE, ends_step=True),
         Feed({metric: f"saving/{name}" for metric, name in names.items()}, _FILE),

@@ -4,7 +4,7 @@
     python rlrun_skyrl.py SCRIPT ARGUMENT...
 
 SkyRL builds its trainer in a Ray task, on any node. Each task that the entry point defines therefore brings the
-additions along, and no other worker is touched. Nothing is imported earlier than the entry point imports it.
+additions along, and passes on those for the GPU workers. Nothing is imported earlier than the entry point imports it.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from typing import Any
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 _TRAINER_MODULES = ("skyrl.train.trainer", "skyrl_train.trainer")
+_WORKER_MODULE = "skyrl.backends.skyrl_train.workers.worker"
 _DATA_FILES = ("train.jsonl", "eval.jsonl")
 _VARIABLES = "RLRUN_SKYRL_"
 
@@ -51,6 +52,28 @@ def extend_trainers(options: Mapping[str, str]) -> None:
     for name in _TRAINER_MODULES:
         _after_import(name, extend)
     _after_import("datasets", _keep_dates_as_text)
+    _after_import("vllm_router.router_args", _restore_router_field)
+    _after_import(_WORKER_MODULE, _extend_workers)
+
+
+def _restore_router_field(module: Any) -> None:
+    """SkyRL 0.4.0 reads this for a line of its log, and vllm-router 0.1.15 removed it."""
+    module.RouterArgs.pd_disaggregation = False
+
+
+def _extend_workers(module: Any) -> None:
+    init_model = module.PPORayActorGroup.async_init_model
+
+    def extend(worker: Any) -> None:  # Ray sends a local function by value.
+        sys.path.append(FOLDER)
+        importlib.import_module("rlrun_skyrl_worker").keep_embeddings_tied()
+
+    @functools.wraps(init_model)
+    def extend_and_init_model(group: Any, *args: Any, **kwargs: Any) -> Any:
+        importlib.import_module("ray").get([actor.__ray_call__.remote(extend) for actor in group._actor_handlers])
+        return init_model(group, *args, **kwargs)
+
+    module.PPORayActorGroup.async_init_model = extend_and_init_model
 
 
 def _keep_dates_as_text(datasets: Any) -> None:

@@ -28,9 +28,17 @@ def main(policy: Path, target: Path, *, adapters_only: bool) -> None:
         model.save_pretrained(target, save_embedding_layers=False)
     else:
         model = model.merge_and_unload() if adapters.exists() else model
-        model.tie_weights()
+        _tie_if_equal(model)
         model.save_pretrained(target)
     shutil.copytree(described, target, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+
+
+def _tie_if_equal(model: Any) -> None:
+    """Tying would drop a head that was trained apart from the embedding, whatever the config says."""
+    if torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+        model.tie_weights()
+    else:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def _without_weights(described: Path, adapters: Path) -> Any:

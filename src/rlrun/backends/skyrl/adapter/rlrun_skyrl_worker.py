@@ -1,0 +1,41 @@
+"""Keeps a model's embedding and its head one tensor in SkyRL's FSDP workers.
+
+SkyRL moves the model to the meta device before it shards it, which gives each of the two a tensor of its own. They
+would then train apart, while vLLM and the saved config take them to be the same.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+_STRATEGY = "skyrl.backends.skyrl_train.distributed.fsdp_strategy"
+_TRAINED_APART = (
+    "This checkpoint has trained the model's tied embedding and head apart, so it cannot be resumed. "
+    "run.init_from=RUN goes on from its weights, and --fresh starts again."
+)
+
+
+def keep_embeddings_tied() -> None:
+    if (strategy := sys.modules.get(_STRATEGY)) is None:  # The Megatron engine ties them itself.
+        return
+    shard, load = strategy.apply_fsdp2, strategy.FSDPStrategy.load_checkpoint
+
+    @functools.wraps(shard)
+    def tie_and_shard(model: Any, *args: Any, **kwargs: Any) -> Any:
+        # Under LoRA both are frozen, and stay equal.
+        if model.get_input_embeddings().weight.requires_grad:
+            model.tie_weights()
+        return shard(model, *args, **kwargs)
+
+    @functools.wraps(load)
+    def load_or_explain(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return load(*args, **kwargs)
+        except ValueError as problem:
+            if "size of optimizer's group" in str(problem):
+                raise RuntimeError(_TRAINED_APART) from problem
+            raise
+
+    strategy.apply_fsdp2, strategy.FSDPStrategy.load_checkpoint = tie_and_shard, load_or_explain
