@@ -27,6 +27,7 @@ EXCEPTIONS = {
 IN_THE_RUN_FOLDER = {
     *("trainer.default_local_dir", "data.train_files", "data.val_files", "reward.custom_reward_function.path"),
     "ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH",
+    "trainer.v1.sampler.custom_sampler.path",
 }
 
 
@@ -90,7 +91,7 @@ def test_a_mini_batch_is_counted_in_prompts(version):
         ("run.keep_every=40", {"trainer.max_actor_ckpt_to_keep": None}),
         ("run.save_every=null", {"trainer.save_freq": 100}),
         ("run.seed=5", {"data.seed": 5, "rollout.seed": 5}),
-        ("rollout.max_total_tokens=1000", {"data.max_response_length": 488}),
+        ("rollout.max_total_tokens=1000", {"data.max_response_length": 488, "rollout.max_model_len": 1000}),
         ("native.verl.trainer.logger=[console,tensorboard]", {"trainer.logger": ["console", "tensorboard"]}),
     ],
 )

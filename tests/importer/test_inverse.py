@@ -96,7 +96,11 @@ def test_the_defaults_are_verls(version, engine):
         ("0.4.1", {"model.use_remove_padding", "actor.optim.betas"}),
         (
             "0.9.1",
-            {"actor.optim.override_optimizer_config.eps", "rollout.multi_turn.max_assistant_turns", METRICS_FILE},
+            {
+                *("actor.optim.override_optimizer_config.eps", "rollout.multi_turn.max_assistant_turns", METRICS_FILE),
+                *("trainer.v1.sampler.custom_sampler.path", "trainer.v1.sampler.custom_sampler.name"),
+                "rollout.max_model_len",
+            },
         ),
     ],
 )

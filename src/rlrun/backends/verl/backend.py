@@ -28,6 +28,7 @@ from rlrun.backends.verl import (
     rules,
     settings,
     table,
+    trainer_hook,
     unread,
     weights,
 )
@@ -93,7 +94,7 @@ class Verl(Backend):
             marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
             starts="alone" if cluster.is_started_by_verl(run) else "ray",
             metrics=metrics.feeds(run),
-            files=env.files(run),
+            files=env.files(run) | trainer_hook.files(run),
         )
 
     def ratio_moves_at_once(self, run: Run) -> bool:

@@ -59,6 +59,7 @@ def _names(run: Run) -> dict[str, str]:
         "response_tokens": "response_length/mean",
         "loss": "actor/pg_loss" if layout.is_legacy(run) else "actor/loss",
         "grad_norm": "actor/grad_norm",
+        "logprob_gap": "rlrun/logprob_gap",
     }
     # 0.4.1 prints three decimals, so any usual learning rate would read 0.
     return names if layout.is_legacy(run) else names | {"lr": "actor/lr"}

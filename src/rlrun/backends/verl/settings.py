@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlrun.backends.mapping import Setting, renamed, required, several_files
-from rlrun.backends.verl import cluster, env, layout, metrics
+from rlrun.backends.mapping import LENGTH_KEYS, Setting, renamed, required, several_files, within_context
+from rlrun.backends.verl import cluster, env, layout, metrics, trainer_hook
 from rlrun.config.schema import Run
 
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))
@@ -94,6 +94,7 @@ def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
     limits, backend = layout.lengths(run), ("backend.name",)
     yield from metrics.proposed(run, run_dir)
     yield from cluster.proposed(run)
+    yield from trainer_hook.proposed(run, run_dir)
     yield Setting("trainer.critic_warmup", 0, backend)
     if not run.evaluates_only:
         yield Setting("trainer.val_before_train", run.run.eval_every is not None, ("run.eval_every",))
@@ -112,6 +113,8 @@ def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
             tokens = max(limits.total, 8192)
             yield Setting(f"{ROLLOUT}.max_num_batched_tokens", tokens, ("rollout.max_response_tokens",))
         return
+    if limits and layout.inference_engine(run) == "vllm":
+        yield Setting(f"{ROLLOUT}.max_model_len", within_context(run, limits.total), LENGTH_KEYS)
     if run.algorithm.dynamic_sampling:
         yield Setting("algorithm.filter_groups.metric", "reward", ("algorithm.dynamic_sampling",))
     if run.rollout.max_turns > 1:
