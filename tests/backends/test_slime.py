@@ -10,7 +10,7 @@ from rlrun.backends.slime.native import recorded_flags
 from rlrun.backends.support import VOCABULARY
 from rlrun.config.overrides import spell
 from rlrun.plan.planner import open_catalog
-from tests.helpers import AWKWARD, findings, job, plan, write
+from tests.helpers import AWKWARD, findings, fixed, job, plan, write
 
 SLIME = ("model=qwen3_4b", "env=dapo", "backend=slime", "hardware=2x8h100")
 OWN_GRADER = (*SLIME, "env.reward=null")
@@ -176,6 +176,10 @@ def test_a_minibatch_is_counted_in_samples():
     assert (flags["global-batch-size"], flags["num-steps-per-rollout"]) == (256, 4)
 
 
+RATE_HOOK = {"custom-megatron-before-train-step-hook-path": "rlrun_slime_rates.record"}
+APART = {"colocate": None, "sglang-mem-fraction-static": None}
+
+
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
@@ -185,17 +189,17 @@ def test_a_minibatch_is_counted_in_samples():
         ("algorithm.entropy_bonus=0.01", {"entropy-coef": 0.01}),
         ("algorithm.normalize_by_std=false", {"disable-grpo-std-normalization": True}),
         ("algorithm.policy_loss=gspo", {"advantage-estimator": "gspo"}),
-        ("optim.warmup_steps=10", {"lr-warmup-iters": 40}),
+        ("optim.warmup_steps=10", {"lr-warmup-iters": 40, **RATE_HOOK}),
         ("optim.grad_clip=null", {"clip-grad": 0}),
-        ("optim.schedule=cosine", {"lr-decay-style": "cosine", "override-opt-param-scheduler": None}),
+        ("optim.schedule=cosine", {"lr-decay-style": "cosine", "override-opt-param-scheduler": None, **RATE_HOOK}),
         ("optim.micro_batch_tokens=9216", {"use-dynamic-batch-size": True, "max-tokens-per-gpu": 9216}),
         ("model.parallel.tensor=2", {"tensor-model-parallel-size": 2, "sequence-parallel": True}),
         ("model.parallel.tensor=2 native.slime.sequence-parallel=false", {"tensor-model-parallel-size": 2}),
         ("model.megatron_checkpoint=/converted", {"ref-load": "/converted"}),
-        ("rollout.separate_gpus=8", {"colocate": None, "actor-num-nodes": 1, "rollout-num-gpus": 8}),
+        ("rollout.separate_gpus=8", {**APART, "actor-num-nodes": 1, "rollout-num-gpus": 8}),
         (
             "hardware.nodes=1 rollout.separate_gpus=6",
-            {"colocate": None, "actor-num-nodes": 1, "actor-num-gpus-per-node": 2, "rollout-num-gpus": 6},
+            {**APART, "actor-num-nodes": 1, "actor-num-gpus-per-node": 2, "rollout-num-gpus": 6},
         ),
         ("rollout.max_total_tokens=10240", {}),
         ("rollout.max_total_tokens=4096 rollout.max_response_tokens=null", {"rollout-max-response-len": 2048}),
@@ -212,6 +216,13 @@ def test_a_minibatch_is_counted_in_samples():
 )
 def test_a_setting_changes_just_its_flags(overrides, expected):
     assert changes(*overrides.split()) == expected
+
+
+def test_expandable_segments_are_off_where_the_trainer_is_offloaded():
+    name, colocated = "PYTORCH_CUDA_ALLOC_CONF", ("model=qwen3_8b", "env=gsm8k", "backend=slime", "hardware=2x8h100")
+    assert job(*colocated).command.variables[name] == "expandable_segments:False"
+    assert name not in job(*colocated, "rollout.separate_gpus=8").command.variables
+    assert fixed("conflict", *colocated, f"backend.variables.{name}=expandable_segments:True").level == "error"
 
 
 def test_evaluation_is_greedy_and_not_at_the_rollouts_temperature():

@@ -14,6 +14,7 @@ from rlrun.backends.slime import (
     coding_agent,
     dialects,
     differences,
+    engines,
     flags,
     metrics,
     native,
@@ -60,7 +61,7 @@ class Slime(Backend):
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         checkout, entrypoint = required(run, "backend.checkout"), flags.entry_point(run)
         files = _adapter_files(run)
-        variables = metrics.VARIABLES | entry.variables(run, checkout)
+        variables = metrics.VARIABLES | engines.variables(run) | entry.variables(run, checkout)
         if files:  # slime imports them by name, in Ray's workers.
             variables["PYTHONPATH"] += f"{os.pathsep}{run_dir / ENV_FOLDER}"
         return Command(
@@ -101,8 +102,13 @@ class Slime(Backend):
 
 
 def _adapter_files(run: Run) -> dict[str, Path]:
-    reward = portable.adapter_file(portable.REWARD_MODULE) if run.env.is_portable else {}
-    return reward | (portable.adapter_file(metrics.EVALUATION_MODULE) if metrics.records_evaluations(run) else {})
+    modules = {
+        portable.REWARD_MODULE: run.env.is_portable,
+        metrics.EVALUATION_MODULE: metrics.records_evaluations(run),
+        metrics.RATE_MODULE: metrics.records_rates(run),
+    }
+    sources = Path(__file__).with_name("adapter")
+    return {f"{ENV_FOLDER}/{module}.py": sources / f"{module}.py" for module, is_used in modules.items() if is_used}
 
 
 def _install_needs(run: Run) -> Iterator[Need]:

@@ -11,6 +11,7 @@ from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, error, warning
 
 _LONG_NAMES = {"dp": "data", "pp": "pipeline", "ep": "expert"}
+_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 
 
 def check(run: Run) -> Iterator[Finding]:
@@ -18,6 +19,29 @@ def check(run: Run) -> Iterator[Finding]:
     yield from _engine_size(run)
     yield from _inner_parallelism(run)
     yield from _offloading(run)
+    yield from _allocator(run)
+
+
+def variables(run: Run) -> dict[str, str]:
+    """Many shells turn expandable segments on, and a job would inherit that."""
+    return {_ALLOCATOR: "expandable_segments:False"} if _offloads(run) else {}
+
+
+def _offloads(run: Run) -> bool:
+    """Whether the trainer's processes use torch_memory_saver, which refuses expandable segments."""
+    native = run.own_native
+    by_default = not run.rollout.separate_gpus and not native.get("no-offload-train")
+    return bool(by_default or native.get("offload-train") or native.get("offload"))
+
+
+def _allocator(run: Run) -> Iterator[Finding]:
+    key = f"backend.variables.{_ALLOCATOR}"
+    if _offloads(run) and "expandable_segments:True" in run.variables.get(_ALLOCATOR, ""):
+        message = (
+            f"{key} turns expandable segments on, and slime then fails to hand the GPUs between training and "
+            f"generation. Use {key}=expandable_segments:False."
+        )
+        yield error("conflict", message, key)
 
 
 def _size(run: Run, kind: str) -> tuple[str, int]:

@@ -21,6 +21,9 @@ ASYNCHRONOUS_ROLLOUT = "slime.rollout.fully_async_rollout.generate_rollout_fully
 UNEQUAL_REWARDS_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 LONGER_THAN_ANY_RUN = 10**9
 PLACEHOLDER_SEQ_LENGTH = 4096
+MEMORY_FRACTION = "sglang-mem-fraction-static"
+COLOCATED_MEMORY_FRACTION = 0.8
+"""As slime's guide advises: the trainer holds some memory before it is offloaded."""
 
 RENAMES = {
     "rollout-batch-size": "algorithm.prompts_per_step",
@@ -37,7 +40,6 @@ RENAMES = {
     "rollout-top-p": "rollout.top_p",
     "rollout-max-prompt-len": "rollout.max_prompt_tokens",
     "rollout-num-gpus-per-engine": "rollout.engine_gpus",
-    "sglang-mem-fraction-static": "rollout.engine_memory_fraction",
     "partial-rollout": "rollout.partial",
     "rollout-shuffle": "env.shuffle",
     "max-tokens-per-gpu": "optim.micro_batch_tokens",
@@ -52,7 +54,13 @@ EVALUATION_RENAMES = {
     "n-samples-per-eval-prompt": "rollout.eval_samples",
 }
 
-PLAIN_RENAMES = {**RENAMES, **EVALUATION_RENAMES, **mcore.TRAINING_RENAMES, "eval-interval": "run.eval_every"}
+PLAIN_RENAMES = {
+    **RENAMES,
+    **EVALUATION_RENAMES,
+    **mcore.TRAINING_RENAMES,
+    "eval-interval": "run.eval_every",
+    MEMORY_FRACTION: "rollout.engine_memory_fraction",
+}
 
 RIVALS = {
     "train-iters": "run.steps",
@@ -139,6 +147,11 @@ def context_tokens(run: Run) -> int | None:
     return run.rollout.max_total_tokens if is_read else None
 
 
+def memory_fraction(run: Run) -> float | None:
+    """None leaves it to SGLang, which takes itself to be alone on its GPUs."""
+    return run.rollout.engine_memory_fraction or (None if run.rollout.separate_gpus else COLOCATED_MEMORY_FRACTION)
+
+
 def placeholder_length(run: Run) -> int:
     """slime has no use for --seq-length, but Megatron checks that context parallelism can cut it."""
     unit = 2 * run.model.parallel.context
@@ -167,11 +180,14 @@ def _optimizer(run: Run) -> Iterator[Setting]:
     yield Setting("clip-grad", optim.grad_clip or 0.0, ("optim.grad_clip",))  # 0 is Megatron's "off".
     # Raising run.steps continues a run, but Megatron refuses a checkpoint made for another length.
     yield Setting("override-opt-param-scheduler", optim.schedule == "constant", ("optim.schedule",))
+    if metrics.records_rates(run):
+        yield Setting(metrics.RATE_HOOK, f"{metrics.RATE_MODULE}.record", ("optim.schedule", "optim.warmup_steps"))
 
 
 def _generation(run: Run) -> Iterator[Setting]:
     yield Setting("rollout-max-response-len", response_tokens(run), ("rollout.max_response_tokens",))
     yield Setting("rollout-max-context-len", context_tokens(run), ("rollout.max_total_tokens",))
+    yield Setting(MEMORY_FRACTION, memory_fraction(run), ("rollout.engine_memory_fraction",))
     # While these two are off, their flags are free for a user's own functions.
     if run.algorithm.dynamic_sampling:
         yield Setting("dynamic-sampling-filter-path", UNEQUAL_REWARDS_FILTER, ("algorithm.dynamic_sampling",))

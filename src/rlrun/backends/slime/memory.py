@@ -33,7 +33,7 @@ def usage(run: Run) -> Usage | None:
         layout=layout,
         state=state,
         largest_pass=Pass(*tokens, engines.split_logit_bytes(run), is_fused=True),
-        engine=Engine(gpus=rollout.engine_gpus, fraction=rollout.engine_memory_fraction or USUAL_FRACTION),
+        engine=Engine(gpus=rollout.engine_gpus, fraction=flags.memory_fraction(run) or USUAL_FRACTION),
         sample_tokens=longest,
         expert_tensor=native_count(run, "expert-tensor-parallel-size"),
         end_stages=tuple(native_count(run, name) for name in mcore.UNEVEN_STAGES),

@@ -10,6 +10,9 @@ from rlrun.runtime.feed import Feed
 EVALUATION_HOOK = "custom-eval-rollout-log-function-path"
 EVALUATION_MODULE = "rlrun_slime_evaluations"
 EVALUATION_FILE = "slime-evaluations.jsonl"
+RATE_HOOK = "custom-megatron-before-train-step-hook-path"
+RATE_MODULE = "rlrun_slime_rates"
+RATE_FILE = "slime-rates.jsonl"
 VARIABLES = {"RAY_DEDUP_LOGS_ALLOW_REGEX": " - (rollout|step|eval) [0-9]+: "}
 """Ray drops a line that differs from another worker's only in its numbers."""
 
@@ -22,6 +25,7 @@ _UPDATE = {
     "clip_fraction": "train/pg_clipfrac",
     "grad_norm": "train/grad_norm",
     "lr": "train/lr-pg_0",
+    "logprob_gap": "train/train_rollout_logprob_abs_diff",
 }
 _EVALUATION = {"eval_reward": r"eval/(?!.*-(truncated_ratio|pass@\d+)$)[^/]+"}
 
@@ -32,12 +36,20 @@ def records_evaluations(run: Run) -> bool:
     return bool(is_wanted) and not run.own_native.get(EVALUATION_HOOK)
 
 
+def records_rates(run: Run) -> bool:
+    """Whether the adapter does. slime logs the next update's learning rate, which will do while it is constant."""
+    moves = run.optim.warmup_steps or run.optim.schedule != "constant"
+    return bool(moves) and not run.own_native.get(RATE_HOOK)
+
+
 def evaluation_hook(run: Run) -> str:
     return f"{EVALUATION_MODULE}.{'record' if _evaluates_first(run) else 'record_after_rollout'}"
 
 
 def feeds(run: Run) -> Iterator[Feed]:
     updates = run.algorithm.minibatches
+    if records_rates(run):
+        yield Feed({"lr": "lr"}, file=RATE_FILE)
     yield Feed(_ROLLOUT, line=_line("rollout"), offset=1)
     is_last = updates == 1 and not run.run.eval_every
     yield Feed(_UPDATE, line=_line("step"), offset=1, units_per_step=updates, ends_step=is_last)

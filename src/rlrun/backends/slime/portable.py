@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from rlrun.backends.mapping import Setting
 from rlrun.config.schema import Run
-from rlrun.envs.layout import ENV_FOLDER, Example, Layout
+from rlrun.envs.layout import Example, Layout
 
 REWARD_MODULE = "rlrun_slime_reward"
 _EVALUATION_LIMIT = "eval-max-prompt-len"
@@ -20,10 +19,6 @@ def _row(example: Example) -> dict[str, Any]:
 
 
 LAYOUT = Layout("jsonl", _row)
-
-
-def adapter_file(module: str) -> dict[str, Path]:
-    return {f"{ENV_FOLDER}/{module}.py": Path(__file__).parent / "adapter" / f"{module}.py"}
 
 
 def reward_flags(run: Run) -> Iterator[Setting]:
