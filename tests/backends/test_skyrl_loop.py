@@ -1,4 +1,4 @@
-"""Frozen runs in SkyRL's own entry point, data set class, envs and driver loop. Only the GPUs' work is faked."""
+"""SkyRL's driver loop with a scripted engine: skyrl-train, and the corners that real training is too slow to visit."""
 
 import json
 from collections import Counter
@@ -265,20 +265,20 @@ def test_a_fork_that_would_ignore_the_reward_is_stopped(frozen):
     assert "env.reward would be ignored" in log
 
 
-@each_version
-@pytest.mark.parametrize("lengths", [("run.steps=2", "run.steps=4"), ("run.epochs=1", "run.epochs=2")], ids=str)
-def test_a_finished_run_is_extended(frozen, version, lengths):
+@pytest.mark.parametrize(
+    ("version", "key", "length"), [(CURRENT, "epochs", 1), (LEGACY, "epochs", 1), (LEGACY, "steps", 2)]
+)
+def test_a_finished_run_is_extended(frozen, version, key, length):
     options = {"version": version, "env": own_rows(1, 2, 3, 4)}
-    short = frozen(lengths[0], "run.eval_every=null", **options)
+    short = frozen(f"run.{key}={length}", "run.eval_every=null", **options)
     assert ([step for step, _ in trained(short)], saved_step(short)) == ([1, 2], 2)
-    long = frozen(lengths[1], "run.eval_every=null", **options)
+    long = frozen(f"run.{key}={2 * length}", "run.eval_every=null", **options)
     assert ([step for step, _ in trained(long)], saved_step(long)) == ([1, 2, 3, 4], 4)
     assert [row["step"] for row in read_rows(short.directory)] == [1, 2, 3, 4]
 
 
-@each_version
-def test_no_steps_only_evaluates(frozen, version):
-    planned = frozen("run.steps=0", "run.eval_every=null", version=version)
+def test_no_steps_only_evaluates(frozen):
+    planned = frozen("run.steps=0", "run.eval_every=null", version=LEGACY)
     status, log = attempt(planned)
     assert status == 0, log
     assert read_rows(planned.directory) == [{"step": 0, "eval_reward": pytest.approx(expected_score("ij"))}]

@@ -1,5 +1,6 @@
 import itertools
-import shutil
+import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,61 +10,60 @@ from rlrun.runtime.collector import Collector
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.runtime.state import log_path
-from tests.backends.stand_in_runs import EVAL_SCORE, OVERLONG, PENALTIES, PROMPTS, SCORE, attempt, custom_env, frozen
-from tests.helpers import RIGS, findings, job, megatron_flags, the_error
+from tests.backends.stand_in_runs import OVERLONG, PENALTIES, SCORE, custom_env, frozen
+from tests.helpers import findings, job, megatron_flags, the_error, write
 
 SLIME = ("model=qwen3_0_6b", "backend=slime", "hardware=1x1h100")
 SMALL = ("algorithm.prompts_per_step=2", "algorithm.group_size=4", "algorithm.minibatches=2", "run.steps=2")
 OWN_GRADER = ("env=gsm8k", "env.reward=null", "env.train_data=rows.jsonl", "env.eval_data=rows.jsonl")
 
 
-@pytest.fixture
-def checkout():
-    Path("slime").mkdir()
-    shutil.copy(RIGS / "slime_loop.py", "slime/train.py")
-    return f"backend.checkout={Path('slime').absolute()}"
+CALL_THE_REWARD = """
+    import asyncio, importlib, json, sys, types
+
+    module, _, name = sys.argv[1].rpartition(".")
+    reward, rows = getattr(importlib.import_module(module), name), map(json.loads, open(sys.argv[2], "rb"))
+    samples = [types.SimpleNamespace(**row, response="7", response_length=n) for row, n in zip(rows, (2, 6, 7, 12))]
+    singly = [asyncio.run(reward(None, sample)) for sample in samples]
+    print(json.dumps([singly, asyncio.run(reward(None, samples)), [one.metadata["raw_reward"] for one in samples]]))
+"""
 
 
-def without_packages(planned):
-    """-S hides rlrun, and every other installed package."""
-    return [sys.executable, "-S", planned.command.entrypoint, *planned.command.args]
+def in_run(planned, code, *args):
+    """With the run's variables. -S hides rlrun, and every other installed package."""
+    command = [sys.executable, "-S", write("call.py", code), *args]
+    return subprocess.run(command, env=planned.command.variables, capture_output=True, text=True, check=True).stdout
 
 
-def test_slime_trains_on_the_users_rows_and_reward_and_a_restart_keeps_the_history(checkout):
-    planned = frozen(*SLIME, *custom_env(), *SMALL, *OVERLONG, "run.eval_every=1", checkout)
-    rows, seen = attempt(planned, without_packages(planned))
-
-    assert all([{"role": "user", "content": text}] in seen["prompts"] for text in PROMPTS)
-    assert seen["rewards"] == [[SCORE - penalty for penalty in PENALTIES] * 2] * 2
-    usual = {"reward": SCORE, "response_tokens": 6.75, "eval_reward": EVAL_SCORE}
-    assert rows == [
-        {"step": 0, "eval_reward": EVAL_SCORE},
-        {"step": 1, **usual, "loss": -0.5},
-        {"step": 2, **usual, "loss": -2.5},
-    ]
-    assert attempt(planned, without_packages(planned), number=2, from_step=1, FROM_ROLLOUT="1")[0] == rows
+def rewards(planned, flag="prompt-data"):
+    """Of four samples one by one, of the same as a group, and as slime logs them."""
+    flags = megatron_flags(planned.command.args)
+    return json.loads(in_run(planned, CALL_THE_REWARD, *flags["custom-rm-path"], flags[flag][-1]))
 
 
-def test_the_reward_also_grades_a_group_at_once(checkout):
-    settings = (*SMALL, *OVERLONG, "run.eval_every=null", "native.slime.group-rm=true")
-    planned = frozen(*SLIME, *custom_env(), *settings, checkout)
-    _, seen = attempt(planned, without_packages(planned))
-    assert seen["rewards"] == [[SCORE - penalty for penalty in PENALTIES] * 2] * 2
+def test_the_overlong_penalty_is_trained_on_but_neither_logged_nor_evaluated():
+    planned = frozen(*SLIME, *custom_env(), *SMALL, *OVERLONG, "run.eval_every=1")
+    penalised = [SCORE - penalty for penalty in PENALTIES]
+    assert rewards(planned) == [penalised, penalised, [SCORE] * 4]
+    assert rewards(planned, "eval-prompt-data") == [[0, 0, 0, 1]] * 3
 
 
-@pytest.mark.parametrize("setting", ["run.eval_every=null", "native.slime.skip-eval-before-train=true"])
-def test_a_run_of_no_steps_only_evaluates(checkout, setting):
-    planned = frozen(*SLIME, *custom_env(), *SMALL, "run.steps=0", setting, checkout)
-    rows, seen = attempt(planned, without_packages(planned))
-    assert (rows, seen["rewards"]) == ([{"step": 0, "eval_reward": EVAL_SCORE}], [])
-
-
-def test_without_an_evaluation_before_training_the_first_is_of_step_1(checkout):
-    planned = frozen(
-        *SLIME, *custom_env(), *SMALL, "run.eval_every=1", "native.slime.skip-eval-before-train=true", checkout
-    )
-    rows, _ = attempt(planned, without_packages(planned))
-    assert [(row["step"], row["eval_reward"]) for row in rows] == [(1, EVAL_SCORE), (2, EVAL_SCORE)]
+@pytest.mark.parametrize(
+    ("settings", "rollouts", "steps"),
+    [
+        ("run.eval_every=1", [0, 0, 1], [0, 1, 2]),
+        ("run.eval_every=1 native.slime.skip-eval-before-train=true", [0, 1], [1, 2]),
+        ("run.steps=0 run.eval_every=null native.slime.skip-eval-before-train=true", [0], [0]),
+    ],
+)
+def test_evaluations_that_slime_numbers_alike_get_their_own_steps(settings, rollouts, steps):
+    planned = frozen(*SLIME, *custom_env(), *SMALL, *settings.split())
+    (hook,) = megatron_flags(planned.command.args)["custom-eval-rollout-log-function-path"]
+    collector = Collector.begin(planned.directory, planned.command.metrics, attempt=1, from_step=0)
+    calls = (f"{hook}({rollout}, None, dict(held_out=dict(rewards=[0, 1])))" for rollout in rollouts)
+    in_run(planned, "\n".join([f"import {hook.partition('.')[0]}", *calls]))
+    collector.finish()
+    assert read_rows(planned.directory) == [{"step": step, "eval_reward": 0.5} for step in steps]
 
 
 @pytest.mark.parametrize(("native", "limit"), [((), "100"), (("native.slime.eval-max-prompt-len=7",), "7")])
@@ -74,12 +74,11 @@ def test_the_prompt_limit_holds_for_held_out_rows_too(native, limit):
     assert [value for flag, value in itertools.pairwise(words) if flag == "--eval-max-prompt-len"] == [limit]
 
 
-def test_a_reward_that_fails_is_counted_and_slime_still_gets_numbers(checkout):
+def test_a_reward_that_fails_is_counted_and_slime_still_gets_numbers():
     reward = "def score(response, answer, row):\n    return float('nan') if row['question'][-1] == '1' else 1\n"
-    planned = frozen(*SLIME, *custom_env(reward), *SMALL, "run.eval_every=null", "env.failed_reward=-1", checkout)
-    _, seen = attempt(planned, without_packages(planned))
-    assert sorted(seen["rewards"][0] + seen["rewards"][1]) == [-1] * 4 + [1] * 12
-    assert read_failures(planned.directory).counts == {"not_a_number": 4}
+    planned = frozen(*SLIME, *custom_env(reward), *SMALL, "env.failed_reward=-1")
+    assert rewards(planned) == [[1, -1, 1, 1]] * 3
+    assert read_failures(planned.directory).counts == {"not_a_number": 2}
 
 
 def rows_from_log(planned, *messages):

@@ -19,7 +19,7 @@ from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward import Result
 from rlrun.store.folder import RunFolder
 
-METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr"}
+METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr", "logprob_gap"}
 
 
 def trained(one):

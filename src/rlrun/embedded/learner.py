@@ -36,7 +36,7 @@ class Learner:
         size = self._algorithm.samples_per_update
         minibatches = [samples[first : first + size] for first in range(0, len(samples), size)]
         updates = [self._update(minibatch) for minibatch in minibatches * self._algorithm.passes]
-        return {name: fmean(update[name] for update in updates) for name in updates[0]}
+        return {name: fmean(update[name] for update in updates) for name in updates[0]} | _logprob_gap(samples)
 
     def _prepare(self, samples: Sequence[Sample]) -> None:
         """Note each sample's advantage, and what the reference and the policy, before any update, make of it."""
@@ -117,3 +117,10 @@ class Learner:
 
     def _flat(self, rows: Iterable[Sequence[float]]) -> Tensor:
         return torch.tensor([value for row in rows for value in row], device=self._policy.device)
+
+
+def _logprob_gap(samples: Sequence[Sample]) -> dict[str, float]:
+    """Between the sampler and a training pass, over the samples that had one before the weights moved."""
+    scored = [sample for sample in samples if sample.old_log_probs and sample.old_log_probs is not sample.log_probs]
+    gaps = [abs(old - drawn) for s in scored for old, drawn in zip(s.old_log_probs, s.log_probs, strict=True)]
+    return {"logprob_gap": fmean(gaps)} if gaps else {}

@@ -2,4 +2,8 @@
 
 import gc
 
+import script
+
 gc.set_threshold(200_000)
+if script.IS_ON:
+    import verl_script  # noqa: F401

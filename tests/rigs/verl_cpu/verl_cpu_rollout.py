@@ -4,6 +4,7 @@ import os
 
 import ray
 import torch
+from sampling import sample
 from transformers import AutoModelForCausalLM
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
@@ -18,16 +19,8 @@ class Server:
         self.model.load_state_dict(weights)
         self.step = step
 
-    @torch.no_grad()
     def generate(self, request_id, prompt_ids, sampling_params, **_):
-        assert (sampling_params["top_p"], sampling_params["top_k"]) == (1, -1)
-        temperature, tokens, log_probs, cache = sampling_params["temperature"], [], [], None
-        while len(tokens) < self.limit and self.model.config.eos_token_id not in tokens:
-            output = self.model(torch.tensor([tokens[-1:] or prompt_ids]), past_key_values=cache, use_cache=True)
-            cache, choices = output.past_key_values, (output.logits[0, -1] / (temperature or 1)).log_softmax(-1)
-            token = torch.multinomial(choices.exp(), 1, generator=self.rng) if temperature else choices.argmax()
-            tokens.append(int(token))
-            log_probs.append(float(choices[token]))
+        tokens, log_probs = sample(self.model, prompt_ids, self.limit, sampling_params, self.rng)
         return TokenOutput(
             token_ids=tokens,
             log_probs=log_probs if sampling_params.get("logprobs") else None,

@@ -1,0 +1,13 @@
+"""The responses that every trainer is given in place of its sampler's, while RIG_SCRIPTED is set."""
+
+import os
+import random
+
+IS_ON = "RIG_SCRIPTED" in os.environ
+END, DIGITS, LIMIT = 1, range(6, 16), 8
+
+
+def response(position):
+    """The tokens of a run's training sample, counted from 0. Some end by themselves, and some at the limit."""
+    rng = random.Random(position)
+    return [*rng.choices(DIGITS, k=rng.randint(1, LIMIT + 1)), END][:LIMIT]

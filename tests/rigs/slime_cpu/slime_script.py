@@ -1,0 +1,14 @@
+"""Has the stand-in for SGLang answer each of slime's samples with the scripted response of its number."""
+
+import script
+from patching import after
+
+
+@after("slime.rollout.sglang_rollout")
+def ask_for_the_script(module):
+    generate = module.generate
+
+    async def generate_scripted(args, sample, sampling_params):
+        return await generate(args, sample, sampling_params | {"scripted": script.response(sample.index)})
+
+    module.generate = generate_scripted

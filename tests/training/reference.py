@@ -1,0 +1,64 @@
+"""How the embedded trainer changes the weights when it is given the scripted rollouts."""
+
+import itertools
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from rlrun.embedded.policy import Policy
+from rlrun.embedded.trainer import Trainer
+from rlrun.runtime.metrics import read_rows
+from rlrun.store.folder import RunFolder
+from rlrun.store.freeze import freeze
+from tests.helpers import job, write
+from tests.rigs.common import script
+from tests.training import task
+
+SETTINGS = (*task.SETTINGS, "run.steps=3", "run.eval_every=null", "optim.lr=3e-3", "optim.warmup_steps=0")
+REWARD = """
+    def score(response, answer):
+        return sum(int(word) for word in response.split() if word.isdigit()) / 36
+"""
+
+
+class Outcome(NamedTuple):
+    change: torch.Tensor
+    rows: list
+
+    @classmethod
+    def of(cls, folder, weights):
+        return cls(weights - task.weights_of("weights"), [row for row in read_rows(folder) if row["step"]])
+
+    def distance_to(self, reference):
+        """As a part of the reference's own change."""
+        return float((self.change - reference.change).norm() / reference.change.norm())
+
+
+def write_task():
+    """All prompts are the same, since each trainer draws them in an order of its own."""
+    task.write_model()
+    task.write_problems(["4 2"] * 4 * task.PROMPTS)
+    write("reward.py", REWARD)
+
+
+def embedded(*overrides, precision="fp32"):
+    planned = job(*SETTINGS, *overrides, "backend=embedded", "hardware=cpu", f"native.embedded.precision={precision}")
+    freeze(planned, fresh=True)
+    generate, positions = Policy.generate, itertools.count()
+
+    def follow_script(policy, samples, sampler):
+        if sampler.greedy:  # An evaluation.
+            return generate(policy, samples, sampler)
+        for sample in samples:
+            sample.response = script.response(next(positions))
+        for sample, log_probs in zip(samples, policy.score(samples), strict=True):
+            sample.log_probs, sample.entropies = log_probs, [0.0]
+        return None
+
+    trainer = Trainer(RunFolder(planned.directory))
+    with mock.patch.object(Policy, "generate", follow_script):
+        trainer.train()
+    weights = torch.nn.utils.parameters_to_vector(trainer.policy.model.parameters()).detach()
+    # The frameworks keep or export their weights in bf16.
+    return Outcome.of(planned.directory, weights.bfloat16().float() if precision == "bf16" else weights)

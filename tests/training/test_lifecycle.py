@@ -1,0 +1,116 @@
+"""Each real trainer learns, is killed, resumes, and is extended, exported, branched and evaluated, all on CPUs."""
+
+import contextlib
+import json
+import subprocess
+from pathlib import Path
+from statistics import fmean
+
+import psutil
+import pytest
+
+from rlrun import backends
+from rlrun.runtime.metrics import read_rows
+from tests.helpers import wait_until, write
+from tests.launch.cluster import RLRUN, own_processes, release, variables
+from tests.training import task
+from tests.training.task import GROUP, HELD_OUT, SAMPLES
+from tests.training.trainers import TRAINERS
+
+LR, WARMUP, STEPS, GREATEST_GAP = 0.01, 2, 16, 0.02
+METRICS = {"step", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr"}
+REWARD = f"""
+    import json, os, time
+    from pathlib import Path
+
+    def score(response, answer, row):
+        value, root = response.split().count(answer) / 8, Path(os.environ["ROOT"])
+        calls = root / "calls.jsonl"
+        # The trial at launch runs a copy from elsewhere.
+        if Path(__file__).is_relative_to(root) and row["question"] not in {HELD_OUT}:
+            with calls.open("a") as file:
+                print(json.dumps([row["question"], value]), file=file)
+            while len(calls.read_text().splitlines()) > {3 * SAMPLES} and not (root / "release").exists():
+                time.sleep(0.05)
+        return {{"score": value, "words": len(response.split())}}
+"""
+
+
+def take_calls():
+    """The question and the score of each sample that the reward has seen since the last time, by step."""
+    calls = [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
+    Path("calls.jsonl").unlink()
+    return [calls[first : first + SAMPLES] for first in range(0, len(calls), SAMPLES)]
+
+
+def kill_everything():
+    """As when the machine is lost: nothing cleans up."""
+    doomed = own_processes()
+    for end in (psutil.Process.suspend, psutil.Process.kill):
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                end(process)
+
+
+def warm_up(trainer):
+    """The first steps' learning rates, each the mean over its two updates."""
+    moves_each_update = backends.get(trainer).support_for(None)["optim.warmup_steps"].level == "differs"
+    return [LR * min((step + 0.25 * moves_each_update) / WARMUP, 1) for step in range(WARMUP + 1)]
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_trainer_learns_and_survives_and_its_result_is_what_it_trained(trainer, node, slurm, samples):
+    experiment = [*TRAINERS[trainer](), *task.SETTINGS, "env.reward_timeout=900", *variables(ROOT=Path.cwd())]
+    task.write_model()
+    task.write_problems([f"{at // 10} {at % 10}" for at in range(80)])
+    write("reward.py", REWARD)
+    parent = [*experiment, f"optim.lr={LR}", f"optim.warmup_steps={WARMUP}", "algorithm.kl_beta=0.001"]
+    parent += ["run.save_every=2", "run.eval_every=2"]
+
+    # It is killed in its fourth rollout, a step after its checkpoint.
+    first = subprocess.Popen(slurm.on("n1", *RLRUN, "train", *parent, "run.steps=4"))
+
+    def is_held():
+        assert first.poll() is None
+        return Path("calls.jsonl").exists() and len(Path("calls.jsonl").read_text().splitlines()) > 3 * SAMPLES
+
+    wait_until(is_held, 900, every=0.5)
+    (folder,) = (file.parent for file in Path("outputs").glob("*/run.json"))
+    before = wait_until(lambda: len(rows := read_rows(folder)) >= 3 and rows, every=0.5)
+    kill_everything()
+    first.wait()
+    calls = take_calls()[:2]
+    release(".")
+
+    assert node.train(*parent, "run.steps=4").name == folder.name
+    assert node.train(*parent, f"run.steps={STEPS}").name == folder.name
+    calls += take_calls()
+    rows = read_rows(folder)
+    print(trainer, *rows, sep="\n")
+    assert ([row["step"] for row in rows], rows[:3]) == (list(range(STEPS + 1)), before[:3])
+    assert [row["step"] for row in rows if "eval_reward" in row] == list(range(0, STEPS + 1, 2))
+    assert [row["reward"] for row in rows[1:]] == pytest.approx([fmean(score for _, score in step) for step in calls])
+    assert [row["lr"] for row in rows[1 : WARMUP + 2]] == pytest.approx(warm_up(trainer))
+    assert all(row.keys() >= METRICS for row in rows[1:])
+    if backends.get(trainer).support_for(None)["env.shuffle"].level == "exact":  # It kept its place in the data.
+        assert len({question for step in calls for question, _ in step}) == STEPS * SAMPLES // GROUP
+    # One word in sixteen is right by chance. The reward also rises if the sampler has other weights than the trainer.
+    assert rows[1]["reward"] < 0.2 < 0.6 < min(rows[-1]["reward"], rows[-1]["eval_reward"])
+    assert max(row["logprob_gap"] for row in rows[1:]) < GREATEST_GAP
+    assert node.checkpoints(folder) == [STEPS - 2, STEPS]
+
+    model = node.export(folder, "model")
+    assert task.held_out_score(model) == rows[-1]["eval_reward"]
+
+    evaluation = node.train(*experiment, f"run.init_from={folder.name}", "run.steps=0")
+    assert read_rows(evaluation) == [{"step": 0, "eval_reward": rows[-1]["eval_reward"]}]
+    assert node.checkpoints(evaluation) == []
+
+    # A new Adam's first update moves each weight by the rate. A high temperature makes the rewards differ.
+    branch = [*experiment, f"run.init_from={folder.name}@{STEPS}", "optim.lr=0.05", "algorithm.minibatches=1"]
+    branch += ["rollout.temperature=4", "run.steps=1", "run.eval_every=null"]
+    nodes = 1 if trainer == "embedded" else samples(1, 2)
+    child = node.submit(*branch, f"hardware.nodes={nodes}")
+    moved = task.weights_of(node.export(child, "branch")) - task.weights_of(model)
+    assert moved.abs().median() == pytest.approx(0.05, rel=0.05)
+    assert own_processes() == []
