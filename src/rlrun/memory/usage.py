@@ -36,7 +36,7 @@ class State:
     reference: int = 0
     working_copies: int = 0
     """The weights again, as the forward pass reads them."""
-    host_copies: int = 0
+    host_copies: float = 0
     """More that each process keeps in host memory, of the weights that it holds."""
     loading: int = 0
     """What one process needs, of the whole model, to load it."""
