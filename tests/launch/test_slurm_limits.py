@@ -112,7 +112,6 @@ def test_a_run_leaves_at_a_checkpoint_when_the_next_is_out_of_reach(slurm):
 
 @pytest.mark.slow
 def test_a_step_that_is_longer_than_the_margin_is_still_saved(slurm):
-    """Steps end after 25 and 50 s. The margin alone would ask after 55 s, and too late for the third."""
     megatron_site()
     small = ("hardware.gpus_per_node=1", "model.parallel.tensor=2", "run.exit_every=999", "run.save_every=999")
     timing = ("run.steps=999", "launcher.time=1", "launcher.save_margin=1s", *variables(SECONDS_AN_UPDATE=15))

@@ -41,6 +41,9 @@ if os.environ.get("FAILING_RANK") == str(rank):
     os._exit(7)
 
 while done < args.train_iters:
+    if rank == 0:
+        with (args.save.parent / "megatron-metrics.jsonl").open("a") as file:
+            print(json.dumps({"step": done + 1, "mean_reward": 0}), file=file)
     time.sleep(float(os.environ.get("SECONDS_AN_UPDATE", 0)))
     done, anyone_signalled = done + 1, signalled.clone()
     dist.all_reduce(anyone_signalled)

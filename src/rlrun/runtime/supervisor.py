@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime import inheritance, processes
+from rlrun.runtime import data_position, inheritance, processes
 from rlrun.runtime.allocation import Allocation, Fate
 from rlrun.runtime.attempt import Attempt
 from rlrun.runtime.board import Outcome
@@ -115,7 +115,9 @@ class Supervisor:
             return "done", None
         if self._is_cancelled():
             return "cancelled", None
-        before = self._resumable_step()
+        if notice := data_position.rewind(self._run_dir, recipe, self._next_save(0, steps=0)):
+            self._say(notice)
+        before = self._saved()
         tries = self._state.tries if self._state.from_step == before else 0
         if tries > recipe.retries:
             return self._giving_up("the last was cut short")
@@ -133,27 +135,12 @@ class Supervisor:
         if outcome.status and self._allocation and self._fate == "running":
             fate = self._allocation.fate()  # SLURM's signal may reach the trainer first, or only the trainer.
             self._fate = "running" if fate == "unknown" else fate
-        if is_too_slow and self._allocation and self._fate == "running" and not self._is_cancelled():
+        if is_too_slow and self._allocation and not self._is_cancelled():
             is_typical &= preparation == inheritance.preparation(self._run_dir)  # Weights are converted only once.
-            if is_typical and self._allocation.limit and self._saved() == before:
+            if is_typical and self._fate != "requeued" and self._allocation.limit and self._saved() == before:
                 return self._save_sooner(self._allocation, self._allocation.limit, pace)
             self._allocation.close()
         return self._judge(outcome, before)
-
-    def _resumable_step(self) -> int:
-        """Go back from a checkpoint whose trainer was killed before it had written its place in the data."""
-        recipe, saved = self._recipe, self._saved()
-        if recipe.retention is None or self._has_position(saved):
-            return saved
-        whole = recipe.retention.layout.whole(self._run_dir, recipe.marker)
-        earlier = max((one.step for one in whole if self._has_position(one.step)), default=0)
-        problem = f"The checkpoint of step {saved} lacks its place in the data"
-        if not earlier and saved != self._next_save(0, steps=0):
-            self._say(f"{problem}, as do all others, so the data starts again from its first row.")
-            return saved
-        self._say(f"{problem}, so the run goes on from step {earlier}.")
-        recipe.marker.rewind(self._run_dir, earlier)
-        return earlier
 
     def _save_sooner(self, allocation: Allocation, limit: int, pace: Pace) -> tuple[Phase, str] | None:
         """After an attempt that a whole allocation was too short for. Another like it would save nothing either."""
@@ -173,7 +160,7 @@ class Supervisor:
         # The interval only ever shrinks, so this try need not count.
         self._state = replace(self._state, save_every=fitting, tries=0)
         first_save = time.monotonic() + pace.start_up + fitting * (pace.step_seconds or 0)
-        if allocation.is_closing() or allocation.ends_before(first_save):
+        if self._is_leaving() or allocation.ends_before(first_save):
             allocation.close()
             return "pending", f"it goes on with run.save_every={fitting}, which fits its time limit"
         return None
@@ -240,7 +227,8 @@ class Supervisor:
                 continue
             saved, now = self._saved(), time.monotonic()
             pace.observe(now, collector.newest_step(), saved)
-            is_settled = collector.has_reported(saved) and (self._has_position(saved) or (pace.step or 0) > saved)
+            is_past_saving = (pace.step or 0) > saved or data_position.is_saved(self._run_dir, recipe, saved)
+            is_settled = is_past_saving and collector.has_reported(saved)
             if recipe.saves_on_sigterm:
                 allocation.is_closing(pace.notice(now))
             elif is_settled and allocation.ends_before(pace.soonest(self._next_save(saved, recipe.steps) or 0)):
@@ -261,10 +249,6 @@ class Supervisor:
     def _next_save(self, step: int, steps: int) -> int | None:
         saving = self._recipe.saving
         return replace(saving, every=self._state.save_every or saving.every).next_after(step, steps)
-
-    def _has_position(self, step: int) -> bool:
-        retention = self._recipe.retention
-        return retention is None or retention.layout.has_position(self._run_dir, self._recipe.marker, step)
 
     def _say(self, notice: str) -> None:
         print(notice, file=sys.stderr)
