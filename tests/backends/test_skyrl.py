@@ -255,3 +255,8 @@ def test_a_changed_setting_changes_the_command_or_is_reported(dialect):
         is_changed = args != [word.replace('"', "") for word in before.command.args]
         is_changed |= after.job.command.variables != before.command.variables
         assert is_changed or any(key in finding.keys for finding in after.findings), key
+
+
+@pytest.mark.parametrize("key", ["rollout.temperature", "rollout.eval_temperature"])
+def test_a_temperature_that_vllm_refuses_is_refused_at_once(key):
+    assert fixed("bad-value", "backend=skyrl", "model=qwen3_4b", "env=gsm8k", f"{key}=2.5").keys == (key,)

@@ -30,6 +30,8 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _adapter(run)
     if dialect_of(run).is_legacy:
         yield from _legacy(run)
+    else:
+        yield from _temperatures(run)
     yield from refusals.needs_cuda(run, "SkyRL")
     if run.hardware.device == "cuda" and run.training_gpus > 0:
         yield from layout.check(run)
@@ -50,6 +52,13 @@ def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
     config = Config(run, table, {name: value for name, value in run.own_native.items() if NATIVE + name not in refused})
     yield from combinations.check(config)
     yield from idle.check(config)
+
+
+def _temperatures(run: Run) -> Iterator[Finding]:
+    for key in ("rollout.temperature", "rollout.eval_temperature"):
+        if run.value(key) > 2:  # vLLM 0.30.0, SamplingParams._verify_args
+            message = f"{key} is {run.value(key):g}, but SkyRL's vLLM refuses any over 2. Use {key}=2."
+            yield error("bad-value", message, key)
 
 
 def _env_class(run: Run) -> Iterator[Finding]:
