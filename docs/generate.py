@@ -26,7 +26,8 @@ A key means what it does on the [embedded trainer](embedded.md#the-maths).
 | exact | It means the same |
 | **differs** | It runs; a plan that it touches has a note that says how |
 | unsupported | Any value but the default is refused |
-| (C) | Evidence: computed in the tests with the framework's own function |
+| (T) | Evidence: given the same rollouts, it [trained to the same weights](backends.md#the-same-weights) |
+| (C) | Computed in the tests with the framework's own function |
 | (P) | Parsed by the framework in the tests, which check the value that it resolves |
 | (R) | Read in its source |
 """

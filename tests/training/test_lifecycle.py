@@ -106,9 +106,9 @@ def test_a_trainer_learns_and_survives_and_its_result_is_what_it_trained(trainer
     assert read_rows(evaluation) == [{"step": 0, "eval_reward": rows[-1]["eval_reward"]}]
     assert node.checkpoints(evaluation) == []
 
-    # A new Adam's first update moves each weight by the rate. A high temperature makes the rewards differ.
+    # A new Adam's first update moves each weight by the rate. The bonus gives a gradient where all rewards are equal.
     branch = [*experiment, f"run.init_from={folder.name}@{STEPS}", "optim.lr=0.05", "algorithm.minibatches=1"]
-    branch += ["rollout.temperature=4", "run.steps=1", "run.eval_every=null"]
+    branch += ["rollout.temperature=2", "algorithm.entropy_bonus=1", "run.steps=1", "run.eval_every=null"]
     nodes = 1 if trainer == "embedded" else samples(1, 2)
     child = node.submit(*branch, f"hardware.nodes={nodes}")
     moved = task.weights_of(node.export(child, "branch")) - task.weights_of(model)

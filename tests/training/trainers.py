@@ -22,7 +22,8 @@ def _on_ray(rig, python, *search_path):
 
 
 def megatron_rl():
-    return [*megatron.overrides(), "hardware.gpus_per_node=1"]
+    path = os.pathsep.join(map(str, [RIGS / "common", RIGS / "megatron_cpu"]))
+    return [*megatron.overrides(), *variables(PYTHONPATH=path), "hardware.gpus_per_node=1"]
 
 
 def embedded():

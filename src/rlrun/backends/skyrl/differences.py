@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.skyrl import sizes
 from rlrun.backends.skyrl.dialects import CURRENT, LEGACY, dialect_of
-from rlrun.backends.support import Support, differs, exact, unsupported
+from rlrun.backends.support import Support, differs, exact, trained, unsupported
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, note
 
@@ -71,7 +71,7 @@ _LEGACY = {
     "optim.micro_batch_tokens": unsupported(),
     "run.steps": exact("computed", "By rlrun's adapter"),
 }
-SUPPORT: Mapping[str | None, Mapping[str, Support]] = {CURRENT.version: _CURRENT, LEGACY.version: _LEGACY}
+SUPPORT: Mapping[str | None, Mapping[str, Support]] = {CURRENT.version: trained(_CURRENT), LEGACY.version: _LEGACY}
 
 
 def notes(run: Run) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rlrun.backends.support import Support, differs, exact, unsupported
+from rlrun.backends.support import Support, differs, exact, trained, unsupported
 from rlrun.config.schema import Run
 
 RECORDED = "0.3.1"
@@ -51,7 +51,7 @@ _CELLS = {
     "run.exit_every": unsupported(),
 }
 
-SUPPORT: Mapping[str | None, Mapping[str, Support]] = {RECORDED: _CELLS, UNVERIFIED: _CELLS}
+SUPPORT: Mapping[str | None, Mapping[str, Support]] = {RECORDED: trained(_CELLS), UNVERIFIED: _CELLS}
 
 
 def is_recorded(run: Run) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rlrun.backends.verl import layout
+from rlrun.backends.verl import layout, trainer_hook
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, note, warning
 
@@ -12,10 +12,25 @@ from rlrun.findings import Finding, note, warning
 def check(run: Run) -> Iterator[Finding]:
     yield from _lengths(run)
     yield from _legacy(run) if layout.is_legacy(run) else _current(run)
+    yield from _minibatches(run)
     yield from _checkpoints(run)
     if run.algorithm.group_size == 1:
         message = "verl gives a group of one no baseline, so its advantage is its reward, not 0."
         yield note("advantage-differs", message, "algorithm.group_size")
+
+
+def _minibatches(run: Run) -> Iterator[Finding]:
+    if run.algorithm.minibatches == 1 or run.rollout.separate_gpus or trainer_hook.is_used(run):
+        return
+    if not layout.is_legacy(run):
+        message = (
+            "verl fills mini-batches with samples as they finish, so the first has the short ones. rlrun sorts them "
+            "into whole groups only on verl's own entry point and sampler."
+        )
+        yield note("update-differs", message, "algorithm.minibatches")
+    elif run.training_gpus > 1:
+        message = "verl deals the samples to the GPUs before it cuts mini-batches, so a group can span two."
+        yield note("update-differs", message, "algorithm.minibatches")
 
 
 def _lengths(run: Run) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rlrun.backends.support import Support, differs, exact, unsupported
+from rlrun.backends.support import Support, differs, exact, trained, unsupported
 from rlrun.backends.verl import layout
 
 _PLAIN = (
@@ -22,7 +22,6 @@ _MATHS = (
 _BOTH: dict[str, Support] = {
     **dict.fromkeys(_PLAIN, exact("parsed")),
     "algorithm.group_size": differs("parsed", "A group of one has no baseline"),
-    "algorithm.minibatches": exact("parsed", "Whole prompts"),
     "rollout.max_response_tokens": exact("parsed", "With one turn"),
     "rollout.max_total_tokens": differs("parsed", "Split into two fixed limits"),
     "rollout.max_turns": differs("parsed", "Turns share one limit"),
@@ -36,6 +35,7 @@ _CURRENT = {
     **dict.fromkeys(_MATHS, exact("computed")),
     **dict.fromkeys(layout.MEGATRON_SPLITS, exact("parsed", "Megatron engine")),
     "algorithm.policy_loss": exact("computed"),
+    "algorithm.minibatches": exact("parsed", "Of whole groups, by rlrun's adapter"),
     "algorithm.loss_aggregation": exact("computed"),
     "algorithm.loss_divisor": exact("computed"),
     "algorithm.tis_cap": exact("computed", "At a top-p of 1"),
@@ -54,6 +54,7 @@ _LEGACY = {
     **dict.fromkeys(_MATHS, exact("parsed")),
     **dict.fromkeys(layout.MEGATRON_SPLITS, unsupported("FSDP only")),
     "algorithm.policy_loss": unsupported(),
+    "algorithm.minibatches": differs("read", "A group can span two"),
     "algorithm.loss_aggregation": differs("read", "Within each micro-batch"),
     "algorithm.loss_divisor": differs("read", "1, or the response limit"),
     "algorithm.tis_cap": unsupported(),
@@ -69,4 +70,7 @@ _LEGACY = {
     "run.seed": differs("parsed", "Data order only"),
 }
 
-SUPPORT: dict[str | None, dict[str, Support]] = {layout.CURRENT: _BOTH | _CURRENT, layout.LEGACY: _BOTH | _LEGACY}
+SUPPORT: dict[str | None, dict[str, Support]] = {
+    layout.CURRENT: trained(_BOTH | _CURRENT),
+    layout.LEGACY: _BOTH | _LEGACY,
+}
