@@ -132,6 +132,7 @@ def write_site():
     for name in ("train_rl.py", "tokenizer.json", "examples/rl/environment_configs/dapo.yaml"):
         (checkout / name).parent.mkdir(parents=True, exist_ok=True)
         (checkout / name).write_text("[]")
+    (checkout / "latest_checkpointed_iteration.txt").write_text("release")
     model = {"megatron_checkpoint": str(checkout), "tokenizer": str(checkout / "tokenizer.json")}
     site = {
         "backends": {"megatron": {"python": sys.executable, "checkout": str(checkout)}},

@@ -59,3 +59,6 @@ native:
     tensorboard-log-interval: 1
     timing-log-level: 1
     timing-log-option: minmax
+    log-straggler: false  # It would listen on one fixed port, on every interface.
+    disable-straggler-on-startup: true
+    straggler-minmax-count: 16

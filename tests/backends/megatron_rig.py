@@ -47,7 +47,7 @@ KEYS = {
     "optim.schedule": ["constant", "linear", "cosine"],
     "optim.warmup_steps": [0, 7, 400],
     "optim.grad_clip": [None, 0.5],
-    "optim.micro_batch_size": [None, 2, 3],
+    "optim.micro_batch_size": [None, 1, 2],
     "optim.offload": [True, False],
     "run.steps": [1, 33, 1000],
     "run.save_every": [None, 7, 16],

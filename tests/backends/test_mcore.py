@@ -96,5 +96,6 @@ def test_gpus_that_only_generate_hold_no_replica():
 
 
 def test_a_rope_factor_that_the_builder_drops_is_reported():
-    assert findings("model=llama3_2_1b", "backend=megatron", code="rope-scaling-differs")
-    assert not findings("model=llama3_1_8b", "backend=megatron", code="rope-scaling-differs")
+    assert findings("model=llama3_2_1b", "backend=slime", code="rope-scaling-differs")
+    assert not findings("model=llama3_1_8b", "backend=slime", code="rope-scaling-differs")
+    assert not findings("model=llama3_2_1b", "backend=megatron", code="rope-scaling-differs")

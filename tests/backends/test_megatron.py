@@ -5,7 +5,7 @@ import pytest
 
 from rlrun import backends
 from rlrun.backends.support import VOCABULARY
-from tests.helpers import HEADLINE, findings, fixed, job, megatron_flags, numbers_as_numbers, plan, the_error
+from tests.helpers import HEADLINE, findings, fixed, job, megatron_flags, numbers_as_numbers, plan, the_error, write
 
 EXPECTED = Path(__file__).with_name("expected")
 QWEN = ("model=qwen3_4b", "backend=megatron")
@@ -21,7 +21,14 @@ SITE_AND_FOLDER_PATHS = {
 }
 OPT_IN_LOGGER = {"wandb-project", "wandb-exp-name"}
 DECLARED_IGNORED = {"fp8-interval", "use-mcore-models", "ckpt-fully-parallel-save"}
+DROPPED = {
+    "inference-max-requests",  # Nothing reads it.
+    "log-straggler",  # It only opens a port, through which anyone can turn it on.
+}
 ADDED = {
+    # 20 GiB hold 180 requests, each with 55 MiB of state and 47 blocks of 1.25 MiB; a multiple of 8 GPUs is needed.
+    "inference-dynamic-batching-max-requests": [176],
+    "save-interval": [2],
     # Megatron's defaults, written out because they decide the maths.
     "context-parallel-size": ["1"],
     "expert-model-parallel-size": ["1"],
@@ -34,7 +41,7 @@ ADDED = {
 
 
 def comparable(flags):
-    ignored = SITE_AND_FOLDER_PATHS | OPT_IN_LOGGER | DECLARED_IGNORED
+    ignored = SITE_AND_FOLDER_PATHS | OPT_IN_LOGGER | DECLARED_IGNORED | DROPPED
     return numbers_as_numbers({name: words for name, words in flags.items() if name not in ignored})
 
 
@@ -48,14 +55,14 @@ def test_the_headline_is_the_launch_script_with_its_faults_corrected():
     assert comparable(megatron_flags(command.args)) == comparable(expected["flags"] | ADDED)
     assert command.variables == expected["variables"]
     assert command.entrypoint == "train_rl.py"
-    assert DECLARED_IGNORED.isdisjoint(megatron_flags(command.args))
+    assert (DECLARED_IGNORED | DROPPED).isdisjoint(megatron_flags(command.args))
 
 
 def test_with_room_to_spare_gsm8k_keeps_the_scripts_cuda_graphs_and_async_saves():
     expected = json.loads((EXPECTED / "nemotron5_56b_gsm8k.json").read_text())["flags"]
     del expected["train-samples"], expected["lr-warmup-samples"]
     corrected = {"train-iters": [320], "lr-warmup-iters": [0], "lr-decay-style": ["constant"]}
-    corrected |= {"rl-default-temperature": [1.2], "save-interval": [16], "exit-interval": [16]}
+    corrected |= {"rl-default-temperature": [1.2], "exit-interval": [16]}
     found = flags_of("model=nemotron5_56b", "env=gsm8k", "hardware=8x8h100")
     assert comparable(found) == comparable(expected | corrected | ADDED)
 
@@ -80,7 +87,7 @@ def test_the_group_size_changes_only_the_batch(size):
 def test_minibatches_and_passes_keep_every_interval_the_same_in_rollouts():
     rollouts = {
         "train-iters": 320,
-        "save-interval": 16,
+        "save-interval": 2,
         "exit-interval": 16,
         "eval-interval": 20,
         "save-retain-interval": 160,
@@ -96,7 +103,7 @@ def test_minibatches_and_passes_keep_every_interval_the_same_in_rollouts():
     ("overrides", "expected"),
     [
         (["run.save_every=25"], {"save-interval": [25], "save-retain-interval": [800]}),
-        (["run.keep_every=null"], {"save-retain-interval": [336]}),
+        (["run.keep_every=null"], {"save-retain-interval": [322]}),
         (["run.keep_checkpoints=null"], {"save-retain-interval": None}),
         (["run.eval_every=null"], {"eval-interval": [320], "eval-iters": [0]}),
         (["optim.grad_clip=null"], {"clip-grad": [0]}),
@@ -111,7 +118,10 @@ def test_minibatches_and_passes_keep_every_interval_the_same_in_rollouts():
         ),
         (["rollout.partial=true"], {"rl-partial-rollouts": []}),
         (["rollout.asynchronous=true"], {"rl-partial-rollouts": []}),
-        (["rollout.engine_gpus=4"], {"rl-inference-tensor-model-parallel-size": [4]}),
+        (
+            ["rollout.engine_gpus=4"],
+            {"rl-inference-tensor-model-parallel-size": [4], "inference-dynamic-batching-max-requests": [88]},
+        ),
         (["rollout.engine_gpus=8"], {}),
         (["native.megatron.fp16=true", "+native.megatron.bf16=false"], {"fp16": [], "bf16": None}),
         (["native.megatron.rl-inference-parsers=[a,b]"], {"rl-inference-parsers": ["a", "b"]}),
@@ -135,7 +145,7 @@ def test_each_argument_knows_its_keys():
         (["rollout.max_total_tokens=null"], "no-length-limit"),
         (["rollout.max_response_tokens=512"], "unsupported"),
         (["hardware=6x8h100"], "batch-not-divisible"),
-        (["optim.micro_batch_size=5"], "batch-not-divisible"),
+        (["optim.micro_batch_size=2"], "unsupported"),
         (["model.parallel.tensor=16"], "layout-not-divisible"),
         (["model.parallel.pipeline=4", "hardware=4x8h100"], "layout-not-divisible"),
         (["model.parallel.expert=2"], "layout-not-divisible"),
@@ -232,10 +242,34 @@ def test_truncated_importance_sampling_is_megatrons():
         (["native.megatron.tokenizer-type=TikTokenizer"], "<model.tokenizer>", "is not read"),
     ],
 )
-def test_hugging_face_weights_give_at_most_the_tokenizer(overrides, tokenizer, use):
+def test_beside_a_checkpoint_hugging_face_weights_give_at_most_the_tokenizer(overrides, tokenizer, use):
     assert flags_of(*QWEN, *overrides)["tokenizer-model"] == [tokenizer]
-    assert use in findings(*QWEN, *overrides, code="weights-not-read")[0].message
-    assert any("model.megatron_checkpoint" in found.keys for found in findings(*QWEN, *overrides, level="needs"))
+    assert use in findings(*QWEN, *overrides, "model.megatron_checkpoint=/m", code="weights-not-read")[0].message
+
+
+def test_the_published_nemotron_needs_no_other_file():
+    published = (*HEADLINE, "model.path=nvidia/Nemotron-H-56B-Base-8K")
+    planned = job(*published)
+    flags = megatron_flags(planned.command.args)
+    assert flags["pretrained-checkpoint"] == [str(planned.directory / "converted/weights")]
+    assert (flags["tokenizer-type"], flags["tokenizer-model"]) == (["HuggingFaceTokenizer"], [planned.run.model.path])
+    assert not [found for found in findings(*published, level="needs") if found.keys[0].startswith("model.")]
+    assert flags_of(*published, "model.tokenizer=/vocabulary.json")["tokenizer-type"] == ["TikTokenizer"]
+
+
+@pytest.mark.parametrize("file", ["config.json", "common.pt"])
+def test_a_folder_without_megatrons_marker_is_no_checkpoint(file):
+    given = f"model.megatron_checkpoint={write(f'weights/{file}', '').parent}"
+    (lack,) = (found for found in findings(*QWEN, given, level="needs") if "model.megatron_checkpoint" in found.keys)
+    assert "has no latest_checkpointed_iteration.txt" in lack.message
+
+
+def test_the_data_sets_of_megatrons_own_agents_are_needs(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    told = " ".join(found.message for found in findings(*HEADLINE, code="will-download"))
+    assert "BytedTsinghua-SIA/DAPO-Math-17k" in told
+    assert "Maxwell-Jia/AIME_2024" in told
+    assert not any("BytedTsinghua" in found.message for found in findings(*HEADLINE, "env.reward=math"))
 
 
 def test_the_vocabulary_is_given_by_the_flag_that_is_read():

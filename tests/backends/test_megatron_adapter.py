@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.metrics import read_rows
+from rlrun.runtime.state import log_path
 from tests.backends.stand_in_runs import EVAL_SCORE, OVERLONG, PENALTIES, PROMPTS, SCORE, attempt, custom_env, frozen
 from tests.helpers import HEADLINE, RIGS, findings, job, megatron_flags, the_error, write
 
@@ -39,10 +41,12 @@ def test_the_agent_trains_on_the_users_rows_and_reward_and_a_restart_keeps_the_h
     trained = [asked["prompt"] for asked in seen["asked"] if asked["top_p"] == 0]
     assert len(trained) == 3 * 2 * 4
     assert all(prompt in [[{"role": "user", "content": text}] for text in PROMPTS] for prompt in trained)
+    assert {asked["max_tokens"] for asked in seen["asked"]} == {8}
     greedy = [asked["prompt"][0]["content"] for asked in seen["asked"] if 0 < asked["top_p"] < 1e-3]
     assert greedy == [f"held out {answer}" for answer in (4, 5, 6, 7)]
 
     usual = {"reward": SCORE, "response_tokens": 6.75, "kl": 0.25, "clip_fraction": 0.625, "grad_norm": 3, "lr": 1e-6}
+    usual["logprob_gap"] = (0.25 + 0.75) / 2
     assert rows == [
         {"step": 1, **usual, "loss": -1.5},
         {"step": 2, **usual, "loss": -3.5, "eval_reward": EVAL_SCORE},
@@ -65,12 +69,34 @@ def test_a_run_of_no_steps_only_evaluates(checkout):
     assert (rows, seen["rewards"]) == ([{"step": 0, "eval_reward": EVAL_SCORE}], [])
 
 
-def test_the_headline_keeps_its_agent_and_gets_metrics_in_rollouts():
+def test_a_prompt_over_the_limit_is_left_out_and_counted(checkout):
+    overrides = custom_env()
+    with Path("eval.jsonl").open("a") as rows:
+        print(json.dumps({"question": "word " * 31, "answer": 7, "worth": 1}), file=rows)
+    planned = frozen(*MEGATRON, *overrides, *SMALL, checkout, "run.steps=0", "rollout.max_prompt_tokens=30")
+    assert attempt(planned, one_rank(planned))[0] == [{"step": 0, "eval_reward": EVAL_SCORE}]
+    assert "1 of the 5 prompts in eval.jsonl have more than 30 tokens" in log_path(planned.directory, 1).read_text()
+
+
+@pytest.mark.parametrize("name", ["get_environment_rollouts", "start_text_gen_server", "get_trajectory_reward"])
+def test_a_hook_without_a_target_stops_the_run(checkout, name):
+    source = Path("Megatron LM/megatron.py")
+    source.write_text(source.read_text().replace(name, "renamed"))
+    planned = frozen(*MEGATRON, *custom_env(), *SMALL, checkout)
+    ran = subprocess.run(one_rank(planned), cwd=planned.command.directory, capture_output=True, text=True)
+    assert ran.returncode == 1
+    assert re.search(rf"Use Megatron-LM at d98e8a64: .* which lacks \S+{name}\.$", ran.stderr)
+
+
+def test_the_headline_keeps_its_agent_and_gets_metrics_in_rollouts(checkout):
     script = """
         import sys
+        from types import SimpleNamespace
+        from megatron.rl import rl_utils
         from torch.utils.tensorboard import SummaryWriter
 
         writer = SummaryWriter("tensorboard")
+        rl_utils.get_environment_rollouts(None, SimpleNamespace(num_groups=0))
         for done in range(4):
             writer.add_scalar("mean_reward", 0.123456789 * (done // 2), done)
             writer.add_scalar("rl/entropy_term", 0.3, done + 1)
@@ -78,11 +104,11 @@ def test_the_headline_keeps_its_agent_and_gets_metrics_in_rollouts():
             writer.add_scalar(name, value, 4)
         sys.exit(3)
     """
-    checkout = write("checkout/train_rl.py", script).parent
-    planned = frozen(*HEADLINE, f"backend.checkout={checkout}", "algorithm.minibatches=2")
+    write("Megatron LM/train_rl.py", script)
+    planned = frozen(*HEADLINE, checkout, "algorithm.minibatches=2")
     assert megatron_flags(planned.command.args)["langrl-env-config"] == ["examples/rl/environment_configs/dapo.yaml"]
     collector = Collector.begin(planned.directory, planned.command.metrics, attempt=1, from_step=0)
-    assert subprocess.run(one_rank(planned), cwd=checkout).returncode == 3
+    assert subprocess.run(one_rank(planned), cwd=planned.command.directory).returncode == 3
     collector.finish()
     assert read_rows(planned.directory) == [
         {"step": 1, "reward": 0},

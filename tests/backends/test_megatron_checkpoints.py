@@ -1,6 +1,10 @@
-"""What becomes of Megatron's checkpoints: which stay, and how one is exported."""
+"""What becomes of Megatron's checkpoints: which stay, how one is exported, and how the first is made."""
 
 import json
+import os
+import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,17 +12,17 @@ import pytest
 
 from rlrun import backends
 from rlrun.backends.weights import Export
+from rlrun.runtime import inheritance
 from tests.backends.stand_in_runs import frozen
-from tests.helpers import HEADLINE, job, megatron_flags, write
+from tests.helpers import HEADLINE, findings, job, megatron_flags, wait_until, write
 
 MEGATRON = backends.get("megatron")
 QWEN = ("model=qwen3_4b", "backend=megatron", "algorithm.minibatches=2")
 BRIDGE = """
-    import contextlib, json, pathlib, sys, types
+    import json, os, pathlib, sys, time, types
 
     for name in ("training", "training.model_load_save"):
         sys.modules[f"{__name__}.{name}"] = sys.modules[__name__]
-    temporary_distributed_context = lambda backend: contextlib.nullcontext()
 
     def build_and_load_model(checkpoint, provider, use_cpu_init, skip_temp_dist_context):
         return [{"base": provider.base, "weights": pathlib.Path(checkpoint, "__0_0.distcp").read_text()}]
@@ -26,15 +30,23 @@ BRIDGE = """
     class AutoBridge(types.SimpleNamespace):
         from_hf_pretrained = classmethod(lambda cls, base: cls(base=base))
 
+        def import_ckpt(model, target):
+            os.mkdir(target)
+            with open(os.environ["IMPORTS"], "a") as imports:
+                print(model, file=imports)
+            while os.path.exists(os.environ["IMPORTS"] + ".held"):
+                time.sleep(0.05)
+            pathlib.Path(target, "latest_checkpointed_iteration.txt").write_text(model)
+
         def to_megatron_provider(self, load_weights):
-            return types.SimpleNamespace(base=self.base)
+            return types.SimpleNamespace(base=self.base, initialize_model_parallel=lambda seed: None)
 
         def save_hf_pretrained(self, model, path, show_progress):
             pathlib.Path(path).mkdir()
             for name in ("config.json", "model.safetensors", "tokenizer.json"):
                 pathlib.Path(path, name).write_text(json.dumps(model))
 """
-"""The calls of Megatron Bridge 0.6.2, which cannot be installed without CUDA."""
+"""The calls of Megatron Bridge 0.6.2, for where there is no checkout to run it with."""
 
 
 def save(planned, *iterations):
@@ -87,3 +99,61 @@ def test_export_gives_bridge_the_base_model_and_the_steps_checkpoint(rlrun):
 def test_what_bridge_cannot_convert_says_why(overrides, why):
     refusal = MEGATRON.converter(job(*overrides).run, Export(Path("run"), Path("iter_0000016"), Path("model")))
     assert (refusal.code, why in refusal.message) == ("cannot-export", True)
+
+
+@pytest.fixture
+def from_weights(monkeypatch):
+    """Settings whose model has to be converted. Each conversion is noted in the file `imports`."""
+    write("Megatron-LM/train_rl.py", "")
+    write("Megatron-LM/megatron/bridge/__init__.py", BRIDGE)
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        write(f"it's weights/{name}", "{}")
+    monkeypatch.setenv("IMPORTS", str(write("imports", "")))
+    return (*QWEN, f"backend.python={sys.executable}", "backend.checkout=Megatron-LM", 'model.path="it\'s weights"')
+
+
+def imports():
+    return Path("imports").read_text().splitlines()
+
+
+def prepare(planned):
+    """It ends by reading the checkpoint that Megatron is given."""
+    (start,) = megatron_flags(planned.command.args)["pretrained-checkpoint"]
+    command = [*inheritance.preparation(planned.directory), "cat", f"{start}/latest_checkpointed_iteration.txt"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+
+
+def test_a_sweep_converts_once_even_if_the_first_job_is_killed_at_it(from_weights):
+    first, *others = (frozen(*from_weights, f"run.seed={seed}") for seed in (1, 2, 3))
+    model, held = first.run.model.path, write("imports.held", "")
+    killed = prepare(first)
+    wait_until(imports)
+    waiting = [prepare(other) for other in others]
+    assert all("Waiting for the run" in process.stdout.readline() for process in waiting)
+    os.killpg(killed.pid, signal.SIGKILL)
+    killed.communicate()
+    held.unlink()
+    assert all(process.communicate()[0].endswith(model) for process in waiting)
+    assert (imports(), inheritance.preparation(first.directory)) == ([model] * 2, [])
+    assert len([path for path in Path("outputs/.converted").iterdir() if path.is_dir()]) == 1
+
+
+def test_other_weights_in_the_same_folder_and_removed_ones_are_converted_again(from_weights):
+    before = frozen(*from_weights)
+    prepare(before).communicate()
+    write("it's weights/model.safetensors", "tuned")
+    prepare(frozen(*from_weights)).communicate()
+    assert len(imports()) == 2
+    shutil.rmtree("outputs/.converted")
+    assert prepare(before).communicate()[0].endswith(before.run.model.path)
+
+
+def test_a_missing_bridge_or_package_for_asynchronous_saves_is_a_need(from_weights):
+    assert not findings(*from_weights, code="missing-package")
+    saves = ("native.megatron.async-save=true", "native.megatron.use-persistent-ckpt-worker=true")
+    assert "pip install nvidia-resiliency-ext" in findings(*from_weights, *saves, level="needs")[0].message
+    shutil.rmtree("Megatron-LM/megatron")
+    (lack,) = findings(*from_weights, code="missing-package", level="needs")
+    assert "pip install megatron-bridge" in lack.message
+    assert not findings(*from_weights, "backend.container=image.sif", code="missing-package")
+    assert not findings(*from_weights, "model.megatron_checkpoint=/converted", code="missing-package")

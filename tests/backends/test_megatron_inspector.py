@@ -52,6 +52,14 @@ def test_doctor_reads_a_forks_flags_and_planning_uses_them(fork, rlrun):
     assert read == {"fork-reward-scale float", *(row for row in of_the_package if not row.startswith("#"))}
 
 
+def test_doctor_names_the_hooks_that_a_checkout_has_no_target_for(fork, rlrun):
+    write(fork / "megatron/rl/rl_utils.py", "def get_environment_rollouts(): ...")
+    said = rlrun("doctor", "megatron").out
+    assert "megatron.rl.rl_utils:evaluate_and_print_results_rl" in said
+    assert "get_environment_rollouts" not in said
+    assert "megatron.core" not in said  # 0.21.0 has all of those.
+
+
 def test_deep_finds_what_only_megatron_knows_in_each_run_of_a_sweep(fork, train):
     axis = "native.megatron.recompute-modules=mlp,mlps,layernorm"
     runs = train("-m", *QWEN, "native.megatron.recompute-granularity=selective", axis, "--dry-run", "--deep", "--json")

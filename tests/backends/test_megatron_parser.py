@@ -187,7 +187,7 @@ def test_no_switch_that_rlrun_accepts_is_refused():
 
 
 def test_a_run_of_no_steps_has_no_length_and_evaluates():
-    (verdict,) = megatron([job(*HEADLINE, "run.steps=0", "run.eval_every=null")])
+    (verdict,) = megatron([job(*HEADLINE, "run.steps=0", "run.eval_every=null", "algorithm.minibatches=4")])
     found = verdict["resolved"]
     assert (found["skip_train"], found["no_load_optim"], found["eval_iters"] > 0) == (True, True, True)
     assert (found["train_iters"], found["train_samples"]) == (None, 0)

@@ -32,7 +32,7 @@ REFUSED_BY_MEGATRON = [
     ("--rl-generation-lag=1", "conflict"),
     ("--rl-generation-lag=-2", "bad-value"),
     ("--rl-submission-granularity=G", "conflict"),
-    ("--rl-use-sequence-packing optim.micro_batch_size=2", "conflict"),
+    ("--rl-use-sequence-packing optim.micro_batch_size=2", "unsupported"),
     ("--rl-kv-cache-management-mode=offload", "conflict"),
     ("--rl-offload-inference-model-weights --rl-inference-model-unified-memory-level=1", "conflict"),
     ("--inference-dynamic-batching-num-cuda-graphs=0", "bad-value"),
@@ -63,6 +63,9 @@ FAILING_LATER = [
     ("--lr-warmup-init=0.1", "conflict"),
     ("--lr-decay-iters=8 optim.warmup_steps=2", "warmup-too-long"),
     ("--reset-attention-mask", "unsupported"),
+    ("optim.micro_batch_size=2", "unsupported"),
+    ("--inference-dynamic-batching-buffer-size-gb=0.1", "engine-cache"),
+    ("--inference-dynamic-batching-max-requests=3 model.parallel.tensor=2", "engine-cache"),
     ("--rl-default-top-k=20", "ignored-key"),
     ("--rl-inference-pipeline-model-parallel-size=8", "layout-not-divisible"),
     ("--rl-inference-expert-model-parallel-size=2", "layout-not-divisible"),
@@ -87,7 +90,6 @@ PROBABLY_NOT_MEANT = [
     ("--optimizer=sgd", "no-effect"),
     ("--async-save --use-persistent-ckpt-worker optim.offload=true", "async-save-with-offload"),
     ("--rl-offload-optimizer-during-inference optim.offload=true", "offload-undone"),
-    ("hardware=1x1h100", "fixed-ports"),
 ]
 
 

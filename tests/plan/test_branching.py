@@ -8,6 +8,7 @@ import pytest
 
 from rlrun import backends
 from rlrun.findings import RlrunError
+from rlrun.runtime import inheritance
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
 from tests.helpers import ROOT, TINY, findings, fixed, job, megatron_flags, plan, the_error, write
@@ -105,6 +106,14 @@ def test_megatron_checkpoints_are_taken_as_they_are():
     assert sorted(os.listdir(start)) == ["iter_0000006", "latest_checkpointed_iteration.txt"]
     assert (start / "latest_checkpointed_iteration.txt").read_text() == "6"
     assert (start / "iter_0000006/common.pt").samefile(parent.directory / "checkpoints/iter_0000006/common.pt")
+
+
+def test_another_trainers_checkpoint_reaches_megatron_by_two_conversions():
+    parent = stored()
+    branch = job(*TINY, "backend=megatron", "hardware=1x1h100", "run.seed=1", f"run.init_from={parent.name}@2")
+    freeze(branch, fresh=False)
+    assert list(inheritance.unconverted(branch.directory)) == ["the parent's weights", "model.path"]
+    assert f" import {branch.directory}/parent/model " in (branch.directory / "converted/convert.sh").read_text()
 
 
 def test_a_branch_of_a_replayed_run_and_a_replayed_branch(rlrun):

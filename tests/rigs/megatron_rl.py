@@ -16,7 +16,8 @@ from pydantic import BaseModel
 
 MODULES = """
     training rl rl.agent rl.agent.registry rl.agent.reward_only_agent rl.inference rl.inference.megatron rl.rl_utils
-    core.datasets.utils core.dist_checkpointing core.inference.engines.dynamic_engine core.models.gpt.gpt_model
+    training.checkpointing core.datasets.utils core.dist_checkpointing
+    core.inference.engines.dynamic_engine core.models.gpt.gpt_model
     core.inference.text_generation_server.dynamic_text_gen_server core.models.common.language_module.language_module
 """
 for name in MODULES.split():
@@ -36,7 +37,7 @@ class Unused:
 
 
 MegatronLocal = DynamicInferenceEngine = GPTModel = LanguageModule = Unused
-load = compile_helpers = start_text_gen_server = unused
+load = _maybe_setup_gpt_to_hybrid_load = compile_helpers = start_text_gen_server = unused
 prepare_trajectories = get_ltor_masks_and_position_ids = calculate_grpo_loss = unused
 
 

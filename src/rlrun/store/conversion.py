@@ -10,7 +10,7 @@ from pathlib import Path
 from rlrun.backends.weights import Converter
 from rlrun.config.schema import Run
 from rlrun.runtime.files import write_atomically
-from rlrun.store.recipe import container_runtime, shared_paths
+from rlrun.store.recipe import container_runtime, pyxis_options, shared_paths
 
 _SCRIPT_FILE = "convert.sh"
 _PREPARE = """\
@@ -89,5 +89,4 @@ def _container(run: Run, folders: Sequence[Path], in_allocation: bool) -> list[s
         "gpus-per-node": min(1, run.hardware.gpus),
     }
     asked = [] if in_allocation else [f"--{name}={value}" for name, value in request.items() if value]
-    image = [f"--container-image={run.backend.container}", f"--container-mounts={','.join(mounts)}"]
-    return ["srun", "--nodes=1", "--ntasks=1", "--export=ALL", *asked, *image]
+    return ["srun", "--nodes=1", "--ntasks=1", "--export=ALL", *asked, *pyxis_options(run, mounts)]

@@ -17,6 +17,7 @@ from rlrun.probe.needs import Need
 _ABSENT = 3
 _FIND = f"""
 import importlib.util, sys
+sys.path = [folder for folder in sys.path if folder]
 try:
     found = importlib.util.find_spec(sys.argv[1])
 except ModuleNotFoundError:
@@ -30,7 +31,8 @@ class Package:
     """The backend's interpreter is asked where it lies, and does not import it."""
 
     python: str
-    path: str
+    path: str | None
+    """Its PYTHONPATH, if not the shell's."""
     module: str
     name: str
     purpose: str
@@ -39,7 +41,8 @@ class Package:
     key: str = "backend.python"
 
     def check(self, *, use_network: bool) -> Finding | None:
-        command, variables = [self.python, "-B", "-c", _FIND, self.module], {**os.environ, "PYTHONPATH": self.path}
+        command = [self.python, "-B", "-c", _FIND, self.module]
+        variables = {**os.environ, **({"PYTHONPATH": self.path} if self.path else {})}
         try:
             asked = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
         except (OSError, ValueError, subprocess.TimeoutExpired):
@@ -56,10 +59,10 @@ class Package:
 def package_needs(run: Run) -> Iterator[Need]:
     if not (python := run.backend.python):
         return
-    path = entry.variables(run, run.backend.checkout).get("PYTHONPATH", "")
     if flags.converts_weights(run):
+        path = entry.variables(run, run.backend.checkout).get("PYTHONPATH")
         purpose = "Converting model.path into Megatron's format"
         yield Package(python, path, "megatron.bridge", "megatron-bridge", purpose, "model.megatron_checkpoint=FOLDER")
     if run.own_native.get("async-save") and run.own_native.get("async-strategy") != "mcore":
-        fix = "native.megatron.async-save=false"
+        path, fix = run.variables.get("PYTHONPATH"), "native.megatron.async-save=false"
         yield Package(python, path, "nvidia_resiliency_ext", "nvidia-resiliency-ext", "An asynchronous save", fix)

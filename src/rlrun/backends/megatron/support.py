@@ -110,7 +110,7 @@ def _sampling(run: Run) -> Iterator[Finding]:
     keys, length = flags.length_keys(run), flags.sequence_length(run)
     if len(keys) > 1 and not run.env.is_portable:
         message = (
-            f"Megatron's own agents limit only the sum, {length} tokens, so a short prompt's response may run longer, "
+            f"Megatron limits only the sum, {length} tokens, so a short prompt's response may run longer, "
             "and a long prompt is kept."
         )
         yield note("length-differs", message, *keys)

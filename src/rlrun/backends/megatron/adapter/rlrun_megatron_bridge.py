@@ -40,7 +40,8 @@ def _start(*, may_use_nccl: bool) -> Any:
     # Left to itself, Bridge listens on every interface, and for an import on a fixed port.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
     backend = "nccl" if may_use_nccl and torch.cuda.is_available() else "gloo"
-    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     return AutoBridge
 
 

@@ -43,6 +43,17 @@ def _no_unread_weights(load: Hook, wanted: Any, folder: Any, *args: Any, **kwarg
     return load(wanted, folder, *args, **kwargs)
 
 
+@around("megatron.training.checkpointing:_maybe_setup_gpt_to_hybrid_load")
+def _no_new_layers(pair_layers: Hook, args: Any, saved_args: Any, model: Any) -> Any:
+    """A checkpoint without a layer pattern is taken for a transformer's, and Mamba's layers start from random."""
+    if not vars(saved_args):  # Megatron Bridge saves no arguments.
+        return None, False
+    pairs, loads_optimizer = pair_layers(args, saved_args, model)
+    if pairs and pairs.fresh_init:
+        raise OtherModelError("it lacks", {f"decoder.layers.{number}" for number in pairs.fresh_init})
+    return pairs, loads_optimizer
+
+
 @around("megatron.core.models.gpt.gpt_model:GPTModel.__init__")
 def _rope_factor(build: Hook, *args: Any, **kwargs: Any) -> None:
     """Before 0.21.0 the flag is parsed, and the model built with a factor of 8."""
