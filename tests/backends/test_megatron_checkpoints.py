@@ -151,7 +151,7 @@ def test_other_weights_in_the_same_folder_and_removed_ones_are_converted_again(f
 def test_a_missing_bridge_or_package_for_asynchronous_saves_is_a_need(from_weights):
     assert not findings(*from_weights, code="missing-package")
     saves = ("native.megatron.async-save=true", "native.megatron.use-persistent-ckpt-worker=true")
-    assert "pip install nvidia-resiliency-ext" in findings(*from_weights, *saves, level="needs")[0].message
+    assert "pip install nvidia-resiliency-ext" in findings(*from_weights, *saves, code="missing-package")[0].message
     shutil.rmtree("Megatron-LM/megatron")
     (lack,) = findings(*from_weights, code="missing-package", level="needs")
     assert "pip install megatron-bridge" in lack.message

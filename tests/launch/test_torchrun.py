@@ -1,5 +1,4 @@
 import json
-import os
 from pathlib import Path
 
 from rlrun.config.overrides import spell
@@ -21,7 +20,7 @@ def test_each_rank_gets_the_plan_and_the_run_restarts_until_its_end(train, monke
     (run,) = result.json["runs"]
     assert (result.status, run["state"], run["step"]) == (0, "done", 20)
     folder = Path(run["dir"])
-    assert len(os.listdir(folder / "logs")) == 2
+    assert len(list(folder.glob("logs/*.log"))) == 2
     for rank in (0, 1):
         seen = json.loads((folder / "checkpoints" / f"rank{rank}.json").read_text())
         variables = {"WORLD_SIZE": "2", "UB_TIMEOUT": "720", "NOTE": AWKWARD}

@@ -66,3 +66,10 @@ def test_the_headline_saves_exits_is_requeued_and_ends_with_each_step_once(slurm
     # Adam moves a weight by about the rate of 1e-6 in a step, and bf16 may round that to its next number.
     assert all(after[name].allclose(before[name], rtol=2**-7, atol=1e-5) for name in before)
     assert not all(after[name].equal(before[name]) for name in before)
+
+    # Megatron itself would train a random last layer, or leave one out.
+    for pattern, why in {"M*-M-": "it lacks decoder.layers.4.", "M*-": "the model has no decoder.layers.3."}.items():
+        other = (f"model.architecture.layer_pattern='{pattern}'", f"model.architecture.layers={len(pattern)}")
+        other += ("model.path=null", f"model.megatron_checkpoint={folder}/converted/weights", "hardware.nodes=1")
+        result = slurm.rlrun("train", *HEADLINE, *SHRUNK, *STAND_INS, *on_this_rig, *other, "launcher=slurm", "--wait")
+        assert (result.status, f"is not of model.architecture: {why}" in result.out + result.err) == (1, True), result

@@ -81,7 +81,7 @@ def _measure_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
     _of_rollouts["samples"] = len(rollouts)
     if masks:
         _of_rollouts["response_tokens"] = fmean(sum(map(sum, turns)) for turns in masks)
-    if all(hasattr(rollout, "score") for rollout in rollouts):
+    if rollouts and all(hasattr(rollout, "score") for rollout in rollouts):
         _of_rollouts["mean_score"] = fmean(rollout.score for rollout in rollouts)
     return collected
 
