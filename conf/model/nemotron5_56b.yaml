@@ -63,6 +63,7 @@ native:
 
     overlap-grad-reduce: true
     overlap-param-gather: true
+    inference-max-requests: 64  # The script's, which nothing reads. rlrun derives the engine's real limit.
     exit-duration-in-mins: 5750
 
     dist-ckpt-strictness: log_unexpected  # For FP8's state. A missing weight stops the run all the same.

@@ -21,10 +21,7 @@ SITE_AND_FOLDER_PATHS = {
 }
 OPT_IN_LOGGER = {"wandb-project", "wandb-exp-name"}
 DECLARED_IGNORED = {"fp8-interval", "use-mcore-models", "ckpt-fully-parallel-save"}
-DROPPED = {
-    "inference-max-requests",  # Nothing reads it.
-    "log-straggler",  # It only opens a port, through which anyone can turn it on.
-}
+DROPPED = {"log-straggler"}  # It only opens a port, through which anyone can turn it on.
 ADDED = {
     # 20 GiB hold 180 requests, each with 55 MiB of state and 47 blocks of 1.25 MiB; a multiple of 8 GPUs is needed.
     "inference-dynamic-batching-max-requests": [176],

@@ -88,6 +88,21 @@ def test_a_hook_without_a_target_stops_the_run(checkout, name):
     assert re.search(rf"Use Megatron-LM at d98e8a64: .* which lacks \S+{name}\.$", ran.stderr)
 
 
+def test_the_rope_factor_a_sampled_pad_token_and_a_small_kl_count(checkout):
+    script = """
+        import json, megatron, torch
+
+        current, reference = torch.tensor([-1, -1 + 2**-8], dtype=torch.bfloat16)
+        kl = megatron.calculate_grpo_loss(current_logprobs=current, ref_logprobs=reference).item()
+        mask = megatron.get_ltor_masks_and_position_ids([7, 0], 0, pad_mask_loss=True)
+        print(json.dumps([megatron.GPTModel(rope_scaling=True).rope_scaling_factor, mask, kl]))
+    """
+    write("Megatron LM/train_rl.py", script)
+    planned = frozen(*HEADLINE, checkout)
+    seen = json.loads(subprocess.check_output(one_rank(planned), cwd=planned.command.directory))
+    assert seen == [32, [True, True], pytest.approx(2**-16 / 2, rel=0.02)]
+
+
 def test_the_headline_keeps_its_agent_and_gets_metrics_in_rollouts(checkout):
     script = """
         import sys

@@ -1,4 +1,4 @@
-"""The engine's cache, by the arithmetic of DynamicInferenceContext, and the host's memory."""
+"""The engine's cache, by the arithmetic of DynamicInferenceContext."""
 
 import itertools
 
@@ -52,9 +52,3 @@ def test_every_preset_that_plans_without_a_warning_has_room_for_a_sample():
         assert int(given.get(cache.REQUESTS, blocks)) <= 16_384
         checked.add(model)
     assert checked >= {*models} - {"qwen3_27b", "smollm2_135m", "llama3_1_70b", "qwen3_30b_a3b"}
-
-
-def test_the_headlines_host_holds_adam_its_gradients_and_two_copies_of_the_weights():
-    (run,) = plan(*HEADLINE).runs
-    weights = 56_324_350_464
-    assert run.memory.host_bytes == pytest.approx((12 + 4) * weights / 2 + (2 + 2) * weights, rel=0.001)

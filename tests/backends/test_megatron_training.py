@@ -22,6 +22,8 @@ def settings(monkeypatch):
     on_this_rig = megatron.overrides()
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     task.write_model()
+    tokens = Path("weights/tokenizer_config.json")
+    tokens.write_text(json.dumps(json.loads(tokens.read_text()) | {"pad_token": "<unk>"}))  # Its id is 0.
     task.write_problems(["1 2", "3 4", "5 6", "7 8", "1 2 3 4 5 6 7 8 9 1 2 3 4 5 6 7 8 9"])
     write("reward.py", "def score(response, answer): return response.count('7')")
     return [*task.SETTINGS, *on_this_rig, "hardware=1gpu", "algorithm.minibatches=1", "run.eval_every=null"]

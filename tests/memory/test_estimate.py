@@ -29,7 +29,8 @@ def test_megatron_holds_six_bytes_a_weight_and_shares_twelve(nodes, pipeline, gi
 def test_an_offloaded_optimiser_and_the_reference_are_on_the_host():
     found = memory(*HEADLINE)
     assert state(found) == [2 * NEMOTRON // 8, 4 * NEMOTRON // 8, 0]
-    assert found.host_bytes == 12 * NEMOTRON // 2 + 2 * NEMOTRON
+    # Adam and its pinned gradients; the reference, and the policy while the reference scores.
+    assert found.host_bytes == (12 + 4) * NEMOTRON // 2 + (2 + 2) * NEMOTRON
     assert found.checkpoint_bytes == 14 * NEMOTRON
 
 

@@ -36,13 +36,26 @@ class Unused:
     __init__ = launch = load_state_dict = start_listening_to_data_parallel_coordinator = unused
 
 
-MegatronLocal = DynamicInferenceEngine = GPTModel = LanguageModule = Unused
+class GPTModel(SimpleNamespace):
+    pass
+
+
+MegatronLocal = DynamicInferenceEngine = LanguageModule = Unused
 load = _maybe_setup_gpt_to_hybrid_load = compile_helpers = start_text_gen_server = unused
-prepare_trajectories = get_ltor_masks_and_position_ids = calculate_grpo_loss = unused
+prepare_trajectories = unused
+
+
+def get_ltor_masks_and_position_ids(tokens, pad_token, *, pad_mask_loss):
+    return [not (pad_mask_loss and token == pad_token) for token in tokens]
+
+
+def calculate_grpo_loss(current_logprobs, ref_logprobs):
+    difference = ref_logprobs - current_logprobs
+    return difference.exp() - difference - 1
 
 
 def get_args():
-    return SimpleNamespace(rl_skip_bos_token=False)
+    return SimpleNamespace(rl_skip_bos_token=False, rope_scaling_factor=32.0)
 
 
 def get_tokenizer():
