@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PEERS := .rigs/peers
 # Tests of clusters mostly wait, and a file's tests share its fixtures.
-PARALLEL ?= --numprocesses=3 --dist=loadfile
+PARALLEL ?= --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 # The requirements of one of pyproject.toml's dependency groups.
 pinned = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["$(1)"])')
 packages_of = $(1)/lib/python*/site-packages

@@ -18,6 +18,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # Real training takes longest, so it starts first and the other tests run beside it.
+    items.sort(key=lambda item: item.path.parent.name != "training")
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
         items[:] = [item for item in items if "slow" not in item.keywords]

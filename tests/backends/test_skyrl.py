@@ -10,7 +10,7 @@ from rlrun import backends
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys
 from rlrun.config.overrides import spell
-from tests.helpers import findings, job, plan, the_error, write, write_site
+from tests.helpers import findings, fixed, job, plan, the_error, write, write_site
 
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
 LEGACY = ("backend.version=0.3.1", "run.epochs=1")

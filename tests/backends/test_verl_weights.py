@@ -1,4 +1,4 @@
-"""verl's checkpoints: which are whole, and how they become a model. tests/launch has those of a real training."""
+"""verl's checkpoints: which are whole, and how they become a model. tests/training has those of a real training."""
 
 import json
 import os
@@ -11,9 +11,9 @@ import pytest
 from rlrun import backends
 from rlrun.backends.weights import Export
 from tests.backends.verl_runs import ACTOR, QWEN
-from tests.helpers import job, require_rig, write
-from tests.launch.test_verl_training import RIG, write_model
+from tests.helpers import ROOT, job, require_rig, write
 
+RIG = ROOT / ".rigs" / "verl-train"
 VERL = backends.get("verl")
 
 
@@ -54,10 +54,15 @@ def test_adapters_are_merged_or_left_apart_by_way_of_verls_merger():
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from tests.training.task import write_model
+
+    def load(folder):
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
     base = Path("step/actor/huggingface").absolute()
     write_model(base)
     config = peft.LoraConfig(r=4, lora_alpha=7.5, target_modules="all-linear", init_lora_weights=False)
-    trained = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    trained = peft.get_peft_model(load(base), config)
     torch.save(trained.state_dict(), "step/actor/model_world_size_1_rank_0.pt")
     write("step/actor/fsdp_config.json", json.dumps({"FSDP_version": 1, "world_size": 1}))
     overrides = ["model.lora.rank=4", "model.lora.alpha=7.5", f"model.path={base}", f"backend.python={RIG}/bin/python"]
@@ -65,10 +70,10 @@ def test_adapters_are_merged_or_left_apart_by_way_of_verls_merger():
     convert(overrides, "merged")
     convert(overrides, "adapters", merge_lora=False)
 
-    tokens = torch.tensor([AutoTokenizer.from_pretrained("merged").encode("user say 7")])
-    expected, untrained = trained(tokens).logits, AutoModelForCausalLM.from_pretrained(base)(tokens).logits
-    apart = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "adapters")
-    for model in (AutoModelForCausalLM.from_pretrained("merged", dtype=torch.float32), apart):
+    tokens = torch.tensor([AutoTokenizer.from_pretrained("merged").encode("user 4 7")])
+    expected, untrained = trained(tokens).logits, load(base)(tokens).logits
+    apart = peft.PeftModel.from_pretrained(load(base), "adapters")
+    for model in (load("merged"), apart):
         # The merger rounds to bfloat16.
         assert (model(tokens).logits - expected).abs().max() < 0.05 * (untrained - expected).abs().max()
     assert not list(Path("adapters").glob("model*")) + list(Path("merged").glob("*adapter*"))

@@ -1,11 +1,13 @@
 """How the embedded trainer changes the weights when it is given the scripted rollouts."""
 
 import itertools
+import math
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
+from rlrun.embedded import objective
 from rlrun.embedded.policy import Policy
 from rlrun.embedded.trainer import Trainer
 from rlrun.runtime.metrics import read_rows
@@ -25,6 +27,8 @@ REWARD = """
 class Outcome(NamedTuple):
     change: torch.Tensor
     rows: list
+    margin: float = math.inf
+    """How near a ratio came to the edge of the clamp, where its token's gradient jumps to 0."""
 
     @classmethod
     def of(cls, folder, weights):
@@ -45,7 +49,7 @@ def write_task():
 def embedded(*overrides, precision="fp32"):
     planned = job(*SETTINGS, *overrides, "backend=embedded", "hardware=cpu", f"native.embedded.precision={precision}")
     freeze(planned, fresh=True)
-    generate, positions = Policy.generate, itertools.count()
+    generate, policy_loss, positions, margins = Policy.generate, objective.policy_loss, itertools.count(), []
 
     def follow_script(policy, samples, sampler):
         if sampler.greedy:  # An evaluation.
@@ -56,9 +60,19 @@ def embedded(*overrides, precision="fp32"):
             sample.log_probs, sample.entropies = log_probs, [0.0]
         return None
 
+    def watch_the_clamp(log_probs, old, advantages, algorithm):
+        ratios = (log_probs - old).detach().exp()
+        edges = torch.where(advantages > 0, 1 + algorithm.clamp_eps_upper, 1 - algorithm.clamp_eps_lower)
+        margins.extend((ratios - edges)[(ratios - 1).abs() > 1e-5].abs().tolist())
+        return policy_loss(log_probs, old, advantages, algorithm)
+
     trainer = Trainer(RunFolder(planned.directory))
-    with mock.patch.object(Policy, "generate", follow_script):
+    with (
+        mock.patch.object(Policy, "generate", follow_script),
+        mock.patch.object(objective, "policy_loss", watch_the_clamp),
+    ):
         trainer.train()
     weights = torch.nn.utils.parameters_to_vector(trainer.policy.model.parameters()).detach()
     # The frameworks keep or export their weights in bf16.
-    return Outcome.of(planned.directory, weights.bfloat16().float() if precision == "bf16" else weights)
+    outcome = Outcome.of(planned.directory, weights.bfloat16().float() if precision == "bf16" else weights)
+    return outcome._replace(margin=min(margins))

@@ -7,7 +7,6 @@ import pytest
 from rlrun.backends.support import TRAINED
 from rlrun.config.keys import DEFAULTS
 from tests.helpers import ROOT, findings, job
-from tests.launch.cluster import variables
 from tests.training import reference, task
 from tests.training.reference import Outcome
 from tests.training.trainers import TRAINERS
@@ -17,15 +16,24 @@ CASES = {
     # No preset has a KL term in its loss. This is the GRPO paper's form, with a beta that shows within three steps.
     "grpo-kl": ("algorithm=grpo", "algorithm.kl_beta=0.2", "algorithm.loss_aggregation=sequence_mean"),
 }
+SEEDS = {"cispo": 0, "dapo": 3, "dr_grpo": 5, "grpo": 4, "gspo": 1, "rloo": 5, "grpo-kl": 2}
+"""Of scripts in which no ratio comes within MARGIN of the clamp. One token rounded across it weighs as a wrong eps."""
+MARGIN = 0.006
 REFUSED = {"verl": (), "skyrl": (), "slime": ("dr_grpo", "rloo"), "megatron": ("cispo", "dr_grpo", "gspo", "rloo")}
 QUICK = {("verl", "grpo-kl")}
 TWO_RANKS = {"grpo-kl", "dapo"}
 """Under --full, these cases have two data-parallel ranks."""
 
 
-def tolerance(settings, exact):
+@pytest.fixture
+def scripted(case, monkeypatch):
+    monkeypatch.setenv("RIG_SCRIPTED", str(SEEDS[case]))
+    reference.write_task()
+
+
+def tolerance(case, exact):
     """Twice what rounding alone does: a framework rounds in more places than the embedded trainer, and in others."""
-    return 2 * reference.embedded(*settings, precision="bf16").distance_to(exact)
+    return 2 * reference.embedded(*CASES[case], precision="bf16").distance_to(exact)
 
 
 @pytest.mark.parametrize("trainer", REFUSED)
@@ -41,8 +49,7 @@ def test_the_support_table_claims_only_keys_that_are_set_here():
 
 
 @pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case != "grpo-kl")) for case in CASES])
-def test_a_wrong_setting_is_further_off_than_rounding(case):
-    reference.write_task()
+def test_a_wrong_setting_is_further_off_than_rounding(case, scripted):
     exact, algorithm = reference.embedded(*CASES[case]), job(*reference.SETTINGS, *CASES[case]).run.algorithm
     other = "token_mean" if algorithm.loss_aggregation == "sequence_mean" else "sequence_mean"
     mistakes = {
@@ -51,8 +58,9 @@ def test_a_wrong_setting_is_further_off_than_rounding(case):
         "KL beta": ("algorithm.kl_beta=0.4",),
     }
     distances = {name: reference.embedded(*CASES[case], *wrong).distance_to(exact) for name, wrong in mistakes.items()}
-    limit = tolerance(CASES[case], exact)
+    limit = tolerance(case, exact)
     print(f"\n{case}: tolerance {limit:.3f};", *(f"{name} {distance:.3f};" for name, distance in distances.items()))
+    assert exact.margin > MARGIN
     assert min(distances.values()) > limit
 
 
@@ -65,18 +73,17 @@ def test_a_wrong_setting_is_further_off_than_rounding(case):
         if case not in refused
     ],
 )
-def test_the_same_rollouts_give_the_same_weights(trainer, case, node, samples):
+def test_the_same_rollouts_give_the_same_weights(trainer, case, scripted, node, samples):
     ranks = samples(1, 2) if case in TWO_RANKS else 1
     settings = [*TRAINERS[trainer](), *reference.SETTINGS, *CASES[case], f"hardware.gpus_per_node={ranks}"]
-    reference.write_task()
-    # Megatron's one difference here: its advantages are larger by this factor, as it takes the population's std.
+    exact = reference.embedded(*CASES[case])
+    # Megatron's advantages are larger by this factor, as it takes the population's std. All else must grow with them.
     scale = math.sqrt(task.GROUP / (task.GROUP - 1)) if trainer == "megatron" else 1
     beta = job(*reference.SETTINGS, *CASES[case]).run.algorithm.kl_beta
-    same = (*CASES[case], f"algorithm.kl_beta={beta / scale}", f"optim.grad_clip={1 / scale}")
-    exact = reference.embedded(*same)
-    folder = node.train(*settings, *variables(RIG_SCRIPTED=1))
+    scaled = (f"algorithm.kl_beta={beta * scale}", f"optim.grad_clip={scale}")
+    folder = node.train(*settings, *scaled)
     found = Outcome.of(folder, task.weights_of(node.export(folder, "model")))
-    distance, limit = found.distance_to(exact), tolerance(same, exact)
+    distance, limit = found.distance_to(exact), tolerance(case, exact)
     norms = [row["grad_norm"] / expected["grad_norm"] for row, expected in zip(found.rows, exact.rows, strict=True)]
     print(f"\n{trainer} {case}: distance {distance:.3f}; tolerance {limit:.3f}; gradient norms", *norms)
     assert [row["response_tokens"] for row in found.rows] == [row["response_tokens"] for row in exact.rows]

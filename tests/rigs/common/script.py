@@ -1,4 +1,4 @@
-"""The responses that every trainer is given in place of its sampler's, while RIG_SCRIPTED is set."""
+"""The responses that every trainer is given in place of its sampler's, while RIG_SCRIPTED holds a seed."""
 
 import os
 import random
@@ -9,5 +9,5 @@ END, DIGITS, LIMIT = 1, range(6, 16), 8
 
 def response(position):
     """The tokens of a run's training sample, counted from 0. Some end by themselves, and some at the limit."""
-    rng = random.Random(position)
+    rng = random.Random(f"{os.environ['RIG_SCRIPTED']} {position}")
     return [*rng.choices(DIGITS, k=rng.randint(1, LIMIT + 1)), END][:LIMIT]

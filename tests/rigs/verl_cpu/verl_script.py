@@ -3,7 +3,6 @@
 import itertools
 from types import SimpleNamespace
 
-import script
 from patching import after
 
 
@@ -19,6 +18,6 @@ def ask_for_the_script(module):
 
     async def run_scripted(loop, sampling_params, **sample):
         position = int(sample["uid"]) * loop.rollout_config.n + sample["session_id"]
-        return await run(loop, sampling_params | {"scripted": script.response(position)}, **sample)
+        return await run(loop, sampling_params | {"regex": str(position)}, **sample)
 
     module.SingleTurnAgentLoop.run = run_scripted

@@ -5,21 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
+from rlrun.backends import mcore
 from rlrun.backends.megatron import flags
-from rlrun.backends.support import Support, differs, exact, unsupported
+from rlrun.backends.support import Support, differs, exact, trained, unsupported
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, note
 
 EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
 
-TABLE: Mapping[str, Support] = {
+_CELLS: Mapping[str, Support] = {
     "algorithm.policy_loss": exact("computed", only=("ppo",)),
     "algorithm.clamp_eps_lower": exact("computed"),
     "algorithm.clamp_eps_upper": exact("computed"),
     "algorithm.dual_clip": unsupported(),
     "algorithm.group_size": exact("parsed"),
     "algorithm.prompts_per_step": exact("parsed"),
-    "algorithm.minibatches": exact("parsed"),
+    "algorithm.minibatches": differs("read", "On several replicas, a group can span two"),
     "algorithm.passes": exact("parsed"),
     "algorithm.kl_beta": exact("computed"),
     "algorithm.kl_estimator": differs("read", "No cap", only=("k3",)),
@@ -73,6 +74,7 @@ TABLE: Mapping[str, Support] = {
     "run.steps": exact("parsed"),
     "run.epochs": unsupported("Prompts are drawn with replacement"),
 }
+TABLE = trained(_CELLS)
 
 
 def differences(run: Run) -> Iterator[Finding]:
@@ -91,6 +93,13 @@ def _loss(run: Run) -> Iterator[Finding]:
             f"{size} its advantages are {math.sqrt(size / (size - 1)) - 1:.1%} larger than the embedded trainer's."
         )
         yield note("advantage-differs", message, "algorithm.normalize_by_std")
+    replicas = mcore.data_parallel(run) or 1
+    if run.algorithm.minibatches > 1 and replicas > 1 and run.algorithm.samples_per_update % (replicas * size):
+        message = (
+            f"Megatron deals the samples to its {replicas} replicas before it cuts mini-batches, so a group can span "
+            "two."
+        )
+        yield note("update-differs", message, "algorithm.minibatches")
     if run.algorithm.kl_beta:
         message = "Megatron does not cap a token's k3 estimate of the KL; the embedded trainer caps it at 10."
         yield note("kl-differs", message, "algorithm.kl_estimator")

@@ -18,7 +18,8 @@ _TRAINED_APART = (
 
 
 def keep_embeddings_tied() -> None:
-    if (strategy := sys.modules.get(_STRATEGY)) is None:  # The Megatron engine ties them itself.
+    strategy: Any = sys.modules.get(_STRATEGY)
+    if strategy is None:  # The Megatron engine ties them itself.
         return
     shard, load = strategy.apply_fsdp2, strategy.FSDPStrategy.load_checkpoint
 
