@@ -1,14 +1,17 @@
 """Checkpoints that SkyRL's own code saved, as Hugging Face models."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from rlrun import backends
+from rlrun.backends.skyrl.env import SOURCES
 from rlrun.backends.weights import Export
 from rlrun.store.freeze import freeze
-from tests.helpers import job, typed, write
+from tests.helpers import RIGS, job, require_rig, typed, write
 from tests.rigs.skyrl_client import RIG, ask
 
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
@@ -51,6 +54,16 @@ def test_the_export_computes_what_the_saved_model_did(tmp_path, rank, merge, mes
     assert ((target / "config.json").exists(), (target / "adapter_config.json").exists()) == (merge, not merge)
     if merge:
         assert json.loads((target / "config.json").read_text())["tie_word_embeddings"] is not apart
+
+
+def test_a_checkpoint_that_was_trained_apart_is_not_resumed_as_tied_but_a_lora_one_goes_on():
+    require_rig((RIG / ".installed").exists(), "SkyRL is not installed: run `make rigs`")
+    path = os.pathsep.join(map(str, [RIGS / "common", RIGS / "skyrl_cpu", SOURCES]))
+    variables = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0"}
+    command = [RIG / "env/bin/python", RIGS / "skyrl_resume.py"]
+    printed = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True).stdout
+    outcomes = json.loads(printed.splitlines()[-1])
+    assert ("run.init_from" in outcomes["all weights"], outcomes["lora"]) == (True, "resumed")
 
 
 def test_a_checkpoint_is_whole_once_the_driver_has_written_its_state():

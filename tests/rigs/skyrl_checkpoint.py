@@ -14,7 +14,7 @@ import transformers
 PROMPT = [[5, 9, 2, 60, 7]]
 
 
-def _model(lora, apart=False):
+def tiny_model(lora, apart=False):
     import peft
 
     torch.manual_seed(0)
@@ -45,7 +45,7 @@ def _save_as_rank(rank, folder, tokenizer, lora, mesh, apart):
     torch.distributed.init_process_group("gloo", f"file://{folder}.meeting", rank=rank, world_size=ranks)
     on_cpu = lambda _, **options: torch.distributed.init_device_mesh("cpu", **options)  # noqa: E731
     with mock.patch.object(fsdp_utils, "init_device_mesh", on_cpu), mock.patch("torch.cuda.synchronize"):
-        model, config = _model(lora, apart), FSDPConfig()
+        model, config = tiny_model(lora, apart), FSDPConfig()
         fsdp_utils.apply_fsdp2(model, {"mesh": fsdp_utils.create_device_mesh(ranks, mesh[1])}, config)
         strategy = fsdp_strategy.FSDPStrategy(config, model_config=ModelConfig(lora=SkyRLLoraConfig(rank=int(lora))))
         strategy.world_size = ranks
@@ -58,7 +58,7 @@ def save(folder, tokenizer, lora, mesh, apart):
     sys.modules.setdefault(wrapper, mock.Mock(HFModelWrapper=type("HFModelWrapper", (), {})))
     import skyrl.backends.skyrl_train.distributed.fsdp_strategy  # noqa: F401 - once, for all ranks
 
-    logits = _logits(_model(lora, apart))
+    logits = _logits(tiny_model(lora, apart))
     work = functools.partial(_save_as_rank, folder=folder, tokenizer=tokenizer, lora=lora, mesh=mesh, apart=apart)
     ranks = [skyrl_loop.fork(functools.partial(work, rank)) for rank in range(mesh[0] * mesh[1])]
     return None if any([*map(skyrl_loop.wait, ranks)]) else logits
@@ -77,5 +77,5 @@ def export(script, args):
     if (target / "adapter_config.json").exists():
         import peft
 
-        return _logits(peft.PeftModel.from_pretrained(_model(lora=False), target))
+        return _logits(peft.PeftModel.from_pretrained(tiny_model(lora=False), target))
     return _logits(transformers.AutoModelForCausalLM.from_pretrained(target))

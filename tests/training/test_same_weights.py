@@ -38,7 +38,7 @@ def tolerance(case, exact):
 
 @pytest.mark.parametrize("trainer", REFUSED)
 def test_only_refused_cases_are_left_out(trainer):
-    run = ("model=qwen3_4b", "env=gsm8k", f"backend={trainer}")
+    run = ("model=qwen3_4b", "env=math", f"backend={trainer}")
     assert tuple(case for case in CASES if findings(*run, *CASES[case], code="unsupported")) == REFUSED[trainer]
 
 

@@ -21,14 +21,16 @@ def keep_embeddings_tied() -> None:
     strategy: Any = sys.modules.get(_STRATEGY)
     if strategy is None:  # The Megatron engine ties them itself.
         return
-    shard, load = strategy.apply_fsdp2, strategy.FSDPStrategy.load_checkpoint
+    shard, fill = strategy.apply_fsdp2, strategy.fsdp2_load_full_state_dict
+    load = strategy.FSDPStrategy.load_checkpoint
 
     @functools.wraps(shard)
     def tie_and_shard(model: Any, *args: Any, **kwargs: Any) -> Any:
-        # Under LoRA both are frozen, and stay equal.
-        if model.get_input_embeddings().weight.requires_grad:
-            model.tie_weights()
-        return shard(model, *args, **kwargs)
+        return shard(_tied(model), *args, **kwargs)
+
+    @functools.wraps(fill)
+    def fill_and_tie(*args: Any, **kwargs: Any) -> Any:
+        return _tied(fill(*args, **kwargs))  # Filling meta tensors parts them again, in the optimiser's eyes.
 
     @functools.wraps(load)
     def load_or_explain(*args: Any, **kwargs: Any) -> Any:
@@ -39,4 +41,11 @@ def keep_embeddings_tied() -> None:
                 raise RuntimeError(_TRAINED_APART) from problem
             raise
 
-    strategy.apply_fsdp2, strategy.FSDPStrategy.load_checkpoint = tie_and_shard, load_or_explain
+    strategy.apply_fsdp2, strategy.fsdp2_load_full_state_dict = tie_and_shard, fill_and_tie
+    strategy.FSDPStrategy.load_checkpoint = load_or_explain
+
+
+def _tied(model: Any) -> Any:
+    if model.get_input_embeddings().weight.requires_grad:  # Under LoRA both are frozen, and stay equal.
+        model.tie_weights()
+    return model
