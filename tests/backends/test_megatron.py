@@ -212,6 +212,7 @@ def test_each_difference_is_told_to_a_run_that_it_touches_and_to_no_other():
     touched = told(
         *("algorithm.kl_beta=0.01", "algorithm.entropy_bonus=0.01", "rollout.temperature=0.7", "rollout.partial=true"),
         *("optim.warmup_steps=2", "optim.weight_decay=0.1", "model.parallel.tensor=2"),
+        *("algorithm.prompts_per_step=4", "algorithm.minibatches=2"),
     )
     assert touched == {key for key, support in MEGATRON.support_for(None).items() if support.level == "differs"}
     one_limit = ("rollout.max_prompt_tokens=null", "rollout.max_response_tokens=null", "rollout.max_total_tokens=512")

@@ -24,6 +24,12 @@ def giving(value):
     return lambda *_, **__: value
 
 
+def log_probs_in_fp32(module):
+    """As flash-attn's kernel gives them on a GPU. The fallback of verl and SkyRL rounds them to bf16."""
+    compute = module.logprobs_from_logits_v2
+    module.logprobs_from_logits_v2 = lambda logits, labels: compute(logits.float(), labels)
+
+
 class _Finder:
     def find_spec(self, name, path, target=None):
         spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _PATCHES else None
