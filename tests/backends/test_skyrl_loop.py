@@ -121,7 +121,7 @@ def test_it_trains_on_the_functions_rewards_for_exactly_its_steps(frozen, versio
             "grad_norm": GRAD_NORM,
             "lr": 2e-5,
         }
-        row |= {"kl": STATUS["policy_kl"]} if kl else {}
+        row |= {"kl": STATUS["policy_kl"], "logprob_gap": 0} if version == CURRENT else {}
         row |= {"eval_reward": expected_score(next(evaluations))} if step in (2, 4, 5) else {}
         expected.append(row)
     assert read_rows(planned.directory) == [pytest.approx(row, rel=1e-12) for row in expected]

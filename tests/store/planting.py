@@ -1,6 +1,7 @@
 """Real run folders with made-up checkpoints."""
 
 import re
+import zipfile
 
 from rlrun import backends
 from rlrun.runtime.state import State, write_state
@@ -24,6 +25,8 @@ def checkpoint(planned, step):
         write(folder / re.sub(r"[*?]+|\[(.).*?\]", lambda match: match[1] or "0", pattern), "")
     write(folder / "shards" / "weights", "x" * BYTES)
     write(planned.directory / marker.file, str(number))
+    if layout.data_position:
+        zipfile.ZipFile(write(folder.parent / layout.data_position.format(number), ""), "w").close()
     return folder
 
 
