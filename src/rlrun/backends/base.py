@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlrun.backends.support import Support
 from rlrun.backends.weights import Converter, Export, WeightsKey
@@ -121,6 +123,23 @@ class Backend(ABC):
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         """The native keys that belong in the run's id: all but those for logging."""
         return run.own_native
+
+    def prompt_limit(self, run: Run) -> int | None:
+        """The most tokens of a prompt that is not left out."""
+        total = run.rollout.max_total_tokens
+        return min(filter(None, [run.rollout.max_prompt_tokens, total and total - 1]), default=None)
+
+    def template_kwargs(self, run: Run) -> Mapping[str, Any]:
+        """What native keys hand to the chat template, such as `enable_thinking`."""
+        found: dict[str, Any] = {}
+        for name, value in run.own_native.items():
+            _, is_one, variable = name.replace("-", "_").partition("chat_template_kwargs")
+            if is_one and variable:
+                found[variable.removeprefix(".")] = value
+            elif is_one:
+                with contextlib.suppress(ValueError, TypeError):  # A flag takes them all as JSON.
+                    found |= json.loads(str(value))
+        return found
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         """Whether a native key is known to affect only memory, speed or logging, so that a move may drop it."""

@@ -1,0 +1,148 @@
+"""A model's chat template and vocabulary, read without transformers, which would import torch."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from rlrun.probe import hub
+
+Chat = Sequence[Mapping[str, str]]
+
+_CONFIG, _TEMPLATE, _VOCABULARY = "tokenizer_config.json", "chat_template.jinja", "tokenizer.json"
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+class UnreadableError(Exception):
+    """The files are broken, or need more than a plan has. The trainer is then the judge."""
+
+
+class Tokenizer:
+    """Each part is loaded on first use, as a vocabulary takes as long to load as a plan takes to make."""
+
+    def __init__(self, folder: Path | None, template_kwargs: Mapping[str, Any] | None = None) -> None:
+        """Without a folder, it makes a token of each word, as that of `model.from_scratch` does."""
+        self._folder, self._template_kwargs = folder, template_kwargs or {}
+
+    def render(self, chat: Chat) -> str:
+        """The text that the model continues. Without a template, the turns are plain lines."""
+        try:
+            if self._template is None:
+                return "".join(f"{message['content']}\n" for message in chat)
+            return self._template(chat)
+        except Exception as problem:  # A template is a program.
+            if len(chat) < 2 or chat[0]["role"] != "system":
+                raise UnreadableError from problem
+        # Some templates, such as Gemma's, refuse a system turn.
+        system, user, *rest = chat
+        return self.render([{"role": user["role"], "content": f"{system['content']}\n\n{user['content']}"}, *rest])
+
+    def lengths(self, chats: Sequence[Chat]) -> list[int]:
+        """The number of tokens in each prompt."""
+        texts = [self.render(chat) for chat in chats]
+        try:
+            encodings = self._vocabulary.encode_batch_fast(texts, add_special_tokens=self._template is None)
+        except Exception as problem:  # The library raises no narrower kind.
+            raise UnreadableError from problem
+        return [len(encoding) for encoding in encodings]
+
+    @cached_property
+    def opens_thought(self) -> bool:
+        try:
+            prompt = self.render([{"role": "user", "content": "?"}])
+        except UnreadableError:
+            return False
+        # A default system turn may mention the tag, so only what follows the question counts.
+        ending = prompt.rpartition("?")[2]
+        return ending.rfind("<think>") > ending.rfind("</think>")
+
+    @cached_property
+    def _template(self) -> Callable[[Chat], str] | None:
+        if self._folder is None:
+            return None
+        config = _read_json(self._folder / _CONFIG)
+        source = config.get("chat_template")
+        if (self._folder / _TEMPLATE).exists():
+            source = (self._folder / _TEMPLATE).read_text(encoding="utf-8")
+        if isinstance(source, list):
+            source = {one["name"]: one["template"] for one in source}["default"]
+        if not source:
+            return None
+        given = _read_json(self._folder / "special_tokens_map.json") | config
+        tokens = {name: given[name] for name in _SPECIAL_TOKENS if given.get(name)}
+        variables = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+        variables |= {"tools": None, "documents": None, "add_generation_prompt": True, **self._template_kwargs}
+        template = _compile(source)
+        return lambda chat: template.render(messages=chat, **variables)
+
+    @cached_property
+    def _vocabulary(self) -> Any:
+        import tokenizers
+
+        if self._folder is None:
+            words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
+            words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+            return words
+        vocabulary = tokenizers.Tokenizer.from_file(str(self._folder / _VOCABULARY))
+        vocabulary.no_truncation()
+        vocabulary.no_padding()
+        return vocabulary
+
+
+WORDS = Tokenizer(None)
+
+
+def find(source: str | None, cache: hub.Cache, template_kwargs: Mapping[str, Any] | None = None) -> Tokenizer | None:
+    """That of a folder, or of a hub name in the download cache. It is the same object while its files stay the same."""
+    if not source:
+        return None
+    folder = Path(source) if os.path.isabs(source) else cache.model(source)
+    if folder is None:
+        return None
+    changed = tuple(_changed_at(folder / name) for name in (_CONFIG, _TEMPLATE, _VOCABULARY))
+    return _open(folder, changed, json.dumps(template_kwargs or {})) if any(changed) else None
+
+
+def opens_thought(source: str | None, cache: hub.Cache, template_kwargs: Mapping[str, Any] | None = None) -> bool:
+    """Whether the generation prompt ends inside an open `<think>`. False where the tokenizer is not at hand."""
+    tokenizer = find(source, cache, template_kwargs)
+    return tokenizer is not None and tokenizer.opens_thought
+
+
+@lru_cache(maxsize=32)
+def _open(folder: Path, changed: tuple[int | None, ...], template_kwargs: str) -> Tokenizer:
+    return Tokenizer(folder, json.loads(template_kwargs))
+
+
+def _changed_at(file: Path) -> int | None:
+    try:
+        return file.stat().st_ctime_ns
+    except OSError:
+        return None
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+
+def _compile(source: str) -> Any:
+    """In the environment that transformers gives a template: utils/chat_template_utils.py."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def raise_exception(message: str) -> None:
+        raise ValueError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
+    # `{% generation %}` only marks the assistant's tokens.
+    source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
+    return environment.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
