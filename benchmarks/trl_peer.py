@@ -24,7 +24,7 @@ def chat(problem):
 class Peer:
     def __init__(self, run_dir, bf16, attention, micro_batch):
         self.run = run = RunFolder(run_dir).read().run
-        self.data, self.grader = open_env(run, run_dir)
+        self.data, self.grader = open_env(run_dir)
         algorithm, optim, lora = run.algorithm, run.optim, run.model.lora
         weights = torch.bfloat16 if bf16 and lora.rank else torch.float32  # As in rlrun, what is trained stays fp32.
         config = trl.GRPOConfig(
@@ -56,7 +56,7 @@ class Peer:
             disable_tqdm=True,
         )
         adapters = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
-        rows = [{"prompt": chat(problem), "problem": problem.as_text()} for problem in self.data.train]
+        rows = [{"prompt": chat(problem), "problem": problem.for_reward()} for problem in self.data.train]
         self.trainer = trl.GRPOTrainer(
             model=run.model.path,
             args=config,
@@ -92,7 +92,7 @@ class Peer:
         inputs = tokenizer(texts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=self.run.rollout.max_response_tokens)
         responses = tokenizer.batch_decode(tokens[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-        results = self.grader.score_all(responses, [problem.as_text() for problem in problems])
+        results = self.grader.score_all(responses, [problem.for_reward() for problem in problems])
         return sum(result.score for result in results) / len(results)
 
 

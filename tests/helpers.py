@@ -12,6 +12,7 @@ import pytest
 
 from rlrun.config.overrides import literal, spell
 from rlrun.plan.planner import Request, make_plan
+from rlrun.runtime.retention import Pruner, Retention
 
 ROOT = Path(__file__).parents[1]
 RIGS = ROOT / "tests" / "rigs"
@@ -122,3 +123,13 @@ def fixed(code, *overrides, **options):
     known = {(other.code, other.keys) for other in before}
     assert [other.message for other in after if other.level == "error" and (other.code, other.keys) not in known] == []
     return finding
+
+
+def prune(layout, run_dir, marker, keep, keep_every=None):
+    """As the supervisor does once there is a new checkpoint."""
+    file = run_dir / marker.file
+    newest = file.read_text()
+    file.unlink()
+    pruner = Pruner(run_dir, marker, Retention(layout, keep, keep_every))
+    file.write_text(newest)
+    pruner.finish()

@@ -5,6 +5,7 @@ import random
 import torch
 
 from rlrun.embedded import objective
+from rlrun.runtime.reward import Spec
 
 
 def random_batch(run, seed, prompts=3):
@@ -32,8 +33,10 @@ def random_batch(run, seed, prompts=3):
 def embedded_result(run, batch):
     """`advantages`, one a sample; the `loss`; and its `gradients` by the log-probabilities, one a token."""
     algorithm, lengths = run.algorithm, [len(row) for row in batch["old"]]
+    overlong = {"overlong_buffer_tokens": run.overlong_buffer_tokens, "overlong_penalty": algorithm.overlong_penalty}
+    penalty = Spec("", "", 1, 1, max_response_tokens=run.rollout.max_response_tokens or 0, **overlong).penalty
     rewards = [
-        score - objective.overlong_penalty(len(old), run) - objective.kl_penalty(old, reference, algorithm)
+        score - penalty(len(old)) - objective.kl_penalty(old, reference, algorithm)
         for score, old, reference in zip(batch["scores"], batch["old"], batch["reference"], strict=True)
     ]
     advantages = objective.group_advantages(rewards, algorithm)

@@ -14,7 +14,7 @@ from rlrun import backends
 from rlrun.backends.weights import Export
 from rlrun.runtime import inheritance
 from tests.backends.stand_in_runs import frozen
-from tests.helpers import HEADLINE, findings, job, megatron_flags, wait_until, write
+from tests.helpers import HEADLINE, findings, job, megatron_flags, prune, wait_until, write
 
 MEGATRON = backends.get("megatron")
 QWEN = ("model=qwen3_4b", "backend=megatron", "algorithm.minibatches=2")
@@ -69,7 +69,7 @@ def test_checkpoints_are_counted_in_rollouts_and_a_torn_one_is_not_among_them():
     (planned.directory / "checkpoints/iter_0000008/metadata.json").unlink()
     write(planned.directory / "checkpoints/iter_0000012/__0_0.distcp", "")
     layout, where = MEGATRON.checkpoint_layout(planned.run), (planned.directory, planned.command.marker)
-    layout.prune(*where, keep=2, keep_every=2)
+    prune(layout, *where, keep=2, keep_every=2)
     assert [checkpoint.step for checkpoint in layout.whole(*where)] == [2, 3, 5]
 
 

@@ -64,6 +64,7 @@ def test_a_run_saves_at_its_end_and_resumes_inside_its_folder():
     assert planned.command.marker.saved_step(planned.directory) == 100
 
 
+TURNS = "env=native env.train_data=/a.parquet env.eval_data=/a.parquet native.skyrl.environment.env_class=search"
 REFUSED = [
     ("needs-cuda", "hardware=cpu"),
     ("batch-not-divisible", "algorithm.prompts_per_step=6 algorithm.group_size=16"),
@@ -79,16 +80,16 @@ REFUSED = [
     ("layout-not-divisible", "model=qwen2_5_7b rollout.engine_gpus=8"),
     ("no-length-limit", "rollout.max_prompt_tokens=null"),
     ("no-length-limit", "rollout.max_prompt_tokens=null rollout.max_response_tokens=null rollout.max_total_tokens=99"),
-    ("no-length-limit", "rollout.max_turns=3"),
+    ("no-length-limit", f"{TURNS} rollout.max_turns=3"),
     ("conflict", "rollout.max_total_tokens=1100"),
     ("conflict", "algorithm.kl_beta=0.1 algorithm.kl_reward_beta=0.1"),
-    ("conflict", "native.skyrl.generator.batched=true rollout.max_turns=2 rollout.max_total_tokens=4096"),
+    ("conflict", f"{TURNS} native.skyrl.generator.batched=true rollout.max_turns=2 rollout.max_total_tokens=4096"),
     ("conflict", "native.skyrl.trainer.flash_attn=false"),
     ("conflict", "native.skyrl.trainer.remove_microbatch_padding=false model.parallel.context=2"),
     ("unsupported", "backend.engine=fsdp model.parallel.tensor=2"),
     ("unsupported", "optim.adam_eps=1e-15"),
     ("unsupported", "backend.engine=megatron optim.schedule=cosine"),
-    ("conflict", "algorithm=dapo rollout.max_turns=2 rollout.max_total_tokens=4096"),
+    ("conflict", f"{TURNS} algorithm=dapo rollout.max_turns=2 rollout.max_total_tokens=4096"),
     ("unsupported", "rollout.engine=sglang"),
     ("unsupported", "rollout.asynchronous=true"),
     ("unsupported", f"{' '.join(LEGACY)} algorithm.kl_beta=0.01"),
@@ -214,7 +215,7 @@ DIFFERING = {
     "algorithm.loss_divisor": "algorithm=dr_grpo",
     "rollout.temperature": "rollout.temperature=0.7 algorithm.kl_reward_beta=0.01",
     "rollout.max_total_tokens": "rollout.max_total_tokens=2048 rollout.max_response_tokens=null",
-    "rollout.max_turns": "rollout.max_turns=2 rollout.max_total_tokens=4096",
+    "rollout.max_turns": f"{TURNS} rollout.max_turns=2 rollout.max_total_tokens=4096",
     "optim.schedule": "optim.schedule=cosine",
     "optim.warmup_steps": "optim.warmup_steps=2",
 }

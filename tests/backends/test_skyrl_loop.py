@@ -167,10 +167,10 @@ def test_a_killed_run_resumes_with_its_history_whole(frozen, version):
 
 
 @each_version
-def test_epochs_keep_their_steps_when_skyrl_drops_long_prompts(frozen, version):
+def test_an_epoch_is_of_the_prompts_that_skyrl_keeps(frozen, version):
     write_problems("train.jsonl", ["ab", "cd", "ef", "long " * 20 + "gh"])
     planned = frozen("run.epochs=2", "run.eval_every=null", version=version)
-    assert (len(trained(planned)), saved_step(planned), planned.facts.steps) == (4, 4, 4)
+    assert (len(trained(planned)), saved_step(planned), planned.facts.steps) == (2, 2, 2)
 
 
 def test_a_failing_reward_is_counted(frozen):

@@ -64,7 +64,8 @@ def test_pull_1968_packing_without_flash_attention():
         pytest.param("algorithm.dynamic_sampling=true run.epochs=2", id="pull 2228"),
         pytest.param(
             "native.skyrl.generator.step_wise_trajectories=true algorithm.prompts_per_step=64 algorithm.minibatches=1 "
-            "algorithm.group_size=8 rollout.max_turns=4 rollout.max_total_tokens=8192",
+            "algorithm.group_size=8 rollout.max_turns=4 rollout.max_total_tokens=8192 env=native "
+            "env.train_data=/a.parquet env.eval_data=/a.parquet native.skyrl.environment.env_class=search",
             id="issue 1501",
         ),
     ],

@@ -60,8 +60,8 @@ def test_evaluations_that_slime_numbers_alike_get_their_own_steps(settings, roll
     planned = frozen(*SLIME, *custom_env(), *SMALL, *settings.split())
     (hook,) = megatron_flags(planned.command.args)["custom-eval-rollout-log-function-path"]
     collector = Collector.begin(planned.directory, planned.command.metrics, attempt=1, from_step=0)
-    calls = (f"{hook}({rollout}, None, dict(held_out=dict(rewards=[0, 1])))" for rollout in rollouts)
-    in_run(planned, "\n".join([f"import {hook.partition('.')[0]}", *calls]))
+    calls = (f"{hook}({rollout}, args, dict(held_out=dict(rewards=[0, 1])))" for rollout in rollouts)
+    in_run(planned, "\n".join([f"import {hook.partition('.')[0]}", "class args: custom_rm_path = None", *calls]))
     collector.finish()
     assert read_rows(planned.directory) == [{"step": step, "eval_reward": 0.5} for step in steps]
 
@@ -137,3 +137,9 @@ def test_a_native_key_that_would_undo_the_adapter_is_refused(native):
 def test_a_generator_that_may_grade_its_own_samples_gets_a_warning():
     generator = "native.slime.custom-generate-function-path=mine.generate"
     assert findings(*SLIME, *custom_env(), *SMALL, generator, code="reward-may-be-skipped", level="warning")
+
+
+def test_a_native_key_that_hides_the_step_takes_a_reward_for_failures():
+    run = (*SLIME, *custom_env(), *SMALL, "native.slime.rollout-all-samples-process-path=mine.process")
+    assert "env.failed_reward" in the_error(*run).keys
+    assert findings(*run, "env.failed_reward=-9", code="failures-differ")

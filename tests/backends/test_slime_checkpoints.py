@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from rlrun import backends
 from rlrun.backends.weights import Export
 from tests.backends.stand_in_runs import frozen
-from tests.helpers import findings, job, megatron_flags, the_error, write
+from tests.helpers import findings, job, megatron_flags, prune, the_error, write
 
 SLIME = ("model=qwen3_4b", "env=copy", "backend=slime", "hardware=1x8h100")
 CONVERTER = """
@@ -51,7 +52,7 @@ def test_the_newest_two_whole_checkpoints_are_kept_and_one_being_written_is_left
     write(trained.directory / "checkpoints/iter_0000039/__0_0.distcp", "")
     layout, marker = backends.get("slime").checkpoint_layout(trained.run), trained.command.marker
     assert layout.pruned_by_rlrun
-    layout.prune(trained.directory, marker, trained.run.run.keep_checkpoints, None)
+    prune(replace(layout, data_position=None), trained.directory, marker, trained.run.run.keep_checkpoints)
     assert [one.step for one in layout.whole(trained.directory, marker)] == [20, 30]
     assert [one.step for one in layout.found(trained.directory, marker)] == [20, 30, 40]
 

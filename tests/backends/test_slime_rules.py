@@ -38,7 +38,8 @@ def overrides(text):
         ("env=native", "no-reward", "rm-type=math"),
         ("env=gsm8k --rm-type=maths", "bad-value", "rm-type=math"),
         ("--rm-type=xyz", "bad-value", "rm-type=dapo"),
-        ("env=gsm8k --rm-type=boxed_dapo", "conflict", "returns a dict"),
+        ("env=gsm8k --rm-type=dapo", "conflict", "returns a dict"),
+        ("env=gsm8k --rm-type=boxed_math", "reward-always-zero", "out of its box"),
         ("--rm-type=math", "conflict", "returns a number"),
         ("--rm-type=remote_rm", "missing-value", "rm-url"),
         ("--label-key=false", "missing-value", "label"),
@@ -212,3 +213,14 @@ def test_with_an_older_policy_the_clamp_matters_at_one_update(older_policy):
 def test_no_rule_objects_to_the_reference_experiment():
     found = findings("experiment=coding_agent")
     assert [one.message for one in found if one.level in ("error", "warning") and "native" in str(one.keys)] == []
+
+
+def test_an_overlapped_reduction_fails_at_the_second_step():
+    run = ("model=qwen3_4b", "backend=slime", "native.slime.overlap-grad-reduce=true")
+    assert "second step" in fixed("unsupported", *run).message
+
+
+def test_an_evaluation_has_a_schedule_that_outlasts_its_warm_up():
+    """The v0.3.1 tag builds one, and Megatron asserts 0 <= warm-up < decay."""
+    flags = megatron_flags(job("model=qwen3_4b", "backend=slime", "run.steps=0", "optim.warmup_steps=3").command.args)
+    assert int(flags["lr-warmup-iters"][0]) < int(flags["lr-decay-iters"][0])

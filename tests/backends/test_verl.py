@@ -188,7 +188,8 @@ def test_the_id_follows_the_rewards_code_and_not_the_logging():
         ("backend.engine=megatron optim.warmup_steps=100", "warmup-too-long"),
         ("model.lora.rank=1024", "bad-value"),
         ("rollout.max_turns=2", "no-tools"),
-        ("algorithm=dapo native.verl.trainer.use_v1=false", "conflict"),
+        ("algorithm=dapo native.verl.trainer.use_v1=false env.failed_reward=-1", "conflict"),
+        ("native.verl.actor_rollout_ref.actor.fsdp_config.fsdp_size=1", "conflict"),
     ],
 )
 def test_a_fault_is_refused_with_a_fix_that_works_when_pasted(overrides, code):
@@ -214,6 +215,7 @@ TOUCHING = {
     "algorithm.dynamic_sampling": ["algorithm=dapo"],
     "algorithm.group_size": ["algorithm.group_size=1"],
     "algorithm.loss_aggregation": [],
+    "algorithm.minibatches": [],
     "algorithm.loss_divisor": ["algorithm=dr_grpo"],
     "rollout.max_total_tokens": ["rollout.max_total_tokens=1000"],
     "rollout.max_turns": ["rollout.max_turns=2", "rollout.engine=sglang", TOOLS],

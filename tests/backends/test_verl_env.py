@@ -1,4 +1,4 @@
-"""A user's data and reward, frozen for verl. tests/launch/test_verl_training.py trains on them."""
+"""A user's data and reward, frozen for verl."""
 
 import json
 import subprocess
@@ -18,9 +18,11 @@ REWARD = """
         return {"score": row["worth"] / len(response) if response == answer else 1 / 0, "other": 1}
 """
 CALLER = """
-import asyncio, importlib.util, inspect, json, sys
+import asyncio, importlib.util, inspect, json, sys, types
 
 path, name, calls = json.load(sys.stdin)
+sys.modules["verl.workers.reward_manager"] = managers = types.ModuleType("reward_manager")
+managers.NaiveRewardManager = managers.DAPORewardManager = type("Manager", (), {"__call__": lambda self: None})
 spec = importlib.util.spec_from_file_location("custom_module", path)
 module = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
@@ -63,11 +65,9 @@ def test_the_adapter_grades_the_frozen_rows_without_rlrun(custom, version, suffi
     question = [*(values[f"{section}custom_reward_function.{key}"] for key in ("path", "name")), calls]
     answer = subprocess.check_output([sys.executable, "-I", "-S", "-c", CALLER], input=json.dumps(question), text=True)
     assert read_failures(planned.directory).counts == {"raised": 1}
-    # verl's reward managers report a dict's items. Only those of 0.9.1 report a bare number, as `acc`.
-    bare = {"score", "acc"} if section else {"score"}
-    reported = [one if isinstance(one, dict) else dict.fromkeys(bare, one) for one in json.loads(answer)]
+    reported = json.loads(answer)  # verl's reward managers report the mean of each of a dict's numbers.
     assert [one["score"] for one in reported] == [0, 0.5, -1, 1.5]
-    means = (f"val-core/rlrun/{name}/mean@1:{fmean(one[name] for one in reported)}" for name in reported[0])
+    means = (f"val-core/rlrun/{name}/mean@1:{fmean(one[name] for one in reported)}" for name in ("score", "acc"))
     assert planned.command.metrics[-1].read(f"step:2 - {' - '.join(means)}".encode()) == (2, {"eval_reward": 0.25})
 
 

@@ -15,7 +15,7 @@ def data(rows=64, **changes):
     row["reward_model"] = {"ground_truth": "2"}
     lines = [json.dumps(row | {"prompt": [{"role": "user", "content": f"{n}+1?"}]} | changes) for n in range(rows)]
     path = write("data.jsonl", "\n".join(lines))
-    return (*OWN_ENV, f"env.train_data={path}", "run.eval_every=null", "algorithm.prompts_per_step=32")
+    return (*OWN_ENV, "env=gsm8k", f"env.train_data={path}", "run.eval_every=null", "algorithm.prompts_per_step=32")
 
 
 def test_1191_and_1785_one_gpu_with_the_engines_default_of_two():

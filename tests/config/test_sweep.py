@@ -275,7 +275,7 @@ def test_the_manuals_examples_have_the_sizes_that_it_states():
 def test_a_file_from_windows_with_headings_commented_out():
     expected = ids(*TINY, sweep_file("grid:\n  optim.lr: [1e-3, 0.01]\nseeds: 2\n"))
     text = "---\r\ngrid:\r\n\xa0\xa0optim.lr: 1e-3,\xa00.01 \t\r\nfixed:\r\n  # run.steps: 3\r\nseeds: '2'"
-    write("conf/sweep/mine.yaml", "").write_bytes(text.encode("utf-16"))
+    write("conf/sweep/mine.yaml", "").write_bytes(text.encode("utf-8-sig"))
     assert ids(*TINY, "sweep=mine") == expected
 
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import job, write
+from tests.helpers import job, the_error, write
 
 CLEAN = """\
 # @package _global_
@@ -19,8 +19,6 @@ SAVED_AS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "cr": CLEAN.replace("\n", "\r").encode(),
-    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "no last newline": CLEAN.rstrip().encode(),
     "trailing spaces": CLEAN.replace("\n", "  \n").encode(),
     "trailing tabs": CLEAN.replace("\n", "\t\n").encode(),
@@ -37,6 +35,26 @@ def test_a_file_means_the_same_however_it_was_saved(form):
     Path("conf/experiment/e.yaml").write_bytes(SAVED_AS[form])
     run = job("experiment=e").run
     assert (run.model.name, run.run.name, run.optim.lr) == ("tiny", "café", 1e-5)
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp1252", "utf-16"])
+def test_no_encoding_is_guessed(encoding):
+    write("conf/experiment/e.yaml", "").write_bytes(CLEAN.encode(encoding))
+    assert "is not UTF-8" in the_error("experiment=e").message
+
+
+@pytest.mark.parametrize(
+    ("first", "line", "limit"),
+    [
+        ("a0: &a0 [x]", lambda n: f"a{n}: &a{n} [{','.join([f'*a{n - 1}'] * 9)}]", "10,000 values"),
+        ("a0: &a0 {x: 1}", lambda n: f"a{n}: &a{n} {{<<: [{','.join([f'*a{n - 1}'] * 9)}]}}", "10,000 values"),
+        ("A0: x", lambda n: f"A{n}: " + f"${{env.variables.A{n - 1}}}" * 9, "100,000 characters"),
+        ("A0: ''", lambda n: f"A{n}: " + f"${{.A{n - 1}}}" * 9, "100,000 characters"),
+    ],
+)
+def test_a_file_that_expands_without_end_is_refused_by_a_limit(first, line, limit):
+    write("conf/experiment/e.yaml", "\n".join(["# @package env.variables", first, *map(line, range(1, 12))]))
+    assert limit in the_error("experiment=e").message
 
 
 @pytest.mark.parametrize("text", ["", "# nothing yet\n", "---\n"])

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from rlrun.embedded import export
 from rlrun.embedded.trainer import Trainer
+from rlrun.runtime.checkpoints import discard
 from rlrun.runtime.metrics import read_rows
 from rlrun.store.checkpoints import whole_checkpoints
 from rlrun.store.folder import RunFolder
@@ -37,7 +38,7 @@ def test_20_steps_and_then_40_are_40_at_once(trainer):
     settings = ["algorithm.kl_beta=0.01", "run.eval_every=15", "algorithm.prompts_per_step=4"]
     straight = trainer(*settings, "run.steps=40", "run.root=straight")
     expected = trained(straight)
-    assert "eval_reward" in trained(trainer(*settings, "run.steps=20"))[20]
+    expected[20]["eval_reward"] = trained(trainer(*settings, "run.steps=20"))[20]["eval_reward"]  # It stays.
     extended = trainer(*settings, "run.steps=40")
     assert extended.checkpoints.restore() == 20
     assert trained(extended) == expected
@@ -75,7 +76,7 @@ def test_a_kill_at_any_point_of_a_save_loses_nothing(trainer):
     is_watching = True
     try:
         one.checkpoints.save(2)
-        one.checkpoints.prune(one.run.run)
+        discard(one.run_dir / "checkpoints/step_000001")
     finally:
         is_watching = False
     newest = set()

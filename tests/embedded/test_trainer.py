@@ -17,7 +17,6 @@ from rlrun.embedded.prompts import Order
 from rlrun.findings import RlrunError
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward import Result
-from rlrun.store.folder import RunFolder
 
 METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr", "logprob_gap"}
 
@@ -115,15 +114,6 @@ def test_any_causal_model_in_a_folder_trains_and_resumes(trainer, small_model, f
     assert any(row["grad_norm"] > 0 for row in rows[1:])
 
 
-def test_checkpoints_are_pruned(trainer):
-    one = trainer("run.steps=11", "run.save_every=2", "run.keep_every=4")
-    one.train()
-    assert sorted(os.listdir(one.run_dir / "checkpoints")) == [
-        "latest",
-        *(f"step_{step:06d}" for step in (4, 8, 10, 11)),
-    ]
-
-
 @pytest.mark.parametrize(
     ("limits", "room"),
     [
@@ -146,7 +136,8 @@ def test_top_p_reaches_the_sampler(trainer):
 @pytest.mark.parametrize(
     ("overrides", "part"), [("rollout.max_prompt_tokens=3", "Only 0 of 800"), ("optim.lr=1e30", "diverged")]
 )
-def test_a_run_that_cannot_go_on_says_why(trainer, overrides, part):
+def test_a_run_that_cannot_go_on_says_why(trainer, overrides, part, monkeypatch):
+    monkeypatch.setattr("rlrun.plan.prompt_lengths._count", lambda *_: None)  # As if the plan had no tokenizer.
     with pytest.raises(RlrunError, match=part):
         trainer(overrides).train()
 
@@ -196,14 +187,14 @@ def test_dynamic_sampling_fills_a_step_with_groups_that_disagree(trainer, monkey
 
 def test_the_overlong_penalty_grows_over_the_buffer(trainer, monkeypatch):
     one = trainer("rollout.max_response_tokens=10", "algorithm.overlong_fraction=0.4", "algorithm.overlong_penalty=2")
-    one.grader.score = lambda response, problem: Result(1.0)
+    one.grader._pool.call = lambda response, problem: {"score": 1.0, "extras": {}}
     by_length = {len(sample.response): sample.reward for sample in trained_on(one, monkeypatch)}
     assert [by_length[length] for length in range(5, 11)] == [1, 1, 0.5, 0, -0.5, -1]
 
 
 def test_evaluation_samples_as_told(trainer):
     one, responses = trainer("rollout.eval_temperature=1", "rollout.eval_samples=4"), []
-    one.grader.score_all = lambda given, problems: responses.extend(given) or [Result(0.0)] * len(given)
+    one.grader.score_all = lambda given, *_: responses.extend(given) or [Result(0, 0)] * len(given)
     one.evaluate()
     assert len(responses) == 4 * 200
     assert sum(len(set(responses[first : first + 4])) > 1 for first in range(0, 800, 4)) > 150
@@ -219,11 +210,14 @@ def test_a_deleted_checkpoint_is_a_plain_error(trainer):
         trainer("run.steps=2").train()
 
 
-def test_a_folder_that_only_names_its_env_still_trains(trainer):
-    one = trainer()
-    expected = one.evaluate()
-    shutil.rmtree(one.run_dir / "env")
-    assert type(one)(RunFolder(one.run_dir)).evaluate() == expected > 0
+def test_a_run_keeps_its_precision_on_another_machine(trainer, monkeypatch):
+    monkeypatch.setattr("rlrun.probe.machine.has_bf16", lambda: True)
+    monkeypatch.setattr("rlrun.backends.embedded.bf16.FEW_WEIGHTS", 0)
+    first = trainer("run.steps=1")
+    first.train()
+    monkeypatch.setattr("rlrun.probe.machine.has_bf16", lambda: False)
+    later = [trainer("run.steps=2"), trainer("run.seed=1")]
+    assert [one.policy.low_precision for one in (first, *later)] == [True, True, False]
 
 
 @pytest.mark.slow

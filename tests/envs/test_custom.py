@@ -125,7 +125,7 @@ def test_bad_settings_launch_nothing(train, override, said):
         ("def score(response, answer, row):\n    return row['level']", "raised KeyError at reward.py, line 2: 'level'"),
         ("def score(response, answer):\n    while True: pass", "env.reward_timeout=0.3 seconds, at reward.py, line 2"),
         ("def score(response, answer):\n    pass", "returned None"),
-        ("def score(response):\n    return 1", "must take (response, answer)"),
+        ("def score(prompt, text, answer):\n    return 1", "Name its parameters from response"),
         ("import helper\ndef score(response, answer):\n    return 1", "env.include=[FILE]"),
         ("def score(response, answer):\n    return len(open('words.txt').read())", "env.include=[FILE]"),
         ("import os\nos._exit(3)\nscore = None", "ended its process with status 3"),
@@ -171,7 +171,7 @@ def test_a_reward_may_lie_in_a_package(line, init):
     freeze(frozen := launched.to_train()[0], fresh=False)
     shutil.rmtree("graders")
     with contextlib.closing(Grader(frozen.directory / "env")) as grader:
-        assert grader.score("", '["", {}]').score == 0.25
+        assert grader.score("", '["", {}, ""]').score == 0.25
 
 
 def test_the_reward_is_tried_once_for_a_sweep_and_never_in_a_dry_run(tmp_path):
@@ -250,5 +250,5 @@ def test_the_hub_envs_load_through_the_datasets_library(tmp_path, monkeypatch):
         assert [example.split for example in examples] == ["train"] * 64 + ["eval"] * 64
         for example in (examples[0], examples[-1]):
             assert example.messages[0]["content"].startswith("Q\n\nThink step by step")
-            answer, _ = json.loads(example.problem)
+            answer, *_ = json.loads(example.problem)
             assert [same_maths.score(rf"\boxed{{{number}}}", answer) for number in (72, 12)] == [1, 0]

@@ -110,7 +110,6 @@ def test_variables_from_a_file_are_not_missed_in_silence(text):
     [
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: codecs.BOM_UTF8 + text.encode(),
-        lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n    ", "\n\t").encode(),
         lambda text: text.rstrip("\n").encode(),
     ],

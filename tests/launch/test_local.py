@@ -11,6 +11,7 @@ import pytest
 from benchmarks.demo import measure
 from rlrun.config.overrides import spell
 from rlrun.runtime.metrics import read_rows
+from rlrun.runtime.state import read_state
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
 from tests.helpers import AWKWARD, TINY, alive, job, wait_until
@@ -90,10 +91,10 @@ def test_a_sweep_with_one_bad_point_starts_none(train):
 
 
 def test_a_sweep_survives_a_failed_point(train):
-    result = train("-m", *TINY, "run.steps=2", "rollout.max_prompt_tokens=3,4", "launcher.max_parallel=1")
+    result = train("-m", *TINY, "run.steps=2", "optim.lr=1e30,1e-3", "launcher.max_parallel=1")
     assert result.status == 1
     assert "2 runs: 1 failed, 1 done." in result.out
-    assert "Only 0 of 800 training prompts fit" in result.out
+    assert "diverged" in result.out
     assert "Traceback" not in result.out
 
 
@@ -106,11 +107,7 @@ def test_ctrl_c_leaves_no_process_behind(background):
     out, _ = process.communicate()
     assert (process.returncode, len(family) >= 8, alive(family)) == (130, True, [])
     assert "Traceback" not in out
-    assert sorted(RunFolder(folder).state().state for folder in Path("outputs").glob("[!.]*")) == [
-        "cancelled",
-        "cancelled",
-        "pending",
-    ]
+    assert [read_state(folder).state for folder in Path("outputs").glob("[!.]*")] == ["cancelled"] * 3
 
 
 def test_a_run_killed_and_rerun_ends_as_one_left_alone(background, train):

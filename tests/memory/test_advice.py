@@ -105,5 +105,5 @@ def test_a_sweep_searches_once_for_points_alike_and_not_without_end(monkeypatch)
 
 
 def test_too_little_host_memory():
-    assert "420 GiB" in fixed("host-memory", *HEADLINE, "launcher.memory=256G").message
+    assert "629 GiB" in fixed("host-memory", *HEADLINE, "launcher.memory=256G").message
     assert not findings(*HEADLINE, "launcher.memory=1T", code="host-memory")

@@ -110,13 +110,13 @@ def test_the_plan_shows_it_as_an_estimate_with_the_cost(train):
         "of RAM a node",
         "734 a checkpoint",
         "weights 13.1",
-        "64 GPU-hours",
+        "1,280 GPU-hours in 20 allocations",
     ):
         assert part in text
     (run,) = train(*HEADLINE, "launcher.time=4h", "--dry-run", "--json").json["runs"]
     parts = run["memory"]["training_gib"]
     assert parts.pop("total") == pytest.approx(sum(parts.values()), abs=0.01)
-    assert (run["memory"]["fits"], run["memory"]["gpu_gib"], run["gpu_hours"]) == (True, 80, 64)
+    assert (run["memory"]["fits"], run["memory"]["gpu_gib"], run["gpu_hours"]) == (True, 80, 20 * 16 * 4)
 
 
 def test_the_manuals_example_is_the_real_one(train):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from rlrun.runtime.state import State, write_state
 from rlrun.store.freeze import freeze
-from tests.helpers import TINY, findings, plan, write, write_site
+from tests.helpers import HEADLINE, TINY, findings, plan, write, write_site
 
 THREE_RUNS_OF_8_GPUS = ("model=qwen3_8b", "hardware=1x8h100", "run.steps=10", "sweep.seeds=3")
 TIMED = (*THREE_RUNS_OF_8_GPUS, "launcher.time=2h30m")
@@ -19,14 +19,22 @@ def test_over_the_limit_takes_a_yes():
     write_site("limits: {gpu_hours: 59.5}")
     ((level, message),) = over(*TIMED)
     assert level == "needs"
-    assert "3 runs of 8 GPUs for 02:30:00 would take up to 60 GPU-hours, over the limit of 59.5" in message
+    assert (
+        "3 runs of 8 GPUs for 02:30:00 would ask for 60 GPU-hours in 3 allocations, over the limit of 59.5" in message
+    )
     assert [level for level, _ in over(*TIMED, yes=True)] == ["note"]
 
 
 def test_each_run_counts_with_its_own_gpus_and_time():
     write_site("limits: {gpu_hours: 1}")
     ((_, message),) = over("model=qwen3_8b", "hardware=1x8h100,2x8h100", "launcher.time=30", multirun=True)
-    assert f"up to {(8 + 16) * 30 // 60} GPU-hours" in message
+    assert f"ask for {(8 + 16) * 30 // 60} GPU-hours" in message
+
+
+def test_a_run_that_exits_and_is_requeued_counts_each_allocation():
+    write_site("limits: {gpu_hours: 1000}")
+    ((_, message),) = over(*HEADLINE, "launcher.time=4h", "run.steps=320", "run.exit_every=16")
+    assert f"{20 * 16 * 4:,} GPU-hours in 20 allocations" in message
 
 
 def test_only_what_is_left_to_train_counts():

@@ -87,7 +87,7 @@ def test_the_headline_sweep_of_the_clamp_is_inert_until_there_are_several_update
 def test_the_waste_is_that_of_all_but_one_run_of_each_kind():
     sweep = (*HEADLINE, "algorithm.clamp_eps_upper=0.2,0.24,0.28", "run.seed=1,2", "launcher.time=4h")
     (finding,) = findings(*sweep, multirun=True, code="inert-axis")
-    assert f"4 runs would only repeat another, wasting up to {4 * 16 * 4} GPU-hours" in finding.message
+    assert f"4 runs would only repeat another, wasting {4 * 20 * 16 * 4:,} GPU-hours" in finding.message
     (partly,) = findings(*sweep, "algorithm.minibatches=1,4", multirun=True, code="inert-axis")
     assert "at 6 of its 12 points: 4 runs" in partly.message
 

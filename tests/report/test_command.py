@@ -137,7 +137,7 @@ def test_a_cluster_job_that_died_without_a_word_is_listed_as_failed(report, monk
 
 
 def test_a_winner_that_lost_a_seed_says_so(report):
-    rewrite(plant_grid(0.2)[-1], [], "failed")
+    rewrite(plant_grid(0.2)[-1], [], "cancelled")
     assert "That leaves out 1 of its 3 seeds." in report().out
 
 

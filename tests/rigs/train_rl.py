@@ -43,7 +43,7 @@ if os.environ.get("FAILING_RANK") == str(rank):
 while done < args.train_iters:
     if rank == 0:
         with (args.save.parent / "megatron-metrics.jsonl").open("a") as file:
-            print(json.dumps({"step": done + 1, "mean_reward": 0}), file=file)
+            print(json.dumps({"step": done + 1, "mean_reward": 0.5}), file=file)
     time.sleep(float(os.environ.get("SECONDS_AN_UPDATE", 0)))
     done, anyone_signalled = done + 1, signalled.clone()
     dist.all_reduce(anyone_signalled)

@@ -8,7 +8,7 @@ import pytest
 from rlrun import backends
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
-from tests.helpers import write
+from tests.helpers import prune, write
 from tests.runtime.test_supervisor import frozen
 
 LAYOUT = CheckpointLayout("iter_", holding=("actor/*.pt", "last"))
@@ -35,7 +35,7 @@ def test_only_whole_checkpoints_count_towards_those_that_stay():
         os.remove(path)
     write("saves/iter_best/last", "")
     write("saves/.discarded-iter_0000000/last", "")
-    LAYOUT.prune(Path(), SaveMarker("saves/marker"), keep=1, keep_every=2)
+    prune(LAYOUT, Path(), SaveMarker("saves/marker"), keep=1, keep_every=2)
     assert sorted(os.listdir("saves")) == [*(f"iter_000000{n}" for n in (2, 4, 5, 6, 7)), "iter_best", "marker"]
 
 
@@ -43,13 +43,13 @@ def test_pruning_follows_no_link():
     lay_out(2, 1, 2)
     os.rename("saves/iter_0000001", "archive")
     os.symlink("../archive", "saves/iter_0000001")
-    LAYOUT.prune(Path(), SaveMarker("saves/marker"), keep=1, keep_every=None)
+    prune(LAYOUT, Path(), SaveMarker("saves/marker"), keep=1)
     assert not os.path.lexists("saves/iter_0000001")
     assert os.path.exists("archive/last")
 
 
-@pytest.mark.parametrize(("is_pruned", "left"), [(True, [1, 2]), (False, [0, 1, 2])])
-def test_the_supervisor_prunes_for_a_trainer_that_does_not(monkeypatch, is_pruned, left):
+@pytest.mark.parametrize("is_pruned", [True, False])
+def test_the_supervisor_prunes_what_the_trainer_has_left(monkeypatch, is_pruned):
     layout = replace(LAYOUT, holding=(), pruned_by_rlrun=is_pruned)
     monkeypatch.setattr(backends.get("embedded"), "checkpoint_layout", lambda run: layout)
     folder = frozen(
@@ -57,4 +57,4 @@ def test_the_supervisor_prunes_for_a_trainer_that_does_not(monkeypatch, is_prune
         "print(3, file=open('checkpoints/latest', 'w'))"
     )
     assert subprocess.run(folder.path / "run.sh").returncode == 0
-    assert sorted(path.name for path in folder.path.glob("checkpoints/iter_*")) == [f"iter_{n + 1}" for n in left]
+    assert sorted(path.name for path in folder.path.glob("checkpoints/iter_*")) == ["iter_2", "iter_3"]

@@ -49,7 +49,7 @@ def test_a_reward_that_cannot_be_loaded_stops_a_trainer_that_would_go_on():
     """verl draws new prompts for as long as its rollouts raise."""
     folder = frozen(
         "import sys, time; sys.path.append('env'); import rlrun_reward\n"
-        "try: rlrun_reward.score('', '[\"\", {}]')\n"
+        "try: rlrun_reward.score('', '[\"\", {}, \"\"]')\n"
         f"except Exception: time.sleep(600)\n{SAVE}"
     )
     (reward,) = (folder.path / "env/code").glob("*.py")

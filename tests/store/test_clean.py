@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from rlrun.runtime.checkpoints import Pruner
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.recipe import read_recipe
+from rlrun.runtime.retention import Pruner
 from rlrun.runtime.state import State, write_state
 from rlrun.store.checkpoints import whole_checkpoints
 from rlrun.store.folder import RunFolder
@@ -54,12 +54,11 @@ def test_only_older_checkpoints_go(rlrun, backend):
     assert contents(planned.directory) == {name: text for name, text in before.items() if not name.startswith(old)}
 
 
-@pytest.mark.parametrize("backend", sorted(ON_EACH_BACKEND.keys() - {"embedded"}))
+@pytest.mark.parametrize("backend", ON_EACH_BACKEND)
 @pytest.mark.parametrize(
     ("keep", "every", "steps"), [(2, 3, [3, 4, 5]), (3, "null", [3, 4, 5]), ("null", 3, [1, 2, 3, 4, 5])]
 )
 def test_a_frozen_run_keeps_what_its_keys_say(backend, keep, every, steps):
-    """The embedded trainer prunes for itself, which its own tests show."""
     overrides = ("run.save_every=1", f"run.keep_checkpoints={keep}", f"run.keep_every={every}")
     planned, _ = trained(*overrides, base=ON_EACH_BACKEND[backend], steps=())
     recipe = read_recipe(planned.directory)

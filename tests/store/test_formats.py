@@ -1,23 +1,26 @@
-"""Folders from elsewhere. `format_1` is a run as rlrun 0.1.0 wrote it, less its weights and data: never edit it."""
+"""Folders from elsewhere. `format_1` is /project, with two runs as rlrun 0.1.0 wrote them: never edit it."""
 
 import json
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
+from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.state import State, write_state
 from rlrun.runtime.submission import Submission, write_submission
-from tests.helpers import AWKWARD, TINY, job
+from tests.helpers import AWKWARD, findings, job, write
 from tests.report.planting import plant
 
-ID = "4d322c3928c9"
-FORMAT_1 = Path(__file__).with_name("format_1") / ID
+ID, INTERRUPTED = "ad406d99a140", "a1b023630d3a"
+PROJECT = Path(__file__).with_name("format_1")
+FORMAT_1 = PROJECT / "outputs" / ID
 
 
 def copied(to=f"outputs/{ID}", **changes):
-    folder = Path(shutil.copytree(FORMAT_1, to))
+    folder = Path(shutil.copytree(FORMAT_1, to, symlinks=True))
     if changes:
         (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | changes))
     return folder.absolute()
@@ -26,21 +29,62 @@ def copied(to=f"outputs/{ID}", **changes):
 @pytest.mark.parametrize("place", [f"outputs/{ID}", f"outputs/{AWKWARD}"])
 def test_a_folder_of_format_1_opens_wherever_it_lies(rlrun, place):
     folder = copied(place)
-    for reference in ((), (folder,), (ID[:5],), ("tiny-copy",)):
+    for reference in ((), (folder,), (ID[:5],), ("finished",)):
         assert rlrun("status", *reference, "--json").json == {
-            "runs": [{"id": ID, "name": "tiny-copy", "dir": str(folder), "state": "done", "step": 4, "steps": 4}],
+            "runs": [{"id": ID, "name": "finished", "dir": str(folder), "state": "done", "step": 4, "steps": 4}],
             "findings": [],
         }
     report = rlrun("report", folder)
-    assert (report.status, "0.46" in report.out) == (0, True)
-    assert "step 4  reward 0.1094" in rlrun("logs", folder).out
+    assert (report.status, "eval_reward at step 4" in report.out) == (0, True)
+    assert "step 4  reward 0.07812" in rlrun("logs", folder).out
     assert rlrun("clean", "--yes").status == 0
     refused = rlrun("resume", folder)
     assert (refused.status, "moved-run-folder" in refused.err) == (2, True)
 
 
-def test_format_1_is_still_the_same_experiment():
-    assert job(original=str(FORMAT_1)).id == job(*TINY, "algorithm.kl_beta=0.01").id == ID
+@pytest.fixture
+def project(tmp_path):
+    """As if it had been made here, with this interpreter."""
+    shutil.copytree(PROJECT, tmp_path, symlinks=True, dirs_exist_ok=True)
+    for file in (file for name in ("run.json", "run.sh") for file in tmp_path.glob(f"outputs/*/{name}")):
+        file.write_text(
+            file.read_text().replace("/project", str(tmp_path)).replace("/opt/venv/bin/python", sys.executable)
+        )
+
+
+def test_format_1_is_still_the_same_experiment(project):
+    assert job(original=INTERRUPTED).id == job("experiment=small", "env.reward=reward.py").id == INTERRUPTED
+    assert not findings(original=INTERRUPTED, code="not-the-original")
+
+
+def test_it_resumes_under_its_own_supervisor(project, rlrun):
+    assert rlrun("resume", INTERRUPTED).status == 0
+    # The two runs' rewards agree on every response, so the other one shows how 0.1.0 would have gone on.
+    for row, expected in zip(read_rows(Path("outputs", INTERRUPTED)), read_rows(FORMAT_1), strict=True):
+        assert row["step"] == expected["step"]
+        assert row.get("reward") == expected.get("reward")
+
+
+def test_it_is_extended_with_the_grader_that_it_began_with(project, train, rlrun):
+    command, folder = ("experiment=small", "env.reward=math", "run.steps=6"), Path("outputs", ID)
+    (run,) = train(*command, "--json").json["runs"]
+    assert (run["id"], run["state"], run["step"]) == (ID, "done", 6)
+    assert "earlier-grader" in [finding["code"] for finding in run["findings"]]
+    assert read_rows(folder)[:5] == read_rows(FORMAT_1)
+    assert (folder / "env/code/same_maths.py").read_text() == (FORMAT_1 / "env/code/same_maths.py").read_text()
+    assert (folder / "checkpoints/step_000004").is_dir()
+
+    assert job(*command, fresh=True).id != ID
+    plant("env.reward=math", "optim.lr=0.1", base=("experiment=small",))
+    report = rlrun("report", "--json").json
+    assert report["verdict"]["outcome"] == "different_tasks"
+    assert "env.failed_reward" not in report["varied"]
+
+
+def test_a_run_that_spelt_out_its_engine_is_found_under_the_id_of_then():
+    run = ("model=qwen3_8b", "env=countdown", "rollout.engine=vllm")
+    write_state(write("outputs/f7671595b481/lock", "").parent, State("done", 1))
+    assert job(*run).id == "f7671595b481" != job(*run, fresh=True).id
 
 
 def test_a_copy_of_a_run_on_an_unknown_cluster_and_backend_opens(rlrun, monkeypatch):
@@ -69,7 +113,7 @@ def test_a_folder_that_cannot_be_read_is_named_and_hides_no_other(rlrun, command
     bad = copied("outputs/bad", **changes)
     copied()
     status, out, err = rlrun(command)
-    assert (status, "tiny-copy" in out or "0.46" in out) == (0, True)
+    assert (status, "finished" in out or "eval_reward at step 4" in out) == (0, True)
     for part in (code, words, str(bad / "run.json")):
         assert part in " ".join((out + err).split())
 

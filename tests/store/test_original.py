@@ -140,17 +140,6 @@ def test_what_the_author_left_behind_stays_behind():
     assert job(original=record).id == original.id
 
 
-def test_a_record_without_its_files_uses_this_sites_and_says_what_differs():
-    original, record = frozen(*TINY, "run.seed=3")
-    saved = json.loads(Path(record).read_text())
-    del saved["composition"]
-    Path(record).write_text(json.dumps(saved))
-    assert job(original=record).id == original.id
-    write("conf/model_env/tiny_copy.yaml", "# @package _global_\nrollout: {temperature: 0.5}")
-    (finding,) = findings(original=record, code="not-the-original")
-    assert (finding.level, "rollout.temperature=1.0" in finding.message) == ("warning", True)
-
-
 def test_an_edit_of_the_recorded_config_is_not_lost_in_silence():
     _, record = frozen(*TINY)
     saved = json.loads(Path(record).read_text())

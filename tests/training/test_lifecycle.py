@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from rlrun import backends
-from rlrun.runtime.metrics import read_rows
+from rlrun.runtime.metrics import read_rows, write_rows
+from rlrun.runtime.state import State, read_state, write_state
 from tests.helpers import wait_until, write
 from tests.launch.cluster import RLRUN, own_processes, release, variables
 from tests.training import task
@@ -97,7 +98,14 @@ def test_a_trainer_learns_and_survives_and_its_result_is_what_it_trained(trainer
     # One word in sixteen is right by chance. The reward also rises if the sampler has other weights than the trainer.
     assert rows[1]["reward"] < 0.2 < 0.6 < min(rows[-1]["reward"], rows[-1]["eval_reward"])
     assert max(row["logprob_gap"] for row in rows[1:]) < GREATEST_GAP
-    assert node.checkpoints(folder) == [STEPS - 2, STEPS]
+    _, best = max((row["eval_reward"], row["step"]) for row in rows[2::2])
+    assert node.checkpoints(folder) == sorted({4, best, STEPS - 2, STEPS})
+
+    if trainer != "embedded" and samples(False, True):  # As if it had been killed between its last save and evaluation.
+        write_rows(folder, [*rows[:-1], {name: value for name, value in rows[-1].items() if name != "eval_reward"}])
+        write_state(folder, State("running", read_state(folder).attempt))
+        node.train(*parent, f"run.steps={STEPS}")
+        assert (read_rows(folder), node.checkpoints(folder)[-1]) == (rows, STEPS)
 
     model = node.export(folder, "model")
     assert task.held_out_score(model) == rows[-1]["eval_reward"]

@@ -51,6 +51,8 @@ class Command:
     """Where the framework reports the numbers that the runtime turns into `metrics.jsonl`."""
     files: Mapping[str, Path | str] = field(default_factory=dict)
     """More files for the run folder, such as adapters, by relative path: a file to copy, or text to write."""
+    closing_evaluation: Sequence[str] | None = None
+    """For a trainer that saves its last step before it evaluates it: the arguments that make only that evaluation."""
 
     @property
     def args(self) -> list[str]:
@@ -59,6 +61,16 @@ class Command:
     @property
     def argv(self) -> list[str]:
         return [*self.runner, self.entrypoint, *self.args]
+
+
+class TooLong(NamedTuple):
+    """How many of a portable env's prompts are left out."""
+
+    train: int
+    eval: int
+    limit: int
+    longest: int
+    """In tokens, if any is left out."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,8 @@ class Facts:
     """A portable env's data and reward, if both could be read."""
     installed: Installed | None = None
     """The framework's own keys, if `rlrun doctor` has read them from this very install."""
+    too_long: TooLong | None = None
+    """None if they could not be counted."""
 
     @property
     def eval_problems(self) -> int | None:
@@ -91,6 +105,8 @@ class Backend(ABC):
     """Whether an env of the framework's own takes `env.train_data` and `env.eval_data`, as files in its layout."""
     layout: Layout | None = None
     """How it wants a portable env's data written."""
+    usual_engine: str | None = None
+    """What `rollout.engine=null` means."""
     writes_metrics: bool = False
     """Whether its runs have a `metrics.jsonl`."""
     starts_from: Sequence[WeightsKey] = ("model.path",)

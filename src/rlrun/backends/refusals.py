@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error
+from rlrun.findings import Finding, error, note
 
 OVERLONG_KEYS = ("algorithm.overlong_fraction", "algorithm.overlong_penalty")
 
@@ -21,6 +21,22 @@ def beyond_own_graders(run: Run, keys: Iterable[str], graders: str) -> Iterator[
                 "or let rlrun grade: env.reward=math, or env.reward=FILE.py:FUNCTION."
             )
             yield error("unsupported", message, key)
+
+
+def hides_the_step(run: Run, key: str) -> Iterator[Finding]:
+    """For a native key that takes the hook through which an adapter sees a whole step's rewards."""
+    if not run.env.is_portable:
+        return
+    lost = "so the run stops only once a step's worth of calls have failed in a row"
+    if run.env.failed_reward is None:
+        message = (
+            f"With {key}, rlrun cannot see a step's rewards together, {lost}, and a failed sample may rank above a "
+            "graded one. Set env.failed_reward below any score."
+        )
+        yield error("unsupported", message, key, "env.failed_reward")
+    else:
+        message = f"With {key}, rlrun cannot see a step's rewards together, {lost}."
+        yield note("failures-differ", message, key, "env.max_failure_rate")
 
 
 def needs_cuda(run: Run, title: str, hardware: str = "1x8h100") -> Iterator[Finding]:

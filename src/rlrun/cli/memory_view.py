@@ -23,8 +23,8 @@ def rows(runs: Sequence[PlannedRun]) -> Iterator[tuple[str, str]]:
         yield from (("", line) for line in lines[1:])
     elif all(run.job.run.hardware.gpus and not run.job.run.model.architecture for run in runs):
         yield "memory", "no estimate: no config.json on this machine gives the model's shape"
-    if len(runs) == 1 and (hours := limits.gpu_hours([runs[0].job.run])):
-        yield "cost", f"asks for {limits.in_figures(hours)} GPU-hours in each allocation"
+    if len(runs) == 1 and runs[0].cost.gpu_hours:
+        yield "cost", f"asks for {limits.in_words([runs[0].cost])}; more if it meets its time limit"
 
 
 def _peak(found: Estimate) -> int:

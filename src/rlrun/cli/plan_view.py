@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from rlrun import backends, launch
-from rlrun.backends.base import Command
+from rlrun.backends.base import Command, TooLong
 from rlrun.cli import memory_view, output
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
@@ -115,12 +115,12 @@ def _standing(run: PlannedRun) -> str:
 def _work(plan: Plan) -> tuple[str, str]:
     """What a launch would do."""
     actions = Counter(run.standing.action for run in plan.runs)
-    left = [job.run for job in plan.to_train()]
+    left = plan.costs()
     summary = f"{len(left):,} of {count(len(plan.runs), 'run')}"
     if details := [f"{actions[action]:,} to {action}" for action in ("resume", "retry") if actions[action]]:
         summary += f" ({', '.join(details)})"
-    if left and all(run.launcher.time for run in left) and (hours := limits.gpu_hours(left)):
-        summary += f", asking for {limits.in_figures(hours)} GPU-hours"
+    if left and all(cost.gpu_hours for cost in left):
+        summary += f", asking for {limits.in_words(left)}; more if they meet their time limit"
     return "to train", summary
 
 
@@ -129,7 +129,11 @@ def _env_description(job: Job) -> list[tuple[str, str]]:
     env = job.facts.env
     if env is None or (isinstance(env.data.train.source.origin, str) and env.reward.is_built_in):
         return []
-    rows = f"{count(env.data.train_rows, 'row')} to train on, {env.data.eval_rows:,} to evaluate"
+    long = job.facts.too_long or TooLong(0, 0, 0, 0)
+    rows = (
+        f"{count(env.data.train_rows - long.train, 'row')} to train on, {env.data.eval_rows - long.eval:,} to evaluate"
+    )
+    rows += f", {long.train + long.eval:,} too long" if long.train or long.eval else ""
     return [("data", f"{rows}; reward {str(job.run.env.reward).rpartition('/')[2]}")]
 
 

@@ -53,6 +53,8 @@ def _remarks(run: dict[str, Any]) -> str:
 
 def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
     record, submission = folder.read(), read_submission(folder.path)
+    state, steps = folder.result(state, record)
+    step = folder.step(record.marker)
     if_known = {
         "job": submission and submission.job_id,
         "reason": state.reason,
@@ -65,8 +67,8 @@ def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
         "name": record.name,
         "dir": str(folder.path),
         "state": state.state,
-        "step": folder.step(record.marker),
-        "steps": record.steps,
+        "step": min(step, steps or step),
+        "steps": steps,
         **{name: value for name, value in if_known.items() if value},
     }
 

@@ -24,6 +24,8 @@ def print_summary(results: Sequence[Progress], labels: Sequence[Sequence[str]], 
     else:
         _print_table(results, labels, stream)
     _print_reward_failures(results, stream)
+    for result in [result for result in results if result.caveat][:FAILURES_SHOWN]:
+        print(f"\n{result.job.id} reached its end, but {output.printable(str(result.caveat))}.", file=stream)
     failed = [result for result in results if result.state == "failed"]
     for result in failed[:FAILURES_SHOWN]:
         _print_failure(result, stream)
@@ -46,7 +48,7 @@ def result_json(result: Progress) -> dict[str, Any]:
     return {
         "state": result.state,
         "step": result.step,
-        "remark": result.remark,
+        "remark": result.remark or result.caveat,
         "metrics": latest,
         "reward_failures": read_failures(result.job.directory).counts,
         "job": result.job_id,

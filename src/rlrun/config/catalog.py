@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, OverrideType, ValueType
@@ -148,11 +148,7 @@ class Catalog:
 
     def layers(self, choices: Mapping[str, str]) -> list[Layer]:
         """The selected files, in the order in which they apply."""
-        choices = {
-            group: option
-            for group, option in choices.items()
-            if group != SWEEP and (group, option) != ("experiment", "null")
-        }
+        choices = _options_among(choices)
         for group, option in choices.items():
             self.require(group, option)
         selected, chosen = self._select(choices)
@@ -172,7 +168,19 @@ class Catalog:
         # An algorithm that the user names beats the loss that an experiment came with.
         return sorted(layers, key=lambda layer: (layer.rank, layer.group == "algorithm" and "algorithm" in choices))
 
+    def is_inherited(self, group: str, choices: Mapping[str, str]) -> bool:
+        """Whether the group's option is only rlrun's default, or that of a packaged model."""
+        chooser = self._defaults(_options_among(choices)).overrides.override_metadata.get(group)
+        path = (chooser and chooser.containing_config_path) or PRIMARY
+        loaded = self._repository.load_config(path)
+        is_packaged = loaded is not None and Rank[loaded.provider] == Rank.PACKAGED
+        return is_packaged and (path == PRIMARY or path.startswith("model/"))
+
     def _select(self, choices: Mapping[str, str | list[str]]) -> tuple[list[ResultDefault], dict[str, str | None]]:
+        found = self._defaults(choices)
+        return found.defaults, found.overrides.known_choices
+
+    def _defaults(self, choices: Mapping[str, str | list[str]]) -> DefaultsList:
         try:
             primary = self._repository.load_config(PRIMARY)
             declared = {getattr(entry, "group", None) for entry in (primary and primary.defaults_list) or []}
@@ -203,7 +211,7 @@ class Catalog:
             path = self.file(named[1]) if named else None
             message = f"A `defaults` list is wrong{f' (in {path})' if path else ''}. {cause}"
             raise RlrunError(error("bad-defaults", message)) from problem
-        return found.defaults, found.overrides.known_choices
+        return found
 
     def _inherited_overlays(
         self, selected: Sequence[ResultDefault], chosen: Mapping[str, str | None]
@@ -252,6 +260,14 @@ class Catalog:
             listing += f" Your own go in conf/{group}/, or in that folder under --config-dir."
         hint = did_you_mean(option, options, f"{group}=")
         return RlrunError(error("unknown-option", f"{group}={option} is not an option{where}.{hint}{listing}", group))
+
+
+def _options_among(choices: Mapping[str, str]) -> dict[str, str]:
+    return {
+        group: option
+        for group, option in choices.items()
+        if group != SWEEP and (group, option) != ("experiment", "null")
+    }
 
 
 def _values(content: Container, package: str, path: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlrun.config import from_env, keys, surprises
+from rlrun.config import followers, from_env, keys, surprises
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.config.interpolation import Interpolator
 from rlrun.config.layers import REMOVED, Layer, Rank, Settings, misplaced_keys, replaces, unknown_keys
@@ -86,6 +86,8 @@ class Composer:
         """The files' settings for these options, and the script variables that they declare."""
         choices = tuple((override.key, override.value) for override in overrides if override.is_group)
         typed = {override.key: override.value for override in overrides}
+        if self._is_own_env(choices, typed):
+            choices = (*choices, ("env", "custom"))
         if "launcher" in typed:
             return self._read(choices)
         on_slurm = (*choices, ("launcher", "slurm"))
@@ -100,6 +102,22 @@ class Composer:
         if presets.get("launcher.name") == "local" and _has_several_nodes(presets, typed):
             return self._read(on_slurm)
         return presets, variables
+
+    def _is_own_env(self, choices: tuple[tuple[str, str], ...], typed: Mapping[str, Any]) -> bool:
+        """Whether the user brings data and a reward, and has chosen no env whose prompts and limits they could want."""
+        if "env" in typed or self._replay:
+            return False
+        try:
+            presets, _ = self._read(choices)
+        except RlrunError:
+            return False
+        own = {key: value for key, value in presets.values.items() if presets.origins[key].rank == Rank.USER}
+        own |= typed
+        data, has_reward = own.get("env.train_data"), own.get("env.reward") not in (None, REMOVED)
+        if data in (None, REMOVED) or str(data).isidentifier():  # A built-in data set has a bare name.
+            return False
+        # With only data, a framework's own env may be meant, but never the toy task that a bare `train` has.
+        return (has_reward or presets.get("env.name") == "pick") and self._catalog.is_inherited("env", dict(choices))
 
     def _read(self, choices: tuple[tuple[str, str], ...]) -> tuple[Settings, dict[str, from_env.Variable]]:
         if choices not in self._presets:
@@ -141,6 +159,7 @@ class Composer:
         before_site |= {
             key: value for key, value in settings.values.items() if isinstance(value, str) and "${site." in value
         }
+        followers.follow(settings)
         findings += surprises.of_experiment(settings)
         findings += [surprises.unfilled(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]

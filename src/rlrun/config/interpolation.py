@@ -13,6 +13,8 @@ from rlrun.config import keys
 from rlrun.config.layers import Settings
 from rlrun.findings import RlrunError, error
 
+MOST_CHARACTERS = 100_000
+_NAMED_KEY = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w-]+(?:\.[\w-]+)*)")
 _SHELL_LINES = "launcher.setup"
 """Its `${` is the shell's."""
 _REFERENCE = re.compile(r"\$\{(?!oc\.env:|rlrun\.percent:)([^{}]*)")
@@ -42,9 +44,26 @@ class Interpolator:
         return self._resolved[spelling]
 
 
+def _expanded_size(key: str, values: Mapping[str, Any], sizes: dict[str, int]) -> int:
+    """Of all the text that resolving it reads. OmegaConf resolves a key anew each time that it is named."""
+    if key not in sizes:
+        text = str(values[key])
+        sizes[key] = size = len(text)  # For a key that names itself, which OmegaConf reports.
+        for dots, name in _NAMED_KEY.findall(text):
+            name = ".".join([*key.split(".")[: -len(dots)], name]) if dots else name
+            named = [name] if name in values else [one for one in values if one.startswith(f"{name}.")]
+            size += sum(_expanded_size(one, values, sizes) for one in named)
+        sizes[key] = size
+    return sizes[key]
+
+
 def _resolved(pending: Sequence[str], values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    key = pending[0]
+    key, sizes = pending[0], dict[str, int]()
     try:
+        for key in pending:
+            if _expanded_size(key, values, sizes) > MOST_CHARACTERS:
+                message = f"{key}{settings.where(key)} would expand to over {MOST_CHARACTERS:,} characters. Nest less."
+                raise RlrunError(error("bad-interpolation", message, key))
         tree = OmegaConf.create(keys.nest(values))
         resolved = {}
         for key in pending:

@@ -65,7 +65,7 @@ class Replay:
     where: str
     overrides: Sequence[Override]
     files: Sequence[Layer]
-    """The options' names come first. Where an older record has none, this site's files have to do."""
+    """The options' names come first."""
     from_site: Sequence[str]
     """The keys whose values its site gave."""
     unfamiliar: Mapping[str, Any]
@@ -89,8 +89,6 @@ class Replay:
 
     def layers(self, catalog: Catalog, choices: Mapping[str, str]) -> list[Layer]:
         """The recorded files, but this site's for the launcher and for each group that now has another option."""
-        if not self.files:
-            return catalog.layers(choices)
         changed = self._changed(choices)
         options = {group: choices[group] for group in changed}
         for group in ("model", "env", "hardware", *(() if "hardware" in changed else ("launcher",))):

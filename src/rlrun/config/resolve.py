@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rlrun.config import keys, validation
+from rlrun.config import keys, secrets, validation
 from rlrun.config.interpolation import Interpolator
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import spell
@@ -37,7 +37,10 @@ def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | 
         raise RlrunError(
             *(error("missing-value", f"{key} needs a value{settings.where(key)}: add {key}=...", key) for key in unset)
         )
-    values |= (interpolator or Interpolator()).resolve(values, settings, RUN_DIR)
+    resolved = (interpolator or Interpolator()).resolve(values, settings, RUN_DIR)
+    if leaks := [leak for key, value in resolved.items() if (leak := secrets.refusal(key, value, settings.where(key)))]:
+        raise RlrunError(*leaks)
+    values |= resolved
     values = {key: value for key, value in values.items() if not key.startswith("site.")}
     values |= {key: _as_number(value) for key, value in values.items() if isinstance(value, str) and key in _NOT_TEXT}
     values |= _absolute_paths(values, settings)

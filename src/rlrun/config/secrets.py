@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
+from functools import lru_cache
 
 from rlrun.findings import Finding, error
-from rlrun.runtime.secrets import SECRET_NAME
+from rlrun.runtime.secret_detection import has_shape, is_secret, logins
 
-_SECRET_KEY = re.compile(r"((api|wandb|access)[-_.]?key|(hf|auth|access)[-_.]?token|secret|password)$", re.IGNORECASE)
+_PROSE = ("env.prompt_template", "env.system_prompt")
 _VARIABLE_READ = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
-_VARIABLE_NAMED = re.compile(r"""(?:^|[.\s{,"'])([A-Z][A-Z0-9_]*)\\?["']?\s*[:=]""")
-"""A variable's name at the end of a native key, or inside a value that is JSON."""
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+_ASSIGNMENT = re.compile(r"""(?<![\w$])(?<!\$\{)([A-Z][A-Z0-9_]*)\\?["']?\s*[:=]\s*\\?["']?([^\s"',}\\]*)""")
+"""In a line for the shell, or in a value that is JSON."""
 
 
 def refusal(key: str, value: object, where: str) -> Finding | None:
@@ -20,17 +21,28 @@ def refusal(key: str, value: object, where: str) -> Finding | None:
         return None
     if key == "run.secrets":
         return _names_only(value, where)
-    if key == "launcher.setup":
-        value = re.sub(r"""\w+=\\?"?\$""", "", str(value))  # TOKEN=$(cat FILE) holds none.
-    names = _VARIABLE_READ.findall(str(value)) + re.findall(r"\bvariables\.(.+)", key)
-    names += _VARIABLE_NAMED.findall(f"{key}={value}")
-    if not (_SECRET_KEY.search(key) or _URL_PASSWORD.search(str(value)) or any(map(SECRET_NAME.search, names))):
+    text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    read = _VARIABLE_READ.findall(text)
+    if not (_holds_one(key, text) or any(is_secret(name, os.environ.get(name) or "unset") for name in read)):
         return None
     message = (
         f"{key} would put a secret in the plan and the run folder{where}. "
         "Remove it, export the variable in your shell, and name it in run.secrets."
     )
     return error("secret-in-config", message, key)
+
+
+@lru_cache(maxsize=4096)
+def _holds_one(key: str, text: str) -> bool:
+    if has_shape(text) or is_secret(key, text.strip("'\"")):
+        return True
+    assigned = _ASSIGNMENT.findall(text) if key not in _PROSE else []
+    if key == "launcher.setup":
+        commands = (command.split() for command in re.split(r"""[\n;&|,\[\]]""", re.sub("[\"']", "", text)))
+        if any(any(logins(words)) for words in commands if words):
+            return True
+        assigned = [(name, value) for name, value in assigned if not value.startswith(("$", "`"))]
+    return any(is_secret(name, value) for name, value in assigned)
 
 
 def _names_only(value: object, where: str) -> Finding | None:

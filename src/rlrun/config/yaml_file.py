@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlrun.findings import RlrunError, error
 
+MOST_REPEATED_VALUES = 10_000
 _Loader = get_yaml_loader()
 """That of `OmegaConf.load`, which would parse the text again: it reads 1e-6 as a number, and refuses a repeated key."""
 
@@ -29,9 +30,11 @@ def read_yaml(path: Path) -> YamlFile:
         return RlrunError(error("bad-yaml", f"{path} {problem}"))
 
     try:
-        text = decode(path.read_bytes())
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as problem:
         raise refuse(f"cannot be read: {problem.strerror}.") from problem
+    except UnicodeDecodeError as problem:
+        raise refuse(not_utf8(problem)) from problem
     # Indentation pasted from a web page: YAML would take these spaces as part of the key.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=[:-])\xa0", lambda spaces: " " * len(spaces[0]), text)
     text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)  # PyYAML refuses a tab even at the end of a line.
@@ -40,6 +43,8 @@ def read_yaml(path: Path) -> YamlFile:
         root = loader.get_single_node()
         if not (root is None or isinstance(root, yaml.MappingNode) or root.tag.endswith(":null")):
             raise refuse("must hold `key: value` lines, with a space after each colon.")
+        if _repeated_by_aliases(root) > MOST_REPEATED_VALUES:
+            raise refuse(f"repeats over {MOST_REPEATED_VALUES:,} values through its aliases. Use fewer.")
         _keep_lookalikes_as_text(root)
         content = OmegaConf.create((root and loader.construct_document(root)) or {})
     except yaml.MarkedYAMLError as problem:
@@ -52,15 +57,23 @@ def read_yaml(path: Path) -> YamlFile:
     return YamlFile(content, _package(text))
 
 
-def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
+def not_utf8(problem: UnicodeDecodeError) -> str:
+    """What follows a file's name."""
+    line = problem.object.count(b"\n", 0, problem.start) + 1
+    return f"is not UTF-8, at line {line}. Save it as UTF-8, or convert it with `iconv -f ITS_ENCODING -t utf-8`."
+
+
+def _repeated_by_aliases(root: yaml.Node | None) -> int:
+    sizes: dict[int, int] = {}
+
+    def size(node: yaml.Node) -> int:
+        if id(node) not in sizes:
+            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
+            parts = itertools.chain.from_iterable(inner) if isinstance(node, yaml.MappingNode) else inner
+            sizes[id(node)] = 1 + sum(map(size, parts))
+        return sizes[id(node)]
+
+    return size(root) - len(sizes) if root else 0
 
 
 def _keep_lookalikes_as_text(root: yaml.Node | None) -> None:

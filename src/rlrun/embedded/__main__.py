@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from rlrun.findings import RlrunError
+from rlrun.runtime.reward import RewardFailingError
 from rlrun.runtime.reward_pool import RewardNotLoadedError
 from rlrun.store.folder import RunFolder
 
@@ -23,7 +24,7 @@ def main() -> None:
     logging.getLogger("rlrun").setLevel(logging.INFO)
     try:
         Trainer(RunFolder(Path(sys.argv[1]).absolute())).train()
-    except (RlrunError, RewardNotLoadedError) as problem:
+    except (RlrunError, RewardNotLoadedError, RewardFailingError) as problem:
         sys.exit(str(problem))
 
 

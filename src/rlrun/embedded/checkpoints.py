@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from rlrun.backends.embedded.options import CHECKPOINTS, MARKER, MODEL_LINK, TRAINER_STATE
-from rlrun.config.schema import RunSettings
 from rlrun.embedded.policy import Policy
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.checkpoints import flush_to_disk
-from rlrun.runtime.files import write_atomically
+from rlrun.runtime.files import follow_umask, write_atomically
 
 
 class Checkpoints:
@@ -46,13 +45,11 @@ class Checkpoints:
         self._tokenizer.save_pretrained(partial)
         state = {"optimizer": self._optimizer.state_dict(), "threads": torch.get_num_threads()}
         torch.save(state, partial / TRAINER_STATE)
+        follow_umask(partial)
         flush_to_disk(partial)
         partial.rename(self._path(step))
         self._link_model(step)
         write_atomically(self._run_dir / MARKER.file, f"{step}\n")
-
-    def prune(self, settings: RunSettings) -> None:
-        CHECKPOINTS.prune(self._run_dir, MARKER, settings.keep_checkpoints, settings.keep_every)
 
     def _path(self, step: int) -> Path:
         return self._folder / f"{CHECKPOINTS.prefix}{step:06d}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlrun.config.schema import Algorithm, Optim, Run
+from rlrun.config.schema import Algorithm, Optim
 
 # These bounds are verl's and SkyRL's, so that a run means the same here as there.
 STD_EPSILON = 1e-6
@@ -38,13 +38,6 @@ class Losses(NamedTuple):
     total: Tensor
     clipped: Tensor
     kl: Tensor | None
-
-
-def overlong_penalty(length: int, run: Run) -> float:
-    buffer, limit = run.overlong_buffer_tokens, run.rollout.max_response_tokens
-    if not (buffer and limit):
-        return 0.0
-    return run.algorithm.overlong_penalty * max(0, length - (limit - buffer)) / buffer
 
 
 def kl_penalty(old: Sequence[float], reference: Sequence[float], algorithm: Algorithm) -> float:

@@ -12,6 +12,7 @@ import transformers
 from rlrun.backends.embedded.options import SCRATCH_FIELDS
 from rlrun.config.architecture import Architecture
 from rlrun.envs import DataSet
+from rlrun.runtime.files import follow_umask
 
 END, UNKNOWN = "<end>", "<unknown>"
 
@@ -34,6 +35,7 @@ def create_model(folder: Path, architecture: Architecture, data: DataSet, seed: 
     shutil.rmtree(partial, ignore_errors=True)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(partial)
     tokenizer.save_pretrained(partial)
+    follow_umask(partial)
     partial.rename(folder)
 
 

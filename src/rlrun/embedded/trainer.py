@@ -14,7 +14,8 @@ from statistics import fmean
 import transformers
 
 from rlrun import envs
-from rlrun.backends.embedded.options import MAX_SAMPLING_ROUNDS, SCRATCH_MODEL, Options
+from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, PRECISION_FILE, SCRATCH_MODEL, Options
+from rlrun.config.schema import Run
 from rlrun.embedded import objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
 from rlrun.embedded.env import open_env
@@ -24,6 +25,9 @@ from rlrun.embedded.prompts import Prompt
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics, reward_failures
+from rlrun.runtime.files import write_atomically
+from rlrun.runtime.reward import Result
+from rlrun.store.base_model import pinned
 from rlrun.store.folder import RunFolder
 from rlrun.store.parent import as_trained, read_parent
 
@@ -37,14 +41,15 @@ class Trainer:
         transformers.logging.disable_progress_bar()
         record = folder.read()
         self.run_dir, self.steps = folder.path, record.steps
-        self.run = run = as_trained(record.run, read_parent(folder.path), folder.path)
-        data, self.grader = open_env(run, self.run_dir)
+        self.run = run = pinned(as_trained(record.run, read_parent(folder.path), folder.path), record.pins)
+        data, self.grader = open_env(self.run_dir)
 
         weights = run.model.path or str(self.run_dir / SCRATCH_MODEL)
         if run.model.from_scratch:
             assert run.model.architecture is not None
             scratch.create_model(self.run_dir / SCRATCH_MODEL, run.model.architecture, data, run.run.seed)
-        self.policy = Policy(run, weights, Options.model_validate(run.own_native))
+        self.policy = Policy(self._with_first_precision(run), weights, Options.model_validate(run.own_native))
+        write_atomically(self.run_dir / PRECISION_FILE, "bf16" if self.policy.low_precision else "fp32")
         self.tokenizer = load_pretrained(transformers.AutoTokenizer, run.model.tokenizer or weights)
         self.learner = Learner(self.policy, run.algorithm, run.optim)
         self.checkpoints = Checkpoints(self.run_dir, self.policy, self.tokenizer, self.learner.optimizer)
@@ -55,6 +60,14 @@ class Trainer:
         declared = self.policy.model.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         self.stop_tokens = frozenset(token for token in ends if token is not None)
+
+    def _with_first_precision(self, run: Run) -> Run:
+        """`auto` is decided once, though the run may resume on another machine."""
+        file = self.run_dir / PRECISION_FILE
+        if not (MARKER.saved_step(self.run_dir) and file.exists()):
+            return run
+        native = {**run.own_native, "precision": file.read_text().strip()}
+        return run.model_copy(update={"native": {**run.native, run.backend.name: native}})
 
     def train(self) -> None:
         saved = self.checkpoints.restore()
@@ -72,15 +85,8 @@ class Trainer:
             signal.signal(signal.SIGTERM, previous)
             self.grader.close()
 
-    def _forget_closing_evaluation(self, saved: int) -> None:
-        """An extended run has the metrics of one that was as long from the start. The log keeps the figure."""
-        if saved and not _is_due(saved, self.run.run.eval_every):
-            rows = metrics.read_rows(self.run_dir)
-            if any(row["step"] == saved and row.pop("eval_reward", None) is not None for row in rows):
-                metrics.write_rows(self.run_dir, rows)
-
     def _train_from(self, saved: int, asked_to_leave: threading.Event) -> None:
-        settings, has_saved = self.run.run, False
+        settings = self.run.run
         for step in range(saved + 1, self.steps + 1):
             started, last = time.monotonic(), step == self.steps
             row = {"step": step, **self.train_step(step)}
@@ -90,10 +96,6 @@ class Trainer:
             leaving = last or _is_due(step, settings.exit_every) or asked_to_leave.is_set()
             if leaving or _is_due(step, settings.save_every):
                 self.checkpoints.save(step)
-                if not has_saved:  # Until now, a failed extension would have left the shorter run's result.
-                    self._forget_closing_evaluation(saved)
-                has_saved = True
-                self.checkpoints.prune(settings)
             if leaving:
                 return
 
@@ -114,7 +116,8 @@ class Trainer:
         sampler = Sampler(
             self.stop_tokens, rollout.eval_temperature or 1, rollout.eval_top_p, not rollout.eval_temperature
         )
-        return fmean(self._draw(self.held_out, rollout.eval_samples, sampler, f"{self.run.run.seed} eval")[1])
+        _, results = self._draw(self.held_out, rollout.eval_samples, sampler, f"{self.run.run.seed} eval")
+        return fmean(result.score for result in results)
 
     def _rollout(self, step: int) -> tuple[list[Sample], list[float]]:
         """The samples to train on, and the env's score of all that were drawn."""
@@ -126,10 +129,10 @@ class Trainer:
         for attempt in range(MAX_SAMPLING_ROUNDS):
             seed = f"{run.run.seed} {step}" + (f" {attempt}" if attempt else "")
             asked = self.order.spare_batch(seed) if attempt else self.order.batch(step)
-            samples, scores = self._draw(asked, size, sampler, seed)
-            all_scores += scores
-            for sample, score in zip(samples, scores, strict=True):
-                sample.reward = score - objective.overlong_penalty(len(sample.response), run)
+            samples, results = self._draw(asked, size, sampler, seed)
+            all_scores += [result.score for result in results]
+            for sample, result in zip(samples, results, strict=True):
+                sample.reward = result.reward
             for group in (samples[first : first + size] for first in range(0, len(samples), size)):
                 is_flat = len({sample.reward for sample in group}) == 1
                 (dropped if is_flat and run.algorithm.dynamic_sampling else kept).extend(group)
@@ -139,7 +142,7 @@ class Trainer:
 
     def _draw(
         self, batch: Sequence[Prompt], each: int, sampler: Sampler, seed: str
-    ) -> tuple[list[Sample], list[float]]:
+    ) -> tuple[list[Sample], list[Result]]:
         rng, asked = random.Random(seed), [prompt for prompt in batch for _ in range(each)]
         samples = [
             Sample(prompt.tokens, prompt.max_response_tokens, [rng.random() for _ in range(prompt.max_response_tokens)])
@@ -148,15 +151,15 @@ class Trainer:
         self.policy.generate(samples, sampler)
         return samples, self._rewards(asked, samples)
 
-    def _rewards(self, asked: Sequence[Prompt], samples: Sequence[Sample]) -> list[float]:
+    def _rewards(self, asked: Sequence[Prompt], samples: Sequence[Sample]) -> list[Result]:
         # A broken model still draws tokens; they would score 0, give no gradient, and pass for a run.
         if not all(math.isfinite(log_prob) for sample in samples for log_prob in sample.log_probs):
             message = "The model's probabilities are NaN: training has diverged. Try a lower optim.lr."
             raise RlrunError(error("diverged", message, "optim.lr"))
         said = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
         responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in said]
-        problems = [prompt.problem.as_text() for prompt in asked]
-        return [result.score for result in self.grader.score_all(responses, problems)]
+        problems = [prompt.problem.for_reward() for prompt in asked]
+        return self.grader.score_all(responses, problems, [len(sample.response) for sample in samples])
 
     def _encode(self, problems: Sequence[envs.Problem], kind: str, at_least: int) -> list[Prompt]:
         rollout = self.run.rollout

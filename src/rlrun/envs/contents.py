@@ -16,8 +16,8 @@ class Contents:
 
     @property
     def digests(self) -> dict[str, str]:
-        """For the run's id. A built-in reward is known by its name, and plain built-in data by one digest."""
-        reward = {} if self.reward.is_built_in else {"env.reward": self.reward.digest}
+        """For the id. A built-in reward's first version is known by its name, and plain built-in data by one digest."""
+        reward = {} if self.reward.version == 1 else {"env.reward": self.reward.digest}
         train, held_out = self.data.train.source, self.data.eval and self.data.eval.source.origin
         if isinstance(train.origin, str) and isinstance(held_out, str) and not (train.template or train.system_prompt):
             return {"env.train_data": envs.load(train.origin, held_out).digest, **reward}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -30,8 +30,16 @@ class Problem(NamedTuple):
     """Whether its prompt was given as text, and not as a chat."""
 
     def as_text(self) -> str:
-        """All that the reward is told of it. As one string it passes through any framework's schema unchanged."""
         return to_json([self.answer, self.row])
+
+    def for_reward(self) -> str:
+        return for_reward(self.as_text(), [message._asdict() for message in self.prompt])
+
+
+def for_reward(text: str, messages: Sequence[Mapping[str, str]]) -> str:
+    """`Problem.as_text` and the last user turn. As one string they pass through any framework's schema unchanged."""
+    prompt = next((one["content"] for one in reversed(messages) if one["role"] == "user"), "")
+    return f"{text[:-1]},{to_json(prompt)}]"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import symtable
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ from rlrun.envs.reward_imports import Imports, follow_imports
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs
 
 DEFAULT_FUNCTION = "score"
-_NEVER_COPIED = ("__pycache__", ".git", ".ipynb_checkpoints", ".DS_Store", ".env", ".venv")
+_NEVER_COPIED = re.compile(
+    r"__pycache__|\.(git|ipynb_checkpoints|DS_Store|venv)"
+    r"|.*\.env|\.env[._-].*|\.(envrc|netrc|git-credentials|pypirc|ssh|aws)"  # These hold secrets.
+)
 
 
 class CodeFile(NamedTuple):
@@ -30,12 +34,19 @@ class RewardCode:
     function: str
     files: tuple[CodeFile, ...]
     """The one with the function comes first."""
-    is_built_in: bool
     imports: Imports
+    version: int = 0
+    """Of a built-in one."""
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.version > 0
 
     @property
     def digest(self) -> str:
         main, *others = self.files
+        if self.is_built_in:
+            return hashlib.sha256(f"{main.name} {self.version}".encode()).hexdigest()
         parts = [self.function, main.digest, *sorted(f"{file.name} {file.digest}" for file in others)]
         return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()
 
@@ -47,9 +58,8 @@ def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCod
             message = f"env.reward={reward} is built in, so env.include would be ignored. Use env.include=[]."
             raise RlrunError(error("conflict", message, "env.include", "env.reward"))
         path = envs.REWARDS[reward]
-        return RewardCode(
-            DEFAULT_FUNCTION, (_file(path.name, path, "env.reward"),), is_built_in=True, imports=Imports()
-        )
+        files_of_built_in = (_file(path.name, path, "env.reward"),)
+        return RewardCode(DEFAULT_FUNCTION, files_of_built_in, Imports(), envs.REWARD_VERSIONS[reward])
     file, _, function = (f"{reward}:{DEFAULT_FUNCTION}" if reward.endswith(".py") else reward).rpartition(":")
     if not (file.endswith(".py") and function.isidentifier()):
         message = (
@@ -64,7 +74,7 @@ def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCod
             message = f"{path} and {files[name].path} would both be copied as {name}. Rename one."
             raise RlrunError(error("conflict", message, "env.include"))
     imports = follow_imports(main, {name: one.path for name, one in files.items()})
-    return RewardCode(function, tuple(files.values()), is_built_in=False, imports=imports)
+    return RewardCode(function, tuple(files.values()), imports)
 
 
 def check_source(code: RewardCode, *, runs_in_this_python: bool) -> Iterator[Finding]:
@@ -92,8 +102,8 @@ def _included(paths: Iterator[Path], home: Path, run_root: str) -> Iterator[tupl
         if not os.path.isdir(path):
             yield str(path.relative_to(base)), path
         for folder, folders, names in os.walk(path, followlinks=True):
-            folders[:] = [one for one in folders if one not in _NEVER_COPIED and f"{folder}/{one}" != run_root]
-            files = (Path(folder, name) for name in names if name not in _NEVER_COPIED)
+            folders[:] = [one for one in folders if not _NEVER_COPIED.fullmatch(one) and f"{folder}/{one}" != run_root]
+            files = (Path(folder, name) for name in names if not _NEVER_COPIED.fullmatch(name))
             yield from ((str(file.relative_to(base)), file) for file in files)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rlrun import envs
 from rlrun.envs.columns import Columns
-from rlrun.envs.data import Message, Problem, to_json
+from rlrun.envs.data import Message, Problem, for_reward, to_json
 from rlrun.envs.files import BadDataError, is_table, is_unicode, read_rows
 from rlrun.envs.layout import Example, Split
 from rlrun.findings import RlrunError, error
@@ -35,7 +35,7 @@ class Source:
         return f"env.{self.split}_data"
 
     def read(self) -> Iterator[tuple[Problem, list[dict[str, str]], str]]:
-        """Each problem, with its final prompt and what the reward is told of it."""
+        """Each problem, with its final prompt and its text."""
         is_empty = True
         try:
             for place, problem in self._problems():
@@ -77,6 +77,11 @@ class Scan:
     """The first problem, as the reward is told of it."""
     longest_prompt: int
     """In characters."""
+    longest_prompt_bytes: int
+    rows_digest: str
+    """Whichever template words them."""
+    prompts: frozenset[int]
+    """The hashes of held-out prompts: of all in an eval source, and in a training source of those that it has too."""
 
     def read_again(self) -> Iterator[tuple[Problem, list[dict[str, str]], str]]:
         digest = hashlib.sha256()
@@ -110,31 +115,48 @@ class Data:
         held_out = hashlib.sha256(f"{self.train.digest} {sorted(self.held_out)}".encode()).hexdigest()
         return {"env.train_data": self.train.digest, "env.eval_data": self.eval.digest if self.eval else held_out}
 
+    @property
+    def held_out_digest(self) -> str:
+        """Of the rows that a run is scored on."""
+        if self.eval:
+            return self.eval.rows_digest
+        return hashlib.sha256(f"{self.train.rows_digest} {sorted(self.held_out)}".encode()).hexdigest()
+
     def examples(self) -> Iterator[Example]:
         indices = {"train": count(), "eval": count()}
         for scanned in filter(None, [self.train, self.eval]):
             for problem, messages, text in scanned.read_again():
                 is_held_out = self.held_out and _lot(problem, self.seed) in self.held_out
                 split: Split = "eval" if is_held_out else scanned.source.split
-                yield Example(messages, text, next(indices[split]), split)
+                yield Example(messages, for_reward(text, messages), next(indices[split]), split)
 
 
-def scan(source: Source, lots: Counter[int] | None = None, seed: int = 0) -> Scan:
-    """`lots` receives the number of rows that draw each lot."""
-    digest, rows, first, longest = hashlib.sha256(), 0, "", 0
+def scan(
+    source: Source, held_out: frozenset[int] = frozenset(), lots: Counter[int] | None = None, seed: int = 0
+) -> Scan:
+    """`held_out` is the eval source's `prompts`. `lots` receives the number of rows that draw each lot."""
+    digest, rows_digest, rows, first, longest, most_bytes = hashlib.sha256(), hashlib.sha256(), 0, "", 0, 0
+    prompts = set()
     for problem, messages, text in source.read():
         digest.update(_fingerprint(messages, text))
-        rows, first = rows + 1, first or text
-        longest = max(longest, sum(len(message["content"]) for message in messages))
+        rows, first = rows + 1, first or for_reward(text, messages)
+        rows_digest.update(text.encode())
+        whole = "".join(message["content"] for message in messages)
+        longest, most_bytes = max(longest, len(whole)), max(most_bytes, len(whole.encode(errors="replace")))
+        prompt = hash(tuple(message.content.strip() for message in problem.prompt))
+        if source.split == "eval" or prompt in held_out:
+            prompts.add(prompt)
         if lots is not None:
             lots[_lot(problem, seed)] += 1
-    return Scan(source, digest.hexdigest(), rows, first, longest)
+    return Scan(
+        source, digest.hexdigest(), rows, first, longest, most_bytes, rows_digest.hexdigest(), frozenset(prompts)
+    )
 
 
 def hold_out(source: Source, prompts: int | None, seed: int) -> Data:
     """The prompts with the lowest lots. A prompt's copies share its lot, so none of them is trained on."""
     lots: Counter[int] = Counter()
-    scanned = scan(source, lots, seed)
+    scanned = scan(source, lots=lots, seed=seed)
     chosen = heapq.nsmallest(prompts or max(1, min(_MOST_HELD_OUT, len(lots) // _HELD_OUT_ONE_IN)), lots)
     return Data(scanned, None, frozenset(chosen), sum(lots[lot] for lot in chosen), seed)
 

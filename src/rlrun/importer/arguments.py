@@ -18,10 +18,10 @@ from rlrun.config.overrides import spell
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, note, warning
 from rlrun.importer.launch import Launch, Script
-from rlrun.importer.secrets import is_secret, names_a_credential, variable_for
 from rlrun.importer.shell.source import Place, unreadable
 from rlrun.importer.shell.unknowns import Unknown
-from rlrun.importer.values import mapped
+from rlrun.importer.values import mapped, variable_for
+from rlrun.runtime.secret_detection import is_secret, names_a_credential
 
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)(?:,\s*([\w./-]+))?\}")
 

@@ -192,7 +192,7 @@ class Document:
     def _site_key(self, identity: object, name: str) -> str:
         if identity not in self._site_keys:
             start = f"site.{re.sub(r'^(?=[0-9]|$)', 'value_', presets.slug(name))}"
-            start += "_value" if secrets.refusal(start, "", "") else ""
+            start += "_value" if secrets.refusal(start, "???", "") else ""
             names = itertools.chain([start], (f"{start}_{number}" for number in itertools.count(2)))
             self._site_keys[identity] = next(key for key in names if key not in self._site_keys.values())
         return self._site_keys[identity]

@@ -14,9 +14,9 @@ from rlrun.findings import note, warning
 from rlrun.importer import arguments, cluster, native, presets
 from rlrun.importer.draft import Draft
 from rlrun.importer.launch import Launch, Script
-from rlrun.importer.secrets import is_secret, names_a_credential
 from rlrun.importer.shell.source import unreadable
 from rlrun.importer.values import mapped
+from rlrun.runtime.secret_detection import is_secret, names_a_credential
 
 _FILE = re.compile(r"\.\.?/.*|[^/\0~].*\.(py|ya?ml|jsonl?|parquet|jinja2?|txt)")
 _INPUTS = ("model.path", "model.megatron_checkpoint", "env.train_data", "env.eval_data")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -30,3 +31,8 @@ def same(first: Any, second: Any) -> bool:
         given, planned = first.replace("\\${", "${"), second.replace("\\${", "${")
         return given == planned or (planned.startswith("/") and os.path.abspath(os.path.expanduser(given)) == planned)
     return bool(first == second) and isinstance(first, bool) == isinstance(second, bool)
+
+
+def variable_for(argument: str) -> str:
+    """The variable that takes the place of a secret's flag or dotted key."""
+    return "WANDB_API_KEY" if argument == "wandb-key" else re.sub(r"\W", "_", argument.rpartition(".")[2]).upper()

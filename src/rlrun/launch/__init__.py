@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from rlrun.launch import cluster, local
 from rlrun.launch.cancelling import cancel
 from rlrun.launch.downloading import download
+from rlrun.launch.pinning import pin
 from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
 from rlrun.launch.rules import check, needs
@@ -39,7 +40,7 @@ def launch(
     checkouts = Checkouts()
     for job in jobs if allow_changed_code and not fresh else ():
         checkouts.allow(job)
-    launched = [Progress(job) for job in jobs]
+    launched = [Progress(job) for job in pin(jobs, fresh=fresh)]
     remote = [progress for progress in launched if is_on_a_cluster(progress.job)]
     if remote:
         cluster.submit(remote, fresh=fresh)

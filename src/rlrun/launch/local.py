@@ -19,6 +19,7 @@ from rlrun.runtime.recipe import SCRIPT_FILE
 from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
+from rlrun.store.submissions import queueing
 
 POLL_SECONDS = 0.1
 SECONDS_BETWEEN_TRIES = 1.0
@@ -27,12 +28,14 @@ SECONDS_BETWEEN_QUERIES = 10.0
 
 def train_here(launched: Sequence[Progress], watcher: Watcher, *, fresh: bool) -> None:
     """Freeze all the jobs, then run them. One's failure does not stop the others."""
-    children = [_Child(progress, watcher, fresh) for progress in launched]
-    with _interruption() as interrupted:
+    with _interruption() as interrupted, queueing([progress.job.directory for progress in launched]) as queue:
+        children = [_Child(progress, watcher, fresh, queue) for progress in launched]
         for child in children:
             if not interrupted.is_set():
                 child.freeze()
         _run_all([child for child in children if child.progress.state == "pending"], interrupted)
+        for child in children:
+            child.withdraw()
 
 
 def _run_all(waiting: list[_Child], interrupted: threading.Event) -> None:
@@ -84,11 +87,11 @@ class _Child:
     _process: subprocess.Popen[bytes]
     _share: Share
 
-    def __init__(self, progress: Progress, watcher: Watcher, fresh: bool) -> None:
+    def __init__(self, progress: Progress, watcher: Watcher, fresh: bool, queue: str) -> None:
         self.job, self.progress = progress.job, progress
         self._folder, self._watcher, self._fresh = RunFolder(progress.job.directory), watcher, fresh
         self._started = self._next_try = 0.0
-        self._is_frozen = False
+        self._is_frozen, self._queue = False, queue
 
     def freeze(self) -> bool:
         """False while a cluster job or another process has the run, or if it needs no training."""
@@ -96,7 +99,7 @@ class _Child:
             self._next_try = time.monotonic() + SECONDS_BETWEEN_QUERIES
             self.say("a cluster job has it; waiting")
             return False
-        outcome = freeze(self.job, fresh=self._fresh)
+        outcome = freeze(self.job, fresh=self._fresh, queue=self._queue)
         if outcome == "busy":
             self._next_try = time.monotonic() + SECONDS_BETWEEN_TRIES
             self.say("another process is training it; waiting")
@@ -108,6 +111,12 @@ class _Child:
         else:
             self.progress.start_from_checkpoint()
         return outcome == "ready"
+
+    def withdraw(self) -> None:
+        """Record that a run which was still waiting will not be started."""
+        if self._is_frozen and self.progress.state == "pending":
+            self.progress.state = "cancelled"
+            self._folder.settle(replace(self._folder.state(), state="cancelled", reason=None), None)
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_try
@@ -140,8 +149,6 @@ class _Child:
 
     def poll(self) -> bool:
         """Report what has changed. False once the run has ended."""
-        if self._folder.is_asked_to_cancel():
-            self.ask_to_stop()  # A supervisor that an older rlrun froze does not look for the request.
         status = self._process.poll()
         self.progress.seconds = time.monotonic() - self._started
         if self.progress.refresh():
@@ -162,7 +169,7 @@ class _Child:
         if status == 0 and progress.step < self.job.facts.steps:
             progress.state, progress.remark = "failed", "another `train` shortened it; repeat this command to go on"
         elif status == 0:
-            progress.state = "done"
+            progress.state, progress.caveat = "done", self._folder.state().reason
         elif status in (130, -signal.SIGTERM):
             progress.state = "cancelled"
         else:

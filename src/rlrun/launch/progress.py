@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -22,6 +23,8 @@ class Progress:
     seconds: float = 0.0
     remark: str | None = None
     """Why it failed, waits, or needed no training."""
+    caveat: str | None = None
+    """What is wrong with a run that is done."""
     job_id: str | None = None
     """The scheduler's id for it."""
     awaits_room: bool = False
@@ -44,6 +47,9 @@ class Progress:
 
     def skip(self) -> None:
         self.start_from_checkpoint()
+        if not self.step:  # It only evaluated, or its checkpoints have been removed.
+            self.first_step = self.step = self.job.facts.steps
+            self.rows = [row for row in metrics.read_rows(self.job.directory) if row["step"] <= (self.step or math.inf)]
         further = f", up to step {self._saved()}" if self._saved() > self.step else ""
         self.state, self.remark = "done", f"already trained{further}"
 

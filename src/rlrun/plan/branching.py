@@ -40,8 +40,8 @@ class Origin:
     step: int
     found: tuple[RunFolder, Record] | None
     """None if it is not under this root. An id and a step still give the branch its id."""
-    is_newest: bool = False
-    """Whether the step was left open."""
+    chosen_as: str | None = None
+    """`newest` or `best`, where the step was left open."""
 
     @property
     def reference(self) -> str:
@@ -67,15 +67,22 @@ class Start:
 
 def find_origin(reference: str, root: str) -> Origin:
     name, step = split_reference(os.path.expanduser(reference))
-    if step and _FULL_ID.fullmatch(name) and not (os.path.exists(name) or os.path.exists(Path(root, name))):
+    if (
+        isinstance(step, int)
+        and step
+        and _FULL_ID.fullmatch(name)
+        and not (os.path.exists(name) or os.path.exists(Path(root, name)))
+    ):
         return Origin(name, step, None)
     try:
         folder = select_run(name, lambda: Path(root))
         record = folder.read()
-        saved = step or choose_checkpoint(folder, record, step, KEY).step
+        saved = step if step and isinstance(step, int) else choose_checkpoint(folder, record, step, KEY).step
     except RlrunError as problem:
         raise RlrunError(*(replace(finding, keys=(KEY,)) for finding in problem.findings)) from problem
-    return Origin(shown_id(folder.path, record.id), saved, (folder, record), is_newest=step is None)
+    return Origin(
+        shown_id(folder.path, record.id), saved, (folder, record), None if isinstance(step, int) else step or "newest"
+    )
 
 
 def with_origin(composed: Composed, origin: Origin | None) -> Composed:
@@ -202,10 +209,10 @@ def _other_model(origin: Origin, composed: Composed, facts: Facts) -> Iterator[F
 
 
 def _notes(origin: Origin, run: Run) -> Iterator[Finding]:
-    if origin.is_newest:
+    if origin.chosen_as:
         message = (
-            f"The newest checkpoint of {origin.id} is at step {origin.step}; once it has a newer one, this command "
-            f"starts another run. Use {KEY}={origin.reference}."
+            f"The {origin.chosen_as} checkpoint of {origin.id} is at step {origin.step}; once that is another, this "
+            f"command starts another run. Use {KEY}={origin.reference}."
         )
         yield note("newest-checkpoint", message, KEY)
     if run.algorithm.uses_reference and not run.evaluates_only:

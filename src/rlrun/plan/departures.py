@@ -54,7 +54,7 @@ def departures(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding
     """Where the run that `--from` plans is not the one that its record describes."""
     digests = job.facts.digests
     contents = [key for key, digest in digests.items() if digest != replay.digests.get(key)]
-    if not all(is_digest(digests[key]) for key in contents) or (job.id == replay.id and not replay.files):
+    if not all(is_digest(digests[key]) for key in contents):
         return  # An input that cannot be read here has its own finding.
     typed = {override.key for override in composed.overrides if override.where != replay.where}
     values = _other_values(job, composed, replay)

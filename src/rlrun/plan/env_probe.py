@@ -31,7 +31,8 @@ T = TypeVar("T")
 
 def stand_ins(env: Env) -> dict[str, str]:
     """In place of the digests of an env that cannot be read yet, to keep a sweep's points apart."""
-    reading = env.model_dump(exclude_defaults=True, exclude={"name", "variables", "reward_timeout", "reward_workers"})
+    patience = {"reward_timeout", "reward_workers", "max_failure_rate"}
+    reading = env.model_dump(exclude_defaults=True, exclude={"name", "variables", *patience})
     return {"env.train_data": f"unread/{hashlib.sha256(json.dumps(reading).encode()).hexdigest()[:12]}"}
 
 
@@ -70,6 +71,12 @@ class EnvProbe:
             key = "env.held_out" if env.held_out else "env.split_seed"
             fix = "Add env.eval_data=null" if env.eval_data else "A built-in data set has its own held-out part"
             yield warning("no-effect", f"{key} has no effect where there is eval data. {fix}.", key)
+        if data.eval and data.train.prompts and not run.evaluates_only:
+            message = (
+                f"{len(data.train.prompts):,} of the {len(data.eval.prompts):,} held-out prompts are trained on too, "
+                "so eval_reward flatters the model. Use env.eval_data=null, or take them out of one file."
+            )
+            yield warning("held-out-is-trained-on", message, "env.eval_data", "env.train_data")
         if data.held_out:
             message = f"{data.eval_rows:,} of the {data.train.rows:,} rows of {env.train_data} are held out."
             yield note("held-out", f"{message} env.eval_data=FILE trains on all of them.", "env.eval_data")
@@ -96,7 +103,8 @@ class EnvProbe:
         if env.eval_data is None and isinstance(train.origin, Path):
             return self._once(hold_out, train, env.held_out, env.split_seed)
         held_out = replace(train, split="eval", origin=self._origin("eval", env.eval_data or env.train_data))
-        return Data(self._once(scan, train), self._once(scan, held_out))
+        scanned = self._once(scan, held_out)
+        return Data(self._once(scan, train, scanned.prompts), scanned)
 
     def _locate_both(self, train: str, held_out: str | None) -> None:
         """So that one refusal names both files, and one round fetches both."""

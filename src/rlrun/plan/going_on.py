@@ -1,4 +1,4 @@
-"""What a launch would destroy in the folder of a run that it goes on with."""
+"""What a launch would destroy or falsify in the folder of a run that it goes on with."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from rlrun.config.compose import Composed
 from rlrun.config.overrides import spell
 from rlrun.config.schema import RunSettings
 from rlrun.findings import Finding, RlrunError, error
-from rlrun.runtime.checkpoints import Checkpoint, surplus
+from rlrun.runtime.checkpoints import Checkpoint
+from rlrun.runtime.retention import surplus
+from rlrun.store import base_model
 from rlrun.store.checkpoints import listed_steps, whole_checkpoints
 from rlrun.store.folder import Record, RunFolder
+from rlrun.store.freeze import finished_lengths
 from rlrun.store.job import Job
+from rlrun.store.parent import as_trained
 
 
 def check(job: Job, composed: Composed) -> Iterator[Finding]:
@@ -22,6 +26,17 @@ def check(job: Job, composed: Composed) -> Iterator[Finding]:
         yield from (finding for finding in problem.findings if finding.code == "newer-run-folder")
     else:
         yield from _forgotten_retention(folder, record, composed)
+
+
+def check_model(job: Job, read: base_model.Digests = base_model.read_digests) -> Iterator[Finding]:
+    """A site's path and a folder's lesser files are not in the id, so other weights can find the same folder."""
+    try:
+        record = RunFolder(job.directory).read()
+    except RlrunError:
+        return
+    if record.marker.saved_step(job.directory) or finished_lengths(job.directory) or record.run.evaluates_only:
+        advice = "Put the earlier ones back, or start over with `train --fresh`."
+        yield from base_model.check(as_trained(job.run, job.parent, job.directory), record, advice, read)
 
 
 def _forgotten_retention(folder: RunFolder, record: Record, composed: Composed) -> Iterator[Finding]:

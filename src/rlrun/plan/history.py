@@ -20,6 +20,7 @@ from rlrun.plan import going_on
 from rlrun.plan.departures import brought_along, departures, is_digest
 from rlrun.plan.identity import run_id
 from rlrun.plan.standing import Standing
+from rlrun.store.base_model import read_digests
 from rlrun.store.code import Checkouts
 from rlrun.store.folder import find_runs
 from rlrun.store.job import Job
@@ -41,6 +42,7 @@ class History:
         self._planned, self._replay = {job.id for job in jobs}, replay
         self._fresh, self._allow_changed_code = fresh, allow_changed_code
         self._checkouts, self._under = Checkouts(), cache(self._read_root)
+        self._digests = cache(read_digests)
 
     def check(self, job: Job, composed: Composed, standing: Standing) -> Iterator[Finding]:
         if standing.state is None:
@@ -48,6 +50,7 @@ class History:
         elif not self._fresh:
             will_train = standing.action != "skip"
             yield from self._checkouts.check(job, will_train=will_train, allowed=self._allow_changed_code)
+            yield from going_on.check_model(job, self._digests)
             yield from going_on.check(job, composed) if will_train else ()
         if self._replay:
             yield from self._of_replay(job, composed, self._replay)

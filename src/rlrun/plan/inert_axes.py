@@ -34,13 +34,13 @@ def check(points: Sequence[PlannedRun]) -> Iterator[Finding]:
         reasons = idle | reasons
     twins = [group for group in alike.values() if len(group) > 1]
     inert = [key for key in reasons if any(_varies(key, group) for group in twins)]
-    spare = [run for group in twins for run in list({one.job.id: one.job.run for one in group}.values())[1:]]
+    spare = [cost for group in twins for cost in list({one.job.id: one.cost for one in group}.values())[1:]]
     affected = sum(map(len, twins))
     if not inert or not (spare or affected == len(points)):
         return
     where = "" if affected == len(points) else f" at {affected:,} of its {len(points):,} points"
     if spare:
-        waste = f"{count(len(spare), 'run')} would only repeat another, wasting {limits.cost_in_words(spare)}"
+        waste = f"{count(len(spare), 'run')} would only repeat another, wasting {limits.in_words(spare)}"
     else:
         waste = "such points are one run, and are trained once"
     why = " ".join(dict.fromkeys(reasons[key].message for key in inert))

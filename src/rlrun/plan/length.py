@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from rlrun.findings import Finding, RlrunError, error, note, warning
 from rlrun.plan.identity import run_id, why_length_decides
 from rlrun.store.checkpoints import whole_checkpoints
 from rlrun.store.folder import RunFolder
+from rlrun.store.freeze import finished_lengths
 from rlrun.store.job import Job
 from rlrun.store.layout import RECORD_FILE
 
@@ -42,10 +44,22 @@ def check_checkpoint(job: Job, backend: Backend) -> Iterator[Finding]:
     """A run that is to go on needs the checkpoint that its marker names."""
     marker, run_dir = job.command.marker, job.directory
     saved = marker.saved_step(run_dir)
-    layout = backend.checkpoint_layout(job.run) if 0 < saved < job.facts.steps else None
-    if layout and saved not in (one.step for one in layout.whole(run_dir, marker)):
-        message = f"{run_dir.name} would go on from step {saved}, but that checkpoint is gone. Add --fresh."
+    if not (saved or os.path.exists(run_dir)) or saved >= job.facts.steps:
+        return
+    layout, finished = backend.checkpoint_layout(job.run), max(finished_lengths(run_dir), default=0)
+    whole = [one.step for one in layout.whole(run_dir, marker)] if layout else [saved] * bool(saved)
+    if job.facts.steps <= finished or saved in whole:
+        return
+    if whole:
+        message = f"The checkpoint of step {saved} is damaged or gone, so {run_dir.name} goes on from step {whole[-1]}."
         yield warning("missing-checkpoint", message, "run.steps")
+    elif saved or finished:
+        message = (
+            f"{run_dir.name} would go on from step {saved or finished}, but that checkpoint is damaged or gone. "
+            "Add --fresh, which keeps the present folder beside the new one."
+        )
+        # With a marker, a fork may have laid its checkpoints out in its own way.
+        yield (warning if saved else error)("missing-checkpoint", message, "run.steps")
 
 
 def check_shorter_twin(

@@ -1,8 +1,10 @@
-"""The site's limit on the GPU-hours that one command may ask for."""
+"""The GPU-hours that a command asks for, and the site's limit on them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
@@ -12,39 +14,51 @@ from rlrun.runtime.duration import seconds_in
 _HOUR = 3_600
 
 
-def gpu_hours(runs: Sequence[Run]) -> float:
-    """GPUs x `launcher.time`. A run that has no time limit counts for nothing."""
-    return sum(run.hardware.gpus * (seconds_in(run.launcher.time or "") or 0) for run in runs) / _HOUR
+class Cost(NamedTuple):
+    run: Run
+    allocations: int
+    """Those that are planned. A run that meets its time limit takes more."""
+
+    @classmethod
+    def of(cls, run: Run, steps: int, saved: int = 0) -> Cost:
+        every = run.run.exit_every
+        return cls(run, max(1, math.ceil(steps / every) - saved // every) if every else 1)
+
+    @property
+    def gpu_hours(self) -> float:
+        """A run that has no time limit counts for nothing."""
+        return self.allocations * self.run.hardware.gpus * (seconds_in(self.run.launcher.time or "") or 0) / _HOUR
 
 
 def in_figures(hours: float) -> str:
     return f"{hours:,.2f}".rstrip("0").rstrip(".")
 
 
-def cost_in_words(runs: Sequence[Run]) -> str:
-    gpus = sum(run.hardware.gpus for run in runs)
-    if gpus and all(run.launcher.time for run in runs):
-        return f"up to {in_figures(gpu_hours(runs))} GPU-hours"
+def in_words(costs: Sequence[Cost]) -> str:
+    gpus = sum(cost.run.hardware.gpus for cost in costs)
+    if gpus and all(cost.run.launcher.time for cost in costs):
+        hours, allocations = sum(cost.gpu_hours for cost in costs), sum(cost.allocations for cost in costs)
+        return f"{in_figures(hours)} GPU-hours in {count(allocations, 'allocation')}"
     return f"{count(gpus, 'GPU-hour')} for each hour that a run takes" if gpus else "time, but no GPU-hours"
 
 
-def check(runs: Sequence[Run], site: Site, *, yes: bool) -> Iterator[Finding]:
-    """`runs` are those that are still to train."""
+def check(costs: Sequence[Cost], site: Site, *, yes: bool) -> Iterator[Finding]:
+    """`costs` are those of the runs that are still to train."""
     limit = site.content.limits.gpu_hours
     if limit is None:
         return
     rule = f"the limit of {in_figures(limit)} GPU-hours (limits.gpu_hours in {site.path})"
-    if (asked := gpu_hours(runs)) > limit:
-        timed = [run for run in runs if run.hardware.gpus and run.launcher.time]
-        shapes = {f" of {count(run.hardware.gpus, 'GPU')} for {run.launcher.time}" for run in timed}
+    timed = [cost for cost in costs if cost.gpu_hours]
+    if (asked := sum(cost.gpu_hours for cost in timed)) > limit:
+        shapes = {f" of {count(cost.run.hardware.gpus, 'GPU')} for {cost.run.launcher.time}" for cost in timed}
         each = shapes.pop() if len(shapes) == 1 else ""
-        message = f"{count(len(timed), 'run')}{each} would take up to {in_figures(asked)} GPU-hours, over {rule}."
+        message = f"{count(len(timed), 'run')}{each} would ask for {in_words(timed)}, over {rule}."
         if yes:
             yield note("over-gpu-hours", f"{message} --yes allows it.", "launcher.time")
         else:
             fix = "Add --yes to go ahead, or ask for fewer runs or a shorter launcher.time."
             yield needs("over-gpu-hours", f"{message} {fix}", "launcher.time")
-    elif untimed := [run for run in runs if run.hardware.gpus and not run.launcher.time]:
+    elif untimed := [cost.run for cost in costs if cost.run.hardware.gpus and not cost.run.launcher.time]:
         gpus = sum(run.hardware.gpus for run in untimed)
         message = (
             f"Without launcher.time, {count(len(untimed), 'run')} on {count(gpus, 'GPU')} in all cannot be held to "

@@ -13,6 +13,7 @@ from rlrun.findings import note
 PORTABLE_KEYS = (
     *("env.include", "env.prompt_column", "env.answer_column", "env.prompt_template", "env.system_prompt"),
     *("env.held_out", "env.split_seed", "env.reward_timeout", "env.failed_reward", "env.reward_workers"),
+    "env.max_failure_rate",
 )
 """Those that mean nothing to a framework's own env."""
 _REPLACED = ("env.train_data", "env.eval_data", "env.reward", *PORTABLE_KEYS)

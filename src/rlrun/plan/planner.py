@@ -65,7 +65,7 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
         for run, now in zip(runs, so_far, strict=True)
     ]
     findings += [*_same_runs(points, runs), *inert_axes.check(points)]
-    findings += limits.check([job.run for job in Plan(runs).to_train()], composer.site, yes=request.yes)
+    findings += limits.check(Plan(runs).costs(), composer.site, yes=request.yes)
     # A download is not worth the wait for a launch that is refused anyway.
     if not (use_network and probe.envs.unfetched) or Plan(runs, findings).is_refused(launching=True):
         return _silenced(_asked_of_frameworks(runs) if request.deep else runs, findings)

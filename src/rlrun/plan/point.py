@@ -15,8 +15,7 @@ from rlrun.config.resolve import with_run_dir
 from rlrun.config.schema import Run
 from rlrun.config.sweep import Sweep
 from rlrun.findings import Finding, by_severity
-from rlrun.plan import branching, moving, offline, own_env, rules, tracking
-from rlrun.plan.identity import run_id
+from rlrun.plan import branching, earlier_ids, moving, offline, own_env, prompt_lengths, rules, tracking
 from rlrun.plan.memory import Advisor
 from rlrun.plan.probe import Probe
 from rlrun.plan.types import PlannedRun, Request
@@ -29,8 +28,8 @@ def plan_point(composed: Composed, sweep: Sweep, probe: Probe, advisor: Advisor,
     composed = branching.with_origin(own_env.settle(composed, backend), origin)
     composed = _without_foreign_tokenizer(composed)
     run = composed.run
-    facts = probe.facts(composed, backend)
-    identity = run_id(run, backend, facts, composed.before_site)
+    newest = probe.facts(composed, backend)
+    identity, facts = earlier_ids.identify(composed, backend, newest, fresh=request.fresh)
     directory = Path(run.run.root, identity)
     given = with_run_dir(probe.described(run), str(directory))
     start = branching.plan_start(origin, replace(composed, run=given), facts, directory, fresh=request.fresh)
@@ -42,6 +41,7 @@ def plan_point(composed: Composed, sweep: Sweep, probe: Probe, advisor: Advisor,
         [
             *composed.findings,
             *start.findings,
+            *earlier_ids.check(run.env.reward, newest, facts),
             *general,
             *moving.check(composed, allow_left_behind=request.allow_left_behind),
             *rules.unused_weights(composed, command),
@@ -49,6 +49,7 @@ def plan_point(composed: Composed, sweep: Sweep, probe: Probe, advisor: Advisor,
             *shortages,
             *probe.shape_mismatch(run),
             *probe.envs.check(run, backend),
+            *prompt_lengths.check(run, facts),
             *launch.check(run, command, facts),
             *tracking.check(run, backend),
             *probe.unmet([*launch.needs(run, start.needs(backend.needs(run))), *tracking.needs(run)]),

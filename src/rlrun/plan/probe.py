@@ -16,6 +16,7 @@ from rlrun.plan import length, offline
 from rlrun.plan.branching import Origin, find_origin
 from rlrun.plan.env_probe import EnvProbe, stand_ins
 from rlrun.plan.identity import why_length_decides
+from rlrun.plan.prompt_lengths import PromptCounter
 from rlrun.plan.shapes import differing_size
 from rlrun.probe import digests, hub, installs
 from rlrun.probe.needs import HubDataset, Need
@@ -26,6 +27,7 @@ class Probe:
     def __init__(self, *, use_network: bool, is_offline: bool = False) -> None:
         self._use_network, self.is_offline = use_network and not is_offline, is_offline
         self.envs = EnvProbe(launching=use_network)
+        self._prompts = PromptCounter(may_download=self._use_network)
         self._checked: dict[Need, Finding | None] = {}
         self._installed = cache(_fresh_record)
         self._origin = cache(find_origin)
@@ -91,9 +93,10 @@ class Probe:
                 # While a file is missing, its typed path or else the env's name keeps a sweep's points apart.
                 stand_in = path if path and key not in composed.before_site else env.name
                 found[key] = (path and self._digest(Path(path))) or stand_in
-        problems = contents.data.train_rows if contents else None
+        too_long = self._prompts.too_long(self.described(run), backend, contents.data) if contents else None
+        problems = contents.data.train_rows - (too_long.train if too_long else 0) if contents else None
         steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)
-        return Facts(steps, problems, found, contents, self._installed(install_of(run)))
+        return Facts(steps, problems, found, contents, self._installed(install_of(run)), too_long)
 
 
 def install_of(run: Run) -> installs.Install:

@@ -73,7 +73,7 @@ class Trial:
         options = {"load_timeout": _LOAD_SECONDS, "stderr": log, "env": os.environ | dict(self.variables)}
         function = Function(file, self.code.function, self.code.imports.package)
         worker = Worker(self.python or sys.executable, function, self.timeout, **options)  # type: ignore[arg-type]
-        answer, _ = json.loads(self.problem)
+        answer, *_ = json.loads(self.problem)
         try:
             reply = worker.call(answer if isinstance(answer, str) else json.dumps(answer), self.problem)
         finally:

@@ -48,6 +48,11 @@ class PlannedRun:
     def has_errors(self) -> bool:
         return any(finding.level == "error" for finding in self.findings)
 
+    @property
+    def cost(self) -> limits.Cost:
+        saved = 0 if self.standing.action == "start" else self.standing.saved_step
+        return limits.Cost.of(self.job.run, self.job.facts.steps, saved)
+
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
         return {
@@ -56,7 +61,7 @@ class PlannedRun:
             "varied": {axis.key: axis.value for axis in self.varied},
             "action": self.standing.action,
             "memory": self.memory and self.memory.to_json(),
-            "gpu_hours": limits.gpu_hours([self.job.run]) if self.job.run.launcher.time else None,
+            "gpu_hours": self.cost.gpu_hours if self.job.run.launcher.time else None,
             "findings": findings,
         }
 
@@ -74,6 +79,9 @@ class Plan:
     def to_train(self) -> list[Job]:
         """The runs that are neither finished nor under way."""
         return [run.job for run in self.runs if run.standing.action != "skip"]
+
+    def costs(self) -> list[limits.Cost]:
+        return [run.cost for run in self.runs if run.standing.action != "skip"]
 
     def all_findings(self) -> Sequence[Finding]:
         return by_severity([*self.findings, *(finding for run in self.runs for finding in run.findings)])

@@ -85,11 +85,16 @@ class Cache:
 
     def model(self, name: str) -> Path | None:
         """The folder of its main branch."""
-        repository = self.models / ("models--" + name.replace("/", "--"))
         try:
-            return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+            return self.snapshot(name, (self._repository(name) / "refs" / "main").read_text().strip())
         except (OSError, ValueError):
             return None
+
+    def snapshot(self, name: str, revision: str) -> Path:
+        return self._repository(name) / "snapshots" / revision
+
+    def _repository(self, name: str) -> Path:
+        return self.models / ("models--" + name.replace("/", "--"))
 
     def has_model(self, name: str, *, weights: bool, tokenizer: bool) -> bool:
         folder = self.model(name)

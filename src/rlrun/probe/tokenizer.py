@@ -60,7 +60,14 @@ class Tokenizer:
             return False
         # A default system turn may mention the tag, so only what follows the question counts.
         ending = prompt.rpartition("?")[2]
-        return ending.rfind("<think>") > ending.rfind("</think>")
+        return ending.rfind("<think>") > ending.rfind("</think>") and self._shows("</think>")
+
+    def _shows(self, text: str) -> bool:
+        """Whether a reward would see it. It sees no special token."""
+        try:
+            return text in self._vocabulary.decode(self._vocabulary.encode(text).ids).replace(" ", "")
+        except Exception:  # The library raises no narrower kind.
+            return False
 
     @cached_property
     def _template(self) -> Callable[[Chat], str] | None:

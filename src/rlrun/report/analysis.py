@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from rlrun.findings import RlrunError, error
+from rlrun.report import tasks
 from rlrun.report.caveats import Caveat, find_caveats
 from rlrun.report.effects import Axis, Effect, find_axes, find_effects
 from rlrun.report.measure import Measure, Step, choose_measure
 from rlrun.report.results import Results
+from rlrun.report.run import LoadedRun
 from rlrun.report.settings import Setting, rank, seeds_by_setting
 from rlrun.report.verdict import Verdict, judge
 
@@ -37,4 +40,13 @@ def analyse(
     settings = rank(groups, measure)
     axes = find_axes(settings)
     caveats = find_caveats(results, settings, measure)
-    return Report(results, measure, settings, judge(settings), axes, find_effects(settings, axes), caveats)
+    effects = [effect for effect in find_effects(settings, axes) if _keeps_the_task(effect.axis, settings, measure)]
+    return Report(results, measure, settings, judge(settings, measure.metric), axes, effects, caveats)
+
+
+def _keeps_the_task(axis: Axis, settings: Sequence[Setting], measure: Measure) -> bool:
+    """Whether the runs that differ in this axis alone were scored alike."""
+    lines = defaultdict[Hashable, list[LoadedRun]](list)
+    for setting in settings:
+        lines[setting.at(key for key in setting.values if key not in axis.keys)] += setting.runs
+    return not any(tasks.difference(runs, measure.metric) for runs in lines.values())

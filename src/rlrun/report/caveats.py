@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlrun.findings import Finding, count, note, warning
+from rlrun.report import tasks
 from rlrun.report.measure import Measure
 from rlrun.report.results import Results
 from rlrun.report.run import LoadedRun, backend_of
@@ -38,7 +39,7 @@ def find_caveats(results: Results, settings: Sequence[Setting], measure: Measure
         *_unscored(runs, measure),
         *_unequal_lengths(runs, measure),
         *_only_evaluated(runs, measure),
-        *_different_tasks(runs),
+        *_different_tasks(runs, measure),
         *_backend_departures(settings),
         *_repeats([run for run in results.runs if run not in counted]),
         *_followers(results.varied.followers),
@@ -60,8 +61,8 @@ def _ungraded(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
     totals = {run: total for run in runs if (total := read_failures(run.path).total)}
     if totals:
         message = (
-            f"The reward failed on {count(sum(totals.values()), 'sample')} of {_named(list(totals))}, and "
-            "env.failed_reward stands in for those scores. `rlrun logs` has the errors."
+            f"The reward failed on {count(sum(totals.values()), 'sample')} of {_named(list(totals))}. They count "
+            "as the lowest score, or as env.failed_reward. `rlrun logs` has the errors."
         )
         yield Caveat(warning("reward-failed", message), list(totals))
 
@@ -109,15 +110,12 @@ def _only_evaluated(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Cav
         yield Caveat(note("only-evaluated", f"Not trained, and so scored at step 0: {_named(evaluated)}."), evaluated)
 
 
-def _different_tasks(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
-    tasks = {(run.config.env.name, run.config.env.reward) for run in runs}
-    # Each backend reads the same problems from a file of its own.
-    held_out = {(run.config.backend.name, run.facts.digests.get("env.eval_data")) for run in runs}
-    if len(tasks) > 1 or len(held_out) > len(dict(held_out)):
-        names = sorted({name for name, _ in tasks})
+def _different_tasks(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
+    if what := tasks.difference(runs, measure.metric):
+        names = _listing(sorted({run.config.env.name for run in runs}))
         message = (
-            f"The runs differ in their env, reward or held-out data ({_listing(names)}), "
-            "so their scores may be on different scales. Name a sweep, or the runs to compare."
+            f"The runs differ in their {what} (env {names}), so their scores are on different scales. "
+            "Name the runs to compare; `rlrun diff` shows how two differ."
         )
         yield Caveat(warning("different-tasks", message, "env.name", "env.reward", "env.eval_data"))
 

@@ -60,7 +60,7 @@ def choose_measure(
     if isinstance(step, int) and logged and step not in logged:
         nearest = min(logged, key=lambda other: abs(other - step))
         raise RlrunError(error("unknown-step", f"No run has logged {metric} at step {step}. Try --step {nearest}."))
-    return Measure(metric, _common_step(runs, metric, logged) if step is None else step, window, minimize)
+    return Measure(metric, _common_step(runs, metric) if step is None else step, window, minimize)
 
 
 def _usual_metric(runs: Sequence[LoadedRun], known: Sequence[str]) -> str:
@@ -70,9 +70,11 @@ def _usual_metric(runs: Sequence[LoadedRun], known: Sequence[str]) -> str:
     return next((name for name in [*preferred, *known] if name in known), "eval_reward")
 
 
-def _common_step(runs: Sequence[LoadedRun], metric: str, logged: Counter[int]) -> int:
-    """The latest step that most runs have logged, and that no finished run ended before."""
+def _common_step(runs: Sequence[LoadedRun], metric: str) -> int:
+    """The latest that most runs have logged, and that no finished run ended before. One cut short has no say."""
     runs = [run for run in runs if any(run.curves.get(metric, ()))]  # Step 0 is before training.
+    runs = [run for run in runs if run.state.state not in ("cancelled", "failed")] or runs
+    logged = Counter(step for run in runs for step in run.curves[metric])
     shortest = min((run.step for run in runs if run.state.state == "done"), default=float("inf"))
     trained = [step for step in logged if step]
     steps = [step for step in trained if step <= shortest] or trained

@@ -17,7 +17,7 @@ from rlrun.findings import Finding
 from rlrun.plan.identity import deciding_values
 from rlrun.probe.needs import Need
 from rlrun.runtime.state import State
-from rlrun.store.folder import Record, RunFolder
+from rlrun.store.folder import HeldOut, Record, RunFolder
 from rlrun.store.layout import is_set_aside, shown_id
 from rlrun.store.sweeps import SweepTag, sweeps_of
 
@@ -44,6 +44,7 @@ class LoadedRun:
     deciding: Mapping[str, Any]
     """The values that decide its result, other than defaults."""
     curves: Mapping[str, Curve]
+    held_out: HeldOut | None = None
 
     @property
     def seed(self) -> int:
@@ -86,8 +87,9 @@ def backend_of(config: Run) -> Backend:
 
 def load_run(folder: RunFolder, state: State) -> LoadedRun:
     record = folder.read()
-    facts = Facts(record.steps, None, record.digests)
-    rows = [row for row in folder.rows() if _is_step(row["step"])]
+    state, steps = folder.result(state, record)
+    facts = Facts(steps, None, record.digests)
+    rows = [row for row in folder.rows() if _is_step(row["step"]) and (steps == record.steps or row["step"] <= steps)]
     return LoadedRun(
         id=shown_id(folder.path, record.id),
         name=record.name,
@@ -100,6 +102,7 @@ def load_run(folder: RunFolder, state: State) -> LoadedRun:
         sweeps=sweeps_of(folder.path),
         deciding=_deciding(record, facts),
         curves=_curves(rows),
+        held_out=record.held_out,
     )
 
 

@@ -28,6 +28,12 @@ class Setting:
     def score(self) -> Estimate | None:
         return estimate(list(self.scores.values())) if self.scores else None
 
+    @property
+    def lost_seeds(self) -> int:
+        """Those that failed, or ended with no score. The others are the lucky ones."""
+        states = ((run.state.state, run.seed in self.scores) for run in self.runs)
+        return sum(state == "failed" or (state == "done" and not is_scored) for state, is_scored in states)
+
     def at(self, keys: Iterable[str]) -> tuple[Hashable, ...]:
         return tuple(hashable(self.values[key]) for key in keys)
 

@@ -7,13 +7,16 @@ pays for having picked it from many: the more equal settings there are, the clos
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from rlrun.report import tasks
 from rlrun.report.settings import Setting
 from rlrun.report.student import Estimate, difference, pooled_difference
 
-Outcome = Literal["winner", "within_noise", "one_seed", "no_spread", "one_setting", "no_scores"]
+Outcome = Literal[
+    "winner", "within_noise", "one_seed", "no_spread", "one_setting", "no_scores", "different_tasks", "lost_seeds"
+]
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,17 @@ class Verdict:
     """How far the best is ahead of that one."""
 
 
-def judge(ranked: Sequence[Setting]) -> Verdict:
+def judge(ranked: Sequence[Setting], metric: str = "eval_reward") -> Verdict:
+    verdict = _by_scores(ranked)
+    scored = [run for setting in ranked for run in setting.runs if run.seed in setting.scores]
+    if verdict.rival is not None and tasks.difference(scored, metric):
+        return Verdict("different_tasks")
+    if verdict.outcome == "winner" and ranked[0].lost_seeds:
+        return replace(verdict, outcome="lost_seeds")
+    return verdict
+
+
+def _by_scores(ranked: Sequence[Setting]) -> Verdict:
     scores = [list(setting.scores.values()) for setting in ranked if setting.scores]
     if len(scores) < 2:
         return Verdict("one_setting" if scores else "no_scores")

@@ -36,6 +36,8 @@ class Wording:
         verdict, settings = self._report.verdict, self._report.settings
         if verdict.outcome == "no_scores":
             return "No verdict", "No run has a score."
+        if verdict.outcome == "different_tasks":
+            return "No verdict", "The settings were not scored alike: they differ in their reward or their data."
         if verdict.rival is None or verdict.lead is None:
             return "No verdict", "Only one setting has a score, so there is nothing to compare."
         best = settings[0]
@@ -48,6 +50,9 @@ class Wording:
             return "No verdict", f"{lead}, but no score changes with the seed, so the noise cannot be measured."
         if verdict.outcome == "within_noise":
             return "No clear winner", f"{lead}, which is within noise."
+        if verdict.outcome == "lost_seeds":
+            lost = f"{best.lost_seeds} of its {len(best.runs)} seeds failed or have no score"
+            return "No verdict", f"{lead}, but {lost}, so it is judged only by those that went well."
         others = "every other setting" + ("" if settings[-1].scores else " that has a score")
         absent = len(best.runs) - len(best.scores)
         but = f" That leaves out {absent} of its {len(best.runs)} seeds." if absent else ""

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import re
+import shutil
 import subprocess
 import time
 from typing import Literal
@@ -78,7 +79,7 @@ class Allocation:
     def requeue(self) -> bool:
         """Never a job that was cancelled, which this would bring back."""
         refusals, deadline = 0, time.monotonic() + _LONGEST_OUTAGE
-        while refusals < 2 and time.monotonic() < deadline:
+        while has_scontrol() and refusals < 2 and time.monotonic() < deadline:
             if (fate := self.fate()) == "unknown":
                 time.sleep(5)
             elif fate in ("requeued", "cancelled"):
@@ -96,6 +97,10 @@ class Allocation:
             self._end, self._next_question = time.monotonic() + limit - spent, math.inf
             self._margin = min(self._chosen_margin or default_margin(limit), limit * 0.9)
             self.limit = None if seconds_in(job.get("TimeMin", "")) else limit
+        elif not has_scontrol() and (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():
+            left = int(end) - time.time()
+            self._end, self._next_question = time.monotonic() + left, math.inf
+            self._margin = self._margin or min(self._chosen_margin or default_margin(left), left * 0.9)
         elif job.get("TimeLimit") == "UNLIMITED":
             self._end = self._next_question = math.inf
         else:
@@ -107,9 +112,14 @@ class Allocation:
         return dict(reversed(fields))
 
 
+def has_scontrol() -> bool:
+    """Some sites install it on their login nodes only."""
+    return shutil.which("scontrol") is not None
+
+
 def _scontrol(*arguments: str) -> str | None:
     """A busy controller times out now and then."""
-    for _ in range(3):
+    for _ in range(3 if has_scontrol() else 0):
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             command = ["scontrol", *arguments]
             return subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=60, errors="replace").stdout

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import glob
 import os
 import re
 import shutil
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlrun.runtime.state import SaveMarker
+from rlrun.runtime.truncation import is_truncated
 
-_DISCARDED = ".discarded-"
+_DISCARDED, _SHELTER = ".discarded-", ".kept"
 
 
 class Checkpoint(NamedTuple):
@@ -35,19 +36,17 @@ class CheckpointLayout:
     optimizer: Sequence[str] = ()
     """Patterns for the names of files and folders that the weights can be loaded without."""
     pruned_by_rlrun: bool = False
-    """For a trainer that keeps them all: the supervisor then applies `run.keep_checkpoints` and `run.keep_every`."""
+    """Whether the supervisor removes old ones while the trainer runs. Otherwise it waits for the trainer to end."""
     data_position: str | None = None
     """A file of `torch.save` that the trainer writes after the marker, relative to it; `{}` is the marker's number."""
 
     def found(self, run_dir: Path, marker: SaveMarker) -> list[Checkpoint]:
         """Every checkpoint's folder, whole or not, oldest first."""
         folder = (run_dir / marker.file).parent
-        try:
-            names = os.listdir(folder)
-        except OSError:
-            return []
-        matches = (re.fullmatch(rf"{re.escape(self.prefix)}([0-9]+)", name) for name in names)
-        numbers = {folder / match[0]: int(match[1]) for match in matches if match}
+        numbers = self._numbered(folder)
+        for path, number in self._numbered(folder / _SHELTER).items():  # A trainer may be removing the first name.
+            numbers.pop(folder / path.name, None)
+            numbers[path] = number
         return sorted(Checkpoint((n + marker.offset) // marker.units_per_step, path, n) for path, n in numbers.items())
 
     def whole(self, run_dir: Path, marker: SaveMarker) -> list[Checkpoint]:
@@ -56,7 +55,16 @@ class CheckpointLayout:
         return [one for one in self.found(run_dir, marker) if 0 < one.step <= saved and self.is_complete(one.path)]
 
     def is_complete(self, folder: Path) -> bool:
-        return all(any(folder.glob(pattern)) for pattern in self.holding)
+        def namesakes(path: Path) -> Iterator[Path]:
+            yield from folder.parent.glob(f"{self.prefix}*/{glob.escape(str(path.relative_to(folder)))}")
+
+        try:
+            has_all = all(any(folder.glob(pattern)) for pattern in self.holding)
+            return has_all and not any(is_truncated(one, namesakes(one)) for one in folder.rglob("*") if one.is_file())
+        except PermissionError:  # Another user's, whose weights cannot be read from here.
+            return True
+        except OSError:
+            return False
 
     def has_position(self, run_dir: Path, marker: SaveMarker, step: int) -> bool:
         """Whether a trainer that resumes from this step would find its place in the data."""
@@ -65,47 +73,38 @@ class CheckpointLayout:
         name = self.data_position.format(step * marker.units_per_step - marker.offset)
         return zipfile.is_zipfile((run_dir / marker.file).parent / name)  # An archive's index is written last.
 
-    def prune(self, run_dir: Path, marker: SaveMarker, keep: int | None, keep_every: int | None) -> None:
-        """Leave the newest `keep` whole checkpoints, and those at multiples of `keep_every`."""
-        for leftover in (run_dir / marker.file).parent.glob(f"{_DISCARDED}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        for old in surplus(self.whole(run_dir, marker), keep, keep_every):
-            with contextlib.suppress(OSError):
-                discard(old.path)
+    def leftovers(self, run_dir: Path, marker: SaveMarker) -> list[Path]:
+        """What a kill left of checkpoints that were being removed."""
+        return list((run_dir / marker.file).parent.glob(f"{_DISCARDED}*"))
 
+    def shelter(self, run_dir: Path, marker: SaveMarker, wanted: Sequence[Checkpoint]) -> None:
+        """Give these, and no others, a second name that a trainer's own pruning does not know. It takes no space."""
+        shelter = (run_dir / marker.file).parent / _SHELTER
+        for path in self._numbered(shelter).keys() - {shelter / one.path.name for one in wanted}:
+            shutil.rmtree(path)
+        for one in wanted:
+            first = shelter.parent / one.path.name
+            if not (shelter / one.path.name).exists() and not first.is_symlink():
+                shutil.rmtree(partial := shelter / ".partial", ignore_errors=True)
+                shutil.copytree(first, partial, symlinks=True, copy_function=os.link)
+                partial.rename(shelter / one.path.name)
 
-@dataclass(frozen=True)
-class Retention:
-    """Which checkpoints stay, where it falls to the supervisor to remove the others."""
+    def unshelter(self, run_dir: Path, marker: SaveMarker) -> None:
+        """While no trainer runs: put back what one has removed."""
+        folder = (run_dir / marker.file).parent
+        for path in self._numbered(folder / _SHELTER):
+            if not self.is_complete(folder / path.name) and self.is_complete(path):
+                shutil.rmtree(folder / path.name, ignore_errors=True)
+                path.rename(folder / path.name)
+        shutil.rmtree(folder / _SHELTER, ignore_errors=True)
 
-    layout: CheckpointLayout
-    keep: int | None
-    keep_every: int | None
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any] | None) -> Retention | None:
-        return cls(CheckpointLayout(**saved["layout"]), saved["keep"], saved["keep_every"]) if saved else None
-
-
-class Pruner:
-    def __init__(self, run_dir: Path, marker: SaveMarker, retention: Retention | None) -> None:
-        self._run_dir, self._marker, self._retention, self._pruned_at = run_dir, marker, retention, 0
-
-    def poll(self) -> None:
-        """Prune, if there is a new checkpoint."""
-        if (retention := self._retention) and (saved := self._marker.saved_step(self._run_dir)) > self._pruned_at:
-            keep = retention.keep
-            if retention.layout.has_position(self._run_dir, self._marker, saved):
-                self._pruned_at = saved
-            elif keep:
-                keep += 1  # The run may yet have to go back to the one before.
-            with contextlib.suppress(OSError):
-                retention.layout.prune(self._run_dir, self._marker, keep, retention.keep_every)
-
-
-def surplus(whole: Sequence[Checkpoint], keep: int | None, keep_every: int | None) -> list[Checkpoint]:
-    """Those that are neither among the newest `keep`, nor at a multiple of `keep_every`."""
-    return [one for one in whole[:-keep] if not (keep_every and one.step % keep_every == 0)] if keep else []
+    def _numbered(self, folder: Path) -> dict[Path, int]:
+        try:
+            names = os.listdir(folder)
+        except OSError:
+            return {}
+        matches = (re.fullmatch(rf"{re.escape(self.prefix)}([0-9]+)", name) for name in names)
+        return {folder / match[0]: int(match[1]) for match in matches if match}
 
 
 def flush_to_disk(folder: Path) -> None:
@@ -120,6 +119,8 @@ def discard(folder: Path) -> None:
     if folder.is_symlink():
         folder.unlink()
         return
+    if folder.parent.name == _SHELTER and (first := folder.parents[1] / folder.name).exists():
+        discard(first)
     aside = folder.with_name(f"{_DISCARDED}{folder.name}")
     shutil.rmtree(aside, ignore_errors=True)
     folder.rename(aside)

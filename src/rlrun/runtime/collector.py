@@ -105,6 +105,7 @@ class Collector:
                         self._take(*record, rank)
 
     def _take(self, step: int, row: Row, rank: int) -> None:
+        step = step or self._from_step  # A trainer that only evaluates its checkpoint may count from 0.
         for metric, value in row.items():
             self._values[step].setdefault(metric, {}).setdefault(rank, []).append(value)
         self._whole_up_to = max(self._whole_up_to, step if self._feeds[rank].ends_step else step - 1)

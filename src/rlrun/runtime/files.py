@@ -6,6 +6,8 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -85,6 +87,28 @@ def make_shared_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):
             folder.chmod(folder.parent.stat().st_mode)
+
+
+def permissions_for_copy(source: Path, folder: Path) -> int:
+    """The most that a copy in this folder may have. What the source grants its group, it grants no other."""
+    status, home = source.stat(), folder.stat()
+    group = home.st_gid if home.st_mode & stat.S_ISGID else os.getegid()
+    others = status.st_mode & 0o007
+    return status.st_mode & (0o777 if status.st_gid == group else 0o707 | others << 3)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """To a new file, which is no more open than the source, or than the umask allows."""
+    mode = permissions_for_copy(source, target.parent) | stat.S_IRUSR
+    with source.open("rb") as old, open(target, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as new:
+        shutil.copyfileobj(old, new)
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. The folder's own mode shows what the umask allows."""
+    for path in folder.rglob("*.safetensors"):
+        with contextlib.suppress(OSError):
+            path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def cache_folder() -> Path:

@@ -42,6 +42,13 @@ def drop_rows_from(run_dir: Path, step: int) -> None:
     write_rows(run_dir, [row for row in read_rows(run_dir) if row["step"] < step])
 
 
+def set_aside_after(run_dir: Path, step: int, target: Path) -> None:
+    """Keep a copy of the steps that are about to be trained again."""
+    rows = [row for row in read_rows(run_dir) if row["step"] > step]
+    if rows:
+        write_atomically(target, "".join(json.dumps(row) + "\n" for row in rows))
+
+
 def write_rows(run_dir: Path, rows: Iterable[Row]) -> None:
     write_atomically(run_dir / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in rows))
 

@@ -53,6 +53,8 @@ class Node:
             if save_every:
                 interval = save_every * self._recipe.marker.units_per_step
                 self._command = self._recipe.saving.command_with(self._command, interval)
+            if 0 < self._recipe.steps <= self._recipe.marker.saved_step(self._run_dir):
+                self._command = [*self._command, *(self._recipe.closing_evaluation or ())]
             outcome = self._train()
         except _OverError as over:
             outcome = over.outcome

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from rlrun.runtime.checkpoints import Retention
+from rlrun.runtime.base_model import Pin
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.pace import Saving
+from rlrun.runtime.retention import Retention
 from rlrun.runtime.state import SaveMarker
 
 RECIPE_FILE = "launch.json"
@@ -49,13 +50,17 @@ class Recipe:
     checkout: str | None = None
     """The framework's source tree, whose state each attempt records."""
     retention: Retention | None = None
-    """None where the trainer prunes its own checkpoints."""
+    """None where the layout of the trainer's checkpoints is not known."""
     saving: Saving = field(default_factory=Saving)
+    pins: Sequence[Pin] = ()
+    closing_evaluation: Sequence[str] | None = None
+    """What, added to the command, evaluates the last checkpoint and trains nothing."""
 
 
 def read_recipe(run_dir: Path) -> Recipe:
     saved = json.loads((run_dir / RECIPE_FILE).read_bytes())
-    feeds = [Feed(**feed) for feed in saved.get("feeds", ())]
-    saved["retention"] = Retention.from_json(saved.get("retention"))
-    saved["saving"] = Saving(**saved.get("saving", {}))
+    feeds = [Feed(**feed) for feed in saved["feeds"]]
+    saved["retention"] = Retention.from_json(saved["retention"])
+    saved["saving"] = Saving(**saved["saving"])
+    saved["pins"] = [Pin(**pin) for pin in saved["pins"]]
     return Recipe(**{**saved, "marker": SaveMarker(**saved["marker"]), "feeds": feeds})

@@ -7,20 +7,26 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import os
+import random
 import sys
 import threading
+import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .reward_failures import Tally, note_not_loaded
+from .reward_failures import Tally, request_stop
 from .reward_pool import Function, Pool, Reply, RewardNotLoadedError, Worker
 from .secrets import Redactor, secret_values
 
 SPEC_FILE = "reward.json"
+RETRY_PAUSES = (1, 4, 15)
+"""In seconds."""
+_TRIAL_CALLS = 8
 _LOAD_SECONDS = 600.0
 _CALLS_AT_ONCE = 256
 _MESSAGE_LENGTH = 500
@@ -33,12 +39,16 @@ class Spec:
     function: str
     timeout: float
     workers: int
-    failed_reward: float = 0.0
+    failed_reward: float | None = None
+    max_failure_rate: float = 0.5
     max_response_tokens: int = 0
     overlong_buffer_tokens: int = 0
     overlong_penalty: float = 0.0
     secrets: Sequence[str] = ()
     package: str = ""
+    largest_batch: int = 0
+    """The samples of a step, or of an evaluation if that has more."""
+    response_prefix: str = ""
 
     def penalty(self, response_tokens: int) -> float:
         """It grows from 0 to its full size over the buffer, and no further."""
@@ -50,15 +60,31 @@ class Spec:
 @dataclass(frozen=True)
 class Result:
     score: float
-    """What the function gave, or `env.failed_reward`."""
-    penalty: float = 0.0
+    """What the function gave. For a failed call it is provisional until `Grader.settle` has seen the others."""
+    reward: float
+    """What is trained on: the score less the overlong penalty."""
     extras: dict[str, float] = field(default_factory=dict)
     """The other numbers of a returned dict."""
-    failure: str | None = None
+    failure: Failure | None = None
 
-    @property
-    def reward(self) -> float:
-        return self.score - self.penalty
+    @classmethod
+    def of(cls, score: float, reward: float, failure: Sequence[Any] | None) -> Result:
+        """From the plain values that travel with a framework's sample."""
+        return cls(score, reward, failure=Failure(*failure) if failure else None)
+
+
+class Failure(NamedTuple):
+    """With all that it takes to make the call again, in any process."""
+
+    kind: str
+    message: str
+    response: str
+    problem: str
+    penalty: float
+
+
+class RewardFailingError(RuntimeError):
+    """Too many calls fail for training to mean anything."""
 
 
 class Grader:
@@ -70,29 +96,100 @@ class Grader:
         )
         self._run_dir, self._tally = env_folder.parent, Tally(env_folder.parent)
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, thread_name_prefix="reward")
+        self._lowest, self._failed_in_a_row, self._lock = 0.0, list[Result](), threading.Lock()
 
     def score(self, response: str, problem: str, response_tokens: int = 0) -> Result:
-        """`problem` is the text that a row of the frozen data carries."""
-        spec = self._spec
-        try:
-            reply = self._pool.call(response, problem)
-        except RewardNotLoadedError as failed:
-            note_not_loaded(self._run_dir, one_safe_line(str(failed), spec.secrets))
-            raise
-        if failure := reply.get("failure"):
-            self._tally.add(failure, describe_failure(reply, spec.timeout, spec.secrets))
-            return Result(spec.failed_reward, spec.penalty(response_tokens), failure=failure)
-        return Result(reply["score"], spec.penalty(response_tokens), reply["extras"])
+        """One sample, whose step must still go through `settle`. `problem` is the text that its row carries."""
+        result = self._counted(response, problem, self._spec.penalty(response_tokens))
+        # Dynamic sampling drops groups that all fail, and would draw others for ever without ending the step.
+        with self._lock:
+            if not result.failure:
+                self._failed_in_a_row.clear()
+            elif self._spec.largest_batch:
+                self._failed_in_a_row.append(result)
+            if len(self._failed_in_a_row) > self._spec.largest_batch:
+                failed, self._failed_in_a_row = self._failed_in_a_row, []
+                self._retried(failed, len(failed))
+        return result
 
     async def score_async(self, response: str, problem: str, response_tokens: int = 0) -> Result:
         return await asyncio.wrap_future(self._threads.submit(self.score, response, problem, response_tokens))
 
-    def score_all(self, responses: Sequence[str], problems: Sequence[str]) -> list[Result]:
-        return list(self._threads.map(self.score, responses, problems))
+    def score_all(self, responses: Sequence[str], problems: Sequence[str], tokens: Sequence[int] = ()) -> list[Result]:
+        """A whole step or evaluation, settled."""
+        penalties = map(self._spec.penalty, tokens or [0] * len(responses))
+        return self.settle(list(self._threads.map(self._counted, responses, problems, penalties)))
+
+    def settle(self, results: Sequence[Result], expected: int = 0) -> list[Result]:
+        """The final results of a step or an evaluation. Give the number `expected` if more are to come."""
+        results = self._retried(results, max(len(results), expected))
+        if self._spec.failed_reward is not None:
+            return results
+        graded = [result for result in results if not result.failure]
+        score = min([0.0, *(result.score for result in graded)])
+        reward = min([0.0, *(result.reward for result in graded)])
+        return [
+            replace(one, score=score if graded else math.nan, reward=min(reward, score - one.failure.penalty))
+            if one.failure
+            else one
+            for one in results
+        ]
 
     def close(self) -> None:
         """Optional: workers also end with this process, and a later call starts new ones."""
         self._pool.close()
+
+    def _retried(self, given: Sequence[Result], calls: int) -> list[Result]:
+        """Raises unless the failures come within the limit."""
+        results, spec = list(given), self._spec
+        for pause in (*RETRY_PAUSES, None):
+            failed = {index: result.failure for index, result in enumerate(results) if result.failure}
+            if not failed or len(failed) / calls <= spec.max_failure_rate:
+                return results
+            if pause is None:
+                break
+            print(f"rlrun: {len(failed):,} of {calls:,} reward calls failed. Retrying in {pause} s.", file=sys.stderr)
+            time.sleep(pause)
+            # A few go first: each call to a judge that is still down may take the whole time limit.
+            indices = random.Random(pause).sample(sorted(failed), len(failed))
+            for part in (indices[:_TRIAL_CALLS], indices[_TRIAL_CALLS:]):
+                with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:  # The others may all be waiting for this.
+                    again = list(threads.map(self._repeat, [failed[index] for index in part]))
+                for index, result in zip(part, again, strict=True):
+                    results[index] = result
+                if all(result.failure for result in again):
+                    break
+        example = next(iter(failed.values())).message.rstrip(".")
+        reason = (
+            f"the reward failed on {len(failed):,} of {calls:,} samples, and on {len(RETRY_PAUSES)} retries, which is "
+            f"over env.max_failure_rate={spec.max_failure_rate:g}. For example, it {example}. "
+            "Once that is mended, the same command resumes the run"
+        )
+        request_stop(self._run_dir, reason)
+        raise RewardFailingError(reason)
+
+    def _repeat(self, failure: Failure) -> Result:
+        return self._call(failure.response, failure.problem, failure.penalty)
+
+    def _counted(self, response: str, problem: str, penalty: float) -> Result:
+        result = self._call(response, problem, penalty)
+        if result.failure:
+            self._tally.add(result.failure.kind, result.failure.message)
+        return result
+
+    def _call(self, response: str, problem: str, penalty: float) -> Result:
+        spec = self._spec
+        try:
+            reply = self._pool.call(spec.response_prefix + response, problem)
+        except RewardNotLoadedError as failed:
+            request_stop(self._run_dir, f"env.reward is unusable here. {one_safe_line(str(failed), spec.secrets)}")
+            raise
+        if kind := reply.get("failure"):
+            failure = Failure(kind, describe_failure(reply, spec.timeout, spec.secrets), response, problem, penalty)
+            score = self._lowest if spec.failed_reward is None else spec.failed_reward
+            return Result(score, score - penalty, failure=failure)
+        self._lowest = min(self._lowest, reply["score"])
+        return Result(reply["score"], reply["score"] - penalty, reply["extras"])
 
 
 def describe_failure(reply: Reply, timeout: float, secrets: Collection[str]) -> str:
@@ -123,3 +220,7 @@ def score(response: str, problem: Any, response_tokens: int = 0) -> Result:
 
 async def score_async(response: str, problem: Any, response_tokens: int = 0) -> Result:
     return await _own_grader().score_async(response, str(problem), int(response_tokens))
+
+
+def settle(results: Sequence[Result], expected: int = 0) -> list[Result]:
+    return _own_grader().settle(results, expected)

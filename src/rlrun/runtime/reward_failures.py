@@ -17,7 +17,7 @@ FAILURES_FOLDER = "reward_failures"
 METRIC = "reward_failures"
 _WORDS = {"raised": "raised", "timed_out": "timed out", "not_a_number": "gave no finite number"}
 _LOGGED = 5
-_NOT_LOADED = f"{FAILURES_FOLDER}/not-loaded.txt"
+_STOP_FILE = f"{FAILURES_FOLDER}/stop.txt"
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Failures:
 
     def describe(self) -> str:
         kinds = ", ".join(f"{number:,} {_WORDS.get(kind, kind)}" for kind, number in self.counts.items())
-        samples = "1 sample, which" if self.total == 1 else f"{self.total:,} samples, which"
-        return f"The reward failed on {samples} got env.failed_reward ({kinds}). For example, it {self.example}"
+        samples = "1 sample" if self.total == 1 else f"{self.total:,} samples"
+        return f"The reward failed on {samples} ({kinds}). For example, it {self.example}"
 
 
 def read_failures(run_dir: Path) -> Failures:
@@ -47,22 +47,22 @@ def read_failures(run_dir: Path) -> Failures:
     return Failures(dict(counts.most_common()), example)
 
 
-def note_not_loaded(run_dir: Path, why: str) -> None:
+def request_stop(run_dir: Path, why: str) -> None:
     """For the supervisor. verl takes any exception for one failed rollout, and may draw others for ever."""
     with contextlib.suppress(OSError):
         (run_dir / FAILURES_FOLDER).mkdir(exist_ok=True)
-        write_atomically(run_dir / _NOT_LOADED, why)
+        write_atomically(run_dir / _STOP_FILE, why)
 
 
-def why_not_loaded(run_dir: Path) -> str | None:
+def why_stop(run_dir: Path) -> str | None:
     try:
-        return (run_dir / _NOT_LOADED).read_bytes().decode(errors="replace")
+        return (run_dir / _STOP_FILE).read_bytes().decode(errors="replace")
     except OSError:
         return None
 
 
-def forget_not_loaded(run_dir: Path) -> None:
-    (run_dir / _NOT_LOADED).unlink(missing_ok=True)
+def forget_stop(run_dir: Path) -> None:
+    (run_dir / _STOP_FILE).unlink(missing_ok=True)
 
 
 class Tally:

@@ -20,9 +20,19 @@ from collections.abc import Callable, Mapping
 from typing import Any, TextIO
 
 Reply = dict[str, Any]
-Reward = Callable[[str, Any, "Row"], Any]
+Reward = Callable[[str, Any, dict[str, Any], str], Any]
 
 _HEARTBEAT_SECONDS = 0.25
+_PLACES = ("response", "answer", "row")
+_VERL_COLUMNS = ("data_source", "extra_info")
+_NAMES = {
+    "response": "response completion output prediction pred generation reply solution_str predict_str model_output",
+    "answer": "answer ground_truth gt gold label target reference expected truth",
+    "prompt": "prompt question query",
+    "row": "row",
+    **{column: column for column in _VERL_COLUMNS},
+}
+_MEANINGS = {name: meaning for meaning, names in _NAMES.items() for name in names.split()}
 
 
 class Row(dict[str, Any]):
@@ -53,7 +63,7 @@ def main(path: str, name: str, package: str, timeout: float) -> None:
 
     try:
         function = getattr(_load(path, package), name)
-        reward = _with_three_arguments(function, name)
+        reward = _bind(function, name)
     except BaseException as problem:
         send({**_raised(problem), "lacks_module": isinstance(problem, ImportError)})
         return
@@ -87,39 +97,52 @@ def _execute(name: str, path: str) -> Any:
     return module
 
 
-def _with_three_arguments(function: Any, name: str) -> Reward:
+def _bind(function: Any, name: str) -> Reward:
+    """Gives each parameter what its name asks for. One with an unknown name gets what its place stands for."""
     signature = inspect.signature(function)
-
-    def takes(*arguments: object, **named: object) -> bool:
-        try:
-            signature.bind(*arguments, **named)
-        except TypeError:
-            return False
-        return True
-
-    if {"solution_str", "ground_truth"} <= signature.parameters.keys():
-        # One that was written for verl would take three arguments too, and misread them.
-        columns = signature.parameters.keys() & {"data_source", "extra_info"}
-        return lambda response, answer, row: function(
-            solution_str=response, ground_truth=answer, **{column: row.get(column) for column in columns}
+    kinds = inspect.Parameter
+    parameters = [one for one in signature.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    named: dict[str, str] = {}
+    for place, one in enumerate(parameters):
+        meaning, is_optional = _MEANINGS.get(one.name), place >= 2 and one.default is not kinds.empty
+        is_a_setting = is_optional and (meaning in named.values() or isinstance(one.default, str))
+        if meaning and not is_a_setting:
+            named[one.name] = meaning
+    places = dict(zip((one.name for one in parameters if one.kind != kinds.KEYWORD_ONLY), _PLACES, strict=False))
+    wanted = named | {
+        one.name: places.get(one.name, "")
+        for place, one in enumerate(parameters)
+        if one.name not in named and (one.default is kinds.empty or (place < 2 and one.name in places))
+    }
+    rest = (
+        _PLACES[len(places) : 2] if any(one.kind == one.VAR_POSITIONAL for one in signature.parameters.values()) else ()
+    )
+    given = [*wanted.values(), *rest]
+    is_reordered = any(places.get(one, meaning) != meaning for one, meaning in named.items())
+    if "" in given or "response" not in given or len(set(given)) < len(given) or (is_reordered and wanted != named):
+        raise TypeError(
+            f"rlrun cannot tell what {name}{signature} takes. Name its parameters from response, answer, prompt and "
+            "row, in any order"
         )
-    if "row" in signature.parameters and takes("", "", row={}):
-        return lambda response, answer, row: function(response, answer, row=row)
-    if takes("", ""):
-        return lambda response, answer, _: function(response, answer)
-    if takes("", "", {}):
-        return lambda response, answer, row: function(response, answer, row)
-    raise TypeError(f"{name}{signature} must take (response, answer) or (response, answer, row)")
+
+    def reward(response: str, answer: Any, row: dict[str, Any], prompt: str) -> Any:
+        values = {"response": response, "answer": answer, "row": Row(row), "prompt": prompt}
+        values |= {column: row.get(column) for column in _VERL_COLUMNS}
+        arguments = {one.name: values[wanted[one.name]] if one.name in wanted else one.default for one in parameters}
+        in_order = [arguments.pop(one.name) for one in parameters if one.kind != kinds.KEYWORD_ONLY]
+        return function(*in_order, *(values[meaning] for meaning in rest), **arguments)
+
+    return reward
 
 
 def _serve_in_turn(reward: Reward, requests: TextIO, send: Callable[[Reply], None], timeout: float) -> None:
     loop = asyncio.new_event_loop()
     for line in requests:
-        number, response, (answer, row) = _parse(line)
+        number, arguments = _parse(line)
         # Unlike a signal or a thread, this also ends a call that holds the GIL, and it logs where that was.
         faulthandler.dump_traceback_later(timeout, exit=True)
         try:
-            value = reward(response, answer, Row(row))
+            value = reward(*arguments)
             reply = _scored(loop.run_until_complete(value) if inspect.isawaitable(value) else value)
         except BaseException as problem:
             reply = _raised(problem)
@@ -128,16 +151,16 @@ def _serve_in_turn(reward: Reward, requests: TextIO, send: Callable[[Reply], Non
 
 
 async def _serve_together(reward: Reward, requests: TextIO, send: Callable[[Reply], None], timeout: float) -> None:
-    async def call(response: str, answer: Any, row: Row) -> Reply:
+    async def call(arguments: list[Any]) -> Reply:
         try:
-            return _scored(await reward(response, answer, row))
+            return _scored(await reward(*arguments))
         except (Exception, SystemExit) as problem:
             return _raised(problem)
 
     async def serve(line: str) -> None:
-        number, response, (answer, row) = _parse(line)
+        number, arguments = _parse(line)
         try:
-            reply = await asyncio.wait_for(call(response, answer, Row(row)), timeout)
+            reply = await asyncio.wait_for(call(arguments), timeout)
         except asyncio.TimeoutError:
             reply = {"failure": "timed_out"}
         send({"number": number, **reply})
@@ -153,9 +176,9 @@ async def _serve_together(reward: Reward, requests: TextIO, send: Callable[[Repl
         task.add_done_callback(tasks.discard)
 
 
-def _parse(line: str) -> tuple[int, str, Any]:
+def _parse(line: str) -> tuple[int, list[Any]]:
     number, response, problem = json.loads(line)
-    return number, response, json.loads(problem)
+    return number, [response, *json.loads(problem)]
 
 
 def _scored(value: object) -> Reply:

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from urllib.parse import quote, quote_plus
+
+from .secret_detection import is_secret
 
 SECRETS_FILE = "secrets.sh"
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.IGNORECASE)
 MASK = b"[secret]"
 _SHORTEST_NAMED, _SHORTEST_GUESSED = 4, 12
 """A shorter value would be found in text that has nothing to do with it."""
 
 
 def secret_values(named: Collection[str]) -> dict[str, str]:
-    """The variables that a run names, and those whose own names give them away."""
+    """The variables that a run names, and those whose names or shapes give them away."""
     return {
         name: value
         for name, value in os.environ.items()
         if (name in named and len(value) >= _SHORTEST_NAMED)
-        or (SECRET_NAME.search(name) and len(value) >= _SHORTEST_GUESSED and not os.path.exists(value))
+        or (len(value) >= _SHORTEST_GUESSED and is_secret(name, value) and not os.path.exists(value))
     }
 
 
@@ -33,11 +36,17 @@ def hub_token() -> list[str]:
     return []
 
 
+def _forms(secret: str) -> list[str]:
+    """As it is, and as it stands in a URL or in JSON."""
+    raw = os.fsencode(secret)
+    return [secret, quote(raw), quote(raw, safe=""), quote_plus(raw), json.dumps(secret)[1:-1]]
+
+
 class Redactor:
     """Masks secrets in a stream, wherever its chunks happen to be cut."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = sorted(map(os.fsencode, secrets), key=len, reverse=True)
+        self._secrets = sorted({os.fsencode(form) for one in secrets for form in _forms(one)}, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._secrets)) or b"(?!)")
         self._held = b""
 

@@ -44,8 +44,8 @@ class State:
 def read_state(run_dir: Path) -> State:
     try:
         saved = json.loads((run_dir / STATE_FILE).read_bytes())
-        later = {name: saved[name] for name in ("from_step", "tries", "save_every") if name in saved}
-        return State(saved["state"], saved["attempt"], saved["reason"], **later)
+        tries = saved["from_step"], saved["tries"]
+        return State(saved["state"], saved["attempt"], saved["reason"], *tries, saved.get("save_every"))
     except (OSError, ValueError, LookupError, TypeError):
         # Checkpoints, not this file, say how far a run is, so losing it loses no training.
         return State(attempt=len(list(run_dir.glob("logs/*.log"))))

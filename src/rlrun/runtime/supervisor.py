@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime import data_position, inheritance, processes
-from rlrun.runtime.allocation import Allocation, Fate
+from rlrun.runtime import fallback, gradient, inheritance, metrics, processes
+from rlrun.runtime.allocation import Allocation, Fate, has_scontrol
 from rlrun.runtime.attempt import Attempt
+from rlrun.runtime.base_model import digests_of
 from rlrun.runtime.board import Outcome
-from rlrun.runtime.checkpoints import Pruner
 from rlrun.runtime.code import admit
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
@@ -23,7 +23,8 @@ from rlrun.runtime.duration import as_slurm_time
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.pace import Pace
 from rlrun.runtime.recipe import read_recipe
-from rlrun.runtime.reward_failures import forget_not_loaded, why_not_loaded
+from rlrun.runtime.retention import Pruner
+from rlrun.runtime.reward_failures import forget_stop, why_stop
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import (
     CANCEL_FILE,
@@ -105,17 +106,23 @@ class Supervisor:
                 return
             # Where requeueing is forbidden, the job's remaining time is still good for training.
             if not self._is_cancelled() and self._is_leaving():
-                self._record("failed", f"{self._state.reason}, and SLURM refused to requeue it")
+                why = "SLURM refused to requeue it" if has_scontrol() else "its node has no scontrol to requeue it"
+                self._record("failed", f"{self._state.reason}, and {why}")
                 return
 
     def _next_attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Phase, str | None] | None:
         """The state to end in, or None to start the trainer again here. `pending` asks for a requeue."""
         recipe = self._recipe
-        if 0 < recipe.steps <= self._saved():
-            return "done", None
+        is_trained = 0 < recipe.steps <= self._saved() and fallback.is_whole(self._run_dir, recipe)
+        if is_trained and not self._lacks_closing_evaluation():
+            return gradient.ending(self._run_dir)
         if self._is_cancelled():
             return "cancelled", None
-        if notice := data_position.rewind(self._run_dir, recipe, self._next_save(0, steps=0)):
+        if refusal := self._changed_model():
+            return "failed", refusal
+        if is_trained:
+            self._say("The last step was saved but not evaluated, so it is evaluated now.")
+        elif notice := fallback.rewind(self._run_dir, recipe, self._next_save(0, steps=0)):
             self._say(notice)
         before = self._saved()
         tries = self._state.tries if self._state.from_step == before else 0
@@ -132,6 +139,8 @@ class Supervisor:
             outcome, pace, is_too_slow = self._attempt(lock, companions)
         except OSError as problem:
             return "failed", f"the trainer could not be started: {problem}"
+        if (why := why_stop(self._run_dir)) and not self._is_cancelled():
+            return "failed", why.rstrip(".")
         if outcome.status and self._allocation and self._fate == "running":
             fate = self._allocation.fate()  # SLURM's signal may reach the trainer first, or only the trainer.
             self._fate = "running" if fate == "unknown" else fate
@@ -141,6 +150,17 @@ class Supervisor:
                 return self._save_sooner(self._allocation, self._allocation.limit, pace)
             self._allocation.close()
         return self._judge(outcome, before)
+
+    def _lacks_closing_evaluation(self) -> bool:
+        last = metrics.last_row(self._run_dir) or {}
+        return self._recipe.closing_evaluation is not None and "eval_reward" not in last
+
+    def _changed_model(self) -> str | None:
+        for pin in self._recipe.pins:
+            now = digests_of(Path(pin.path), weights="weights" in pin.digests) if pin.digests else {}
+            if parts := pin.changed_parts(now):
+                return f"the {parts} files in {pin.path} changed after the launch. Put them back, or use --fresh"
+        return None
 
     def _save_sooner(self, allocation: Allocation, limit: int, pace: Pace) -> tuple[Phase, str] | None:
         """After an attempt that a whole allocation was too short for. Another like it would save nothing either."""
@@ -170,7 +190,7 @@ class Supervisor:
         has_progressed, is_clean = saved > before, outcome.status == 0
         is_exhausted = not has_progressed and self._state.tries > recipe.retries
         if is_clean and saved >= recipe.steps:
-            return "done", None
+            return gradient.ending(self._run_dir)
         if self._is_cancelled():
             return "cancelled", None
         if self._is_leaving():
@@ -195,20 +215,23 @@ class Supervisor:
         """Also returns whether it was stopped as too slow for its allocation."""
         if self._parent is None:
             print(f"Logging to {log_path(self._run_dir, self._state.attempt)}", file=sys.stderr)
+        log = log_path(self._run_dir, self._state.attempt)
+        log.parent.mkdir(exist_ok=True)
+        metrics.set_aside_after(self._run_dir, self._state.from_step, log.with_suffix(".retrained.jsonl"))
         collector = Collector.begin(self._run_dir, self._recipe.feeds, self._state.attempt, self._state.from_step)
-        forget_not_loaded(self._run_dir)
+        forget_stop(self._run_dir)
         pace = Pace(time.monotonic(), self._state.from_step, collector.newest_step())
-        self._log_notices()
-        attempt = Attempt(self._run_dir, self._state, self._recipe, lock, use_srun=self._use_srun)
+        self._log_notices(log)
         pruner = Pruner(self._run_dir, self._recipe.marker, self._recipe.retention)
+        pruner.poll()
+        attempt = Attempt(self._run_dir, self._state, self._recipe, lock, use_srun=self._use_srun)
         try:
             is_too_slow = self._watch(attempt, collector, pruner, pace)
         finally:
             outcome = attempt.finish(companions)
             collector.finish(self._saved())
-        pruner.poll()
-        why = why_not_loaded(self._run_dir)
-        return Outcome(1, f"env.reward is unusable here. {why.rstrip('.')}") if why else outcome, pace, is_too_slow
+        pruner.finish()
+        return outcome, pace, is_too_slow
 
     def _watch(self, attempt: Attempt, collector: Collector, pruner: Pruner, pace: Pace) -> bool:
         """Whether the allocation would end before the attempt's next checkpoint."""
@@ -221,13 +244,13 @@ class Supervisor:
                 if allocation:
                     self._record("cancelled")  # SLURM's SIGKILL may come before the clean-up is over.
                 return False
-            if why_not_loaded(self._run_dir):
+            if why_stop(self._run_dir):
                 return False
             if allocation is None:
                 continue
             saved, now = self._saved(), time.monotonic()
             pace.observe(now, collector.newest_step(), saved)
-            is_past_saving = (pace.step or 0) > saved or data_position.is_saved(self._run_dir, recipe, saved)
+            is_past_saving = (pace.step or 0) > saved or fallback.has_position(self._run_dir, recipe, saved)
             is_settled = is_past_saving and collector.has_reported(saved)
             if recipe.saves_on_sigterm:
                 allocation.is_closing(pace.notice(now))
@@ -254,10 +277,8 @@ class Supervisor:
         print(notice, file=sys.stderr)
         self._notices.append(notice)
 
-    def _log_notices(self) -> None:
+    def _log_notices(self, log: Path) -> None:
         """At the head of the attempt's log, which is where people look."""
-        log = log_path(self._run_dir, self._state.attempt)
-        log.parent.mkdir(exist_ok=True)
         with log.open("a") as file:
             file.writelines(f"rlrun: {notice}\n" for notice in self._notices)
         self._notices.clear()

@@ -7,13 +7,18 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from rlrun import backends
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.checkpoints import Checkpoint
+from rlrun.runtime.retention import best_of
 from rlrun.store.folder import Record, RunFolder
 
 _LISTED = 8
+
+Step = int | Literal["best"] | None
+"""None is the newest."""
 
 
 def whole_checkpoints(folder: RunFolder, record: Record) -> list[Checkpoint]:
@@ -22,16 +27,20 @@ def whole_checkpoints(folder: RunFolder, record: Record) -> list[Checkpoint]:
     return layout.whole(folder.path, record.marker) if layout else []
 
 
-def split_reference(reference: str) -> tuple[str, int | None]:
+def split_reference(reference: str) -> tuple[str, Step]:
     """A run's name or folder may hold an `@` too."""
-    match = re.fullmatch(r"(.+)@([0-9]{1,18})", reference, re.DOTALL)
-    return (match[1], int(match[2])) if match and not os.path.exists(reference) else (reference, None)
+    match = re.fullmatch(r"(.+)@(?:best|([0-9]{1,18}))", reference, re.DOTALL)
+    if match is None or os.path.exists(reference):
+        return reference, None
+    return match[1], int(match[2]) if match[2] else "best"
 
 
-def choose_checkpoint(folder: RunFolder, record: Record, step: int | None, key: str | None = None) -> Checkpoint:
+def choose_checkpoint(folder: RunFolder, record: Record, step: Step, key: str | None = None) -> Checkpoint:
     """The newest, if no step is given. `key` is the one that named the run."""
     name, backend = folder.path.name, backends.get(record.run.backend.name)
     whole = whole_checkpoints(folder, record)
+    if step == "best" and (best := best_of(folder.path, whole)):
+        return best
     if matches := [one for one in whole if step in (None, one.step)]:
         return matches[-1]
     if backend.checkpoint_layout(record.run) is None:
@@ -42,8 +51,10 @@ def choose_checkpoint(folder: RunFolder, record: Record, step: int | None, key: 
         message = f"The checkpoints of {name} have been removed."
     elif not whole:
         message = f"{name} has saved no checkpoint yet."
+    elif isinstance(step, str):
+        message = f"No checkpoint of {name} has been evaluated. It has those of steps {listed_steps(whole)}."
     else:
-        nearest = min(whole, key=lambda one: abs(one.step - (step or 0)))
+        nearest = min(whole, key=lambda one: abs(one.step - int(step or 0)))
         message = f"{name} has no whole checkpoint at step {step}, only at {listed_steps(whole)}."
         reference = name if folder.path == Path(record.run.run.root, name) else folder.path
         fix = shlex.quote(f"{reference}@{nearest.step}")

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from rlrun import backends
 from rlrun.findings import RlrunError, error
-from rlrun.runtime.checkpoints import CheckpointLayout, discard, surplus
+from rlrun.runtime.checkpoints import CheckpointLayout, discard
 from rlrun.runtime.files import stamp, try_lock
+from rlrun.runtime.retention import Retention, best_of, surplus
 from rlrun.runtime.state import LOCK_FILE, SILENT_SECONDS, STATE_FILE, State, read_state, seconds_of_silence
 from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import Record, RunFolder, find_runs
@@ -30,6 +31,8 @@ class Policy(NamedTuple):
     """None for each run's own `run.keep_every`, and 0 for no such checkpoints."""
     spares_parents: bool
     """Otherwise a parent keeps only the checkpoints that were branched from, beside those above."""
+    keeps_results: bool = False
+    """Whether the best checkpoint stays, and those of the lengths at which the run was done."""
 
 
 class Branch(NamedTuple):
@@ -52,6 +55,7 @@ class Survey:
     freed_bytes: int
     spared: str | None
     """Why all of it stays."""
+    best_step: int | None
 
 
 def branches_under(roots: Iterable[Path]) -> dict[str, list[Branch]]:
@@ -92,6 +96,7 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
         removed=removed,
         freed_bytes=_freed_bytes(removed),
         spared=spared,
+        best_step=best.step if (best := best_of(folder.path, whole)) else None,
     )
 
 
@@ -104,7 +109,8 @@ def _may_be_live(run_dir: Path) -> bool:
 def _removable(run_dir: Path, record: Record, layout: CheckpointLayout, policy: Policy, wanted: set[int]) -> list[Path]:
     marker, every = record.marker, record.run.run.keep_every if policy.keep_every is None else policy.keep_every
     whole = [one for one in layout.whole(run_dir, marker) if not one.path.is_symlink()]
-    older = [one for one in surplus(whole, policy.keep, every) if one.step not in wanted]
+    results = Retention(layout, None, None, True, record.finished).results(run_dir, whole) * policy.keeps_results
+    older = [one for one in surplus(whole, policy.keep, every, results) if one.step not in wanted]
     # Without a whole one, the marker or the layout may be what is wrong. Nor is the marker's own doubted.
     doubted = [one for one in layout.found(run_dir, marker) if whole and one.step != marker.saved_step(run_dir)]
     torn = [one for one in doubted if not layout.is_complete(one.path)]

@@ -25,6 +25,7 @@ convert() {{
   rm -rf {partial}
   {command}
   [ -f {partial}/{proof} ] || {{ echo "The converter wrote no {proof}." >&2; exit 1; }}
+  chmod -R +r {partial} || true  # As far as the umask allows: safetensors writes for its owner alone.
   find {partial} -type f -exec sync {{}} + || true
   [ -d {result} ] || mv {partial} {result}
 }}

@@ -14,7 +14,7 @@ from rlrun.probe import hub
 from rlrun.runtime import processes
 from rlrun.runtime.board import Outcome
 from rlrun.runtime.checkpoints import flush_to_disk
-from rlrun.runtime.files import try_lock
+from rlrun.runtime.files import follow_umask, try_lock
 from rlrun.store.conversion import write_conversion
 from rlrun.store.source import Source
 
@@ -45,6 +45,7 @@ def export(source: Source, target: Path, *, merge_lora: bool = True) -> None:
             if fault:
                 message = f"Step {source.checkpoint.step} of {source.run_dir.name} was not exported: {fault}."
                 raise ConversionError(error("export-failed", message))
+            follow_umask(partial)
             flush_to_disk(partial)
             partial.rename(target)
     except OSError as problem:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics
+from rlrun.runtime.base_model import Pin
 from rlrun.runtime.feed import without_colour
 from rlrun.runtime.files import is_locked, read_end, try_lock
 from rlrun.runtime.secrets import SECRETS_FILE
@@ -22,10 +23,19 @@ from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, Phase, SaveMarker, State
 from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store import causes
 from rlrun.store.layout import RECORD_FILE
-from rlrun.store.submissions import job_log
+from rlrun.store.submissions import is_abandoned, job_log
 
 FORMAT_VERSION = 1
 _LOG_TAIL_BYTES = 262_144
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The rows that a run is scored on."""
+
+    digest: str
+    too_long: int | None
+    """How many of them are left out, if they were counted."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +50,15 @@ class Record:
     run: Run
     saved: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """All of it."""
+    pins: dict[str, Pin] = field(default_factory=dict)
+    """The weights and the tokenizer that it began with, by key."""
+    finished: Sequence[int] = ()
+    """The lengths at which it was done before it was extended."""
+    held_out: HeldOut | None = None
 
     @property
     def training(self) -> str | None:
-        """A token that lasts until the run is started over. Older records have none."""
+        """A token that lasts until the run is started over. None if a damaged record was written again."""
         return self.saved.get("training")
 
 
@@ -54,6 +69,9 @@ class _Saved(BaseModel, defer_build=True):
     marker: SaveMarker
     digests: dict[str, str | None]
     config: Run
+    pins: dict[str, Pin] = {}
+    finished: list[int] = []
+    held_out: HeldOut | None = None
 
 
 def read_record(file: Path) -> Record:
@@ -65,12 +83,22 @@ def read_record(file: Path) -> Record:
                 "Upgrade rlrun to open it."
             )
             raise RlrunError(error("newer-run-folder", message))
-        known = _Saved.model_validate(saved)
+        known = _Saved.model_validate(migrated(saved))
         if known.marker.units_per_step < 1:
             raise ValueError
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as problem:
         raise damaged(file, problem) from problem
-    return Record(known.id, known.name, known.steps, known.marker, known.digests, known.config, saved)
+    later = known.pins, known.finished, known.held_out
+    return Record(known.id, known.name, known.steps, known.marker, known.digests, known.config, saved, *later)
+
+
+def migrated(saved: Any) -> Any:
+    """In place. Before `env.max_failure_rate`, a record held the default of `env.failed_reward` as 0."""
+    with contextlib.suppress(LookupError, TypeError):
+        env = saved["config"]["env"]
+        if "max_failure_rate" not in env and env["failed_reward"] == 0:
+            env["failed_reward"] = None
+    return saved
 
 
 def damaged(file: Path, problem: Exception) -> RlrunError:
@@ -103,7 +131,20 @@ class RunFolder:
             state = read_state(self.path)  # It may have ended between the two looks.
             if state.state == "running":
                 return replace(state, state="failed", reason="its supervisor was killed")
+        if state.state == "pending" and not read_submission(self.path) and is_abandoned(self.path):
+            return replace(state, state="cancelled", reason="the `train` that was to start it has ended")
         return state
+
+    def result(self, state: State, record: Record) -> tuple[State, int]:
+        """The state and the length to show. An extension that ended with nothing saved leaves the run done."""
+        if state.state not in ("failed", "cancelled") or not record.finished:
+            return state, record.steps
+        length = max(record.finished)
+        if record.marker.saved_step(self.path) != length:
+            return state, record.steps
+        ending = "was cancelled" if state.state == "cancelled" else f"failed: {state.reason}"
+        target = f" to {record.steps:,} steps" if record.steps else ""
+        return replace(state, state="done", reason=f"its extension{target} {ending}"), length
 
     def settle(self, ending: State, submission: Submission | None) -> None:
         """Record an end that no supervisor could, unless the run has moved on since."""

@@ -12,7 +12,7 @@ import subprocess
 import time
 import uuid
 import zipfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -27,20 +27,22 @@ from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write
 from rlrun.runtime.submission import Submission, write_submission
 from rlrun.store.branch import has_inherited, inherit
 from rlrun.store.env import write_env
-from rlrun.store.folder import FORMAT_VERSION, RunFolder
+from rlrun.store.folder import FORMAT_VERSION, HeldOut, RunFolder
 from rlrun.store.importing import arrange_import
 from rlrun.store.job import Job
 from rlrun.store.json_text import indented
 from rlrun.store.layout import RECORD_FILE, set_aside_name
 from rlrun.store.recipe import recipe_of
 from rlrun.store.script import RUNTIME_FILE, script
-from rlrun.store.submissions import writing_to
+from rlrun.store.submissions import QUEUE_FILE, writing_to
 from rlrun.store.sweeps import join_sweep
 
 _RECORDED_PACKAGES = ("hydra-core", "torch", "transformers", "peft")
 
 
-def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Literal["ready", "finished", "busy"]:
+def freeze(
+    job: Job, *, fresh: bool, submission: Submission | None = None, queue: str = ""
+) -> Literal["ready", "finished", "busy"]:
     """Make the job's folder ready to run, unless it has already reached its end or has another owner."""
     folder = job.directory
     enrol(job)
@@ -51,10 +53,14 @@ def freeze(job: Job, *, fresh: bool, submission: Submission | None = None) -> Li
             state = read_state(folder)
             if fresh and (state.attempt or job.command.marker.saved_step(folder) or has_inherited(folder)):
                 folder.rename(set_aside_name(folder))
-                return freeze(job, fresh=False, submission=submission)
+                return freeze(job, fresh=False, submission=submission, queue=queue)
             if has_reached_its_end(job):
                 return "finished"
+            job = replace(job, finished=finished_lengths(folder))
             inherit(job)
+            (folder / QUEUE_FILE).unlink(missing_ok=True)
+            if queue:
+                write_atomically(folder / QUEUE_FILE, queue)
             write_submission(folder, submission)
             write_state(folder, State("pending", state.attempt))
             for stale in (CANCEL_FILE, SECRETS_FILE):
@@ -86,12 +92,16 @@ def hand_over_secrets(job: Job) -> None:
 
 
 def _record(job: Job) -> dict[str, Any]:
+    env, too_long = job.facts.env, job.facts.too_long
     return {
         "format_version": FORMAT_VERSION,
         **job.to_json(),
         "composition": job.composition(),
         "marker": asdict(job.command.marker),
         "digests": dict(job.facts.digests),
+        "pins": {key: asdict(pin) for key, pin in job.pins.items()},
+        "held_out": env and asdict(HeldOut(env.data.held_out_digest, too_long.eval if too_long else None)),
+        "finished": list(job.finished),
         "frozen": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "training": _training(job),
         "versions": _versions(),
@@ -106,13 +116,23 @@ def _training(job: Job) -> str | None:
         return None if job.command.marker.saved_step(job.directory) else uuid.uuid4().hex
 
 
+def finished_lengths(run_dir: Path) -> list[int]:
+    """Those at which the run has been done, whether or not its checkpoints are still there."""
+    try:
+        record = RunFolder(run_dir).read()
+    except RlrunError:
+        return []
+    length = record.marker.saved_step(run_dir) or record.steps
+    return sorted({*record.finished, *[length] * (length > 0 and read_state(run_dir).state == "done")})
+
+
 def has_reached_its_end(job: Job) -> bool:
     """A request for fewer steps than are saved leaves the longer run as it is."""
     is_done, steps = read_state(job.directory).state == "done", job.facts.steps
     if job.is_frozen:
         return is_done
     if steps > job.command.marker.saved_step(job.directory):
-        return False
+        return steps <= max(finished_lengths(job.directory), default=0)
     try:
         frozen = RunFolder(job.directory).read()
     except RlrunError:

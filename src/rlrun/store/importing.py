@@ -15,7 +15,6 @@ from rlrun.runtime import inheritance
 from rlrun.runtime.files import make_shared_folder, write_atomically
 from rlrun.store.conversion import preparation_script, write_conversion
 from rlrun.store.job import Job
-from rlrun.store.parent import as_trained
 
 SHARED_FOLDER = ".converted"
 """Under the root. A run whose weights have been removed from there converts them again."""
@@ -23,7 +22,7 @@ SHARED_FOLDER = ".converted"
 
 def arrange_import(job: Job) -> None:
     """Converting takes time and memory, so it is left to whichever job starts first."""
-    run, run_dir = as_trained(job.run, job.parent, job.directory), job.directory
+    run, run_dir = job.as_trained(), job.directory
     link, script = run_dir / inheritance.IMPORTED, run_dir / inheritance.IMPORT_SCRIPT
     backend, shared = backends.get(run.backend.name), run_dir.parent / SHARED_FOLDER
     if backend.importer(run, link) is None:

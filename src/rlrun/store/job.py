@@ -9,7 +9,9 @@ from typing import Any
 
 from rlrun.backends.base import Command, Facts
 from rlrun.config.schema import Run
-from rlrun.store.parent import Parent
+from rlrun.runtime.base_model import Pin
+from rlrun.store.base_model import pinned
+from rlrun.store.parent import Parent, as_trained
 from rlrun.store.source import Source
 from rlrun.store.sweeps import SweepTag
 
@@ -33,6 +35,13 @@ class Job:
     parent: Parent | None = None
     source: Source | None = None
     """The parent's checkpoint, if the folder has yet to be given a copy."""
+    pins: Mapping[str, Pin] = field(default_factory=dict)
+    """The weights and the tokenizer that it starts from, by key. The launch fills them in."""
+    finished: Sequence[int] = ()
+    """The lengths at which its folder has been done. Freezing fills them in."""
+
+    def as_trained(self) -> Run:
+        return pinned(as_trained(self.run, self.parent, self.directory), self.pins)
 
     def to_json(self) -> dict[str, Any]:
         """The part that the plan and `run.json` share."""

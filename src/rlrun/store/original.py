@@ -8,12 +8,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from rlrun.config import keys
 from rlrun.config.catalog import Catalog
+from rlrun.config.followers import is_preset_for_lora
 from rlrun.config.layers import REMOVED, Layer, Rank
 from rlrun.config.overrides import Override, literal, parse_axis
 from rlrun.config.replay import Replay, is_foreign, is_of_a_site, portable
@@ -34,14 +35,14 @@ class _File(BaseModel):
 
 
 class _Composition(BaseModel):
-    files: list[_File] = []
-    groups: list[str] = []
-    from_site: list[str] = []
+    files: Annotated[list[_File], Field(min_length=1)]
+    groups: list[str]
+    from_site: list[str]
 
 
 class _Saved(BaseModel):
     overrides: list[str]
-    composition: _Composition = _Composition()
+    composition: _Composition
 
 
 def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Path]) -> Replay | None:
@@ -66,6 +67,9 @@ def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Pa
     written |= {key: override.value for key, override in overrides.items() if not override.is_group}
     pins = dict(_pins(record, written, saved.composition.from_site)) | _reward(record, file.parent)
     pins |= {"run.init_from": record.run.run.init_from} if record.run.run.init_from else {}
+    # A record may be from before the rate followed the rank.
+    rates = {layer.values.get("optim.lr") for layer in files if is_preset_for_lora(layer)}
+    pins |= {"optim.lr": record.run.optim.lr} if not record.run.model.lora.rank and record.run.optim.lr in rates else {}
     overrides |= {key: Override(key, literal(value), where=where) for key, value in pins.items()}
     return Replay(
         record.id,

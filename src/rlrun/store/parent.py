@@ -42,7 +42,7 @@ def read_parent(run_dir: Path) -> Parent | None:
     """None for a run that is no branch, or whose record cannot be read."""
     try:
         saved = json.loads((run_dir / RECORD_FILE).read_bytes())["parent"]
-        return Parent(saved["id"], saved["step"], saved["name"], saved["dir"], saved["key"], saved.get("training"))
+        return Parent(saved["id"], saved["step"], saved["name"], saved["dir"], saved["key"], saved["training"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
 

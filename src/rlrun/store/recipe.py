@@ -8,10 +8,11 @@ from pathlib import Path
 
 from rlrun import backends
 from rlrun.config.schema import Run
-from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.duration import seconds_in
 from rlrun.runtime.pace import Saving
 from rlrun.runtime.recipe import Recipe
+from rlrun.runtime.retention import Retention
+from rlrun.store.base_model import pinned
 from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job
 from rlrun.store.mounts import outermost, with_link_targets
@@ -21,7 +22,7 @@ _DATA = ("env.train_data", "env.eval_data")
 
 
 def recipe_of(job: Job) -> Recipe:
-    run, command, launcher = job.run, job.command, job.run.launcher
+    run, command, launcher = pinned(job.run, job.pins), job.command, job.run.launcher
     return Recipe(
         steps=job.facts.steps,
         marker=command.marker,
@@ -42,8 +43,10 @@ def recipe_of(job: Job) -> Recipe:
         companion=job.companion,
         feeds=command.metrics,
         checkout=run.backend.checkout,
-        retention=_retention(run),
+        retention=_retention(job),
         saving=Saving(run.run.save_every, run.run.exit_every, _save_flag(job)),
+        pins=list(job.pins.values()),
+        closing_evaluation=command.closing_evaluation if run.run.eval_every else None,
     )
 
 
@@ -59,11 +62,11 @@ def _save_flag(job: Job) -> str | None:
     return None
 
 
-def _retention(run: Run) -> Retention | None:
-    layout = backends.get(run.backend.name).checkpoint_layout(run)
-    return (
-        Retention(layout, run.run.keep_checkpoints, run.run.keep_every) if layout and layout.pruned_by_rlrun else None
-    )
+def _retention(job: Job) -> Retention | None:
+    layout, settings = backends.get(job.run.backend.name).checkpoint_layout(job.run), job.run.run
+    if layout is None:
+        return None
+    return Retention(layout, settings.keep_checkpoints, settings.keep_every, settings.keep_best, job.finished)
 
 
 def container_runtime(run: Run) -> str | None:

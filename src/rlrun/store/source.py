@@ -15,9 +15,11 @@ from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError
 from rlrun.runtime.checkpoints import Checkpoint, CheckpointLayout
+from rlrun.runtime.files import copy_file
 from rlrun.runtime.state import SaveMarker
-from rlrun.store.checkpoints import choose_checkpoint
-from rlrun.store.folder import RunFolder
+from rlrun.store import base_model
+from rlrun.store.checkpoints import Step, choose_checkpoint
+from rlrun.store.folder import Record, RunFolder
 from rlrun.store.parent import as_trained, read_parent
 
 
@@ -31,23 +33,32 @@ class Source:
     marker: SaveMarker
     layout: CheckpointLayout
     checkpoint: Checkpoint
+    record: Record
 
     @classmethod
-    def of(cls, folder: RunFolder, step: int | None, key: str | None = None) -> Source:
+    def of(cls, folder: RunFolder, step: Step, key: str | None = None) -> Source:
         """The newest, if no step is given. `key` is the one that named the run."""
         record = folder.read()
         checkpoint = choose_checkpoint(folder, record, step, key)
         layout = backends.get(record.run.backend.name).checkpoint_layout(record.run)
         assert layout is not None
         run = as_trained(record.run, read_parent(folder.path), folder.path)
-        return cls(folder.path, run, record.marker, layout, checkpoint)
+        return cls(folder.path, run, record.marker, layout, checkpoint, record)
 
     def converter(self, target: Path, *, copy: Path | None = None, merge_lora: bool = True) -> Converter:
         """`copy` is read in place of the checkpoint."""
         export = Export(self.run_dir, copy or self.checkpoint.path, target, merge_lora)
-        converter = backends.get(self.run.backend.name).converter(self.run, export)
+        # Adapters alone name their base as the user did.
+        run = base_model.pinned(self.run, self.record.pins) if merge_lora else self.run
+        converter = backends.get(run.backend.name).converter(run, export)
         if isinstance(converter, Finding):
             raise RlrunError(converter)
+        if run.model.path and any(word.endswith(run.model.path) for word in converter.args):
+            advice = "Put the earlier ones back, or give `rlrun export` a copy of them as model.path=FOLDER."
+            problems = [*base_model.check(self.run, self.record, advice)]
+            problems += base_model.missing_revisions(self.run, self.record.pins) if merge_lora else ()
+            if problems := [problem for problem in problems if problem.keys == ("model.path",)]:
+                raise RlrunError(*problems)
         return converter
 
     def copy_into(self, folder: Path, *, with_optimizer: bool, only_links: bool = False) -> Path:
@@ -91,4 +102,4 @@ def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # Another file system, or another user's file.
-        shutil.copyfile(source, target)
+        copy_file(source, target)

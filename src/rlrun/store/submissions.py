@@ -1,9 +1,10 @@
-"""`ROOT/.submissions/`: each cluster job's script and its own output, under its ticket."""
+"""Who is to start a run. `ROOT/.submissions/` has each cluster job's script and its own output, under its ticket."""
 
 from __future__ import annotations
 
 import contextlib
 import time
+import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from rlrun.runtime.files import is_locked, make_shared_folder, try_lock
 from rlrun.runtime.submission import Submission
 
 SUBMISSIONS_FOLDER = ".submissions"
+QUEUES_FOLDER = ".queues"
 _LOCK_FILE = "lock"
+QUEUE_FILE = "queue"
+"""In a run folder: names the lock that is held by the local `train` which is to start the run."""
 _held: set[Path] = set()
 
 
@@ -37,6 +41,27 @@ def submitting(roots: Collection[Path]) -> Iterator[None]:
         _held.update(roots)
         held.callback(_held.difference_update, roots)
         yield
+
+
+@contextlib.contextmanager
+def queueing(folders: Collection[Path]) -> Iterator[str]:
+    """For the local launcher. However it ends, the runs that it has not started then read as cancelled."""
+    name = uuid.uuid4().hex
+    with contextlib.ExitStack() as held:
+        for root in {folder.parent for folder in folders}:
+            with writing_to(root):
+                make_shared_folder(root / QUEUES_FOLDER)
+                lock = try_lock(root / QUEUES_FOLDER / name)
+            held.callback((root / QUEUES_FOLDER / name).unlink, missing_ok=True)
+            held.enter_context(lock or contextlib.nullcontext())
+        yield name
+
+
+def is_abandoned(run_dir: Path) -> bool:
+    try:
+        return not is_locked(run_dir.parent / QUEUES_FOLDER / (run_dir / QUEUE_FILE).read_text(errors="replace"))
+    except (OSError, ValueError):
+        return False
 
 
 def _create(root: Path) -> None:

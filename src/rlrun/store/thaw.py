@@ -28,8 +28,19 @@ def thaw(folder: RunFolder) -> Job:
         variables=saved["variables"],
         directory=saved["workdir"],
         marker=record.marker,
-        starts=saved.get("starts", "alone"),
+        starts=saved["starts"],
     )
     facts = Facts(record.steps, None, record.digests)
     overrides, parent = saved["overrides"], read_parent(home)
-    return Job(record.id, record.name, home, record.run, facts, command, overrides, is_frozen=True, parent=parent)
+    return Job(
+        record.id,
+        record.name,
+        home,
+        record.run,
+        facts,
+        command,
+        overrides,
+        is_frozen=True,
+        parent=parent,
+        pins=record.pins,
+    )

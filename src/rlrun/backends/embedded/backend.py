@@ -83,7 +83,7 @@ class Embedded(Backend):
         if run.algorithm.dynamic_sampling:
             message = f"After {MAX_SAMPLING_ROUNDS} batches of prompts, a step trains on the groups that it has."
             yield note("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
-        if run.run.epochs and (run.rollout.max_prompt_tokens or run.rollout.max_total_tokens):
+        if run.run.epochs and facts.env and facts.too_long is None:
             message = f"run.epochs={run.run.epochs} is {facts.steps} steps, counted before long prompts are left out."
             yield note("epochs-before-filter", message, "run.epochs")
 

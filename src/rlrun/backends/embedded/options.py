@@ -11,8 +11,9 @@ from rlrun.runtime.state import SaveMarker
 
 MARKER = SaveMarker("checkpoints/latest")
 TRAINER_STATE = "trainer.pt"
-CHECKPOINTS = CheckpointLayout("step_", holding=("*.safetensors",), optimizer=(TRAINER_STATE,))
+CHECKPOINTS = CheckpointLayout("step_", holding=("*.safetensors",), optimizer=(TRAINER_STATE,), pruned_by_rlrun=True)
 LAYOUT = Layout("jsonl", lambda example: {"prompt": example.messages, "problem": example.problem})
+PRECISION_FILE = "precision"
 MODEL_LINK = "model"
 SCRATCH_MODEL = "base_model"
 """The folder of the random weights that `model.from_scratch` starts from."""
@@ -45,6 +46,6 @@ class Options(Section):
     """The `native.embedded` keys."""
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the forward pass; `auto` is bf16 on a CUDA GPU or a CPU that has it, and fp32 elsewhere."""
+    """Of the forward pass; `auto` is bf16 on a CUDA GPU or a CPU that has it, and else fp32, for the whole run."""
     share_prefixes: bool = True
     """Compute each distinct prefix once, on models that allow it."""

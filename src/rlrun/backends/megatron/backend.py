@@ -90,6 +90,7 @@ class Megatron(Backend):
             saves_on_sigterm=any(argument.words == (f"--{flags.SIGNAL_HANDLER}",) for argument in arguments),
             metrics=tuple(metrics.feeds(run)),
             files=portable.files(run, run_dir),
+            closing_evaluation=(),  # At its last step already, it goes straight to that.
         )
 
     def ratio_moves_at_once(self, run: Run) -> bool:

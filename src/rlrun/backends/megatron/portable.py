@@ -25,7 +25,8 @@ LAYOUT = Layout("jsonl", _row)
 
 def files(run: Run, run_dir: Path) -> dict[str, Path | str]:
     """Megatron's own agents run under the entry script too, for its hooks."""
-    parts = ["engine", "hooks", "metrics", "training", *(["agent", "prompts"] if run.env.is_portable else [])]
+    parts = ["engine", "hooks", "metrics", "training"]
+    parts += ["agent", "prompts", "rewards"] if run.env.is_portable else []
     scripts = ["rlrun_torchrun.py", "rlrun_megatron.py", *(f"rlrun_megatron_{part}.py" for part in parts)]
     copied = {f"{ENV_FOLDER}/{name}": _ADAPTER / name for name in scripts}
     return {**copied, **({flags.AGENTS_FILE: _agents(run, run_dir)} if run.env.is_portable else {})}

@@ -50,6 +50,7 @@ _MEMORY_AND_SPEED = re.compile(
 
 class SkyRL(Backend):
     title = "SkyRL"
+    usual_engine = "vllm"
     support = differences.SUPPORT
     reads_data_files = True
     writes_metrics = True
@@ -93,6 +94,7 @@ class SkyRL(Backend):
             starts="ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
+            closing_evaluation=("trainer.epochs=0", "trainer.ckpt_interval=-1"),
         )
 
     def ratio_moves_at_once(self, run: Run) -> bool:

@@ -28,7 +28,7 @@ _LEGACY = {
 def feeds(run: Run) -> list[Feed]:
     """A step's whole record, and else what was known of it when it was saved."""
     algorithm, names = run.algorithm, dict(_LEGACY if dialect_of(run).is_legacy else _CURRENT)
-    if run.overlong_buffer_tokens or algorithm.dynamic_sampling:
+    if run.env.is_portable or run.overlong_buffer_tokens or algorithm.dynamic_sampling:
         names["reward"] = "reward/avg_env_score"
     # The Megatron engine reports a KL of 0 where there is no reference.
     if algorithm.uses_reference:

@@ -20,6 +20,8 @@ ENV_CLASS = "environment.env_class"
 CRITIC = "trainer.critic.model.path"
 _OWN_ENVS = ("gsm8k", "gsm8k_multi_turn", "aime", "text2sql", "search", "lcb", "searchcode")
 
+_SINGLE_TURN_ENVS = ("gsm8k", "aime", "lcb")
+
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _native_keys(run, facts)
@@ -80,7 +82,13 @@ def _env_class(run: Run) -> Iterator[Finding]:
 
 def _adapter(run: Run) -> Iterator[Finding]:
     turns, entrypoint = run.rollout.max_turns, run.backend.entrypoint
-    if turns > 1 and run.overlong_buffer_tokens:
+    if turns > 1 and (run.env.is_portable or run.own_native.get(ENV_CLASS) in _SINGLE_TURN_ENVS):
+        message = (
+            f"rollout.max_turns={turns}, but env={run.env.name} ends after one turn. Use rollout.max_turns=1, or "
+            f"env=native with an env of SkyRL's that has more, in {NATIVE}{ENV_CLASS}."
+        )
+        yield error("unsupported", message, "rollout.max_turns")
+    elif turns > 1 and run.overlong_buffer_tokens:
         message = (
             f"The overlong penalty is measured against one turn's limit, and SkyRL rewards a whole episode of up to "
             f"rollout.max_turns={turns}. Use algorithm.overlong_fraction=0."

@@ -37,6 +37,7 @@ READ_AT_START = ("custom-config-path", "eval-config", "megatron-config-path", "s
 
 class Slime(Backend):
     title = "slime"
+    usual_engine = "sglang"
     support = dialects.SUPPORT
     reads_data_files = True
     layout = portable.LAYOUT
@@ -74,6 +75,7 @@ class Slime(Backend):
             starts="ray",
             metrics=tuple(metrics.feeds(run)),
             files=files,
+            closing_evaluation=metrics.closing_evaluation(run, facts.steps),
         )
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:

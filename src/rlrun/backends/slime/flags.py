@@ -237,6 +237,8 @@ def _checkpoints(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 def _replaceable(run: Run) -> Iterator[Setting]:
     """Flags that follow from the Run unless a native key says more than the Run can."""
+    if run.evaluates_only:  # The v0.3.1 tag builds a schedule even so, and Megatron's must outlast its warm-up.
+        yield Setting("lr-decay-iters", run.optim.warmup_steps * run.algorithm.minibatches + 1, ("run.steps",))
     yield Setting("rollout-seed", run.run.seed, ("run.seed",))
     yield Setting("tis-clip-low", None if run.algorithm.tis_cap is None else 0.0, ("algorithm.tis_cap",))
     yield Setting("sequence-parallel", run.model.parallel.tensor > 1, ("model.parallel.tensor",))

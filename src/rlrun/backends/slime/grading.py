@@ -10,7 +10,9 @@ from rlrun.backends.fixes import removal
 from rlrun.backends.mapping import eval_interval
 from rlrun.backends.slime import flags
 from rlrun.backends.slime.dialects import RECORDED, is_recorded
+from rlrun.backends.slime.metrics import EVALUATION_HOOK
 from rlrun.backends.slime.native import key_of
+from rlrun.backends.slime.portable import STEP_HOOK
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, needs, note, warning
@@ -65,6 +67,8 @@ def _portable_env(run: Run) -> Iterator[Finding]:
             "rlrun's record of the row, not the answer. It may grade its own samples. Use env.reward=null."
         )
         yield warning("reward-may-be-skipped", message, key_of(name), "env.reward")
+    for name in filter(native.get, (STEP_HOOK, EVALUATION_HOOK, flags.ROLLOUT_FUNCTION)):
+        yield from refusals.hides_the_step(run, key_of(name))
 
 
 def _overruled_grader(run: Run) -> Iterator[Finding]:
@@ -98,6 +102,12 @@ def _own_grader(run: Run) -> Iterator[Finding]:
             f"Try {key}={given.removesuffix(grader)}{nearest}."
         )
         yield error("bad-value", message, key) if is_recorded(run) else note("unverified-value", message, key)
+    elif given in ("boxed_math", "boxed_dapo"):
+        message = (
+            f"{key}={given} takes the answer out of its box, and the grader {grader} then looks for a marked one, so "
+            f"every response would be wrong. Use {key}={grader}."
+        )
+        yield error("reward-always-zero", message, key)
     elif grader == "dapo" and not native.get("reward-key"):
         yield error("conflict", f"The grader dapo returns a dict, and slime needs a number. Add {field}=score.", field)
     elif grader not in ("dapo", "remote_rm") and native.get("reward-key"):

@@ -46,6 +46,13 @@ def evaluation_hook(run: Run) -> str:
     return f"{EVALUATION_MODULE}.{'record' if _evaluates_first(run) else 'record_after_rollout'}"
 
 
+def closing_evaluation(run: Run, steps: int) -> tuple[str, ...] | None:
+    """slime evaluates only at multiples of its interval. With no rollouts it needs to be told the schedule's length."""
+    is_due = run.run.eval_every and steps % run.run.eval_every == 0 and _evaluates_first(run)
+    updates = steps * run.algorithm.minibatches
+    return ("--num-rollout", "0", "--no-load-optim", "--lr-decay-iters", str(updates)) if is_due and steps else None
+
+
 def feeds(run: Run) -> Iterator[Feed]:
     updates = run.algorithm.minibatches
     if records_rates(run):

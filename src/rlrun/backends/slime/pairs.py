@@ -81,6 +81,7 @@ IDLE = (
 CANNOT_WORK = {
     "moe-use-upcycling": "refuses it as it builds the model",  # model.py, setup_model_and_optimizer
     "optimizer=muon|dist_muon": "always uses Megatron's distributed optimiser, which Muon excludes",
+    "overlap-grad-reduce": "fails an assertion of its own at the second step",  # model.py, train
     "rampup-batch-size": "gives every update the same number of samples",  # utils/dp_schedule.py
     "start-rollout-id": "would go back to that rollout at each restart, whatever it had saved",  # placement_group.py
     "ckpt-step": "would load that checkpoint at each restart, and not its newest",  # Megatron's _load_base_checkpoint

@@ -10,6 +10,7 @@ from rlrun.config.schema import Run
 from rlrun.envs.layout import Example, Layout
 
 REWARD_MODULE = "rlrun_slime_reward"
+STEP_HOOK = "rollout-all-samples-process-path"
 _EVALUATION_LIMIT = "eval-max-prompt-len"
 
 
@@ -24,6 +25,8 @@ LAYOUT = Layout("jsonl", _row)
 def reward_flags(run: Run) -> Iterator[Setting]:
     if run.env.is_portable:
         yield Setting("custom-rm-path", f"{REWARD_MODULE}.reward", ("env.reward",))
+        if STEP_HOOK not in run.own_native:
+            yield Setting(STEP_HOOK, f"{REWARD_MODULE}.settle_step", ("env.reward",))
         # Otherwise a response ends in the text of its stop token.
         yield Setting("rollout-skip-special-tokens", True, ("env.reward",))
         # slime's own limit is for training only, and an evaluation must have the rows that it has elsewhere.

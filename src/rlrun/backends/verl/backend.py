@@ -49,6 +49,7 @@ ENTRYPOINT = "verl.trainer.main_ppo"
 
 class Verl(Backend):
     title = "verl"
+    usual_engine = "vllm"
     support = table.SUPPORT
     reads_data_files = True
     writes_metrics = True
@@ -78,6 +79,7 @@ class Verl(Backend):
         yield from unread.check(run)
         yield from cluster.check(run)
         yield from env.check(run)
+        yield from trainer_hook.check(run)
         yield from rules.check(run, facts)
         yield from check_text([*settings.decided(run, Path(run.run.root)), *native_settings(run)])
         yield from differences.check(run)
@@ -95,6 +97,7 @@ class Verl(Backend):
             starts="alone" if cluster.is_started_by_verl(run) else "ray",
             metrics=metrics.feeds(run),
             files=env.files(run) | trainer_hook.files(run),
+            closing_evaluation=("++trainer.val_only=true", "++trainer.val_before_train=true"),
         )
 
     def ratio_moves_at_once(self, run: Run) -> bool:

@@ -12,7 +12,7 @@ from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
 from rlrun.findings import Finding, error
 
-_ADAPTER = "rlrun_verl.py"
+_ADAPTER, _LEGACY_ADAPTER = "rlrun_verl.py", "rlrun_verl_manager.py"
 _COLUMN_KEYS = ("data.prompt_key", "data.reward_fn_key")
 
 
@@ -33,7 +33,12 @@ def data_layout(run: Run) -> Layout:
 
 
 def files(run: Run) -> dict[str, Path]:
-    return {f"{ENV_FOLDER}/{_ADAPTER}": Path(__file__).parent / "adapter" / _ADAPTER} if run.env.is_portable else {}
+    names = (_ADAPTER, _reward_file(run)) if run.env.is_portable else ()
+    return {f"{ENV_FOLDER}/{name}": Path(__file__).parent / "adapter" / name for name in names}
+
+
+def _reward_file(run: Run) -> str:
+    return _LEGACY_ADAPTER if layout.is_legacy(run) else _ADAPTER
 
 
 def settings(run: Run, run_dir: Path) -> Iterator[Setting]:
@@ -41,8 +46,8 @@ def settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("data.train_files", str(data.train(run_dir)), ("env.train_data",))
     yield Setting("data.val_files", str(data.eval(run_dir)), ("env.eval_data",))
     section = "custom_reward_function" if layout.is_legacy(run) else "reward.custom_reward_function"
-    yield Setting(f"{section}.path", str(run_dir / ENV_FOLDER / _ADAPTER), keys)
-    yield Setting(f"{section}.name", "compute_score" if layout.is_legacy(run) else "compute_score_async", keys)
+    yield Setting(f"{section}.path", str(run_dir / ENV_FOLDER / _reward_file(run)), keys)
+    yield Setting(f"{section}.name", "compute_score", keys)
 
 
 def check(run: Run) -> Iterator[Finding]:

@@ -28,6 +28,10 @@ def _conflicts(run: Run) -> Iterator[tuple[str, str]]:
     # verl/trainer/ppo/v1/trainer_base.py, _load_checkpoint.
     if given.get(name := "trainer.del_local_ckpt_after_load"):
         yield name, "deletes the checkpoint that a run resumes from, which may be its only one"
+    # https://github.com/verl-project/verl/issues/7493
+    is_fsdp1 = given.get(f"{ACTOR}.strategy", "fsdp") == "fsdp" and not layout.on_megatron(run)
+    if is_fsdp1 and run.training_gpus > 1 and native.count(run, name := f"{ACTOR}.fsdp_config.fsdp_size") == 1:
+        yield name, "keeps FSDP 1 from averaging gradients, so each GPU would train a model of its own"
     if layout.is_legacy(run):
         return
     if (run.algorithm.dynamic_sampling or rollout.asynchronous) and not given.get(name := "trainer.use_v1", True):

@@ -1,4 +1,4 @@
-"""Points verl at the adapter that extends its trainer."""
+"""Points verl at the adapters that extend its trainer and settle its failed rewards. They share one hook."""
 
 from __future__ import annotations
 
@@ -6,25 +6,41 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends.mapping import Setting
+from rlrun.backends.refusals import hides_the_step
 from rlrun.backends.verl import layout
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER
+from rlrun.findings import Finding
 
-_ADAPTER = "rlrun_verl_trainer.py"
+_TRAINER, _BUFFER = "rlrun_verl_trainer.py", "rlrun_verl_buffer.py"
 _SAMPLER = "trainer.v1.sampler.custom_sampler"
 
 
 def is_used(run: Run) -> bool:
-    """Only on verl's own trainer, and only while the user has no use for the hook."""
-    is_taken = any(name.startswith(_SAMPLER) for name in run.own_native)
-    return not (layout.is_legacy(run) or run.backend.entrypoint or is_taken)
+    """Whether the trainer is extended: only verl's own is."""
+    return _is_free(run) and not run.backend.entrypoint
 
 
 def files(run: Run) -> dict[str, Path]:
-    return {f"{ENV_FOLDER}/{_ADAPTER}": Path(__file__).parent / "adapter" / _ADAPTER} if is_used(run) else {}
+    return {f"{ENV_FOLDER}/{name}": Path(__file__).parent / "adapter" / name for name in _adapters(run)}
 
 
 def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
-    if is_used(run):
-        yield Setting(f"{_SAMPLER}.path", str(run_dir / ENV_FOLDER / _ADAPTER), ("backend.name",))
-        yield Setting(f"{_SAMPLER}.name", "replay_buffer", ("backend.name",))
+    if adapters := _adapters(run):
+        name = "extended_replay_buffer" if len(adapters) > 1 else "replay_buffer"
+        yield Setting(f"{_SAMPLER}.path", str(run_dir / ENV_FOLDER / adapters[-1]), ("backend.name",))
+        yield Setting(f"{_SAMPLER}.name", name, ("backend.name",))
+
+
+def check(run: Run) -> Iterator[Finding]:
+    for name, value in run.own_native.items() if not layout.is_legacy(run) else ():
+        if name == f"{_SAMPLER}.path" or (name == "trainer.use_v1" and not value):
+            yield from hides_the_step(run, f"native.verl.{name}")
+
+
+def _adapters(run: Run) -> list[str]:
+    return [_TRAINER] * is_used(run) + [_BUFFER] * (_is_free(run) and run.env.is_portable)
+
+
+def _is_free(run: Run) -> bool:
+    return not (layout.is_legacy(run) or any(name.startswith(_SAMPLER) for name in run.own_native))

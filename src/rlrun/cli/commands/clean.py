@@ -34,6 +34,7 @@ def _options(arguments: Sequence[str]) -> argparse.Namespace:
         metavar="N",
         help="and those at multiples of N, or none for 0; default: run.keep_every",
     )
+    parser.add_argument("--keep-results", action="store_true", help="and the best one, and each finished length's")
     parser.add_argument("--dry-run", action="store_true", help="list, and delete nothing")
     parser.add_argument("--yes", "-y", action="store_true", help="delete without asking")
     parser.add_json()
@@ -82,7 +83,9 @@ def run(arguments: Sequence[str]) -> int:
 def _survey(options: argparse.Namespace) -> tuple[list[Survey], list[Finding]]:
     folders = list({folder.path.resolve(): folder for folder in named_runs(options)}.values())
     branches = branches_under([named_root(options), *(folder.path.parent for folder in folders)])
-    policy = Policy(options.keep, options.keep_every, spares_parents=not options.runs)
+    policy = Policy(
+        options.keep, options.keep_every, spares_parents=not options.runs, keeps_results=options.keep_results
+    )
     surveys, findings = [], list[Finding]()
     for folder, state in zip(folders, launch.states(folders), strict=True):
         try:
@@ -128,6 +131,7 @@ def _print(surveys: Sequence[Survey], stream: TextIO) -> None:
     for one in surveys:
         torn = len(one.removed) - len(one.removed_steps)
         deletes = " and ".join(filter(None, [_steps(one.removed_steps), f"{torn} torn" if torn else ""]))
+        deletes += f", with the best ({one.best_step})" if one.best_step in one.removed_steps else ""
         sizes = decimal(one.bytes), decimal(one.freed_bytes) if one.removed else "-"
         cells = [_steps(one.kept_steps) or "-", f"none: {one.spared}" if one.spared else deletes or "-"]
         rows.append([shown_id(one.folder.path, one.record.id), one.state.state, *sizes, *cells, one.record.name])

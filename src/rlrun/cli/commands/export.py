@@ -1,7 +1,8 @@
 """Write a run's checkpoint as a Hugging Face model folder.
 
 rlrun export 4881d6be235b models/mine        the newest checkpoint
-rlrun export 4881d6be235b@200 models/mine    that of step 200"""
+rlrun export 4881d6be235b@200 models/mine    that of step 200
+rlrun export 4881d6be235b@best models/mine   that with the best held-out reward"""
 
 from __future__ import annotations
 
@@ -24,13 +25,17 @@ from rlrun.store.select import select_run
 from rlrun.store.source import Source
 
 _INSTALL = ("python", "checkout", "container", "container_runtime", "mounts")
+_BASE = "model.path="
 
 
 def run(arguments: Sequence[str]) -> int:
     parser = Parser("rlrun export", __doc__)
-    parser.add_argument("run", metavar="RUN", help="a run's name, folder or the start of its id; @STEP may follow")
+    parser.add_argument(
+        "run", metavar="RUN", help="a run's name, folder or the start of its id; @STEP or @best may follow"
+    )
     parser.add_argument("target", metavar="DIR", help="a new or an empty folder")
-    summary = f"another install to convert with: {', '.join(f'backend.{name}' for name in _INSTALL)}"
+    install = ", ".join(f"backend.{name}" for name in _INSTALL)
+    summary = f"model.path, for a base that has moved; or another install to convert with: {install}"
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=summary)
     parser.add_argument("--adapters", action="store_true", help="of a LoRA run, write only the adapters, unmerged")
     parser.add_root()
@@ -38,7 +43,8 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_json()
     options = parser.parse(arguments)
     reference, step = split_reference(options.run)
-    source = _with_an_install(Source.of(select_run(reference, lambda: named_root(options)), step), options)
+    source = _with_base(Source.of(select_run(reference, lambda: named_root(options)), step), options)
+    source = _with_an_install(source, options)
     target = Path(os.path.abspath(os.path.expanduser(options.target)))
     shown = output.short_path(target)  # The export may replace the working folder.
     try:
@@ -48,7 +54,10 @@ def run(arguments: Sequence[str]) -> int:
             output.print_runs_json([], problem.findings)
         output.print_findings(problem.findings, sys.stderr)
         return output.FAILED
-    name, step = source.run_dir.name, source.checkpoint.step
+    name, saved = source.run_dir.name, source.marker.saved_step(source.run_dir)
+    if step is None and saved > source.checkpoint.step:
+        print(f"The checkpoint of step {saved} is damaged or gone, so this is the one before.", file=sys.stderr)
+    step = source.checkpoint.step
     if options.json:
         entry = {"id": name, "dir": str(source.run_dir), "step": step, "exported": str(target)}
         output.print_runs_json([entry], [])
@@ -57,13 +66,25 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
+def _with_base(source: Source, options: argparse.Namespace) -> Source:
+    """Takes `model.path=` out of the overrides."""
+    given = [one.removeprefix(_BASE) for one in options.overrides if one.startswith(_BASE)]
+    options.overrides = [one for one in options.overrides if not one.startswith(_BASE)]
+    if not given:
+        return source
+    model = source.run.model.model_copy(update={"path": os.path.abspath(os.path.expanduser(given[-1]))})
+    return replace(source, run=source.run.model_copy(update={"model": model}))
+
+
 def _with_an_install(source: Source, options: argparse.Namespace) -> Source:
     """The one that trained it, with the overrides; or this site's, where that one is gone."""
     typed = [override.partition("=")[0].removeprefix("backend.") for override in options.overrides]
     for override, name in zip(options.overrides, typed, strict=True):
         if name not in _INSTALL or not override.startswith(f"backend.{name}="):
             keys = ", ".join(f"backend.{name}" for name in _INSTALL)
-            raise RlrunError(error("usage", f"rlrun export takes one run and one folder, and of keys only {keys}."))
+            raise RlrunError(
+                error("usage", f"rlrun export takes one run and one folder, and of keys only model.path, {keys}.")
+            )
     if not typed and source.has_its_interpreter():
         return source
     recorded = source.run.backend

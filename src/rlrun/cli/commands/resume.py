@@ -11,8 +11,10 @@ from rlrun.cli.arguments import Parser
 from rlrun.cli.launching import launch_jobs
 from rlrun.cli.selection import named_runs
 from rlrun.findings import RlrunError
+from rlrun.plan import going_on
 from rlrun.plan.probe import Probe
 from rlrun.plan.standing import standings
+from rlrun.store import base_model
 from rlrun.store.code import Checkouts
 from rlrun.store.thaw import thaw
 
@@ -29,6 +31,9 @@ def run(arguments: Sequence[str]) -> int:
     findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
     for job, standing in zip(jobs, standings(jobs, fresh=False, ask_schedulers=True), strict=True):
         findings += checkouts.check(job, will_train=standing.action != "skip", allowed=allowed)
+        if standing.action != "skip":
+            findings += going_on.check_model(job)
+            findings += base_model.missing_revisions(job.run, job.pins)
     if refusals := [finding for finding in findings if finding.level in ("error", "needs")]:
         raise RlrunError(*refusals)
     output.print_findings(findings, stream)

@@ -34,8 +34,11 @@ class Env(Section):
     """Chooses the held-out prompts. It is not `run.seed`, so that all seeds are evaluated on the same ones."""
     reward_timeout: Annotated[float, Field(gt=0, le=86_400)] = 60.0
     """Seconds that one call of the reward may take."""
-    failed_reward: float = 0.0
-    """What a sample gets if the reward raises, times out or gives no finite number. Each is counted and reported."""
+    failed_reward: float | None = None
+    """What a sample gets if the reward raises, times out or gives no finite number; null is the lowest reward of
+    its step or evaluation, and at most 0."""
+    max_failure_rate: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of a step's or an evaluation's reward calls that may fail. Beyond it, after retries, the run fails."""
     reward_workers: Count = 8
     """Most processes that run a plain reward function at once, for each process of the trainer that calls it."""
     shuffle: bool = True

@@ -15,7 +15,7 @@ class RunSettings(Section):
     epochs: Count | None = None
     """The run's length in passes over the data. Setting it clears an earlier `run.steps`."""
     init_from: Text | None = None
-    """`RUN` or `RUN@STEP`: start from that run's weights, with a new optimiser. They are the KL reference too."""
+    """`RUN`, `RUN@STEP` or `RUN@best`: start from its weights, with a new optimiser. They are the KL reference too."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the data order, the sampling and new weights."""
     name: Text | None = None
@@ -32,6 +32,8 @@ class RunSettings(Section):
     """How many of the newest checkpoints stay; null keeps all."""
     keep_every: Count | None = None
     """Checkpoints at multiples of this many rollouts stay too."""
+    keep_best: bool = True
+    """The checkpoint with the best `eval_reward` stays too, as `RUN@best`."""
     secrets: Texts = []
     """Names of environment variables that the trainer needs, and whose values are written nowhere."""
     silence: Texts = []

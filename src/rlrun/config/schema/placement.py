@@ -17,7 +17,7 @@ class Hardware(Section):
     gpu: Text | None = None
     """The kind of GPU, such as `h100`; `mps` is Apple's, and any other is driven by CUDA."""
     gpu_memory_gib: Positive | None = None
-    """Memory of one GPU, for the memory check."""
+    """Memory of one GPU, for the memory check. It follows `hardware.gpu`, where rlrun knows that kind."""
 
     @property
     def gpus(self) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rlrun.findings import RlrunError, warning
-from rlrun.importer.secrets import logins
 from rlrun.importer.shell import builtins, conditions, utilities
 from rlrun.importer.shell.control import Control
 from rlrun.importer.shell.lexer import Lexer
@@ -17,6 +16,7 @@ from rlrun.importer.shell.state import Field, State, Truth, Value
 from rlrun.importer.shell.unknowns import Unknowns
 from rlrun.importer.shell.ways import Jump
 from rlrun.importer.shell.words import Token
+from rlrun.runtime.secret_detection import logins
 
 _SETUP_FILE = re.compile(r"(^|/)(activate|conda\.sh|mamba\.sh|set_env\.sh|\.bashrc|\.bash_profile|\.?profile)$|^/etc/")
 _SHELLS = ("bash", "sh", "zsh")

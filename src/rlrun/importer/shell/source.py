@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rlrun.config.yaml_file import decode
+from rlrun.config.yaml_file import not_utf8
 from rlrun.findings import RlrunError, error
 
 MAX_BYTES = 2**20
@@ -58,7 +59,10 @@ def read_script(path: str) -> str:
         raise RlrunError(error("bad-script", f"{path} cannot be read: {problem.strerror}.")) from problem
     if len(data) > MAX_BYTES:
         raise too_large(Place(path, 1), "the file is over 1 MiB")
-    text = decode(data)
+    try:
+        text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
+    except UnicodeDecodeError as problem:
+        raise RlrunError(error("bad-script", f"{path} {not_utf8(problem)}")) from problem
     if "\0" in text:
         raise RlrunError(error("bad-script", f"{path} is not text. Give the path of a bash script."))
     return text

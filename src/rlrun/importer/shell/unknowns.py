@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlrun.backends.reading import HOLE
-from rlrun.importer.secrets import masked, names_a_credential
 from rlrun.importer.shell.source import Place
+from rlrun.runtime.secret_detection import masked, names_a_credential
 
 Kind = Literal["unset", "inherited", "required", "computed", "secret"]
 """A variable that is not set; the same where it extends itself, as PATH does; one that the script insists on; a

@@ -18,11 +18,15 @@ import rlrun_megatron_training  # noqa: F401
 
 AGENT = "rlrun_megatron_agent"
 _REGISTRY = "megatron.rl.agent.registry"
-_OVERRIDDEN = ("get_trajectory_reward", "get_rollout_response", "_rollout_from_episode", "_evaluation", "evaluation")
+_OVERRIDDEN = (
+    *("get_trajectory_reward", "get_rollout_response", "_rollout_from_episode"),
+    *("_evaluation", "evaluation", "run_evaluation"),
+)
 
 
 def add_agent_hooks() -> None:
     importlib.import_module("rlrun_megatron_prompts")
+    importlib.import_module("rlrun_megatron_rewards")
     hooks.rely_on(f"{_REGISTRY}:AGENT_REGISTRY")
     hooks.rely_on(*(f"megatron.rl.agent.reward_only_agent:RewardOnlyAgent.{name}" for name in _OVERRIDDEN))
 

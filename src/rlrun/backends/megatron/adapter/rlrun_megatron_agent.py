@@ -50,14 +50,14 @@ class RlrunAgent(RewardOnlyAgent):
         last = responses[-1]
         tokens = len(last.token_ids) - last.prompt_length
         result = await rlrun_reward.score_async(last.response.content, golden["problem"], response_tokens=tokens)
-        golden["score"] = result.score
+        golden["result"] = result
         return float(result.reward)
 
     async def _rollout_from_episode(self, request: Any, episode: Any, golden: Golden) -> Any:
-        """The score before the penalty travels with the rollout, to the rank that reports it."""
+        """The score before the penalty, and any failure, travel with the rollout to every rank."""
         own = dict(golden)  # A group shares one.
         rollout = await super()._rollout_from_episode(request, episode, own)
-        rollout.score = own["score"]
+        rollout.score, rollout.failure = own["result"].score, list(own["result"].failure or ())
         rollout.generation_cap = self.max_response_tokens  # Or Megatron takes a cut-off response for a fault.
         return rollout
 
@@ -76,8 +76,22 @@ class RlrunAgent(RewardOnlyAgent):
         results = [result for sample in samples for result in sample.results]
         return RewardOnlyEvaluationResponse(results=results, env_id=self.env_id)
 
+    async def run_evaluation(self, request: Any) -> Any:
+        response = await super().run_evaluation(request)
+        results = [rlrun_reward.Result.of(one.reward, one.reward, one.failure) for one in response.results]
+        for one, result in zip(response.results, rlrun_reward.settle(results), strict=True):
+            one.reward = float(result.score)
+        return response
+
+    async def _evaluation(self, prompt: Any, golden: Golden, request: Any) -> Any:
+        own = dict(golden)
+        response = await super()._evaluation(prompt, own, request)
+        response.results[0].failure = list(own["result"].failure or ())
+        return response
+
     async def get_reward(self, response: str, golden: Golden, finish_reason: str) -> float:
-        return float((await rlrun_reward.score_async(response, golden["problem"])).score)
+        golden["result"] = await rlrun_reward.score_async(response, golden["problem"])
+        return float(golden["result"].score)
 
 
 @cache  # Megatron builds a new agent for each evaluation.

@@ -43,8 +43,9 @@ def check() -> None:
 
 
 def install() -> None:
+    """Of two hooks on one target, the earlier is the outer."""
     check()
-    for target, hook in _HOOKS:
+    for target, hook in reversed(_HOOKS):
         wrap(*_place(target), hook)
 
 

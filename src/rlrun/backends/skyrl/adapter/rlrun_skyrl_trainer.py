@@ -37,13 +37,14 @@ def extend(trainer_class: Any, options: Mapping[str, str]) -> None:
 def _extend(trainer: Any, options: Mapping[str, str]) -> None:
     config = trainer.cfg
     _record_metrics(trainer)
-    if config.environment.env_class == ENV_CLASS:
-        _use_reward_env(trainer.generator)
-    if "OVERLONG_TOKENS" in options or config.trainer.algorithm.dynamic_sampling.type:
+    has_reward_env = config.environment.env_class == ENV_CLASS
+    if not has_reward_env and ("OVERLONG_TOKENS" in options or config.trainer.algorithm.dynamic_sampling.type):
         _record_env_scores(trainer)
     if "OVERLONG_TOKENS" in options:
         limit = config.generator.sampling_params.max_generate_length
         _penalise(trainer.generator, limit, int(options["OVERLONG_TOKENS"]), float(options["OVERLONG_PENALTY"]))
+    if has_reward_env:
+        importlib.import_module("rlrun_skyrl_env").use(trainer, ENV_CLASS)
     _set_length(trainer, int(options.get("STEPS", 0)))
     _mend_marker(config.trainer.ckpt_path)
 
@@ -100,26 +101,6 @@ def _write(step: int, data: Mapping[str, Any]) -> None:
     values = {name: float(value) for name, value in data.items() if isinstance(value, numbers.Real)}
     with open(METRICS_PATH, "a") as file:
         file.write(json.dumps({"step": int(step), "data": values}) + "\n")
-
-
-def _use_reward_env(generator: Any) -> None:
-    env = importlib.import_module("rlrun_skyrl_env").RewardEnv
-    registration = importlib.import_module("skyrl_gym.envs.registration")
-    if ENV_CLASS not in registration.registry:
-        registration.register(ENV_CLASS, env)
-    generate = generator.generate
-
-    @functools.wraps(generate)
-    async def generate_and_check(*args: Any, **kwargs: Any) -> Any:
-        output = await generate(*args, **kwargs)
-        if not env.has_graded:
-            raise RuntimeError(
-                f"{type(generator).__name__} gave its own rewards and never asked SkyRL's env, so env.reward would be "
-                "ignored. Use env=native with this backend.entrypoint, or remove the entry point."
-            )
-        return output
-
-    generator.generate = generate_and_check
 
 
 def _is_training(batch: Mapping[str, Any]) -> bool:

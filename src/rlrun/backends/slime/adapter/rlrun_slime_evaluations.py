@@ -6,6 +6,7 @@ so close to the exit that Ray may not pass it on.
 
 from __future__ import annotations
 
+import importlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from statistics import fmean
 from typing import Any
 
 FILE = Path(__file__).parents[1] / "slime-evaluations.jsonl"
+_REWARD_MODULE = "rlrun_slime_reward"
 
 
 def record(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: Any = None) -> bool:
@@ -23,6 +25,9 @@ def record(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: A
 
 def record_after_rollout(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: Any = None) -> bool:
     """For a run that does not evaluate before training."""
+    if (args.custom_rm_path or "").startswith(_REWARD_MODULE):
+        for results in data.values():
+            results["rewards"] = importlib.import_module(_REWARD_MODULE).settle(results["samples"])
     rewards = {f"eval/{name}": fmean(results["rewards"]) for name, results in data.items()}
     with FILE.open("a") as file:
         file.write(json.dumps({"step": rollout_id + 1, **rewards}) + "\n")

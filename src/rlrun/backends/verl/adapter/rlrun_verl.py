@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 # verl loads this file by its path.
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
@@ -15,10 +17,23 @@ sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
 import rlrun_reward
 
 
-def compute_score(solution_str: str, ground_truth: str, **_: object) -> dict[str, float]:
-    """For verl 0.4.1, which cannot await, and makes no `acc` of a bare number."""
-    return dict.fromkeys(("score", "acc"), float(rlrun_reward.score(solution_str, ground_truth).score))
+async def compute_score(solution_str: str, ground_truth: str, **_: object) -> dict[str, Any]:
+    return as_dict(await rlrun_reward.score_async(solution_str, ground_truth))
 
 
-async def compute_score_async(solution_str: str, ground_truth: str, **_: object) -> float:
-    return float((await rlrun_reward.score_async(solution_str, ground_truth)).score)
+def as_dict(result: Any) -> dict[str, Any]:
+    """verl takes no mean of text."""
+    failure = f"{result.failure.kind} {result.failure.message}" if result.failure else ""
+    return {"score": float(result.score), "acc": float(result.score), "failure": failure}
+
+
+def settle(
+    dicts: Sequence[Mapping[str, Any]], rewards: Sequence[float], call_of: Callable[[int], tuple[str, str]]
+) -> dict[int, Any]:
+    """The final results of a batch's failed samples, by place. `call_of` gives a sample's response and problem."""
+    results = []
+    for index, (given, reward) in enumerate(zip(dicts, rewards, strict=True)):
+        score, (kind, _, message) = given.get("acc", reward), given.get("failure", "").partition(" ")
+        failure = rlrun_reward.Failure(kind, message, *call_of(index), score - reward) if kind else None
+        results.append(rlrun_reward.Result(score, reward, failure=failure))
+    return {index: final for index, final in enumerate(rlrun_reward.settle(results)) if results[index].failure}

@@ -15,11 +15,15 @@ from verl.trainer.ppo.v1 import trainer_base
 def replay_buffer(refill_fn: Any, **_: object) -> Any:
     """Extends the trainer, and gives it the buffer that it would have built."""
     trainer = refill_fn.__self__
+    extend(trainer)
+    trainer.config.trainer.v1.sampler.custom_sampler.path = None
+    return trainer._build_replay_buffer()
+
+
+def extend(trainer: Any) -> None:
     _keep_groups_whole(trainer)
     _record_logprob_gap()
     _record_learning_rate(trainer)
-    trainer.config.trainer.v1.sampler.custom_sampler.path = None
-    return trainer._build_replay_buffer()
 
 
 def _keep_groups_whole(trainer: Any) -> None:

@@ -1,0 +1,39 @@
+"""Going back to an earlier checkpoint, where the newest is damaged or lacks the trainer's place in the data."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rlrun.runtime.recipe import Recipe
+
+
+def has_position(run_dir: Path, recipe: Recipe, step: int) -> bool:
+    return recipe.retention is None or recipe.retention.layout.has_position(run_dir, recipe.marker, step)
+
+
+def is_whole(run_dir: Path, recipe: Recipe) -> bool:
+    """Whether the marker's checkpoint is. With none to go back to, it is given the benefit of the doubt."""
+    whole = recipe.retention.layout.whole(run_dir, recipe.marker) if recipe.retention else []
+    return not whole or whole[-1].step == recipe.marker.saved_step(run_dir)
+
+
+def rewind(run_dir: Path, recipe: Recipe, first_save: int | None) -> str | None:
+    """Point the marker at the newest checkpoint that the run can resume from. Returns what the user should be told."""
+    saved = recipe.marker.saved_step(run_dir)
+    if recipe.retention is None or not saved:
+        return None
+    layout = recipe.retention.layout
+    layout.unshelter(run_dir, recipe.marker)
+    whole = [one.step for one in layout.whole(run_dir, recipe.marker)]
+    if whole and saved not in whole:
+        earlier = max((step for step in whole if has_position(run_dir, recipe, step)), default=whole[-1])
+        recipe.marker.rewind(run_dir, earlier)
+        return f"The checkpoint of step {saved} is damaged or gone, so the run goes on from step {earlier}."
+    if has_position(run_dir, recipe, saved):
+        return None
+    earlier = max((step for step in whole if has_position(run_dir, recipe, step)), default=0)
+    problem = f"The checkpoint of step {saved} lacks its place in the data"
+    if not earlier and saved != first_save:  # A fork may keep it elsewhere, and its training must not be undone.
+        return f"{problem}, as do all others, so the data starts again from its first row."
+    recipe.marker.rewind(run_dir, earlier)
+    return f"{problem}, so the run goes on from step {earlier}."

@@ -1,0 +1,1 @@
+from .reward import Result, score, score_async
