@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 MODULES = """
     training rl rl.agent rl.agent.registry rl.agent.reward_only_agent rl.inference rl.inference.megatron rl.rl_utils
-    training.checkpointing core.datasets.utils core.dist_checkpointing
+    training.checkpointing training.training core.datasets.utils core.dist_checkpointing
     core.inference.engines.dynamic_engine core.models.gpt.gpt_model
     core.inference.text_generation_server.dynamic_text_gen_server core.models.common.language_module.language_module
 """
@@ -42,7 +42,7 @@ class GPTModel(SimpleNamespace):
 
 MegatronLocal = DynamicInferenceEngine = LanguageModule = Unused
 load = _maybe_setup_gpt_to_hybrid_load = compile_helpers = start_text_gen_server = unused
-prepare_trajectories = unused
+prepare_trajectories = train_step = unused
 
 
 def get_ltor_masks_and_position_ids(tokens, pad_token, *, pad_mask_loss):

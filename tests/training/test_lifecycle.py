@@ -77,7 +77,8 @@ def test_a_trainer_learns_and_survives_and_its_result_is_what_it_trained(trainer
 
     wait_until(is_held, 900, every=0.5)
     (folder,) = (file.parent for file in Path("outputs").glob("*/run.json"))
-    before = wait_until(lambda: len(rows := read_rows(folder)) >= 3 and rows, every=0.5)
+    wait_until(lambda: 2 in [row["step"] for row in read_rows(folder)], every=0.5)
+    before = [row for row in read_rows(folder) if row["step"] <= 2]
     kill_everything()
     first.wait()
     calls = take_calls()[:2]
@@ -88,18 +89,22 @@ def test_a_trainer_learns_and_survives_and_its_result_is_what_it_trained(trainer
     calls += take_calls()
     rows = read_rows(folder)
     print(trainer, *rows, sep="\n")
-    assert ([row["step"] for row in rows], rows[:3]) == (list(range(STEPS + 1)), before[:3])
-    assert [row["step"] for row in rows if "eval_reward" in row] == list(range(0, STEPS + 1, 2))
-    assert [row["reward"] for row in rows[1:]] == pytest.approx([fmean(score for _, score in step) for step in calls])
-    assert [row["lr"] for row in rows[1 : WARMUP + 2]] == pytest.approx(warm_up(trainer))
-    assert all(row.keys() >= METRICS for row in rows[1:])
+    is_megatron = (
+        trainer == "megatron"
+    )  # It has no evaluation before training and no entropy, and keeps one checkpoint.
+    every_step, trained = range(is_megatron, STEPS + 1), rows[-STEPS:]
+    assert ([row["step"] for row in rows], rows[: len(before)]) == (list(every_step), before)
+    assert [row["step"] for row in rows if "eval_reward" in row] == [step for step in every_step if step % 2 == 0]
+    assert [row["reward"] for row in trained] == pytest.approx([fmean(score for _, score in step) for step in calls])
+    assert [row["lr"] for row in trained[: WARMUP + 1]] == pytest.approx(warm_up(trainer))
+    assert all(row.keys() >= METRICS - ({"entropy"} if is_megatron else set()) for row in trained)
     if backends.get(trainer).support_for(None)["env.shuffle"].level == "exact":  # It kept its place in the data.
         assert len({question for step in calls for question, _ in step}) == STEPS * SAMPLES // GROUP
     # One word in sixteen is right by chance. The reward also rises if the sampler has other weights than the trainer.
-    assert rows[1]["reward"] < 0.2 < 0.6 < min(rows[-1]["reward"], rows[-1]["eval_reward"])
-    assert max(row["logprob_gap"] for row in rows[1:]) < GREATEST_GAP
-    _, best = max((row["eval_reward"], row["step"]) for row in rows[2::2])
-    assert node.checkpoints(folder) == sorted({4, best, STEPS - 2, STEPS})
+    assert trained[0]["reward"] < 0.2 < 0.6 < min(rows[-1]["reward"], rows[-1]["eval_reward"])
+    assert max(row["logprob_gap"] for row in trained) < GREATEST_GAP
+    _, best = max((row["eval_reward"], row["step"]) for row in trained[1::2])
+    assert node.checkpoints(folder) == sorted({4, best, STEPS if is_megatron else STEPS - 2, STEPS})
 
     if trainer != "embedded" and samples(False, True):  # As if it had been killed between its last save and evaluation.
         write_rows(folder, [*rows[:-1], {name: value for name, value in rows[-1].items() if name != "eval_reward"}])

@@ -18,10 +18,11 @@ from rlrun_megatron_hooks import LOOP, Hook, MegatronChangedError, arguments, ar
 
 FILE = Path(__file__).parents[1] / "megatron-metrics.jsonl"
 
-_OF_AN_UPDATE = ("lm loss", "rl/kl_term", "grad-norm", "learning-rate")
+_OF_AN_UPDATE = ("lm loss", "rl/kl_term", "grad-norm")
 _CLIPPED = ("rl/truncated_from_above", "rl/truncated_from_below")
 
 _of_rollouts: dict[str, float] = {}
+_of_update: dict[str, float] = {}
 _gaps: list[tuple[float, int]] = []
 """Sums, each with its number of tokens."""
 _evaluated: set[int] = set()
@@ -54,6 +55,8 @@ class _Recording:
             _write(global_step + 1, {tag: float(scalar_value), **_of_rollouts})
         elif tag in _OF_AN_UPDATE or "_eval_mean_" in tag:
             _write(global_step, {tag: float(scalar_value)})
+        elif tag == "learning-rate":
+            _write(global_step, {tag: _of_update.get(tag, float(scalar_value))})
         elif tag in _CLIPPED:
             self._clipped[tag] = float(scalar_value)
             if len(self._clipped) == len(_CLIPPED):
@@ -106,6 +109,14 @@ def _gather_gaps(prepare: Hook, *args: Any, **kwargs: Any) -> Any:
     if tokens := sum(count for _, count in parts):
         _of_rollouts["logprob_gap"] = sum(total for total, _ in parts) / tokens
     return prepared
+
+
+@around("megatron.training.training:train_step")
+def _note_learning_rate(step: Hook, *args: Any, **kwargs: Any) -> Any:
+    """Megatron reports the rate after it has moved it for the next update."""
+    groups = arguments(step, args, kwargs)["optimizer"].param_groups
+    _of_update["learning-rate"] = max((float(group["lr"]) for group in groups), default=0.0)
+    return step(*args, **kwargs)
 
 
 @around(f"{LOOP}:evaluate_and_print_results_rl")
