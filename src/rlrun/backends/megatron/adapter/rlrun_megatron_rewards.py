@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import rlrun_reward
 import torch
 from rlrun_megatron_hooks import LOOP, Hook, around
 
 
 @around(f"{LOOP}:get_environment_rollouts")
 def _settle_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
+    import rlrun_reward  # The doctor imports this file too, outside any run.
+
     collected = collect(*args, **kwargs)
     rollouts = [rollout for group in collected[0] for rollout in group]
     if any(getattr(rollout, "failure", None) for rollout in rollouts):
