@@ -18,6 +18,7 @@ ARGUMENTS = """
     def parse_args():
         engines = argparse.ArgumentParser(add_help=False)
         engines.add_argument("--sglang-new-cache", type=float)
+        engines.add_argument("--sglang-mem-fraction-static", type=float)
         engines.parse_known_args()
         main = argparse.ArgumentParser(allow_abbrev=False, conflict_handler="resolve")
         for name in {names}:

@@ -115,6 +115,7 @@ def test_a_run_goes_back_from_a_damaged_checkpoint_and_cleaning_spares_the_good_
     assert "goes on from step 3" in findings(*run, code="missing-checkpoint")[0].message
     trained(*run)
     assert folder.log().read_text().splitlines()[-1] == "from 3"
+    assert len(list(folder.path.glob("checkpoints/.damaged-step_000004*/model.safetensors"))) == 1
     assert [row["step"] for row in folder.rows()] == [1, 2, 3, 4, 5, 6]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,7 +22,8 @@ class Cost(NamedTuple):
     @classmethod
     def of(cls, run: Run, steps: int, saved: int = 0) -> Cost:
         every = run.run.exit_every
-        return cls(run, max(1, math.ceil(steps / every) - saved // every) if every else 1)
+        left = (steps + every - 1) // every - saved // every if every else 1
+        return cls(run, max(1, min(left, sys.maxsize)))  # Counts have no upper bound, but floats do.
 
     @property
     def gpu_hours(self) -> float:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 
 from rlrun.runtime.recipe import Recipe
+
+DAMAGED = ".damaged-"
 
 
 def has_position(run_dir: Path, recipe: Recipe, step: int) -> bool:
@@ -27,6 +30,9 @@ def rewind(run_dir: Path, recipe: Recipe, first_save: int | None) -> str | None:
     whole = [one.step for one in layout.whole(run_dir, recipe.marker)]
     if whole and saved not in whole:
         earlier = max((step for step in whole if has_position(run_dir, recipe, step)), default=whole[-1])
+        for one in layout.found(run_dir, recipe.marker):
+            if one.step > earlier:  # SkyRL would refuse the folder. The weights in it may still be of use.
+                one.path.rename(one.path.with_name(f"{DAMAGED}{one.path.name}-{int(time.time())}"))
         recipe.marker.rewind(run_dir, earlier)
         return f"The checkpoint of step {saved} is damaged or gone, so the run goes on from step {earlier}."
     if has_position(run_dir, recipe, saved):

@@ -94,7 +94,7 @@ class SkyRL(Backend):
             starts="ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
-            closing_evaluation=("trainer.epochs=0", "trainer.ckpt_interval=-1"),
+            closing_evaluation=("trainer.epochs=0", "trainer.ckpt_interval=0"),  # With -1 it would not resume.
         )
 
     def ratio_moves_at_once(self, run: Run) -> bool:

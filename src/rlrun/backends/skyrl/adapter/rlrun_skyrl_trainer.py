@@ -82,9 +82,9 @@ def _record_metrics(trainer: Any) -> None:
 
     def record_and_log(data: Mapping[str, Any], step: int, *args: Any, **kwargs: Any) -> Any:
         # Left out: the part of a step that a crash flushes, and an evaluation that only a restart caused.
-        every = trainer.cfg.trainer.eval_interval
-        is_due_evaluation = "eval/all/avg_score" in data and every > 0 and step % every == 0
-        if "trainer/global_step" in data or is_due_evaluation:
+        every, only_evaluates = trainer.cfg.trainer.eval_interval, trainer.cfg.trainer.epochs == 0
+        is_due = only_evaluates or (every > 0 and step % every == 0)
+        if "trainer/global_step" in data or ("eval/all/avg_score" in data and is_due):
             _write(step, data)
         return log(data, step, *args, **kwargs)
 
