@@ -163,7 +163,7 @@ class Grader:
         reason = (
             f"the reward failed on {len(failed):,} of {calls:,} samples, and on {len(RETRY_PAUSES)} retries, which is "
             f"over env.max_failure_rate={spec.max_failure_rate:g}. For example, it {example}. "
-            "Once that is mended, the same command resumes the run"
+            "The same command resumes the run, once the cause is gone or that limit is raised"
         )
         request_stop(self._run_dir, reason)
         raise RewardFailingError(reason)
