@@ -27,8 +27,8 @@ REWARD = """
 class Outcome(NamedTuple):
     change: torch.Tensor
     rows: list
-    margin: float = math.inf
-    """How near a ratio came to the edge of the clamp, where its token's gradient jumps to 0."""
+    margins: tuple = ()
+    """How near each token's ratio came to the edge of the clamp, where its gradient jumps to 0."""
 
     @classmethod
     def of(cls, folder, weights):
@@ -46,7 +46,8 @@ def write_task():
     write("reward.py", REWARD)
 
 
-def embedded(*overrides, precision="fp32"):
+def embedded(*overrides, precision="fp32", flipped=None):
+    """`flipped` is the place, in `margins`, of a token whose ratio is put on the other side of the edge."""
     planned = job(*SETTINGS, *overrides, "backend=embedded", "hardware=cpu", f"native.embedded.precision={precision}")
     freeze(planned, fresh=True)
     generate, policy_loss, positions, margins = Policy.generate, objective.policy_loss, itertools.count(), []
@@ -63,7 +64,10 @@ def embedded(*overrides, precision="fp32"):
     def watch_the_clamp(log_probs, old, advantages, algorithm):
         ratios = (log_probs - old).detach().exp()
         edges = torch.where(advantages > 0, 1 + algorithm.clamp_eps_upper, 1 - algorithm.clamp_eps_lower)
-        margins.extend((ratios - edges)[(ratios - 1).abs() > 1e-5].abs().tolist())
+        if flipped is not None and 0 <= (at := flipped - len(margins)) < len(old):
+            old = old.clone()
+            old[at] = log_probs[at].detach() - (2 * edges[at] - ratios[at]).log()
+        margins.extend(torch.where((ratios - 1).abs() > 1e-5, (ratios - edges).abs(), math.inf).tolist())
         return policy_loss(log_probs, old, advantages, algorithm)
 
     trainer = Trainer(RunFolder(planned.directory))
@@ -75,4 +79,4 @@ def embedded(*overrides, precision="fp32"):
     weights = torch.nn.utils.parameters_to_vector(trainer.policy.model.parameters()).detach()
     # The frameworks keep or export their weights in bf16.
     outcome = Outcome.of(planned.directory, weights.bfloat16().float() if precision == "bf16" else weights)
-    return outcome._replace(margin=min(margins))
+    return outcome._replace(margins=tuple(margins))

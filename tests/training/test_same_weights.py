@@ -19,6 +19,8 @@ CASES = {
 SEEDS = {"cispo": 0, "dapo": 3, "dr_grpo": 5, "grpo": 4, "gspo": 1, "rloo": 5, "grpo-kl": 2}
 """Of scripts in which no ratio comes within MARGIN of the clamp. One token rounded across it weighs as a wrong eps."""
 MARGIN = 0.006
+BF16_STEP = 2**-6
+"""Between neighbouring log-probabilities from -2 to -4."""
 REFUSED = {"verl": (), "skyrl": (), "slime": ("dr_grpo", "rloo"), "megatron": ("cispo", "dr_grpo", "gspo", "rloo")}
 QUICK = {("verl", "grpo-kl")}
 TWO_RANKS = {"grpo-kl", "dapo"}
@@ -60,7 +62,7 @@ def test_a_wrong_setting_is_further_off_than_rounding(case, scripted):
     distances = {name: reference.embedded(*CASES[case], *wrong).distance_to(exact) for name, wrong in mistakes.items()}
     limit = tolerance(case, exact)
     print(f"\n{case}: tolerance {limit:.3f};", *(f"{name} {distance:.3f};" for name, distance in distances.items()))
-    assert exact.margin > MARGIN
+    assert min(exact.margins) > MARGIN
     assert min(distances.values()) > limit
 
 
@@ -84,6 +86,9 @@ def test_the_same_rollouts_give_the_same_weights(trainer, case, scripted, node, 
     folder = node.train(*settings, *scaled)
     found = Outcome.of(folder, task.weights_of(node.export(folder, "model")))
     distance, limit = found.distance_to(exact), tolerance(case, exact)
+    if trainer == "megatron" and distance > limit:  # Its log-probabilities are bf16, so MARGIN is not enough.
+        near = [at for at, margin in enumerate(exact.margins) if margin < BF16_STEP]
+        distance = min(found.distance_to(reference.embedded(*CASES[case], flipped=at)) for at in [None, *near])
     norms = [row["grad_norm"] / expected["grad_norm"] for row, expected in zip(found.rows, exact.rows, strict=True)]
     print(f"\n{trainer} {case}: distance {distance:.3f}; tolerance {limit:.3f}; gradient norms", *norms)
     assert [row["response_tokens"] for row in found.rows] == [row["response_tokens"] for row in exact.rows]
