@@ -23,6 +23,7 @@ from rlrun.envs.layout import Split
 from rlrun.envs.reward_code import RewardCode, check_source, find_reward
 from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, note, warning
+from rlrun.plan.identity import PATIENCE
 from rlrun.plan.reward_trial import Trial, search_path
 from rlrun.probe.needs import Extra
 
@@ -31,7 +32,7 @@ T = TypeVar("T")
 
 def stand_ins(env: Env) -> dict[str, str]:
     """In place of the digests of an env that cannot be read yet, to keep a sweep's points apart."""
-    patience = {"reward_timeout", "reward_workers", "max_failure_rate"}
+    patience = (key.removeprefix("env.") for key in PATIENCE)
     reading = env.model_dump(exclude_defaults=True, exclude={"name", "variables", *patience})
     return {"env.train_data": f"unread/{hashlib.sha256(json.dumps(reading).encode()).hexdigest()[:12]}"}
 

@@ -17,7 +17,7 @@ ID_LENGTH = 12
 _DECIDING_SECTIONS = ("model.", "algorithm.", "rollout.", "optim.", "env.")
 _LABELS = {"algorithm.name", "env.name", "model.architecture.parameters"}
 _MEMORY_ONLY = {"model.recompute", "optim.micro_batch_tokens", "rollout.engine_memory_fraction"}
-_PATIENCE = {"env.reward_workers", "env.reward_timeout", "env.max_failure_rate"}
+PATIENCE = {"env.reward_workers", "env.reward_timeout", "env.max_failure_rate"}
 """So that a run whose reward proved slow or unreliable can go on with more."""
 _NAMED_BY_CONTENT = {
     *("env.train_data", "env.eval_data", "env.include", "env.prompt_column", "env.answer_column"),
@@ -27,7 +27,7 @@ DECIDING_KEYS = (
     *(
         key
         for key in keys.FIELDS
-        if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _MEMORY_ONLY | _PATIENCE | _NAMED_BY_CONTENT
+        if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _MEMORY_ONLY | PATIENCE | _NAMED_BY_CONTENT
     ),
     *("backend.name", "backend.version", "backend.engine", "backend.entrypoint"),
     *("hardware.nodes", "hardware.gpus_per_node", "run.seed", "run.init_from"),

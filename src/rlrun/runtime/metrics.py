@@ -46,11 +46,15 @@ def set_aside_after(run_dir: Path, step: int, target: Path) -> None:
     """Keep a copy of the steps that are about to be trained again."""
     rows = [row for row in read_rows(run_dir) if row["step"] > step]
     if rows:
-        write_atomically(target, "".join(json.dumps(row) + "\n" for row in rows))
+        _write(target, rows)
 
 
 def write_rows(run_dir: Path, rows: Iterable[Row]) -> None:
-    write_atomically(run_dir / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in rows))
+    _write(run_dir / METRICS_FILE, rows)
+
+
+def _write(path: Path, rows: Iterable[Row]) -> None:
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def _parse(line: bytes) -> Row | None:

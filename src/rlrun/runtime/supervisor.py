@@ -213,9 +213,9 @@ class Supervisor:
 
     def _attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Outcome, Pace, bool]:
         """Also returns whether it was stopped as too slow for its allocation."""
-        if self._parent is None:
-            print(f"Logging to {log_path(self._run_dir, self._state.attempt)}", file=sys.stderr)
         log = log_path(self._run_dir, self._state.attempt)
+        if self._parent is None:
+            print(f"Logging to {log}", file=sys.stderr)
         log.parent.mkdir(exist_ok=True)
         metrics.set_aside_after(self._run_dir, self._state.from_step, log.with_suffix(".retrained.jsonl"))
         collector = Collector.begin(self._run_dir, self._recipe.feeds, self._state.attempt, self._state.from_step)
