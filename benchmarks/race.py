@@ -14,7 +14,7 @@ from pathlib import Path
 
 from step import BEST
 
-from rlrun.backends.embedded import bf16
+from rlrun.backends.embedded import options
 from rlrun.runtime.metrics import read_rows
 from rlrun.store.folder import RunFolder
 
@@ -46,7 +46,7 @@ def main(seed=0):
         _, ours = train(f"run.seed={seed}", f"run.root={root}/timed", f"run.steps={reached['step']}")
         print(f"rlrun  {reached['eval_reward']:.2f} at step {reached['step']}, in {ours:.0f} CPU s", flush=True)
 
-        settings = json.dumps({"bf16": bf16.is_chosen(RunFolder(folder).read().run), **BEST})
+        settings = json.dumps({"bf16": options.uses_bf16(RunFolder(folder).read().run), **BEST})
         printed, theirs = run(sys.executable, Path(__file__).with_name("trl_peer.py"), folder, str(GOAL), settings)
         last = json.loads(printed.splitlines()[-1])
         print(f"TRL    {last['accuracy']:.2f} at step {last['step']}, in {theirs:.0f} CPU s")

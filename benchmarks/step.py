@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rlrun.backends.embedded import bf16
+from rlrun.backends.embedded import options
 from rlrun.plan.planner import Request, plan_one
 from rlrun.store.freeze import freeze
 
@@ -114,7 +114,7 @@ def main():
     for case in arguments.cases:
         with tempfile.TemporaryDirectory() as root:
             job = frozen(case, root, arguments.fp32)
-            arguments.action(case, job, bf16.is_chosen(job.run))
+            arguments.action(case, job, options.uses_bf16(job.run))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ python benchmarks/verdicts.py
 
 import random
 
-from rlrun.report.settings import Setting
+from rlrun.report.variants import Setting
 from rlrun.report.verdict import judge
 
 TRIALS = 4_000

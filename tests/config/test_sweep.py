@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from rlrun.config import keys
 from rlrun.config.catalog import Catalog
 from rlrun.config.compose import Composer
-from rlrun.config.sweep import expand
+from rlrun.config.sweep.expand import expand
 from tests.helpers import HEADLINE, ROOT, TINY, findings, job, plan, the_error, write, write_site
 
 LOWER, UPPER, GROUP, BETA = (

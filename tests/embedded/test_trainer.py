@@ -212,7 +212,7 @@ def test_a_deleted_checkpoint_is_a_plain_error(trainer):
 
 def test_a_run_keeps_its_precision_on_another_machine(trainer, monkeypatch):
     monkeypatch.setattr("rlrun.probe.machine.has_bf16", lambda: True)
-    monkeypatch.setattr("rlrun.backends.embedded.bf16.FEW_WEIGHTS", 0)
+    monkeypatch.setattr("rlrun.backends.embedded.options.FEW_WEIGHTS", 0)
     first = trainer("run.steps=1")
     first.train()
     monkeypatch.setattr("rlrun.probe.machine.has_bf16", lambda: False)

@@ -63,7 +63,7 @@ def test_a_sweep_converts_its_data_once():
 def test_a_parquet_layout_holds_every_row(monkeypatch):
     layout = Layout("parquet", lambda example: {"prompt": example.messages, "extra": {"index": example.index}})
     monkeypatch.setattr(backends.get("embedded"), "layout", layout)
-    monkeypatch.setattr("rlrun.store.data._PARQUET_GROUP_ROWS", 8)
+    monkeypatch.setattr("rlrun.store.env._PARQUET_GROUP_ROWS", 8)
     freeze(frozen := job(*CUSTOM, "env.eval_data=copy"), fresh=False)
     assert parquet.read_table(layout.train(frozen.directory)).to_pylist() == [
         {"prompt": [{"role": "user", "content": f"say {number}"}], "extra": {"index": number}} for number in range(40)

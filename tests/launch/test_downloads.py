@@ -11,7 +11,7 @@ import pytest
 
 from rlrun.probe.downloads import needed_files
 from rlrun.probe.hub import Cache
-from rlrun.store.recipe import shared_paths
+from rlrun.store.launch_spec import shared_paths
 from tests.helpers import HEADLINE, findings, job, write, write_site
 from tests.launch.cluster import (
     FROM_THE_HUB,

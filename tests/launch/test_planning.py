@@ -15,7 +15,7 @@ from rlrun.runtime.state import State, write_state
 from rlrun.runtime.submission import Submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
-from rlrun.store.recipe import recipe_of
+from rlrun.store.launch_spec import launch_spec_of
 from tests.helpers import HEADLINE, TINY, findings, job, plan, the_error, write, write_site
 from tests.launch.cluster import SECRET
 
@@ -148,7 +148,7 @@ def test_pyxis_gets_the_image_and_what_the_run_reads(tmp_path, monkeypatch):
         "backend.container='nvcr.io#nvidia/pytorch:25.06'",
         f"model.megatron_checkpoint={weights}",
     ]
-    assert recipe_of(job(*settings)).srun[-3:] == [
+    assert launch_spec_of(job(*settings)).srun[-3:] == [
         "--container-writable",
         "--container-image=nvcr.io#nvidia/pytorch:25.06",
         f"--container-mounts={tmp_path}/outputs:{tmp_path}/outputs,{cache}:{cache},{weights}:{weights},/a:/a,/b:/c",

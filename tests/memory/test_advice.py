@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from rlrun.config.catalog import Catalog
-from rlrun.plan import memory
+from rlrun.plan.checks import memory
 from tests.helpers import HEADLINE, findings, fixed, pasted, plan
 
 SHORT_OF_ONE_ENGINE_GPU = {"qwen2_5_32b", "qwen3_27b", "qwen3_30b_a3b", "qwen3_32b", "llama3_1_70b"}

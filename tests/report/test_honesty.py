@@ -8,7 +8,7 @@ import statistics
 import pytest
 
 from rlrun.report.effects import find_axes, find_effects
-from rlrun.report.settings import Setting, overall
+from rlrun.report.variants import Setting, overall
 from rlrun.report.verdict import judge
 
 NOISES = {

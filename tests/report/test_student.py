@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from rlrun.report.student import critical_t, difference, estimate, pooled_difference
+from rlrun.report.stats import critical_t, difference, estimate, pooled_difference
 
 # The textbook table of two-sided critical values.
 TABLE = {

@@ -10,9 +10,9 @@ import pytest
 from rlrun.launch.pinning import pin
 from rlrun.probe.hub import Cache
 from rlrun.runtime.state import State, write_state
+from rlrun.store.checkpoints import Source
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
-from rlrun.store.source import Source
 from tests.helpers import findings, job, the_error, write, write_site
 from tests.store.planting import checkpoint
 

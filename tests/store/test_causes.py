@@ -1,6 +1,6 @@
 import pytest
 
-from rlrun.store.causes import likely_cause
+from rlrun.store.folder import likely_cause
 
 OOM = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.16 GiB"
 TIME_OUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=12, OpType=ALLREDUCE)"

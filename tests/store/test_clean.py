@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rlrun.runtime.files import try_lock
-from rlrun.runtime.recipe import read_recipe
+from rlrun.runtime.launch_spec import read_launch_spec
 from rlrun.runtime.retention import Pruner
 from rlrun.runtime.state import State, write_state
 from rlrun.store.checkpoints import whole_checkpoints
@@ -61,7 +61,7 @@ def test_only_older_checkpoints_go(rlrun, backend):
 def test_a_frozen_run_keeps_what_its_keys_say(backend, keep, every, steps):
     overrides = ("run.save_every=1", f"run.keep_checkpoints={keep}", f"run.keep_every={every}")
     planned, _ = trained(*overrides, base=ON_EACH_BACKEND[backend], steps=())
-    recipe = read_recipe(planned.directory)
+    recipe = read_launch_spec(planned.directory)
     pruner = Pruner(planned.directory, recipe.marker, recipe.retention)
     for step in range(1, 6):
         checkpoint(planned, step)

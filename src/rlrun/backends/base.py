@@ -22,7 +22,7 @@ from rlrun.probe.installs import Installed
 from rlrun.probe.needs import Need
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.feed import Feed
-from rlrun.runtime.recipe import Starts
+from rlrun.runtime.launch_spec import Starts
 from rlrun.runtime.state import SaveMarker
 
 

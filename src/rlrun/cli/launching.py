@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from rlrun import launch
-from rlrun.cli import output, progress_view, summary_view
-from rlrun.cli.plan_view import print_plan, varied_cells, varied_headings
+from rlrun.cli import output
+from rlrun.cli.views import progress, summary
+from rlrun.cli.views.plan import print_plan, varied_cells, varied_headings
 from rlrun.launch import Progress
 from rlrun.plan.planner import Plan, Request
 from rlrun.store.job import Job
@@ -26,7 +27,7 @@ def launch_plan(plan: Plan, request: Request, *, wait: bool, as_json: bool) -> i
     if as_json:
         document = plan.to_json()
         for entry, result in zip(document["runs"], results, strict=True):
-            entry |= summary_view.result_json(result)
+            entry |= summary.result_json(result)
         output.print_json(document)
     return status
 
@@ -42,9 +43,9 @@ def launch_jobs(
 ) -> tuple[list[Progress], int]:
     """`labels` are a table's headings, and then each job's cells. Also returns the exit status."""
     launch.download(jobs, fresh=fresh)
-    with progress_view.watching(len(jobs), stream) as watcher:
+    with progress.watching(len(jobs), stream) as watcher:
         results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=allow_changed_code)
-    summary_view.print_summary(results, labels, stream, fresh=fresh)
+    summary.print_summary(results, labels, stream, fresh=fresh)
     if launch.was_interrupted(results, wait=wait):
         return results, output.INTERRUPTED
     return results, output.FAILED if any(result.state == "failed" for result in results) else 0

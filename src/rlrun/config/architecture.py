@@ -148,3 +148,13 @@ def _undescribed(config: Mapping[str, Any], fields: Mapping[str, Any]) -> Iterat
         yield "norm_topk_prob=False"
     if "quantization_config" in config:
         yield "quantised weights"
+
+
+_SIZES = ("family", "layers", "hidden_size", "attention_heads", "kv_heads")
+
+
+def differing_size(first: Architecture | None, second: Architecture | None) -> str | None:
+    """The first field that tells them apart. None also if either is unknown."""
+    if first is None or second is None:
+        return None
+    return next((name for name in _SIZES if getattr(first, name) != getattr(second, name)), None)

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlrun.config import followers, from_env, keys, surprises
+from rlrun.config import checks, followers, from_env, keys
 from rlrun.config.catalog import GROUPS, Catalog
-from rlrun.config.interpolation import Interpolator
 from rlrun.config.layers import REMOVED, Layer, Rank, Settings, misplaced_keys, replaces, unknown_keys
 from rlrun.config.overrides import TYPED, Override, Repeat
 from rlrun.config.replay import Replay, composition
-from rlrun.config.resolve import missing_site_values, resolve
+from rlrun.config.resolve import Interpolator, missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
 from rlrun.findings import Finding, RlrunError, note
@@ -47,7 +46,7 @@ class Composer:
         self.site = Site.load(self._backends, catalog.options("launcher"))
         self.findings = [
             *self.site.misspelt_models(catalog.options("model")),
-            *map(surprises.stray_overlay, catalog.stray_overlays()),
+            *map(checks.stray_overlay, catalog.stray_overlays()),
         ]
         """What there is to say of the files, whichever point is composed."""
         self._interpolator = Interpolator()
@@ -125,7 +124,7 @@ class Composer:
                 catalog, replay = self._catalog, self._replay
                 layers = replay.layers(catalog, dict(choices)) if replay else catalog.layers(dict(choices))
                 presets = self._applied(Settings(files=layers), layers)
-                presets.outvoted = surprises.outvoted(layers, presets, dict(choices))
+                presets.outvoted = checks.outvoted(layers, presets, dict(choices))
                 _keep_one_spelling_of_the_env(presets)
                 self._presets[choices] = presets, from_env.declared_and_set(presets)
             except RlrunError as problem:
@@ -152,7 +151,7 @@ class Composer:
         before_site = {
             key: settings.get(key) for key in site.values if not any(key in layer.values for layer in above_site)
         }
-        findings = [*findings, *surprises.of_site(settings, site, before_site)]
+        findings = [*findings, *checks.of_site(settings, site, before_site)]
         for key in before_site:
             settings.values[key], settings.origins[key] = site.values[key], site
         # A value that is built from the site's is the same experiment on every site.
@@ -160,8 +159,8 @@ class Composer:
             key: value for key, value in settings.values.items() if isinstance(value, str) and "${site." in value
         }
         followers.follow(settings)
-        findings += surprises.of_experiment(settings)
-        findings += [surprises.unfilled(key, settings) for key in missing_site_values(settings)]
+        findings += checks.of_experiment(settings)
+        findings += [checks.unfilled(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
         overrides = _standing(overrides) if self._replay else overrides
         return Composed(resolve(settings, presets, self._interpolator), settings, overrides, before_site, findings)

@@ -14,10 +14,10 @@ from hydra.core.override_parser import types as hydra_types
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from rlrun.config import keys, secrets, submitit_keys
+from rlrun.config import keys, secrets
 from rlrun.config.catalog import SWEEP, Catalog
 from rlrun.config.layers import REMOVED
-from rlrun.config.sweep_samples import Choice, Distribution, Interval
+from rlrun.config.sweep.samples import Choice, Distribution, Interval
 from rlrun.findings import Finding, RlrunError, error, note
 
 MAX_POINTS = 100_000
@@ -102,7 +102,7 @@ def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = 
 
 
 def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: str = TYPED) -> Axis:
-    text = submitit_keys.translated(text)
+    text = from_submitit(text)
     name, equals, typed = text.partition("=")
     key = name.lstrip("+~")
 
@@ -231,3 +231,33 @@ def _reads_as_non_text(word: str) -> bool:
     except ValueError:
         return word.lower() in ("true", "false", "null")
     return True
+
+
+_LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local"}
+_KEYS = {
+    **{name: f"launcher.{name}" for name in ("account", "partition", "qos", "constraint", "setup")},
+    **{name: f"launcher.sbatch.{name}" for name in ("comment", "exclude", "nodelist", "gres", "mem_per_gpu")},
+    "nodes": "hardware.nodes",
+    "gpus_per_node": "hardware.gpus_per_node",
+    "timeout_min": "launcher.time",
+    "array_parallelism": "launcher.max_parallel",
+    "cpus_per_task": "launcher.cpus_per_node",
+    "max_num_timeout": "launcher.retries",
+    "srun_args": "launcher.srun",
+    "mem_gb": "launcher.memory",
+    "signal_delay_s": "launcher.save_margin",
+    "additional_parameters": "launcher.sbatch",
+}
+_UNITS = {"mem_gb": "G", "signal_delay_s": "s"}
+
+
+def from_submitit(override: str) -> str:
+    """Any other override is returned as it is."""
+    key, equals, value = override.lstrip("+").partition("=")
+    if key == "hydra/launcher" and equals:
+        return f"launcher={_LAUNCHERS.get(value, value)}"
+    if not (key.startswith("hydra.launcher.") and equals):
+        return override
+    name, dot, inner = key.removeprefix("hydra.launcher.").partition(".")
+    unit = _UNITS.get(name, "") if value.isdigit() else ""
+    return f"{_KEYS.get(name, f'launcher.{name}')}{dot}{inner}={value}{unit}"

@@ -9,7 +9,7 @@ from typing import Any
 from rlrun.config.compose import Composer
 from rlrun.config.overrides import literal, spell
 from rlrun.config.schema import Run
-from rlrun.config.sweep import expand
+from rlrun.config.sweep.expand import expand
 from rlrun.findings import Finding
 from rlrun.plan.planner import PlannedRun, Request, open_catalog, plan_one
 

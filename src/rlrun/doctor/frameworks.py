@@ -10,7 +10,7 @@ from rlrun import backends
 from rlrun.config.site import Installs
 from rlrun.doctor.checkup import Check, Checkup, about, override
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, note, warning
-from rlrun.plan import framework
+from rlrun.plan import deep
 from rlrun.plan.probe import install_of
 from rlrun.probe import installs
 from rlrun.runtime.files import stamp
@@ -47,12 +47,12 @@ def _check(checkup: Checkup, name: str, version: str | None) -> Check:
     inspector = backends.get(name).inspector
     if inspector is None or any(finding.level == "needs" for finding in findings):
         return Check(subject, place or "not in the site file", findings)
-    if reason := framework.obstacle(job):
+    if reason := deep.obstacle(job):
         message = f"{subject} was not asked for its version and keys, as {reason}. rlrun's own table stands in."
         return Check(subject, place, [*findings, note("install-not-read", message)])
     try:
         version_found, more = _read(job, inspector)
-    except framework.NoAnswerError as problem:
+    except deep.NoAnswerError as problem:
         fix = f"Install it there, or change backends.{name} in the site file."
         message = f"{subject} could not be loaded in {settings.python}: {problem}. {fix}"
         return Check(subject, place, [*findings, needs("broken-install", message, "backend.python")])
@@ -62,7 +62,7 @@ def _check(checkup: Checkup, name: str, version: str | None) -> Check:
 def _read(job: Job, inspector: Path) -> tuple[str | None, list[Finding]]:
     settings = job.run.backend
     backend = backends.get(settings.name)
-    answer = framework.ask(job, inspector, {"version": settings.version, "checkout": settings.checkout})
+    answer = deep.ask(job, inspector, {"version": settings.version, "checkout": settings.checkout})
     version = answer.get("version")
     sources = {path: stamp(path) for path in filter(None, [*answer.get("sources", ()), settings.container])}
     dialect = answer.get("dialect") or _nearest(version, list(filter(None, backend.support)))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rlrun.config.schema import Run
 from rlrun.doctor.checkup import Check, Checkup, override
 from rlrun.findings import RlrunError
-from rlrun.plan import offline
+from rlrun.plan.checks import site
 from rlrun.probe.needs import Need, Pretrained, SitePath
 
 
@@ -38,7 +38,7 @@ def _entry(checkup: Checkup, heading: str, keys: list[str], *overrides: str) -> 
         return
     found = list(filter(None, (_need(run, key, heading).check(use_network=False) for key in keys)))
     if checkup.site.content.offline:
-        found = [offline.without_downloads(finding, run) for finding in found]
+        found = [site.without_downloads(finding, run) for finding in found]
     yield Check(heading, ", ".join(str(run.value(key)) for key in keys), found)
 
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlrun.backends.embedded import bf16
-from rlrun.backends.embedded.options import PACK_TOKENS, Options
+from rlrun.backends.embedded import options
+from rlrun.backends.embedded.options import FEW_WEIGHTS, PACK_TOKENS, Options
 from rlrun.config.schema import Run
 from rlrun.embedded.adapters import with_adapters
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout
@@ -36,7 +36,7 @@ class Policy:
         self._temperature = run.rollout.temperature
         lora = run.model.lora
         self.model, self.low_precision = _load_model(run, weights, self.device)
-        if self.model.num_parameters() < bf16.FEW_WEIGHTS:
+        if self.model.num_parameters() < FEW_WEIGHTS:
             torch.set_num_threads(1)
         _feed_head_contiguously(self.model)
 
@@ -141,7 +141,7 @@ def _device(kind: str) -> torch.device:
 def _load_model(run: Run, source: str, device: torch.device) -> tuple[Any, bool]:
     """The model, and whether to compute in bf16. That goes by its real size, which a plan may not have known."""
     gpu_has_it = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-    uses_bf16 = partial(bf16.is_chosen, run, gpu_has_it=gpu_has_it)
+    uses_bf16 = partial(options.uses_bf16, run, gpu_has_it=gpu_has_it)
     load = partial(load_pretrained, transformers.AutoModelForCausalLM, source)
     # Weights that are trained stay in fp32: an update of 1e-6 is lost in bf16's rounding.
     model = load(dtype=torch.bfloat16 if run.model.lora.rank and uses_bf16() else torch.float32)

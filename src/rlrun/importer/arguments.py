@@ -11,8 +11,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rlrun.backends.parsing import flattened
-from rlrun.backends.reading import BadArgumentError, Given, Reader
+from rlrun.backends.importing import BadArgumentError, Given, Reader
+from rlrun.backends.native.syntax import flattened
 from rlrun.config import secrets
 from rlrun.config.overrides import spell
 from rlrun.config.yaml_file import read_yaml

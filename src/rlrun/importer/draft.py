@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlrun.backends.reading import USUAL_NODE_GPUS, Reader, Reading, readers
+from rlrun.backends.importing import USUAL_NODE_GPUS, Reader, Reading, readers
 from rlrun.config import keys
 from rlrun.findings import Finding
 from rlrun.importer.arguments import Arguments

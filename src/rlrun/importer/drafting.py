@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from rlrun.backends.reading import USUAL_NODE_GPUS, NotSettledError, Reading, readers
+from rlrun.backends.importing import USUAL_NODE_GPUS, NotSettledError, Reading, readers
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys, secrets
 from rlrun.config.catalog import Catalog

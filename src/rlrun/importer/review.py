@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from rlrun import backends
-from rlrun.backends.reading import readers
+from rlrun.backends.importing import readers
 from rlrun.findings import Finding, count, error, note, warning
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.shell.evaluator import Call, Shell

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from rlrun.backends.reading import readers
+from rlrun.backends.importing import readers
 from rlrun.findings import RlrunError, error, note, warning
 from rlrun.importer import cluster
 from rlrun.importer.launch import Launch, Script

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from rlrun.launch import cluster, local
-from rlrun.launch.cancelling import cancel
+from rlrun.launch import cluster
+from rlrun.launch.checks import check, needs
 from rlrun.launch.downloading import download
+from rlrun.launch.local.launcher import train_here
 from rlrun.launch.pinning import pin
 from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
-from rlrun.launch.rules import check, needs
-from rlrun.launch.standing import states
+from rlrun.launch.status import cancel, states
 from rlrun.store.code import Checkouts
 from rlrun.store.job import Job
-from rlrun.store.recipe import container_runtime
+from rlrun.store.launch_spec import container_runtime
 
 __all__ = [
     "SCHEDULERS",
@@ -46,7 +46,7 @@ def launch(
         cluster.submit(remote, fresh=fresh)
         for progress in remote if wait else ():
             watcher(progress)
-    local.train_here([progress for progress in launched if not is_on_a_cluster(progress.job)], watcher, fresh=fresh)
+    train_here([progress for progress in launched if not is_on_a_cluster(progress.job)], watcher, fresh=fresh)
     if wait:
         with contextlib.suppress(KeyboardInterrupt):  # The jobs go on, and the caller is told where they stand.
             cluster.follow(remote, watcher)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from rlrun.findings import RlrunError, error
 from rlrun.launch.base import Launcher, Scheduler
+from rlrun.launch.local.resources import LocalLauncher
 from rlrun.launch.ray.launcher import RayLauncher
 from rlrun.launch.slurm.launcher import SlurmLauncher
-from rlrun.launch.this_machine import LocalLauncher
 
 SCHEDULERS: dict[str, Scheduler] = {"slurm": SlurmLauncher(), "ray": RayLauncher()}
 LAUNCHERS: dict[str, Launcher] = {"local": LocalLauncher(), **SCHEDULERS}

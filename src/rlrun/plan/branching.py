@@ -11,22 +11,21 @@ from pathlib import Path
 from rlrun import backends
 from rlrun.backends.base import Backend, Facts
 from rlrun.backends.weights import WeightsKey
+from rlrun.config.architecture import differing_size
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error, needs, note, warning
 from rlrun.plan.identity import ID_LENGTH
-from rlrun.plan.shapes import differing_size
 from rlrun.probe.needs import Need
 from rlrun.runtime import inheritance
 from rlrun.store.branch import can_convert, has_inherited
-from rlrun.store.checkpoints import choose_checkpoint, split_reference
+from rlrun.store.checkpoints import Source, choose_checkpoint, split_reference
 from rlrun.store.folder import Record, RunFolder
 from rlrun.store.layout import shown_id
 from rlrun.store.parent import Parent, as_trained, read_parent
 from rlrun.store.select import select_run
-from rlrun.store.source import Source
 
 KEY = "run.init_from"
 _FULL_ID = re.compile(rf"[0-9a-f]{{{ID_LENGTH}}}(\.old[0-9]+)?")

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rlrun import backends
+from rlrun import backends, launch
+from rlrun.backends.base import Backend, Facts
 from rlrun.config.catalog import Catalog
-from rlrun.config.compose import Composer
-from rlrun.config.sweep import expand
+from rlrun.config.compose import Composed, Composer
+from rlrun.config.layers import REMOVED
+from rlrun.config.overrides import Override, spell
+from rlrun.config.resolve import with_run_dir
+from rlrun.config.schema import Run
+from rlrun.config.sweep.expand import Sweep, expand
 from rlrun.envs import hub_data
-from rlrun.findings import Finding, RlrunError, by_severity, count, error, note
-from rlrun.plan import inert_axes, limits, silence
-from rlrun.plan.history import History
-from rlrun.plan.memory import Advisor
-from rlrun.plan.point import plan_point
+from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
+from rlrun.plan import branching, identity, native_env, prompt_lengths
+from rlrun.plan.checks import config, no_effect, site, wandb
+from rlrun.plan.checks.memory import Advisor
+from rlrun.plan.checks.resume import History
 from rlrun.plan.probe import Probe
-from rlrun.plan.standing import standings
+from rlrun.plan.resume_state import standings
 from rlrun.plan.types import Plan, PlannedRun, Request
-from rlrun.store.original import read_original
+from rlrun.store.job import Job
+from rlrun.store.replay import read_original
 from rlrun.store.sweeps import SweepTag
 
 __all__ = ["Plan", "PlannedRun", "Request", "make_plan", "open_catalog", "plan_one", "run_root"]
@@ -64,8 +70,8 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
         replace(run, standing=now, findings=by_severity([*run.findings, *past.check(run.job, run.composed, now)]))
         for run, now in zip(runs, so_far, strict=True)
     ]
-    findings += [*_same_runs(points, runs), *inert_axes.check(points)]
-    findings += limits.check(Plan(runs).costs(), composer.site, yes=request.yes)
+    findings += [*_same_runs(points, runs), *no_effect.check_axes(points)]
+    findings += site.check_gpu_hours(Plan(runs).costs(), composer.site, yes=request.yes)
     # A download is not worth the wait for a launch that is refused anyway.
     if not (use_network and probe.envs.unfetched) or Plan(runs, findings).is_refused(launching=True):
         return _silenced(_asked_of_frameworks(runs) if request.deep else runs, findings)
@@ -117,11 +123,9 @@ def _silenced(runs: Sequence[PlannedRun], findings: Sequence[Finding]) -> Plan:
     asked = [set(run.job.run.run.silence) for run in runs]
     if not any(asked):
         return Plan(runs, by_severity(findings))
-    findings = [*findings, *silence.misspelt(set.union(*asked), Plan(runs, findings).all_findings())]
-    quiet = [
-        replace(run, findings=silence.audible(run.findings, codes)) for run, codes in zip(runs, asked, strict=True)
-    ]
-    return Plan(quiet, by_severity(silence.audible(findings, set.intersection(*asked))))
+    findings = [*findings, *misspelt(set.union(*asked), Plan(runs, findings).all_findings())]
+    quiet = [replace(run, findings=audible(run.findings, codes)) for run, codes in zip(runs, asked, strict=True)]
+    return Plan(quiet, by_severity(audible(findings, set.intersection(*asked))))
 
 
 def _distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
@@ -134,3 +138,99 @@ def _distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
     for run in runs:
         by_folder[run.job.directory] = max(by_folder.get(run.job.directory, run), run, key=priority)
     return list(by_folder.values())
+
+
+def plan_point(composed: Composed, sweep: Sweep, probe: Probe, advisor: Advisor, request: Request) -> PlannedRun:
+    backend = backends.get(composed.run.backend.name)
+    origin = probe.origin(composed.run)
+    composed = branching.with_origin(native_env.settle(composed, backend), origin)
+    composed = _without_foreign_tokenizer(composed)
+    run = composed.run
+    newest = probe.facts(composed, backend)
+    run_id, facts = identity.identify(composed, backend, newest, fresh=request.fresh)
+    directory = Path(run.run.root, run_id)
+    given = with_run_dir(probe.described(run), str(directory))
+    start = branching.plan_start(origin, replace(composed, run=given), facts, directory, fresh=request.fresh)
+    run = start.as_trained(given, directory)
+    command = backend.translate(run, facts, directory)
+    general, specific = _rules(run, backend, facts)
+    memory, shortages = advisor.assess(run, backend, facts)
+    findings = by_severity(
+        [
+            *composed.findings,
+            *start.findings,
+            *identity.check_earlier_reward(run.env.reward, newest, facts),
+            *general,
+            *config.check_left_behind(composed, allow_left_behind=request.allow_left_behind),
+            *config.unused_weights(composed, command),
+            *specific,
+            *shortages,
+            *probe.shape_mismatch(run),
+            *probe.envs.check(run, backend),
+            *prompt_lengths.check(run, facts),
+            *launch.check(run, command, facts),
+            *wandb.check(run, backend),
+            *probe.unmet([*launch.needs(run, start.needs(backend.needs(run))), *wandb.needs(run)]),
+        ]
+    )
+    if probe.is_offline:
+        findings = by_severity(site.without_downloads(finding, run) for finding in findings)
+    place = _place(composed, sweep.axes)
+    name = _name(run, place, sweep.axes)
+    overrides = [override.text for override in composed.overrides]
+    job = Job(run_id, name, directory, given, facts, command, overrides, parent=start.parent, source=start.source)
+    job = replace(job, companion=wandb.companion(run, directory))
+    findings = by_severity([*findings, *probe.length_findings(composed, backend, job, fresh=request.fresh)])
+    varied = [axis for axis in place if axis.key in sweep.varied]
+    return PlannedRun(replace(job, composition=composed.composition), composed, varied, findings, memory=memory)
+
+
+def _without_foreign_tokenizer(composed: Composed) -> Composed:
+    """The site may list a tokenizer for another backend than this run's."""
+    run, key = composed.run, "model.tokenizer"
+    if key not in composed.before_site or config.has(run.backend.name, key, run.model.tokenizer, run.backend.version):
+        return composed
+    model = run.model.model_copy(update={"tokenizer": composed.before_site[key]})
+    return replace(composed, run=run.model_copy(update={"model": model}))
+
+
+def _rules(run: Run, backend: Backend, facts: Facts) -> tuple[list[Finding], list[Finding]]:
+    """The general findings and the backend's. Where it has its own word on a matter, that is the truer one."""
+    specific = list(backend.check(run, facts))
+    covered = {(finding.code, finding.keys[:1]) for finding in specific}
+    general = [
+        finding
+        for finding in config.check(run, backend, facts)
+        if (finding.code, finding.keys[:1]) not in covered or finding.level == "error"
+    ]
+    return general, specific
+
+
+def _name(run: Run, place: Sequence[Override], axes: Sequence[str]) -> str:
+    labels = [
+        f"{axis.key.rpartition('.')[2]}={spell(axis.value)}" for axis in place if axis.key not in ("model", "env")
+    ]
+    return run.run.name or "-".join([run.model.name, run.env.name, *branching.labels(run, axes), *labels])
+
+
+def _place(composed: Composed, axes: Sequence[str]) -> list[Override]:
+    """A point's value on each axis. Where it gives none, it has the presets' value."""
+    given = {override.key: override for override in composed.overrides if override.value is not REMOVED}
+    settings = composed.settings
+    return [given.get(key) or Override(key, settings.get(f"{key}.name") or settings.get(key)) for key in axes]
+
+
+def audible(findings: Sequence[Finding], silenced: Collection[str]) -> Sequence[Finding]:
+    """What would stop a launch is always shown."""
+    return tuple(found for found in findings if found.level in ("error", "needs") or found.code not in silenced)
+
+
+def misspelt(silenced: Collection[str], findings: Sequence[Finding]) -> Iterator[Finding]:
+    """A backend from another package has codes of its own, so one that was found is known."""
+    if not (unmatched := set(silenced).difference(finding.code for finding in findings)):
+        return
+    from rlrun import codes  # Most plans have no use for these files.
+
+    for code in sorted(unmatched - codes.known()):
+        hint = did_you_mean(code, codes.known()) or " A finding's code follows its level."
+        yield warning("unknown-code", f"run.silence has {code}, which is no finding's code.{hint}", "run.silence")

@@ -8,16 +8,15 @@ from functools import cache
 from pathlib import Path
 
 from rlrun.backends.base import Backend, Facts
-from rlrun.config.architecture import from_hf_config
+from rlrun.config.architecture import differing_size, from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
-from rlrun.plan import length, offline
 from rlrun.plan.branching import Origin, find_origin
+from rlrun.plan.checks import resume, site
 from rlrun.plan.env_probe import EnvProbe, stand_ins
 from rlrun.plan.identity import why_length_decides
 from rlrun.plan.prompt_lengths import PromptCounter
-from rlrun.plan.shapes import differing_size
 from rlrun.probe import digests, hub, installs
 from rlrun.probe.needs import HubDataset, Need
 from rlrun.store.job import Job
@@ -31,7 +30,7 @@ class Probe:
         self._checked: dict[Need, Finding | None] = {}
         self._installed = cache(_fresh_record)
         self._origin = cache(find_origin)
-        self._stored_lengths = cache(length.stored_lengths)
+        self._stored_lengths = cache(resume.stored_lengths)
         self._digest = cache(digests.digest)
         self._shape = cache(lambda source, downloads: from_hf_config(hub.read_config(source, downloads)))
 
@@ -41,7 +40,7 @@ class Probe:
             if need not in self._checked:
                 finding = need.check(use_network=self._use_network)
                 if finding and self.is_offline and isinstance(need, HubDataset):
-                    finding = offline.missing_dataset(need)
+                    finding = site.missing_dataset(need)
                 self._checked[need] = finding
             found.append(self._checked[need])
         return [finding for finding in found if finding]
@@ -51,11 +50,11 @@ class Probe:
         return self._origin(run.run.init_from, run.run.root) if run.run.init_from else None
 
     def length_findings(self, composed: Composed, backend: Backend, job: Job, *, fresh: bool) -> Iterator[Finding]:
-        yield from length.check_evaluation(job.run, backend)
+        yield from resume.check_evaluation(job.run, backend)
         if not fresh:
-            yield from length.check_checkpoint(job, backend)
+            yield from resume.check_checkpoint(job, backend)
         if why_length_decides(job.run, backend) and not os.path.exists(job.directory):
-            yield from length.check_shorter_twin(composed, backend, job.facts, self._stored_lengths(job.run.run.root))
+            yield from resume.check_shorter_twin(composed, backend, job.facts, self._stored_lengths(job.run.run.root))
 
     def described(self, run: Run) -> Run:
         """The run with the model's shape read from its config.json, where no preset gives it."""

@@ -10,8 +10,8 @@ from rlrun.config.compose import Composed
 from rlrun.config.overrides import Override
 from rlrun.findings import Finding, Level, by_severity
 from rlrun.memory.estimate import Estimate
-from rlrun.plan import limits
-from rlrun.plan.standing import NEW, Standing
+from rlrun.plan.checks import site
+from rlrun.plan.resume_state import NEW, Standing
 from rlrun.store.job import Job
 from rlrun.store.sweeps import SweepTag
 
@@ -49,9 +49,9 @@ class PlannedRun:
         return any(finding.level == "error" for finding in self.findings)
 
     @property
-    def cost(self) -> limits.Cost:
+    def cost(self) -> site.Cost:
         saved = 0 if self.standing.action == "start" else self.standing.saved_step
-        return limits.Cost.of(self.job.run, self.job.facts.steps, saved)
+        return site.Cost.of(self.job.run, self.job.facts.steps, saved)
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
@@ -80,7 +80,7 @@ class Plan:
         """The runs that are neither finished nor under way."""
         return [run.job for run in self.runs if run.standing.action != "skip"]
 
-    def costs(self) -> list[limits.Cost]:
+    def costs(self) -> list[site.Cost]:
         return [run.cost for run in self.runs if run.standing.action != "skip"]
 
     def all_findings(self) -> Sequence[Finding]:

@@ -13,7 +13,7 @@ from rlrun.report.effects import Axis, Effect, find_axes, find_effects
 from rlrun.report.measure import Measure, Step, choose_measure
 from rlrun.report.results import Results
 from rlrun.report.run import LoadedRun
-from rlrun.report.settings import Setting, rank, seeds_by_setting
+from rlrun.report.variants import Setting, rank, seeds_by_setting
 from rlrun.report.verdict import Verdict, judge
 
 

@@ -12,7 +12,7 @@ from rlrun.report import tasks
 from rlrun.report.measure import Measure
 from rlrun.report.results import Results
 from rlrun.report.run import LoadedRun, backend_of
-from rlrun.report.settings import Setting
+from rlrun.report.variants import Setting
 from rlrun.runtime.reward_failures import read_failures
 
 _LISTED = 6

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from rlrun.report.settings import Setting, in_order
-from rlrun.report.student import RISK, Estimate, difference, estimate, mean
+from rlrun.report.stats import RISK, Estimate, difference, estimate, mean
+from rlrun.report.variants import Setting, in_order
 from rlrun.report.varied import determines
 
 MOST_LEVELS = 8

@@ -11,7 +11,7 @@ from rlrun.config.overrides import spell
 from rlrun.report.analysis import Report
 from rlrun.report.effects import Effect
 from rlrun.report.results import Row
-from rlrun.report.settings import Setting
+from rlrun.report.variants import Setting
 from rlrun.report.wording import Wording
 
 _NO_SCORE = {"mean": None, "low": None, "high": None}

@@ -9,7 +9,7 @@ from typing import Literal
 
 from rlrun.findings import RlrunError, did_you_mean, error
 from rlrun.report.run import LoadedRun
-from rlrun.report.student import mean
+from rlrun.report.stats import mean
 
 Step = int | Literal["end"]
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rlrun.report import tasks
-from rlrun.report.settings import Setting
-from rlrun.report.student import Estimate, difference, pooled_difference
+from rlrun.report.stats import Estimate, difference, pooled_difference
+from rlrun.report.variants import Setting
 
 Outcome = Literal[
     "winner", "within_noise", "one_seed", "no_spread", "one_setting", "no_scores", "different_tasks", "lost_seeds"

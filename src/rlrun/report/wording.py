@@ -12,8 +12,8 @@ from rlrun.config.overrides import spell
 from rlrun.findings import count
 from rlrun.report.analysis import Report
 from rlrun.report.effects import Axis, Effect
-from rlrun.report.settings import Setting
-from rlrun.report.student import Estimate
+from rlrun.report.stats import Estimate
+from rlrun.report.variants import Setting
 
 
 class Wording:

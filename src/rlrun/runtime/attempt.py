@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlrun.runtime import inheritance, processes
-from rlrun.runtime.board import HALT, SAVE, Board, Outcome
-from rlrun.runtime.recipe import SCRIPT_FILE, Recipe
+from rlrun.runtime.launch_spec import SCRIPT_FILE, Recipe
+from rlrun.runtime.mailbox import HALT, SAVE, Board, Outcome
 from rlrun.runtime.state import State, log_path
 
 

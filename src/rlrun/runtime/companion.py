@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.runtime import processes
-from rlrun.runtime.recipe import Recipe
+from rlrun.runtime.launch_spec import Recipe
 from rlrun.runtime.relay import Relay
 from rlrun.runtime.secrets import secret_values
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from rlrun.runtime.recipe import Recipe
+from rlrun.runtime.launch_spec import Recipe
 
 DAMAGED = ".damaged-"
 

@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 
 from rlrun.runtime import network, processes
-from rlrun.runtime.board import HEAD, Board
 from rlrun.runtime.files import read_end, write_atomically
-from rlrun.runtime.recipe import Recipe
+from rlrun.runtime.launch_spec import Recipe
+from rlrun.runtime.mailbox import HEAD, Board
 from rlrun.runtime.secrets import Redactor
 
 _OUTPUT_FILE = "ray-start.log"

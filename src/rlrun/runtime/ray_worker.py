@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from rlrun.runtime import environment, network, proxies
-from rlrun.runtime.board import Board
-from rlrun.runtime.recipe import SCRIPT_FILE, read_recipe
+from rlrun.runtime.launch_spec import SCRIPT_FILE, read_launch_spec
+from rlrun.runtime.mailbox import Board
 
 _LIST_NODES = """\
 import ray
@@ -41,7 +41,7 @@ def cluster_hosts(python: str, seconds: float) -> list[str]:
 
 
 def become(run_dir: Path, attempt: int, command: Sequence[str]) -> NoReturn:
-    environment.prepare(command[0], read_recipe(run_dir).variables)
+    environment.prepare(command[0], read_launch_spec(run_dir).variables)
     if proxies.is_set():
         proxies.bypass([*network.own_hosts(), *Board(run_dir, attempt).hosts()])
     os.execvp(command[0], list(command))

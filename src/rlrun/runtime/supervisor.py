@@ -15,14 +15,14 @@ from rlrun.runtime import fallback, gradient, inheritance, metrics, processes
 from rlrun.runtime.allocation import Allocation, Fate, has_scontrol
 from rlrun.runtime.attempt import Attempt
 from rlrun.runtime.base_model import digests_of
-from rlrun.runtime.board import Outcome
 from rlrun.runtime.code import admit
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
 from rlrun.runtime.duration import as_slurm_time
 from rlrun.runtime.files import try_lock
+from rlrun.runtime.launch_spec import read_launch_spec
+from rlrun.runtime.mailbox import Outcome
 from rlrun.runtime.pace import Pace
-from rlrun.runtime.recipe import read_recipe
 from rlrun.runtime.retention import Pruner
 from rlrun.runtime.reward_failures import forget_stop, why_stop
 from rlrun.runtime.secrets import SECRETS_FILE
@@ -48,7 +48,7 @@ class Supervisor:
         self._run_dir, self._parent, self._ticket = run_dir, parent, ticket
         self._signals = processes.StopSignals()
         self._poll_seconds = 0.5 if ticket else 0.1
-        self._recipe, self._state = read_recipe(run_dir), read_state(run_dir)
+        self._recipe, self._state = read_launch_spec(run_dir), read_state(run_dir)
         self._use_srun = self._recipe.launcher == "slurm" and "SLURM_JOB_ID" in os.environ
         self._allocation = Allocation(self._recipe.save_margin_seconds) if self._use_srun and ticket else None
         self._fate: Fate = "running"
@@ -63,7 +63,7 @@ class Supervisor:
         if (lock := self._await_lock()) is None:
             return EXIT_STATUS["cancelled"] if self._is_the_runs_job() else 0
         with lock:
-            self._recipe, self._state = read_recipe(self._run_dir), read_state(self._run_dir)
+            self._recipe, self._state = read_launch_spec(self._run_dir), read_state(self._run_dir)
             if not self._ticket and not self._parent:
                 self._take_over_by_hand()
             Collector.catch_up(self._run_dir, self._recipe.feeds, self._saved())

@@ -10,9 +10,9 @@ from pathlib import Path
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import inheritance
 from rlrun.runtime.files import write_atomically
-from rlrun.store.conversion import preparation_script, write_conversion
+from rlrun.store.checkpoints import Source
+from rlrun.store.export import preparation_script, write_conversion
 from rlrun.store.job import Job
-from rlrun.store.source import Source
 
 
 def has_inherited(run_dir: Path) -> bool:

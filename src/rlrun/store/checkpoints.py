@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import errno
+import fnmatch
 import os
 import re
 import shlex
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from rlrun import backends
-from rlrun.findings import RlrunError, error
-from rlrun.runtime.checkpoints import Checkpoint
+from rlrun.backends.weights import Converter, Export
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, RlrunError, error
+from rlrun.runtime.checkpoints import Checkpoint, CheckpointLayout
+from rlrun.runtime.files import copy_file
 from rlrun.runtime.retention import best_of
+from rlrun.runtime.state import SaveMarker
+from rlrun.store import base_model
 from rlrun.store.folder import Record, RunFolder
+from rlrun.store.parent import as_trained, read_parent
 
 _LISTED = 8
 
@@ -65,3 +75,85 @@ def choose_checkpoint(folder: RunFolder, record: Record, step: Step, key: str | 
 def listed_steps(checkpoints: Sequence[Checkpoint]) -> str:
     listed = ", ".join(str(one.step) for one in checkpoints[-_LISTED:])
     return f"..., {listed}" if len(checkpoints) > _LISTED else listed
+
+
+@dataclass(frozen=True)
+class Source:
+    """One whole checkpoint, with what is needed to read it."""
+
+    run_dir: Path
+    run: Run
+    """As its backend saw it."""
+    marker: SaveMarker
+    layout: CheckpointLayout
+    checkpoint: Checkpoint
+    record: Record
+
+    @classmethod
+    def of(cls, folder: RunFolder, step: Step, key: str | None = None) -> Source:
+        """The newest, if no step is given. `key` is the one that named the run."""
+        record = folder.read()
+        checkpoint = choose_checkpoint(folder, record, step, key)
+        layout = backends.get(record.run.backend.name).checkpoint_layout(record.run)
+        assert layout is not None
+        run = as_trained(record.run, read_parent(folder.path), folder.path)
+        return cls(folder.path, run, record.marker, layout, checkpoint, record)
+
+    def converter(self, target: Path, *, copy: Path | None = None, merge_lora: bool = True) -> Converter:
+        """`copy` is read in place of the checkpoint."""
+        export = Export(self.run_dir, copy or self.checkpoint.path, target, merge_lora)
+        # Adapters alone name their base as the user did.
+        run = base_model.pinned(self.run, self.record.pins) if merge_lora else self.run
+        converter = backends.get(run.backend.name).converter(run, export)
+        if isinstance(converter, Finding):
+            raise RlrunError(converter)
+        if run.model.path and any(word.endswith(run.model.path) for word in converter.args):
+            advice = "Put the earlier ones back, or give `rlrun export` a copy of them as model.path=FOLDER."
+            problems = [*base_model.check(self.run, self.record, advice)]
+            problems += base_model.missing_revisions(self.run, self.record.pins) if merge_lora else ()
+            if problems := [problem for problem in problems if problem.keys == ("model.path",)]:
+                raise RlrunError(*problems)
+        return converter
+
+    def copy_into(self, folder: Path, *, with_optimizer: bool, only_links: bool = False) -> Path:
+        """Fill a new folder with the checkpoint and a marker that names it, out of pruning's reach. Raises OSError."""
+        checkpoint, copy = self.checkpoint, folder / self.checkpoint.path.name
+        try:
+            left_out = () if with_optimizer else self.layout.optimizer
+            _mirror(checkpoint.path, copy, left_out, os.link if only_links else _link_or_copy)
+            # A live run may have begun to prune it, and so hidden files from the copy.
+            if not self.layout.is_complete(checkpoint.path):
+                raise FileNotFoundError(errno.ENOENT, "it has been removed")
+            (folder / Path(self.marker.file).name).write_text(str(checkpoint.number))
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return copy
+
+    def has_its_interpreter(self) -> bool:
+        """Whether the install that trained it is on this machine. An image is taken to hold what it held."""
+        backend = self.run.backend
+        if backend.container:
+            return not os.path.isabs(backend.container) or os.path.exists(backend.container)
+        has_python = backend.python is None or shutil.which(backend.python) is not None
+        return has_python and (backend.checkout is None or os.path.isdir(backend.checkout))
+
+
+def _mirror(source: Path, target: Path, left_out: Sequence[str], place: Callable[[Path, Path], None]) -> None:
+    """Not `copytree`: the copies of a write-protected run's folders could not be removed again."""
+    target.mkdir(parents=True)
+    for path in source.iterdir():
+        if any(fnmatch.fnmatch(path.name, pattern) for pattern in left_out):
+            continue
+        if path.is_dir():
+            _mirror(path, target / path.name, left_out, place)
+        else:
+            place(path.resolve(), target / path.name)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """A whole checkpoint is never written again, so a hard link is as good as a copy."""
+    try:
+        os.link(source, target)
+    except OSError:  # Another file system, or another user's file.
+        copy_file(source, target)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,10 @@ from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics
 from rlrun.runtime.base_model import Pin
 from rlrun.runtime.feed import without_colour
-from rlrun.runtime.files import is_locked, read_end, try_lock
+from rlrun.runtime.files import Tail, is_locked, read_end, try_lock
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, Phase, SaveMarker, State, log_path, read_state, write_state
 from rlrun.runtime.submission import Submission, read_submission
-from rlrun.store import causes
 from rlrun.store.layout import RECORD_FILE
 from rlrun.store.submissions import is_abandoned, job_log
 
@@ -188,7 +189,7 @@ class RunFolder:
         return [line for line in self._log_end().splitlines() if line.strip()][-number:]
 
     def likely_cause(self) -> str | None:
-        return causes.likely_cause(self._log_end())
+        return likely_cause(self._log_end())
 
     def _log_end(self) -> str:
         return without_colour(read_end(self.log(), _LOG_TAIL_BYTES).decode(errors="replace"))
@@ -198,3 +199,74 @@ def find_runs(root: Path) -> list[RunFolder]:
     """The run folders under a root, oldest first."""
     records = sorted(root.glob(f"*/{RECORD_FILE}"), key=lambda record: record.lstat().st_mtime)
     return [RunFolder(record.parent) for record in records]
+
+
+# Roots come before their consequences: when one rank runs out of memory, the others time out.
+_CAUSES = {
+    r"No space left on device|Disk quota exceeded": "the disk is full",
+    r"(?:ModuleNotFoundError|python[\d.]*): No module named '?([\w.]+)": "missing module {0}; check backend.python",
+    r"(?:CUDA|HIP|MPS backend|CUDA error:|Cuda failure \d+) '?out of memory|torch\.(?:cuda\.)?OutOfMemoryError"
+    r"|No available memory for the cache blocks": "out of GPU memory",
+    r"oom[-_]kill|node (?:was )?running low on memory|DefaultCPUAllocator: can't allocate|^MemoryError"
+    r"|Cannot allocate memory": "out of host memory",
+    r"uncorrectable (?:ECC|NVLink) error|fallen off the bus": "a GPU has failed",
+    r"Watchdog caught collective operation timeout|(?:NCCL|Nccl).*(?:[Tt]imed out|[Tt]imeout\b)": "NCCL time-out",
+    r"NCCL error|nccl(?:System|Internal|Remote|UnhandledCuda)Error": "NCCL error; NCCL_DEBUG=INFO says more",
+}
+_EXCEPTION = re.compile(
+    r"^(?:\[rank\d+\]: ?)?((?:\w+\.)*\w*(?:Error|Exception)(?:\(\w+\))?: \S.*)"
+    # One without a message, as from a bare `assert`, is known by the traceback's last line of code.
+    r"|^(?P<rank>(?:\[rank\d+\]: )?) {4}(?P<code>[^\s^~].*)\n(?:(?P=rank) +[~^]+\r?\n)?"
+    r"(?P=rank)(?P<bare>(?:\w+\.)*(?:\w*(?:Error|Exception)|StopIteration)):? *\r?$"
+    r"|^(?:\[rank\d+\]: ?)?((?:\w+\.)*\w+Error):? *\r?$",
+    re.MULTILINE,
+)
+_LONGEST = 160
+
+
+def likely_cause(log_end: str) -> str | None:
+    text = without_colour(log_end)
+    for pattern, cause in _CAUSES.items():
+        if match := re.search(pattern, text, re.MULTILINE):
+            return cause.format(*match.groups())
+    found = _EXCEPTION.findall(text)
+    raised = [f"{bare} at `{code.strip()}`" if bare else whole or alone for whole, _, code, bare, alone in found]
+    return next((line.strip()[:_LONGEST] for line in reversed(raised) if "ChildFailedError" not in line), None)
+
+
+_END_BYTES = 1 << 20
+
+
+class LogReader:
+    def __init__(self, folder: RunFolder, *, every_attempt: bool) -> None:
+        self._folder, self._attempt, self._every_attempt = folder, read_state(folder.path).attempt, every_attempt
+        if every_attempt:
+            self._attempt = min(self._attempt, 1)
+        self._tail = Tail(log_path(folder.path, self._attempt) if every_attempt and self._attempt else folder.log())
+
+    @property
+    def path(self) -> Path:
+        return self._tail.path
+
+    def last_lines(self, number: int, *, is_final: bool) -> Iterator[bytes]:
+        """Without reading gigabytes for it."""
+        if not self._every_attempt:
+            with contextlib.suppress(OSError):
+                self._tail = Tail(self.path, max(0, self.path.stat().st_size - _END_BYTES - number * 1000))
+        return iter(deque(self.new_lines(is_final=is_final), maxlen=number))
+
+    def new_lines(self, *, is_final: bool) -> Iterator[bytes]:
+        """A last line without its end is held back, unless nothing more will come."""
+        while True:
+            # Looked for first, so that nothing can be added to this one once it has been read.
+            following = log_path(self._folder.path, self._attempt + 1)
+            has_ended = following.exists()
+            yield from self._tail.new_lines(has_ended=has_ended or is_final)
+            if not has_ended:
+                break
+            self._attempt, self._tail = self._attempt + 1, Tail(following)
+            yield f"--- attempt {self._attempt} ---".encode()
+        # A job that failed before its first attempt has only its own output.
+        if is_final and self.path != (latest := self._folder.log()):
+            self._tail = Tail(latest)
+            yield from self._tail.new_lines(has_ended=True)

@@ -1,4 +1,4 @@
-"""Writing a run folder. After this, the run depends on no config file."""
+"""Writing a run folder, and loading its job again. After this, the run depends on no config file."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import os
 import platform
 import shlex
 import subprocess
+import sys
 import time
 import uuid
 import zipfile
@@ -19,21 +20,23 @@ from typing import Any, Literal
 
 import rlrun
 from rlrun import runtime
-from rlrun.findings import RlrunError
+from rlrun.backends.base import Argument, Command, Facts
+from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import try_lock, write_atomically
-from rlrun.runtime.recipe import RECIPE_FILE, SCRIPT_FILE
+from rlrun.runtime.launch_spec import LAUNCH_SPEC_FILE, SCRIPT_FILE
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write_state
 from rlrun.runtime.submission import Submission, write_submission
 from rlrun.store.branch import has_inherited, inherit
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, HeldOut, RunFolder
+from rlrun.store.hub_cache import cache_of
 from rlrun.store.importing import arrange_import
 from rlrun.store.job import Job
 from rlrun.store.json_text import indented
+from rlrun.store.launch_spec import launch_spec_of
 from rlrun.store.layout import RECORD_FILE, set_aside_name
-from rlrun.store.recipe import recipe_of
-from rlrun.store.script import RUNTIME_FILE, script
+from rlrun.store.parent import read_parent
 from rlrun.store.submissions import QUEUE_FILE, writing_to
 from rlrun.store.sweeps import join_sweep
 
@@ -69,7 +72,7 @@ def freeze(
                 write_env(job)
                 arrange_import(job)
                 write_atomically(folder / RUNTIME_FILE, _runtime_archive())
-                write_atomically(folder / RECIPE_FILE, indented(asdict(recipe_of(job))) + "\n")
+                write_atomically(folder / LAUNCH_SPEC_FILE, indented(asdict(launch_spec_of(job))) + "\n")
                 write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
                 write_atomically(folder / RECORD_FILE, indented(_record(job)) + "\n")
     return "ready"
@@ -177,3 +180,104 @@ def _git_state(folder: Path) -> dict[str, Any] | None:
         return {"commit": commit, "dirty": bool(git("status", "--porcelain", "--untracked-files=no"))}
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+RUNTIME_FILE = "runtime.pyz"
+
+_SUPERVISOR = """\
+#!/bin/sh
+# Trains run {id}, going on from its last checkpoint. The output goes to logs/.
+set -e
+rlrun_dir={folder}
+if ! [ "$(dirname "$0")" -ef "$rlrun_dir" ]; then
+  echo "This run folder was moved or copied, and its command names the old place. Repeat its train command." >&2
+  exit 2
+fi
+[ ! -f "$rlrun_dir/{secrets}" ] || . "$rlrun_dir/{secrets}"
+{cache}# Any Python from 3.10 on will do, and a node may lack the first.
+rlrun_python=$({find_python} || echo python3)
+case $1 in
+  --node | --python) ;;
+  *) exec "$rlrun_python" -I "$rlrun_dir/{runtime}" --run-dir="$rlrun_dir" "$@" ;;
+esac
+
+# The supervisor comes back here on each node, for each attempt.
+"""
+_RAY_WORKER = """\
+# So do Ray's workers, for these variables.
+if [ "$1" = --python ]; then
+  rlrun_attempt=--attempt=$2; shift 2
+  exec "$rlrun_python" -I "$rlrun_dir/{runtime}" --run-dir="$rlrun_dir" --worker "$rlrun_attempt" -- {python} "$@"
+fi
+"""
+
+
+def script(job: Job) -> str:
+    command, python = job.command, shlex.quote(job.command.runner[0])
+    pythons = dict.fromkeys(filter(None, [sys.executable, job.run.backend.python]))
+    text = _SUPERVISOR.format(
+        id=job.id,
+        folder=shlex.quote(str(job.directory)),
+        find_python=" || ".join(f"command -v {shlex.quote(path)}" for path in pythons),
+        secrets=SECRETS_FILE,
+        cache=_cache(job),
+        runtime=RUNTIME_FILE,
+    )
+    text += f"cd {shlex.quote(command.directory)}\n"
+    text += "".join(f"export {name}={shlex.quote(value)}\n" for name, value in command.variables.items())
+    if command.starts == "ray" and job.run.launcher.name == "ray":
+        text += _RAY_WORKER.format(python=python, runtime=RUNTIME_FILE)
+    node_python = python if job.run.backend.container else '"$rlrun_python"'
+    lines = [
+        f'exec {node_python} -I "$rlrun_dir/{RUNTIME_FILE}" --run-dir="$rlrun_dir" "$@" --',
+        shlex.join([*command.runner, command.entrypoint]),
+        *(shlex.join(argument.words) for argument in command.arguments),
+    ]
+    return text + " \\\n  ".join(lines) + "\n"
+
+
+def _cache(job: Job) -> str:
+    """A container, and a job under `--export=NONE`, would look elsewhere than the launch has downloaded to."""
+    if (cache := cache_of(job.run)) is None:
+        return ""
+    places, whose, test = cache.variables(), "unless someone else resumes it", '[ -O "$0" ]'
+    if job.run.launcher.name == "ray":
+        del places["HF_HOME"], places["HF_TOKEN_PATH"]  # Ray's user may be another, who cannot read the token.
+        whose = "unless this node has its own, or cannot use it"
+        test = f'[ -z "$HF_HOME$HF_HUB_CACHE" ] && [ -w {shlex.quote(str(cache.models))} ]'
+    exports = " ".join(f"{name}={shlex.quote(path)}" for name, path in places.items())
+    return f"# The download cache of the run's launch, {whose}.\nif {test}; then\n  export {exports}\nfi\n"
+
+
+def load_job(folder: RunFolder) -> Job:
+    record = folder.read()
+    saved, home = record.saved, Path(record.run.run.root, record.id)
+    if not (os.path.exists(home) and home.samefile(folder.path)):
+        message = (
+            f"{folder.path} was frozen as {home}, and its command names that place. "
+            "Move it back, or repeat its `train` command with run.root=PATH."
+        )
+        raise RlrunError(error("moved-run-folder", message))
+    command = Command(
+        runner=saved["command"][: -len(saved["args"]) - 1],
+        entrypoint=saved["entrypoint"],
+        arguments=[Argument(tuple(saved["args"]))],
+        variables=saved["variables"],
+        directory=saved["workdir"],
+        marker=record.marker,
+        starts=saved["starts"],
+    )
+    facts = Facts(record.steps, None, record.digests)
+    overrides, parent = saved["overrides"], read_parent(home)
+    return Job(
+        record.id,
+        record.name,
+        home,
+        record.run,
+        facts,
+        command,
+        overrides,
+        is_frozen=True,
+        parent=parent,
+        pins=record.pins,
+    )

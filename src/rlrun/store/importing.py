@@ -13,7 +13,7 @@ from rlrun.probe import hub
 from rlrun.probe.digests import digest
 from rlrun.runtime import inheritance
 from rlrun.runtime.files import make_shared_folder, write_atomically
-from rlrun.store.conversion import preparation_script, write_conversion
+from rlrun.store.export import preparation_script, write_conversion
 from rlrun.store.job import Job
 
 SHARED_FOLDER = ".converted"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rlrun.backends.base import Facts
-from rlrun.backends.embedded import bf16, options
+from rlrun.backends.embedded import options
 from rlrun.config.schema import Run
 from rlrun.memory.sizes import sizes_of
 from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Layout, Pass, State, Usage
@@ -27,7 +27,7 @@ def usage(run: Run, facts: Facts) -> Usage | None:
     if layout is None or not limits:
         return None
     response, has_adapters = min(limits), run.model.lora.rank > 0
-    number_bytes = BF16 if bf16.is_chosen(run, sizes_of(layout.shape).parameters) else FP32
+    number_bytes = BF16 if options.uses_bf16(run, sizes_of(layout.shape).parameters) else FP32
     trains = run.run.steps != 0
     state = State(
         weights=number_bytes if has_adapters else FP32,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
+from rlrun.config.schema import Run
 from rlrun.config.types import Section
 from rlrun.envs.layout import Layout
+from rlrun.probe import machine
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 
@@ -49,3 +51,18 @@ class Options(Section):
     """Of the forward pass; `auto` is bf16 on a CUDA GPU or a CPU that has it, and else fp32, for the whole run."""
     share_prefixes: bool = True
     """Compute each distinct prefix once, on models that allow it."""
+
+
+FEW_WEIGHTS = 5_000_000
+"""Below this, a CPU spends longer converting numbers, or waiting for its threads, than computing."""
+
+
+def uses_bf16(run: Run, weight_count: int = FEW_WEIGHTS, *, gpu_has_it: bool = True) -> bool:
+    """The defaults are for a caller that cannot tell: a model that is not tiny, and a recent GPU."""
+    precision = run.own_native.get("precision", "auto")
+    if precision != "auto":
+        return bool(precision == "bf16")
+    if run.hardware.device == "cuda":
+        return gpu_has_it
+    # Emulated, bf16 is several times slower than fp32.
+    return run.hardware.device == "cpu" and weight_count >= FEW_WEIGHTS and machine.has_bf16()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from rlrun.backends.importing import NotSettledError, Reading, whole
 from rlrun.backends.mcore.settings import FAMILIES, SHAPE_RENAMES, TRAINING_RENAMES
-from rlrun.backends.reading import NotSettledError, Reading, whole
 from rlrun.findings import note
 
 DEFAULTS: dict[str, Any] = {

@@ -20,7 +20,7 @@ from rlrun.findings import Finding
 from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, Pretrained, SitePath, placeholder
 from rlrun.runtime.checkpoints import CheckpointLayout
-from rlrun.runtime.recipe import FIRST_NODE
+from rlrun.runtime.launch_spec import FIRST_NODE
 from rlrun.runtime.state import SaveMarker
 
 ENTRYPOINT = "train_rl.py"

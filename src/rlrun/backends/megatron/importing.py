@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends import parsing
+from rlrun.backends.importing import Given, NotSettledError, Reader, Reading, whole
 from rlrun.backends.mapping import Setting
 from rlrun.backends.mcore import importing as mcore
 from rlrun.backends.megatron import flags, native
 from rlrun.backends.megatron.backend import ENTRYPOINT
-from rlrun.backends.reading import Given, NotSettledError, Reader, Reading, whole
+from rlrun.backends.native import syntax
 from rlrun.config.schema import Run
 from rlrun.findings import warning
 
@@ -45,7 +45,7 @@ class MegatronReader(Reader):
         return native.RECORDED
 
     def parse(self, words: Sequence[str], version: str) -> list[Given]:
-        return parsing.flags(words, native.known_flags(None))
+        return syntax.flags(words, native.known_flags(None))
 
     def decided(self, run: Run) -> Iterable[Setting]:
         return flags.run_flags(run, run.run.steps or 1, Path())

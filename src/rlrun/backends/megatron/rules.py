@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from rlrun.backends import mcore
 from rlrun.backends.base import Facts
+from rlrun.backends.checks import OVERLONG_KEYS, beyond_own_graders, needs_cuda
 from rlrun.backends.mapping import next_fitting_prompts
 from rlrun.backends.mcore.layout import EXPERT_TENSOR
 from rlrun.backends.megatron import cache, combinations, flags, native, support
-from rlrun.backends.refusals import OVERLONG_KEYS, beyond_own_graders, needs_cuda
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 from rlrun.memory.usage import native_count

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlrun.backends import entry
 from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.chat_rows import ChatRows
+from rlrun.backends.data import ChatRows
 from rlrun.backends.mapping import (
     data_need,
     eval_interval,

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends import parsing
+from rlrun.backends.importing import Given, Reader, Reading, whole
 from rlrun.backends.mapping import Setting
-from rlrun.backends.reading import Given, Reader, Reading, whole
+from rlrun.backends.native import syntax
 from rlrun.backends.skyrl import settings
 from rlrun.backends.skyrl.dialects import CURRENT, ENGINE, LEGACY, Dialect
 from rlrun.backends.skyrl.key_table import table_for
@@ -37,7 +37,7 @@ class SkyRLReader(Reader):
         return min((CURRENT, LEGACY), key=misfits).version
 
     def parse(self, words: Sequence[str], version: str) -> list[Given]:
-        return parsing.overrides(words, parsing.hydra_value if version == LEGACY.version else parsing.yaml_value)
+        return syntax.overrides(words, syntax.hydra_value if version == LEGACY.version else syntax.yaml_value)
 
     def decided(self, run: Run) -> Iterable[Setting]:
         return settings.decided(run, Path(), run.run.steps or 0)
@@ -46,7 +46,7 @@ class SkyRLReader(Reader):
         dialect = LEGACY if version == LEGACY.version else CURRENT
         reading.defaults = {name: key.default for name, key in table_for(version).keys.items()}
         reading.defaults[f"{OPTIMIZER}.adam_betas"] = [0.9, 0.999]  # The table has no lists.
-        parsing.resolve_references(reading.given, reading.defaults)
+        syntax.resolve_references(reading.given, reading.defaults)
         if reading.entrypoint != dialect.entrypoint:
             reading.values["backend.entrypoint"] = reading.entrypoint
         reading.rename({dialect.name_of(name): key for name, key in settings.RENAMES.items()})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterator
 
-from rlrun.backends import mcore, refusals
+from rlrun.backends import checks, mcore
 from rlrun.backends.base import Facts
 from rlrun.backends.skyrl import combinations, idle, layout, native, sizes
 from rlrun.backends.skyrl.conditions import NATIVE, Config, override
@@ -34,7 +34,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         yield from _legacy(run)
     else:
         yield from _temperatures(run)
-    yield from refusals.needs_cuda(run, "SkyRL")
+    yield from checks.needs_cuda(run, "SkyRL")
     if run.hardware.device == "cuda" and run.training_gpus > 0:
         yield from layout.check(run)
 

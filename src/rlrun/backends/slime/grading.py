@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from rlrun.backends import refusals
+from rlrun.backends import checks
 from rlrun.backends.fixes import removal
 from rlrun.backends.mapping import eval_interval
 from rlrun.backends.slime import flags
@@ -37,7 +37,7 @@ def check(run: Run) -> Iterator[Finding]:
     if run.env.is_portable:
         yield from _portable_env(run)
     else:
-        yield from refusals.beyond_own_graders(run, refusals.OVERLONG_KEYS, "slime's own graders")
+        yield from checks.beyond_own_graders(run, checks.OVERLONG_KEYS, "slime's own graders")
         if native.get("custom-rm-path"):
             yield from _overruled_grader(run)
         elif not flags.has_custom_generator(run):
@@ -68,7 +68,7 @@ def _portable_env(run: Run) -> Iterator[Finding]:
         )
         yield warning("reward-may-be-skipped", message, key_of(name), "env.reward")
     for name in filter(native.get, (STEP_HOOK, EVALUATION_HOOK, flags.ROLLOUT_FUNCTION)):
-        yield from refusals.hides_the_step(run, key_of(name))
+        yield from checks.hides_the_step(run, key_of(name))
 
 
 def _overruled_grader(run: Run) -> Iterator[Finding]:

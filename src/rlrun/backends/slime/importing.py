@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends import parsing
+from rlrun.backends.importing import Given, NotSettledError, Reader, Reading, whole
 from rlrun.backends.mapping import Setting
 from rlrun.backends.mcore import importing as mcore
-from rlrun.backends.reading import Given, NotSettledError, Reader, Reading, whole
+from rlrun.backends.native import syntax
 from rlrun.backends.slime import dialects, flags, native
 from rlrun.config.schema import Run
 from rlrun.findings import warning
@@ -54,7 +54,7 @@ class SlimeReader(Reader):
         return dialects.UNVERIFIED if is_newer else dialects.RECORDED
 
     def parse(self, words: Sequence[str], version: str) -> list[Given]:
-        return parsing.flags(words, native.recorded_flags())
+        return syntax.flags(words, native.recorded_flags())
 
     def decided(self, run: Run) -> Iterable[Setting]:
         return flags.run_flags(run, Path())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rlrun.backends import mcore, refusals
+from rlrun.backends import checks, mcore
 from rlrun.backends.base import Facts
 from rlrun.backends.fixes import removal
 from rlrun.backends.mapping import micro_batch_size
@@ -20,7 +20,7 @@ FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5")
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from mcore.check_model(run, FAMILIES, "slime")
-    yield from refusals.needs_cuda(run, "slime")
+    yield from checks.needs_cuda(run, "slime")
     if run.hardware.device == "cuda" and run.training_gpus > 0:
         yield from engines.check(run)
         yield from mcore.check_batch(run, micro_batch_size(run))

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends import parsing
+from rlrun.backends.importing import Given, NotSettledError, Reader, Reading, whole
 from rlrun.backends.mapping import Setting
-from rlrun.backends.reading import Given, NotSettledError, Reader, Reading, whole
+from rlrun.backends.native import syntax
 from rlrun.backends.verl import importing_loss, key_table, layout, moves, settings
 from rlrun.backends.verl.backend import ENTRYPOINT
 from rlrun.backends.verl.defaults import defaults
@@ -48,7 +48,7 @@ class VerlReader(Reader):
         return min((layout.CURRENT, layout.LEGACY), key=misfits)
 
     def parse(self, words: Sequence[str], version: str) -> list[Given]:
-        return parsing.overrides(words, parsing.hydra_value)
+        return syntax.overrides(words, syntax.hydra_value)
 
     def decided(self, run: Run) -> Iterable[Setting]:
         return settings.decided(run, Path())
@@ -56,7 +56,7 @@ class VerlReader(Reader):
     def read(self, reading: Reading, version: str) -> None:
         is_legacy, on_megatron = version == layout.LEGACY, _on_megatron(reading)
         reading.defaults = defaults(version, "megatron" if on_megatron else "fsdp")
-        parsing.resolve_references(reading.given, reading.defaults)
+        syntax.resolve_references(reading.given, reading.defaults)
         if reading.entrypoint != ENTRYPOINT:
             reading.values["backend.entrypoint"] = reading.entrypoint
         gone = (name for name in reading.given if name.endswith("fsdp_config.grad_offload"))

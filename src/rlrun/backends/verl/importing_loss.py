@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rlrun.backends.reading import Reading
+from rlrun.backends.importing import Reading
 from rlrun.backends.verl import settings
 from rlrun.backends.verl.settings import ACTOR
 from rlrun.findings import warning

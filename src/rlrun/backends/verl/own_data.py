@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlrun.backends.chat_rows import ChatRows
+from rlrun.backends.data import ChatRows
 from rlrun.backends.verl import layout, native
 from rlrun.config.overrides import spell
 from rlrun.config.schema import Run

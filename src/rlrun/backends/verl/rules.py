@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rlrun.backends.base import Facts
-from rlrun.backends.refusals import needs_cuda
+from rlrun.backends.checks import needs_cuda
 from rlrun.backends.verl import layout, splits
 from rlrun.backends.verl.settings import ROLLOUT
 from rlrun.config.schema import Run

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlrun.backends.checks import hides_the_step
 from rlrun.backends.mapping import Setting
-from rlrun.backends.refusals import hides_the_step
 from rlrun.backends.verl import layout
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER

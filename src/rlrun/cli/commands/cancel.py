@@ -9,7 +9,7 @@ from rlrun import launch
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_runs
-from rlrun.cli.status_view import print_status
+from rlrun.cli.views.status import print_status
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -17,7 +17,7 @@ from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.config.overrides import spell
 from rlrun.findings import RlrunError, error
-from rlrun.plan.compare import Comparison, Difference, Side, compare
+from rlrun.plan.diff import Comparison, Difference, Side, compare
 from rlrun.plan.planner import Request, plan_one, run_root
 from rlrun.store.select import select_run
 

@@ -19,10 +19,9 @@ from rlrun.cli.selection import named_root
 from rlrun.config.overrides import spell
 from rlrun.findings import RlrunError, error, needs
 from rlrun.plan.planner import Request, plan_one
-from rlrun.store.checkpoints import split_reference
+from rlrun.store.checkpoints import Source, split_reference
 from rlrun.store.export import ConversionError, export
 from rlrun.store.select import select_run
-from rlrun.store.source import Source
 
 _INSTALL = ("python", "checkout", "container", "container_runtime", "mounts")
 _BASE = "model.path="

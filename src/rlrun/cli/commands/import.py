@@ -39,7 +39,7 @@ def run(arguments: Sequence[str]) -> int:
     if missing := extras.IMPORT.check(use_network=False):
         raise RlrunError(missing)
 
-    from rlrun.cli.import_view import print_import
+    from rlrun.cli.views.importing import print_import
     from rlrun.importer.importing import Import, import_script
 
     variables = dict(setting.split("=", 1) for setting in options.env)

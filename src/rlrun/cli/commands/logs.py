@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from rlrun import launch
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_runs
-from rlrun.store.folder import RunFolder
-from rlrun.store.logs import LogReader
+from rlrun.store.folder import LogReader, RunFolder
 
 POLL_SECONDS = 0.25
 SECONDS_BETWEEN_QUERIES = 20.0

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlrun.cli import output, report_view
+from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_root
 from rlrun.findings import RlrunError, error
@@ -32,9 +32,9 @@ def run(arguments: Sequence[str]) -> int:
         output.print_json(export.to_json(report))
     elif options.csv:
         export.write_csv(export.TABLES[options.per or "run"](report), sys.stdout)
-        report_view.print_caveats(report, sys.stderr)
+        print_caveats(report, sys.stderr)
     else:
-        report_view.print_report(report, sys.stdout)
+        print_report(report, sys.stdout)
         if options.html:
             print(f"\nThe page is in {output.short_path(options.html.absolute())}.")
     return 0

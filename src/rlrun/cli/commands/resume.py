@@ -6,17 +6,18 @@ import sys
 from collections.abc import Sequence
 
 from rlrun import launch
-from rlrun.cli import output, summary_view
+from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.cli.launching import launch_jobs
 from rlrun.cli.selection import named_runs
+from rlrun.cli.views import summary
 from rlrun.findings import RlrunError
-from rlrun.plan import going_on
+from rlrun.plan.checks import resume
 from rlrun.plan.probe import Probe
-from rlrun.plan.standing import standings
+from rlrun.plan.resume_state import standings
 from rlrun.store import base_model
 from rlrun.store.code import Checkouts
-from rlrun.store.thaw import thaw
+from rlrun.store.freeze import load_job
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -26,13 +27,13 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_allow_changed_code()
     parser.add_json()
     options = parser.parse(arguments)
-    jobs = [thaw(folder) for folder in named_runs(options)]
+    jobs = [load_job(folder) for folder in named_runs(options)]
     stream, allowed, checkouts = sys.stderr if options.json else sys.stdout, options.allow_changed_code, Checkouts()
     findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
     for job, standing in zip(jobs, standings(jobs, fresh=False, ask_schedulers=True), strict=True):
         findings += checkouts.check(job, will_train=standing.action != "skip", allowed=allowed)
         if standing.action != "skip":
-            findings += going_on.check_model(job)
+            findings += resume.check_model(job)
             findings += base_model.missing_revisions(job.run, job.pins)
     if refusals := [finding for finding in findings if finding.level in ("error", "needs")]:
         raise RlrunError(*refusals)
@@ -42,7 +43,7 @@ def run(arguments: Sequence[str]) -> int:
     if options.json:
         runs = [
             {"id": result.job.id, "name": result.job.name, "dir": str(result.job.directory)}
-            | summary_view.result_json(result)
+            | summary.result_json(result)
             for result in results
         ]
         output.print_runs_json(runs, findings)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_root, named_runs
-from rlrun.cli.status_view import print_status
+from rlrun.cli.views.status import print_status
 
 
 def run(arguments: Sequence[str]) -> int:

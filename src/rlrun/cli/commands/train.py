@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.cli.launching import launch_plan
-from rlrun.cli.plan_view import print_findings, print_plan
+from rlrun.cli.views.plan import print_findings, print_plan
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.findings import RlrunError, by_severity, error
 from rlrun.plan.planner import Request, make_plan, open_catalog

@@ -61,8 +61,9 @@ def _config_roots(config_dirs: Sequence[str]) -> list[Path]:
 
 def _read(config_dirs: Sequence[str]) -> tuple[Vocabulary, list[Path]]:
     from rlrun import backends, envs
-    from rlrun.config import keys, sweep
+    from rlrun.config import keys
     from rlrun.config.catalog import GROUPS, OVERLAYS
+    from rlrun.config.sweep import expand
     from rlrun.plan.planner import open_catalog
 
     catalog = open_catalog(config_dirs)
@@ -72,7 +73,7 @@ def _read(config_dirs: Sequence[str]) -> tuple[Vocabulary, list[Path]]:
     groups = [name for name in names if catalog.is_group(name) and name not in OVERLAYS and catalog.options(name)]
 
     values = {key: list(_listed_values(field.annotation)) for key, field in keys.FIELDS.items()}
-    values |= {key: [] for key in sweep.SETTINGS}
+    values |= {key: [] for key in expand.SETTINGS}
     for key, built_in in (("train_data", envs.DATA_SETS), ("eval_data", envs.DATA_SETS), ("reward", envs.REWARDS)):
         values[f"env.{key}"] += built_in
     values |= {group: catalog.options(group) for group in groups}

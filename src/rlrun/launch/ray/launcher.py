@@ -20,7 +20,7 @@ from rlrun.launch.ray.survey import Capacity, survey, uses_cache
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Need, RayAddress
 from rlrun.runtime.files import write_atomically
-from rlrun.runtime.recipe import SCRIPT_FILE
+from rlrun.runtime.launch_spec import SCRIPT_FILE
 from rlrun.runtime.state import STATE_FILE, read_state
 from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store.job import Job

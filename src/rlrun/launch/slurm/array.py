@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlrun.launch.slurm.options import Options, options_of
-from rlrun.runtime.recipe import SCRIPT_FILE
+from rlrun.runtime.launch_spec import SCRIPT_FILE
 from rlrun.runtime.state import STATE_FILE
 from rlrun.store.job import Job
 from rlrun.store.submissions import SUBMISSIONS_FOLDER

@@ -19,8 +19,8 @@ from rlrun.report import wording
 from rlrun.report.analysis import Report
 from rlrun.report.effects import MOST_LEVELS, Axis, Level, lines_along
 from rlrun.report.measure import Measure
-from rlrun.report.settings import Setting, overall
-from rlrun.report.student import Estimate, estimate
+from rlrun.report.stats import Estimate, estimate
+from rlrun.report.variants import Setting, overall
 
 COLORS = ("#3b7dd8", "#e8822a", "#2ca57c", "#d9525e", "#9670d6", "#b59a1f", "#d873b8", "#3fb0c9")
 _GREY = "#8a909a"

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from rlrun.report.analysis import Report
 from rlrun.report.effects import Axis, Level, lines_along
 from rlrun.report.page.scale import Scale
-from rlrun.report.settings import Setting, overall
-from rlrun.report.student import Estimate
+from rlrun.report.stats import Estimate
+from rlrun.report.variants import Setting, overall
 
 _MOST_MAPS = 6
 _MOST_LEVELS = 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlrun.report.student import Estimate
+from rlrun.report.stats import Estimate
 
 
 @dataclass(frozen=True)

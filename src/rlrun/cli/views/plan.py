@@ -1,0 +1,201 @@
+"""A plan as text: what will run where, the command, and the findings."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from rlrun import backends, launch
+from rlrun.backends.base import Command, TooLong
+from rlrun.cli import output
+from rlrun.cli.views import memory
+from rlrun.config.overrides import spell
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, count
+from rlrun.plan.checks import site
+from rlrun.plan.planner import Plan, PlannedRun
+from rlrun.store.job import Job
+
+ALIKE_SHOWN = 4
+
+
+def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
+    if len(plan.runs) == 1:
+        job = plan.runs[0].job
+        so_far = [("so far", _standing(plan.runs[0]))] if with_command and plan.runs[0].standing.state else []
+        output.print_table([*_description(job), *memory.rows(plan.runs), *so_far], stream)
+        if with_command:
+            print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
+    elif plan.runs:
+        _print_sweep(plan, stream)
+    if with_command and (lines := launch.preview(plan.to_train())):
+        print("", *(f"  {line}".rstrip() for line in lines), sep="\n", file=stream)
+    if findings := plan.all_findings():
+        print(file=stream)
+        print_findings(findings, stream)
+
+
+def print_findings(findings: Sequence[Finding], stream: TextIO) -> None:
+    """The points of a sweep often give one finding with other numbers in it, and a few of those are enough."""
+    alike = defaultdict(list)
+    for finding in findings:
+        alike[finding.level, finding.code, finding.keys].append(finding)
+    for (level, code, keys), group in alike.items():
+        if len(group) > ALIKE_SHOWN + 1:
+            rest = Finding(level, code, keys, f"And {len(group) - ALIKE_SHOWN:,} more like these; --json has them all.")
+            group[ALIKE_SHOWN:] = [rest]
+        output.print_findings(group, stream)
+
+
+def varied_headings(runs: Sequence[PlannedRun]) -> list[str]:
+    full = [axis.key for axis in runs[0].varied]
+    short = [key.rpartition(".")[2] for key in full]
+    return short if len({*short, "id", "steps", "reward"}) == len(short) + 3 else full
+
+
+def varied_cells(run: PlannedRun) -> list[str]:
+    return [spell(axis.value) for axis in run.varied]
+
+
+def command_lines(command: Command) -> Iterator[str]:
+    """The command as a shell takes it, with each flag beside its values."""
+    if command.how_to_start:
+        yield f"# {command.how_to_start}"
+    yield f"cd {shlex.quote(command.directory)}"
+    if command.variables:
+        yield from _folded(["export", *(f"{name}={shlex.quote(value)}" for name, value in command.variables.items())])
+    start = [shlex.quote(word) for word in (*command.runner, command.entrypoint)]
+    yield from _folded([*start, *(shlex.join(argument.words) for argument in command.arguments)])
+
+
+def _folded(pieces: Sequence[str]) -> Iterator[str]:
+    line, room = pieces[0], output.width() - 4
+    for piece in pieces[1:]:
+        if len(line) + 1 + len(piece) > room:
+            yield f"{line} \\"
+            line = f"  {piece}"
+        else:
+            line += f" {piece}"
+    yield line
+
+
+def _print_sweep(plan: Plan, stream: TextIO) -> None:
+    runs = plan.runs
+    title = f"Sweep {plan.sweep.id}" if plan.sweep else "A sweep"
+    print(f"{title}: {len(runs):,} runs, in {output.short_path(runs[0].job.directory.parent)}", file=stream)
+    updates = [_updates(run.job) for run in runs]
+    optional = [
+        ("updates", updates if len(set(updates)) > 1 else []),
+        ("so far", [_standing(run) for run in runs]),
+        ("", [_verdict(run) for run in runs]),
+    ]
+    rows = [["id", *varied_headings(runs)], *([run.job.id, *varied_cells(run)] for run in runs)]
+    for heading, cells in optional:
+        if any(cells):
+            rows = [[*row, cell] for row, cell in zip(rows, [heading, *cells], strict=True)]
+    output.print_table(rows, stream, indent="  ")
+    shared = set.intersection(*(set(_description(run.job)) for run in runs))
+    print(file=stream)
+    common = [line for line in _description(runs[0].job) if line in shared]
+    output.print_table([*common, *memory.rows(runs), _work(plan)], stream)
+
+
+def _standing(run: PlannedRun) -> str:
+    action, state, saved = run.standing
+    if state is None:
+        return ""
+    if action == "skip":
+        return "queued" if state == "pending" else state
+    if saved and action != "start":
+        return f"{state}: resumes after step {saved}"
+    return state if state == "pending" else f"{state}: starts again"
+
+
+def _work(plan: Plan) -> tuple[str, str]:
+    """What a launch would do."""
+    actions = Counter(run.standing.action for run in plan.runs)
+    left = plan.costs()
+    summary = f"{len(left):,} of {count(len(plan.runs), 'run')}"
+    if details := [f"{actions[action]:,} to {action}" for action in ("resume", "retry") if actions[action]]:
+        summary += f" ({', '.join(details)})"
+    if left and all(cost.gpu_hours for cost in left):
+        summary += f", asking for {site.in_words(left)}; more if they meet their time limit"
+    return "to train", summary
+
+
+def _env_description(job: Job) -> list[tuple[str, str]]:
+    """A built-in env's name says it all."""
+    env = job.facts.env
+    if env is None or (isinstance(env.data.train.source.origin, str) and env.reward.is_built_in):
+        return []
+    long = job.facts.too_long or TooLong(0, 0, 0, 0)
+    rows = (
+        f"{count(env.data.train_rows - long.train, 'row')} to train on, {env.data.eval_rows - long.eval:,} to evaluate"
+    )
+    rows += f", {long.train + long.eval:,} too long" if long.train or long.eval else ""
+    return [("data", f"{rows}; reward {str(job.run.env.reward).rpartition('/')[2]}")]
+
+
+def _parent_description(job: Job) -> list[tuple[str, str]]:
+    if (parent := job.parent) is None:
+        return []
+    role = "; they are the KL reference" if job.run.algorithm.uses_reference else ""
+    weights = f"the weights of {parent.reference} ({parent.name})"
+    return [("from", weights if job.run.evaluates_only else f"{weights}{role}; a new optimiser")]
+
+
+def _description(job: Job) -> list[tuple[str, str]]:
+    run, algorithm, optim = job.run, job.run.algorithm, job.run.optim
+    tuning = f"LoRA rank {run.model.lora.rank}" if run.model.lora.rank else "all weights"
+    trainer = " ".join(filter(None, [backends.get(run.backend.name).title, run.backend.version]))
+    samples = f"{count(algorithm.prompts_per_step, 'prompt')} x {count(algorithm.group_size, 'sample')}"
+    updates = f"{count(algorithm.updates_per_step, 'update')} a rollout"
+    clamp = f"ratio clamped to [{1 - algorithm.clamp_eps_lower:g}, {1 + algorithm.clamp_eps_upper:g}]"
+    intervals = {"evaluate": run.run.eval_every, "save": run.run.save_every, "restart": run.run.exit_every}
+    total = (
+        count(run.run.epochs, "epoch") if run.run.epochs and not job.facts.steps else count(job.facts.steps, "rollout")
+    )
+    length = [total, *(f"{verb} every {n}" for verb, n in intervals.items() if n)]
+    model = (run.model.path or run.model.name) + ("" if run.evaluates_only else f" ({tuning})")
+    setting = [
+        ("run", f"{job.name}  ({output.short_path(job.directory)})"),
+        ("evaluates" if run.evaluates_only else "trains", f"{model} on {run.env.name}, with {trainer}"),
+        *_parent_description(job),
+        *_env_description(job),
+        ("where", f"{_hardware(run)}; launcher {run.launcher.name}"),
+    ]
+    if run.evaluates_only:
+        return setting
+    return [
+        *setting,
+        ("rollout", f"{samples} at temperature {run.rollout.temperature:g}"),
+        (
+            "updates",
+            f"{updates}, of {count(algorithm.samples_per_update, 'sample')}; lr {optim.lr:g}, {optim.schedule}",
+        ),
+        ("loss", f"{algorithm.policy_loss}, {clamp}, KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}"),
+        ("length", ", ".join(length)),
+    ]
+
+
+def _hardware(run: Run) -> str:
+    hardware, parallel = run.hardware, run.model.parallel
+    if not hardware.gpus:
+        return "the CPU"
+    gpus = f"{count(hardware.nodes, 'node')} x {hardware.gpus_per_node} {(hardware.gpu or 'gpu').upper()}"
+    gpus += f" ({run.rollout.separate_gpus} only generate)" if run.rollout.separate_gpus else ""
+    replicas, spare = divmod(run.training_gpus, parallel.gpus_per_replica)
+    if run.training_gpus <= 1 or spare:
+        return gpus
+    sizes = {"tensor": parallel.tensor, "pipeline": parallel.pipeline, "context": parallel.context, "data": replicas}
+    return f"{gpus}, as " + " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+
+
+def _updates(job: Job) -> str:
+    return f"{job.facts.steps} x {job.run.algorithm.updates_per_step}"
+
+
+def _verdict(run: PlannedRun) -> str:
+    return next((finding.level for finding in run.findings if finding.level != "note"), "")

@@ -1,0 +1,1 @@
+"""Sweeps: their files, their designs, and the points that they expand to."""

@@ -1,0 +1,102 @@
+"""What can be told of a launch before it is tried."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from rlrun.backends.base import Command, Facts
+from rlrun.config import keys
+from rlrun.config.overrides import spell
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, error, warning
+from rlrun.findings import needs as lacks
+from rlrun.launch import registry
+from rlrun.probe.hub import Cache
+from rlrun.probe.needs import File, HubDataset, Need, Pretrained, Program, Secret, SitePath, WritableRoot
+from rlrun.store.hub_cache import placed_by_setup
+from rlrun.store.launch_spec import container_runtime, shared_paths
+
+
+def check(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
+    yield from registry.get(run.launcher.name).check(run, command)
+    yield from _keys_of_other_launchers(run)
+    yield from _container(run)
+    yield from _cache_in_setup(run)
+    yield from _never_saves(run, command, facts)
+
+
+def needs(run: Run, of_backend: Iterable[Need]) -> Iterator[Need]:
+    """All that must be on this machine. An install inside an image, or on a Ray cluster, need not be."""
+    is_elsewhere = run.backend.container or run.launcher.name == "ray"
+    yield from (
+        _as_the_run_sees(need, run) for need in of_backend if not (is_elsewhere and _is_of_the_install(need, run))
+    )
+    yield from registry.get(run.launcher.name).needs(run)
+    yield WritableRoot(run.run.root)
+    yield from map(Secret, run.run.secrets)
+    if (image := run.backend.container) and image.startswith("/"):
+        yield SitePath("backend.container", image, "the image", f"backends.{run.backend.name}.container")
+    if container_runtime(run) == "apptainer" and run.launcher.name == "local":
+        yield Program("apptainer", "backend.container", "Install it, or use backend.container=null.")
+
+
+def _as_the_run_sees(need: Need, run: Run) -> Need:
+    own = run.backend.variables
+    if isinstance(need, Pretrained) and need.is_on_the_hub:
+        return replace(need, cache=Cache.of(own), endpoint=own.get("HF_ENDPOINT"))
+    return replace(need, cache=Cache.of(own)) if isinstance(need, HubDataset) else need
+
+
+def _is_of_the_install(need: Need, run: Run) -> bool:
+    if isinstance(need, File) and need.path.startswith(f"{run.backend.checkout}/"):
+        return True
+    return getattr(need, "key", "").startswith("backend.") and getattr(need, "value", "") is not None
+
+
+def _keys_of_other_launchers(run: Run) -> Iterator[Finding]:
+    own = run.launcher.name
+    for name, launcher in registry.LAUNCHERS.items():
+        for key in (f"launcher.{key}" for key in launcher.own_keys if name != own):
+            if (value := run.value(key)) and value != keys.DEFAULTS.get(key):
+                message = f"{key} is for launcher={name}, so launcher={own} would ignore it."
+                yield error("key-of-another-launcher", f"{message} Add launcher={name}, or '~{key}'.", key)
+
+
+def _container(run: Run) -> Iterator[Finding]:
+    backend, runtime = run.backend, container_runtime(run)
+    if runtime is None:
+        return
+    if runtime == "pyxis" and run.launcher.name != "slurm":
+        message = "pyxis is a part of SLURM. Use launcher=slurm, or backend.container_runtime=apptainer."
+        yield error("conflict", message, "backend.container_runtime", "launcher.name")
+    if backend.python is None:
+        fix = f"Set backends.{backend.name}.python in the site file, or add backend.python=python3."
+        yield lacks(
+            "missing-path", f"backend.python, the interpreter in the image, is not set. {fix}", "backend.python"
+        )
+    for path in shared_paths(run):
+        if re.search(r'[,:"\n]', path):
+            message = f"{spell(path)} cannot be mounted: {runtime} reads its punctuation as syntax. Rename or link it."
+            yield error("cannot-mount", message, "backend.container")
+
+
+def _cache_in_setup(run: Run) -> Iterator[Finding]:
+    if name := placed_by_setup(run):
+        message = (
+            f"launcher.setup sets {name}, so a launch cannot tell where to download to, and leaves that to the job. "
+            f"Export it in your shell instead, or set backend.variables.{name}."
+        )
+        yield warning("cache-in-setup", message, "launcher.setup")
+
+
+def _never_saves(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
+    intervals = [every for every in (run.run.save_every, run.run.exit_every) if every]
+    if run.launcher.name not in registry.SCHEDULERS or facts.steps == 1 or run.evaluates_only:
+        return
+    if not intervals or 0 < facts.steps <= min(intervals):
+        risks = "a preemption or a crash" if command.saves_on_sigterm else "a time limit, a preemption or a crash"
+        every = max(1, facts.steps // 10) if facts.steps else 10
+        message = f"The run saves only at its end, so {risks} can lose all of it. Try run.save_every={every}."
+        yield warning("never-saves", message, "run.save_every")

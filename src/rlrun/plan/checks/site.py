@@ -1,0 +1,95 @@
+"""A site's own rules: its limit on GPU-hours, and whether it is offline."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rlrun.config.schema import Run
+from rlrun.config.site import Site
+from rlrun.envs import hub_data
+from rlrun.findings import Finding, count, needs, note, warning
+from rlrun.probe import hub
+from rlrun.probe.needs import HubDataset
+from rlrun.runtime.duration import seconds_in
+
+_HOUR = 3_600
+
+
+class Cost(NamedTuple):
+    run: Run
+    allocations: int
+    """Those that are planned. A run that meets its time limit takes more."""
+
+    @classmethod
+    def of(cls, run: Run, steps: int, saved: int = 0) -> Cost:
+        every = run.run.exit_every
+        left = (steps + every - 1) // every - saved // every if every else 1
+        return cls(run, max(1, min(left, sys.maxsize)))  # Counts have no upper bound, but floats do.
+
+    @property
+    def gpu_hours(self) -> float:
+        """A run that has no time limit counts for nothing."""
+        return self.allocations * self.run.hardware.gpus * (seconds_in(self.run.launcher.time or "") or 0) / _HOUR
+
+
+def in_figures(hours: float) -> str:
+    return f"{hours:,.2f}".rstrip("0").rstrip(".")
+
+
+def in_words(costs: Sequence[Cost]) -> str:
+    gpus = sum(cost.run.hardware.gpus for cost in costs)
+    if gpus and all(cost.run.launcher.time for cost in costs):
+        hours, allocations = sum(cost.gpu_hours for cost in costs), sum(cost.allocations for cost in costs)
+        return f"{in_figures(hours)} GPU-hours in {count(allocations, 'allocation')}"
+    return f"{count(gpus, 'GPU-hour')} for each hour that a run takes" if gpus else "time, but no GPU-hours"
+
+
+def check_gpu_hours(costs: Sequence[Cost], site: Site, *, yes: bool) -> Iterator[Finding]:
+    """`costs` are those of the runs that are still to train."""
+    limit = site.content.limits.gpu_hours
+    if limit is None:
+        return
+    rule = f"the limit of {in_figures(limit)} GPU-hours (limits.gpu_hours in {site.path})"
+    timed = [cost for cost in costs if cost.gpu_hours]
+    if (asked := sum(cost.gpu_hours for cost in timed)) > limit:
+        shapes = {f" of {count(cost.run.hardware.gpus, 'GPU')} for {cost.run.launcher.time}" for cost in timed}
+        each = shapes.pop() if len(shapes) == 1 else ""
+        message = f"{count(len(timed), 'run')}{each} would ask for {in_words(timed)}, over {rule}."
+        if yes:
+            yield note("over-gpu-hours", f"{message} --yes allows it.", "launcher.time")
+        else:
+            fix = "Add --yes to go ahead, or ask for fewer runs or a shorter launcher.time."
+            yield needs("over-gpu-hours", f"{message} {fix}", "launcher.time")
+    elif untimed := [cost.run for cost in costs if cost.run.hardware.gpus and not cost.run.launcher.time]:
+        gpus = sum(run.hardware.gpus for run in untimed)
+        message = (
+            f"Without launcher.time, {count(len(untimed), 'run')} on {count(gpus, 'GPU')} in all cannot be held to "
+            f"{rule}, which {in_figures((limit - asked) / gpus)} hours each would reach. Add launcher.time=4h, or "
+            "however long a run needs."
+        )
+        yield (note if yes else warning)("gpu-hours-unknown", message, "launcher.time")
+
+
+def missing_dataset(need: HubDataset) -> Finding:
+    place = (need.cache or hub.Cache.of()).datasets
+    problem = f"{need.key} loads the data set {need.name}, which is not in the download cache, and the site is offline."
+    return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {need.by_hand()}", need.key)
+
+
+def without_downloads(finding: Finding, run: Run) -> Finding:
+    if finding.code != "will-download":
+        return finding
+    (key,) = finding.keys
+    name = run.value(key)
+    problem = f"{key} is {name}, which is not in the download cache, and the site is offline."
+    if key.startswith("env."):
+        name = hub_data.with_split(name, key)
+        command, place = shlex.join(["rlrun", "fetch", name]), hub_data.cached_file(name)
+        return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {command}", key)
+    only_tokenizer = ["--exclude", "*.safetensors"] if key == "model.tokenizer" else []
+    command = shlex.join(["hf", "download", name, *only_tokenizer])
+    place = hub.Cache.of(run.backend.variables).models
+    return needs("missing-model", f"{problem} Where there is a network, fill {place} with: {command}", key)

@@ -1,0 +1,123 @@
+"""What the runtime is told of a job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlrun import backends
+from rlrun.config.schema import Run
+from rlrun.runtime.duration import seconds_in
+from rlrun.runtime.launch_spec import Recipe
+from rlrun.runtime.pace import Saving
+from rlrun.runtime.retention import Retention
+from rlrun.store.base_model import pinned
+from rlrun.store.hub_cache import cache_of
+from rlrun.store.job import Job
+from rlrun.store.mounts import outermost, with_link_targets
+
+_MODEL = ("model.path", "model.megatron_checkpoint", "model.tokenizer")
+_DATA = ("env.train_data", "env.eval_data")
+
+
+def launch_spec_of(job: Job) -> Recipe:
+    run, command, launcher = pinned(job.run, job.pins), job.command, job.run.launcher
+    return Recipe(
+        steps=job.facts.steps,
+        marker=command.marker,
+        launcher=launcher.name,
+        starts=command.starts,
+        nodes=run.hardware.nodes,
+        gpus_per_node=run.hardware.gpus_per_node,
+        saves_on_sigterm=command.saves_on_sigterm,
+        retries=launcher.retries,
+        startup_seconds=seconds_in(launcher.startup_time) or 0,
+        save_margin_seconds=seconds_in(launcher.save_margin or ""),
+        interface=launcher.interface,
+        ray_start=launcher.ray_start,
+        srun=_srun(run),
+        container=apptainer_command(run),
+        variables=list(command.variables),
+        secrets=run.run.secrets,
+        companion=job.companion,
+        feeds=command.metrics,
+        checkout=run.backend.checkout,
+        retention=_retention(job),
+        saving=Saving(run.run.save_every, run.run.exit_every, _save_flag(job)),
+        pins=list(job.pins.values()),
+        closing_evaluation=command.closing_evaluation if run.run.eval_every else None,
+    )
+
+
+def _save_flag(job: Job) -> str | None:
+    """What precedes the interval in the command, if that has one which is plainly `run.save_every`."""
+    interval = str((job.run.run.save_every or job.facts.steps) * job.command.marker.units_per_step)
+    for words, keys in job.command.arguments:
+        if keys[:1] == ("run.save_every",):
+            if words[1:] == (interval,):
+                return words[0]
+            if len(words) == 1 and words[0].endswith(f"={interval}"):
+                return words[0].removesuffix(interval)
+    return None
+
+
+def _retention(job: Job) -> Retention | None:
+    layout, settings = backends.get(job.run.backend.name).checkpoint_layout(job.run), job.run.run
+    if layout is None:
+        return None
+    return Retention(layout, settings.keep_checkpoints, settings.keep_every, settings.keep_best, job.finished)
+
+
+def container_runtime(run: Run) -> str | None:
+    backend = run.backend
+    if backend.container is None:
+        return None
+    suits_pyxis = run.launcher.name == "slurm" and not backend.container.endswith(".sif")
+    return backend.container_runtime or ("pyxis" if suits_pyxis else "apptainer")
+
+
+def shared_paths(run: Run) -> list[str]:
+    """What a container must see. A path that is not on this machine is taken to be in the image."""
+    keys = _MODEL if run.env.is_portable else _MODEL + _DATA  # A portable env's data is in the run folder.
+    inputs, caches = [path for key in keys if (path := run.value(key))], []
+    if cache := cache_of(run):
+        caches = list(cache.variables().values())
+        inputs += [str(folder) for name in inputs if not os.path.isabs(name) and (folder := cache.model(name))]
+    linked = (path for given in filter(_is_here, inputs) for path in with_link_targets(given))
+    paths = [*filter(_is_here, [run.backend.checkout or "", *caches]), *linked]
+    return list(dict.fromkeys([run.run.root, *outermost(paths)]))
+
+
+def _is_here(path: str) -> bool:
+    return os.path.isabs(path) and os.path.exists(path)
+
+
+def _mounts(run: Run, root: Path | None = None) -> list[str]:
+    own_root, *inputs = shared_paths(run)
+    mounts = (str(root or own_root), *inputs, *run.backend.mounts)
+    return list(dict.fromkeys(mount if ":" in mount else f"{mount}:{mount}" for mount in mounts))
+
+
+def _srun(run: Run) -> list[str]:
+    nodes = run.hardware.nodes
+    words = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpu-bind=none", "--export=ALL"]
+    words += ["--kill-on-bad-exit=1", "--wait=0"]
+    if container_runtime(run) == "pyxis":
+        words += pyxis_options(run, _mounts(run))
+    return [*words, *run.launcher.srun]
+
+
+def pyxis_options(run: Run, mounts: Sequence[str]) -> list[str]:
+    """By default an image is read-only and has no home, so kernels could not be compiled into `~/.triton`."""
+    writable = [] if "--container-readonly" in run.launcher.srun else ["--container-writable"]
+    return [*writable, f"--container-image={run.backend.container}", f"--container-mounts={','.join(mounts)}"]
+
+
+def apptainer_command(run: Run, root: Path | None = None) -> list[str]:
+    """What precedes a command. With `root` it is no trainer: it has no GPU, and sees that folder, not the run's."""
+    if container_runtime(run) != "apptainer":
+        return []
+    gpus = ["--nv"] if run.hardware.gpus and root is None else []
+    binds = (f"--bind={mount}" for mount in _mounts(run, root))
+    return ["apptainer", "exec", *gpus, *binds, str(run.backend.container)]
