@@ -5,7 +5,7 @@ python benchmarks/verdicts.py
 
 import random
 
-from rlrun.report.variants import Setting
+from rlrun.report.variants import Variant
 from rlrun.report.verdict import judge
 
 TRIALS = 4_000
@@ -14,7 +14,7 @@ LEADS = (0, 2, 3, 5, 10)
 
 def has_winner(draw, settings, seeds, lead):
     scores = [[draw.gauss(true, 1) for _ in range(seeds)] for true in [lead] + [0] * (settings - 1)]
-    ranked = [Setting({}, [], dict(enumerate(own))) for own in sorted(scores, key=sum, reverse=True)]
+    ranked = [Variant({}, [], dict(enumerate(own))) for own in sorted(scores, key=sum, reverse=True)]
     return judge(ranked).outcome == "winner"
 
 

@@ -11,9 +11,11 @@ from rlrun import backends, codes
 from rlrun.backends.embedded.options import Options
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import LEVELS
+
+MAKERS = {level: level for level in LEVELS} | {"difference": "note"}
 
 SUPPORT_PREFACE = """\
 # Support table
@@ -60,7 +62,7 @@ def key_rows(section, prefix):
         if inner := keys.section_of(field):
             yield from key_rows(inner, f"{prefix}{name}.")
         else:
-            default = "" if field.is_required() else f"`{spell(field.default)}`"
+            default = "" if field.is_required() else f"`{format_value(field.default)}`"
             yield f"| `{prefix}{name}` | {default} | {sentences(section)[name]} |"
 
 
@@ -73,7 +75,7 @@ def keys_page():
 
 
 def support_cell(cell):
-    only = f", only {' or '.join(f'`{spell(value)}`' for value in cell.only)}" if cell.only else ""
+    only = f", only {' or '.join(f'`{format_value(value)}`' for value in cell.only)}" if cell.only else ""
     level = "**differs**" if cell.level == "differs" else cell.level
     return f"{level}{only} ({cell.evidence[0].upper()}){f': {cell.note}' if cell.note else ''}".replace("|", "\\|")
 
@@ -122,7 +124,9 @@ def raised_codes():
     for file in Path(codes.__file__).parent.rglob("*.py"):
         tree = ast.parse(file.read_text())
         imports = (node for node in ast.walk(tree) if getattr(node, "module", None) == "rlrun.findings")
-        makers = {one.asname or one.name: one.name for node in imports for one in node.names if one.name in LEVELS}
+        makers = {
+            one.asname or one.name: MAKERS[one.name] for node in imports for one in node.names if one.name in MAKERS
+        }
         for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args):
             # `(note if fine else warning)(...)` has both.
             chosen = (call.func.body, call.func.orelse) if isinstance(call.func, ast.IfExp) else (call.func,)

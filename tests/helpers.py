@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import format_value, literal
 from rlrun.plan.planner import Request, make_plan
 from rlrun.runtime.retention import Pruner, Retention
 
@@ -45,7 +45,7 @@ def the_error(*overrides, **options):
 
 
 def typed(key, text):
-    return f"{key}={spell(literal(text))}"
+    return f"{key}={format_value(literal(text))}"
 
 
 def write(path, text):
@@ -106,6 +106,8 @@ def alive(processes):
 
 def pasted(finding):
     """The overrides of a finding's first fix."""
+    if finding.fix:
+        return list(finding.fix)
     *_, sentence = re.findall(r"(?:^|[.:;] )(?:Try|Use|Add|Write) (.*?)(?:\.? *$|\. )", finding.message)
     words = re.findall(r"""(?:[^\s'"]|'[^']*'|"[^"]*")+""", re.split(r",? or |[,;] ", sentence)[0])
     return [word for word in shlex.split(" ".join(words)) if re.match(r"~[\w.]|\+?[\w.-]+=", word)]

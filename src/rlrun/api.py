@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlrun import launch, report
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import format_value, literal
 from rlrun.findings import Finding, RlrunError, error
 from rlrun.plan.planner import Plan, Request, make_plan, run_root
 
@@ -148,7 +148,7 @@ def _words(overrides: Iterable[Overrides], grid: Grid | None) -> list[str]:
         if isinstance(override, str):
             words.append(override)
         elif isinstance(override, Mapping):
-            words += [f"{key}={spell(_plain(key, value))}" for key, value in override.items()]
+            words += [f"{key}={format_value(_plain(key, value))}" for key, value in override.items()]
         else:
             kind = type(override).__name__
             message = f'An override is "KEY=VALUE" or a dict, not {kind}. To unpack a list, write *list.'
@@ -156,7 +156,7 @@ def _words(overrides: Iterable[Overrides], grid: Grid | None) -> list[str]:
     for key, given in (grid or {}).items():
         if not (values := _listed(given)):
             raise RlrunError(error("bad-override", f"The grid has no values for {key}. Give it at least one.", key))
-        words.append(f"{key}={','.join(spell(_plain(key, value)) for value in values)}")
+        words.append(f"{key}={','.join(format_value(_plain(key, value)) for value in values)}")
     return words
 
 

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import difflib
+import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 Level = Literal["error", "needs", "warning", "note"]
 LEVELS: tuple[Level, ...] = ("error", "needs", "warning", "note")
+
+
+_NO_EFFECT_CODES = ("no-effect", "clamp-has-no-effect", "ignored-key")
 
 
 @dataclass(frozen=True)
@@ -19,41 +24,82 @@ class Finding:
     code: str
     keys: tuple[str, ...]
     message: str
+    fix: tuple[str, ...] = ()
+    """The overrides that the message proposes, one argument each. Empty if it takes more than overrides."""
+    is_difference: bool = False
+    """Whether it says that a setting means something else on this backend."""
+
+    @property
+    def is_no_effect(self) -> bool:
+        """Whether it says that its first key does nothing in this run."""
+        return self.code in _NO_EFFECT_CODES
 
     def to_json(self) -> dict[str, Any]:
-        return {"level": self.level, "code": self.code, "keys": list(self.keys), "message": self.message}
+        return {
+            "level": self.level,
+            "code": self.code,
+            "keys": list(self.keys),
+            "message": self.message,
+            "fix": list(self.fix),
+        }
 
 
-def error(code: str, message: str, *keys: str) -> Finding:
-    """The run cannot work, or would silently do something else."""
-    return Finding("error", code, keys, message)
+def finding(level: Level, code: str, message: str, *keys: str, fix: Iterable[str] = (), otherwise: str = "") -> Finding:
+    """Build a finding whose message ends with its fix: "Use FIX, or OTHERWISE."."""
+    fix = tuple(fix)
+    advice = ", or ".join(filter(None, [shell_words(fix), otherwise]))
+    if advice:
+        message = f"{message} Use {advice}."
+    return Finding(level, code, keys, message, fix)
 
 
-def needs(code: str, message: str, *keys: str) -> Finding:
-    """Something is missing from this machine or from the site file."""
-    return Finding("needs", code, keys, message)
+def error(code: str, message: str, *keys: str, fix: Iterable[str] = (), otherwise: str = "") -> Finding:
+    """Report that the run cannot work, or would silently do something else."""
+    return finding("error", code, message, *keys, fix=fix, otherwise=otherwise)
 
 
-def warning(code: str, message: str, *keys: str) -> Finding:
-    """Probably not what was meant."""
-    return Finding("warning", code, keys, message)
+def needs(code: str, message: str, *keys: str, fix: Iterable[str] = (), otherwise: str = "") -> Finding:
+    """Report that something is missing from this machine or from the site file."""
+    return finding("needs", code, message, *keys, fix=fix, otherwise=otherwise)
 
 
-def note(code: str, message: str, *keys: str) -> Finding:
-    """A difference or a correction worth knowing."""
-    return Finding("note", code, keys, message)
+def warning(code: str, message: str, *keys: str, fix: Iterable[str] = (), otherwise: str = "") -> Finding:
+    """Report what is probably not meant."""
+    return finding("warning", code, message, *keys, fix=fix, otherwise=otherwise)
+
+
+def note(code: str, message: str, *keys: str, fix: Iterable[str] = (), otherwise: str = "") -> Finding:
+    """Report what is worth knowing."""
+    return finding("note", code, message, *keys, fix=fix, otherwise=otherwise)
+
+
+def difference(code: str, message: str, *keys: str) -> Finding:
+    """Report, as a note, that a setting means something else here. `rlrun diff` and reports repeat these."""
+    return Finding("note", code, keys, message, is_difference=True)
+
+
+def shell_words(words: Iterable[str]) -> str:
+    """Quote overrides so that they can be pasted into bash or zsh."""
+    return " ".join(map(_quote, words))
+
+
+def _quote(word: str) -> str:
+    # Hydra's own single quotes read better inside double ones than as shlex escapes them.
+    if "'" in word and not re.search(r'["$`\\!]', word):
+        return f'"{word}"'
+    return shlex.quote(word)
 
 
 def by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """The distinct findings, worst first."""
-    return tuple(sorted(dict.fromkeys(findings), key=lambda finding: LEVELS.index(finding.level)))
+    return tuple(sorted(dict.fromkeys(findings), key=lambda one: LEVELS.index(one.level)))
 
 
 class RlrunError(Exception):
     """The root of every failure that is the user's to fix. It is shown without a traceback."""
 
     def __init__(self, *findings: Finding) -> None:
-        super().__init__("\n".join(finding.message for finding in findings))
+        super().__init__("\n".join(one.message for one in findings))
         self.findings = findings
 
 

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from tests.helpers import RIGS, ROOT, require_rig
 
 MEGATRON = ROOT / ".rigs" / "megatron"
@@ -97,9 +97,9 @@ FLAGS = {
 def random_overrides(rng, models):
     # The two models with rules of their own come up more often.
     model = rng.choice(rng.choice([models, ["nemotron5_56b", "qwen3_30b_a3b"]]))
-    overrides = [f"{key}={spell(rng.choice(KEYS[key]))}" for key in rng.sample(list(KEYS), rng.randint(2, 9))]
+    overrides = [f"{key}={format_value(rng.choice(KEYS[key]))}" for key in rng.sample(list(KEYS), rng.randint(2, 9))]
     names = rng.sample(list(FLAGS), rng.randint(0, 2))
-    overrides += [f"native.megatron.{name}={spell(rng.choice(FLAGS[name]))}" for name in names]
+    overrides += [f"native.megatron.{name}={format_value(rng.choice(FLAGS[name]))}" for name in names]
     return [
         f"model={model}",
         "backend=megatron",

@@ -9,7 +9,7 @@ import pytest
 from rlrun.backends.flag_table import read_table
 from rlrun.backends.megatron import native
 from rlrun.config.catalog import Catalog
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from tests.backends.megatron_rig import NEEDING_GPU_PACKAGES, megatron, random_overrides
 from tests.helpers import AWKWARD, HEADLINE, job, plan, write
 
@@ -57,7 +57,7 @@ def assert_resolved_as_intended(planned, verdict):
         "save_interval": (run.run.save_every or run.run.steps) * updates,
         "exit_interval": run.run.exit_every and run.run.exit_every * updates,
         "optimizer_cpu_offload": optim.offload,
-        "recompute_granularity": "full" if run.model.recompute else run.own_native.get("recompute-granularity"),
+        "recompute_granularity": "full" if run.model.recompute else run.native_args.get("recompute-granularity"),
         "grpo_entropy_term_weight": algorithm.entropy_bonus,
         "grpo_filter_groups_with_same_reward": algorithm.dynamic_sampling,
         "rl_inference_logprobs_is_correction": algorithm.tis_cap is not None,
@@ -120,7 +120,9 @@ def test_the_headline_and_its_variations():
         [f"algorithm.group_size={size}", f"algorithm.minibatches={n}"] for size in (8, 24, 32) for n in (1, 4)
     ]
     jobs = [job(*HEADLINE, *overrides) for overrides in variations]
-    jobs.append(job(*HEADLINE, f"model.megatron_checkpoint={spell('/' + AWKWARD)}", "native.megatron.wandb-entity=-a"))
+    jobs.append(
+        job(*HEADLINE, f"model.megatron_checkpoint={format_value('/' + AWKWARD)}", "native.megatron.wandb-entity=-a")
+    )
     verdicts = megatron(jobs)
     for planned, verdict in zip(jobs, verdicts, strict=True):
         assert_resolved_as_intended(planned, verdict)
@@ -155,7 +157,7 @@ def test_every_model_and_algorithm_that_rlrun_accepts(samples):
 
 def test_units_switches_and_awkward_paths():
     batch = ("algorithm.prompts_per_step=64", "algorithm.group_size=16", "algorithm.minibatches=4")
-    path = f"model.path={spell('/' + AWKWARD)}"
+    path = f"model.path={format_value('/' + AWKWARD)}"
     (verdict,) = megatron([job("model=qwen3_4b", "backend=megatron", *batch, "algorithm.kl_beta=0.01", path)])
     names = ("global_batch_size", "grpo_kl_beta", "seq_length", "padded_vocab_size", "tokenizer_model")
     assert [verdict["resolved"][name] for name in names] == [256, 0.01, 512 + 1024, 151_936, "/" + AWKWARD]

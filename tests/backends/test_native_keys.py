@@ -88,7 +88,7 @@ def test_a_fix_comes_through_the_shell(shell, value):
     assert words.splitlines() == shlex.split(line)[2:]
     if "${" not in value:  # verl would resolve it again, which is refused.
         assert (
-            job(*run_on("verl"), f"{wrong}=1", *words.splitlines()).run.own_native["trainer.experiment_name"] == value
+            job(*run_on("verl"), f"{wrong}=1", *words.splitlines()).run.native_args["trainer.experiment_name"] == value
         )
 
 

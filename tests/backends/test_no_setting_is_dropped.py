@@ -6,7 +6,7 @@ import pytest
 
 from rlrun import backends
 from rlrun.config import keys
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from tests.helpers import HEADLINE, job, plan
 
 pytestmark = pytest.mark.usefixtures("presets_are_read_once")
@@ -62,7 +62,7 @@ def is_dropped(base, key):
         return [word.replace(planned.id, "") for word in words]
 
     def is_unnoticed(value):
-        (after,) = plan(*base, f"{key}={spell(value)}").runs
+        (after,) = plan(*base, f"{key}={format_value(value)}").runs
         return command(after.job) == command(before) and not any(key in finding.keys for finding in after.findings)
 
     return all(map(is_unnoticed, other_values(key, before.run.value(key))))
@@ -70,7 +70,7 @@ def is_dropped(base, key):
 
 @pytest.mark.parametrize(("backend", "version"), DIALECTS)
 def test_no_setting_is_dropped(backend, version):
-    base = ["model=qwen3_4b", "hardware=2x8h100", f"backend={backend}", f"backend.version={spell(version)}"]
+    base = ["model=qwen3_4b", "hardware=2x8h100", f"backend={backend}", f"backend.version={format_value(version)}"]
     if backends.get(backend).support_for(version)["run.steps"].level == "unsupported":
         base.append("run.epochs=1")
     sources = {key for argument in job(*base).command.arguments for key in argument.keys}

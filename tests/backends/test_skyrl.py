@@ -9,7 +9,7 @@ import pytest
 from rlrun import backends
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from tests.helpers import findings, fixed, job, plan, the_error, write, write_site
 
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
@@ -251,7 +251,7 @@ def test_a_changed_setting_changes_the_command_or_is_reported(dialect):
     base = (*SKYRL, *dialect, "algorithm.overlong_fraction=0.25", *(() if dialect else ("algorithm.kl_beta=0.01",)))
     before = job(*base)
     for key in VOCABULARY:
-        (after,) = plan(*base, f"{key}={spell(another_value(key, before.run.value(key)))}").runs
+        (after,) = plan(*base, f"{key}={format_value(another_value(key, before.run.value(key)))}").runs
         args = [word.replace(after.job.id, before.id).replace('"', "") for word in after.job.command.args]
         is_changed = args != [word.replace('"', "") for word in before.command.args]
         is_changed |= after.job.command.variables != before.command.variables

@@ -6,7 +6,7 @@ import pytest
 
 from rlrun.backends.skyrl.dialects import CURRENT, LEGACY
 from rlrun.backends.skyrl.key_table import table_for
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from tests.helpers import findings, pasted, plan
 from tests.rigs.skyrl_client import accepted
 
@@ -84,7 +84,7 @@ def draw(rng, version):
     table = table_for(rng.choice([version] * 9 + [*FEATURES])).keys
     for name in rng.sample(sorted(table), rng.choice([0, 0, 0, 1, 2])):
         values = VALUES.get(table[name].kinds[0], ANY_VALUE) if rng.random() < 0.9 else ANY_VALUE
-        natives.append(f"{name.replace('*', 'option')}={spell(rng.choice(values))}")
+        natives.append(f"{name.replace('*', 'option')}={format_value(rng.choice(values))}")
     settings = " ".join(rng.sample(SETTINGS, rng.choice([0, 1, 1, 2, 3]))).split()
     return [*SKYRL, f"backend.version={version}", *settings, *(f"native.skyrl.{word}" for word in natives)]
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from rlrun.backends.skyrl.dialects import CURRENT, LEGACY
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.plan.planner import open_catalog
 from tests.helpers import AWKWARD, ROOT, job, plan
 from tests.rigs.skyrl_client import accepted, ask, resolved
@@ -208,7 +208,7 @@ def test_random_valid_runs_resolve_as_meant(version, samples):
 
 def typed(text):
     """As a user gives literal text to rlrun, which resolves `${...}` itself."""
-    return spell(text.replace("\\${", "\\\\${").replace("${", "\\${"))
+    return format_value(text.replace("\\${", "\\\\${").replace("${", "\\${"))
 
 
 @each_version

@@ -8,7 +8,7 @@ import pytest
 from rlrun import backends
 from rlrun.backends.slime.native import recorded_flags
 from rlrun.backends.support import VOCABULARY
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.plan.planner import open_catalog
 from tests.helpers import AWKWARD, findings, fixed, job, plan, write
 
@@ -259,7 +259,7 @@ def test_the_command_runs_in_the_checkout_which_comes_first_on_the_path(entrypoi
 def test_awkward_text_arrives_unchanged():
     path, text = f"/{AWKWARD} ${{x}}", f"-{AWKWARD}"
     given = {"model.path": path, "env.train_data": path, "env.eval_data": path, "native.slime.label-key": text}
-    flags = flags_of(*(f"{key}={spell(value.replace('${', chr(92) + '${'))}" for key, value in given.items()))
+    flags = flags_of(*(f"{key}={format_value(value.replace('${', chr(92) + '${'))}" for key, value in given.items()))
     assert flags["hf-checkpoint"] == flags["prompt-data"] == flags["eval-prompt-data"][1] == path
     assert flags["label-key"] == text
 

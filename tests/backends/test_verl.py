@@ -10,7 +10,7 @@ import pytest
 from rlrun import backends
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from tests.backends.verl_runs import ACTOR, ASYNC, OLD, OWN_ENV, QWEN, ROLLOUT, parsed, values_of
 from tests.helpers import ROOT, findings, fixed, job, plan, the_error, write, write_site
 
@@ -251,6 +251,6 @@ def test_a_changed_setting_changes_the_command_or_is_reported(variant):
             value = 0.5 if "fraction" in key else 4096
         else:
             value = value + 1 if isinstance(value, int) else value / 2 + 0.01
-        after = plan(*base, f"{key}={spell(value)}").runs[0]
+        after = plan(*base, f"{key}={format_value(value)}").runs[0]
         args = [word.replace(after.job.id, before.id) for word in after.job.command.args]
         assert args != before.command.args or any(key in finding.keys for finding in after.findings), key

@@ -20,7 +20,7 @@ from omegaconf.errors import InterpolationKeyError
 from rlrun.backends import verl as package
 from rlrun.backends.verl import key_table, native_keys
 from rlrun.config.catalog import Catalog
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.probe.installs import Installed
 from tests import parity
 from tests.helpers import (
@@ -253,7 +253,7 @@ def test_deep_asks_verl_itself():
         f"backend.python={sys.executable}",
         "native.verl.actor_rollout_ref.actor.optim.override_optimizer_config.nesterov=null,true",
     ]
-    install += [f"backend.variables.{name}={spell(value)}" for name, value in variables("0.9.1").items()]
+    install += [f"backend.variables.{name}={format_value(value)}" for name, value in variables("0.9.1").items()]
     good, bad = plan(*QWEN, *install, multirun=True, deep=True).runs
     assert not [found for found in good.findings if found.level == "error" or found.code == "deep-not-run"]
     (refusal,) = (found for found in bad.findings if found.level == "error")
@@ -340,7 +340,9 @@ MODES = [[], [], [], TURNS, ASYNC, [*ASYNC, "rollout.separate_gpus=4"], [*ASYNC,
 
 def random_job(rng, version):
     """Random settings, less those that rlrun objects to; None if that does not settle it."""
-    drawn = [f"{key}={spell(rng.choice(CHOICES[key]))}" for key in rng.sample(list(CHOICES), 14)] + rng.choice(MODES)
+    drawn = [f"{key}={format_value(rng.choice(CHOICES[key]))}" for key in rng.sample(list(CHOICES), 14)] + rng.choice(
+        MODES
+    )
     while True:
         planned = plan(*QWEN, f"backend.version={version}", *drawn)
         blamed = {key for finding in planned.all_findings() if finding.level == "error" for key in finding.keys}
@@ -369,7 +371,7 @@ def random_native_key(rng, version):
     name = rng.choice([name for name in table.names if name.startswith("actor_rollout_ref") and "profiler" not in name])
     usual = {"bool": [True, False], "int": [1, 2, 4096], "float": [0.5]}.get(table.kind(name))
     value = rng.choice(usual if usual and rng.random() < 0.8 else [0, -1, 2.5, "abc", True, ["x"]])
-    return f"{name[:-1] if rng.random() < 0.1 else name}={spell(value)}"
+    return f"{name[:-1] if rng.random() < 0.1 else name}={format_value(value)}"
 
 
 @functools.cache
@@ -398,7 +400,7 @@ def test_verl_refuses_no_run_that_rlrun_accepts(ask, samples):
     passed, caught_by_both, missed = 0, 0, {}
     for _ in range(total):
         version = rng.choices(VERSIONS, [4, 1])[0]
-        drawn = [f"{key}={spell(rng.choice(CHOICES[key]))}" for key in rng.sample(list(CHOICES), 3)]
+        drawn = [f"{key}={format_value(rng.choice(CHOICES[key]))}" for key in rng.sample(list(CHOICES), 3)]
         drawn += [f"native.verl.{random_native_key(rng, version)}" for _ in range(rng.randrange(3))]
         planned = plan(*QWEN, f"backend.version={version}", *rng.choice([[], rng.choice(MODES)]), *drawn)
         judge = ask if version == "0.9.1" else legacy_verdict
@@ -450,11 +452,12 @@ def test_awkward_text_arrives_unchanged(version):
     # What is typed, in rlrun's own interpolation grammar, and what it means.
     texts = {AWKWARD: AWKWARD, r"\${a.b} $c": "${a.b} $c", r"x\\\${y}\z\\": r"x\${y}\z\\", "1e3": "1e3", "null": "null"}
     path = f"/{AWKWARD} ${{x}}"
-    typed_path = spell(path.replace("${", r"\${"))
+    typed_path = format_value(path.replace("${", r"\${"))
     native = [
-        f"native.verl.data.apply_chat_template_kwargs.text{index}={spell(typed)}" for index, typed in enumerate(texts)
+        f"native.verl.data.apply_chat_template_kwargs.text{index}={format_value(typed)}"
+        for index, typed in enumerate(texts)
     ]
-    native.append(f"native.verl.data.apply_chat_template_kwargs.texts={spell(list(texts))}")
+    native.append(f"native.verl.data.apply_chat_template_kwargs.texts={format_value(list(texts))}")
     paths = [f"{key}={typed_path}" for key in ("model.path", "env.train_data", "run.root")]
     planned = job(*QWEN, f"backend.version={version}", *paths, *native)
     config = composed(version, planned.command.args)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from rlrun.config.catalog import Catalog
-from rlrun.config.overrides import parse_overrides, spell
+from rlrun.config.overrides import format_value, parse_overrides
 from tests.helpers import AWKWARD, TINY, findings, job, plan, the_error
 
 
@@ -41,7 +41,7 @@ def test_a_spelt_value_parses_back_to_itself(samples):
 
     for _ in range(samples(300, 5000)):
         original = value()
-        assert repr(values(f"native.megatron.x={spell(original)}")) == repr([original])
+        assert repr(values(f"native.megatron.x={format_value(original)}")) == repr([original])
 
 
 def test_a_sweep_is_the_product_with_the_last_axis_fastest():

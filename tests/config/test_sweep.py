@@ -109,7 +109,7 @@ def test_each_point_is_what_hydra_composes_for_it(samples, tmp_path):
             run = composer.compose(point).run
             fields = theirs.keys() & keys.FIELDS.keys() - {"run.root"}  # rlrun makes it absolute.
             assert {key: run.value(key) for key in fields} == {key: theirs[key] for key in fields}, overrides
-            assert [repr(run.own_native[name]) for name in "ab"] == [repr(theirs[f"native.verl.{n}"]) for n in "ab"]
+            assert [repr(run.native_args[name]) for name in "ab"] == [repr(theirs[f"native.verl.{n}"]) for n in "ab"]
 
 
 def test_a_file_in_hydras_form_means_what_hydra_reads_in_it(tmp_path):

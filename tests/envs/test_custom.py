@@ -209,7 +209,7 @@ def test_a_frameworks_own_env_stays_its_own():
     assert findings("experiment=nemotron_dapo", "backend=verl", code="env-differs")
     (asked,) = plan(*HEADLINE, "env.reward=math").runs
     assert asked.job.run.env.train_data.startswith("open-r1/")
-    assert "langrl-env-config" not in asked.job.run.own_native
+    assert "langrl-env-config" not in asked.job.run.native_args
 
 
 HUB = {

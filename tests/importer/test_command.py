@@ -72,8 +72,8 @@ def test_skyrl(imported):
     run = job("experiment=train").run
     assert (run.hardware.gpus, run.rollout.separate_gpus, run.optim.warmup_steps) == (8, 4, 2)
     assert (run.algorithm.kl_beta, run.algorithm.group_size, run.rollout.max_total_tokens) == (0.001, 5, 4096 + 1024)
-    assert run.own_native["generator.sampling_params.stop"] == ["</sql>", "a: b"]
-    assert run.own_native["data.val_data"] == ["/data/sql/dev.parquet", "/data/sql/hard.parquet"]
+    assert run.native_args["generator.sampling_params.stop"] == ["</sql>", "a: b"]
+    assert run.native_args["data.val_data"] == ["/data/sql/dev.parquet", "/data/sql/hard.parquet"]
 
 
 def test_slime(imported):
@@ -193,7 +193,7 @@ def test_secrets_are_never_shown(rlrun, as_json):
     assert not [secret for secret in secrets if secret in result.out + result.err + EXPERIMENT.read_text()]
     run = job("experiment=train").run
     assert {"WANDB_API_KEY", "JUDGE_API_KEY", "GITHUB_TOKEN"} <= set(run.run.secrets)
-    assert run.own_native["metadata-key"] == "question"
+    assert run.native_args["metadata-key"] == "question"
 
 
 SECRET = "Zq81xPw93kLm27Vb55"
@@ -309,7 +309,7 @@ def test_a_loop_becomes_a_sweep(imported):
     assert yaml.safe_load(Path("conf/sweep/train.yaml").read_text())["grid"] == grid
     imported(f"for LR in 1e-6 3e-6; do\n{VERL.replace('-4b', chr(39) + '$LR' + chr(39))}\ndone")
     runs = [planned.job.run for planned in plan("sweep=train").runs]
-    names = [(run.optim.lr, run.own_native["trainer.experiment_name"]) for run in runs]
+    names = [(run.optim.lr, run.native_args["trainer.experiment_name"]) for run in runs]
     assert names == [(1e-6, "puzzles1e-6"), (3e-6, "puzzles3e-6")]
 
 
@@ -351,7 +351,7 @@ def test_a_hydra_config_of_the_users(imported, refused):
     imported(text)
     run = job("experiment=train").run
     assert (run.env.shuffle, run.algorithm.prompts_per_step) == (False, 128)
-    assert run.own_native["data.prompt_key"] == "question"
+    assert run.native_args["data.prompt_key"] == "question"
 
 
 @pytest.mark.parametrize(
@@ -388,7 +388,7 @@ def test_without_the_extra(refused, monkeypatch):
 )
 def test_text_stays_text(imported, text):
     imported(SLIME, "--", f"--wandb-group={text}")
-    assert job("experiment=train").run.own_native["wandb-group"] == text
+    assert job("experiment=train").run.native_args["wandb-group"] == text
 
 
 def test_damaged_scripts_give_no_traceback(rlrun, samples):

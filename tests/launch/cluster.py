@@ -11,13 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from tests.conftest import Result
 from tests.helpers import AWKWARD, RIGS, ROOT, TINY, require_rig, typed, wait_until, write, write_site
 
 RAY_PYTHON = ROOT / ".rigs" / "ray" / "bin" / "python"
 RLRUN = (sys.executable, "-m", "rlrun")
-COUNTER = (*TINY, "backend.entrypoint=counter", f"backend.variables.PYTHONPATH={spell(str(RIGS))}")
+COUNTER = (*TINY, "backend.entrypoint=counter", f"backend.variables.PYTHONPATH={format_value(str(RIGS))}")
 COUNTER += ("run.steps=6", "run.save_every=2")
 FROM_THE_HUB = ("model=hf", "model.path=lab/small", *COUNTER[1:], "backend.variables.READ=1")
 MODEL_FILES = {"config.json": "{}", "model.safetensors": "weights", "tokenizer.json": "words"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.demo import measure
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.state import read_state
 from rlrun.store.folder import RunFolder
@@ -30,7 +30,7 @@ def result_of(folder):
 def test_a_run_from_start_to_finish(train, rlrun, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_TOKEN", "planted-secret")
-    settings = [*TINY, f"run.root={spell(AWKWARD)}", f"run.name={spell(AWKWARD)}"]
+    settings = [*TINY, f"run.root={format_value(AWKWARD)}", f"run.name={format_value(AWKWARD)}"]
     result = train(*settings, "--json")
     (run,) = result.json["runs"]
     assert (result.status, run["state"], run["step"]) == (0, "done", 100)

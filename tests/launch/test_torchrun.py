@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from tests.helpers import AWKWARD, HEADLINE
 from tests.launch.cluster import megatron_site
 
@@ -16,7 +16,7 @@ def test_each_rank_gets_the_plan_and_the_run_restarts_until_its_end(train, monke
         "algorithm.minibatches=4",
         "run.steps=20",
     ]
-    result = train(*HEADLINE, *small, f"backend.variables.NOTE={spell(AWKWARD)}", "--json")
+    result = train(*HEADLINE, *small, f"backend.variables.NOTE={format_value(AWKWARD)}", "--json")
     (run,) = result.json["runs"]
     assert (result.status, run["state"], run["step"]) == (0, "done", 20)
     folder = Path(run["dir"])

@@ -208,7 +208,7 @@ def test_extending_needs_the_last_checkpoint():
 def test_an_evaluation_is_a_run_of_its_own(monkeypatch):
     run_dir = stored()
     (evaluation,) = plan(*TINY, "run.steps=0", "launcher=slurm").runs
-    assert (evaluation.job.id != run_dir.name, evaluation.standing.action) == (True, "start")
+    assert (evaluation.job.id != run_dir.name, evaluation.resume_state.action) == (True, "start")
     assert not any(finding.level in ("error", "warning") for finding in evaluation.findings)
     assert len(plan(*TINY, "run.steps=0,5", "optim.lr=0.1,0.2", multirun=True).runs) == 3
     assert job(*TINY, "run.steps=0", "rollout.eval_temperature=1").id != evaluation.job.id

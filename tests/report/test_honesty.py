@@ -8,7 +8,7 @@ import statistics
 import pytest
 
 from rlrun.report.effects import find_axes, find_effects
-from rlrun.report.variants import Setting, overall
+from rlrun.report.variants import Variant, overall
 from rlrun.report.verdict import judge
 
 NOISES = {
@@ -22,13 +22,13 @@ NOISES = {
 
 def verdict(*scores):
     ranked = sorted(scores, key=statistics.fmean, reverse=True)
-    return judge([Setting({}, [], dict(enumerate(seeds))) for seeds in ranked])
+    return judge([Variant({}, [], dict(enumerate(seeds))) for seeds in ranked])
 
 
 def effects(score, seeds=3, points=None):
     points = points or itertools.product((0, 1), repeat=3)
     settings = [
-        Setting(dict(zip("abc", point, strict=True)), [], {seed: score(*point, seed) for seed in range(seeds)})
+        Variant(dict(zip("abc", point, strict=True)), [], {seed: score(*point, seed) for seed in range(seeds)})
         for point in points
     ]
     return {"".join(effect.axis.keys): effect for effect in find_effects(settings, find_axes(settings))}
@@ -96,7 +96,7 @@ def test_a_hole_in_the_grid_does_not_lend_one_axis_the_effect_of_another():
 
 
 def test_a_lost_run_does_not_tilt_the_mean_of_several_settings():
-    assert overall([Setting({}, [], {0: 1, 1: 2, 2: 3}), Setting({}, [], {0: 9, 2: 11})]).to_json() == pytest.approx(
+    assert overall([Variant({}, [], {0: 1, 1: 2, 2: 3}), Variant({}, [], {0: 9, 2: 11})]).to_json() == pytest.approx(
         {"mean": 6, "low": 6 - 4.303 / math.sqrt(3), "high": 6 + 4.303 / math.sqrt(3)}, abs=1e-3
     )
 
@@ -121,7 +121,7 @@ def test_idle_axes_seldom_show_an_effect_though_runs_share_their_luck(shared, sa
 
 
 def test_settings_with_one_seed_each_have_no_interval_between_them():
-    assert overall([Setting({}, [], {0: 1}), Setting({}, [], {1: 3})]).to_json() == {
+    assert overall([Variant({}, [], {0: 1}), Variant({}, [], {1: 3})]).to_json() == {
         "mean": 2,
         "low": None,
         "high": None,

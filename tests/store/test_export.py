@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import format_value, literal
 from tests.helpers import AWKWARD, alive, wait_until, write, write_site
 from tests.store.saving import program, save, stored
 
@@ -109,7 +109,7 @@ def test_what_is_refused_is_left_as_it_was(rlrun):
 
 
 def test_an_empty_folder_a_link_and_awkward_names_will_do(rlrun):
-    run_dir = stored(f"run.root={spell(literal(AWKWARD))}", "run.name=v@1")
+    run_dir = stored(f"run.root={format_value(literal(AWKWARD))}", "run.name=v@1")
     Path("empty").mkdir()
     Path("link").symlink_to("empty")
     assert rlrun("export", "v@1@2", "link", "--root", AWKWARD).status == 0

@@ -138,7 +138,7 @@ class Backend(ABC):
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         """The native keys that belong in the run's id: all but those for logging."""
-        return run.own_native
+        return run.native_args
 
     def prompt_limit(self, run: Run) -> int | None:
         """The most tokens of a prompt that is not left out."""
@@ -148,7 +148,7 @@ class Backend(ABC):
     def template_kwargs(self, run: Run) -> Mapping[str, Any]:
         """What native keys hand to the chat template, such as `enable_thinking`."""
         found: dict[str, Any] = {}
-        for name, value in run.own_native.items():
+        for name, value in run.native_args.items():
             _, is_one, variable = name.replace("-", "_").partition("chat_template_kwargs")
             if is_one and variable:
                 found[variable.removeprefix(".")] = value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from rlrun.config.keys import DEFAULTS
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note
 
@@ -17,8 +17,9 @@ def beyond_own_graders(run: Run, keys: Iterable[str], graders: str) -> Iterator[
     for key in keys:
         if run.value(key) != DEFAULTS[key]:
             message = (
-                f"{graders} cannot apply {key}={spell(run.value(key))}. Use {key}={spell(DEFAULTS[key])}, "
-                "or let rlrun grade: env.reward=math, or env.reward=FILE.py:FUNCTION."
+                f"{graders} cannot apply {key}={format_value(run.value(key))}. Use "
+                f"{key}={format_value(DEFAULTS[key])}, or let rlrun grade: env.reward=math, or "
+                "env.reward=FILE.py:FUNCTION."
             )
             yield error("unsupported", message, key)
 

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import format_value, literal
 from rlrun.config.types import NativeScalar, NativeValue
 
 _SWITCH_WORDS = {"yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
@@ -23,7 +23,7 @@ def assignment(key: str, value: NativeValue | None) -> str:
     """None removes the key."""
     if value is None:
         return removal(key)
-    text = f"{key}={spell(literal(value))}"
+    text = f"{key}={format_value(literal(value))}"
     is_quoted_once = "'" in text and not re.search(r'["$`\\!]', text)
     return f'"{text}"' if is_quoted_once else shlex.quote(text)
 

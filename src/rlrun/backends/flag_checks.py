@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rlrun.backends.fixes import assignment, meant
 from rlrun.backends.flag_table import Flag
 from rlrun.backends.owners import Owners
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, note
 
@@ -38,7 +38,7 @@ def out_of_place(owners: Owners, name: str) -> Finding | None:
     if "_" not in name and owners.of(name) is None:
         return None
     # False only leaves a flag out, which undoes nothing unless the Run writes that flag.
-    if owners.run.own_native[name] is False and all(setting.name != name for setting in owners.written):
+    if owners.run.native_args[name] is False and all(setting.name != name for setting in owners.written):
         return None
     return owners.taken(name) or owners.taken(name, name.replace("_", "-"))
 
@@ -47,7 +47,7 @@ def check_value(table: Table, key: str, flag: Flag, value: NativeValue) -> Itera
     """False leaves any flag out."""
     if value is False or not (wanted := flag.objection(value)):
         return
-    message = f"{key} is {spell(value)}, but in {table.title} it takes {wanted}."
+    message = f"{key} is {format_value(value)}, but in {table.title} it takes {wanted}."
     # Other versions add choices; they do not change types.
     if table.is_the_runs or flag._replace(choices=()).objection(value):
         fix = assignment(key, meant(value, lambda guess: not flag.objection(guess), flag.choices))

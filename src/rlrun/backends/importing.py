@@ -23,12 +23,12 @@ from rlrun.config import keys
 from rlrun.config.schema import Run
 from rlrun.findings import Finding
 
-HOLE = re.compile(r"\0(\d+)\0")
+UNKNOWN = re.compile(r"\0(\d+)\0")
 """Inside a text, a part that the script does not settle."""
 USUAL_NODE_GPUS = 8
 
 
-class Given(NamedTuple):
+class NativeArg(NamedTuple):
     """One native argument."""
 
     name: str
@@ -51,7 +51,7 @@ class Remark(NamedTuple):
 
 
 @dataclass
-class Reading:
+class ImportState:
     """A script's arguments, and the Run keys that have been derived from them so far."""
 
     given: dict[str, Any]
@@ -65,7 +65,7 @@ class Reading:
     defaulted: set[str] = field(default_factory=set)
     """The Run keys that come from the framework's defaults alone."""
     used: set[str] = field(default_factory=set)
-    beyond: set[str] = field(default_factory=set)
+    unmapped: set[str] = field(default_factory=set)
     """Native keys that went into a value which its Run key cannot have."""
     remarks: dict[str, Remark] = field(default_factory=dict)
     """Why rlrun writes a native key otherwise, or not at all."""
@@ -122,7 +122,7 @@ class Reading:
         except NotSettledError as unsettled:
             self.unsettled[key] = unsettled.args[0]
         except (ValueError, TypeError, LookupError, ArithmeticError):
-            self.beyond |= self._touched
+            self.unmapped |= self._touched
             return
         self.used |= self._touched
         if self._touched & self.defaults.keys() and not self._touched & self.given.keys():
@@ -135,11 +135,11 @@ class Reading:
             if is_set and (key not in self.values or (key in self.defaulted and name in self)):
                 self.derive(key, partial(self.text if keys.takes_text(key) else self.__getitem__, name))
 
-    def restate(self, reason: str, *names: str) -> None:
+    def mark_equivalent(self, reason: str, *names: str) -> None:
         """rlrun writes these otherwise, or leaves them out, and the run stays the same."""
         self.remarks |= dict.fromkeys(names, Remark(reason, changes_run=False))
 
-    def give_up(self, reason: str, *names: str) -> None:
+    def mark_changed(self, reason: str, *names: str) -> None:
         """The same, but the run changes a little."""
         self.remarks |= dict.fromkeys(names, Remark(reason, changes_run=True))
 
@@ -153,18 +153,18 @@ class Reading:
         rows = "too few"
         if isinstance(most_steps, int) and isinstance(passes, int):
             if passes >= most_steps:
-                self.restate(f"{steps} is reached first", epochs)
+                self.mark_equivalent(f"{steps} is reached first", epochs)
                 return
             if passes > 0 and isinstance(prompts := self.values.get("algorithm.prompts_per_step"), int):
                 rows = f"under {math.ceil(most_steps / passes) * prompts:,}"
-        self.give_up(f"on {rows} prompts, the script would stop before {steps}, and the run goes on", epochs)
+        self.mark_changed(f"on {rows} prompts, the script would stop before {steps}, and the run goes on", epochs)
 
     def resumes_itself(self, mode: str, path: str) -> None:
-        self.restate("a run resumes only from its own folder, and `train --fresh` starts over", mode)
+        self.mark_equivalent("a run resumes only from its own folder, and `train --fresh` starts over", mode)
         if self.text(mode) in ("resume_path", "from_path"):
-            self.give_up("the run starts from model.path; see run.init_from", mode, path)
+            self.mark_changed("the run starts from model.path; see run.init_from", mode, path)
         else:
-            self.restate(f"it is not read with this {mode}", path)
+            self.mark_equivalent(f"it is not read with this {mode}", path)
 
     def relocated(self, path: str, absolute: str) -> str:
         """A relative path, once it is known what it counts from."""
@@ -229,18 +229,18 @@ class Reader(ABC):
         """The dialect that fits best."""
 
     @abstractmethod
-    def parse(self, words: Sequence[str], version: str) -> list[Given]:
+    def parse(self, words: Sequence[str], version: str) -> list[NativeArg]:
         """As the framework's parser would, with any repeats."""
 
     @abstractmethod
-    def read(self, reading: Reading, version: str) -> None:
+    def read(self, reading: ImportState, version: str) -> None:
         """Derives every Run key that the arguments or the framework's defaults decide."""
 
     @abstractmethod
-    def decided(self, run: Run) -> Iterable[Setting]:
+    def managed(self, run: Run) -> Iterable[Setting]:
         """The native keys that the Run's own decide."""
 
-    def spelt(self, name: str) -> str:
+    def as_written(self, name: str) -> str:
         """A native key as a script writes it."""
         return name
 

@@ -37,7 +37,7 @@ def renamed(run: Run, table: Mapping[str, str]) -> Iterator[Setting]:
 
 def native_settings(run: Run) -> Iterator[Setting]:
     section = f"native.{run.backend.name}."
-    return (Setting(name, value, (section + name,)) for name, value in run.own_native.items())
+    return (Setting(name, value, (section + name,)) for name, value in run.native_args.items())
 
 
 def required(run: Run, key: str) -> str:
@@ -62,7 +62,7 @@ def eval_interval(run: Run) -> int | None:
 
 def several_files(run: Run, name: str, key: str) -> list[NativeScalar]:
     """A Run names one data file. Where it names none, the native key may list several in the framework's layout."""
-    files = run.own_native.get(name)
+    files = run.native_args.get(name)
     is_free = not (run.env.is_portable or run.value(key))
     return files if is_free and isinstance(files, list) else []
 
@@ -102,7 +102,7 @@ def taken_native_keys(run: Run, settings: Iterable[Setting], rivals: Mapping[str
     """Native keys that the Run decides. `rivals` are never emitted, but would restate or undo a Run key."""
     given = list(settings)
     owners = Owners(run, lambda one: given if one is run else (), rivals)
-    for name in run.own_native:
+    for name in run.native_args:
         if finding := owners.taken(name) or owners.taken(name, name.replace("_", "-")):
             yield finding
 

@@ -61,7 +61,7 @@ class Owners:
         """The sentence that takes a native key away, and gives its value to the one that was meant, or to its owner."""
         if meant and (owner := self.of(meant)):
             return self.hand_over(name, owner, meant)
-        moved = f" {assignment(self.key(meant), self.run.own_native[name])}" if meant else ""
+        moved = f" {assignment(self.key(meant), self.run.native_args[name])}" if meant else ""
         return f"Use {removal(self.key(name))}{moved}."
 
     def hand_over(self, name: str, owner: str, meant: str | None = None) -> str:
@@ -89,7 +89,7 @@ class Owners:
 
     def _handed_over(self, name: str, meant: str, owner: str) -> str | None:
         """None unless the Run's keys take the value as it is, and mean the same by it."""
-        value, keys = self.run.own_native[name], self.synonyms.get(meant, owner).split()
+        value, keys = self.run.native_args[name], self.synonyms.get(meant, owner).split()
         values = value if isinstance(value, list) and len(value) == len(keys) > 1 else [value] * len(keys)
         changes: dict[str, NativeValue] = dict(zip(keys, values, strict=True))
         if (changed := _changed(self.run, changes)) is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.config.layers import Layer, Rank, Settings
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import Finding, error, needs, warning
 
 
@@ -19,8 +19,8 @@ def of_site(settings: Settings, site: Layer, replaced: Iterable[str]) -> Iterato
     for key in replaced:
         if key.startswith("model.") and settings.get(key) and settings.origins[key].rank == Rank.USER:
             message = (
-                f"{key} is {spell(settings.get(key))}{settings.where(key)}, but the site file replaces it with "
-                f"{spell(site.values[key])}, as the model is named {settings.get('model.name')}. "
+                f"{key} is {format_value(settings.get(key))}{settings.where(key)}, but the site file replaces it with "
+                f"{format_value(site.values[key])}, as the model is named {settings.get('model.name')}. "
                 "If it is another model, set model.name in that file too."
             )
             yield warning("site-replaces-path", message, key, "model.name")
@@ -59,7 +59,7 @@ def of_experiment(settings: Settings) -> Iterator[Finding]:
             yield error("experiment-overrides-option", message, key)
             return
     if lost:
-        fix = " ".join(f"{key}={spell(value)}" for key, value in lost.items())
+        fix = " ".join(f"{key}={format_value(value)}" for key, value in lost.items())
         message = f"The experiment overrides a part of the options that you chose. To have all of them, add {fix}."
         yield warning("experiment-overrides-option", message, *lost)
 

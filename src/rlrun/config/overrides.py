@@ -39,7 +39,7 @@ class Override:
     @property
     def text(self) -> str:
         """As it would be typed."""
-        return f"~{self.key}" if self.value is REMOVED else f"{self.key}={spell(self.value)}"
+        return f"~{self.key}" if self.value is REMOVED else f"{self.key}={format_value(self.value)}"
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,12 @@ class Typed:
     findings: Sequence[Finding] = ()
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value in the override grammar."""
     if isinstance(value, list):
-        return f"[{','.join(map(spell, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{spell(inner)}" for name, inner in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{format_value(inner)}" for name, inner in value.items()) + "}"
     if not isinstance(value, str):
         return "null" if value is None else str(value).lower()
     is_plain = re.fullmatch(r"[\w/.-]+", value, re.ASCII) and not _reads_as_non_text(value)
@@ -76,6 +76,16 @@ def literal(value: Any) -> Any:
     if isinstance(value, list):
         return [literal(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def assignment(key: str, value: Any) -> str:
+    """Return the override that gives `key` exactly this value, with no interpolation."""
+    return f"{key}={format_value(literal(value))}"
+
+
+def removal(key: str) -> str:
+    """Return the override that takes `key` away."""
+    return f"~{key}"
 
 
 def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) -> Typed:
@@ -123,7 +133,9 @@ def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: st
         if (keys.takes_text(key) or blank.is_group) and not re.search(r"""^["'\[{]|,|\$\{""", typed):
             return [replace(blank, value=typed)]
         cause = f": {str(problem).splitlines()[0]}" if str(problem).strip() else ""
-        raise refuse(f'does not parse{cause}. If the value is text, quote it: "{name}={spell(typed)}"') from problem
+        raise refuse(
+            f'does not parse{cause}. If the value is text, quote it: "{name}={format_value(typed)}"'
+        ) from problem
     if parsed.package is not None:
         raise refuse("moves a group to another package, which rlrun does not do.")
     if parsed.is_delete():
@@ -133,7 +145,9 @@ def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: st
     if not parsed.is_sweep_override():
         return [_with_value(blank, parsed.value(), typed)]
     if not multirun:
-        raise refuse(f'has several values. Add -m to sweep over them, or quote one text: "{name}={spell(typed)}"')
+        raise refuse(
+            f'has several values. Add -m to sweep over them, or quote one text: "{name}={format_value(typed)}"'
+        )
     try:
         return _swept(parsed, typed, replace(blank, is_swept=True), catalog)
     except ValueError as problem:
@@ -220,7 +234,7 @@ def _interval(sweep: hydra_types.IntervalSweep, blank: Override) -> Interval:
 def _with_value(blank: Override, value: Any, typed: str | None) -> Override:
     is_group = blank.is_group and not isinstance(value, dict)
     if not isinstance(value, str) and (is_group or (keys.takes_text(blank.key) and isinstance(value, int | float))):
-        value = spell(value) if typed is None else typed.strip()
+        value = format_value(value) if typed is None else typed.strip()
     value = re.sub(r"\.ya?ml$", "", value) if is_group else value
     return Override(blank.key, value, is_group, blank.is_swept, blank.where)
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from rlrun.config import keys, secrets, validation
 from rlrun.config.layers import Settings
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.secrets import secret_values
@@ -50,7 +50,7 @@ def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | 
         usual = presets.get(key)
         if settings.origins.get(key) is presets.origins.get(key):
             usual = keys.DEFAULTS.get(key)
-        return f" Try {key}={spell(usual)}." if key in keys.DEFAULTS else ""
+        return f" Try {key}={format_value(usual)}." if key in keys.DEFAULTS else ""
 
     try:
         run = Run.model_validate(keys.nest(values))

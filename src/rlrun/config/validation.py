@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import Finding, did_you_mean, error
 
 _RULES = {
@@ -50,7 +50,7 @@ def describe(
             findings[key] = error("missing-value", f"{key} has no value. Give it one: {key}=...", key)
         elif key not in findings:
             rule, hint = _rule(details)
-            shown = "a section" if isinstance(details["input"], dict) else spell(details["input"])
+            shown = "a section" if isinstance(details["input"], dict) else format_value(details["input"])
             message = f"{key} is {shown}{where(key)}, but must be {rule}.{hint or advice(key)}"
             findings[key] = error("bad-value", message, key)
     return list(findings.values())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlrun.config.compose import Composer
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import format_value, literal
 from rlrun.config.schema import Run
 from rlrun.config.sweep.expand import expand
 from rlrun.findings import Finding
@@ -46,7 +46,7 @@ class Checkup:
 
 
 def override(key: str, text: str) -> str:
-    return f"{key}={spell(literal(text))}"
+    return f"{key}={format_value(literal(text))}"
 
 
 def about(planned: PlannedRun, *prefixes: str) -> list[Finding]:

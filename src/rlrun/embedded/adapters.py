@@ -27,8 +27,8 @@ def with_adapters(model: torch.nn.Module, lora: Lora) -> Any:
     try:
         adapted = peft.get_peft_model(model, config)
     except ValueError as problem:
-        message = f"peft cannot adapt {type(model).__name__}: {problem} Use model.lora.rank=0."
-        raise RlrunError(error("unsupported", message, "model.lora.rank")) from problem
+        message = f"peft cannot adapt {type(model).__name__}: {problem}"
+        raise RlrunError(error("unsupported", message, "model.lora.rank", fix=["model.lora.rank=0"])) from problem
     layers: list[Any] = [layer for layer in model.modules() if type(layer) is peft.tuners.lora.Linear]
     for layer in layers:
         down, up = layer.lora_A.default.weight, layer.lora_B.default.weight

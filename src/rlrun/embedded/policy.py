@@ -167,7 +167,7 @@ def _recompute_layers(model: torch.nn.Module) -> None:
 
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
-        message = f"{type(model).__name__} cannot recompute its layers. Use model.recompute=false."
-        raise RlrunError(error("unsupported", message, "model.recompute"))
+        message = f"{type(model).__name__} cannot recompute its layers."
+        raise RlrunError(error("unsupported", message, "model.recompute", fix=["model.recompute=false"]))
     for layer in layers:
         layer.forward = partial(recomputing, layer.forward)

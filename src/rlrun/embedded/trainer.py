@@ -48,7 +48,7 @@ class Trainer:
         if run.model.from_scratch:
             assert run.model.architecture is not None
             scratch.create_model(self.run_dir / SCRATCH_MODEL, run.model.architecture, data, run.run.seed)
-        self.policy = Policy(self._with_first_precision(run), weights, Options.model_validate(run.own_native))
+        self.policy = Policy(self._with_first_precision(run), weights, Options.model_validate(run.native_args))
         write_atomically(self.run_dir / PRECISION_FILE, "bf16" if self.policy.low_precision else "fp32")
         self.tokenizer = load_pretrained(transformers.AutoTokenizer, run.model.tokenizer or weights)
         self.learner = Learner(self.policy, run.algorithm, run.optim)
@@ -66,7 +66,7 @@ class Trainer:
         file = self.run_dir / PRECISION_FILE
         if not (MARKER.saved_step(self.run_dir) and file.exists()):
             return run
-        native = {**run.own_native, "precision": file.read_text().strip()}
+        native = {**run.native_args, "precision": file.read_text().strip()}
         return run.model_copy(update={"native": {**run.native, run.backend.name: native}})
 
     def train(self) -> None:

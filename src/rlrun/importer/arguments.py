@@ -11,10 +11,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rlrun.backends.importing import BadArgumentError, Given, Reader
+from rlrun.backends.importing import BadArgumentError, NativeArg, Reader
 from rlrun.backends.native.syntax import flattened
 from rlrun.config import secrets
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, note, warning
 from rlrun.importer.launch import Launch, Script
@@ -56,26 +56,26 @@ def parse(launch: Launch, script: Script, reader: Reader, version: str) -> Argum
         at, reason = problem.args
         raise unreadable(launch.arguments[at].place, f"the trainer's argument number {at + 1} {reason}.") from problem
     found = Arguments()
-    by_name: dict[str, list[Given]] = {}
+    by_name: dict[str, list[NativeArg]] = {}
     for one in given:
         by_name.setdefault(one.name, []).append(one)
     for name, repeats in by_name.items():
-        value, places = repeats[-1].value, _places(repeats, launch, script.places_of(reader.spelt(name)))
+        value, places = repeats[-1].value, _places(repeats, launch, script.places_of(reader.as_written(name)))
         found.add(name, value, places[-1], launch, script)
         if name in found.secrets:
             continue
         if any(one.value != value for one in repeats):
-            texts = (f"{spell(one.value)} ({place})" for one, place in zip(repeats, places, strict=True))
-            message = f"{reader.spelt(name)} is given as {', then as '.join(texts)}. The last one counts."
+            texts = (f"{format_value(one.value)} ({place})" for one, place in zip(repeats, places, strict=True))
+            message = f"{reader.as_written(name)} is given as {', then as '.join(texts)}. The last one counts."
             found.findings.append(warning("given-twice", message))
         elif repeats[1:]:
             found.findings.append(
-                note("given-twice", f"{reader.spelt(name)} is given twice, with one value ({places[-1]}).")
+                note("given-twice", f"{reader.as_written(name)} is given twice, with one value ({places[-1]}).")
             )
     return found
 
 
-def _places(repeats: Sequence[Given], launch: Launch, written: Sequence[Place]) -> list[Place]:
+def _places(repeats: Sequence[NativeArg], launch: Launch, written: Sequence[Place]) -> list[Place]:
     own = [launch.arguments[one.at].place for one in repeats]
     return list(written) if len(written) == len(own) and not set(own) <= set(written) else own
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlrun.backends.importing import USUAL_NODE_GPUS, Reader, Reading, readers
+from rlrun.backends.importing import USUAL_NODE_GPUS, ImportState, Reader, readers
 from rlrun.config import keys
 from rlrun.findings import Finding
 from rlrun.importer.arguments import Arguments
@@ -26,7 +26,7 @@ class Draft:
     launch: Launch
     version: str
     arguments: Arguments
-    reading: Reading
+    reading: ImportState
     options: dict[str, str] = field(default_factory=dict)
     base: Mapping[str, Any] = field(default_factory=dict)
     """What the options set."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 
-from rlrun.backends.importing import USUAL_NODE_GPUS, NotSettledError, Reading, readers
+from rlrun.backends.importing import USUAL_NODE_GPUS, ImportState, NotSettledError, readers
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys, secrets
 from rlrun.config.catalog import Catalog
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import note, warning
 from rlrun.importer import arguments, cluster, native, presets
 from rlrun.importer.draft import Draft
@@ -36,7 +36,7 @@ def make_draft(
     if not reader.starts_in_checkout:
         settings = {key: value for key, value in found.values.items() if not key.startswith("--config-")}
         found.values |= {key: mapped(value, lambda text: _located(text, launch)) for key, value in settings.items()}
-    reading = Reading(found.values, launch.entrypoint, launch.hints)
+    reading = ImportState(found.values, launch.entrypoint, launch.hints)
     try:
         reader.read(reading, version)
     except NotSettledError as problem:
@@ -70,7 +70,8 @@ def _cluster(draft: Draft) -> None:
         if key in _SIZE and (key in values or key in draft.unsettled):
             if values.get(key, value) != value:
                 message = (
-                    f"The job has {key}={spell(value)}, but its trainer uses {values[key]}, as the experiment does."
+                    f"The job has {key}={format_value(value)}, but its trainer uses {values[key]}, as the experiment "
+                    "does."
                 )
                 draft.findings.append(warning("allocation-differs", message, key))
         elif key in _SIZE and not isinstance(value, int):

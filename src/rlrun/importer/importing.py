@@ -11,7 +11,7 @@ from typing import Any
 
 from rlrun import backends
 from rlrun.config.catalog import SUFFIXES, SWEEP
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import Finding, RlrunError, by_severity, count, error, needs, note, warning
 from rlrun.importer import presets, round_trip, script
 from rlrun.importer.document import Blank, Document
@@ -72,7 +72,7 @@ def import_script(request: Import) -> Imported:
     name = presets.slug(Path(request.script).stem) or "imported" if request.name is None else request.name
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII) or name.endswith(SUFFIXES) or name == "null":
         raise RlrunError(
-            error("usage", f"{spell(name)} cannot name an experiment. Add --name with letters, digits and `_`.")
+            error("usage", f"{format_value(name)} cannot name an experiment. Add --name with letters, digits and `_`.")
         )
     read = script.read(request.script, request.arguments, request.variables, line=request.line)
     drafts = _drafts(read, name, request.version)
@@ -84,7 +84,9 @@ def import_script(request: Import) -> Imported:
 
     choice = f"{SWEEP if sweep else 'experiment'}={name}"
     stand_ins = {key: value for draft in drafts for key, value in draft.stand_ins.items()}
-    fills = [f"~{key}" if key.startswith("native.") else f"{key}={spell(value)}" for key, value in stand_ins.items()]
+    fills = [
+        f"~{key}" if key.startswith("native.") else f"{key}={format_value(value)}" for key, value in stand_ins.items()
+    ]
     plan = make_plan(Request([choice, *fills], config_dirs=[str(folder)]))
     lines: dict[tuple[str, str], round_trip.Line] = {}
     for draft, point in zip(drafts, document.points, strict=True):

@@ -12,7 +12,7 @@ from rlrun.backends.base import Facts
 from rlrun.backends.mapping import Setting
 from rlrun.config import keys
 from rlrun.config.layers import Settings
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import format_value, literal
 from rlrun.config.resolve import resolve
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error
@@ -35,12 +35,12 @@ def add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
     given = {name: value for name, value in reading.given.items() if not name.startswith("--") and is_plain(value)}
     values = {key: placeheld(value) for key, value in (draft.values | draft.stand_ins).items()}
     every = values | {draft.native_key(name): placeheld(value) for name, value in given.items()}
-    decided = {setting.name: setting for setting in draft.reader.decided(_run(draft, every))}
+    decided = {setting.name: setting for setting in draft.reader.managed(_run(draft, every))}
     written = _translated(draft, _run(draft, values))
 
     native: dict[str, Any] = {}
     for name, value in given.items():
-        is_beyond = name in reading.beyond - reading.used
+        is_beyond = name in reading.unmapped - reading.used
         is_written = name in written and same(placeheld(value), written[name])
         if (is_written and name not in decided) or (not is_beyond and (is_written or name in reading.remarks)):
             continue
@@ -50,7 +50,7 @@ def add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
             native[name] = value
             draft.refused.add(name)
     # A default that no Run gives, such as a critic, must not turn into another in silence.
-    for name in sorted((reading.beyond - reading.used - reading.given.keys()) & decided.keys()):
+    for name in sorted((reading.unmapped - reading.used - reading.given.keys()) & decided.keys()):
         if is_plain(default := reading.defaults.get(name)) and not same(default, written.get(name)):
             native[name] = default
             draft.refused.add(name)
@@ -105,8 +105,8 @@ def _translated(draft: Draft, run: Run) -> dict[str, Any]:
 def _refusal(draft: Draft, setting: Setting, value: Any) -> Finding:
     key, place = draft.native_key(setting.name), draft.arguments.places.get(setting.name, "the framework's default")
     message = (
-        f"{draft.reader.spelt(setting.name)} is {spell(value)} ({place}), and no value of {setting.keys[0]} gives "
-        "that. It is kept as a native key, and `train` refuses the experiment while it is there. "
-        f"To train with {spell(setting.value)} instead, add '~{key}'."
+        f"{draft.reader.as_written(setting.name)} is {format_value(value)} ({place}), and no value of "
+        f"{setting.keys[0]} gives that. It is kept as a native key, and `train` refuses the experiment while it is "
+        f"there. To train with {format_value(setting.value)} instead, add '~{key}'."
     )
     return error("cannot-be-expressed", message, key)

@@ -41,7 +41,7 @@ class Line(NamedTuple):
 def compare(draft: Draft, job: Job, shown: Callable[[str], str]) -> Iterator[Line]:
     """`shown` writes a text of the script's as a plan would, with placeholders for what is unknown."""
     given, reader, places = draft.reading.given, draft.reader, draft.arguments.places
-    planned, owners = {}, {setting.name: setting.keys for setting in reader.decided(job.run)}
+    planned, owners = {}, {setting.name: setting.keys for setting in reader.managed(job.run)}
     for argument in job.command.arguments:
         for name, value in draft.parsed([argument.words]):
             planned[name], owners[name] = value, argument.keys
@@ -54,10 +54,10 @@ def compare(draft: Draft, job: Job, shown: Callable[[str], str]) -> Iterator[Lin
         else:
             verdict, reason = (_of_the_scripts if name in given else _added)(draft, name, planned.get(name), keys)
         place = str(places[name]) if name in places else None
-        yield Line(reader.spelt(name), verdict, value, planned.get(name), place, reason)
+        yield Line(reader.as_written(name), verdict, value, planned.get(name), place, reason)
     for name, variable in draft.arguments.secrets.items():
         reason = "the argument is left out, so the trainer must read this variable of run.secrets"
-        yield Line(reader.spelt(name), "secret", f"${variable}", None, str(places[name]), reason)
+        yield Line(reader.as_written(name), "secret", f"${variable}", None, str(places[name]), reason)
 
 
 def _of_the_scripts(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> tuple[Verdict, str]:

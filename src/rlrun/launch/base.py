@@ -49,7 +49,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class JobStatus:
     """What a scheduler says of a job."""
 
     phase: Literal["pending", "running", "cancelled", "ended", "gone", "unreachable"]
@@ -71,7 +71,7 @@ class Scheduler(Launcher):
         """Whether the job gets the submitter's variables, and so its secrets."""
 
     @abstractmethod
-    def look(self, submissions: Sequence[Submission]) -> list[Sighting]: ...
+    def look(self, submissions: Sequence[Submission]) -> list[JobStatus]: ...
 
     @abstractmethod
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:

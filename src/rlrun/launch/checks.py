@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rlrun.backends.base import Command, Facts
 from rlrun.config import keys
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 from rlrun.findings import needs as lacks
@@ -61,7 +61,9 @@ def _keys_of_other_launchers(run: Run) -> Iterator[Finding]:
         for key in (f"launcher.{key}" for key in launcher.own_keys if name != own):
             if (value := run.value(key)) and value != keys.DEFAULTS.get(key):
                 message = f"{key} is for launcher={name}, so launcher={own} would ignore it."
-                yield error("key-of-another-launcher", f"{message} Add launcher={name}, or '~{key}'.", key)
+                yield error(
+                    "key-of-another-launcher", f"{message}", key, fix=[f"launcher={name}"], otherwise=f"'~{key}'"
+                )
 
 
 def _container(run: Run) -> Iterator[Finding]:
@@ -69,8 +71,15 @@ def _container(run: Run) -> Iterator[Finding]:
     if runtime is None:
         return
     if runtime == "pyxis" and run.launcher.name != "slurm":
-        message = "pyxis is a part of SLURM. Use launcher=slurm, or backend.container_runtime=apptainer."
-        yield error("conflict", message, "backend.container_runtime", "launcher.name")
+        message = "pyxis is a part of SLURM."
+        yield error(
+            "conflict",
+            message,
+            "backend.container_runtime",
+            "launcher.name",
+            fix=["launcher=slurm"],
+            otherwise="backend.container_runtime=apptainer",
+        )
     if backend.python is None:
         fix = f"Set backends.{backend.name}.python in the site file, or add backend.python=python3."
         yield lacks(
@@ -78,7 +87,9 @@ def _container(run: Run) -> Iterator[Finding]:
         )
     for path in shared_paths(run):
         if re.search(r'[,:"\n]', path):
-            message = f"{spell(path)} cannot be mounted: {runtime} reads its punctuation as syntax. Rename or link it."
+            message = (
+                f"{format_value(path)} cannot be mounted: {runtime} reads its punctuation as syntax. Rename or link it."
+            )
             yield error("cannot-mount", message, "backend.container")
 
 
@@ -98,5 +109,5 @@ def _never_saves(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
     if not intervals or 0 < facts.steps <= min(intervals):
         risks = "a preemption or a crash" if command.saves_on_sigterm else "a time limit, a preemption or a crash"
         every = max(1, facts.steps // 10) if facts.steps else 10
-        message = f"The run saves only at its end, so {risks} can lose all of it. Try run.save_every={every}."
-        yield warning("never-saves", message, "run.save_every")
+        message = f"The run saves only at its end, so {risks} can lose all of it."
+        yield warning("never-saves", message, "run.save_every", fix=[f"run.save_every={every}"])

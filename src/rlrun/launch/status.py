@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlrun.launch.base import Scheduler, Sighting
+from rlrun.launch.base import JobStatus, Scheduler
 from rlrun.launch.registry import SCHEDULERS
 from rlrun.runtime.state import CANCEL_FILE, SILENT_SECONDS, State, read_state, seconds_of_silence
 from rlrun.runtime.submission import Submission, read_submission
@@ -31,7 +31,7 @@ def states(folders: Sequence[RunFolder]) -> list[State]:
     return [found[folder] for folder in folders]
 
 
-def _judge(folder: RunFolder, submission: Submission, scheduler: Scheduler, sighting: Sighting) -> State:
+def _judge(folder: RunFolder, submission: Submission, scheduler: Scheduler, sighting: JobStatus) -> State:
     with contextlib.suppress(OSError):
         os.listdir(folder.path)  # It makes NFS look again.
     state, job = read_state(folder.path), f"{scheduler.title} job {sighting.job_id or submission.job_id or ''}".strip()

@@ -36,7 +36,7 @@ def changed(run: Run, remedy: Remedy) -> Run:
     for key, value in remedy:
         if key.startswith("native."):
             _, backend, name = key.split(".", 2)
-            own = {name: value for name, value in (run.own_native | {name: value}).items() if value is not None}
+            own = {name: value for name, value in (run.native_args | {name: value}).items() if value is not None}
             run = run.model_copy(update={"native": run.native | {backend: own}})
         else:
             run = _with_value(run, key, value)

@@ -97,7 +97,7 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Parallelism:
     """What a Run says that bears on memory alike on every backend."""
 
     shape: Architecture
@@ -112,7 +112,7 @@ class Layout:
     colocated: bool
 
     @classmethod
-    def of(cls, run: Run) -> Layout | None:
+    def of(cls, run: Run) -> Parallelism | None:
         """None if the model's shape is not known, or the GPUs make no whole replicas of it."""
         model, hardware = run.model, run.hardware
         gpus = run.training_gpus if hardware.gpus else 1
@@ -142,7 +142,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Usage:
-    layout: Layout
+    layout: Parallelism
     state: State
     largest_pass: Pass
     engine: Engine
@@ -163,7 +163,7 @@ def held(**parts: object) -> frozenset[Held]:
     return frozenset(part for part in EVERYTHING if parts.get(part))
 
 
-def unpadded_tokens(run: Run, layout: Layout, sample_tokens: int, budget: int | None) -> tuple[int, int]:
+def unpadded_tokens(run: Run, layout: Parallelism, sample_tokens: int, budget: int | None) -> tuple[int, int]:
     """A pass's `tokens` and `likely_tokens`, for a trainer that fills it up to a budget, or else counts samples."""
     samples = max(run.algorithm.samples_per_update // layout.replicas, 1)
     if budget is None:
@@ -173,5 +173,5 @@ def unpadded_tokens(run: Run, layout: Layout, sample_tokens: int, budget: int | 
 
 
 def native_count(run: Run, name: str) -> int | None:
-    value = run.own_native.get(name)
+    value = run.native_args.get(name)
     return value if type(value) is int and value > 0 else None

@@ -14,7 +14,7 @@ from rlrun.backends.weights import WeightsKey
 from rlrun.config.architecture import differing_size
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error, needs, note, warning
 from rlrun.plan.identity import ID_LENGTH
@@ -192,16 +192,15 @@ def _other_model(origin: Origin, composed: Composed, facts: Facts) -> Iterator[F
     )
     is_same_preset = ours.name == theirs.name and (layer is None or layer.rank in (Rank.PACKAGED, Rank.SITE))
     if not (has_same_weights or is_same_preset):
-        path = f" model.path={spell(theirs.path)}" if theirs.path else ""
-        message = (
-            f"{origin.id} trained {theirs.path or theirs.name}, but this run describes {ours.path or ours.name}. "
-            f"Use model={theirs.name}{path}."
+        path = f" model.path={format_value(theirs.path)}" if theirs.path else ""
+        message = f"{origin.id} trained {theirs.path or theirs.name}, but this run describes {ours.path or ours.name}."
+        yield error(
+            "parent-is-another-model", message, KEY, "model.name", "model.path", fix=[f"model={theirs.name}{path}"]
         )
-        yield error("parent-is-another-model", message, KEY, "model.name", "model.path")
     elif size := differing_size(ours.architecture, theirs.architecture):
         key, value = f"model.architecture.{size}", getattr(theirs.architecture, size)
-        message = f"{key} is {composed.run.value(key)}, but {value} in the weights of {origin.id}. Use {key}={value}."
-        yield error("parent-is-another-model", message, KEY, key)
+        message = f"{key} is {composed.run.value(key)}, but {value} in the weights of {origin.id}."
+        yield error("parent-is-another-model", message, KEY, key, fix=[f"{key}={value}"])
     elif theirs.from_scratch and facts.digests.get("env.train_data") != record.digests.get("env.train_data"):
         message = f"The tokenizer of {origin.id} was made from its data's words, and knows no others."
         yield warning("parent-has-other-words", message, KEY, "env.train_data")
@@ -211,9 +210,9 @@ def _notes(origin: Origin, run: Run) -> Iterator[Finding]:
     if origin.chosen_as:
         message = (
             f"The {origin.chosen_as} checkpoint of {origin.id} is at step {origin.step}; once that is another, this "
-            f"command starts another run. Use {KEY}={origin.reference}."
+            "command starts another run."
         )
-        yield note("newest-checkpoint", message, KEY)
+        yield note("newest-checkpoint", message, KEY, fix=[f"{KEY}={origin.reference}"])
     if run.algorithm.uses_reference and not run.evaluates_only:
         message = (
             f"The KL reference is {origin.id} at step {origin.step}, where this run starts, and not "

@@ -11,7 +11,7 @@ from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.config.resolve import RUN_DIR
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, note
+from rlrun.findings import Finding, difference
 from rlrun.plan.checks import config
 from rlrun.plan.explain import flat_values
 from rlrun.plan.identity import deciding_values
@@ -93,9 +93,9 @@ def _departures(side: Side, other: Side) -> list[Finding]:
     run = side.run
     backend = backends.get(run.backend.name)
     findings = [*config.check(run, backend, side.facts), *backend.check(run, side.facts)]
-    found = [finding for finding in findings if finding.code.endswith(("-differs", "unsupported"))]
+    found = [finding for finding in findings if finding.is_difference or finding.code == "unsupported"]
     if run.env.reward is None and run.backend.name != other.run.backend.name:
         found.append(
-            note("reward-differs", f"env={run.env.name} is graded by {backend.title}'s own code.", "env.reward")
+            difference("reward-differs", f"env={run.env.name} is graded by {backend.title}'s own code.", "env.reward")
         )
     return found

@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 
 from rlrun import envs
 from rlrun.backends.base import Backend
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Env, Run
 from rlrun.envs import hub_data
 from rlrun.envs.columns import Columns
@@ -79,9 +79,16 @@ class EnvProbe:
         if data.eval and data.train.prompts and not run.evaluates_only:
             message = (
                 f"{len(data.train.prompts):,} of the {len(data.eval.prompts):,} held-out prompts are trained on too, "
-                "so eval_reward flatters the model. Use env.eval_data=null, or take them out of one file."
+                "so eval_reward flatters the model."
             )
-            yield warning("held-out-is-trained-on", message, "env.eval_data", "env.train_data")
+            yield warning(
+                "held-out-is-trained-on",
+                message,
+                "env.eval_data",
+                "env.train_data",
+                fix=["env.eval_data=null"],
+                otherwise="take them out of one file",
+            )
         if data.held_out:
             message = f"{data.eval_rows:,} of the {data.train.rows:,} rows of {env.train_data} are held out."
             yield note("held-out", f"{message} env.eval_data=FILE trains on all of them.", "env.eval_data")
@@ -97,7 +104,9 @@ class EnvProbe:
 
     def _data(self, env: Env) -> Data:
         if env.prompt_template and PROMPT_PLACE not in env.prompt_template:
-            message = f"env.prompt_template is {spell(env.prompt_template)}, which has no {PROMPT_PLACE}. Add it."
+            message = (
+                f"env.prompt_template is {format_value(env.prompt_template)}, which has no {PROMPT_PLACE}. Add it."
+            )
             raise RlrunError(error("bad-value", message, "env.prompt_template"))
         if env.train_data is None:
             message = f"env.reward={env.reward} has no data to grade. Add env.train_data=FILE."
@@ -183,7 +192,7 @@ def _check_included(run: Run, code: RewardCode) -> Iterator[Finding]:
         include = [str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path) for path in paths]
         message = (
             f"{main.name} imports {', '.join(path.name for path in left_out)} from its folder, but runs from a copy "
-            f"that has only env.include. Use {shlex.quote(f'env.include={spell(include)}')}."
+            f"that has only env.include. Use {shlex.quote(f'env.include={format_value(include)}')}."
         )
         yield warning("not-included", message, "env.include")
 

@@ -23,7 +23,7 @@ class Explanation(NamedTuple):
 
 def flat_values(run: Run) -> dict[str, Any]:
     """Every value by its key, without the native keys of backends that will not run."""
-    own = run.model_copy(update={"native": {run.backend.name: run.own_native}})
+    own = run.model_copy(update={"native": {run.backend.name: run.native_args}})
     return {key: value for key, value in keys.flatten(own.model_dump()) if keys.is_known(key)}
 
 

@@ -8,7 +8,7 @@ from rlrun.backends.base import Backend
 from rlrun.config import keys
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Layer, Rank
-from rlrun.findings import note
+from rlrun.findings import difference, note
 
 PORTABLE_KEYS = (
     *("env.include", "env.prompt_column", "env.answer_column", "env.prompt_template", "env.system_prompt"),
@@ -48,14 +48,14 @@ def settle(composed: Composed, backend: Backend) -> Composed:
         run = run.model_copy(update={"env": env})
     else:
         dropped = from_preset & twin
-        native = {name: value for name, value in run.own_native.items() if prefix + name not in dropped}
+        native = {name: value for name, value in run.native_args.items() if prefix + name not in dropped}
         run = run.model_copy(update={"native": {**run.native, run.backend.name: native}} if dropped else {})
         if "env.reward" in from_preset and _was_moved(composed):
             message = (
                 f"On {backend.title}, env={run.env.name} has rlrun's prompts and env.reward={run.env.reward}. A "
                 "framework's own env of that name words and grades them otherwise, so the rewards will not compare."
             )
-            findings.append(note("env-differs", message, "env.reward"))
+            findings.append(difference("env-differs", message, "env.reward"))
     for key in dropped:
         settings.remove(key)
     return replace(composed, run=run, settings=settings, findings=findings)

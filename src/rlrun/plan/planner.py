@@ -13,7 +13,7 @@ from rlrun.backends.base import Backend, Facts
 from rlrun.config.catalog import Catalog
 from rlrun.config.compose import Composed, Composer
 from rlrun.config.layers import REMOVED
-from rlrun.config.overrides import Override, spell
+from rlrun.config.overrides import Override, format_value
 from rlrun.config.resolve import with_run_dir
 from rlrun.config.schema import Run
 from rlrun.config.sweep.expand import Sweep, expand
@@ -24,7 +24,7 @@ from rlrun.plan.checks import config, no_effect, site, wandb
 from rlrun.plan.checks.memory import Advisor
 from rlrun.plan.checks.resume import History
 from rlrun.plan.probe import Probe
-from rlrun.plan.resume_state import standings
+from rlrun.plan.resume_state import resume_states
 from rlrun.plan.types import Plan, PlannedRun, Request
 from rlrun.store.job import Job
 from rlrun.store.replay import read_original
@@ -62,12 +62,12 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
     if sweep.name or sweep.axes:
         tag = SweepTag.of(sweep.name or "sweep", (run.job.id for run in runs), sweep.varied)
         runs = [replace(run, job=replace(run.job, sweep=tag)) for run in runs]
-    so_far = standings([run.job for run in runs], fresh=request.fresh, ask_schedulers=use_network)
+    so_far = resume_states([run.job for run in runs], fresh=request.fresh, ask_schedulers=use_network)
     past = History(
         [run.job for run in runs], replay, fresh=request.fresh, allow_changed_code=request.allow_changed_code
     )
     runs = [
-        replace(run, standing=now, findings=by_severity([*run.findings, *past.check(run.job, run.composed, now)]))
+        replace(run, resume_state=now, findings=by_severity([*run.findings, *past.check(run.job, run.composed, now)]))
         for run, now in zip(runs, so_far, strict=True)
     ]
     findings += [*_same_runs(points, runs), *no_effect.check_axes(points)]
@@ -208,7 +208,9 @@ def _rules(run: Run, backend: Backend, facts: Facts) -> tuple[list[Finding], lis
 
 def _name(run: Run, place: Sequence[Override], axes: Sequence[str]) -> str:
     labels = [
-        f"{axis.key.rpartition('.')[2]}={spell(axis.value)}" for axis in place if axis.key not in ("model", "env")
+        f"{axis.key.rpartition('.')[2]}={format_value(axis.value)}"
+        for axis in place
+        if axis.key not in ("model", "env")
     ]
     return run.run.name or "-".join([run.model.name, run.env.name, *branching.labels(run, axes), *labels])
 

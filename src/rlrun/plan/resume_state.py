@@ -15,17 +15,17 @@ from rlrun.store.job import Job
 Action = Literal["start", "resume", "retry", "skip"]
 
 
-class Standing(NamedTuple):
+class ResumeState(NamedTuple):
     action: Action = "start"
     state: Phase | None = None
     """None for a run that has no folder yet."""
     saved_step: int = 0
 
 
-NEW = Standing()
+NEW = ResumeState()
 
 
-def standings(jobs: Sequence[Job], *, fresh: bool, ask_schedulers: bool) -> list[Standing]:
+def resume_states(jobs: Sequence[Job], *, fresh: bool, ask_schedulers: bool) -> list[ResumeState]:
     """Only its scheduler knows of a job that ended without a word."""
     folders = [RunFolder(job.directory) for job in jobs if os.path.isdir(job.directory)]
     states = launch.states(folders) if ask_schedulers else [folder.state() for folder in folders]
@@ -33,12 +33,12 @@ def standings(jobs: Sequence[Job], *, fresh: bool, ask_schedulers: bool) -> list
     return [_standing(job, found[job.directory], fresh) if job.directory in found else NEW for job in jobs]
 
 
-def _standing(job: Job, state: Phase, fresh: bool) -> Standing:
+def _standing(job: Job, state: Phase, fresh: bool) -> ResumeState:
     saved = job.command.marker.saved_step(job.directory)
     if fresh:
-        return Standing("start", state, saved)
+        return ResumeState("start", state, saved)
     if RunFolder(job.directory).is_taken(state):
-        return Standing("skip", state, saved)
+        return ResumeState("skip", state, saved)
     if has_reached_its_end(job):
-        return Standing("skip", "done", saved)
-    return Standing("retry" if state == "failed" else "resume" if saved else "start", state, saved)
+        return ResumeState("skip", "done", saved)
+    return ResumeState("retry" if state == "failed" else "resume" if saved else "start", state, saved)

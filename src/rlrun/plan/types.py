@@ -11,7 +11,7 @@ from rlrun.config.overrides import Override
 from rlrun.findings import Finding, Level, by_severity
 from rlrun.memory.estimate import Estimate
 from rlrun.plan.checks import site
-from rlrun.plan.resume_state import NEW, Standing
+from rlrun.plan.resume_state import NEW, ResumeState
 from rlrun.store.job import Job
 from rlrun.store.sweeps import SweepTag
 
@@ -41,7 +41,7 @@ class PlannedRun:
     varied: Sequence[Override]
     """This point's value on each axis that varies."""
     findings: Sequence[Finding]
-    standing: Standing = NEW
+    resume_state: ResumeState = NEW
     memory: Estimate | None = None
 
     @property
@@ -50,7 +50,7 @@ class PlannedRun:
 
     @property
     def cost(self) -> site.Cost:
-        saved = 0 if self.standing.action == "start" else self.standing.saved_step
+        saved = 0 if self.resume_state.action == "start" else self.resume_state.saved_step
         return site.Cost.of(self.job.run, self.job.facts.steps, saved)
 
     def to_json(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class PlannedRun:
             **self.job.to_json(),
             "dir": str(self.job.directory),
             "varied": {axis.key: axis.value for axis in self.varied},
-            "action": self.standing.action,
+            "action": self.resume_state.action,
             "memory": self.memory and self.memory.to_json(),
             "gpu_hours": self.cost.gpu_hours if self.job.run.launcher.time else None,
             "findings": findings,
@@ -78,10 +78,10 @@ class Plan:
 
     def to_train(self) -> list[Job]:
         """The runs that are neither finished nor under way."""
-        return [run.job for run in self.runs if run.standing.action != "skip"]
+        return [run.job for run in self.runs if run.resume_state.action != "skip"]
 
     def costs(self) -> list[site.Cost]:
-        return [run.cost for run in self.runs if run.standing.action != "skip"]
+        return [run.cost for run in self.runs if run.resume_state.action != "skip"]
 
     def all_findings(self) -> Sequence[Finding]:
         return by_severity([*self.findings, *(finding for run in self.runs for finding in run.findings)])

@@ -177,9 +177,16 @@ class LocalHardware:
         if self.nodes > 1:
             message = (
                 f"The run takes {self.nodes} nodes x {count(self.gpus_per_node, 'GPU')}, but launcher=local uses one "
-                f"machine, and {here}. Use launcher=slurm or launcher=ray, or choose hardware with one node."
+                f"machine, and {here}."
             )
-            return needs("missing-nodes", message, "hardware.nodes", "launcher.name")
+            return needs(
+                "missing-nodes",
+                message,
+                "hardware.nodes",
+                "launcher.name",
+                fix=["launcher=slurm"],
+                otherwise="launcher=ray, or choose hardware with one node",
+            )
         if found < self.gpus_per_node:
             fix = "Run it where they are, add launcher=slurm, or choose other hardware: `rlrun list hardware`."
             return needs(

@@ -13,7 +13,7 @@ from rlrun.report.effects import Axis, Effect, find_axes, find_effects
 from rlrun.report.measure import Measure, Step, choose_measure
 from rlrun.report.results import Results
 from rlrun.report.run import LoadedRun
-from rlrun.report.variants import Setting, rank, seeds_by_setting
+from rlrun.report.variants import Variant, rank, seeds_by_setting
 from rlrun.report.verdict import Verdict, judge
 
 
@@ -21,7 +21,7 @@ from rlrun.report.verdict import Verdict, judge
 class Report:
     results: Results
     measure: Measure
-    settings: Sequence[Setting]
+    settings: Sequence[Variant]
     """Best first."""
     verdict: Verdict
     axes: Sequence[Axis]
@@ -44,7 +44,7 @@ def analyse(
     return Report(results, measure, settings, judge(settings, measure.metric), axes, effects, caveats)
 
 
-def _keeps_the_task(axis: Axis, settings: Sequence[Setting], measure: Measure) -> bool:
+def _keeps_the_task(axis: Axis, settings: Sequence[Variant], measure: Measure) -> bool:
     """Whether the runs that differ in this axis alone were scored alike."""
     lines = defaultdict[Hashable, list[LoadedRun]](list)
     for setting in settings:

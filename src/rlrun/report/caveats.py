@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlrun.findings import Finding, count, note, warning
+from rlrun.findings import Finding, count, difference, note, warning
 from rlrun.report import tasks
 from rlrun.report.measure import Measure
 from rlrun.report.results import Results
 from rlrun.report.run import LoadedRun, backend_of
-from rlrun.report.variants import Setting
+from rlrun.report.variants import Variant
 from rlrun.runtime.reward_failures import read_failures
 
 _LISTED = 6
@@ -29,7 +29,7 @@ class Caveat:
         return {**self.finding.to_json(), "runs": [run.id for run in self.runs]}
 
 
-def find_caveats(results: Results, settings: Sequence[Setting], measure: Measure) -> list[Caveat]:
+def find_caveats(results: Results, settings: Sequence[Variant], measure: Measure) -> list[Caveat]:
     counted = {run for setting in settings for run in setting.runs}
     runs = [run for run in results.runs if run in counted]
     return [
@@ -120,12 +120,12 @@ def _different_tasks(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Ca
         yield Caveat(warning("different-tasks", message, "env.name", "env.reward", "env.eval_data"))
 
 
-def _backend_departures(settings: Sequence[Setting]) -> Iterator[Caveat]:
+def _backend_departures(settings: Sequence[Variant]) -> Iterator[Caveat]:
     """Between runs on one backend, its habits favour none."""
     trainers = {_trainer(setting.runs[0]) for setting in settings}
     if len(trainers) < 2:
         return
-    touched = defaultdict[Finding, dict[int, Setting]](dict)
+    touched = defaultdict[Finding, dict[int, Variant]](dict)
     for rank, setting in enumerate(settings, 1):
         for finding in _departures(setting.runs[0]):
             touched[finding][rank] = setting
@@ -143,10 +143,10 @@ def _trainer(run: LoadedRun) -> tuple[str | None, ...]:
 def _departures(run: LoadedRun) -> Iterator[Finding]:
     backend, env = backend_of(run.config), run.config.env
     for finding in backend.check(run.config, run.facts):
-        if finding.code.endswith("-differs") and not any(key.startswith(_BOOKKEEPING) for key in finding.keys):
+        if finding.is_difference and not any(key.startswith(_BOOKKEEPING) for key in finding.keys):
             yield finding
     if env.reward is None:
-        yield note("reward-differs", f"env={env.name} is graded by {backend.title}'s own code.", "env.reward")
+        yield difference("reward-differs", f"env={env.name} is graded by {backend.title}'s own code.", "env.reward")
 
 
 def _repeats(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:

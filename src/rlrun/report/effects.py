@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from rlrun.report.stats import RISK, Estimate, difference, estimate, mean
-from rlrun.report.variants import Setting, in_order
+from rlrun.report.variants import Variant, in_order
 from rlrun.report.varied import determines
 
 MOST_LEVELS = 8
@@ -34,7 +34,7 @@ class Effect:
     seeds: int
 
 
-def find_axes(settings: Sequence[Setting]) -> list[Axis]:
+def find_axes(settings: Sequence[Variant]) -> list[Axis]:
     """A key whose value follows from another's is on that one's axis: their effects cannot be told apart."""
     columns = {key: [setting.at([key]) for setting in settings] for key in settings[0].values}
     finest_first = sorted(columns, key=lambda key: -len(set(columns[key])))
@@ -47,7 +47,7 @@ def find_axes(settings: Sequence[Setting]) -> list[Axis]:
     ]
 
 
-def find_effects(settings: Sequence[Setting], axes: Sequence[Axis]) -> list[Effect]:
+def find_effects(settings: Sequence[Variant], axes: Sequence[Axis]) -> list[Effect]:
     if len(axes) < 2:
         return []  # The ranking says it all.
     matched = [
@@ -64,16 +64,16 @@ def find_effects(settings: Sequence[Setting], axes: Sequence[Axis]) -> list[Effe
     ]
 
 
-def lines_along(settings: Sequence[Setting], axis: Axis) -> list[dict[Level, Setting]]:
+def lines_along(settings: Sequence[Variant], axis: Axis) -> list[dict[Level, Variant]]:
     """The settings in sets that differ only on this axis."""
     others = [key for key in settings[0].values if key not in axis.keys]
-    lines = defaultdict[Level, dict[Level, Setting]](dict)
+    lines = defaultdict[Level, dict[Level, Variant]](dict)
     for setting in settings:
         lines[setting.at(others)][setting.at(axis.keys)] = setting
     return list(lines.values())
 
 
-def _pairs_by_seed(settings: Sequence[Setting], axis: Axis, level: Level) -> list[list[tuple[float, float]]]:
+def _pairs_by_seed(settings: Sequence[Variant], axis: Axis, level: Level) -> list[list[tuple[float, float]]]:
     pairs = defaultdict(list)
     for line in lines_along(settings, axis):
         if axis.levels[0] in line and level in line:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.report.analysis import Report
 from rlrun.report.effects import Effect
 from rlrun.report.results import Row
-from rlrun.report.variants import Setting
+from rlrun.report.variants import Variant
 from rlrun.report.wording import Wording
 
 _NO_SCORE = {"mean": None, "low": None, "high": None}
@@ -70,7 +70,7 @@ def write_csv(rows: Sequence[Row], stream: TextIO) -> None:
         csv.writer(stream).writerows(map(_cell, cells) for cells in [rows[0], *(row.values() for row in rows)])
 
 
-def _score(setting: Setting) -> Row:
+def _score(setting: Variant) -> Row:
     return {"seeds": len(setting.scores), **(setting.score.to_json() if setting.score else _NO_SCORE)}
 
 
@@ -83,6 +83,6 @@ def _effect(effect: Effect) -> dict[str, Any]:
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; after an apostrophe it stays text."""
     if isinstance(value, bool | list | dict):
-        return spell(value)
+        return format_value(value)
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value

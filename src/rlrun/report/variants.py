@@ -16,7 +16,7 @@ from rlrun.report.varied import hashable
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class Variant:
     values: Mapping[str, Any]
     """What varied."""
     runs: Sequence[LoadedRun]
@@ -50,17 +50,17 @@ def seeds_by_setting(results: Results) -> list[tuple[Mapping[str, Any], list[Loa
     return [(values[point], [run for _, run in sorted(seeds[point].items())]) for point in sorted(values, key=in_order)]
 
 
-def rank(groups: Iterable[tuple[Mapping[str, Any], Sequence[LoadedRun]]], measure: Measure) -> list[Setting]:
+def rank(groups: Iterable[tuple[Mapping[str, Any], Sequence[LoadedRun]]], measure: Measure) -> list[Variant]:
     """Best first, and those without a score last."""
     settings = [
-        Setting(values, runs, {run.seed: score for run in runs if (score := measure.score(run)) is not None})
+        Variant(values, runs, {run.seed: score for run in runs if (score := measure.score(run)) is not None})
         for values, runs in groups
     ]
     sign = 1 if measure.minimize else -1
     return sorted(settings, key=lambda setting: sign * setting.score.mean if setting.score else float("inf"))
 
 
-def overall(settings: Sequence[Setting]) -> Estimate:
+def overall(settings: Sequence[Variant]) -> Estimate:
     """The mean of several settings. Runs that share a seed share their luck, so each seed counts once."""
     means, luck = [], defaultdict(list)
     for setting in settings:

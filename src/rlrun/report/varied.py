@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.report.run import LoadedRun
 
 GROUPS = ("backend", "model", "algorithm", "env", "hardware")
@@ -37,7 +37,7 @@ def determines(causes: Sequence[Hashable], values: Iterable[Hashable]) -> bool:
 
 
 def hashable(value: Any) -> Hashable:
-    return spell(value) if isinstance(value, list | dict) else value
+    return format_value(value) if isinstance(value, list | dict) else value
 
 
 def _varying(names: Iterable[str], runs: Sequence[LoadedRun]) -> dict[str, list[Any]]:

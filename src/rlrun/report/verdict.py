@@ -12,7 +12,7 @@ from typing import Literal
 
 from rlrun.report import tasks
 from rlrun.report.stats import Estimate, difference, pooled_difference
-from rlrun.report.variants import Setting
+from rlrun.report.variants import Variant
 
 Outcome = Literal[
     "winner", "within_noise", "one_seed", "no_spread", "one_setting", "no_scores", "different_tasks", "lost_seeds"
@@ -28,7 +28,7 @@ class Verdict:
     """How far the best is ahead of that one."""
 
 
-def judge(ranked: Sequence[Setting], metric: str = "eval_reward") -> Verdict:
+def judge(ranked: Sequence[Variant], metric: str = "eval_reward") -> Verdict:
     verdict = _by_scores(ranked)
     scored = [run for setting in ranked for run in setting.runs if run.seed in setting.scores]
     if verdict.rival is not None and tasks.difference(scored, metric):
@@ -38,7 +38,7 @@ def judge(ranked: Sequence[Setting], metric: str = "eval_reward") -> Verdict:
     return verdict
 
 
-def _by_scores(ranked: Sequence[Setting]) -> Verdict:
+def _by_scores(ranked: Sequence[Variant]) -> Verdict:
     scores = [list(setting.scores.values()) for setting in ranked if setting.scores]
     if len(scores) < 2:
         return Verdict("one_setting" if scores else "no_scores")

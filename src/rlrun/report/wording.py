@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import count
 from rlrun.report.analysis import Report
 from rlrun.report.effects import Axis, Effect
 from rlrun.report.stats import Estimate
-from rlrun.report.variants import Setting
+from rlrun.report.variants import Variant
 
 
 class Wording:
@@ -58,7 +58,7 @@ class Wording:
         but = f" That leaves out {absent} of its {len(best.runs)} seeds." if absent else ""
         return "A clear winner", f"{lead}, and is ahead of {others} by more than the noise.{but}"
 
-    def setting(self, setting: Setting) -> str:
+    def setting(self, setting: Variant) -> str:
         return " ".join(f"{self.headings[key]}={label(value)}" for key, value in setting.values.items())
 
     def axis(self, axis: Axis) -> str:
@@ -85,7 +85,7 @@ def reading(effect: Effect) -> str:
     return "clear" if effect.change.excludes_zero else "within noise"
 
 
-def seeds(setting: Setting) -> str:
+def seeds(setting: Variant) -> str:
     scored, planned = len(setting.scores), len(setting.runs)
     return str(scored) if scored == planned else f"{scored} of {planned}"
 
@@ -95,7 +95,7 @@ def level(values: Iterable[Any]) -> str:
 
 
 def label(value: Any) -> str:
-    text = value if isinstance(value, str) else f"{value:g}" if _is_round(value) else spell(value)
+    text = value if isinstance(value, str) else f"{value:g}" if _is_round(value) else format_value(value)
     return text if text.isprintable() else repr(text)[1:-1]
 
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 from rlrun.runtime.duration import seconds_in
 
-Fate = Literal["running", "evicted", "requeued", "cancelled", "unknown"]
+JobOutcome = Literal["running", "evicted", "requeued", "cancelled", "unknown"]
 """An evicted job has met its time limit or been preempted, and SLURM will not bring it back by itself."""
 
 _SHORTEST_MARGIN, _LONGEST_MARGIN = 30, 900
@@ -66,7 +66,7 @@ class Allocation:
     def _last_moment(self) -> float:
         return self._end - min(self._margin / 4, _LONGEST_CLEAN_UP)
 
-    def fate(self) -> Fate:
+    def fate(self) -> JobOutcome:
         if not (job := self._show()):
             return "unknown"
         if int(job.get("Restarts", 0)) > self._restarts:

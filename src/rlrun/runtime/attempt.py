@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlrun.runtime import inheritance, processes
-from rlrun.runtime.launch_spec import SCRIPT_FILE, Recipe
-from rlrun.runtime.mailbox import HALT, SAVE, Board, Outcome
+from rlrun.runtime.launch_spec import SCRIPT_FILE, LaunchSpec
+from rlrun.runtime.mailbox import HALT, SAVE, Mailbox, Outcome
 from rlrun.runtime.state import State, log_path
 
 
 class Attempt:
-    def __init__(self, run_dir: Path, state: State, recipe: Recipe, lock: BinaryIO, *, use_srun: bool) -> None:
+    def __init__(self, run_dir: Path, state: State, recipe: LaunchSpec, lock: BinaryIO, *, use_srun: bool) -> None:
         number = state.attempt
-        self._board, self._use_srun, self._asked_to_save = Board(run_dir, number), use_srun, False
+        self._board, self._use_srun, self._asked_to_save = Mailbox(run_dir, number), use_srun, False
         self._run_dir = run_dir
         self._board.open()
         command = [*recipe.container, "sh", str(run_dir / SCRIPT_FILE), "--node", f"--attempt={number}"]

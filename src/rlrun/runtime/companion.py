@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.runtime import processes
-from rlrun.runtime.launch_spec import Recipe
+from rlrun.runtime.launch_spec import LaunchSpec
 from rlrun.runtime.relay import Relay
 from rlrun.runtime.secrets import secret_values
 
@@ -18,7 +18,7 @@ FINISH_SECONDS = 60.0
 
 
 @contextlib.contextmanager
-def accompanied(run_dir: Path, recipe: Recipe) -> Iterator[list[int]]:
+def accompanied(run_dir: Path, recipe: LaunchSpec) -> Iterator[list[int]]:
     """Yields its process id, if it has one. The end of its input tells it to finish."""
     with contextlib.ExitStack() as stack:
         pids = []

@@ -5,22 +5,22 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from rlrun.runtime.launch_spec import Recipe
+from rlrun.runtime.launch_spec import LaunchSpec
 
 DAMAGED = ".damaged-"
 
 
-def has_position(run_dir: Path, recipe: Recipe, step: int) -> bool:
+def has_position(run_dir: Path, recipe: LaunchSpec, step: int) -> bool:
     return recipe.retention is None or recipe.retention.layout.has_position(run_dir, recipe.marker, step)
 
 
-def is_whole(run_dir: Path, recipe: Recipe) -> bool:
+def is_whole(run_dir: Path, recipe: LaunchSpec) -> bool:
     """Whether the marker's checkpoint is. With none to go back to, it is given the benefit of the doubt."""
     whole = recipe.retention.layout.whole(run_dir, recipe.marker) if recipe.retention else []
     return not whole or whole[-1].step == recipe.marker.saved_step(run_dir)
 
 
-def rewind(run_dir: Path, recipe: Recipe, first_save: int | None) -> str | None:
+def rewind(run_dir: Path, recipe: LaunchSpec, first_save: int | None) -> str | None:
     """Point the marker at the newest checkpoint that the run can resume from. Returns what the user should be told."""
     saved = recipe.marker.saved_step(run_dir)
     if recipe.retention is None or not saved:

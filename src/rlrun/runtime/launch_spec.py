@@ -24,7 +24,7 @@ Starts = Literal["alone", "torchrun", "ray"]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LaunchSpec:
     steps: int
     """0 if only the trainer knows the length; its clean exit is then the end."""
     marker: SaveMarker
@@ -57,10 +57,10 @@ class Recipe:
     """What, added to the command, evaluates the last checkpoint and trains nothing."""
 
 
-def read_launch_spec(run_dir: Path) -> Recipe:
+def read_launch_spec(run_dir: Path) -> LaunchSpec:
     saved = json.loads((run_dir / LAUNCH_SPEC_FILE).read_bytes())
     feeds = [Feed(**feed) for feed in saved["feeds"]]
     saved["retention"] = Retention.from_json(saved["retention"])
     saved["saving"] = Saving(**saved["saving"])
     saved["pins"] = [Pin(**pin) for pin in saved["pins"]]
-    return Recipe(**{**saved, "marker": SaveMarker(**saved["marker"]), "feeds": feeds})
+    return LaunchSpec(**{**saved, "marker": SaveMarker(**saved["marker"]), "feeds": feeds})

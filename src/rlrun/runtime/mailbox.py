@@ -38,7 +38,7 @@ class Outcome:
         return cls(status, f"{who} exited with status {status}")
 
 
-class Board:
+class Mailbox:
     def __init__(self, run_dir: Path, attempt: int) -> None:
         self.path = run_dir / f".attempt-{attempt}"
         self._last_seen = time.monotonic()

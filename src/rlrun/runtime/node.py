@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rlrun.runtime import environment, network, processes, proxies, ray_worker
 from rlrun.runtime.launch_spec import FIRST_NODE, read_launch_spec
-from rlrun.runtime.mailbox import HALT, HEAD, SAVE, Board, Outcome
+from rlrun.runtime.mailbox import HALT, HEAD, SAVE, Mailbox, Outcome
 from rlrun.runtime.private_ray import PrivateRay
 from rlrun.runtime.relay import Relay
 from rlrun.runtime.secrets import Redactor, hub_token, secret_values
@@ -35,7 +35,7 @@ class _OverError(Exception):
 class Node:
     def __init__(self, run_dir: Path, attempt: int, command: Sequence[str], *, under_srun: bool) -> None:
         self._run_dir, self._attempt, self._command, self._under_srun = run_dir, attempt, command, under_srun
-        self._recipe, self._board = read_launch_spec(run_dir), Board(run_dir, attempt)
+        self._recipe, self._board = read_launch_spec(run_dir), Mailbox(run_dir, attempt)
         self._index = int(os.environ["SLURM_PROCID"]) if under_srun else 0
         self._where = f" on {socket.gethostname()}" if self._recipe.nodes > 1 else ""
         self._signals = processes.StopSignals()

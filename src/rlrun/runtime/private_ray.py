@@ -13,8 +13,8 @@ from pathlib import Path
 
 from rlrun.runtime import network, processes
 from rlrun.runtime.files import read_end, write_atomically
-from rlrun.runtime.launch_spec import Recipe
-from rlrun.runtime.mailbox import HEAD, Board
+from rlrun.runtime.launch_spec import LaunchSpec
+from rlrun.runtime.mailbox import HEAD, Mailbox
 from rlrun.runtime.secrets import Redactor
 
 _OUTPUT_FILE = "ray-start.log"
@@ -38,7 +38,7 @@ while sum(node["Alive"] for node in ray.nodes()) < nodes or ray.cluster_resource
 class PrivateRay:
     """This node's part of it."""
 
-    def __init__(self, python: str, recipe: Recipe, board: Board) -> None:
+    def __init__(self, python: str, recipe: LaunchSpec, board: Mailbox) -> None:
         self._python, self._recipe, self._board = python, recipe, board
         # With one node Ray is left to choose, as it would under the framework's own `ray.init`.
         self._host = network.own_address(recipe.interface) if recipe.nodes > 1 or recipe.interface else None

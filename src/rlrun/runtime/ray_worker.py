@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from rlrun.runtime import environment, network, proxies
 from rlrun.runtime.launch_spec import SCRIPT_FILE, read_launch_spec
-from rlrun.runtime.mailbox import Board
+from rlrun.runtime.mailbox import Mailbox
 
 _LIST_NODES = """\
 import ray
@@ -43,5 +43,5 @@ def cluster_hosts(python: str, seconds: float) -> list[str]:
 def become(run_dir: Path, attempt: int, command: Sequence[str]) -> NoReturn:
     environment.prepare(command[0], read_launch_spec(run_dir).variables)
     if proxies.is_set():
-        proxies.bypass([*network.own_hosts(), *Board(run_dir, attempt).hosts()])
+        proxies.bypass([*network.own_hosts(), *Mailbox(run_dir, attempt).hosts()])
     os.execvp(command[0], list(command))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlrun.runtime import fallback, gradient, inheritance, metrics, processes
-from rlrun.runtime.allocation import Allocation, Fate, has_scontrol
+from rlrun.runtime.allocation import Allocation, JobOutcome, has_scontrol
 from rlrun.runtime.attempt import Attempt
 from rlrun.runtime.base_model import digests_of
 from rlrun.runtime.code import admit
@@ -51,7 +51,7 @@ class Supervisor:
         self._recipe, self._state = read_launch_spec(run_dir), read_state(run_dir)
         self._use_srun = self._recipe.launcher == "slurm" and "SLURM_JOB_ID" in os.environ
         self._allocation = Allocation(self._recipe.save_margin_seconds) if self._use_srun and ticket else None
-        self._fate: Fate = "running"
+        self._fate: JobOutcome = "running"
         self._failure_status = 1
         self._last_beat = time.monotonic()
         self._has_whole_allocation = True

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlrun import backends
 from rlrun.config.schema import Run
 from rlrun.runtime.duration import seconds_in
-from rlrun.runtime.launch_spec import Recipe
+from rlrun.runtime.launch_spec import LaunchSpec
 from rlrun.runtime.pace import Saving
 from rlrun.runtime.retention import Retention
 from rlrun.store.base_model import pinned
@@ -21,9 +21,9 @@ _MODEL = ("model.path", "model.megatron_checkpoint", "model.tokenizer")
 _DATA = ("env.train_data", "env.eval_data")
 
 
-def launch_spec_of(job: Job) -> Recipe:
+def launch_spec_of(job: Job) -> LaunchSpec:
     run, command, launcher = pinned(job.run, job.pins), job.command, job.run.launcher
-    return Recipe(
+    return LaunchSpec(
         steps=job.facts.steps,
         marker=command.marker,
         launcher=launcher.name,

@@ -25,7 +25,7 @@ from rlrun.backends.weights import Converter, Export
 from rlrun.config import validation
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import Finding, error, note
+from rlrun.findings import Finding, difference, error, note
 from rlrun.memory.usage import Usage
 from rlrun.probe import extras
 from rlrun.probe.needs import Need, Pretrained
@@ -82,7 +82,7 @@ class Embedded(Backend):
             yield error("no-length-limit", message, "rollout.max_response_tokens", "rollout.max_total_tokens")
         if run.algorithm.dynamic_sampling:
             message = f"After {MAX_SAMPLING_ROUNDS} batches of prompts, a step trains on the groups that it has."
-            yield note("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
+            yield difference("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
         if run.run.epochs and facts.env and facts.too_long is None:
             message = f"run.epochs={run.run.epochs} is {facts.steps} steps, counted before long prompts are left out."
             yield note("epochs-before-filter", message, "run.epochs")
@@ -118,13 +118,13 @@ class Embedded(Backend):
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         # The others change only speed and memory, so a run that ran out of memory can go on with new ones.
-        precision = run.own_native.get("precision", "auto")
+        precision = run.native_args.get("precision", "auto")
         return {} if precision == "auto" else {"precision": precision}
 
 
 def _check_options(run: Run) -> list[Finding]:
     try:
-        Options.model_validate(run.own_native)
+        Options.model_validate(run.native_args)
     except ValidationError as problem:
         return validation.describe(
             problem,

@@ -6,7 +6,7 @@ from rlrun.backends.base import Facts
 from rlrun.backends.embedded import options
 from rlrun.config.schema import Run
 from rlrun.memory.sizes import sizes_of
-from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Layout, Pass, State, Usage
+from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Parallelism, Pass, State, Usage
 
 _LIBRARIES = int(0.4 * GIB)
 """torch, transformers and peft, as measured with a model of no size."""
@@ -20,7 +20,7 @@ _SAMPLER_TABLES = 3
 
 
 def usage(run: Run, facts: Facts) -> Usage | None:
-    layout, rollout = Layout.of(run), run.rollout
+    layout, rollout = Parallelism.of(run), run.rollout
     total = rollout.max_total_tokens
     prompt = min(filter(None, [_prompt_tokens(run, facts), rollout.max_prompt_tokens, total]))
     limits = [limit for limit in (rollout.max_response_tokens, total and max(total - prompt, 1)) if limit]
@@ -57,7 +57,7 @@ def _prompt_tokens(run: Run, facts: Facts) -> int:
 
 
 def _shares_prompts(run: Run) -> bool:
-    return run.own_native.get("share_prefixes", True) is not False
+    return run.native_args.get("share_prefixes", True) is not False
 
 
 def _pack_tokens(run: Run) -> int:
@@ -86,7 +86,7 @@ def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pa
     )
 
 
-def _engine(run: Run, layout: Layout, facts: Facts, prompt: int, response: int, number_bytes: int) -> Engine:
+def _engine(run: Run, layout: Parallelism, facts: Facts, prompt: int, response: int, number_bytes: int) -> Engine:
     sizes = sizes_of(layout.shape)
     asked = max(run.algorithm.samples_per_step, (facts.eval_problems or 0) * run.rollout.eval_samples)
     as_trie = _shares_prompts(run) and response <= options.MAX_TRIE_RESPONSE_TOKENS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rlrun.backends.mapping import Setting
 from rlrun.config.keys import DEFAULTS
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error, warning
@@ -32,7 +32,7 @@ class Given:
         self.run, self.title = run, title
         self._decided = {setting.name: setting for setting in settings}
         self._implied = implied or {}
-        values = {**run.own_native, **{name: one.value for name, one in self._decided.items()}, **self._implied}
+        values = {**run.native_args, **{name: one.value for name, one in self._decided.items()}, **self._implied}
         self.values = {name: value for name, value in values.items() if value is not None and value is not False}
 
     def holds(self, condition: str) -> bool:
@@ -55,7 +55,7 @@ class Given:
     def shown(self, condition: str) -> str:
         """The override that made it hold."""
         name, key = _name(condition), self.key(condition)
-        return f"{key}={spell(self.run.value(key) if name in self._decided else self.values[name])}"
+        return f"{key}={format_value(self.run.value(key) if name in self._decided else self.values[name])}"
 
     def undoing(self, condition: str) -> str | None:
         name, key = _name(condition), self.key(condition)
@@ -63,7 +63,9 @@ class Given:
             return None
         if name not in self._decided:
             return f"{key}=false"
-        return f"{key}={spell(DEFAULTS[key])}" if key in DEFAULTS and self.run.value(key) != DEFAULTS[key] else None
+        return (
+            f"{key}={format_value(DEFAULTS[key])}" if key in DEFAULTS and self.run.value(key) != DEFAULTS[key] else None
+        )
 
     def is_native(self, condition: str) -> bool:
         return _name(condition) not in self._decided and _name(condition) not in self._implied

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rlrun.backends.importing import NotSettledError, Reading, whole
+from rlrun.backends.importing import ImportState, NotSettledError, whole
 from rlrun.backends.mcore.settings import FAMILIES, SHAPE_RENAMES, TRAINING_RENAMES
 from rlrun.findings import note
 
@@ -31,30 +31,32 @@ _RECOMPUTE = {"recompute-granularity": "full", "recompute-method": "uniform", "r
 _OLD_ROPE = "use-rotary-position-embeddings"
 
 
-def training(given: Reading) -> None:
+def training(given: ImportState) -> None:
     given.rename(TRAINING_RENAMES)
     given.derive("optim.grad_clip", lambda: given.positive("clip-grad"))
     given.values["model.recompute"] = all(given.text(name) == value for name, value in _RECOMPUTE.items())
     per_token = "calculate-per-token-loss"
     given.derive("algorithm.loss_aggregation", lambda: "token_mean" if given[per_token] else "sequence_mean")
     override = "override-opt-param-scheduler"
-    given.restate("under a constant schedule, it lets a run be continued", override, override.replace("t-p", "t_p"))
+    given.mark_equivalent(
+        "under a constant schedule, it lets a run be continued", override, override.replace("t-p", "t_p")
+    )
 
 
-def in_rollouts(given: Reading, name: str) -> int:
+def in_rollouts(given: ImportState, name: str) -> int:
     """A flag's count of optimiser updates, rounded up to whole rollouts."""
     count = given[name]
     each = given.known("algorithm.minibatches") * given.known("algorithm.passes") if count else 1
     if count % each:
-        given.give_up(f"rlrun counts whole rollouts, of {each} updates each", name)
+        given.mark_changed(f"rlrun counts whole rollouts, of {each} updates each", name)
     return int(-(-count // each))
 
 
-def samples_per_step(given: Reading) -> int:
+def samples_per_step(given: ImportState) -> int:
     return int(given.known("algorithm.prompts_per_step") * given.known("algorithm.group_size"))
 
 
-def warmup(given: Reading) -> None:
+def warmup(given: ImportState) -> None:
     def rollouts() -> int:
         if "lr-warmup-fraction" in given:
             if given.known("run.steps") is None:
@@ -65,10 +67,10 @@ def warmup(given: Reading) -> None:
         return in_rollouts(given, "lr-warmup-iters")
 
     given.derive("optim.warmup_steps", rollouts)
-    given.restate("rlrun writes it as --lr-warmup-iters", "lr-warmup-samples", "lr-warmup-fraction")
+    given.mark_equivalent("rlrun writes it as --lr-warmup-iters", "lr-warmup-samples", "lr-warmup-fraction")
 
 
-def architecture(given: Reading) -> None:
+def architecture(given: ImportState) -> None:
     """The family is the one with the most flags that are all there. Other flags of the model stay native."""
     flags = given.given | ({"position-embedding-type": "rope"} if _OLD_ROPE in given else {})
     fitting = [name for name, own in FAMILIES.items() if all(flags.get(flag) == value for flag, value in own.items())]
@@ -83,7 +85,7 @@ def architecture(given: Reading) -> None:
         given.findings.append(note("family-is-nearest", message, f"{_SHAPE}.family"))
     if _OLD_ROPE in given:
         given.defaults["position-embedding-type"] = "rope"
-        given.restate("it is an older spelling of --position-embedding-type rope", _OLD_ROPE)
+        given.mark_equivalent("it is an older spelling of --position-embedding-type rope", _OLD_ROPE)
     unread = {"rope-scaling-factor"} if "use-rope-scaling" not in given else set()
     given.rename({name: f"{_SHAPE}.{field}" for name, field in SHAPE_RENAMES.items() if name not in unread})
     pattern = str(given.text("hybrid-layer-pattern") or "")

@@ -28,7 +28,7 @@ def data_parallel(run: Run) -> int | None:
 
 def has_own_stages(run: Run) -> bool:
     """Whether native keys size the pipeline's stages, in a framework that takes TransformerConfig's own fields."""
-    return any("pipeline_stage" in name or "pipeline_model_parallel_layout" in name for name in run.own_native)
+    return any("pipeline_stage" in name or "pipeline_model_parallel_layout" in name for name in run.native_args)
 
 
 def check_layout(run: Run) -> Iterator[Finding]:
@@ -106,8 +106,8 @@ def _replicas(run: Run) -> Iterator[Finding]:
 def _pipeline_split(run: Run, shape: Architecture) -> Iterator[Finding]:
     key, stages = "model.parallel.pipeline", run.model.parallel.pipeline
     names = (*UNEVEN_STAGES, *COUNTED_AS_LAYERS, LAYERS_A_CHUNK, CHUNKS_A_STAGE)
-    given = {f"native.{run.backend.name}.{name}": value for name in names if (value := run.own_native.get(name))}
-    if "|" in (shape.layer_pattern or "") or run.own_native.get(STAGE_LAYOUT):  # These mark the stages themselves.
+    given = {f"native.{run.backend.name}.{name}": value for name in names if (value := run.native_args.get(name))}
+    if "|" in (shape.layer_pattern or "") or run.native_args.get(STAGE_LAYOUT):  # These mark the stages themselves.
         return
     if not (problem := _stage_problem(run, shape)):
         return
@@ -123,7 +123,7 @@ def _stage_problem(run: Run, shape: Architecture) -> str | None:
     # Beyond the validator: get_num_layers_to_build in transformer_block.py, and select_pipeline_segment for hybrids.
     stages = run.model.parallel.pipeline
     ends = [size for name in UNEVEN_STAGES if (size := native_count(run, name))]
-    extra = sum(bool(run.own_native.get(name)) for name in COUNTED_AS_LAYERS)
+    extra = sum(bool(run.native_args.get(name)) for name in COUNTED_AS_LAYERS)
     chunk, chunks = native_count(run, LAYERS_A_CHUNK), native_count(run, CHUNKS_A_STAGE)
     if shape.layer_pattern and (extra or chunk or chunks):
         return "a hybrid's stages are set twice, as its layer pattern decides them"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from rlrun.backends.mcore.layout import check_layout
 from rlrun.config.architecture import Architecture
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error, note
+from rlrun.findings import Finding, difference, error
 
 BUILT_ROPE_FACTOR = 8
 
@@ -47,4 +47,4 @@ def _rope_scaling(shape: Architecture, title: str) -> Iterator[Finding]:
             f"--rope-scaling-factor, but the source that was read builds the model with {BUILT_ROPE_FACTOR}, so "
             "distant positions are encoded differently. Check that yours passes it to GPTModel."
         )
-        yield note("rope-scaling-differs", message, "model.architecture.llama3_rope_factor")
+        yield difference("rope-scaling-differs", message, "model.architecture.llama3_rope_factor")

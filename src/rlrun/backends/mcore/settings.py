@@ -102,7 +102,7 @@ def shape_settings(run: Run) -> Iterator[Setting]:
     # Megatron counts a hybrid's layers itself.
     yield from_field("num-layers", None if shape.layer_pattern else shape.layers, "layers")
     yield from (from_field(name, getattr(shape, field), field) for name, field in SHAPE_RENAMES.items())
-    yield from_field("group-query-attention", not run.own_native.get("multi-latent-attention"), "kv_heads")
+    yield from_field("group-query-attention", not run.native_args.get("multi-latent-attention"), "kv_heads")
     yield from_field("untie-embeddings-and-output-weights", not shape.tied_embeddings, "tied_embeddings")
     yield from_field("use-rope-scaling", shape.llama3_rope_factor is not None, "llama3_rope_factor")
     yield from (from_field(name, value, "family") for name, value in FAMILIES.get(shape.family, {}).items())

@@ -95,7 +95,7 @@ class Megatron(Backend):
 
     def ratio_moves_at_once(self, run: Run) -> bool:
         # rl_utils.py takes the old probabilities in eval mode. Both default to 0.1.
-        rates = (run.own_native.get(f"{part}-dropout", False) for part in ("attention", "hidden"))
+        rates = (run.native_args.get(f"{part}-dropout", False) for part in ("attention", "hidden"))
         return any(rate is False or rate for rate in rates)
 
     def checkpoint_layout(self, run: Run) -> CheckpointLayout:
@@ -116,7 +116,7 @@ class Megatron(Backend):
         return {_ENV_CONFIG_KEY: env_config} if os.path.isabs(env_config) else {}
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
-        present = ((name, value) for name, value in run.own_native.items() if value is not False)
+        present = ((name, value) for name, value in run.native_args.items() if value is not False)
         return {name: value for name, value in present if not _is_logging_or_time_limit(name)}
 
     def memory(self, run: Run, facts: Facts) -> Usage | None:
@@ -132,7 +132,7 @@ def _is_logging_or_time_limit(name: str) -> bool:
 
 
 def _env_config(run: Run) -> str:
-    return str(run.own_native.get(flags.ENV_CONFIG, ""))
+    return str(run.native_args.get(flags.ENV_CONFIG, ""))
 
 
 def _torchrun(run: Run, run_dir: Path) -> list[str]:

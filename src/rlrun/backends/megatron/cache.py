@@ -20,7 +20,7 @@ _LEAST_SHARE_OF_KEYS = 1 / 8
 
 
 def buffer_bytes(run: Run) -> int:
-    size = run.own_native.get(SIZE)
+    size = run.native_args.get(SIZE)
     return int(GIB * (size if isinstance(size, int | float) and 0 < size < GIB else _USUAL_GIB))
 
 
@@ -41,7 +41,7 @@ class Cache:
     @classmethod
     def of(cls, run: Run, tensor: int, length: int | None) -> Cache | None:
         """For an engine whose layers are split over `tensor` GPUs, and samples of up to `length` tokens."""
-        shape, native = run.model.architecture, run.own_native
+        shape, native = run.model.architecture, run.native_args
         if shape is None or length is None:
             return None
         stages = native_count(run, "rl-inference-pipeline-model-parallel-size") or run.model.parallel.pipeline
@@ -92,7 +92,7 @@ class Cache:
 
 def check(run: Run, cache: Cache) -> Iterator[Finding]:
     size, limit = (f"native.megatron.{name}" for name in (SIZE, REQUESTS))
-    requests = native_count(run, REQUESTS) if REQUESTS in run.own_native else cache.default_requests()
+    requests = native_count(run, REQUESTS) if REQUESTS in run.native_args else cache.default_requests()
     fitting = cache.fitting_requests()
     blocks, fix = cache.blocks(requests), f"Try {limit}={fitting}."
     holds = f"Of its {cache.buffer / GIB:g} GiB, the engine's cache keeps {max(blocks, 0)} blocks for keys and values"

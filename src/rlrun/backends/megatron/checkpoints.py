@@ -50,4 +50,4 @@ def _bridge(run: Run, *args: str) -> Converter:
 
 
 def _format(run: Run) -> str:
-    return str(run.own_native.get("ckpt-format") or DISTRIBUTED)
+    return str(run.native_args.get("ckpt-format") or DISTRIBUTED)

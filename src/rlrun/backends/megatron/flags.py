@@ -107,11 +107,11 @@ def has_published_tokenizer(run: Run) -> bool:
     model = run.model
     is_nemotron = model.architecture is not None and model.architecture.family == "nemotron_h"
     has_only_weights = bool(model.path) and not model.tokenizer
-    return is_nemotron and has_only_weights and run.own_native.get("tokenizer-type") == "TikTokenizer"
+    return is_nemotron and has_only_weights and run.native_args.get("tokenizer-type") == "TikTokenizer"
 
 
 def has_hf_tokenizer(run: Run) -> bool:
-    return run.own_native.get("tokenizer-type", HF_TOKENIZER) == HF_TOKENIZER or has_published_tokenizer(run)
+    return run.native_args.get("tokenizer-type", HF_TOKENIZER) == HF_TOKENIZER or has_published_tokenizer(run)
 
 
 def tokenizer_key(run: Run) -> str:
@@ -164,7 +164,7 @@ def _generation(run: Run) -> Iterator[Setting]:
     runs_ahead = rollout.partial or rollout.asynchronous
     yield Setting("rl-partial-rollouts", runs_ahead, ("rollout.partial", "rollout.asynchronous"))
     yield Setting("rl-inference-tensor-model-parallel-size", engine_tensor(run), ("rollout.engine_gpus",))
-    if cache.REQUESTS not in run.own_native and (buffer := engine_cache(run)) and (most := buffer.default_requests()):
+    if cache.REQUESTS not in run.native_args and (buffer := engine_cache(run)) and (most := buffer.default_requests()):
         yield Setting(cache.REQUESTS, most, length_keys(run))
 
 
@@ -176,10 +176,10 @@ def _model(run: Run) -> Iterator[Setting]:
             # Beside this tokenizer --vocab-size is ignored, and the embedding would lose the weights' spare rows.
             unit = math.lcm(run.model.parallel.tensor, run.rollout.engine_gpus)
             yield Setting("padded-vocab-size", math.ceil(setting.value / unit) * unit, setting.keys)
-    if "tokenizer-type" not in run.own_native:
+    if "tokenizer-type" not in run.native_args:
         yield Setting("tokenizer-type", HF_TOKENIZER, (tokenizer_key(run),))
     # The inference engine insists on it, once the model is built.
-    if run.model.parallel.expert > 1 and run.own_native.get("cuda-graph-impl") == "local":
+    if run.model.parallel.expert > 1 and run.native_args.get("cuda-graph-impl") == "local":
         yield Setting("moe-pad-experts-for-cuda-graph-inference", True, ("model.parallel.expert",))
 
 
@@ -196,7 +196,7 @@ def _intervals(run: Run, steps: int) -> Iterator[Setting]:
     yield in_updates("save-interval", save_every, "run.save_every")
     yield in_updates("exit-interval", settings.exit_every, "run.exit_every")
     # With several updates a rollout it would save in the middle of one, whose samples are then lost.
-    if run.launcher.name == "slurm" and run.algorithm.updates_per_step == 1 and SIGNAL_HANDLER not in run.own_native:
+    if run.launcher.name == "slurm" and run.algorithm.updates_per_step == 1 and SIGNAL_HANDLER not in run.native_args:
         yield Setting(SIGNAL_HANDLER, True, ("launcher.name",))
     yield in_updates("eval-interval", settings.eval_every or steps, "run.eval_every")
     yield Setting("eval-iters", None if settings.eval_every else 0, ("run.eval_every",))

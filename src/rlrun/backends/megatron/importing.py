@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends.importing import Given, NotSettledError, Reader, Reading, whole
+from rlrun.backends.importing import ImportState, NativeArg, NotSettledError, Reader, whole
 from rlrun.backends.mapping import Setting
 from rlrun.backends.mcore import importing as mcore
 from rlrun.backends.megatron import flags, native
@@ -44,13 +44,13 @@ class MegatronReader(Reader):
     def version(self, entrypoint: str, words: Sequence[str]) -> str:
         return native.RECORDED
 
-    def parse(self, words: Sequence[str], version: str) -> list[Given]:
+    def parse(self, words: Sequence[str], version: str) -> list[NativeArg]:
         return syntax.flags(words, native.known_flags(None))
 
-    def decided(self, run: Run) -> Iterable[Setting]:
+    def managed(self, run: Run) -> Iterable[Setting]:
         return flags.run_flags(run, run.run.steps or 1, Path())
 
-    def spelt(self, name: str) -> str:
+    def as_written(self, name: str) -> str:
         return f"--{name}"
 
     def without_command(self, variables: Mapping[str, str]) -> tuple[str, Sequence[str], Mapping[str, Any]] | None:
@@ -60,7 +60,7 @@ class MegatronReader(Reader):
         hints = {"hardware.nodes": int(nodes)} if nodes.isdecimal() and len(nodes) < 7 and int(nodes) else {}
         return ENTRYPOINT, [name for name in _OPTION_STRINGS if name in variables], hints
 
-    def read(self, reading: Reading, version: str) -> None:
+    def read(self, reading: ImportState, version: str) -> None:
         reading.defaults = mcore.DEFAULTS | DEFAULTS
         folder, script = os.path.split(reading.entrypoint)
         if script == ENTRYPOINT and folder.startswith(("/", "\0")):
@@ -70,7 +70,7 @@ class MegatronReader(Reader):
         is_corrected = "rl-inference-logprobs-is-correction" in reading
         reading.rename({name: key for name, key in flags.RENAMES.items() if name != _CAP or is_corrected})
         if is_corrected and _CAP not in reading:
-            reading.beyond.add("rl-inference-logprobs-is-correction")
+            reading.unmapped.add("rl-inference-logprobs-is-correction")
         reading.rename({"pretrained-checkpoint": "model.megatron_checkpoint", "tokenizer-model": "model.tokenizer"})
         reading.rename(
             {"micro-batch-size": "optim.micro_batch_size", "grpo-entropy-term-weight": "algorithm.entropy_bonus"}
@@ -88,26 +88,28 @@ class MegatronReader(Reader):
         _intervals(reading)
 
 
-def _minibatches(given: Reading) -> int:
+def _minibatches(given: ImportState) -> int:
     if "global-batch-size" not in given:
         raise NotSettledError("is the updates a pass, which the script leaves to the number of GPUs")
     return whole(mcore.samples_per_step(given), given["global-batch-size"])
 
 
-def _generation(given: Reading) -> None:
+def _generation(given: ImportState) -> None:
     for name, key in flags.RIVALS.items():
         if key == "rollout.temperature" and name in given and "rl-default-temperature" not in given:
             given.rename({name: key})
-            given.give_up("rlrun writes it as --rl-default-temperature", name, "rl-default-temperature")
+            given.mark_changed("rlrun writes it as --rl-default-temperature", name, "rl-default-temperature")
             message = (
                 f"--{name} is not a flag that Megatron-RL reads: it samples at --rl-default-temperature, which is 1 "
                 f"unless given. The experiment has the script's value. To sample at 1, add {key}=1."
             )
             given.findings.append(warning("not-a-flag", message, key))
     given.derive("rollout.top_p", lambda: given["rl-default-top-p"] or 1.0)
-    given.restate("0 and 1 both turn it off", "rl-default-top-p")
+    given.mark_equivalent("0 and 1 both turn it off", "rl-default-top-p")
     given.rename({"seq-length": "rollout.max_total_tokens"})
-    given.give_up("a Run has one limit, which is --seq-length", "inference-max-seq-length", "max-position-embeddings")
+    given.mark_changed(
+        "a Run has one limit, which is --seq-length", "inference-max-seq-length", "max-position-embeddings"
+    )
     if given.text("seq-length") not in (None, given.text("inference-max-seq-length")):
         generated, trained = given.text("inference-max-seq-length"), given.text("seq-length")
         message = (
@@ -121,13 +123,13 @@ def _generation(given: Reading) -> None:
     )
 
 
-def _intervals(given: Reading) -> None:
+def _intervals(given: ImportState) -> None:
     if "train-samples" in given:
         given.derive(
             "run.steps",
             lambda: given["train-samples"] // (mcore.samples_per_step(given) * given.known("algorithm.passes")),
         )
-        given.restate("rlrun writes it as --train-iters", "train-samples", "train-iters")
+        given.mark_equivalent("rlrun writes it as --train-iters", "train-samples", "train-iters")
     counted = {
         "train-iters": "run.steps",
         "save-interval": "run.save_every",
@@ -139,7 +141,7 @@ def _intervals(given: Reading) -> None:
         if name in given and not (key == "run.eval_every" and given.text("eval-iters") == 0):
             given.derive(key, partial(mcore.in_rollouts, given, name))
     given.values["run.keep_checkpoints"] = 1 if "save-retain-interval" in given else None
-    given.restate("an RL evaluation goes by --rl-prompts-per-eval", "eval-iters")
+    given.mark_equivalent("an RL evaluation goes by --rl-prompts-per-eval", "eval-iters")
     mcore.warmup(given)
 
 

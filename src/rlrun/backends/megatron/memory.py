@@ -9,7 +9,7 @@ from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.megatron import cache, flags
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import BF16, FP32, Engine, Layout, Pass, Remedy, Usage, held, native_count
+from rlrun.memory.usage import BF16, FP32, Engine, Parallelism, Pass, Remedy, Usage, held, native_count
 
 _LOGIT_BYTES = 3 * BF16
 """get_logprobs gathers the whole vocabulary on each GPU. A log-softmax and two gradients are alive at once."""
@@ -22,7 +22,7 @@ _RULED_OUT_BY = {
 
 
 def usage(run: Run) -> Usage | None:
-    layout, longest, native = Layout.of(run), flags.sequence_length(run), run.own_native
+    layout, longest, native = Parallelism.of(run), flags.sequence_length(run), run.native_args
     if layout is None or longest is None:
         return None
     # train() copies the starting weights to the host whatever the KL's weight.
@@ -55,7 +55,7 @@ def usage(run: Run) -> Usage | None:
 
 def _engine(run: Run) -> Engine:
     """It generates with the weights that it trains, unless it has its own layout, as under context parallelism."""
-    native, tensor = run.own_native, run.model.parallel.tensor
+    native, tensor = run.native_args, run.model.parallel.tensor
     has_own_weights = bool(flags.engine_tensor(run)) or run.model.parallel.context > 1
     is_pageable = bool(native.get("inference-dynamic-batching-unified-memory-level"))
     return Engine(
@@ -68,4 +68,4 @@ def _engine(run: Run) -> Engine:
 
 
 def _remedy(run: Run, key: str) -> Remedy:
-    return ((key, True), *((f"native.megatron.{flag}", None) for flag in _RULED_OUT_BY[key] if flag in run.own_native))
+    return ((key, True), *((f"native.megatron.{flag}", None) for flag in _RULED_OUT_BY[key] if flag in run.native_args))

@@ -53,7 +53,7 @@ def check(owners: Owners, installed: Installed | None) -> Iterator[Finding]:
     run = owners.run
     title = f"your Megatron {installed.version or ''}".strip() if installed else f"Megatron {RECORDED}"
     table = Table(known_flags(installed), title, bool(installed) or run.backend.version == RECORDED)
-    for name, value in run.own_native.items():
+    for name, value in run.native_args.items():
         if refusal := out_of_place(owners, name):
             yield refusal
         elif name in table.flags:

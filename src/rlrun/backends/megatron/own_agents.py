@@ -23,7 +23,7 @@ _DATA_SETS: dict[str, list[tuple[str, ...]]] = {
 
 
 def data_needs(run: Run) -> Iterator[Need]:
-    file = str(run.own_native.get(flags.ENV_CONFIG, "")).removeprefix(f"{run.backend.checkout}/")
+    file = str(run.native_args.get(flags.ENV_CONFIG, "")).removeprefix(f"{run.backend.checkout}/")
     for name, *config in _DATA_SETS.get(
         file.removeprefix("examples/rl/environment_configs/").removesuffix(".yaml"), ()
     ):

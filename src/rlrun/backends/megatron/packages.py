@@ -63,6 +63,6 @@ def package_needs(run: Run) -> Iterator[Need]:
         path = entry.variables(run, run.backend.checkout).get("PYTHONPATH")
         purpose = "Converting model.path into Megatron's format"
         yield Package(python, path, "megatron.bridge", "megatron-bridge", purpose, "model.megatron_checkpoint=FOLDER")
-    if run.own_native.get("async-save") and run.own_native.get("async-strategy") != "mcore":
+    if run.native_args.get("async-save") and run.native_args.get("async-strategy") != "mcore":
         path, fix = run.variables.get("PYTHONPATH"), "native.megatron.async-save=false"
         yield Package(python, path, "nvidia_resiliency_ext", "nvidia-resiliency-ext", "An asynchronous save", fix)

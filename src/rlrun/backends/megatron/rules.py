@@ -43,7 +43,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
 
 def _portable_env(run: Run) -> Iterator[Finding]:
     key = f"native.megatron.{flags.EVAL_PROMPTS}"
-    if run.own_native.get(flags.EVAL_PROMPTS, PRESET_EVAL_PROMPTS) not in (PRESET_EVAL_PROMPTS, False):
+    if run.native_args.get(flags.EVAL_PROMPTS, PRESET_EVAL_PROMPTS) not in (PRESET_EVAL_PROMPTS, False):
         message = (
             f"With env.reward set, every held-out row is evaluated, so {key} has no effect. "
             f"env.eval_data or env.held_out chooses the rows. Use {key}=false."
@@ -54,7 +54,7 @@ def _portable_env(run: Run) -> Iterator[Finding]:
 def _own_agents(run: Run) -> Iterator[Finding]:
     key = f"native.megatron.{flags.ENV_CONFIG}"
     data = [part for part in ("env.train_data", "env.eval_data") if run.value(part)]
-    if data or flags.ENV_CONFIG not in run.own_native:
+    if data or flags.ENV_CONFIG not in run.native_args:
         message = (
             f"Without env.reward, Megatron-RL takes its data and reward from its own agents, and env={run.env.name} "
             "is not just one of those. Add env.reward=FILE.py:FUNCTION for your own data; or use env=dapo, "
@@ -64,7 +64,7 @@ def _own_agents(run: Run) -> Iterator[Finding]:
         yield error("env-not-portable", message, "env.train_data", "env.reward", key)
     yield from beyond_own_graders(run, (*OVERLONG_KEYS, *support.EVALUATION_KEYS), "Megatron's own agents")
     # WeightedMultiTask._quantized_counts
-    agents = TRAINING_AGENTS.get(str(run.own_native.get(flags.ENV_CONFIG)), 1)
+    agents = TRAINING_AGENTS.get(str(run.native_args.get(flags.ENV_CONFIG)), 1)
     if run.algorithm.prompts_per_step < agents:
         message = (
             f"Each of the {agents} agents of {key} needs a prompt in every rollout. "
@@ -143,7 +143,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
         )
         yield error("unsupported", message, *parts)
     # _split_along_first_dim in tensor_parallel/mappings.py; the validator has only the context's part.
-    unit = (parallel.tensor if run.own_native.get("sequence-parallel") else 1) * (
+    unit = (parallel.tensor if run.native_args.get("sequence-parallel") else 1) * (
         2 * parallel.context if parallel.context > 1 else 1
     )
     if length % unit:
@@ -157,7 +157,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from mcore.check_warmup(run, facts.steps)
-    if run.algorithm.loss_aggregation == "sequence_mean" and run.own_native.get(flags.PACKING):
+    if run.algorithm.loss_aggregation == "sequence_mean" and run.native_args.get(flags.PACKING):
         message = (
             "Megatron averages over a micro-batch's tokens, which is sequence_mean only for one unpacked sample. "
             f"Use {native.key_of(flags.PACKING)}=false or algorithm.loss_aggregation=token_mean."

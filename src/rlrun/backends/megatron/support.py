@@ -9,7 +9,7 @@ from rlrun.backends import mcore
 from rlrun.backends.megatron import flags
 from rlrun.backends.support import Support, differs, exact, trained, unsupported
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, note
+from rlrun.findings import Finding, difference, note
 
 EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
 
@@ -92,72 +92,74 @@ def _loss(run: Run) -> Iterator[Finding]:
             "Megatron divides by the population standard deviation, not the sample one, so at a group size of "
             f"{size} its advantages are {math.sqrt(size / (size - 1)) - 1:.1%} larger than the embedded trainer's."
         )
-        yield note("advantage-differs", message, "algorithm.normalize_by_std")
+        yield difference("advantage-differs", message, "algorithm.normalize_by_std")
     replicas = mcore.data_parallel(run) or 1
     if run.algorithm.minibatches > 1 and replicas > 1 and run.algorithm.samples_per_update % (replicas * size):
         message = (
             f"Megatron deals the samples to its {replicas} replicas before it cuts mini-batches, so a group can span "
             "two."
         )
-        yield note("update-differs", message, "algorithm.minibatches")
+        yield difference("update-differs", message, "algorithm.minibatches")
     if run.algorithm.kl_beta:
         message = "Megatron does not cap a token's k3 estimate of the KL; the embedded trainer caps it at 10."
-        yield note("kl-differs", message, "algorithm.kl_estimator")
+        yield difference("kl-differs", message, "algorithm.kl_estimator")
     if run.algorithm.entropy_bonus:
         message = (
             "Megatron's entropy is -p log p of the sampled token alone, at most 0.37, and not the sum over the "
             "vocabulary. A weight that was tuned elsewhere does not carry over."
         )
-        yield note("entropy-differs", message, "algorithm.entropy_bonus")
+        yield difference("entropy-differs", message, "algorithm.entropy_bonus")
 
 
 def _sampling(run: Run) -> Iterator[Finding]:
-    yield note("order-differs", "Megatron's agents draw prompts with replacement, not epoch by epoch.", "env.shuffle")
+    yield difference(
+        "order-differs", "Megatron's agents draw prompts with replacement, not epoch by epoch.", "env.shuffle"
+    )
     if run.rollout.temperature != 1:
         message = f"Megatron samples at temperature {run.rollout.temperature:g}, but trains on the probabilities at 1."
-        yield note("temperature-differs", message, "rollout.temperature")
+        yield difference("temperature-differs", message, "rollout.temperature")
     keys, length = flags.length_keys(run), flags.sequence_length(run)
     if len(keys) > 1 and not run.env.is_portable:
         message = (
             f"Megatron limits only the sum, {length} tokens, so a short prompt's response may run longer, "
             "and a long prompt is kept."
         )
-        yield note("length-differs", message, *keys)
+        yield difference("length-differs", message, *keys)
     elif allowance := flags.prompt_allowance(run):
         message = (
             f"Megatron limits a prompt and its response together, to {length} tokens. That allows {allowance} for a "
             "prompt; rollout.max_prompt_tokens gives another number."
         )
-        yield note("length-differs", message, *keys)
+        yield difference("length-differs", message, *keys)
     if (run.run.eval_every or run.evaluates_only) and not run.env.is_portable:
         message = (
             "Megatron's own agents evaluate with 32 samples a prompt, drawn as in training. eval_reward is the share "
             "of those that earn exactly 1."
         )
-        yield note("evaluation-differs", message, *EVALUATION_KEYS)
+        yield difference("evaluation-differs", message, *EVALUATION_KEYS)
 
 
 def _engine(run: Run) -> Iterator[Finding]:
     rollout, tensor = run.rollout, run.model.parallel.tensor
     if rollout.engine_gpus == 1 and tensor > 1:
         message = f"Megatron generates with the training model, so an engine spans {tensor} GPUs, not 1."
-        yield note("engine-differs", message, "rollout.engine_gpus")
+        yield difference("engine-differs", message, "rollout.engine_gpus")
     if rollout.partial or rollout.asynchronous:
         message = (
             "Megatron has one switch for both: it generates ahead of training, and unfinished samples go on under "
             "newer weights. It runs as far ahead as the engine has room for, unless "
             "native.megatron.rl-generation-lag gives a number of rollouts."
         )
-        yield note("staleness-differs", message, "rollout.asynchronous", "rollout.partial")
+        yield difference("staleness-differs", message, "rollout.asynchronous", "rollout.partial")
 
 
 def _optimiser(run: Run) -> Iterator[Finding]:
     if run.algorithm.updates_per_step > 1 and (run.optim.warmup_steps or run.optim.schedule != "constant"):
         message = "Megatron moves the learning rate after each update, not each rollout; it ends at the same place."
-        yield note("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
+        yield difference("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
     if run.optim.weight_decay:
         message = "Megatron does not decay norms or biases; the embedded trainer decays every weight."
-        yield note("weight-decay-differs", message, "optim.weight_decay")
+        yield difference("weight-decay-differs", message, "optim.weight_decay")
 
 
 def _files(run: Run) -> Iterator[Finding]:

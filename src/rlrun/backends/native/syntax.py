@@ -14,14 +14,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlrun.backends.flag_table import Flag
-from rlrun.backends.importing import HOLE, BadArgumentError, Given
+from rlrun.backends.importing import UNKNOWN, BadArgumentError, NativeArg
 
 _STAND_IN = re.compile(r"rlrunhole(\d+)x")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
 _HYDRAS_FLAGS = {"-cn": "--config-name", "-cp": "--config-path", "-cd": "--config-dir"}
 
 
-def flags(words: Sequence[str], table: Mapping[str, Flag]) -> list[Given]:
+def flags(words: Sequence[str], table: Mapping[str, Flag]) -> list[NativeArg]:
     """A bare flag is true, and several values are a list."""
     found: list[tuple[str, list[str], int]] = []
     for at, word in enumerate(words):
@@ -35,7 +35,7 @@ def flags(words: Sequence[str], table: Mapping[str, Flag]) -> list[Given]:
     for name, texts, at in found:
         is_text = table.get(name, Flag()).kind in ("str", "json")
         values = [text if is_text else _number_or_text(text) for text in texts]
-        given.append(Given(name, values if len(values) > 1 else values[0] if values else True, at))
+        given.append(NativeArg(name, values if len(values) > 1 else values[0] if values else True, at))
     return given
 
 
@@ -45,15 +45,15 @@ def _number_or_text(text: str) -> int | float | str:
     return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
-def overrides(words: Sequence[str], read: Callable[[str], Any]) -> list[Given]:
+def overrides(words: Sequence[str], read: Callable[[str], Any]) -> list[NativeArg]:
     """KEY=VALUE words. A mapping becomes dotted keys, and Hydra's own flags keep their dashes."""
-    given: list[Given] = []
+    given: list[NativeArg] = []
     remaining = enumerate(words)
     for at, word in remaining:
         name, equals, text = word.partition("=")
         name = _HYDRAS_FLAGS.get(name, name)
         if name in _HYDRAS_FLAGS.values():
-            given.append(Given(name, text if equals else next(remaining, (at, ""))[1], at))
+            given.append(NativeArg(name, text if equals else next(remaining, (at, ""))[1], at))
         elif name.startswith("~"):
             raise BadArgumentError(at, "deletes a key from the config, which a native key cannot do")
         elif name in ("-m", "--multirun"):
@@ -62,11 +62,11 @@ def overrides(words: Sequence[str], read: Callable[[str], Any]) -> list[Given]:
             raise BadArgumentError(at, "is not KEY=VALUE, so the framework's parser would refuse it")
         else:
             try:
-                value = _with_holes(read(HOLE.sub(r"rlrunhole\1x", text)))
+                value = _with_holes(read(UNKNOWN.sub(r"rlrunhole\1x", text)))
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as problem:
                 reason = f"gives {name} a value that the framework's parser would refuse. Put it in two kinds of quotes"
                 raise BadArgumentError(at, reason) from problem
-            given += (Given(key, inner, at) for key, inner in flattened(name.lstrip("+"), value))
+            given += (NativeArg(key, inner, at) for key, inner in flattened(name.lstrip("+"), value))
     return given
 
 

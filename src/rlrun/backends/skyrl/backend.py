@@ -98,7 +98,7 @@ class SkyRL(Backend):
         )
 
     def ratio_moves_at_once(self, run: Run) -> bool:
-        native = run.own_native
+        native = run.native_args
         # ppo_utils.py, compute_policy_loss_cispo
         is_to_sampler = native.get(f"{settings.ALGORITHM}.cispo.cispo_anchor") == "rollout"
         # worker.py takes the old probabilities in eval mode, and the new ones in training mode.
@@ -115,7 +115,7 @@ class SkyRL(Backend):
         return None
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
-        return {name: value for name, value in run.own_native.items() if not _LOGGING.fullmatch(name)}
+        return {name: value for name, value in run.native_args.items() if not _LOGGING.fullmatch(name)}
 
     def memory(self, run: Run, facts: Facts) -> Usage | None:
         return usage(run)

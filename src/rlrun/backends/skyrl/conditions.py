@@ -12,7 +12,7 @@ from typing import Any
 from rlrun.backends.fixes import assignment
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.backends.skyrl.key_table import KeyTable
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 
@@ -117,11 +117,11 @@ def absent(key: str) -> Condition:
 
 
 def one_of(key: str, *values: object) -> Condition:
-    return Condition(key, lambda value: value in values, f"={' or '.join(map(spell, values))}", values[0])
+    return Condition(key, lambda value: value in values, f"={' or '.join(map(format_value, values))}", values[0])
 
 
 def none_of(key: str, *values: object) -> Condition:
-    return Condition(key, lambda value: value not in values, f" other than {' or '.join(map(spell, values))}")
+    return Condition(key, lambda value: value not in values, f" other than {' or '.join(map(format_value, values))}")
 
 
 def above(key: str, limit: int, example: float | None = None) -> Condition:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from rlrun.backends.base import Argument
 from rlrun.backends.mapping import Setting, shared_argument
 from rlrun.backends.skyrl.key_table import table_for
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import format_value, literal
 from rlrun.config.schema import Run
 
 ENGINE = "generator.inference_engine"
@@ -48,7 +48,7 @@ class Dialect:
             return f"{name}={_as_yaml(value)}"
         # `++` adds a key to Hydra's config, and also overrides one that a fork has added.
         prefix = "" if name in table_for(self.version).keys else "++"
-        return f"{prefix}{name}={spell(value)}"
+        return f"{prefix}{name}={format_value(value)}"
 
 
 CURRENT = Dialect("0.4.0", "skyrl.train.entrypoints.main_base")

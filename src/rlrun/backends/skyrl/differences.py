@@ -9,7 +9,7 @@ from rlrun.backends.skyrl import sizes
 from rlrun.backends.skyrl.dialects import CURRENT, LEGACY, dialect_of
 from rlrun.backends.support import Support, differs, exact, trained, unsupported
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, note
+from rlrun.findings import Finding, difference
 
 _COMPUTED = (
     *("algorithm.policy_loss", "algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", "algorithm.dual_clip"),
@@ -86,26 +86,26 @@ def notes(run: Run) -> Iterator[Finding]:
             f"SkyRL moves the learning rate after each of a rollout's {updates} updates. The first has the embedded "
             "trainer's rate, and the others are on the way to the next rollout's."
         )
-        yield note("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
+        yield difference("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
 
 
 def _loss(run: Run) -> Iterator[Finding]:
     algorithm, aggregation = run.algorithm, run.algorithm.loss_aggregation
     if algorithm.group_size == 1:
         message = "SkyRL gives a group of one no baseline: the advantage is the reward, and not 0."
-        yield note("advantage-differs", message, "algorithm.group_size")
+        yield difference("advantage-differs", message, "algorithm.group_size")
     divisor = "the mean length" if aggregation == "token_mean" else "algorithm.loss_divisor"
     reweighted = f"Against {aggregation}, a sample's term is multiplied by {divisor} / its own length."
     if algorithm.kl_beta and aggregation != "sequence_mean":
         message = f"SkyRL averages the KL over each sample, then over the samples. {reweighted}"
-        yield note("kl-differs", message, "algorithm.kl_beta", "algorithm.loss_aggregation")
+        yield difference("kl-differs", message, "algorithm.kl_beta", "algorithm.loss_aggregation")
     is_one_by_one = micro_batch_size(run) == 1 and not run.optim.micro_batch_tokens
     if algorithm.entropy_bonus and not (is_one_by_one and aggregation == "sequence_mean"):
         shared = "A token's weight depends on the lengths of the samples that share its micro-batch."
         message = (
             f"SkyRL averages the entropy over each micro-batch's tokens. {reweighted if is_one_by_one else shared}"
         )
-        yield note("entropy-differs", message, "algorithm.entropy_bonus", "algorithm.loss_aggregation")
+        yield difference("entropy-differs", message, "algorithm.entropy_bonus", "algorithm.loss_aggregation")
 
 
 def _legacy_aggregation(run: Run) -> Iterator[Finding]:
@@ -115,7 +115,7 @@ def _legacy_aggregation(run: Run) -> Iterator[Finding]:
             f"SkyRL 0.3.1 takes the token mean in each micro-batch of {micro_batch_size(run)}, and weights "
             "those equally. With one sample each, that is sequence_mean."
         )
-        yield note("aggregation-differs", message, "algorithm.loss_aggregation", "optim.micro_batch_size")
+        yield difference("aggregation-differs", message, "algorithm.loss_aggregation", "optim.micro_batch_size")
     elif algorithm.loss_aggregation == "constant" and algorithm.loss_divisor and lengths.context and lengths.response:
         divisor = lengths.context + lengths.response
         if divisor != algorithm.loss_divisor:
@@ -123,7 +123,7 @@ def _legacy_aggregation(run: Run) -> Iterator[Finding]:
                 f"SkyRL 0.3.1 divides by its input + response limits, {divisor}, and not by "
                 f"{algorithm.loss_divisor:g}, which multiplies the loss by {algorithm.loss_divisor / divisor:.3g}."
             )
-            yield note("divisor-differs", message, "algorithm.loss_divisor")
+            yield difference("divisor-differs", message, "algorithm.loss_divisor")
 
 
 def _sampling(run: Run) -> Iterator[Finding]:
@@ -133,19 +133,19 @@ def _sampling(run: Run) -> Iterator[Finding]:
             f"SkyRL's FSDP engine scores the policy at temperature {temperature:g} and the reference at 1, so the KL "
             "is above 0 from the first step, and pulls the policy towards the reference at 1."
         )
-        yield note("temperature-differs", message, "rollout.temperature")
+        yield difference("temperature-differs", message, "rollout.temperature")
     if temperature != 1 and algorithm.tis_cap:
         message = (
             f"SkyRL's importance weights divide the trainer's probability at temperature {temperature:g} by the "
             "sampler's at 1, so they are not 1 even where the two agree."
         )
-        yield note("temperature-differs", message, "rollout.temperature", "algorithm.tis_cap")
+        yield difference("temperature-differs", message, "rollout.temperature", "algorithm.tis_cap")
     if algorithm.dynamic_sampling:
         message = (
             f"SkyRL refills a step with whole batches of {algorithm.prompts_per_step} prompts and drops the surplus, "
             "so an epoch has fewer steps. It fails if 30 batches do not fill one."
         )
-        yield note("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
+        yield difference("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
@@ -157,10 +157,10 @@ def _lengths(run: Run) -> Iterator[Finding]:
             f"SkyRL has no joint limit, so rollout.max_total_tokens={rollout.max_total_tokens} is split: prompts "
             f"over {prompt} tokens are left out, and a response stops at {response} however short its prompt is."
         )
-        yield note("length-differs", message, "rollout.max_total_tokens")
+        yield difference("length-differs", message, "rollout.max_total_tokens")
     if rollout.max_turns > 1:
         message = (
             f"SkyRL hands rollout.max_turns={rollout.max_turns} to the env, which must end the episode. It starts no "
             f"turn after {context} tokens, so an episode can end up to {response} short of rollout.max_total_tokens."
         )
-        yield note("turn-limit-differs", message, "rollout.max_turns", "rollout.max_total_tokens")
+        yield difference("turn-limit-differs", message, "rollout.max_turns", "rollout.max_total_tokens")

@@ -10,7 +10,7 @@ from rlrun.backends.skyrl import combinations
 from rlrun.backends.skyrl.conditions import NATIVE, Condition, Config, above, as_overrides, given, off, on, one_of
 from rlrun.backends.skyrl.requirements import ASYNC, FSDP, LORA, MEGATRON
 from rlrun.backends.skyrl.settings import ALGORITHM, CHAT_TEMPLATE
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import Finding, warning
 
 _KL_IN_REWARD = above("algorithm.kl_reward_beta", 0, 0.001)
@@ -59,6 +59,6 @@ def _idle(config: Config, name: str, switch: Condition | None) -> Iterator[Findi
     if native := switch.met(config):
         fix = as_overrides(combinations.settled(native, config) or {})
     else:
-        fix = f"{switch.key}={spell(switch.example)}"
+        fix = f"{switch.key}={format_value(switch.example)}"
     message = f"{key} has no effect without {switch.said(config)}. {f'Add {fix}, or' if fix else 'Use'} {removal(key)}."
     yield warning("no-effect", message, key, *switch.keys(config))

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends.importing import Given, Reader, Reading, whole
+from rlrun.backends.importing import ImportState, NativeArg, Reader, whole
 from rlrun.backends.mapping import Setting
 from rlrun.backends.native import syntax
 from rlrun.backends.skyrl import settings
@@ -36,13 +36,13 @@ class SkyRLReader(Reader):
 
         return min((CURRENT, LEGACY), key=misfits).version
 
-    def parse(self, words: Sequence[str], version: str) -> list[Given]:
+    def parse(self, words: Sequence[str], version: str) -> list[NativeArg]:
         return syntax.overrides(words, syntax.hydra_value if version == LEGACY.version else syntax.yaml_value)
 
-    def decided(self, run: Run) -> Iterable[Setting]:
+    def managed(self, run: Run) -> Iterable[Setting]:
         return settings.decided(run, Path(), run.run.steps or 0)
 
-    def read(self, reading: Reading, version: str) -> None:
+    def read(self, reading: ImportState, version: str) -> None:
         dialect = LEGACY if version == LEGACY.version else CURRENT
         reading.defaults = {name: key.default for name, key in table_for(version).keys.items()}
         reading.defaults[f"{OPTIMIZER}.adam_betas"] = [0.9, 0.999]  # The table has no lists.
@@ -55,7 +55,7 @@ class SkyRLReader(Reader):
         if reading.values.get("model.lora.rank") != 0:
             reading.derive("model.lora.alpha", lambda: reading["trainer.policy.model.lora.alpha"])
         if "trainer.logger" not in reading:
-            reading.restate("SkyRL's default logs to W&B; for that, set wandb.project", "trainer.logger")
+            reading.mark_equivalent("SkyRL's default logs to W&B; for that, set wandb.project", "trainer.logger")
         _policy_loss(reading)
         _loss_terms(reading)
         _batches(reading)
@@ -65,13 +65,13 @@ class SkyRLReader(Reader):
         _intervals(reading)
 
 
-def _policy_loss(given: Reading) -> None:
+def _policy_loss(given: ImportState) -> None:
     estimator, loss = f"{ALGORITHM}.advantage_estimator", f"{ALGORITHM}.policy_loss_type"
     given.derive("algorithm.baseline", lambda: {"grpo": "group_mean", "rloo": "leave_one_out"}[given[estimator]])
     given.derive(
         "algorithm.normalize_by_std", lambda: given[f"{ALGORITHM}.grpo_norm_by_std"] and given.text(estimator) != "rloo"
     )
-    given.used -= {estimator} & given.beyond
+    given.used -= {estimator} & given.unmapped
     given.derive(
         "algorithm.dynamic_sampling", lambda: {None: False, "filter": True}[given[f"{ALGORITHM}.dynamic_sampling.type"]]
     )
@@ -90,7 +90,7 @@ def _policy_loss(given: Reading) -> None:
         given.derive("algorithm.loss_divisor", lambda: given[divisor] or _context(given) + given[_LENGTH])
 
 
-def _loss_terms(given: Reading) -> None:
+def _loss_terms(given: ImportState) -> None:
     def switched(switch: str, name: str) -> Any:
         return given[f"{ALGORITHM}.{name}"] if given[f"{ALGORITHM}.{switch}"] else 0.0
 
@@ -98,7 +98,9 @@ def _loss_terms(given: Reading) -> None:
     given.derive("algorithm.kl_reward_beta", partial(switched, "use_kl_in_reward", "kl_loss_coef"))
     given.derive("algorithm.entropy_bonus", partial(switched, "use_entropy_loss", "entropy_loss_coef"))
     if given.text(f"{ALGORITHM}.kl_loss_coef") == 0:
-        given.restate("a coefficient of 0 turns it off", f"{ALGORITHM}.use_kl_loss", f"{ALGORITHM}.use_kl_in_reward")
+        given.mark_equivalent(
+            "a coefficient of 0 turns it off", f"{ALGORITHM}.use_kl_loss", f"{ALGORITHM}.use_kl_in_reward"
+        )
     if given.values.get("algorithm.kl_beta") != 0:
         given.derive("algorithm.kl_estimator", lambda: given[f"{ALGORITHM}.kl_estimator_type"])
     kind, cap = (
@@ -111,14 +113,14 @@ def _loss_terms(given: Reading) -> None:
         if given.values.get("algorithm.tis_cap"):
             given.defaults |= {kind: "token", cap: given.values["algorithm.tis_cap"]}
     if given.values.get("algorithm.tis_cap"):
-        given.restate("either asks for the sampled token's probability", "generator.sampling_params.logprobs")
+        given.mark_equivalent("either asks for the sampled token's probability", "generator.sampling_params.logprobs")
 
 
-def _context(given: Reading) -> Any:
+def _context(given: ImportState) -> Any:
     return given.first("generator.max_input_length", "trainer.max_prompt_length")
 
 
-def _batches(given: Reading) -> None:
+def _batches(given: ImportState) -> None:
     given.derive(
         "algorithm.minibatches",
         lambda: whole(given["trainer.train_batch_size"], given["trainer.policy_mini_batch_size"]),
@@ -131,10 +133,12 @@ def _batches(given: Reading) -> None:
     if given.values.get("rollout.max_turns") != 1:
         given.derive("rollout.max_total_tokens", lambda: _context(given) + given[_LENGTH])
     else:
-        given.restate("with one turn, only trainer.max_prompt_length limits the input", "generator.max_input_length")
+        given.mark_equivalent(
+            "with one turn, only trainer.max_prompt_length limits the input", "generator.max_input_length"
+        )
 
 
-def _layout(given: Reading, dialect: Dialect) -> None:
+def _layout(given: ImportState, dialect: Dialect) -> None:
     engine = {name: dialect.name_of(f"{ENGINE}.{name}") for name in ("backend", "num_engines", "tensor_parallel_size")}
     given.derive("rollout.engine", lambda: {"vllm": None, "sglang": "sglang"}[given[engine["backend"]]])
     if given["trainer.strategy"] == "megatron":
@@ -143,10 +147,10 @@ def _layout(given: Reading, dialect: Dialect) -> None:
     else:
         given.rename({"trainer.policy.sequence_parallel_size": "model.parallel.context"})
         if given.text("trainer.strategy") in ("fsdp", "fsdp2"):
-            given.restate("this is its name for FSDP 2, which rlrun uses", "trainer.strategy")
+            given.mark_equivalent("this is its name for FSDP 2, which rlrun uses", "trainer.strategy")
     for kind in ("pipeline", "data"):
         if given.text(name := dialect.name_of(f"{ENGINE}.{kind}_parallel_size")) == 1:
-            given.restate("it is SkyRL's default", name)
+            given.mark_equivalent("it is SkyRL's default", name)
 
     def separate() -> Any:
         colocated = given["trainer.placement.colocate_all"]
@@ -154,17 +158,17 @@ def _layout(given: Reading, dialect: Dialect) -> None:
 
     policy = "trainer.placement.policy_num"
     given.place(lambda: given[f"{policy}_nodes"], lambda: given[f"{policy}_gpus_per_node"], separate)
-    given.restate("the reference model is split as the policy is", "trainer.ref.sequence_parallel_size")
+    given.mark_equivalent("the reference model is split as the policy is", "trainer.ref.sequence_parallel_size")
 
 
-def _optimizer(given: Reading, dialect: Dialect) -> None:
+def _optimizer(given: ImportState, dialect: Dialect) -> None:
     scheduler, warmup = f"{OPTIMIZER}.scheduler", f"{OPTIMIZER}.num_warmup_steps"
     given.derive("optim.schedule", lambda: given.key_for(settings.SCHEDULERS, scheduler))
 
     def rollouts() -> int:
         updates = given.known("algorithm.minibatches") * given.known("algorithm.passes") if given[warmup] else 1
         if given[warmup] % updates:
-            given.give_up(f"a warm-up is a whole number of rollouts, of {updates} updates each", warmup)
+            given.mark_changed(f"a warm-up is a whole number of rollouts, of {updates} updates each", warmup)
         return int(-(-given[warmup] // updates))
 
     given.derive("optim.warmup_steps", rollouts)
@@ -182,20 +186,20 @@ def _optimizer(given: Reading, dialect: Dialect) -> None:
         given.rename({"trainer.policy.fsdp_config.cpu_offload": "optim.offload"})
 
 
-def _evaluation(given: Reading, dialect: Dialect) -> None:
+def _evaluation(given: ImportState, dialect: Dialect) -> None:
     given.derive("run.eval_every", lambda: given.positive("trainer.eval_interval"))
     if given.values.get("run.eval_every", 1) is None:
-        given.restate("0 and -1 both mean never", "trainer.eval_interval")
+        given.mark_equivalent("0 and -1 both mean never", "trainer.eval_interval")
         return
     given.one_file("env.eval_data", "data.val_data")
     given.rename(settings.EVAL_RENAMES)
     if dialect.is_legacy or not any(name.startswith("generator.eval_sampling_params.") for name in given.given):
         given.defaults[_EVAL_LENGTH] = given.text(_LENGTH)
-    given.give_up("an evaluation has the same limit as training", _EVAL_LENGTH)
-    given.restate("rlrun also evaluates before training", "trainer.eval_before_train")
+    given.mark_changed("an evaluation has the same limit as training", _EVAL_LENGTH)
+    given.mark_equivalent("rlrun also evaluates before training", "trainer.eval_before_train")
 
 
-def _intervals(given: Reading) -> None:
+def _intervals(given: ImportState) -> None:
     steps, epochs = "trainer.max_training_steps", "trainer.epochs"
     if steps in given:
         given.derive("run.steps", lambda: given[steps])
@@ -205,8 +209,8 @@ def _intervals(given: Reading) -> None:
     interval = "trainer.ckpt_interval"
     given.derive("run.save_every", lambda: None if given[interval] == settings.RARELY else given.positive(interval))
     given.derive("run.keep_checkpoints", lambda: given.positive("trainer.max_ckpts_to_keep"))
-    given.restate("rlrun saves once, at the end", interval)
-    given.restate("rlrun removes the older checkpoints itself", "trainer.max_ckpts_to_keep")
+    given.mark_equivalent("rlrun saves once, at the end", interval)
+    given.mark_equivalent("rlrun removes the older checkpoints itself", "trainer.max_ckpts_to_keep")
     given.resumes_itself("trainer.resume_mode", "trainer.resume_path")
 
 

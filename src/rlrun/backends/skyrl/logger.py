@@ -16,7 +16,7 @@ _KEY, _VARIABLE = "trainer.logger", "WANDB_API_KEY"
 
 def needs(run: Run) -> Iterator[Need]:
     is_provided = _VARIABLE in run.run.secrets or any(_VARIABLE in line for line in run.launcher.setup)
-    if run.own_native.get(_KEY) == "wandb" and not is_provided:
+    if run.native_args.get(_KEY) == "wandb" and not is_provided:
         yield _ApiKey()
 
 

@@ -7,20 +7,20 @@ from dataclasses import replace
 from rlrun.backends.skyrl import sizes
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import EVERYTHING, Engine, Layout, Pass, Usage, native_count, unpadded_tokens
+from rlrun.memory.usage import EVERYTHING, Engine, Parallelism, Pass, Usage, native_count, unpadded_tokens
 
 USUAL_FRACTION = 0.8
 
 
 def usage(run: Run) -> Usage | None:
-    layout, lengths = Layout.of(run), sizes.lengths(run)
+    layout, lengths = Parallelism.of(run), sizes.lengths(run)
     if layout is None or lengths.context is None or lengths.response is None:
         return None
     longest, on_megatron = lengths.context + lengths.response, run.training_engine == "megatron"
     has_reference, offloads = run.algorithm.uses_reference, run.optim.offload
     if on_megatron:
         state = engines.megatron(has_reference=has_reference, offloads_optimizer=offloads)
-        logit_bytes = 0 if run.own_native.get("trainer.fused_lm_head_logprob") else engines.split_logit_bytes(run)
+        logit_bytes = 0 if run.native_args.get("trainer.fused_lm_head_logprob") else engines.split_logit_bytes(run)
     else:
         # FSDPPolicyWorkerBase.init_model loads fp32 weights, under LoRA too.
         shards = native_count(run, "trainer.policy.fsdp_config.fsdp_size")

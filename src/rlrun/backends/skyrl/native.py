@@ -13,7 +13,7 @@ from rlrun.backends.skyrl import settings, values
 from rlrun.backends.skyrl.conditions import NATIVE, override
 from rlrun.backends.skyrl.dialects import CURRENT, ENGINE, LEGACY, dialect_of
 from rlrun.backends.skyrl.key_table import KeyTable, table_for
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 
@@ -39,7 +39,7 @@ _FIXED_FOR_VLLM = {"min_tokens", "max_tokens", "skip_special_tokens", "include_s
 
 def check(run: Run, table: KeyTable) -> Iterator[Finding]:
     owners, dialect = Owners(run, lambda run: settings.decided(run, Path()), settings.RIVALS), dialect_of(run)
-    for name, value in run.own_native.items():
+    for name, value in run.native_args.items():
         key = table.find(name)
         if taken := owners.taken(name):
             yield taken
@@ -47,7 +47,9 @@ def check(run: Run, table: KeyTable) -> Iterator[Finding]:
             yield _unknown(owners, table, name)
         elif wanted := values.objection(name, key, value, dialect):
             fix = override(name, values.nearest(name, key, value, dialect))
-            yield error("bad-value", f"{NATIVE}{name} is {spell(value)}, but takes {wanted}. Use {fix}.", NATIVE + name)
+            yield error(
+                "bad-value", f"{NATIVE}{name} is {format_value(value)}, but takes {wanted}. Use {fix}.", NATIVE + name
+            )
         elif value != key.default and not run.backend.entrypoint:
             yield from _ignored(owners, table, name)
     if table.is_installed and not run.backend.entrypoint:
@@ -106,7 +108,7 @@ def _instead(owners: Owners, table: KeyTable, name: str, other: str | None) -> s
     """The sentence that moves a value to another key, if that key can have it."""
     run, key = owners.run, table.find(other) if other else None
     can_move = (
-        other and key and (owners.of(other) or not values.objection(other, key, run.own_native[name], dialect_of(run)))
+        other and key and (owners.of(other) or not values.objection(other, key, run.native_args[name], dialect_of(run)))
     )
     return owners.instead(name, other if can_move else None)
 

@@ -12,7 +12,7 @@ from rlrun.backends.skyrl.conditions import NATIVE, Config, override
 from rlrun.backends.skyrl.dialects import dialect_of
 from rlrun.backends.skyrl.key_table import table_for
 from rlrun.config import keys
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 
@@ -42,7 +42,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
 def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
     table = table_for(dialect_of(run).version, facts.installed)
     found = list(native.check(run, table))
-    if CRITIC in run.own_native:
+    if CRITIC in run.native_args:
         # In trainer.py, build_models fails on its GPUs after the engines start, and only GAE uses its values.
         message = (
             f"algorithm.baseline={run.algorithm.baseline} takes the baseline from the group, so a critic would be "
@@ -51,7 +51,9 @@ def _native_keys(run: Run, facts: Facts) -> Iterator[Finding]:
         found.append(error("unsupported", message, NATIVE + CRITIC, "algorithm.baseline"))
     yield from found
     refused = {key for finding in found if finding.level == "error" for key in finding.keys}
-    config = Config(run, table, {name: value for name, value in run.own_native.items() if NATIVE + name not in refused})
+    config = Config(
+        run, table, {name: value for name, value in run.native_args.items() if NATIVE + name not in refused}
+    )
     yield from combinations.check(config)
     yield from idle.check(config)
 
@@ -64,7 +66,7 @@ def _temperatures(run: Run) -> Iterator[Finding]:
 
 
 def _env_class(run: Run) -> Iterator[Finding]:
-    name = run.own_native.get(ENV_CLASS)
+    name = run.native_args.get(ENV_CLASS)
     if run.env.is_portable:
         return
     if name is None:
@@ -74,7 +76,7 @@ def _env_class(run: Run) -> Iterator[Finding]:
         # skyrl_gym/envs/__init__.py registers these.
         (nearest,) = difflib.get_close_matches(str(name), _OWN_ENVS, n=1, cutoff=0)
         message = (
-            f"SkyRL has no env {spell(name)}, so a row without an env_class of its own fails the first rollout. "
+            f"SkyRL has no env {format_value(name)}, so a row without an env_class of its own fails the first rollout. "
             f"Use {override(ENV_CLASS, nearest)}, or backend.entrypoint=MODULE with one that registers it."
         )
         yield warning("unknown-env", message, NATIVE + ENV_CLASS)
@@ -82,7 +84,7 @@ def _env_class(run: Run) -> Iterator[Finding]:
 
 def _adapter(run: Run) -> Iterator[Finding]:
     turns, entrypoint = run.rollout.max_turns, run.backend.entrypoint
-    if turns > 1 and (run.env.is_portable or run.own_native.get(ENV_CLASS) in _SINGLE_TURN_ENVS):
+    if turns > 1 and (run.env.is_portable or run.native_args.get(ENV_CLASS) in _SINGLE_TURN_ENVS):
         message = (
             f"rollout.max_turns={turns}, but env={run.env.name} ends after one turn. Use rollout.max_turns=1, or "
             f"env=native with an env of SkyRL's that has more, in {NATIVE}{ENV_CLASS}."
@@ -144,8 +146,8 @@ def _training_engine(run: Run, facts: Facts) -> Iterator[Finding]:
         for key in ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert", "optim.adam_eps"):
             if run.value(key) != keys.DEFAULTS[key]:
                 message = (
-                    f"SkyRL's FSDP engine would ignore {key}={spell(run.value(key))}. "
-                    f"Use {key}={spell(keys.DEFAULTS[key])}, or backend.engine=megatron."
+                    f"SkyRL's FSDP engine would ignore {key}={format_value(run.value(key))}. "
+                    f"Use {key}={format_value(keys.DEFAULTS[key])}, or backend.engine=megatron."
                 )
                 yield error("unsupported", message, key, "backend.engine")
         return

@@ -113,12 +113,12 @@ def proposed(run: Run, run_dir: Path) -> list[Setting]:
         Setting("trainer.run_name", run.run.name or run_dir.name, ("run.name",)),
         Setting(sizes.window_key(run), sizes.engine_window(run), LENGTH_KEYS),
     ]
-    if run.own_native.get(CHAT_TEMPLATE) and not run.algorithm.tis_cap and not dialect_of(run).is_legacy:
+    if run.native_args.get(CHAT_TEMPLATE) and not run.algorithm.tis_cap and not dialect_of(run).is_legacy:
         # With a custom template, agent_loop fails on the log-probabilities that SkyRL asks for by default.
         sections = ["sampling_params", *["eval_sampling_params"] * bool(eval_interval(run))]
         cause = (f"native.{run.backend.name}.{CHAT_TEMPLATE}",)
         settings += [Setting(f"generator.{section}.logprobs", NULL, cause) for section in sections]
-    return [setting for setting in settings if setting.name not in run.own_native]
+    return [setting for setting in settings if setting.name not in run.native_args]
 
 
 def _only_if(is_read: object, *settings: Setting) -> Iterable[Setting]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from rlrun.backends.fixes import meant
 from rlrun.backends.skyrl.dialects import Dialect
 from rlrun.backends.skyrl.key_table import Key
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.types import NativeValue
 
 _DTYPES = ("bf16", "bfloat16", "fp16", "float16", "fp32", "float32")
@@ -52,7 +52,7 @@ def objection(name: str, key: Key, value: NativeValue, dialect: Dialect) -> str 
         return " or ".join(_KIND_NAMES.get(kind, "a list") for kind in key.kinds)
     items = value if isinstance(value, list) else [value]
     if (choices := _choices(name)) and not (items and all(item in choices for item in items)):
-        return " or ".join(map(spell, choices))
+        return " or ".join(map(format_value, choices))
     low, high = _range(name, dialect)
     if any(isinstance(item, int | float) and not low <= item <= high for item in items):
         return f"{low:g} or more" if high == math.inf else f"{low:g}" if low == high else f"{low:g} to {high:g}"
@@ -66,7 +66,7 @@ def nearest(name: str, key: Key, value: NativeValue, dialect: Dialect) -> Native
         value = low if value < low else high
     found = meant(value, lambda guess: not objection(name, key, guess, dialect), _choices(name))
     is_any_text = key.kinds == ("str",) and not _choices(name)
-    return spell(value) if found is None and is_any_text else found
+    return format_value(value) if found is None and is_any_text else found
 
 
 def _choices(name: str) -> tuple[str, ...]:

@@ -79,7 +79,7 @@ class Slime(Backend):
         )
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
-        present = ((name, value) for name, value in run.own_native.items() if value is not False)
+        present = ((name, value) for name, value in run.native_args.items() if value is not False)
         return {name: value for name, value in present if not native.LOGGING.match(name)}
 
     def memory(self, run: Run, facts: Facts) -> Usage | None:
@@ -89,7 +89,7 @@ class Slime(Backend):
         return bool(native.LOGGING.match(native_key) or native.MEMORY_OR_SPEED.match(native_key))
 
     def ratio_moves_at_once(self, run: Run) -> bool:
-        return any(map(run.own_native.get, ("use-rollout-logprobs", "keep-old-actor")))  # actor.py, train_actor
+        return any(map(run.native_args.get, ("use-rollout-logprobs", "keep-old-actor")))  # actor.py, train_actor
 
     def checkpoint_layout(self, run: Run) -> CheckpointLayout:
         return checkpoints.layout(run)
@@ -142,7 +142,7 @@ def _data_needs(run: Run) -> Iterator[Need]:
 
 
 def _prompt_file(run: Run, key: str, path: str) -> PromptFile:
-    given, is_eval = run.own_native, key == "env.eval_data"
+    given, is_eval = run.native_args, key == "env.eval_data"
     if not dialects.is_recorded(run) or "data-source-path" in given:
         return PromptFile(key, path)  # Its reader is not the one that rlrun knows.
     makes_chats = given.get("apply-chat-template") or given.get("multimodal-keys")
@@ -157,14 +157,14 @@ def _prompt_file(run: Run, key: str, path: str) -> PromptFile:
 
 def _row_fields(run: Run, *, is_eval: bool) -> Iterator[tuple[str, str]]:
     for name in ("input-key", "label-key"):
-        named_by = f"eval-{name}" if is_eval and f"eval-{name}" in run.own_native else name
-        if field := run.own_native.get(named_by):
+        named_by = f"eval-{name}" if is_eval and f"eval-{name}" in run.native_args else name
+        if field := run.native_args.get(named_by):
             yield native.key_of(named_by), str(field)
 
 
 def _native_file_needs(run: Run) -> Iterator[Need]:
     for name in READ_AT_START:
-        path = run.own_native.get(name)
+        path = run.native_args.get(name)
         if isinstance(path, str) and not is_unfilled(path) and (os.path.isabs(path) or run.backend.checkout):
             yield File(native.key_of(name), os.path.join(run.backend.checkout or "", path), "which slime reads")
 

@@ -27,7 +27,7 @@ PARTLY_TRAINED_FAMILIES = ("qwen3_5",)
 def layout(run: Run) -> CheckpointLayout:
     """The optimiser shares its files with the weights."""
     written_last = "mp_rank_*/model_optim_rng.pt" if _format(run) == "torch" else ".metadata"
-    has_other_data = any(run.own_native.get(flag) for flag in ("disable-rollout-global-dataset", "data-source-path"))
+    has_other_data = any(run.native_args.get(flag) for flag in ("disable-rollout-global-dataset", "data-source-path"))
     position = None if has_other_data else DATA_POSITION
     return CheckpointLayout("iter_", (written_last,), pruned_by_rlrun=True, data_position=position)
 
@@ -54,4 +54,4 @@ def converter(run: Run, export: Export) -> Converter | Finding:
 
 
 def _format(run: Run) -> str:
-    return str(run.own_native.get("ckpt-format") or DEFAULT_FORMAT)
+    return str(run.native_args.get("ckpt-format") or DEFAULT_FORMAT)

@@ -35,7 +35,7 @@ AGENTS: Mapping[str, Archives] = {
 
 
 def needs_of(run: Run) -> Iterator[Need]:
-    if run.own_native.get(flags.GENERATOR) != GENERATOR:
+    if run.native_args.get(flags.GENERATOR) != GENERATOR:
         return
     variables = run.variables
     if EXTRA_VARIABLES in variables:
@@ -46,7 +46,7 @@ def needs_of(run: Run) -> Iterator[Need]:
         return
     roster = Roster(
         prompts,
-        metadata_field=str(run.own_native.get("metadata-key", "metadata")),
+        metadata_field=str(run.native_args.get("metadata-key", "metadata")),
         default=variables.get("SWE_AGENT", DEFAULT_AGENT),
         default_key=_key(run, "SWE_AGENT"),
     )

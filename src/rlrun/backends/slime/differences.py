@@ -12,7 +12,7 @@ from rlrun.backends.slime.dialects import RECORDED
 from rlrun.backends.slime.native import key_of
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, note
+from rlrun.findings import Finding, difference, note
 
 
 def check(run: Run) -> Iterator[Finding]:
@@ -24,25 +24,25 @@ def check(run: Run) -> Iterator[Finding]:
 
 
 def _sampling(run: Run) -> Iterator[Finding]:
-    rollout, native = run.rollout, run.own_native
+    rollout, native = run.rollout, run.native_args
     if rollout.top_p < 1:
         message = (
             f"slime also trains on probabilities renormalised over the top {rollout.top_p:g}, which raises a token's "
             f"log-probability by up to {-math.log(rollout.top_p):.3f}. This needs its patched SGLang."
         )
-        yield note("top-p-differs", message, "rollout.top_p")
+        yield difference("top-p-differs", message, "rollout.top_p")
     if run.algorithm.dynamic_sampling:
         message = (
             "slime draws new prompts without limit, and keeps the groups that finish first. If no group's rewards "
             "ever differ, the rollout never ends."
         )
-        yield note("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
+        yield difference("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
     if flags.is_asynchronous(run):
         message = (
             "slime trains on whichever groups finish first, with no bound on how many updates old their weights are. "
             "A sample that an update interrupts is taken up again, whatever rollout.partial says."
         )
-        yield note("staleness-differs", message, "rollout.asynchronous")
+        yield difference("staleness-differs", message, "rollout.asynchronous")
     if native.get(flags.GENERATOR) and not native.get("custom-reward-post-process-path"):
         message = (
             f"slime {RECORDED} finds groups by position. If {native[flags.GENERATOR]} returns other than "
@@ -54,22 +54,22 @@ def _sampling(run: Run) -> Iterator[Finding]:
 
 def _lengths(run: Run) -> Iterator[Finding]:
     prompt, total, response = run.rollout.max_prompt_tokens, run.rollout.max_total_tokens, flags.response_tokens(run)
-    if prompt and not run.own_native.get("apply-chat-template"):
+    if prompt and not run.native_args.get("apply-chat-template"):
         message = (
             f"Without --apply-chat-template, slime keeps a prompt of over {prompt} tokens if it is a list of messages."
         )
-        yield note("prompt-limit-differs", message, "rollout.max_prompt_tokens")
+        yield difference("prompt-limit-differs", message, "rollout.max_prompt_tokens")
     if not (total and response):
         return
     if run.rollout.max_response_tokens is None:
         message = f"slime cuts every response at {total} - {prompt} = {response} tokens, however short its prompt is."
-        yield note("length-differs", message, "rollout.max_total_tokens")
+        yield difference("length-differs", message, "rollout.max_total_tokens")
     elif (longest := (prompt or total - 1) + response) > total and not flags.has_custom_generator(run):
         message = (
             f"slime's generator limits a prompt and its response separately, so together they can reach {longest} "
             f"tokens, not {total}."
         )
-        yield note("length-differs", message, "rollout.max_total_tokens")
+        yield difference("length-differs", message, "rollout.max_total_tokens")
 
 
 def _optimizer(run: Run) -> Iterator[Finding]:
@@ -79,17 +79,17 @@ def _optimizer(run: Run) -> Iterator[Finding]:
             f"slime moves the learning rate after each of a rollout's {updates} updates, so it is less than one "
             "rollout ahead of the embedded trainer's."
         )
-        yield note("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
+        yield difference("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
     if optim.weight_decay:
         message = (
             "slime does not decay biases or the weights of norms; the embedded trainer shrinks those too, by "
             f"{optim.lr * optim.weight_decay:.1g} of their size an update."
         )
-        yield note("weight-decay-differs", message, "optim.weight_decay")
+        yield difference("weight-decay-differs", message, "optim.weight_decay")
 
 
 def _without_effect(run: Run) -> Iterator[Finding]:
-    native = run.own_native
+    native = run.native_args
     if native.get("use-score-centering"):
         switch = key_of("use-score-centering")
         updates = " algorithm.minibatches=4" if run.algorithm.minibatches == 1 else ""
@@ -115,7 +115,7 @@ def _without_effect(run: Run) -> Iterator[Finding]:
 
 
 def _overriding_the_run(run: Run) -> Iterator[Finding]:
-    native = run.own_native
+    native = run.native_args
     if "rollout-seed" in native:
         key = key_of("rollout-seed")
         message = (

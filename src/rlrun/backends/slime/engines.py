@@ -29,7 +29,7 @@ def variables(run: Run) -> dict[str, str]:
 
 def _offloads(run: Run) -> bool:
     """Whether the trainer's processes use torch_memory_saver, which refuses expandable segments."""
-    native = run.own_native
+    native = run.native_args
     by_default = not run.rollout.separate_gpus and not native.get("no-offload-train")
     return bool(by_default or native.get("offload-train") or native.get("offload"))
 
@@ -47,7 +47,7 @@ def _allocator(run: Run) -> Iterator[Finding]:
 def _size(run: Run, kind: str) -> tuple[str, int]:
     """One of SGLang's own parallel sizes, and the key that gives it under either of its names."""
     for name in (f"sglang-{kind}-size", f"sglang-{_LONG_NAMES[kind]}-parallel-size"):
-        if type(size := run.own_native.get(name)) is int and size > 1:
+        if type(size := run.native_args.get(name)) is int and size > 1:
             return key_of(name), size
     return key_of(f"sglang-{kind}-size"), 1
 
@@ -100,7 +100,7 @@ def _inner_parallelism(run: Run) -> Iterator[Finding]:
             yield error("layout-not-divisible", message, key, "rollout.engine_gpus")
         elif kind == "pp":
             room //= size
-        elif kind == "dp" and size > 1 and not run.own_native.get("sglang-enable-dp-attention"):
+        elif kind == "dp" and size > 1 and not run.native_args.get("sglang-enable-dp-attention"):
             switch = key_of("sglang-enable-dp-attention")
             message = f"slime allows {key}={size} only for attention. Add {switch}=true or {removal(key)}."
             yield error("conflict", message, key, switch)
@@ -108,8 +108,8 @@ def _inner_parallelism(run: Run) -> Iterator[Finding]:
 
 def _offloading(run: Run) -> Iterator[Finding]:
     for name in ("offload-train", "offload-rollout"):
-        is_turned_off = run.own_native.get(f"no-{name}")
-        if run.own_native.get(name) is False and not run.rollout.separate_gpus and not is_turned_off:
+        is_turned_off = run.native_args.get(f"no-{name}")
+        if run.native_args.get(name) is False and not run.rollout.separate_gpus and not is_turned_off:
             message = (
                 f"{key_of(name)}=false only leaves the flag out, and slime turns it on where the same GPUs train and "
                 f"generate. Write {key_of(f'no-{name}')}=true."

@@ -90,7 +90,7 @@ def all_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
 def decided_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
     """Every flag that does not come from a native key."""
     yield from run_flags(run, run_dir)
-    yield from (setting for setting in _replaceable(run) if setting.name not in run.own_native)
+    yield from (setting for setting in _replaceable(run) if setting.name not in run.native_args)
 
 
 def run_flags(run: Run, run_dir: Path) -> Iterator[Setting]:
@@ -123,15 +123,15 @@ def is_asynchronous(run: Run) -> bool:
 
 
 def evaluates_with_slimes_rollout(run: Run) -> bool:
-    return not (run.own_native.get("eval-function-path") or run.own_native.get(ROLLOUT_FUNCTION))
+    return not (run.native_args.get("eval-function-path") or run.native_args.get(ROLLOUT_FUNCTION))
 
 
 def has_custom_generator(run: Run) -> bool:
-    return bool(run.own_native.get(GENERATOR) or run.own_native.get(ROLLOUT_FUNCTION))
+    return bool(run.native_args.get(GENERATOR) or run.native_args.get(ROLLOUT_FUNCTION))
 
 
 def has_native_eval_data(run: Run) -> bool:
-    return bool(run.own_native.get("eval-prompt-data") or run.own_native.get("eval-config"))
+    return bool(run.native_args.get("eval-prompt-data") or run.native_args.get("eval-config"))
 
 
 def response_tokens(run: Run) -> int | None:

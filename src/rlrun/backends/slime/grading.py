@@ -13,7 +13,7 @@ from rlrun.backends.slime.dialects import RECORDED, is_recorded
 from rlrun.backends.slime.metrics import EVALUATION_HOOK
 from rlrun.backends.slime.native import key_of
 from rlrun.backends.slime.portable import STEP_HOOK
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, needs, note, warning
 
@@ -33,7 +33,7 @@ _UNDOING_THE_ADAPTER = (
 
 
 def check(run: Run) -> Iterator[Finding]:
-    native = run.own_native
+    native = run.native_args
     if run.env.is_portable:
         yield from _portable_env(run)
     else:
@@ -52,11 +52,11 @@ def check(run: Run) -> Iterator[Finding]:
 
 
 def _portable_env(run: Run) -> Iterator[Finding]:
-    native, because = run.own_native, f"With env.reward={run.env.reward}, rlrun writes slime's rows and grades them"
+    native, because = run.native_args, f"With env.reward={run.env.reward}, rlrun writes slime's rows and grades them"
     for name, (wanted, instead) in _EXPECTED_BY_THE_ADAPTER.items():
         if native.get(name) != wanted:
             also = f" {instead} names your own column." if instead else ""
-            message = f"{because}.{also} Use {key_of(name)}={spell(wanted)}."
+            message = f"{because}.{also} Use {key_of(name)}={format_value(wanted)}."
             yield error("conflict", message, key_of(name), "env.reward")
     for name in filter(native.get, _UNDOING_THE_ADAPTER):
         message = f"{because}, so {key_of(name)} cannot apply. Add {removal(key_of(name))}, or env.reward=null."
@@ -72,7 +72,7 @@ def _portable_env(run: Run) -> Iterator[Finding]:
 
 
 def _overruled_grader(run: Run) -> Iterator[Finding]:
-    native, key, field = run.own_native, key_of("rm-type"), key_of("reward-key")
+    native, key, field = run.native_args, key_of("rm-type"), key_of("reward-key")
     if native.get("rm-type") == "dapo" and native.get("reward-key"):
         message = (
             f"{native['custom-rm-path']} replaces the grader dapo, but slime still takes the field "
@@ -83,7 +83,7 @@ def _overruled_grader(run: Run) -> Iterator[Finding]:
 
 
 def _own_grader(run: Run) -> Iterator[Finding]:
-    native, key, field = run.own_native, key_of("rm-type"), key_of("reward-key")
+    native, key, field = run.native_args, key_of("rm-type"), key_of("reward-key")
     given = str(native.get("rm-type") or "")
     grader = given.removeprefix("boxed_")
     if not grader:
@@ -128,7 +128,7 @@ def _own_grader(run: Run) -> Iterator[Finding]:
 def _thinking(run: Run, *, is_boxed: bool) -> Iterator[Finding]:
     """https://github.com/THUDM/slime/pull/2219"""
     shape, key = run.model.architecture, key_of("rm-type")
-    template = str(run.own_native.get("apply-chat-template-kwargs", "")).replace(" ", "")
+    template = str(run.native_args.get("apply-chat-template-kwargs", "")).replace(" ", "")
     if is_boxed:
         reason = "boxed_ cuts that off"
     elif '"enable_thinking":false' in template:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends.importing import Given, NotSettledError, Reader, Reading, whole
+from rlrun.backends.importing import ImportState, NativeArg, NotSettledError, Reader, whole
 from rlrun.backends.mapping import Setting
 from rlrun.backends.mcore import importing as mcore
 from rlrun.backends.native import syntax
@@ -53,16 +53,16 @@ class SlimeReader(Reader):
         is_newer = any(word.split("=")[0].removeprefix("--") in native.NEWER_FLAGS for word in words)
         return dialects.UNVERIFIED if is_newer else dialects.RECORDED
 
-    def parse(self, words: Sequence[str], version: str) -> list[Given]:
+    def parse(self, words: Sequence[str], version: str) -> list[NativeArg]:
         return syntax.flags(words, native.recorded_flags())
 
-    def decided(self, run: Run) -> Iterable[Setting]:
+    def managed(self, run: Run) -> Iterable[Setting]:
         return flags.run_flags(run, Path())
 
-    def spelt(self, name: str) -> str:
+    def as_written(self, name: str) -> str:
         return f"--{name}"
 
-    def read(self, reading: Reading, version: str) -> None:
+    def read(self, reading: ImportState, version: str) -> None:
         reading.defaults = mcore.DEFAULTS | DEFAULTS
         reading.defaults["eps-clip-high"] = reading.text("eps-clip")
         folder, script = os.path.split(reading.entrypoint)
@@ -74,7 +74,7 @@ class SlimeReader(Reader):
         idle = [name for name, switch in _SWITCHED.items() if switch not in reading]
         reading.rename({name: key for name, key in flags.RENAMES.items() if name not in (*idle, *_DERIVED)})
         for name in idle:
-            reading.restate(f"slime does not read it without --{_SWITCHED[name]}", name)
+            reading.mark_equivalent(f"slime does not read it without --{_SWITCHED[name]}", name)
             if reading.given.get(name):
                 fix = f"If it is meant, add {flags.RENAMES[name]}={reading.text(name)}."
                 message = f"--{name} does nothing without --{_SWITCHED[name]}. {fix}"
@@ -89,19 +89,21 @@ class SlimeReader(Reader):
         _checkpoints(reading)
 
 
-def _loss(given: Reading) -> None:
+def _loss(given: ImportState) -> None:
     given.derive("algorithm.policy_loss", lambda: given.key_for(flags.ADVANTAGE_ESTIMATORS, "advantage-estimator"))
     given.derive("algorithm.normalize_by_std", lambda: not given["disable-grpo-std-normalization"])
     if given.known_is("algorithm.kl_beta", 0):
-        given.restate("with a coefficient of 0, the reference model is not loaded and its KL not logged", "use-kl-loss")
+        given.mark_equivalent(
+            "with a coefficient of 0, the reference model is not loaded and its KL not logged", "use-kl-loss"
+        )
     elif given.text("kl-loss-type") == "k3":
         given.values["algorithm.kl_estimator"] = "k3"
-        given.give_up("low_var_kl is k3 with a cap at 10", "kl-loss-type")
+        given.mark_changed("low_var_kl is k3 with a cap at 10", "kl-loss-type")
     else:
         given.derive("algorithm.kl_estimator", lambda: given.key_for(flags.KL_TYPES, "kl-loss-type"))
 
 
-def _batches(given: Reading) -> None:
+def _batches(given: ImportState) -> None:
     def minibatches() -> Any:
         if "num-steps-per-rollout" in given:
             return given["num-steps-per-rollout"]
@@ -112,7 +114,7 @@ def _batches(given: Reading) -> None:
     given.derive("algorithm.minibatches", minibatches)
     given.implied("num-steps-per-rollout", "global-batch-size")
     if "use-dynamic-batch-size" in given:
-        given.restate("slime does not read it with --use-dynamic-batch-size", "micro-batch-size")
+        given.mark_equivalent("slime does not read it with --use-dynamic-batch-size", "micro-batch-size")
     else:
         given.rename({"micro-batch-size": "optim.micro_batch_size"})
     if "num-rollout" not in given:
@@ -120,7 +122,7 @@ def _batches(given: Reading) -> None:
     mcore.warmup(given)
 
 
-def _generation(given: Reading) -> None:
+def _generation(given: ImportState) -> None:
     given.rename({"rollout-max-response-len": "rollout.max_response_tokens"})
     given.rename({"rollout-max-context-len": "rollout.max_total_tokens"})
     given.values["algorithm.dynamic_sampling"] = (
@@ -129,33 +131,33 @@ def _generation(given: Reading) -> None:
     given.values["rollout.asynchronous"] = given.text(flags.ROLLOUT_FUNCTION) == flags.ASYNCHRONOUS_ROLLOUT
 
 
-def _placement(given: Reading) -> None:
+def _placement(given: ImportState) -> None:
     given.place(
         lambda: given["actor-num-nodes"],
         lambda: given["actor-num-gpus-per-node"],
         lambda: 0 if given["colocate"] else int(given["rollout-num-gpus"]),
         width if isinstance(width := given.given.get("num-gpus-per-node"), int) else 0,
     )
-    given.restate("rlrun gives slime a Ray with just the GPUs that it uses", "num-gpus-per-node")
+    given.mark_equivalent("rlrun gives slime a Ray with just the GPUs that it uses", "num-gpus-per-node")
     given.implied("rollout-num-gpus")
     if "colocate" in given and "\0" in str(given.text("rollout-num-gpus")):
-        given.give_up("with --colocate, all of the GPUs generate", "rollout-num-gpus")
+        given.mark_changed("with --colocate, all of the GPUs generate", "rollout-num-gpus")
 
 
-def _evaluation(given: Reading) -> None:
+def _evaluation(given: ImportState) -> None:
     given.derive("run.eval_every", lambda: given["eval-interval"])
     if "eval-interval" not in given:
-        given.restate("slime does not evaluate without --eval-interval", *flags.EVALUATION_RENAMES)
+        given.mark_equivalent("slime does not evaluate without --eval-interval", *flags.EVALUATION_RENAMES)
         return
     given.defaults |= {f"eval-{name}": given.text(f"rollout-{name}") for name in ("temperature", "top-p")}
     given.rename(flags.EVALUATION_RENAMES)
     sets = given.text("eval-prompt-data")
     if isinstance(sets, str) or (isinstance(sets, list) and len(sets) == 2):
         given.derive("env.eval_data", lambda: sets if isinstance(given.text("eval-prompt-data"), str) else sets[1])
-        given.restate("rlrun names the one evaluation set held_out", "eval-prompt-data")
+        given.mark_equivalent("rlrun names the one evaluation set held_out", "eval-prompt-data")
 
 
-def _checkpoints(given: Reading) -> None:
+def _checkpoints(given: ImportState) -> None:
     given.derive("env.train_data", lambda: given.text("prompt-data"))
     given.derive("model.path", lambda: given.text("hf-checkpoint"))
     weights, reference, load, save = (given.text(name) for name in ("hf-checkpoint", "ref-load", "load", "save"))
@@ -164,15 +166,15 @@ def _checkpoints(given: Reading) -> None:
     if given.text(start) not in (None, weights):
         given.derive("model.megatron_checkpoint", lambda: given.text(start))
     if starts_elsewhere and reference:
-        given.give_up("the run starts from --ref-load, where the script would from a checkpoint here", "load")
+        given.mark_changed("the run starts from --ref-load, where the script would from a checkpoint here", "load")
     given.implied("ref-load")
     given.derive("run.save_every", lambda: given["save-interval"])
     given.values["run.keep_checkpoints"] = None
     if "no-save-optim" in given and "no-load-optim" not in given:
         given.companions["no-load-optim"] = True
-        given.restate("a checkpoint without the optimiser's state cannot be resumed otherwise", "no-load-optim")
+        given.mark_equivalent("a checkpoint without the optimiser's state cannot be resumed otherwise", "no-load-optim")
     if "save-interval" not in given:
-        given.restate("rlrun saves once, at the end", "save-interval")
+        given.mark_equivalent("rlrun saves once, at the end", "save-interval")
 
 
 READER = SlimeReader()

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.envs.files import BadDataError, read_rows
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, warning
 
@@ -80,7 +80,7 @@ class PromptFile:
             return None
         message = (
             f"{subject}, but rlrun knows a run by its files, and so takes no slice of one. Save those rows as a file "
-            f"of their own, or take them all. Use {self.key}={spell(whole)}."
+            f"of their own, or take them all. Use {self.key}={format_value(whole)}."
         )
         return error("bad-data", message, self.key)
 

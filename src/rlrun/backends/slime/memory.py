@@ -8,14 +8,14 @@ from rlrun.backends import mcore
 from rlrun.backends.slime import flags
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import BF16, EVERYTHING, FP32, Engine, Layout, Pass, Usage, native_count, unpadded_tokens
+from rlrun.memory.usage import BF16, EVERYTHING, FP32, Engine, Parallelism, Pass, Usage, native_count, unpadded_tokens
 
 USUAL_FRACTION = 0.85
 """SGLang works its own out, and comes to about this on a large GPU."""
 
 
 def usage(run: Run) -> Usage | None:
-    layout, rollout, native = Layout.of(run), run.rollout, run.own_native
+    layout, rollout, native = Parallelism.of(run), run.rollout, run.native_args
     longest = rollout.max_total_tokens or (rollout.max_prompt_tokens or 0) + (flags.response_tokens(run) or 0)
     if layout is None or not longest:
         return None

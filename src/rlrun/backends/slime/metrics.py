@@ -33,13 +33,13 @@ _EVALUATION = {"eval_reward": r"eval/(?!.*-(truncated_ratio|pass@\d+)$)[^/]+"}
 def records_evaluations(run: Run) -> bool:
     """Whether the adapter does. slime's own envs keep their arguments unless the log would be ambiguous."""
     is_wanted = run.evaluates_only or (run.run.eval_every and (run.env.is_portable or run.run.eval_every == 1))
-    return bool(is_wanted) and not run.own_native.get(EVALUATION_HOOK)
+    return bool(is_wanted) and not run.native_args.get(EVALUATION_HOOK)
 
 
 def records_rates(run: Run) -> bool:
     """Whether the adapter does. slime logs the next update's learning rate, which will do while it is constant."""
     moves = run.optim.warmup_steps or run.optim.schedule != "constant"
-    return bool(moves) and not run.own_native.get(RATE_HOOK)
+    return bool(moves) and not run.native_args.get(RATE_HOOK)
 
 
 def evaluation_hook(run: Run) -> str:
@@ -70,7 +70,7 @@ def feeds(run: Run) -> Iterator[Feed]:
 def _evaluates_first(run: Run) -> bool:
     if run.evaluates_only:
         return True
-    return not run.own_native.get("skip-eval-before-train") and "train_async" not in (run.backend.entrypoint or "")
+    return not run.native_args.get("skip-eval-before-train") and "train_async" not in (run.backend.entrypoint or "")
 
 
 def _line(kind: str, number: str = r"\d+") -> str:

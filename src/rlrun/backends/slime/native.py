@@ -68,7 +68,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         for finding in owners.lacking(table.title, f"slime {RECORDED}", lambda name: name not in table.flags):
             yield finding if is_slimes_own else replace(finding, level="note")
     unverified = []
-    for name, value in run.own_native.items():
+    for name, value in run.native_args.items():
         if refusal := out_of_place(owners, name):
             yield refusal
         elif name in table.flags:

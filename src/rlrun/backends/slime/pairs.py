@@ -110,7 +110,7 @@ def _needs_of_this_run(given: Given) -> Iterator[Needs]:
         yield _needs_value("opd-type=megatron", "opd-teacher-load", "FOLDER")
     if "TENSORBOARD_DIR" not in given.run.variables:
         yield _needs_value("use-tensorboard", "tb-project-name", "NAME")  # tensorboard_utils.py
-    if not given.run.own_native.get(flags.ROLLOUT_FUNCTION):  # sglang_rollout.py, generate_rollout
+    if not given.run.native_args.get(flags.ROLLOUT_FUNCTION):  # sglang_rollout.py, generate_rollout
         yield Needs("disable-rollout-global-dataset", (flags.ROLLOUT_FUNCTION,))
 
 

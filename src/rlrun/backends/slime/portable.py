@@ -25,10 +25,10 @@ LAYOUT = Layout("jsonl", _row)
 def reward_flags(run: Run) -> Iterator[Setting]:
     if run.env.is_portable:
         yield Setting("custom-rm-path", f"{REWARD_MODULE}.reward", ("env.reward",))
-        if STEP_HOOK not in run.own_native:
+        if STEP_HOOK not in run.native_args:
             yield Setting(STEP_HOOK, f"{REWARD_MODULE}.settle_step", ("env.reward",))
         # Otherwise a response ends in the text of its stop token.
         yield Setting("rollout-skip-special-tokens", True, ("env.reward",))
         # slime's own limit is for training only, and an evaluation must have the rows that it has elsewhere.
-        if run.run.eval_every and _EVALUATION_LIMIT not in run.own_native:
+        if run.run.eval_every and _EVALUATION_LIMIT not in run.native_args:
             yield Setting(_EVALUATION_LIMIT, run.rollout.max_prompt_tokens, ("rollout.max_prompt_tokens",))

@@ -11,7 +11,7 @@ from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.slime import engines, flags, grading, pairs
 from rlrun.backends.slime.dialects import RECORDED, is_recorded
 from rlrun.backends.slime.native import key_of
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 
@@ -49,7 +49,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
 
 def _placeholder_lengths(run: Run) -> Iterator[Finding]:
     """slime has no use for --seq-length, but Megatron's validator checks it."""
-    native, ways, key = run.own_native, run.model.parallel.context, key_of("seq-length")
+    native, ways, key = run.native_args, run.model.parallel.context, key_of("seq-length")
     length, positions = native.get("seq-length") or flags.placeholder_length(run), native.get("max-position-embeddings")
     if not isinstance(length, int):
         return
@@ -71,12 +71,14 @@ def _asynchronous(run: Run) -> Iterator[Finding]:
         cause = "backend.entrypoint" if is_step_ahead else key
         half = run.hardware.nodes // 2 * run.hardware.gpus_per_node or run.hardware.gpus // 2
         fix = f"rollout.separate_gpus={half}" if half else "hardware=1x8h100 rollout.separate_gpus=4"
-        message = f"{cause}={spell(run.value(cause))} generates while it trains, so it needs its own GPUs. Add {fix}."
+        message = (
+            f"{cause}={format_value(run.value(cause))} generates while it trains, so it needs its own GPUs. Add {fix}."
+        )
         yield error("conflict", message, cause, "rollout.separate_gpus")
     if not flags.is_asynchronous(run):
         return
     # Both are from fully_async_rollout.py.
-    if run.run.eval_every and not run.own_native.get("eval-function-path"):
+    if run.run.eval_every and not run.native_args.get("eval-function-path"):
         message = (
             f"slime's asynchronous rollout fails when asked to evaluate, and run.eval_every is {run.run.eval_every}. "
             "Use run.eval_every=null."
@@ -92,7 +94,7 @@ def _asynchronous(run: Run) -> Iterator[Finding]:
 
 def _schedule(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from mcore.check_warmup(run, facts.steps)
-    if run.own_native.get("no-load-optim") and (run.optim.warmup_steps or run.optim.schedule != "constant"):
+    if run.native_args.get("no-load-optim") and (run.optim.warmup_steps or run.optim.schedule != "constant"):
         message = (
             "With --no-load-optim, a restart begins the learning rate's schedule again. "
             "Use optim.schedule=constant optim.warmup_steps=0."
@@ -102,13 +104,13 @@ def _schedule(run: Run, facts: Facts) -> Iterator[Finding]:
 
 def _oversampling(run: Run) -> Iterator[Finding]:
     key, prompts = key_of("over-sampling-batch-size"), run.algorithm.prompts_per_step
-    given = run.own_native.get("over-sampling-batch-size", False)
+    given = run.native_args.get("over-sampling-batch-size", False)
     drawn = prompts if given is False else given
     if isinstance(drawn, int) and drawn < prompts:
         message = f"{key}={drawn} must be at least algorithm.prompts_per_step={prompts}. Try {key}={2 * prompts}."
         yield error("conflict", message, key, "algorithm.prompts_per_step")
-    has_filter = run.algorithm.dynamic_sampling or "dynamic-sampling-filter-path" in run.own_native
-    interrupts = drawn != prompts or has_filter or run.rollout.asynchronous or flags.ROLLOUT_FUNCTION in run.own_native
+    has_filter = run.algorithm.dynamic_sampling or "dynamic-sampling-filter-path" in run.native_args
+    interrupts = drawn != prompts or has_filter or run.rollout.asynchronous or flags.ROLLOUT_FUNCTION in run.native_args
     if run.rollout.partial and not interrupts:  # sglang_rollout.py, generate_rollout_async
         message = (
             f"slime waits for all {prompts} prompts of a rollout, so rollout.partial=true has no unfinished sample "
@@ -118,7 +120,7 @@ def _oversampling(run: Run) -> Iterator[Finding]:
 
 
 def _evaluation_data(run: Run) -> Iterator[Finding]:
-    words, key = run.own_native.get("eval-prompt-data"), key_of("eval-prompt-data")
+    words, key = run.native_args.get("eval-prompt-data"), key_of("eval-prompt-data")
     if isinstance(words, list) and len(words) > 1 and len(words) % 2:
         message = f"{key} takes a name before each path, but has {len(words)} items. Write {key}=[NAME,PATH]."
         yield error("bad-value", message, key)

@@ -86,7 +86,7 @@ class Verl(Backend):
         yield from metrics.check(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
-        proposed = (setting for setting in settings.proposed(run, run_dir) if setting.name not in run.own_native)
+        proposed = (setting for setting in settings.proposed(run, run_dir) if setting.name not in run.native_args)
         return Command(
             runner=entry.runner(run, _entrypoint(run)),
             entrypoint=_entrypoint(run),
@@ -102,7 +102,7 @@ class Verl(Backend):
 
     def ratio_moves_at_once(self, run: Run) -> bool:
         # verl/trainer/ppo/v1/trainer_base.py, _compute_old_log_prob, then takes the sampler's probabilities as old.
-        return bool(run.own_native.get("algorithm.rollout_correction.bypass_mode"))
+        return bool(run.native_args.get("algorithm.rollout_correction.bypass_mode"))
 
     def checkpoint_layout(self, run: Run) -> CheckpointLayout:
         return weights.checkpoint_layout(run)
@@ -122,7 +122,7 @@ class Verl(Backend):
         return {key: path for key, path in files.items() if os.path.isabs(path)}
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
-        return {name: value for name, value in run.own_native.items() if not native.LOGGING.search(name)}
+        return {name: value for name, value in run.native_args.items() if not native.LOGGING.search(name)}
 
     def memory(self, run: Run, facts: Facts) -> Usage | None:
         return usage(run)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from rlrun.backends.mapping import Setting
 from rlrun.backends.verl import layout, native
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
 
@@ -34,14 +34,14 @@ def check(run: Run) -> Iterator[Finding]:
         yield from _joining(run)
     elif 0 < native.count(run, name := _init_key(run, "num_gpus")) < run.hardware.gpus:
         message = (
-            f"{native.key(name)}={run.own_native[name]} gives Ray fewer GPUs than the run's {run.hardware.gpus}. "
+            f"{native.key(name)}={run.native_args[name]} gives Ray fewer GPUs than the run's {run.hardware.gpus}. "
             f"Use {native.setting(name, run.hardware.gpus)}."
         )
         yield error("ray-too-small", message, native.key(name), "hardware.gpus_per_node")
     if run.launcher.name != "ray":
         yield from _cpus(run)
         # verl/trainer/ppo/v1/trainer_base.py, _init_resource_pool_mgr.
-        for name in filter(run.own_native.get, _OTHER_POOLS):
+        for name in filter(run.native_args.get, _OTHER_POOLS):
             message = (
                 f"{native.key(name)} asks Ray for a pool of its own, but the policy takes all {run.hardware.gpus} GPUs "
                 f"of the job. Use {native.removal(name)}, or launcher=ray on a cluster with GPUs to spare."
@@ -54,7 +54,7 @@ def _joining(run: Run) -> Iterator[Finding]:
     for name in _sizing_keys(run):
         message = f"verl joins a cluster here, so ray.init would refuse {native.key(name)}. Add {native.removal(name)}."
         yield error("ray-already-sized", message, native.key(name))
-    if run.hardware.nodes > 1 and run.own_native.get(name := _init_key(run, "address")) == "local":
+    if run.hardware.nodes > 1 and run.native_args.get(name := _init_key(run, "address")) == "local":
         message = (
             f"With {native.key(name)}=local, verl starts a Ray of its own, and sees one of the {run.hardware.nodes} "
             f"nodes. Use {native.removal(name)}."
@@ -70,7 +70,9 @@ def _cpus(run: Run) -> Iterator[Finding]:
         key, words = "launcher.ray_start", run.launcher.ray_start
         sizes = {word: int(found[1]) for word in words if (found := re.fullmatch(r"--num-cpus=(\d{1,9})", word))}
         cpus = [0, *sizes.values()][-1]
-        fix = shlex.quote(f"{key}={spell([*(w for w in words if w not in sizes), f'--num-cpus={_ample_cpus(run)}'])}")
+        fix = shlex.quote(
+            f"{key}={format_value([*(w for w in words if w not in sizes), f'--num-cpus={_ample_cpus(run)}'])}"
+        )
     if 0 < cpus < _least_cpus(run):
         message = (
             f"{key} gives Ray {cpus} CPUs a node, but verl reserves {_least_cpus(run)}, and would wait for them for "
@@ -84,7 +86,7 @@ def _least_cpus(run: Run) -> int:
     gpus = run.hardware.gpus_per_node
     if layout.is_legacy(run):
         return gpus + 1
-    has_queue = run.own_native.get("trainer.use_v1", True)
+    has_queue = run.native_args.get("trainer.use_v1", True)
     actors = 1 + (1 + native.count(run, _STORAGE_UNITS, _USUAL_STORAGE_UNITS) if has_queue else 0)
     return _CPUS_PER_GPU * gpus + -(-actors // run.hardware.nodes)
 
@@ -98,4 +100,4 @@ def _init_key(run: Run, name: str) -> str:
 
 
 def _sizing_keys(run: Run) -> list[str]:
-    return [name for name in run.own_native if _SIZES.search(name)]
+    return [name for name in run.native_args if _SIZES.search(name)]

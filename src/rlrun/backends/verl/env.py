@@ -51,7 +51,7 @@ def settings(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 
 def check(run: Run) -> Iterator[Finding]:
-    for name in run.own_native if run.env.is_portable else ():
+    for name in run.native_args if run.env.is_portable else ():
         if name in _COLUMN_KEYS or "custom_reward_function.reward_kwargs" in name:
             key = f"native.verl.{name}"
             message = (

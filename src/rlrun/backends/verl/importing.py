@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends.importing import Given, NotSettledError, Reader, Reading, whole
+from rlrun.backends.importing import ImportState, NativeArg, NotSettledError, Reader, whole
 from rlrun.backends.mapping import Setting
 from rlrun.backends.native import syntax
 from rlrun.backends.verl import importing_loss, key_table, layout, moves, settings
@@ -47,20 +47,20 @@ class VerlReader(Reader):
 
         return min((layout.CURRENT, layout.LEGACY), key=misfits)
 
-    def parse(self, words: Sequence[str], version: str) -> list[Given]:
+    def parse(self, words: Sequence[str], version: str) -> list[NativeArg]:
         return syntax.overrides(words, syntax.hydra_value)
 
-    def decided(self, run: Run) -> Iterable[Setting]:
+    def managed(self, run: Run) -> Iterable[Setting]:
         return settings.decided(run, Path())
 
-    def read(self, reading: Reading, version: str) -> None:
+    def read(self, reading: ImportState, version: str) -> None:
         is_legacy, on_megatron = version == layout.LEGACY, _on_megatron(reading)
         reading.defaults = defaults(version, "megatron" if on_megatron else "fsdp")
         syntax.resolve_references(reading.given, reading.defaults)
         if reading.entrypoint != ENTRYPOINT:
             reading.values["backend.entrypoint"] = reading.entrypoint
         gone = (name for name in reading.given if name.endswith("fsdp_config.grad_offload"))
-        reading.restate("since verl 0.3, gradients are offloaded with the parameters", *gone)
+        reading.mark_equivalent("since verl 0.3, gradients are offloaded with the parameters", *gone)
         if _BEFORE_0_3 in reading:
             message = (
                 f"{_BEFORE_0_3} is a key of verl before 0.3, which had no dual clip and an entropy bonus of 0.001. "
@@ -70,7 +70,7 @@ class VerlReader(Reader):
             reading.findings.append(warning("older-script", message, "algorithm.dual_clip"))
         reading.rename(settings.RENAMES)
         if "trainer.logger" not in reading:
-            reading.restate("verl's default also logs to W&B; for that, set wandb.project", "trainer.logger")
+            reading.mark_equivalent("verl's default also logs to W&B; for that, set wandb.project", "trainer.logger")
         _inputs(reading, is_legacy=is_legacy)
         _placement(reading)
         _megatron(reading) if on_megatron else _fsdp(reading, is_legacy=is_legacy)
@@ -82,14 +82,14 @@ class VerlReader(Reader):
         _steps(reading)
 
 
-def _on_megatron(given: Reading) -> bool:
+def _on_megatron(given: ImportState) -> bool:
     config = str(given.given.get("--config-name", "")).removesuffix(".yaml")
     if config in _CONFIGS:
-        given.restate("rlrun chooses verl's own config by backend.engine", "--config-name", "--config-path")
+        given.mark_equivalent("rlrun chooses verl's own config by backend.engine", "--config-name", "--config-path")
     return "megatron" in (_CONFIGS.get(config), given["model_engine"], given[f"{ACTOR}.strategy"])
 
 
-def _inputs(given: Reading, *, is_legacy: bool) -> None:
+def _inputs(given: ImportState, *, is_legacy: bool) -> None:
     given.derive("model.path", lambda: given.text(f"{MODEL}.path"))
     for key, name in settings.DATA.items():
         given.one_file(key, name)
@@ -99,19 +99,21 @@ def _inputs(given: Reading, *, is_legacy: bool) -> None:
     given.derive("rollout.max_response_tokens", lambda: given["data.max_response_length"])
     for name, twin in (("prompt_length", "data.max_prompt_length"), ("response_length", "data.max_response_length")):
         if given.given.get(f"{ROLLOUT}.{name}") == given.text(twin):
-            given.restate(f"verl takes it from {twin}", f"{ROLLOUT}.{name}")
+            given.mark_equivalent(f"verl takes it from {twin}", f"{ROLLOUT}.{name}")
     if given.text("data.truncation") == "error":
-        given.restate("a prompt that is too long is left out, where verl would fail", "data.filter_overlong_prompts")
+        given.mark_equivalent(
+            "a prompt that is too long is left out, where verl would fail", "data.filter_overlong_prompts"
+        )
         if given.entrypoint == ENTRYPOINT:
-            given.restate("it is verl's default, and no prompt is left for it to refuse", "data.truncation")
+            given.mark_equivalent("it is verl's default, and no prompt is left for it to refuse", "data.truncation")
     else:
-        given.give_up("a prompt that is too long is left out, and not cut", "data.filter_overlong_prompts")
+        given.mark_changed("a prompt that is too long is left out, and not cut", "data.filter_overlong_prompts")
     # 0.4.1 orders the data with the seed 1. Later versions leave that to chance, and seed all else with 42.
     given.defaults["data.seed"] = 1 if is_legacy else given.text(f"{ROLLOUT}.seed")
     given.derive("run.seed", lambda: given.first("data.seed", f"{ACTOR}.megatron.seed", "data.seed"))
 
 
-def _placement(given: Reading) -> None:
+def _placement(given: ImportState) -> None:
     mode = "trainer.v1.trainer_mode"
 
     def separate() -> Any:
@@ -124,11 +126,11 @@ def _placement(given: Reading) -> None:
         given.derive(key, lambda: given[mode] in ("colocate_async", "separate_async"))
 
 
-def _batches(given: Reading) -> None:
+def _batches(given: ImportState) -> None:
     given.derive(
         "algorithm.minibatches", lambda: whole(given["data.train_batch_size"], given[f"{ACTOR}.ppo_mini_batch_size"])
     )
-    if f"{ACTOR}.ppo_mini_batch_size" in given.beyond:  # What is left once that key is removed, and not a preset's.
+    if f"{ACTOR}.ppo_mini_batch_size" in given.unmapped:  # What is left once that key is removed, and not a preset's.
         given.values["algorithm.minibatches"] = 1
     dynamic, micro = f"{ACTOR}.use_dynamic_bsz", f"{ACTOR}.ppo_micro_batch_size"
 
@@ -143,13 +145,17 @@ def _batches(given: Reading) -> None:
         "optim.micro_batch_tokens", lambda: given[f"{ACTOR}.ppo_max_token_len_per_gpu"] if given[dynamic] else None
     )
     given.derive("optim.micro_batch_size", lambda: None if given[dynamic] else on_each_gpu(micro))
-    given.restate("rlrun writes the size for each GPU, which verl derives from it", micro)
+    given.mark_equivalent("rlrun writes the size for each GPU, which verl derives from it", micro)
     for role in (ROLLOUT, REF):
-        given.restate("it only sizes a forward pass, as the actor's does now", f"{role}.log_prob_micro_batch_size")
-        given.restate("it only sizes a forward pass, and follows the actor's", f"{role}.log_prob_use_dynamic_bsz")
+        given.mark_equivalent(
+            "it only sizes a forward pass, as the actor's does now", f"{role}.log_prob_micro_batch_size"
+        )
+        given.mark_equivalent(
+            "it only sizes a forward pass, and follows the actor's", f"{role}.log_prob_use_dynamic_bsz"
+        )
 
 
-def _fsdp(given: Reading, *, is_legacy: bool) -> None:
+def _fsdp(given: ImportState, *, is_legacy: bool) -> None:
     given.rename(settings.FSDP_RENAMES)
     # 0.9.1 still reads the older spellings.
     for table in (
@@ -157,10 +163,10 @@ def _fsdp(given: Reading, *, is_legacy: bool) -> None:
     ):
         given.rename({name: key for name, key in table.items() if not name.startswith(REF)})
     if not is_legacy:
-        given.restate("this verl has a newer name for it", *settings.LEGACY_FSDP_RENAMES, f"{ACTOR}.grad_clip")
+        given.mark_equivalent("this verl has a newer name for it", *settings.LEGACY_FSDP_RENAMES, f"{ACTOR}.grad_clip")
         for name, key in settings.CURRENT_FSDP_RENAMES.items():
             given.defaults[name] = given.values.get(key)
-        given.restate("the reference model is split as the actor is", f"{REF}.ulysses_sequence_parallel_size")
+        given.mark_equivalent("the reference model is split as the actor is", f"{REF}.ulysses_sequence_parallel_size")
     _lora_alpha(given, f"{MODEL}.lora_alpha")
     given.derive("optim.adam_beta1", lambda: given[f"{ACTOR}.optim.betas"][0])
     given.derive("optim.adam_beta2", lambda: given[f"{ACTOR}.optim.betas"][1])
@@ -169,7 +175,7 @@ def _fsdp(given: Reading, *, is_legacy: bool) -> None:
     given.defaults[f"{ACTOR}.optim.clip_grad"] = given.text(clip)
 
 
-def _megatron(given: Reading) -> None:
+def _megatron(given: ImportState) -> None:
     given.values["backend.engine"] = "megatron"
     given.defaults["model_engine"] = "megatron"
     given.rename(settings.MEGATRON_RENAMES)
@@ -178,25 +184,25 @@ def _megatron(given: Reading) -> None:
     recompute = f"{ACTOR}.megatron.override_transformer_config.recompute"
     parts = [given.text(f"{recompute}_{part}") for part in ("granularity", "method", "num_layers")]
     given.values["model.recompute"] = parts == ["full", "uniform", 1]
-    given.restate(
+    given.mark_equivalent(
         "the Megatron engine does not read it", f"{MODEL}.enable_gradient_checkpointing", f"{ACTOR}.grad_clip"
     )
-    given.restate(
+    given.mark_equivalent(
         "the Megatron engine does not read it", f"{ACTOR}.optim.betas", f"{ACTOR}.ulysses_sequence_parallel_size"
     )
 
 
-def _lora_alpha(given: Reading, name: str) -> None:
+def _lora_alpha(given: ImportState, name: str) -> None:
     if given.values.get("model.lora.rank") != 0:
         given.derive("model.lora.alpha", lambda: given[name])
 
 
-def _generation(given: Reading, *, is_legacy: bool) -> None:
+def _generation(given: ImportState, *, is_legacy: bool) -> None:
     given.derive("rollout.engine", lambda: {"vllm": None, "sglang": "sglang"}[given[f"{ROLLOUT}.name"]])
     samples, temperature = f"{ROLLOUT}.val_kwargs.do_sample", f"{ROLLOUT}.val_kwargs.temperature"
     given.derive("rollout.eval_temperature", lambda: given[temperature] if given[samples] or not is_legacy else 0.0)
     if not is_legacy or given.text(temperature) == 0:
-        given.restate("the temperature alone decides whether an evaluation samples", samples)
+        given.mark_equivalent("the temperature alone decides whether an evaluation samples", samples)
     elif given.text(samples) is False:
         message = (
             f"{temperature} does nothing without val_kwargs.do_sample=True: evaluations are greedy. "
@@ -221,14 +227,14 @@ def _generation(given: Reading, *, is_legacy: bool) -> None:
             "rollout.max_total_tokens", lambda: given["data.max_prompt_length"] + given["data.max_response_length"]
         )
     if not is_legacy:
-        given.restate("the agent loop and its limit decide on the turns", switch)
+        given.mark_equivalent("the agent loop and its limit decide on the turns", switch)
 
 
-def _steps(given: Reading) -> None:
+def _steps(given: ImportState) -> None:
     steps, epochs = "trainer.total_training_steps", "trainer.total_epochs"
     if given.text("trainer.val_only") is True:
         given.derive("run.steps", lambda: int(not given["trainer.val_only"]))
-        given.restate("the run only evaluates", steps, epochs, "trainer.save_freq")
+        given.mark_equivalent("the run only evaluates", steps, epochs, "trainer.save_freq")
     elif steps in given:
         given.derive("run.steps", lambda: given[steps])
         given.length_by_steps(steps, epochs)
@@ -245,17 +251,17 @@ def _steps(given: Reading) -> None:
         return int(given[ratio] * given[steps])
 
     given.derive("optim.warmup_steps", warmup)
-    given.restate("rlrun writes the warm-up in steps", ratio, count)
+    given.mark_equivalent("rlrun writes the warm-up in steps", ratio, count)
     for name, key in (("test_freq", "run.eval_every"), ("save_freq", "run.save_every")):
         given.derive(key, partial(given.positive, f"trainer.{name}"))
     kept, only_newest = "trainer.max_actor_ckpt_to_keep", "trainer.remove_previous_ckpt_in_save"
     given.derive("run.keep_checkpoints", lambda: 1 if given[only_newest] else given.positive(kept))
     if given.values.get("run.eval_every", 1) is None:
-        given.restate("0 and -1 both mean never", "trainer.test_freq")
+        given.mark_equivalent("0 and -1 both mean never", "trainer.test_freq")
     if given.values.get("run.save_every", 1) is None:
-        given.restate("rlrun saves once, at the end", "trainer.save_freq")
+        given.mark_equivalent("rlrun saves once, at the end", "trainer.save_freq")
     given.resumes_itself("trainer.resume_mode", "trainer.resume_from_path")
-    given.restate("rlrun removes the older checkpoints itself", kept, only_newest)
+    given.mark_equivalent("rlrun removes the older checkpoints itself", kept, only_newest)
 
 
 READER = VerlReader()

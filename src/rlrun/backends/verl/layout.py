@@ -78,5 +78,5 @@ def pools(run: Run) -> tuple[Pool, Pool]:
 
 def fetches_prompts_singly(run: Run) -> bool:
     """verl then sets `data.gen_batch_size` to 1, to refill a batch exactly."""
-    refills = run.own_native.get("trainer.v1.sampler.sync_refill_failed_groups")
+    refills = run.native_args.get("trainer.v1.sampler.sync_refill_failed_groups")
     return bool(run.algorithm.dynamic_sampling or run.rollout.asynchronous or refills)

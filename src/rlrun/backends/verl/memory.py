@@ -7,21 +7,21 @@ from dataclasses import replace
 from rlrun.backends.verl import layout
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import BF16, FP32, Engine, Layout, Pass, Remedy, Usage, held, native_count, unpadded_tokens
+from rlrun.memory.usage import BF16, FP32, Engine, Parallelism, Pass, Remedy, Usage, held, native_count, unpadded_tokens
 
 USUAL_FRACTION = 0.5
 _WORKERS = "actor_rollout_ref"
 
 
 def usage(run: Run) -> Usage | None:
-    common, lengths = Layout.of(run), layout.lengths(run)
+    common, lengths = Parallelism.of(run), layout.lengths(run)
     if common is None or lengths is None:
         return None
     on_megatron, budget = layout.on_megatron(run), layout.token_budget(run)
     section = "actor.megatron" if on_megatron else "actor.fsdp_config"
 
     def native(name: str, default: object = None) -> object:
-        return run.own_native.get(f"{_WORKERS}.{name}", default)
+        return run.native_args.get(f"{_WORKERS}.{name}", default)
 
     parks_weights = native(f"{section}.param_offload")
     # BaseEngineCtx._context_switch: both offloads end when an update starts, so neither lowers its peak.

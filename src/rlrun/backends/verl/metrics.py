@@ -8,7 +8,7 @@ from pathlib import Path
 from rlrun.backends.mapping import Setting
 from rlrun.backends.verl import layout
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, note, warning
+from rlrun.findings import Finding, difference, warning
 from rlrun.runtime.feed import Feed
 
 FILE = "verl-metrics.jsonl"
@@ -44,7 +44,7 @@ def check(run: Run) -> Iterator[Finding]:
     elif run.overlong_buffer_tokens and not run.evaluates_only:
         message = "On verl the metric `reward` is after the overlong penalty; on the other backends it is before it."
         instead = " `eval_reward` is before it on all of them." if run.env.is_portable else ""
-        yield note("metric-differs", message + instead, "algorithm.overlong_fraction")
+        yield difference("metric-differs", message + instead, "algorithm.overlong_fraction")
 
 
 def _names(run: Run) -> dict[str, str]:
@@ -70,7 +70,7 @@ def _usual_loggers(run: Run) -> list[str]:
 
 
 def _loggers(run: Run) -> list[str]:
-    chosen = run.own_native.get(_LOGGERS, _usual_loggers(run))
+    chosen = run.native_args.get(_LOGGERS, _usual_loggers(run))
     return [str(name) for name in chosen] if isinstance(chosen, list | tuple) else [str(chosen)]
 
 
@@ -79,4 +79,4 @@ def _has_file(run: Run) -> bool:
 
 
 def _places_its_own_file(run: Run) -> bool:
-    return any(name.endswith((_PATH, _ROOT)) for name in (*run.variables, *run.own_native))
+    return any(name.endswith((_PATH, _ROOT)) for name in (*run.variables, *run.native_args))

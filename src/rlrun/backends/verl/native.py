@@ -36,7 +36,7 @@ def key(name: str) -> str:
 
 def count(run: Run, name: str, default: int = 0) -> int:
     """A native key's value if it is a whole number above 0. Any other has a finding of its own."""
-    value = run.own_native.get(name)
+    value = run.native_args.get(name)
     return value if type(value) is int and value > 0 else default
 
 

@@ -68,7 +68,7 @@ _ENGINES = {"fsdp": "FSDP", "megatron": "Megatron"}
 
 def check(run: Run, installed: Installed | None) -> Iterator[Finding]:
     table, owners = key_table.of(run, installed), _owners(run)
-    for name, value in run.own_native.items():
+    for name, value in run.native_args.items():
         key = native.key(name)
         if name == f"{ACTOR}.strategy" and (value == "megatron") != layout.on_megatron(run):
             engine = "megatron" if value == "megatron" else "fsdp"
@@ -95,7 +95,7 @@ def check(run: Run, installed: Installed | None) -> Iterator[Finding]:
 
 def _own_reader(run: Run, name: str) -> str | None:
     """The user's code that is handed this part of the config."""
-    data_set = run.own_native.get("data.custom_cls.path") if name.startswith("data.") else None
+    data_set = run.native_args.get("data.custom_cls.path") if name.startswith("data.") else None
     return run.backend.entrypoint or (str(data_set) if data_set else None)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rlrun.backends.verl import layout, native
 from rlrun.backends.verl.settings import ACTOR, REF, ROLLOUT
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 
@@ -15,7 +15,7 @@ _WHOLE_CHECKPOINT = ("model", "optimizer", "extra")
 
 def check(run: Run) -> Iterator[Finding]:
     for name, reason in _conflicts(run):
-        message = f"{native.key(name)}={spell(run.own_native[name])} {reason}. Use {native.removal(name)}."
+        message = f"{native.key(name)}={format_value(run.native_args[name])} {reason}. Use {native.removal(name)}."
         yield error("conflict", message, native.key(name))
     yield from _lengths(run)
     yield from _batches(run)
@@ -24,7 +24,7 @@ def check(run: Run) -> Iterator[Finding]:
 
 def _conflicts(run: Run) -> Iterator[tuple[str, str]]:
     """Each key that must go, and why."""
-    given, rollout = run.own_native, run.rollout
+    given, rollout = run.native_args, run.rollout
     # verl/trainer/ppo/v1/trainer_base.py, _load_checkpoint.
     if given.get(name := "trainer.del_local_ckpt_after_load"):
         yield name, "deletes the checkpoint that a run resumes from, which may be its only one"
@@ -82,12 +82,12 @@ def _lengths(run: Run) -> Iterator[Finding]:
     if not context or longest <= context:
         yield from at_least(window, longest, f"a sample may have {longest} tokens, so responses would be cut short")
     # verl/workers/rollout/vllm_rollout/vllm_async_server.py, _validate_configs.
-    is_stretched = any("override_config" in name or "hf_overrides" in name for name in run.own_native)
+    is_stretched = any("override_config" in name or "hf_overrides" in name for name in run.native_args)
     if context and native.count(run, window) > context and not is_stretched:
         message = f"{native.key(window)} is more than the model's {context} tokens, so the engine would not start."
         yield error("bad-value", f"{message} Try {native.setting(window, context)}.", native.key(window))
     # In 0.4.1, verl/workers/rollout/vllm_rollout/vllm_rollout_spmd.py, vLLMRollout.__init__.
-    is_chunked = run.own_native.get(f"{ROLLOUT}.enable_chunked_prefill", True)
+    is_chunked = run.native_args.get(f"{ROLLOUT}.enable_chunked_prefill", True)
     if layout.is_legacy(run) and layout.inference_engine(run) == "vllm" and is_chunked:
         why = f"verl {layout.LEGACY} wants room in vLLM for a sample of {longest} tokens"
         yield from at_least(f"{ROLLOUT}.max_num_batched_tokens", longest, why)
@@ -97,18 +97,18 @@ def _batches(run: Run) -> Iterator[Finding]:
     prompts = run.algorithm.prompts_per_step
     # verl/trainer/ppo/v1/trainer_base.py, fit, divides by the steps of an epoch.
     if native.count(run, name := "data.train_max_samples", prompts) < prompts:
-        message = f"A step takes {prompts} prompts, but {native.key(name)} leaves {run.own_native[name]}."
+        message = f"A step takes {prompts} prompts, but {native.key(name)} leaves {run.native_args[name]}."
         yield error("too-few-prompts", f"{message} Try {native.setting(name, prompts)}.", native.key(name))
     # The same file: prompts are submitted in whole fetches.
     is_read = not (layout.is_legacy(run) or run.backend.entrypoint or layout.fetches_prompts_singly(run))
     if is_read and prompts % native.count(run, name := "data.gen_batch_size", 1):
-        message = f"{native.key(name)}={run.own_native[name]} must divide the {prompts} prompts of a step."
+        message = f"{native.key(name)}={run.native_args[name]} must divide the {prompts} prompts of a step."
         yield error("batch-not-divisible", f"{message} Use {native.removal(name)}.", native.key(name))
 
 
 def _checkpoints(run: Run) -> Iterator[Finding]:
     for name in (f"{ACTOR}.checkpoint.{action}_contents" for action in ("save", "load")):
-        parts = run.own_native.get(name)
+        parts = run.native_args.get(name)
         if isinstance(parts, list) and (missing := [part for part in _WHOLE_CHECKPOINT if part not in parts]):
             message = (
                 f"{native.key(name)} lacks {' and '.join(missing)}, so a run that is resumed or extended would not go "

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from rlrun.backends.fixes import assignment, meant
 from rlrun.backends.verl import layout, native
 from rlrun.backends.verl.settings import ACTOR, REF, ROLLOUT
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error
@@ -56,16 +56,18 @@ _OWN_CODE = ("loop_config_path", "external_lib", "reward_manager.source", "manag
 
 
 def check(run: Run, name: str, kind: str) -> Iterator[Finding]:
-    value, key = run.own_native[name], native.key(name)
+    value, key = run.native_args[name], native.key(name)
     if isinstance(value, str) and re.search(r"\$\{|<site\.", value):
         return  # It stands for another value.
     is_count = bool(_COUNTS.search(name))
     wanted, types = _TYPES.get("int" if is_count else kind, ("", (type(value),)))
     if type(value) not in types and not _TAKES_ANY_TYPE.search(name) and not (kind == "bool" and value in (0, 1)):
         fix = assignment(key, meant(value, lambda guess: type(guess) in types and not (is_count and guess == 0)))
-        yield error("bad-value", f"{key} is {spell(value)}, but takes {wanted}. Use {fix}.", key)
+        yield error("bad-value", f"{key} is {format_value(value)}, but takes {wanted}. Use {fix}.", key)
     elif is_count and not native.count(run, name):
-        yield error("bad-value", f"{key} is {spell(value)}, but must be 1 or more. Use {native.removal(name)}.", key)
+        yield error(
+            "bad-value", f"{key} is {format_value(value)}, but must be 1 or more. Use {native.removal(name)}.", key
+        )
     elif (path := native.files(run).get(key)) and not os.path.isabs(path) and not run.backend.checkout:
         message = f"{key} is {path}, but verl starts in the run's folder."
         yield error("bad-value", f"{message} Use {native.setting(name, os.path.abspath(path))}.", key)
@@ -81,9 +83,9 @@ def _choices(run: Run) -> dict[str, tuple[str, ...]]:
     has_own_code = (
         run.backend.checkout
         or "VERL_USE_EXTERNAL_MODULES" in run.variables
-        or any(name.endswith(_OWN_CODE) for name in run.own_native)
+        or any(name.endswith(_OWN_CODE) for name in run.native_args)
     )
-    is_torchs = run.own_native.get(f"{ACTOR}.optim.optimizer_impl", "torch.optim") == "torch.optim"
+    is_torchs = run.native_args.get(f"{ACTOR}.optim.optimizer_impl", "torch.optim") == "torch.optim"
     optimizers = {f"{ACTOR}.optim.optimizer": _TORCH_OPTIMIZERS} if is_torchs and not layout.on_megatron(run) else {}
     return _CHOICES | optimizers | ({} if has_own_code else _REGISTERED)
 
@@ -96,5 +98,7 @@ def _among(name: str, value: NativeValue, choices: tuple[str, ...]) -> Iterator[
     if wrong := [item for item in _items(value) if item not in choices]:
         found = meant(value, lambda guess: type(guess) is type(value) and set(_items(guess)) <= set(choices), choices)
         fix = assignment(native.key(name), found)
-        message = f"{native.key(name)} cannot be {spell(wrong[0])}; here verl takes {', '.join(choices)}. Use {fix}."
+        message = (
+            f"{native.key(name)} cannot be {format_value(wrong[0])}; here verl takes {', '.join(choices)}. Use {fix}."
+        )
         yield error("bad-value", message, native.key(name))

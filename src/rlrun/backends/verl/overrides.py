@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from rlrun.backends.base import Argument
 from rlrun.backends.mapping import Setting, shared_argument
 from rlrun.backends.verl import key_table
-from rlrun.config.overrides import literal, spell
+from rlrun.config.overrides import format_value, literal
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, warning
 
@@ -16,7 +16,7 @@ def as_overrides(run: Run, settings: Iterable[Setting]) -> list[Argument]:
     """A new key gets `++`, which also serves where a fork's config has it."""
     table = key_table.of(run)
     return [
-        shared_argument((f"{'' if table.is_in_yaml(name) else '++'}{name}={spell(literal(value))}",), keys)
+        shared_argument((f"{'' if table.is_in_yaml(name) else '++'}{name}={format_value(literal(value))}",), keys)
         for name, value, keys in settings
         if value is not None
     ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rlrun.backends.data import ChatRows
 from rlrun.backends.verl import layout, native
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.envs.files import Row
 from rlrun.findings import Finding, did_you_mean, error
@@ -50,15 +50,15 @@ class Rows(ChatRows):
         if self.graded is None or source in self.graded or str(source).startswith("aime"):
             return None
         message = (
-            f"{where} has {self.source_column}={spell(str(source or ''))}, for which verl has no grader, so it would "
-            f"fail on the first rollout.{did_you_mean(str(source), self.graded)} Try env.reward=math, or name a "
+            f"{where} has {self.source_column}={format_value(str(source or ''))}, for which verl has no grader, so it "
+            f"would fail on the first rollout.{did_you_mean(str(source), self.graded)} Try env.reward=math, or name a "
             f"function in verl's form with {self.reward_key}."
         )
         return error("no-grader", message, self.key, self.reward_key)
 
 
 def files(run: Run) -> Iterator[Rows]:
-    given, is_legacy = run.own_native, layout.is_legacy(run)
+    given, is_legacy = run.native_args, layout.is_legacy(run)
     if run.backend.entrypoint or "data.custom_cls.path" in given:
         return
     # A checkout may have graders that the release has not.

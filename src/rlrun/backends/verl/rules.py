@@ -104,7 +104,7 @@ def _turns(run: Run) -> Iterator[Finding]:
     turns = run.rollout.max_turns
     if turns == 1:
         return
-    if not run.backend.entrypoint and not any(f"{ROLLOUT}.{name}" in run.own_native for name in _PARTNERS):
+    if not run.backend.entrypoint and not any(f"{ROLLOUT}.{name}" in run.native_args for name in _PARTNERS):
         message = (
             f"rollout.max_turns={turns}, but nothing would answer the model's first turn. "
             f"Use rollout.max_turns=1, or name the tools' file in native.verl.{ROLLOUT}.{_PARTNERS[0]}."

@@ -65,7 +65,7 @@ def _fsdp_splits(run: Run) -> Iterator[Finding]:
         if native.count(run, name) < gpus:
             yield from _native_divides(run, name, {"training GPUs": gpus})
     # verl/workers/config/actor.py, FSDPActorConfig.validate, which looks only at the size's older name.
-    if context > 1 and not run.own_native.get(packing := f"{MODEL}.use_remove_padding", True):
+    if context > 1 and not run.native_args.get(packing := f"{MODEL}.use_remove_padding", True):
         message = f"GPUs share a sequence only once its padding is removed. Use {native.setting(packing, True)}."
         yield error("conflict", message, native.key(packing), "model.parallel.context")
 

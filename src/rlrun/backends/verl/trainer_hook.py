@@ -33,7 +33,7 @@ def proposed(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 
 def check(run: Run) -> Iterator[Finding]:
-    for name, value in run.own_native.items() if not layout.is_legacy(run) else ():
+    for name, value in run.native_args.items() if not layout.is_legacy(run) else ():
         if name == f"{_SAMPLER}.path" or (name == "trainer.use_v1" and not value):
             yield from hides_the_step(run, f"native.verl.{name}")
 
@@ -43,4 +43,4 @@ def _adapters(run: Run) -> list[str]:
 
 
 def _is_free(run: Run) -> bool:
-    return not (layout.is_legacy(run) or any(name.startswith(_SAMPLER) for name in run.own_native))
+    return not (layout.is_legacy(run) or any(name.startswith(_SAMPLER) for name in run.native_args))

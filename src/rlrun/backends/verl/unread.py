@@ -35,15 +35,15 @@ _OVERWRITTEN = {
 def check(run: Run) -> Iterator[Finding]:
     if layout.is_legacy(run) or run.backend.entrypoint:
         return
-    never = _NEVER | (_NOT_BY_V1 if run.own_native.get("trainer.use_v1", True) else {})
+    never = _NEVER | (_NOT_BY_V1 if run.native_args.get("trainer.use_v1", True) else {})
     conditions = list(_conditions(run))
-    for name in filter(key_table.of(run).has, run.own_native):
+    for name in filter(key_table.of(run).has, run.native_args):
         key, removal = native.key(name), native.removal(name)
         reason = "the run has no critic" if name.startswith("critic.") and name != "critic.enable" else never.get(name)
         if reason := reason or _of_the_other_engine(run, name):
             yield warning("ignored-key", f"verl does not read {key}: {reason}. Use {removal}.", key)
-        elif (read := _OVERWRITTEN.get(name)) and run.own_native.get(read) != run.own_native[name]:
-            fix = f"{removal} {native.setting(read, run.own_native[name])}"
+        elif (read := _OVERWRITTEN.get(name)) and run.native_args.get(read) != run.native_args[name]:
+            fix = f"{removal} {native.setting(read, run.native_args[name])}"
             yield warning("ignored-key", f"verl overwrites {key} with {read}. Use {fix}.", key)
         elif found := next((found for pattern, *found in conditions if re.search(pattern, name)), None):
             yield warning("no-effect", f"{key} has no effect {found[0]}. Use {found[1]}, or {removal}.", key)
@@ -60,7 +60,7 @@ def _of_the_other_engine(run: Run, name: str) -> str | None:
 
 def _conditions(run: Run) -> Iterator[tuple[str, str, str]]:
     """A pattern of the keys that this run leaves idle, the cause, and the overrides that make them matter."""
-    given = run.own_native
+    given = run.native_args
     if not run.model.lora.rank and f"{MODEL}.lora_adapter_path" not in given:
         yield rf"^{MODEL}\.(lora\.|(target|exclude)_modules)", "without adapters", "model.lora.rank=32"
     if run.optim.schedule == "constant":

@@ -24,7 +24,7 @@ def checkpoint_layout(run: Run) -> CheckpointLayout:
 
 
 def converter(run: Run, export: Export) -> Converter | Finding:
-    actor, lora, given = export.checkpoint / "actor", run.model.lora, run.own_native
+    actor, lora, given = export.checkpoint / "actor", run.model.lora, run.native_args
     if obstacle := _obstacle(run):
         return error("cannot-export", f"{obstacle} The checkpoint is {actor}.")
     args = [f"--checkpoint={actor}", f"--target={export.target}"]
@@ -39,7 +39,7 @@ def converter(run: Run, export: Export) -> Converter | Finding:
 
 
 def _obstacle(run: Run) -> str | None:
-    given = run.own_native
+    given = run.native_args
     if given.get(f"{ACTOR}.checkpoint.save_lora_only"):
         return "verl's converter needs the whole model, and this run saved only its adapters. Load them with torch."
     if not layout.on_megatron(run):

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from rlrun.backends.base import Facts
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import RlrunError, error
 from rlrun.plan.diff import Comparison, Difference, Side, compare
 from rlrun.plan.planner import Request, plan_one, run_root
@@ -89,5 +89,5 @@ def _print(first: Side, second: Side, comparison: Comparison) -> None:
 def _print_values(title: str, differences: Sequence[Difference]) -> None:
     if differences:
         print(f"\n{title}:")
-        rows = [[one.key, spell(one.first), spell(one.second)] for one in differences]
+        rows = [[one.key, format_value(one.first), format_value(one.second)] for one in differences]
         output.print_table([["", "A", "B"], *rows], sys.stdout, indent="  ")

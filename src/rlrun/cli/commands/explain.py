@@ -13,7 +13,7 @@ from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.config.catalog import presets_root
 from rlrun.config.keys import suggest_key
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import RlrunError, error
 from rlrun.plan.explain import Explanation, explain
 from rlrun.plan.planner import Request, plan_one
@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _cells(row: Explanation) -> list[str]:
-    value, becomes = spell(row.value), "  ".join(shlex.join(words) for words in row.arguments)
+    value, becomes = format_value(row.value), "  ".join(shlex.join(words) for words in row.arguments)
     source = row.source.replace(f"{presets_root()}/conf/", "preset ").replace(f"{presets_root()}/", "preset ")
     # Every trainer lacks something; it is worth saying only where the value would have been used.
     remark = f"({row.support})" if row.support and not row.support.startswith("unsupported") else ""

@@ -16,7 +16,7 @@ from pathlib import Path
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_root
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import RlrunError, error, needs
 from rlrun.plan.planner import Request, plan_one
 from rlrun.store.checkpoints import Source, split_reference
@@ -87,7 +87,7 @@ def _with_an_install(source: Source, options: argparse.Namespace) -> Source:
     if not typed and source.has_its_interpreter():
         return source
     recorded = source.run.backend
-    choice = [f"backend={recorded.name}", f"backend.version={spell(recorded.version)}", *options.overrides]
+    choice = [f"backend={recorded.name}", f"backend.version={format_value(recorded.version)}", *options.overrides]
     here = plan_one(Request(choice, config_dirs=options.config_dir)).job.run.backend
 
     def with_values(names: Sequence[str]) -> Source:

@@ -14,6 +14,7 @@ from pathlib import Path
 from rlrun.cli import output
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_root
+from rlrun.cli.views.report import print_caveats, print_report
 from rlrun.findings import RlrunError, error
 from rlrun.probe.extras import PLOTS
 from rlrun.report import Report, analyse, export, load

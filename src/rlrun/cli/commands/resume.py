@@ -14,7 +14,7 @@ from rlrun.cli.views import summary
 from rlrun.findings import RlrunError
 from rlrun.plan.checks import resume
 from rlrun.plan.probe import Probe
-from rlrun.plan.resume_state import standings
+from rlrun.plan.resume_state import resume_states
 from rlrun.store import base_model
 from rlrun.store.code import Checkouts
 from rlrun.store.freeze import load_job
@@ -30,9 +30,9 @@ def run(arguments: Sequence[str]) -> int:
     jobs = [load_job(folder) for folder in named_runs(options)]
     stream, allowed, checkouts = sys.stderr if options.json else sys.stdout, options.allow_changed_code, Checkouts()
     findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
-    for job, standing in zip(jobs, standings(jobs, fresh=False, ask_schedulers=True), strict=True):
-        findings += checkouts.check(job, will_train=standing.action != "skip", allowed=allowed)
-        if standing.action != "skip":
+    for job, resume_state in zip(jobs, resume_states(jobs, fresh=False, ask_schedulers=True), strict=True):
+        findings += checkouts.check(job, will_train=resume_state.action != "skip", allowed=allowed)
+        if resume_state.action != "skip":
             findings += resume.check_model(job)
             findings += base_model.missing_revisions(job.run, job.pins)
     if refusals := [finding for finding in findings if finding.level in ("error", "needs")]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlrun import backends
 from rlrun.cli import output
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.findings import count
 from rlrun.importer.importing import Imported
 from rlrun.importer.round_trip import DIFFERENCES, Line
@@ -49,4 +49,4 @@ def _print_round_trip(lines: Sequence[Line]) -> None:
 
 
 def _shown(value: Any) -> str:
-    return "none" if value is None else value if isinstance(value, str) else spell(value)
+    return "none" if value is None else value if isinstance(value, str) else format_value(value)

@@ -11,7 +11,7 @@ from rlrun import backends, launch
 from rlrun.backends.base import Command, TooLong
 from rlrun.cli import output
 from rlrun.cli.views import memory
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
 from rlrun.plan.checks import site
@@ -24,7 +24,7 @@ ALIKE_SHOWN = 4
 def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
     if len(plan.runs) == 1:
         job = plan.runs[0].job
-        so_far = [("so far", _standing(plan.runs[0]))] if with_command and plan.runs[0].standing.state else []
+        so_far = [("so far", _standing(plan.runs[0]))] if with_command and plan.runs[0].resume_state.state else []
         output.print_table([*_description(job), *memory.rows(plan.runs), *so_far], stream)
         if with_command:
             print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
@@ -56,7 +56,7 @@ def varied_headings(runs: Sequence[PlannedRun]) -> list[str]:
 
 
 def varied_cells(run: PlannedRun) -> list[str]:
-    return [spell(axis.value) for axis in run.varied]
+    return [format_value(axis.value) for axis in run.varied]
 
 
 def command_lines(command: Command) -> Iterator[str]:
@@ -103,7 +103,7 @@ def _print_sweep(plan: Plan, stream: TextIO) -> None:
 
 
 def _standing(run: PlannedRun) -> str:
-    action, state, saved = run.standing
+    action, state, saved = run.resume_state
     if state is None:
         return ""
     if action == "skip":
@@ -115,7 +115,7 @@ def _standing(run: PlannedRun) -> str:
 
 def _work(plan: Plan) -> tuple[str, str]:
     """What a launch would do."""
-    actions = Counter(run.standing.action for run in plan.runs)
+    actions = Counter(run.resume_state.action for run in plan.runs)
     left = plan.costs()
     summary = f"{len(left):,} of {count(len(plan.runs), 'run')}"
     if details := [f"{actions[action]:,} to {action}" for action in ("resume", "retry") if actions[action]]:

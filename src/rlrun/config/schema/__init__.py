@@ -53,7 +53,7 @@ class Run(Section):
     """`native.BACKEND.KEY`: any of a framework's own keys, or a flag without its dashes."""
 
     @property
-    def own_native(self) -> dict[str, NativeValue]:
+    def native_args(self) -> dict[str, NativeValue]:
         """The native keys of the backend that will run."""
         return self.native.get(self.backend.name, {})
 

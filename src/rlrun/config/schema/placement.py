@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal
 
 from rlrun.config.types import Count, CountOrZero, Duration, Positive, Section, Text, Texts, Variables
+from rlrun.findings import RlrunError, error
 
 
 class Hardware(Section):
@@ -53,6 +55,60 @@ class BackendSettings(Section):
     """Folders for the container to see, as `PATH` or `PATH:INSIDE`. The run and its inputs always are."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class LauncherProperties:
+    """All that code outside `launch/` knows of a launcher. No field has a default, so a new one must answer each."""
+
+    is_multi_node: bool
+    """Whether it can place a run on several machines."""
+    install_is_remote: bool
+    """Whether the trainer's interpreter and checkout may be on other machines only."""
+    has_ray_cluster: bool
+    """Whether a run joins a Ray cluster that exists already, so that rlrun starts none."""
+    has_slurm_allocation: bool
+    """Whether a run starts in a SLURM allocation, and reaches its nodes through srun."""
+    signals_before_limit: bool
+    """Whether a run gets SIGTERM before its time limit, or when it is preempted."""
+    default_container_runtime: Literal["pyxis", "apptainer"]
+
+
+LAUNCHER_PROPERTIES = {
+    "local": LauncherProperties(
+        is_multi_node=False,
+        install_is_remote=False,
+        has_ray_cluster=False,
+        has_slurm_allocation=False,
+        signals_before_limit=False,
+        default_container_runtime="apptainer",
+    ),
+    "slurm": LauncherProperties(
+        is_multi_node=True,
+        install_is_remote=False,
+        has_ray_cluster=False,
+        has_slurm_allocation=True,
+        signals_before_limit=True,
+        default_container_runtime="pyxis",
+    ),
+    "ray": LauncherProperties(
+        is_multi_node=True,
+        install_is_remote=True,
+        has_ray_cluster=True,
+        has_slurm_allocation=False,
+        signals_before_limit=False,
+        default_container_runtime="apptainer",
+    ),
+}
+
+
+def launcher_properties(name: str) -> LauncherProperties:
+    if name not in LAUNCHER_PROPERTIES:
+        message = (
+            f"launcher.name is {name}, but must be one of {', '.join(LAUNCHER_PROPERTIES)}. Extend one in `defaults`."
+        )
+        raise RlrunError(error("bad-value", message, "launcher.name"))
+    return LAUNCHER_PROPERTIES[name]
+
+
 class LauncherSettings(Section):
     name: Text
     """What starts the run. Choose it with `launcher=`."""
@@ -92,3 +148,7 @@ class LauncherSettings(Section):
     """Ray: the dashboard's URL; null is `$RAY_API_SERVER_ADDRESS`, or `$RAY_ADDRESS` if that is a URL."""
     token_file: Text | None = None
     """Ray: the file that holds its token; null looks where Ray's own tools do."""
+
+    @property
+    def properties(self) -> LauncherProperties:
+        return launcher_properties(self.name)

@@ -105,11 +105,10 @@ def _with_samples(design: Design) -> tuple[list[Table], list[Finding]]:
     sizes = {" with ".join(columns(table)): len(table) for table in tables if len(table) > 1}
     if drawn and "samples" not in design.sampling:
         first = next(iter(drawn.values()))
-        message = (
-            f"{first.key} is drawn at random ({first.where}), but nothing says how often. Add {SWEEP}.samples=8, "
-            "or list its values."
+        message = f"{first.key} is drawn at random ({first.where}), but nothing says how often."
+        raise RlrunError(
+            error("bad-override", message, first.key, fix=[f"{SWEEP}.samples=8"], otherwise="list its values")
         )
-        raise RlrunError(error("bad-override", message, first.key))
     wanted = whole_number(design.sampling["samples"], least=1) if drawn else 1
     if math.prod(map(len, tables)) * wanted > MAX_POINTS:
         places = (one.where for table in design.tables for one in table[0].values() if one.is_swept)

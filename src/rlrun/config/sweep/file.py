@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from rlrun.config import keys, overrides
 from rlrun.config.catalog import GROUPS, SWEEP, Catalog
 from rlrun.config.layers import REMOVED, Layer, Rank, unknown_keys
-from rlrun.config.overrides import Axis, Override, drawn_from, parse_axis, spell
+from rlrun.config.overrides import Axis, Override, drawn_from, format_value, parse_axis
 from rlrun.config.sweep.design import Design, Table, columns, crossed, paired, row_of, seeds
 from rlrun.config.sweep.samples import Choice
 from rlrun.config.yaml_file import read_yaml
@@ -156,7 +156,7 @@ class _SweepFile:
         key = key.lstrip("+")
         is_option = self._catalog.is_group(key) and not isinstance(value, dict)
         if is_option or overrides.from_submitit(f"{key}=") != f"{key}=":
-            (override,) = parse_axis(f"{key}={spell(value)}", self._catalog, where=self._where)
+            (override,) = parse_axis(f"{key}={format_value(value)}", self._catalog, where=self._where)
             return replace(override, is_swept=is_swept)
         return Override(key, value, is_swept=is_swept, where=self._where)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from rlrun.backends.importing import HOLE
+from rlrun.backends.importing import UNKNOWN
 from rlrun.importer.shell.source import Place
 from rlrun.runtime.secret_detection import masked, names_a_credential
 
@@ -46,11 +46,11 @@ class Unknowns:
         return f"\0{self._numbers[unknown]}\0"
 
     def within(self, text: str) -> list[Unknown]:
-        return [self._all[int(number)] for number in HOLE.findall(text)]
+        return [self._all[int(number)] for number in UNKNOWN.findall(text)]
 
     def whole(self, text: str) -> Unknown | None:
         """The unknown that is all of a text."""
-        match = HOLE.fullmatch(text)
+        match = UNKNOWN.fullmatch(text)
         return self._all[int(match[1])] if match else None
 
     def replaced(self, text: str, by: Callable[[Unknown], str | None]) -> str:
@@ -60,7 +60,7 @@ class Unknowns:
             value = by(self._all[int(match[1])])
             return match[0] if value is None else value
 
-        return HOLE.sub(replacement, text) if "\0" in text else text
+        return UNKNOWN.sub(replacement, text) if "\0" in text else text
 
     def following(self, text: str, place: Place) -> str:
         """The result of an operation on a text that is partly unknown."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from rlrun.backends.base import Command
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, error
-from rlrun.launch.base import Batch, Scheduler, Sighting
+from rlrun.launch.base import Batch, JobStatus, Scheduler
 from rlrun.launch.ray.client import JobsApi, RayError
 from rlrun.launch.ray.survey import Capacity, survey, uses_cache
 from rlrun.probe.hub import Cache
@@ -57,10 +57,10 @@ class RayLauncher(Scheduler):
     def check(self, run: Run, command: Command) -> Iterator[Finding]:
         if command.starts == "torchrun" and run.hardware.nodes > 1:
             message = f"launcher=ray starts one process, but torchrun needs one on each of {run.hardware.nodes} nodes."
-            yield error("conflict", f"{message} Use launcher=slurm.", "launcher.name", "hardware.nodes")
+            yield error("conflict", f"{message}", "launcher.name", "hardware.nodes", fix=["launcher=slurm"])
         if run.backend.container and command.starts == "ray":
             message = "Under launcher=ray the workers run where the cluster does, and not in backend.container."
-            yield error("conflict", f"{message} Use backend.container=null.", "backend.container", "launcher.name")
+            yield error("conflict", f"{message}", "backend.container", "launcher.name", fix=["backend.container=null"])
 
     def uses_cache(self, job: Job, cache: Cache) -> bool:
         named = any(job.command.variables.get(name) for name in ("HF_HOME", "HF_HUB_CACHE"))
@@ -79,15 +79,15 @@ class RayLauncher(Scheduler):
     def inherits_environment(self, run: Run) -> bool:
         return False
 
-    def look(self, submissions: Sequence[Submission]) -> list[Sighting]:
-        unreachable: dict[str, Sighting] = {}
+    def look(self, submissions: Sequence[Submission]) -> list[JobStatus]:
+        unreachable: dict[str, JobStatus] = {}
 
         @cache
-        def sight(address: str, token_file: str | None, ticket: str) -> Sighting:
+        def sight(address: str, token_file: str | None, ticket: str) -> JobStatus:
             try:
                 return unreachable.get(address) or _sighting(JobsApi(address, token_file), _job_id(ticket))
             except RayError as problem:
-                return unreachable.setdefault(address, Sighting("unreachable", problem.complaint))
+                return unreachable.setdefault(address, JobStatus("unreachable", problem.complaint))
 
         return [sight(each.cluster, each.token_file, each.ticket) for each in submissions]
 
@@ -161,12 +161,12 @@ def _job_id(ticket: str) -> str:
     return f"rlrun-{ticket}"
 
 
-def _sighting(api: JobsApi, job_id: str) -> Sighting:
+def _sighting(api: JobsApi, job_id: str) -> JobStatus:
     if (info := api.info(job_id)) is None:
-        return Sighting("gone")
+        return JobStatus("gone")
     status, said = info.get("status"), str(info.get("message")).partition("\n")[0].partition(", last available")[0]
     if status == "PENDING":
-        return Sighting("pending", "Ray has not started it", job_id)
+        return JobStatus("pending", "Ray has not started it", job_id)
     if status in ("RUNNING", "STOPPED"):
-        return Sighting("running" if status == "RUNNING" else "cancelled", "", job_id)
-    return Sighting("ended", f"ended: {said.rstrip('.')}", job_id)
+        return JobStatus("running" if status == "RUNNING" else "cancelled", "", job_id)
+    return JobStatus("ended", f"ended: {said.rstrip('.')}", job_id)

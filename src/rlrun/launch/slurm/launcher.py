@@ -12,7 +12,7 @@ from pathlib import Path
 from rlrun.backends.base import Command
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
-from rlrun.launch.base import Batch, Scheduler, Sighting
+from rlrun.launch.base import Batch, JobStatus, Scheduler
 from rlrun.launch.slurm import client, defaults, options, queue, trial
 from rlrun.launch.slurm.array import Array, by_shape
 from rlrun.probe.needs import Need, Program
@@ -69,7 +69,7 @@ class SlurmLauncher(Scheduler):
         exported = options.options_of(run).get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
         return "ALL" in exported.upper().split(",")
 
-    def look(self, submissions: Sequence[Submission]) -> list[Sighting]:
+    def look(self, submissions: Sequence[Submission]) -> list[JobStatus]:
         return queue.look(submissions)
 
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
 
@@ -49,12 +49,12 @@ def check(run: Run) -> Iterator[Finding]:
             yield error("sbatch-option-taken", f"{key} is decided by {_FROM_KEYS[name]}. Set only that.", key)
         elif name in _RESERVED:
             yield error(
-                "sbatch-option-taken", f"{key} is rlrun's own way to follow and requeue a run. Add '~{key}'.", key
+                "sbatch-option-taken", f"{key} is rlrun's own way to follow and requeue a run.", key, fix=[f"~{key}"]
             )
     for name, value in options_of(run).items():
         if value and not value.isprintable():
             key = _FROM_KEYS.get(name, f"launcher.sbatch.{name}")
-            yield error("bad-value", f"{key} is {spell(ascii(value)[1:-1])}, but must be one line of text.", key)
+            yield error("bad-value", f"{key} is {format_value(ascii(value)[1:-1])}, but must be one line of text.", key)
 
 
 def _extra(run: Run) -> Options:

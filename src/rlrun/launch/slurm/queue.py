@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from rlrun.launch.base import Sighting
+from rlrun.launch.base import JobStatus
 from rlrun.launch.slurm import client
 from rlrun.runtime.submission import Submission
 
@@ -25,25 +25,25 @@ _ENDINGS = {
 }
 
 
-def look(submissions: Sequence[Submission]) -> list[Sighting]:
+def look(submissions: Sequence[Submission]) -> list[JobStatus]:
     try:
         by_id, by_ticket = _queue({submission.user for submission in submissions})
         here = cache(client.cluster)
         found = [by_ticket.get((each.ticket, each.task)) for each in submissions]
         for index, submission in enumerate(submissions):
             if found[index] is None and submission.cluster != here().name:
-                found[index] = Sighting("unreachable", f"it is on the cluster {submission.cluster}")
+                found[index] = JobStatus("unreachable", f"it is on the cluster {submission.cluster}")
             elif found[index] is None:
                 found[index] = by_id.get(submission.job_id or "")  # It may have been renamed.
     except client.SlurmError as problem:
-        return [Sighting("unreachable", f"SLURM could not be asked: {problem.complaint}")] * len(submissions)
+        return [JobStatus("unreachable", f"SLURM could not be asked: {problem.complaint}")] * len(submissions)
     past = _accounts([each.job_id for each, seen in zip(submissions, found, strict=True) if each.job_id and not seen])
     return [
-        seen or past.get(each.job_id or "", Sighting("gone")) for each, seen in zip(submissions, found, strict=True)
+        seen or past.get(each.job_id or "", JobStatus("gone")) for each, seen in zip(submissions, found, strict=True)
     ]
 
 
-def _queue(users: set[str]) -> tuple[dict[str, Sighting], dict[tuple[str, int | None], Sighting]]:
+def _queue(users: set[str]) -> tuple[dict[str, JobStatus], dict[tuple[str, int | None], JobStatus]]:
     options = ["--noheader", "--all", "--array", "--states=all", f"--user={','.join(sorted(users))}"]
     by_id, by_ticket = {}, {}
     for line in client.call(["squeue", *options, "--format=%i|%T|%r|%j"]).splitlines():
@@ -54,9 +54,9 @@ def _queue(users: set[str]) -> tuple[dict[str, Sighting], dict[tuple[str, int | 
     return by_id, by_ticket
 
 
-def _accounts(job_ids: Sequence[str]) -> dict[str, Sighting]:
+def _accounts(job_ids: Sequence[str]) -> dict[str, JobStatus]:
     """It lags behind the controller, so only an ending counts."""
-    found: dict[str, Sighting] = {}
+    found: dict[str, JobStatus] = {}
     if job_ids:
         jobs = ",".join(dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids))
         options = ["--noheader", "--parsable2", "--allocations", f"--jobs={jobs}", "--format=JobID%200,State"]
@@ -74,9 +74,9 @@ def _tasks(ids: str) -> list[tuple[str, int | None]]:
     return [(f"{job}_{task}", task) for task in tasks] or [(job, None)]
 
 
-def _sighting(job_id: str, state: str, reason: str) -> Sighting:
+def _sighting(job_id: str, state: str, reason: str) -> JobStatus:
     if state in _WAITING:
-        return Sighting("pending", "" if reason in ("", "None") else f"SLURM waits for: {reason}", job_id)
+        return JobStatus("pending", "" if reason in ("", "None") else f"SLURM waits for: {reason}", job_id)
     if state in _ENDINGS:
-        return Sighting("ended", _ENDINGS[state], job_id)
-    return Sighting("cancelled" if state == "CANCELLED" else "running", "", job_id)
+        return JobStatus("ended", _ENDINGS[state], job_id)
+    return JobStatus("cancelled" if state == "CANCELLED" else "running", "", job_id)

@@ -9,7 +9,7 @@ from rlrun.backends.base import Backend, Command, Facts
 from rlrun.config import keys
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 from rlrun.plan.checks import no_effect
@@ -39,7 +39,7 @@ def _version(run: Run, backend: Backend) -> Iterator[Finding]:
     versions = [version for version in backend.support if version]
     if versions and run.backend.version not in versions:
         message = (
-            f"backend.version is {spell(run.backend.version)}, but rlrun knows the keys of "
+            f"backend.version is {format_value(run.backend.version)}, but rlrun knows the keys of "
             f"{' and '.join(versions)} only."
         )
         if len(versions) == 1:
@@ -47,8 +47,10 @@ def _version(run: Run, backend: Backend) -> Iterator[Finding]:
         else:
             yield error(
                 "unknown-version",
-                f"{message} Use backend.version={versions[0]}, or another if it is nearer; `rlrun doctor` tells.",
+                f"{message}",
                 "backend.version",
+                fix=[f"backend.version={versions[0]}"],
+                otherwise="another if it is nearer; `rlrun doctor` tells",
             )
 
 
@@ -69,7 +71,9 @@ def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
                 other for other in backends.names() if other not in (name, *others) and has(other, key, run.value(key))
             ]
             also = f" It is supported by {' and '.join(partly)}, but not with the rest of this run." if partly else ""
-            message = f"{key}={spell(run.value(key))} is not supported by {trainer}{why}.{also} Use {fix}{elsewhere}."
+            message = (
+                f"{key}={format_value(run.value(key))} is not supported by {trainer}{why}.{also} Use {fix}{elsewhere}."
+            )
             yield error("unsupported", message, key)
 
 
@@ -79,7 +83,7 @@ def _refused(run: Run, backend: str, version: str | None = None) -> dict[str, st
     for key, support in backends.get(backend).support_for(version).items():
         if (allowed := support.allowed(key)) is not None and (value := run.value(key)) not in allowed:
             nearest = min(allowed, key=lambda one: abs(one - value) if type(one) is type(value) is int else 0)
-            fixes[key] = _OTHER_LENGTH.get(key) or f"{key}={spell(nearest)}"
+            fixes[key] = _OTHER_LENGTH.get(key) or f"{key}={format_value(nearest)}"
     return fixes
 
 
@@ -95,8 +99,8 @@ def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
         built_in = [key for key in ("env.train_data", "env.eval_data") if run.value(key) in envs.DATA_SETS]
         for key in (*built_in, *(key for key in PORTABLE_KEYS if run.value(key) != keys.DEFAULTS[key])):
             message = (
-                f"{key}={spell(run.value(key))} would be ignored: without env.reward the env is a framework's own. "
-                "Add env.reward=FILE.py:FUNCTION, or a built-in such as env.reward=math."
+                f"{key}={format_value(run.value(key))} would be ignored: without env.reward the env is a framework's "
+                "own. Add env.reward=FILE.py:FUNCTION, or a built-in such as env.reward=math."
             )
             yield error("env-not-portable", message, key, "env.reward")
     elif backend.reads_data_files and backend.layout_for(run) is None:
@@ -117,12 +121,17 @@ def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
 
 def _length(run: Run) -> Iterator[Finding]:
     if run.run.steps is None and run.run.epochs is None:
-        yield error("no-length", "The run has no length. Add run.steps=100 or run.epochs=1.", "run.steps", "run.epochs")
-    elif run.run.steps is not None and run.run.epochs:
-        message = (
-            f"run.steps={run.run.steps} and run.epochs={run.run.epochs} both give the length. Use run.epochs=null."
+        yield error(
+            "no-length",
+            "The run has no length.",
+            "run.steps",
+            "run.epochs",
+            fix=["run.steps=100"],
+            otherwise="run.epochs=1",
         )
-        yield error("two-lengths", message, "run.steps", "run.epochs")
+    elif run.run.steps is not None and run.run.epochs:
+        message = f"run.steps={run.run.steps} and run.epochs={run.run.epochs} both give the length."
+        yield error("two-lengths", message, "run.steps", "run.epochs", fix=["run.epochs=null"])
 
 
 def _algorithm(run: Run) -> Iterator[Finding]:
@@ -131,7 +140,7 @@ def _algorithm(run: Run) -> Iterator[Finding]:
         nearest = next(n for n in range(min(algorithm.minibatches, samples, 4096), 0, -1) if samples % n == 0)
         message = (
             f"{algorithm.prompts_per_step} prompts x {algorithm.group_size} samples = {samples} cannot be cut into "
-            f"{algorithm.minibatches} equal mini-batches. Try algorithm.minibatches={nearest}."
+            f"{algorithm.minibatches} equal mini-batches."
         )
         yield error(
             "batch-not-divisible",
@@ -139,42 +148,68 @@ def _algorithm(run: Run) -> Iterator[Finding]:
             "algorithm.minibatches",
             "algorithm.prompts_per_step",
             "algorithm.group_size",
+            fix=[f"algorithm.minibatches={nearest}"],
         )
     if algorithm.loss_aggregation == "constant" and algorithm.loss_divisor is None:
         usual = run.rollout.max_response_tokens or run.rollout.max_total_tokens or 1024
-        message = f"algorithm.loss_aggregation=constant needs its constant. Add algorithm.loss_divisor={usual}."
-        yield error("missing-value", message, "algorithm.loss_divisor", "algorithm.loss_aggregation")
+        message = "algorithm.loss_aggregation=constant needs its constant."
+        yield error(
+            "missing-value",
+            message,
+            "algorithm.loss_divisor",
+            "algorithm.loss_aggregation",
+            fix=[f"algorithm.loss_divisor={usual}"],
+        )
 
 
 def _combinations(run: Run) -> Iterator[Finding]:
     algorithm, rollout, optim = run.algorithm, run.rollout, run.optim
     if algorithm.dual_clip and algorithm.policy_loss != "ppo":
-        message = f"algorithm.policy_loss={algorithm.policy_loss} has no dual clip. Use algorithm.dual_clip=null."
-        yield error("conflict", message, "algorithm.dual_clip", "algorithm.policy_loss")
+        message = f"algorithm.policy_loss={algorithm.policy_loss} has no dual clip."
+        yield error(
+            "conflict", message, "algorithm.dual_clip", "algorithm.policy_loss", fix=["algorithm.dual_clip=null"]
+        )
     if algorithm.baseline == "leave_one_out" and (algorithm.normalize_by_std or algorithm.group_size == 1):
-        message = (
-            "algorithm.baseline=leave_one_out takes groups of 2 or more, and is not divided by their spread. "
-            f"Use algorithm.normalize_by_std=false algorithm.group_size={max(2, algorithm.group_size)}."
+        message = "algorithm.baseline=leave_one_out takes groups of 2 or more, and is not divided by their spread."
+        yield error(
+            "conflict",
+            message,
+            "algorithm.baseline",
+            "algorithm.normalize_by_std",
+            fix=["algorithm.normalize_by_std=false", f"algorithm.group_size={max(2, algorithm.group_size)}"],
         )
-        yield error("conflict", message, "algorithm.baseline", "algorithm.normalize_by_std")
     if algorithm.dynamic_sampling and algorithm.group_size == 1:
-        message = "Dynamic sampling would drop every group of one. Try algorithm.group_size=8."
-        yield error("conflict", message, "algorithm.dynamic_sampling", "algorithm.group_size")
+        message = "Dynamic sampling would drop every group of one."
+        yield error(
+            "conflict", message, "algorithm.dynamic_sampling", "algorithm.group_size", fix=["algorithm.group_size=8"]
+        )
     if algorithm.overlong_fraction and rollout.max_response_tokens is None:
-        message = "The overlong penalty needs rollout.max_response_tokens. Use algorithm.overlong_fraction=0."
-        yield error("conflict", message, "algorithm.overlong_fraction", "rollout.max_response_tokens")
+        message = "The overlong penalty needs rollout.max_response_tokens."
+        yield error(
+            "conflict",
+            message,
+            "algorithm.overlong_fraction",
+            "rollout.max_response_tokens",
+            fix=["algorithm.overlong_fraction=0"],
+        )
     if optim.micro_batch_size and optim.micro_batch_tokens:
-        message = (
-            "optim.micro_batch_size and optim.micro_batch_tokens both size a forward pass. Use "
-            "optim.micro_batch_size=null."
+        message = "optim.micro_batch_size and optim.micro_batch_tokens both size a forward pass."
+        yield error(
+            "conflict",
+            message,
+            "optim.micro_batch_size",
+            "optim.micro_batch_tokens",
+            fix=["optim.micro_batch_size=null"],
         )
-        yield error("conflict", message, "optim.micro_batch_size", "optim.micro_batch_tokens")
     if rollout.separate_gpus and run.training_gpus < 1:
-        message = (
-            f"rollout.separate_gpus={rollout.separate_gpus} leaves none of the {run.hardware.gpus} GPUs to "
-            f"train. Try rollout.separate_gpus={run.hardware.gpus // 2}."
+        message = f"rollout.separate_gpus={rollout.separate_gpus} leaves none of the {run.hardware.gpus} GPUs to train."
+        yield error(
+            "conflict",
+            message,
+            "rollout.separate_gpus",
+            "hardware.nodes",
+            fix=[f"rollout.separate_gpus={run.hardware.gpus // 2}"],
         )
-        yield error("conflict", message, "rollout.separate_gpus", "hardware.nodes")
 
 
 def _token_limits(run: Run) -> Iterator[Finding]:
@@ -192,8 +227,8 @@ def unused_weights(composed: Composed, command: Command) -> Iterator[Finding]:
     key, run = "model.megatron_checkpoint", composed.run
     is_used = any(key in argument.keys for argument in command.arguments)
     if run.model.megatron_checkpoint and not is_used and composed.settings.origins[key].rank > Rank.SITE:
-        message = f"backend={run.backend.name} would ignore {key}, and start from model.path. Use {key}=null."
-        yield error("unsupported", message, key)
+        message = f"backend={run.backend.name} would ignore {key}, and start from model.path."
+        yield error("unsupported", message, key, fix=[f"{key}=null"])
 
 
 def check_left_behind(composed: Composed, *, allow_left_behind: bool) -> Iterator[Finding]:
@@ -228,5 +263,5 @@ def check_left_behind(composed: Composed, *, allow_left_behind: bool) -> Iterato
 
 def _listing(keys: list[str], composed: Composed) -> str:
     entrypoint = composed.settings.left_behind.get("backend.entrypoint")
-    names = {"backend.entrypoint": f"the entry point {spell(entrypoint)}"}
+    names = {"backend.entrypoint": f"the entry point {format_value(entrypoint)}"}
     return ", ".join(names.get(key) or (key.split(".", 2)[2] if key.startswith("native.") else key) for key in keys)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from rlrun.backends.base import Backend, Facts
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, note, warning
 from rlrun.memory.estimate import Estimate, Parts, estimate
@@ -68,7 +68,7 @@ class Advisor:
         algorithm = run.algorithm
         batch = (algorithm.prompts_per_step, algorithm.group_size, algorithm.minibatches, algorithm.loss_aggregation)
         sizing = (run.optim.micro_batch_size, run.optim.micro_batch_tokens, run.optim.offload, run.rollout.engine_gpus)
-        trainer = (run.backend.name, run.backend.version, run.backend.engine, repr(run.own_native), run.launcher.name)
+        trainer = (run.backend.name, run.backend.version, run.backend.engine, repr(run.native_args), run.launcher.name)
         key = (usage, batch, sizing, trainer, run.rollout.separate_gpus)
         if key not in self._fixes:
             if len(self._fixes) >= MOST_SEARCHES:
@@ -111,7 +111,7 @@ def _fix(run: Run, backend: Backend, facts: Facts) -> str:
 
 
 def _as_typed(remedy: Remedy, run: Run) -> str:
-    words = [f"~{key}" if value is None else f"{key}={spell(value)}" for key, value in remedy]
+    words = [f"~{key}" if value is None else f"{key}={format_value(value)}" for key, value in remedy]
     if run.launcher.name == "local" and "hardware.nodes" in dict(remedy):
         words.append("launcher=slurm")
     return shlex.join(words)

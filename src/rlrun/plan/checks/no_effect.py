@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.config import keys
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, note, warning
 from rlrun.plan.checks import site
@@ -28,28 +28,40 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         # A backend that treats it otherwise has a note of its own.
         is_zero = support is None or support.level != "differs"
         outcome = "every advantage is 0, so nothing is learnt" if is_zero else "no sample has others to compare with"
-        message = f"With algorithm.group_size=1 {outcome}. Try algorithm.group_size=8."
-        yield warning("group-of-one", message, "algorithm.group_size")
+        message = f"With algorithm.group_size=1 {outcome}."
+        yield warning("group-of-one", message, "algorithm.group_size", fix=["algorithm.group_size=8"])
     if _ratio_is_one(run):
         message = f"{_ONE_UPDATE}, so the clamp eps has no effect. Add {_more_updates(run)}."
         yield note("clamp-has-no-effect", message, *CLAMPS, "algorithm.minibatches")
     if run.optim.warmup_steps >= facts.steps > 0:
         message = (
-            f"optim.warmup_steps={run.optim.warmup_steps} outlasts the run's {facts.steps} steps, so optim.lr "
-            f"is never reached. Try optim.warmup_steps={facts.steps // 10}."
+            f"optim.warmup_steps={run.optim.warmup_steps} outlasts the run's {facts.steps} steps, so optim.lr is never "
+            "reached."
         )
-        yield warning("warmup-too-long", message, "optim.warmup_steps", "run.steps")
+        yield warning(
+            "warmup-too-long",
+            message,
+            "optim.warmup_steps",
+            "run.steps",
+            fix=[f"optim.warmup_steps={facts.steps // 10}"],
+        )
 
 
 def dormant(run: Run) -> Iterator[Finding]:
     """Presets set these for the day that they are switched on, so only a sweep over one is worth a word."""
     algorithm = run.algorithm
     if algorithm.kl_beta == 0:
-        message = "With algorithm.kl_beta=0 there is no KL in the loss. Add algorithm.kl_beta=0.01."
-        yield note("no-effect", message, "algorithm.kl_estimator", "algorithm.kl_beta")
+        message = "With algorithm.kl_beta=0 there is no KL in the loss."
+        yield note("no-effect", message, "algorithm.kl_estimator", "algorithm.kl_beta", fix=["algorithm.kl_beta=0.01"])
     if algorithm.overlong_fraction == 0:
-        message = "With algorithm.overlong_fraction=0 no response is penalised. Add algorithm.overlong_fraction=0.2."
-        yield note("no-effect", message, "algorithm.overlong_penalty", "algorithm.overlong_fraction")
+        message = "With algorithm.overlong_fraction=0 no response is penalised."
+        yield note(
+            "no-effect",
+            message,
+            "algorithm.overlong_penalty",
+            "algorithm.overlong_fraction",
+            fix=["algorithm.overlong_fraction=0.2"],
+        )
     if _ratio_is_one(run):
         message = f"{_ONE_UPDATE}, and is never capped. Add {_more_updates(run)}."
         yield note("no-effect", message, "algorithm.dual_clip", "algorithm.minibatches")
@@ -73,37 +85,43 @@ def _more_updates(run: Run) -> str:
 def _changed_in_vain(run: Run) -> Iterator[Finding]:
     algorithm, rollout, lora = run.algorithm, run.rollout, run.model.lora
     if algorithm.loss_divisor is not None and algorithm.loss_aggregation != "constant":
-        message = (
-            f"algorithm.loss_divisor has no effect under {algorithm.loss_aggregation}. "
-            "Add algorithm.loss_aggregation=constant, or algorithm.loss_divisor=null."
+        message = f"algorithm.loss_divisor has no effect under {algorithm.loss_aggregation}."
+        yield warning(
+            "no-effect",
+            message,
+            "algorithm.loss_divisor",
+            fix=["algorithm.loss_aggregation=constant"],
+            otherwise="algorithm.loss_divisor=null",
         )
-        yield warning("no-effect", message, "algorithm.loss_divisor")
     if lora.rank == 0 and lora.alpha != keys.DEFAULTS["model.lora.alpha"]:
-        message = "model.lora.alpha has no effect while model.lora.rank=0. Add model.lora.rank=16."
-        yield warning("no-effect", message, "model.lora.alpha")
+        message = "model.lora.alpha has no effect while model.lora.rank=0."
+        yield warning("no-effect", message, "model.lora.alpha", fix=["model.lora.rank=16"])
     if algorithm.overlong_fraction and rollout.max_response_tokens and not run.overlong_buffer_tokens:
         message = (
-            f"{algorithm.overlong_fraction:g} of {rollout.max_response_tokens} tokens is less than one, so no "
-            "response is penalised. Use algorithm.overlong_fraction=0."
+            f"{algorithm.overlong_fraction:g} of {rollout.max_response_tokens} tokens is less than one, so no response "
+            "is penalised."
         )
-        yield note("no-effect", message, "algorithm.overlong_fraction")
+        yield note("no-effect", message, "algorithm.overlong_fraction", fix=["algorithm.overlong_fraction=0"])
     if rollout.eval_temperature == 0 and (rollout.eval_samples > 1 or rollout.eval_top_p < 1):
-        message = (
-            "Greedy evaluation has no use for rollout.eval_samples or rollout.eval_top_p. Add "
-            "rollout.eval_temperature=1."
+        message = "Greedy evaluation has no use for rollout.eval_samples or rollout.eval_top_p."
+        yield warning(
+            "no-effect",
+            message,
+            "rollout.eval_samples",
+            "rollout.eval_top_p",
+            "rollout.eval_temperature",
+            fix=["rollout.eval_temperature=1"],
         )
-        yield warning("no-effect", message, "rollout.eval_samples", "rollout.eval_top_p", "rollout.eval_temperature")
 
 
 def _token_limits(run: Run) -> Iterator[Finding]:
     total = run.rollout.max_total_tokens
     for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens"):
         if total and (run.value(key) or 0) >= total:
-            message = (
-                f"{key}={run.value(key)} is never reached under rollout.max_total_tokens={total}. Use {key}=null, "
-                "or raise that."
+            message = f"{key}={run.value(key)} is never reached under rollout.max_total_tokens={total}."
+            yield warning(
+                "no-effect", message, key, "rollout.max_total_tokens", fix=[f"{key}=null"], otherwise="raise that"
             )
-            yield warning("no-effect", message, key, "rollout.max_total_tokens")
 
 
 _TWINS = (
@@ -146,7 +164,7 @@ def check_axes(points: Sequence[PlannedRun]) -> Iterator[Finding]:
 def _idle_keys(point: PlannedRun) -> dict[str, Finding]:
     swept, idle = {axis.key for axis in point.varied}, dict[str, Finding]()
     for finding in (*dormant(point.job.run), *point.findings):
-        if finding.code.endswith(("no-effect", "ignored-key")) and finding.keys:
+        if finding.is_no_effect and finding.keys:
             first = finding.keys[0]
             twins = next((pair for pair in _TWINS if first in pair), (first,))
             idle |= {key: finding for key in twins if key in swept and key in finding.keys}
@@ -159,9 +177,9 @@ def _line(point: PlannedRun, key: str) -> tuple[object, ...]:
 
 
 def _varies(key: str, points: Sequence[PlannedRun]) -> bool:
-    return len({spell(axis.value) for point in points for axis in point.varied if axis.key == key}) > 1
+    return len({format_value(axis.value) for point in points for axis in point.varied if axis.key == key}) > 1
 
 
 def _comparable(value: object) -> object:
     """16 is 16.0, and a list can be no key."""
-    return value if isinstance(value, int | float) else spell(value)
+    return value if isinstance(value, int | float) else format_value(value)

@@ -13,7 +13,7 @@ from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.config.compose import Composed
 from rlrun.config.keys import flatten
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.replay import Replay
 from rlrun.findings import Finding, note, warning
 from rlrun.plan.identity import deciding_values
@@ -42,7 +42,7 @@ def brought_along(job: Job, composed: Composed, replay: Replay) -> Iterator[Find
         if is_in_effect(key, value)
     }
     if brought:
-        listed = ", ".join(f"{key}={spell(value)}" for key, value in brought.items())
+        listed = ", ".join(f"{key}={format_value(value)}" for key, value in brought.items())
         message = (
             f"The record brings its author's paths, variables or entry point: {listed}. "
             f"Add {shlex.join(f'~{key}' for key in brought)} to go without them, or type the values that you want."
@@ -60,12 +60,14 @@ def departures(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding
     values = _other_values(job, composed, replay)
     if job.id == replay.id:
         if edited := {key: theirs for key, (theirs, _) in values.items() if not typed & {key, "run.epochs"}}:
-            fix = shlex.join(f"{key}={spell(value)}" for key, value in edited.items())
+            fix = shlex.join(f"{key}={format_value(value)}" for key, value in edited.items())
             message = f"The `config` {replay.where} has been edited, which changes nothing. Add {fix} instead."
             yield warning("not-the-original", message, *edited)
         return
-    fixes = {key: spell(theirs) for key, (theirs, _) in values.items()} | dict.fromkeys(contents, "PATH")
-    listed = [f"{key} ({spell(theirs)} there, {spell(ours)} here)" for key, (theirs, ours) in values.items()]
+    fixes = {key: format_value(theirs) for key, (theirs, _) in values.items()} | dict.fromkeys(contents, "PATH")
+    listed = [
+        f"{key} ({format_value(theirs)} there, {format_value(ours)} here)" for key, (theirs, ours) in values.items()
+    ]
     listed += (f"the contents of {key}" for key in contents)
     message = f"This is another experiment than {replay.id}: it differs in {', '.join(listed)}."
     asked = {key.partition(".")[0] for key in typed} - {"launcher", "wandb"}

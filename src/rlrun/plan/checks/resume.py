@@ -16,13 +16,13 @@ from typing import NamedTuple
 from rlrun import backends
 from rlrun.backends.base import Backend, Facts
 from rlrun.config.compose import Composed
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.replay import Replay
 from rlrun.config.schema import Run, RunSettings
 from rlrun.findings import Finding, RlrunError, error, note, warning
 from rlrun.plan.checks.replay import brought_along, departures, is_digest
 from rlrun.plan.identity import run_id, why_length_decides
-from rlrun.plan.resume_state import Standing
+from rlrun.plan.resume_state import ResumeState
 from rlrun.runtime.checkpoints import Checkpoint
 from rlrun.runtime.retention import surplus
 from rlrun.store import base_model
@@ -53,11 +53,11 @@ class History:
         self._checkouts, self._under = Checkouts(), cache(self._read_root)
         self._digests = cache(read_digests)
 
-    def check(self, job: Job, composed: Composed, standing: Standing) -> Iterator[Finding]:
-        if standing.state is None:
+    def check(self, job: Job, composed: Composed, resume_state: ResumeState) -> Iterator[Finding]:
+        if resume_state.state is None:
             yield from self._other_contents(job, composed)
         elif not self._fresh:
-            will_train = standing.action != "skip"
+            will_train = resume_state.action != "skip"
             yield from self._checkouts.check(job, will_train=will_train, allowed=self._allow_changed_code)
             yield from check_model(job, self._digests)
             yield from check_stored_run(job, composed) if will_train else ()
@@ -155,8 +155,8 @@ def _forgotten_retention(folder: RunFolder, record: Record, composed: Composed) 
     whole = whole_checkpoints(folder, record) if forgotten else []
     fates = zip(_pruned(whole, now), _pruned(whole, now.model_copy(update=forgotten)), strict=True)
     if lost := sorted({one for pruned, anyway in fates for one in pruned if one not in anyway}):
-        keeping = " ".join(f"run.{name}={spell(value)}" for name, value in forgotten.items())
-        pruning = " ".join(f"run.{name}={spell(getattr(now, name))}" for name in forgotten)
+        keeping = " ".join(f"run.{name}={format_value(value)}" for name, value in forgotten.items())
+        pruning = " ".join(f"run.{name}={format_value(getattr(now, name))}" for name in forgotten)
         message = (
             f"Going on would delete checkpoints that {record.id} has kept so far, at {listed_steps(lost)}. "
             f"Add {keeping} to keep them, or {pruning} to let them go."
@@ -186,8 +186,8 @@ def stored_lengths(root: str) -> list[Length]:
 
 def check_evaluation(run: Run, backend: Backend) -> Iterator[Finding]:
     if run.evaluates_only and (why := backend.why_not_evaluate(run)):
-        message = f"run.steps=0 only evaluates, which {backend.title} cannot do here: {why}. Use run.steps=1."
-        yield error("cannot-evaluate", message, "run.steps")
+        message = f"run.steps=0 only evaluates, which {backend.title} cannot do here: {why}."
+        yield error("cannot-evaluate", message, "run.steps", fix=["run.steps=1"])
 
 
 def check_checkpoint(job: Job, backend: Backend) -> Iterator[Finding]:

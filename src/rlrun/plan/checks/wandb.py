@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlrun.backends.base import Backend
-from rlrun.config.overrides import spell
+from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 from rlrun.probe import extras
@@ -62,12 +62,14 @@ class _AcceptedNames:
         accepted = re.sub(_NOT_IN_A_PROJECT, "-", self.project)[:_LONGEST_PROJECT]
         if accepted != self.project:
             message = (
-                f"wandb.project is {spell(self.project)}, but W&B takes at most {_LONGEST_PROJECT} characters, and "
-                f"none of / \\ # ? % :. Try wandb.project={spell(accepted)}; a team goes in wandb.entity."
+                f"wandb.project is {format_value(self.project)}, but W&B takes at most {_LONGEST_PROJECT} characters, "
+                f"and none of / \\ # ? % :. Try wandb.project={format_value(accepted)}; a team goes in wandb.entity."
             )
             return error("bad-value", message, "wandb.project")
         if long := [tag for tag in self.tags if len(tag) > _LONGEST_TAG]:
-            message = f"wandb.tags has {spell(long[0])}, but W&B takes at most {_LONGEST_TAG} characters. Shorten it."
+            message = (
+                f"wandb.tags has {format_value(long[0])}, but W&B takes at most {_LONGEST_TAG} characters. Shorten it."
+            )
             return error("bad-value", message, "wandb.tags")
         return None
 

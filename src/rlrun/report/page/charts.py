@@ -20,7 +20,7 @@ from rlrun.report.analysis import Report
 from rlrun.report.effects import MOST_LEVELS, Axis, Level, lines_along
 from rlrun.report.measure import Measure
 from rlrun.report.stats import Estimate, estimate
-from rlrun.report.variants import Setting, overall
+from rlrun.report.variants import Variant, overall
 
 COLORS = ("#3b7dd8", "#e8822a", "#2ca57c", "#d9525e", "#9670d6", "#b59a1f", "#d873b8", "#3fb0c9")
 _GREY = "#8a909a"
@@ -47,7 +47,7 @@ _styled = matplotlib.style.context(["default", _STYLE])
 
 
 @_styled
-def curves(settings: Sequence[Setting], metric: str, measure: Measure) -> Markup:
+def curves(settings: Sequence[Variant], metric: str, measure: Measure) -> Markup:
     """Each setting's mean over the seeds that reached a step, in its 95% band."""
     is_ranked = metric == measure.metric
     figure, plot = _figure(_LARGE if is_ranked else _SMALL)
@@ -84,7 +84,7 @@ def along(report: Report, axis: Axis, words: wording.Wording) -> Iterator[tuple[
 
 
 @_styled
-def _slopes(settings: Sequence[Setting], axis: Axis) -> Markup:
+def _slopes(settings: Sequence[Variant], axis: Axis) -> Markup:
     figure, plot = _figure(_SMALL)
     places = {level: place for place, level in enumerate(axis.levels)}
     lines = lines_along(settings, axis)
@@ -104,7 +104,7 @@ def _slopes(settings: Sequence[Setting], axis: Axis) -> Markup:
 
 
 @_styled
-def _scatter(settings: Sequence[Setting], key: str) -> Markup:
+def _scatter(settings: Sequence[Variant], key: str) -> Markup:
     figure, plot = _figure(_SMALL)
     values = [setting.values[key] for setting in settings]
     plot.plot(
@@ -117,11 +117,11 @@ def _scatter(settings: Sequence[Setting], key: str) -> Markup:
     return _svg(figure)
 
 
-def _points(line: Mapping[Level, Setting], places: Mapping[Level, int]) -> list[tuple[int, float]]:
+def _points(line: Mapping[Level, Variant], places: Mapping[Level, int]) -> list[tuple[int, float]]:
     return [(places[level], setting.score.mean) for level, setting in line.items() if setting.score]
 
 
-def _band(setting: Setting, metric: str) -> dict[int, Estimate]:
+def _band(setting: Variant, metric: str) -> dict[int, Estimate]:
     seeds = [run.curves[metric] for run in setting.runs if metric in run.curves]
     steps = sorted({step for curve in seeds for step in curve})
     kept = steps[:: 1 + len(steps) // _MOST_POINTS] + steps[-1:]

@@ -11,7 +11,7 @@ from rlrun.report.analysis import Report
 from rlrun.report.effects import Axis, Level, lines_along
 from rlrun.report.page.scale import Scale
 from rlrun.report.stats import Estimate
-from rlrun.report.variants import Setting, overall
+from rlrun.report.variants import Variant, overall
 
 _MOST_MAPS = 6
 _MOST_LEVELS = 16
@@ -41,7 +41,7 @@ def heat_maps(report: Report) -> tuple[list[HeatMap], Scale]:
 
 
 def _cells(report: Report, rows: Axis, columns: Axis) -> dict[tuple[Level, Level], Cell]:
-    members = defaultdict[tuple[Level, Level], list[Setting]](list)
+    members = defaultdict[tuple[Level, Level], list[Variant]](list)
     for setting in report.settings:
         if setting.scores:
             members[setting.at(rows.keys), setting.at(columns.keys)].append(setting)
@@ -49,6 +49,6 @@ def _cells(report: Report, rows: Axis, columns: Axis) -> dict[tuple[Level, Level
     return {place: _cell(settings, whole) for place, settings in members.items()}
 
 
-def _cell(settings: list[Setting], whole: int) -> Cell:
+def _cell(settings: list[Variant], whole: int) -> Cell:
     runs_by_seed = Counter(seed for setting in settings for seed in setting.scores)
     return Cell(overall(settings), runs_by_seed.total(), is_partial=min(runs_by_seed.values()) < whole)
