@@ -17,7 +17,7 @@ FREEZE = """
 import sys
 from rlrun.plan.planner import Request, plan_one
 from rlrun.store.freeze import freeze
-job = plan_one(Request(["env=custom", f"env.train_data={sys.argv[1]}", "env.reward=exact_match"])).job
+job = plan_one(Request(overrides=["env=custom", f"env.train_data={sys.argv[1]}", "env.reward=exact_match"])).job
 freeze(job, fresh=False)
 assert job.facts.train_problems + job.facts.eval_problems == int(sys.argv[2])
 """

@@ -27,7 +27,7 @@ def plant(root, runs, steps):
     rates = ",".join(f"{number}e-6" for number in range(1, runs // 100 + 1))
     axes = ["algorithm.group_size=4,8,16,32", "algorithm.kl_beta=0,0.001,0.01,0.1,1", "run.seed=range(5)"]
     overrides = ["model=tiny", "env=copy", f"optim.lr={rates}", *axes, f"run.steps={steps}", f"run.root={root}"]
-    plan, draw = make_plan(Request(overrides, multirun=True)), random.Random(0)
+    plan, draw = make_plan(Request(overrides=overrides, multirun=True)), random.Random(0)
     assert len(plan.runs) == runs
     for run in plan.runs:
         freeze(run.job, fresh=False)

@@ -62,7 +62,7 @@ def measure(shape, root):
     """The estimated and the measured peak, in GiB. The second step is the first that has Adam's state throughout."""
     write_env(root)
     overrides = [word.format(root=root) for word in SHAPES[shape].split()]
-    request = Request([*overrides, "run.steps=2", f"run.root={root}"])
+    request = Request(overrides=[*overrides, "run.steps=2", f"run.root={root}"])
     planned = plan_one(request)
     freeze(planned.job, fresh=False)
     trainer = subprocess.run([sys.executable, "-c", WATCH, *planned.job.command.argv], capture_output=True, text=True)

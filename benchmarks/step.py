@@ -51,7 +51,7 @@ def write_env(root):
 def frozen(case, root, fp32):
     write_env(root)
     overrides = [word.format(root=root) for word in f"{WORK} {CASES[case]}".split()]
-    job = plan_one(Request([*overrides, *["native.embedded.precision=fp32"] * fp32])).job
+    job = plan_one(Request(overrides=[*overrides, *["native.embedded.precision=fp32"] * fp32])).job
     freeze(job, fresh=False)
     return job
 

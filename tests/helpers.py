@@ -23,7 +23,7 @@ AWKWARD = "a b,c='d' \"é\" $(touch pwned) `touch pwned` ;&|*?[x]{y}\\ #~!%"
 
 
 def plan(*overrides, **options):
-    return make_plan(Request(overrides, **options))
+    return make_plan(Request(overrides=overrides, **options))
 
 
 def job(*overrides, **options):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from rlrun import launch, report
@@ -40,9 +39,18 @@ def dry_run(
     its values. `from_run` is `--from`: a `run.json`, or a run as `load_runs` takes it. The other arguments are
     `train`'s flags.
     """
-    words, folders = _words(overrides, grid), _folders(config_dirs)
-    request = Request(words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh, yes, deep)
-    request = replace(request, original=_original(from_run), allow_changed_code=allow_changed_code)
+    request = Request(
+        overrides=_words(overrides, grid),
+        multirun=multirun or bool(grid),
+        config_dirs=_folders(config_dirs),
+        from_env=from_env,
+        allow_left_behind=allow_left_behind,
+        fresh=fresh,
+        yes=yes,
+        deep=deep,
+        original=None if from_run is None else _reference(from_run),
+        allow_changed_code=allow_changed_code,
+    )
     return _accepted_plan(request, launching=False, strict=strict).to_json()
 
 
@@ -67,9 +75,18 @@ def train(
     Local runs are followed to their end, and others with `wait`. `watch` is called with a run's `id`, `name`, `state`
     and newest metrics whenever they change. A run that fails raises nothing: its `state` is "failed".
     """
-    words, folders = _words(overrides, grid), _folders(config_dirs)
-    request = Request(words, multirun or bool(grid), folders, from_env, allow_left_behind, fresh, yes, deep)
-    request = replace(request, original=_original(from_run), allow_changed_code=allow_changed_code)
+    request = Request(
+        overrides=_words(overrides, grid),
+        multirun=multirun or bool(grid),
+        config_dirs=_folders(config_dirs),
+        from_env=from_env,
+        allow_left_behind=allow_left_behind,
+        fresh=fresh,
+        yes=yes,
+        deep=deep,
+        original=None if from_run is None else _reference(from_run),
+        allow_changed_code=allow_changed_code,
+    )
     plan = _accepted_plan(request, launching=True, strict=strict)
     _warn(plan.all_findings(), depth=1)
 
@@ -118,10 +135,6 @@ def _load(runs: Runs | None, root: PathName | None) -> report.Results | None:
     results = report.load(references, lambda: run_root(None if root is None else os.fspath(root), ()))
     _warn(results.findings, depth=2)
     return results
-
-
-def _original(run: object) -> str | None:
-    return None if run is None else _reference(run)
 
 
 def _reference(run: object) -> str:

@@ -166,7 +166,7 @@ def test_a_reward_may_lie_in_a_package(line, init):
         write("graders/__init__.py", init)
     in_package = (*CUSTOM, "env.reward=graders/main.py")
     assert findings(*in_package, code="not-included")
-    launched = make_plan(Request((*in_package, "env.include=[graders]")), use_network=True)
+    launched = make_plan(Request(overrides=(*in_package, "env.include=[graders]")), use_network=True)
     assert [finding.message for finding in launched.all_findings() if finding.level != "note"] == []
     freeze(frozen := launched.to_train()[0], fresh=False)
     shutil.rmtree("graders")
@@ -176,7 +176,7 @@ def test_a_reward_may_lie_in_a_package(line, init):
 
 def test_the_reward_is_tried_once_for_a_sweep_and_never_in_a_dry_run(tmp_path):
     write("reward.py", f"def score(response, answer):\n    return open({str(tmp_path / 'calls')!r}, 'a').write('x')")
-    request = Request((*CUSTOM, "run.seed=0,1,2"), multirun=True)
+    request = Request(overrides=(*CUSTOM, "run.seed=0,1,2"), multirun=True)
     make_plan(request)
     assert not Path("calls").exists()
     assert not make_plan(request, use_network=True).is_refused(launching=True)
@@ -185,7 +185,7 @@ def test_the_reward_is_tried_once_for_a_sweep_and_never_in_a_dry_run(tmp_path):
 
 def test_a_package_that_only_the_image_has_stops_nothing():
     write("reward.py", "import only_in_the_image\n" + REWARD)
-    in_image = Request((*CUSTOM, "backend.container=docker://image", "backend.python=python3"))
+    in_image = Request(overrides=(*CUSTOM, "backend.container=docker://image", "backend.python=python3"))
     found = make_plan(in_image, use_network=True).all_findings()
     assert [finding.level for finding in found if "reward" in finding.code] == ["note"]
 
@@ -241,7 +241,7 @@ def test_the_hub_envs_load_through_the_datasets_library(tmp_path, monkeypatch):
     launch = """if True:
         from rlrun.plan.planner import Request, make_plan
         for overrides in (["env=gsm8k,math,dapo"], ["env=gsm8k", "env.train_data=nobody/nothing"]):
-            plan = make_plan(Request(["model=tiny", *overrides], multirun=True), use_network=True)
+            plan = make_plan(Request(overrides=["model=tiny", *overrides], multirun=True), use_network=True)
             print([one.code for one in plan.all_findings() if one.level in ("error", "needs")])
     """
     assert subprocess.check_output([sys.executable, "-c", launch], text=True).split() == ["[]", "['missing-data']"]

@@ -38,7 +38,7 @@ class Checkup:
         self.site, self.site_findings = self._composer.site, self._composer.findings
 
     def plan(self, *overrides: str) -> PlannedRun:
-        return plan_one(Request([*_NEEDING_NOTHING, *overrides], config_dirs=self._config_dirs))
+        return plan_one(Request(overrides=[*_NEEDING_NOTHING, *overrides], config_dirs=self._config_dirs))
 
     def compose(self, *overrides: str) -> Run:
         (point,) = expand([*_NEEDING_NOTHING, *overrides], self._catalog).points()

@@ -87,7 +87,7 @@ def import_script(request: Import) -> Imported:
     fills = [
         f"~{key}" if key.startswith("native.") else f"{key}={format_value(value)}" for key, value in stand_ins.items()
     ]
-    plan = make_plan(Request([choice, *fills], config_dirs=[str(folder)]))
+    plan = make_plan(Request(overrides=[choice, *fills], config_dirs=[str(folder)]))
     lines: dict[tuple[str, str], round_trip.Line] = {}
     for draft, point in zip(drafts, document.points, strict=True):
         for run in [run for run in plan.runs if _is_at(run, point, stand_ins)][:1]:

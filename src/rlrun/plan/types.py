@@ -16,8 +16,10 @@ from rlrun.store.job import Job
 from rlrun.store.sweeps import SweepTag
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
+    """The overrides and flags of one `train` command."""
+
     overrides: Sequence[str] = ()
     multirun: bool = False
     config_dirs: Sequence[str] = ()

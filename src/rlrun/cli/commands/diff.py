@@ -62,7 +62,10 @@ def _side(words: list[str], options: argparse.Namespace) -> Side:
         folder = select_run(words[0], lambda: run_root(options.root, options.config_dir))
         record = folder.read()
         return Side(record.id, record.name, folder.path, record.run, Facts(record.steps, None, record.digests))
-    job = plan_one(Request(words, False, options.config_dir, options.from_env, allow_left_behind=True)).job
+    request = Request(
+        overrides=words, config_dirs=options.config_dir, from_env=options.from_env, allow_left_behind=True
+    )
+    job = plan_one(request).job
     return Side(job.id, job.name, job.directory, job.run, job.facts)
 
 

@@ -29,7 +29,13 @@ def run(arguments: Sequence[str]) -> int:
     options = parser.parse(arguments)
     overrides = [word for word in options.words if "=" in word or word.startswith("~")]
     wanted = tuple(word for word in options.words if word not in overrides)
-    planned = plan_one(Request(overrides, False, options.config_dir, options.from_env, options.allow_left_behind))
+    request = Request(
+        overrides=overrides,
+        config_dirs=options.config_dir,
+        from_env=options.from_env,
+        allow_left_behind=options.allow_left_behind,
+    )
+    planned = plan_one(request)
     rows = [row for row in explain(planned) if row.key.startswith(wanted or "")]
     for word in wanted:
         if not any(row.key.startswith(word) for row in rows):

@@ -88,7 +88,7 @@ def _with_an_install(source: Source, options: argparse.Namespace) -> Source:
         return source
     recorded = source.run.backend
     choice = [f"backend={recorded.name}", f"backend.version={format_value(recorded.version)}", *options.overrides]
-    here = plan_one(Request(choice, config_dirs=options.config_dir)).job.run.backend
+    here = plan_one(Request(overrides=choice, config_dirs=options.config_dir)).job.run.backend
 
     def with_values(names: Sequence[str]) -> Source:
         backend = recorded.model_copy(update={name: getattr(here, name) for name in names})

@@ -60,11 +60,11 @@ def run(arguments: Sequence[str]) -> int:
         print(f"{parser.format_help()}\n{_groups(open_catalog(options.config_dir))}\n\n{EXAMPLES}")
         return 0
     request = Request(
-        options.overrides,
-        options.multirun,
-        options.config_dir,
-        options.from_env,
-        options.allow_left_behind,
+        overrides=options.overrides,
+        multirun=options.multirun,
+        config_dirs=options.config_dir,
+        from_env=options.from_env,
+        allow_left_behind=options.allow_left_behind,
         fresh=options.fresh,
         yes=options.yes,
         deep=options.deep,
