@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from rlrun.config.types import Count, Positive, Section, Share, Text
+from rlrun.config.types import Count, Mark, Positive, Section, Share, Text
 
 
 class Architecture(Section):
@@ -49,7 +49,7 @@ class Architecture(Section):
     """Size of a Mamba layer's state."""
     undescribed: Text | None = None
     """What its config.json has that these keys cannot say. A trainer that builds from them refuses it."""
-    parameters: Count | None = None
+    parameters: Annotated[Count | None, Mark.BOOKKEEPING] = None
     """Number of weights. The memory estimate reads it only for a family whose layers it cannot count."""
 
 

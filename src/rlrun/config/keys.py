@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
 from rlrun.config.schema import Run
-from rlrun.config.types import Section
+from rlrun.config.types import Mark, Section
 from rlrun.findings import did_you_mean
 
 OPEN_SECTIONS = ("native", "backend.variables", "env.variables", "launcher.sbatch", "site", "from_env")
@@ -22,15 +23,35 @@ def section_of(field: FieldInfo) -> type[Section] | None:
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
-def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def _walk(section: type[Section], prefix: str, inherited: Mark) -> Iterator[tuple[str, FieldInfo, Mark]]:
     for name, field in section.model_fields.items():
+        marks = reduce(or_, (item for item in field.metadata if isinstance(item, Mark)), inherited)
+        yield prefix + name, field, marks
         if inner := section_of(field):
-            yield from _fields(inner, f"{prefix}{name}.")
-        elif prefix + name not in OPEN_SECTIONS:
-            yield prefix + name, field
+            yield from _walk(inner, f"{prefix}{name}.", marks)
 
 
-FIELDS = dict(_fields(Run))
+@cache
+def _leaves(root: type[Section]) -> list[tuple[str, FieldInfo, Mark]]:
+    entries = _walk(root, "", Mark(0))
+    return [(key, field, marks) for key, field, marks in entries if not section_of(field) and key not in OPEN_SECTIONS]
+
+
+def marked(mark: Mark) -> tuple[str, ...]:
+    """Return the keys that have all of `mark`, in the schema's order. Open sections are left out."""
+    return tuple(key for key, _, marks in _leaves(Run) if mark in marks)
+
+
+def unmarked(mark: Mark, root: type[Section] = Run) -> tuple[str, ...]:
+    """Return the keys that lack `mark`, in the schema's order. Open sections are left out."""
+    return tuple(key for key, _, marks in _leaves(root) if mark not in marks)
+
+
+FIELDS = {key: field for key, field, _ in _leaves(Run)}
+MARKS = {key: marks for key, _, marks in _walk(Run, "", Mark(0))}
+"""The marks of each key and each section, inherited ones included."""
+VOCABULARY = unmarked(Mark.NO_CELL)
+"""The keys that every backend must account for, with a cell in its support table."""
 SECTIONS = {key.rpartition(".")[0] for key in FIELDS} | set(OPEN_SECTIONS)
 DEFAULTS = {key: field.default for key, field in FIELDS.items() if not field.is_required()}
 

@@ -10,15 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rlrun.config import keys
 from rlrun.config.catalog import OVERLAYS, Catalog
 from rlrun.config.layers import Layer, Rank
 from rlrun.config.overrides import Override, literal
 from rlrun.config.schema import Run
+from rlrun.config.types import Mark
 from rlrun.findings import RlrunError, error
 
 _OF_A_SITE = (
-    *("run.root", "run.silence", "launcher.", "wandb.", "site."),
-    *("backend.python", "backend.checkout", "backend.container", "backend.mounts"),
+    "site.",
+    *(f"{key}." if key in keys.SECTIONS else key for key, marks in keys.MARKS.items() if Mark.NO_REPLAY in marks),
 )
 _ORDER = ("", "launcher", "backend", "hardware", "env", "model", *OVERLAYS, "algorithm", "experiment")
 """That of the packaged config.yaml."""

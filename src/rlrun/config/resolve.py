@@ -15,6 +15,7 @@ from rlrun.config import keys, secrets, validation
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
+from rlrun.config.types import Mark
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.secrets import secret_values
 
@@ -22,8 +23,8 @@ MISSING = "???"
 RUN_DIR = "<run.dir>"
 """What `${run.dir}` stands for until the id, and so the folder, is known."""
 _NOT_TEXT = {key for key in keys.FIELDS if not keys.takes_text(key)}
-_PATHS = ("run.root", "backend.checkout", "model.megatron_checkpoint", "launcher.token_file")
-_PATHS_OR_NAMES = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data")
+_PATHS = keys.marked(Mark.PATH)
+_PATHS_OR_NAMES = keys.marked(Mark.PATH_OR_NAME)
 _VARIABLES = ("backend.variables.", "env.variables.")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){1,2}|\w[\w.-]*/\w([\w-]|\.(?=\d))*", re.ASCII)

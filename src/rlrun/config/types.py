@@ -2,12 +2,50 @@
 
 from __future__ import annotations
 
+from enum import Flag, auto
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
 
 from rlrun.runtime.duration import as_slurm_time, seconds_in
+
+
+class Mark(Flag):
+    """A property of a key, written on its field with `Annotated`. A mark on a section applies to all its keys.
+
+    A key without a mark is in the run's id, needs a cell in every support table, and is maths to `rlrun diff`.
+    """
+
+    NO_ID = auto()
+    """Its value is not hashed into the run's id."""
+    NO_CELL = auto()
+    """Support tables have no cell for it: rlrun acts on it, or a check of its own covers it."""
+    NO_MATHS = auto()
+    """It changes only speed, memory, bookkeeping or which framework runs."""
+    ALWAYS_MATHS = auto()
+    """`rlrun diff` counts it as maths, whether or not its value is in the id."""
+    NO_REPLAY = auto()
+    """`train --from` does not take it from the recorded run."""
+    PORTABLE = auto()
+    """It means nothing to a framework's native env."""
+    PATH = auto()
+    """It is a path, and is made absolute."""
+    PATH_OR_NAME = auto()
+    """It is a path, unless it reads as a hub name or a built-in's name."""
+
+    BOOKKEEPING = NO_ID | NO_CELL | NO_MATHS
+    """A label, or a setting that leaves the result alone."""
+    SITE = BOOKKEEPING | NO_REPLAY
+    """It belongs to the site, and not to the experiment."""
+    PLACEMENT = NO_CELL | NO_MATHS
+    """It says where a run trains, or with what. That is part of the id."""
+    MEMORY_ONLY = NO_ID | NO_MATHS
+    """It may change on a resume, to make the run fit."""
+    BY_CONTENT = NO_ID | NO_CELL
+    """The id holds a digest of the data or code that it selects, in place of its value."""
+    REWARD_LIMIT = BOOKKEEPING | PORTABLE
+    """It may change on a resume, so that a run whose reward proved slow or unreliable can be given more."""
 
 
 def _digits_as_text(value: object) -> object:

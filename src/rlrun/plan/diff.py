@@ -9,20 +9,18 @@ from typing import Any, NamedTuple
 
 from rlrun import backends
 from rlrun.backends.base import Facts
+from rlrun.config import keys
 from rlrun.config.resolve import RUN_DIR
 from rlrun.config.schema import Run
+from rlrun.config.types import Mark
 from rlrun.findings import Finding, difference
 from rlrun.plan.checks import config
 from rlrun.plan.explain import flat_values
 from rlrun.plan.identity import deciding_values
 from rlrun.plan.planner import open_catalog
 
-_MATHS = ("algorithm.", "rollout.", "optim.", "env.", "model.", "run.seed", "run.init_from", "run.steps", "run.epochs")
-_NOT_MATHS = (
-    *("algorithm.name", "model.parallel.", "model.recompute", "optim.offload", "optim.micro_batch_"),
-    *("rollout.engine", "rollout.separate_gpus"),
-)
-_ALWAYS_MATHS = {"backend.entrypoint", "env.prompt_template", "env.system_prompt", "env.held_out", "env.split_seed"}
+_MATHS = set(keys.unmarked(Mark.NO_MATHS))
+_ALWAYS_MATHS = set(keys.marked(Mark.ALWAYS_MATHS))
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def _maths_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
     run = side.run
     backend, prefix = backends.get(run.backend.name), f"native.{run.backend.name}."
     deciding = deciding_values(run, backend, side.facts, {}).keys()
-    found = {key for key in deciding if key.startswith(_MATHS) and not key.startswith(_NOT_MATHS)}
+    found = {key for key in deciding if key in _MATHS or key.startswith("env.variables.")}
     found |= {"optim.micro_batch_size", "optim.micro_batch_tokens"} if backend.averages_by_micro_batch(run) else set()
     found |= {prefix + name for name in backend.deciding_native(run) if not backend.leaves_maths_alone(name)}
     return found | _ALWAYS_MATHS | {key for key in values if key.startswith("contents of ")}

@@ -15,6 +15,7 @@ from rlrun.backends.base import Backend, Facts
 from rlrun.config import keys
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
+from rlrun.config.types import Mark
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.envs.reward_code import file_digest
 from rlrun.findings import Finding, warning
@@ -24,24 +25,8 @@ from rlrun.store.layout import CODE_FOLDER
 
 ID_LENGTH = 12
 
-_DECIDING_SECTIONS = ("model.", "algorithm.", "rollout.", "optim.", "env.")
-_LABELS = {"algorithm.name", "env.name", "model.architecture.parameters"}
-_MEMORY_ONLY = {"model.recompute", "optim.micro_batch_tokens", "rollout.engine_memory_fraction"}
-PATIENCE = {"env.reward_workers", "env.reward_timeout", "env.max_failure_rate"}
-"""So that a run whose reward proved slow or unreliable can go on with more."""
-_NAMED_BY_CONTENT = {
-    *("env.train_data", "env.eval_data", "env.include", "env.prompt_column", "env.answer_column"),
-    *("env.prompt_template", "env.system_prompt", "env.held_out", "env.split_seed"),
-}
-DECIDING_KEYS = (
-    *(
-        key
-        for key in keys.FIELDS
-        if key.startswith(_DECIDING_SECTIONS) and key not in _LABELS | _MEMORY_ONLY | PATIENCE | _NAMED_BY_CONTENT
-    ),
-    *("backend.name", "backend.version", "backend.engine", "backend.entrypoint"),
-    *("hardware.nodes", "hardware.gpus_per_node", "run.seed", "run.init_from"),
-)
+PATIENCE = keys.marked(Mark.REWARD_LIMIT)
+DECIDING_KEYS = keys.unmarked(Mark.NO_ID)
 
 
 def run_id(run: Run, backend: Backend, facts: Facts, before_site: Mapping[str, Any], *, as_spelt: bool = False) -> str:

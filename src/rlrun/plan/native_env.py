@@ -8,13 +8,10 @@ from rlrun.backends.base import Backend
 from rlrun.config import keys
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Layer, Rank
+from rlrun.config.types import Mark
 from rlrun.findings import difference, note
 
-PORTABLE_KEYS = (
-    *("env.include", "env.prompt_column", "env.answer_column", "env.prompt_template", "env.system_prompt"),
-    *("env.held_out", "env.split_seed", "env.reward_timeout", "env.failed_reward", "env.reward_workers"),
-    "env.max_failure_rate",
-)
+PORTABLE_KEYS = keys.marked(Mark.PORTABLE)
 """Those that mean nothing to a framework's own env."""
 _REPLACED = ("env.train_data", "env.eval_data", "env.reward", *PORTABLE_KEYS)
 

@@ -1,21 +1,21 @@
 """The typed run object.
 
 A field's default is its neutral value. Run ids leave neutral values out, so a default must never
-change: a new preference belongs in a preset.
+change: a new preference belongs in a preset. Its other properties are its marks: see `types.Mark`.
 """
 
 from __future__ import annotations
 
 from functools import cache
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from rlrun.config.schema.env import Env
 from rlrun.config.schema.lifetime import RunSettings, Wandb
 from rlrun.config.schema.model import Lora, Model, Parallel
 from rlrun.config.schema.placement import BackendSettings, Hardware, LauncherSettings
 from rlrun.config.schema.training import Algorithm, Optim, Rollout
-from rlrun.config.types import NativeValue, Section
+from rlrun.config.types import Mark, NativeValue, Section
 
 __all__ = [
     "Algorithm",
@@ -46,9 +46,9 @@ class Run(Section):
     env: Env
     hardware: Hardware
     backend: BackendSettings
-    launcher: LauncherSettings
+    launcher: Annotated[LauncherSettings, Mark.SITE]
     run: RunSettings = RunSettings()
-    wandb: Wandb = Wandb()
+    wandb: Annotated[Wandb, Mark.SITE] = Wandb()
     native: dict[str, dict[str, NativeValue]] = {}
     """`native.BACKEND.KEY`: any of a framework's own keys, or a flag without its dashes."""
 

@@ -6,37 +6,37 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlrun.config.types import Count, CountOrZero, Section, Text, Texts
+from rlrun.config.types import Count, CountOrZero, Mark, Section, Text, Texts
 
 
 class RunSettings(Section):
-    steps: CountOrZero | None = None
+    steps: Annotated[CountOrZero | None, Mark.NO_ID] = None
     """The run's length in rollouts; 0 only evaluates. Setting it clears an earlier `run.epochs`."""
-    epochs: Count | None = None
+    epochs: Annotated[Count | None, Mark.NO_ID] = None
     """The run's length in passes over the data. Setting it clears an earlier `run.steps`."""
-    init_from: Text | None = None
+    init_from: Annotated[Text | None, Mark.NO_CELL] = None
     """`RUN`, `RUN@STEP` or `RUN@best`: start from its weights, with a new optimiser. They are the KL reference too."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the data order, the sampling and new weights."""
-    name: Text | None = None
+    name: Annotated[Text | None, Mark.BOOKKEEPING] = None
     """A label; null builds one from the model, the env and what a sweep varies."""
-    root: Text = "outputs"
+    root: Annotated[Text, Mark.SITE | Mark.PATH] = "outputs"
     """Where run folders go."""
-    eval_every: Count | None = None
+    eval_every: Annotated[Count | None, Mark.BOOKKEEPING] = None
     """Rollouts between evaluations on held-out data."""
-    save_every: Count | None = None
+    save_every: Annotated[Count | None, Mark.BOOKKEEPING] = None
     """Rollouts between checkpoints; null saves only at the end."""
-    exit_every: Count | None = None
+    exit_every: Annotated[Count | None, Mark.BOOKKEEPING] = None
     """Rollouts after which the trainer saves and exits, to be started again."""
-    keep_checkpoints: Count | None = 2
+    keep_checkpoints: Annotated[Count | None, Mark.BOOKKEEPING] = 2
     """How many of the newest checkpoints stay; null keeps all."""
-    keep_every: Count | None = None
+    keep_every: Annotated[Count | None, Mark.BOOKKEEPING] = None
     """Checkpoints at multiples of this many rollouts stay too."""
-    keep_best: bool = True
+    keep_best: Annotated[bool, Mark.BOOKKEEPING] = True
     """The checkpoint with the best `eval_reward` stays too, as `RUN@best`."""
-    secrets: Texts = []
+    secrets: Annotated[Texts, Mark.BOOKKEEPING] = []
     """Names of environment variables that the trainer needs, and whose values are written nowhere."""
-    silence: Texts = []
+    silence: Annotated[Texts, Mark.SITE] = []
     """Codes of warnings and notes that are not to be shown."""
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 from rlrun.config.architecture import Architecture
-from rlrun.config.types import Count, CountOrZero, Positive, Section, Text
+from rlrun.config.types import Count, CountOrZero, Mark, Positive, Section, Text
 
 
 class Lora(Section):
@@ -29,18 +31,18 @@ class Parallel(Section):
 
 
 class Model(Section):
-    name: Text
+    name: Annotated[Text, Mark.NO_CELL]
     """Which model this is: its entry in the site file, and part of the run's id."""
-    path: Text | None = None
+    path: Annotated[Text | None, Mark.NO_CELL | Mark.PATH_OR_NAME] = None
     """Hugging Face weights: a folder or a hub name."""
-    megatron_checkpoint: Text | None = None
+    megatron_checkpoint: Annotated[Text | None, Mark.NO_CELL | Mark.PATH] = None
     """Weights in Megatron's format."""
-    tokenizer: Text | None = None
+    tokenizer: Annotated[Text | None, Mark.NO_CELL | Mark.PATH_OR_NAME] = None
     """The tokenizer, where it does not come with the weights."""
-    from_scratch: bool = False
+    from_scratch: Annotated[bool, Mark.NO_CELL] = False
     """Start from random weights of this architecture, with the env's words as the vocabulary."""
-    recompute: bool = False
+    recompute: Annotated[bool, Mark.MEMORY_ONLY] = False
     """Recompute each layer's activations in the backward pass, to save memory."""
     lora: Lora = Lora()
-    parallel: Parallel = Parallel()
-    architecture: Architecture | None = None
+    parallel: Annotated[Parallel, Mark.NO_MATHS] = Parallel()
+    architecture: Annotated[Architecture | None, Mark.NO_CELL] = None

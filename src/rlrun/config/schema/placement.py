@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from rlrun.config.types import Count, CountOrZero, Duration, Positive, Section, Text, Texts, Variables
+from rlrun.config.types import Count, CountOrZero, Duration, Mark, Positive, Section, Text, Texts, Variables
 from rlrun.findings import RlrunError, error
 
 
 class Hardware(Section):
-    name: Text
+    name: Annotated[Text, Mark.BOOKKEEPING]
     """A label; it changes nothing."""
-    nodes: Count = 1
+    nodes: Annotated[Count, Mark.PLACEMENT] = 1
     """All of the job's nodes, inference included."""
-    gpus_per_node: CountOrZero = 0
+    gpus_per_node: Annotated[CountOrZero, Mark.PLACEMENT] = 0
     """0 trains on the CPU."""
-    gpu: Text | None = None
+    gpu: Annotated[Text | None, Mark.BOOKKEEPING] = None
     """The kind of GPU, such as `h100`; `mps` is Apple's, and any other is driven by CUDA."""
-    gpu_memory_gib: Positive | None = None
+    gpu_memory_gib: Annotated[Positive | None, Mark.BOOKKEEPING] = None
     """Memory of one GPU, for the memory check. It follows `hardware.gpu`, where rlrun knows that kind."""
 
     @property
@@ -33,25 +33,25 @@ class Hardware(Section):
 
 
 class BackendSettings(Section):
-    name: Text
+    name: Annotated[Text, Mark.PLACEMENT]
     """Which trainer runs. Choose it with `backend=`."""
-    version: Text | None = None
+    version: Annotated[Text | None, Mark.PLACEMENT] = None
     """The framework version whose keys are emitted."""
-    engine: Literal["fsdp", "megatron"] | None = None
+    engine: Annotated[Literal["fsdp", "megatron"] | None, Mark.NO_MATHS] = None
     """Where the framework has both; null is `megatron` if a tensor, pipeline or expert size needs it."""
-    python: Text | None = None
+    python: Annotated[Text | None, Mark.SITE] = None
     """The interpreter that has the framework."""
-    checkout: Text | None = None
+    checkout: Annotated[Text | None, Mark.SITE | Mark.PATH] = None
     """The framework's source tree."""
-    entrypoint: Text | None = None
+    entrypoint: Annotated[Text | None, Mark.NO_CELL | Mark.ALWAYS_MATHS] = None
     """A fork's script or module, in place of the framework's."""
-    variables: Variables = {}
+    variables: Annotated[Variables, Mark.BOOKKEEPING] = {}
     """Environment variables for the trainer. They are saved with the run, so secrets are refused."""
-    container: Text | None = None
+    container: Annotated[Text | None, Mark.SITE] = None
     """An image for the trainer to run in; `python` and `checkout` are then paths inside it."""
-    container_runtime: Literal["pyxis", "apptainer"] | None = None
+    container_runtime: Annotated[Literal["pyxis", "apptainer"] | None, Mark.SITE] = None
     """Null is `apptainer` for a `.sif` file and for any launcher but SLURM, and otherwise `pyxis`."""
-    mounts: Texts = []
+    mounts: Annotated[Texts, Mark.SITE] = []
     """Folders for the container to see, as `PATH` or `PATH:INSIDE`. The run and its inputs always are."""
 
 
@@ -146,7 +146,7 @@ class LauncherSettings(Section):
     """SLURM: more arguments for srun."""
     address: Text | None = None
     """Ray: the dashboard's URL; null is `$RAY_API_SERVER_ADDRESS`, or `$RAY_ADDRESS` if that is a URL."""
-    token_file: Text | None = None
+    token_file: Annotated[Text | None, Mark.PATH] = None
     """Ray: the file that holds its token; null looks where Ray's own tools do."""
 
     @property

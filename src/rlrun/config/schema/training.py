@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlrun.config.types import Count, CountOrZero, NonNegative, Positive, Section, Share, Text
+from rlrun.config.types import Count, CountOrZero, Mark, NonNegative, Positive, Section, Share, Text
 
 
 class Algorithm(Section):
-    name: Text
+    name: Annotated[Text, Mark.BOOKKEEPING]
     """A label; it changes nothing."""
     policy_loss: Literal["ppo", "gspo", "cispo"] = "ppo"
     """Clamp each token's ratio; clamp one length-normalised ratio a sample; or weight by the clamped ratio."""
@@ -89,13 +89,13 @@ class Rollout(Section):
     """Top-p of evaluations."""
     eval_samples: Count = 1
     """Samples for each evaluation prompt."""
-    engine: Literal["vllm", "sglang"] | None = None
+    engine: Annotated[Literal["vllm", "sglang"] | None, Mark.NO_MATHS] = None
     """The inference engine; null for the backend's usual one."""
-    engine_gpus: Count = 1
+    engine_gpus: Annotated[Count, Mark.NO_MATHS] = 1
     """GPUs that share one engine, by tensor parallelism."""
-    engine_memory_fraction: Share | None = None
+    engine_memory_fraction: Annotated[Share | None, Mark.MEMORY_ONLY] = None
     """The part of a GPU's memory that the engine takes; null for the backend's default."""
-    separate_gpus: CountOrZero = 0
+    separate_gpus: Annotated[CountOrZero, Mark.NO_MATHS] = 0
     """How many of the hardware's GPUs only generate; with 0, all of them train and generate in turn."""
     asynchronous: bool = False
     """Generate while training, with weights that may be some updates old."""
@@ -120,9 +120,9 @@ class Optim(Section):
     """Decay of the squared gradient's running mean."""
     adam_eps: Positive = 1e-8
     """Added to Adam's denominator."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Annotated[Count | None, Mark.NO_MATHS] = None
     """Samples in one forward pass on one device; null lets the backend choose."""
-    micro_batch_tokens: Count | None = None
+    micro_batch_tokens: Annotated[Count | None, Mark.MEMORY_ONLY] = None
     """Fill each forward pass with up to this many tokens instead."""
-    offload: bool = False
+    offload: Annotated[bool, Mark.NO_MATHS] = False
     """Keep the optimiser's state in host memory."""
