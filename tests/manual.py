@@ -24,17 +24,19 @@ _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 
 
 class Block(NamedTuple):
+    """A fenced code block of a page."""
+
     language: str
     text: str
 
     @property
     def file(self):
-        """The file that its first line names."""
+        """The file name in the comment on its first line, if there is one."""
         named = re.match(r"# (\S+\.(?:yaml|py))\b", self.text)
         return named and named[1]
 
     def commands(self):
-        """Each with the output that is shown for it, or None."""
+        """Return each command, with the output that the page shows for it or None."""
         text = textwrap.dedent(self.text)
         if self.language == "console":
             assert text.startswith("$ "), "a console block starts with a command"
@@ -56,7 +58,7 @@ def prose(text):
 
 
 def assert_shows(shown, printed):
-    """`...` on a line of its own stands for any lines. Where lines break does not matter."""
+    """Compare output with the page's, ignoring line breaks. `...` on a line of its own matches any lines."""
     pieces = map(_on_one_line, re.split(r"(?m)^\.\.\.$", shown))
     is_same = re.fullmatch(".*".join(map(re.escape, pieces)), _on_one_line(printed))
     assert is_same, f"The manual shows:\n{shown}\nThe command printed:\n{printed}"
@@ -71,7 +73,7 @@ def _without_figures(text):
 
 
 class Reader:
-    """Starts with the files that the manual takes for the reader's own."""
+    """Runs a page's commands, in a folder with the files that the manual assumes its reader has."""
 
     def __init__(self, rlrun):
         self._rlrun = rlrun
@@ -157,7 +159,7 @@ class Reader:
         return out
 
     def _plant_runs(self):
-        """The runs of the last `train` that was only planned, as if they had finished."""
+        """Write finished run folders for the last `train` that was only planned."""
         arguments, self._only_planned = self._only_planned, None
         if arguments is None:
             return

@@ -9,6 +9,7 @@ import pytest
 
 from docs import generate
 from rlrun import codes
+from rlrun.backends.support import exact
 from rlrun.cli.main import COMMANDS, main
 from rlrun.config import keys
 from rlrun.config.catalog import GROUPS
@@ -16,6 +17,10 @@ from tests.helpers import HEADLINE, ROOT, job, write_site
 from tests.manual import PAGES, SITE_FILE, Reader, blocks, prose
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+BACKEND_HEADINGS = [
+    *("Set-up", "Data and rewards", "The adapter", "Metrics", "Native keys", "Checks", "Checkpoints", "Units"),
+    *("What differs", "What has been run"),
+]
 
 
 @pytest.mark.parametrize("name", generate.PAGES)
@@ -25,6 +30,43 @@ def test_generated_pages_are_current(name):
 
 def test_every_code_has_an_entry_and_every_entry_a_use():
     assert generate.raised_codes().keys() == codes.known()
+
+
+@pytest.mark.parametrize(
+    ("body", "levels"),
+    [
+        ("return warning('x', '')", {"warning"}),
+        ("return finding('error' if mode == 'strict' else 'note', 'x', '')", {"error", "note"}),
+        (
+            "level = 'note'\n    if mode:\n        level: Level = 'needs'\n    finding(level, 'x', '')",
+            {"note", "needs"},
+        ),
+        ("return finding(mode.level, 'x', '')", {"error"}),
+        ("return finding(mode, 'x', '')", set()),
+    ],
+)
+def test_the_scan_finds_a_codes_levels(body, levels):
+    source = f"from rlrun.findings import finding, warning\nRULE = Rule(level='error')\ndef check(mode):\n    {body}"
+    assert dict(generate.findings_in(source)) == {"x": levels}
+
+
+@pytest.mark.parametrize(
+    ("key", "only", "shown"),
+    [
+        ("backend.engine", (None, "fsdp", "megatron"), ""),
+        ("backend.engine", ("fsdp", "megatron"), "only `fsdp` or `megatron`"),
+        ("env.shuffle", (True, False), ""),
+        ("optim.micro_batch_size", (1, None), "only `1` or `null`"),
+    ],
+)
+def test_the_support_table_omits_a_complete_list(key, only, shown):
+    assert generate.restriction(key, exact("read", only=only)) == shown
+
+
+@pytest.mark.parametrize("name", generate.FRAMEWORKS)
+def test_backend_pages_start_with_the_same_headings(name):
+    headings = re.findall(r"(?m)^## (.*)", prose((ROOT / "docs" / f"{name}.md").read_text()))
+    assert headings[: len(BACKEND_HEADINGS)] == BACKEND_HEADINGS
 
 
 def test_no_code_has_two_entries():
