@@ -5,9 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
-from rlrun.embedded.layouts import PaddedLayout, TrieLayout
+from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
 from rlrun.embedded.samples import Sample, Sampler
-from rlrun.embedded.trial import can_share_prefixes
 from rlrun.embedded.trie import Trie
 
 SHARING = ["llama", "qwen2", "qwen3", "gpt2"]

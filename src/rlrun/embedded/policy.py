@@ -21,9 +21,8 @@ from rlrun.backends.embedded import options
 from rlrun.backends.embedded.options import FEW_WEIGHTS, PACK_TOKENS, Options
 from rlrun.config.schema import Run
 from rlrun.embedded.adapters import with_adapters
-from rlrun.embedded.layouts import PaddedLayout, TrieLayout
+from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
 from rlrun.embedded.samples import Sample, Sampler
-from rlrun.embedded.trial import can_share_prefixes
 from rlrun.findings import RlrunError, error
 from rlrun.probe import hub
 

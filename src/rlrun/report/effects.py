@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from rlrun.report.results import determines
 from rlrun.report.stats import RISK, Estimate, difference, estimate, mean
 from rlrun.report.variants import Variant, in_order
-from rlrun.report.varied import determines
 
 MOST_LEVELS = 8
 """An axis with more values is a search, to be read from its plot."""

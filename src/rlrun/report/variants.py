@@ -9,10 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from rlrun.report.measure import Measure
-from rlrun.report.results import Results
+from rlrun.report.results import Results, hashable
 from rlrun.report.run import LoadedRun
 from rlrun.report.stats import Estimate, estimate, mean
-from rlrun.report.varied import hashable
 
 
 @dataclass(frozen=True, eq=False)

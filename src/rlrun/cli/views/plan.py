@@ -1,4 +1,4 @@
-"""A plan as text: what will run where, the command, and the findings."""
+"""A plan as text: what will run where, its memory and cost, the command, and the findings."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import TextIO
 from rlrun import backends, launch
 from rlrun.backends.base import Command, TooLong
 from rlrun.cli import output
-from rlrun.cli.views import memory
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
+from rlrun.memory.estimate import Estimate
 from rlrun.plan.checks import site
+from rlrun.plan.checks.memory import in_gib, itemised
 from rlrun.plan.planner import Plan, PlannedRun
 from rlrun.store.job import Job
 
@@ -25,7 +26,7 @@ def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
     if len(plan.runs) == 1:
         job = plan.runs[0].job
         so_far = [("so far", _standing(plan.runs[0]))] if with_command and plan.runs[0].resume_state.state else []
-        output.print_table([*_description(job), *memory.rows(plan.runs), *so_far], stream)
+        output.print_table([*_description(job), *_memory_rows(plan.runs), *so_far], stream)
         if with_command:
             print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
     elif plan.runs:
@@ -99,7 +100,7 @@ def _print_sweep(plan: Plan, stream: TextIO) -> None:
     shared = set.intersection(*(set(_description(run.job)) for run in runs))
     print(file=stream)
     common = [line for line in _description(runs[0].job) if line in shared]
-    output.print_table([*common, *memory.rows(runs), _work(plan)], stream)
+    output.print_table([*common, *_memory_rows(runs), _work(plan)], stream)
 
 
 def _standing(run: PlannedRun) -> str:
@@ -199,3 +200,36 @@ def _updates(job: Job) -> str:
 
 def _verdict(run: PlannedRun) -> str:
     return next((finding.level for finding in run.findings if finding.level != "note"), "")
+
+
+PARTS_SHOWN = 4
+
+
+def _memory_rows(runs: Sequence[PlannedRun]) -> Iterator[tuple[str, str]]:
+    """Of a sweep, the run that needs most stands for all."""
+    if estimated := [(run.memory, run) for run in runs if run.memory]:
+        found, run = max(estimated, key=lambda pair: (max(pair[0].loads.values(), default=0), _peak(pair[0])))
+        lines = list(_memory_lines(found, on_cpu=not run.job.run.hardware.gpus))
+        which = f", for the fullest run, {run.job.id}" if any(other != found for other, _ in estimated) else ""
+        rough = "" if found.is_counted_exactly else "rough "
+        yield "memory", f"{rough}estimate in GiB{which}: {lines[0]}"
+        yield from (("", line) for line in lines[1:])
+    elif all(run.job.run.hardware.gpus and not run.job.run.model.architecture for run in runs):
+        yield "memory", "no estimate: no config.json on this machine gives the model's shape"
+    if len(runs) == 1 and runs[0].cost.gpu_hours:
+        yield "cost", f"asks for {site.in_words([runs[0].cost])}; more if it meets its time limit"
+
+
+def _peak(found: Estimate) -> int:
+    return max(found.training_bytes, found.generating_bytes)
+
+
+def _memory_lines(found: Estimate, *, on_cpu: bool) -> Iterator[str]:
+    checkpoint = f"{in_gib(found.checkpoint_bytes)} a checkpoint"
+    if on_cpu:
+        yield f"{in_gib(found.host_bytes)} of RAM, {checkpoint}"
+        return
+    capacity = f" of {in_gib(found.capacity)}" if found.capacity else ""
+    yield f"{in_gib(_peak(found))}{capacity} a GPU, {in_gib(found.host_bytes)} or more of RAM a node, {checkpoint}"
+    yield f"training {in_gib(found.training_bytes)}: {itemised(found.training, PARTS_SHOWN)}"
+    yield f"generating {in_gib(found.generating_bytes)}: {itemised(found.generating, PARTS_SHOWN)}"

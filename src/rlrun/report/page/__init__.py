@@ -9,8 +9,7 @@ from rlrun.findings import count
 from rlrun.report import wording
 from rlrun.report.analysis import Report
 from rlrun.report.page import charts
-from rlrun.report.page.heat import heat_maps
-from rlrun.report.page.scale import Scale
+from rlrun.report.page.heat import Scale, heat_maps
 
 _MOST_METRICS = 12
 _MOST_AXES = 12

@@ -1,17 +1,33 @@
-"""The score over two axes at a time."""
+"""Heat maps of the score over two axes at a time, and the scale of their shades and of the tables' bars."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rlrun.report.analysis import Report
 from rlrun.report.effects import Axis, Level, lines_along
-from rlrun.report.page.scale import Scale
 from rlrun.report.stats import Estimate
 from rlrun.report.variants import Variant, overall
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, estimates: Sequence[Estimate], *, centred: bool = False) -> Scale:
+        """Wide enough for every interval; if centred, with 0 in the middle."""
+        ends = [one.mean + side * (one.margin or 0) for one in estimates for side in (-1, 1)] or [0]
+        reach = max(map(abs, ends))
+        return cls(-reach, reach) if centred else cls(min(ends), max(ends))
+
+    def percent(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 1) if self.high > self.low else 50
+
 
 _MOST_MAPS = 6
 _MOST_LEVELS = 16
