@@ -17,7 +17,7 @@ from rlrun.runtime.metrics import read_rows
 
 
 def measure(seed, root):
-    """Memory is the resident size of `train`, its supervisor and the trainer together, sampled at 20 Hz."""
+    """Train one seed. Memory is the resident size of `train`, its supervisor and the trainer, sampled at 20 Hz."""
     command = [sys.executable, "-m", "rlrun", "train", "--json", f"run.seed={seed}", f"run.root={root}"]
     started, peak = time.monotonic(), 0
     process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)

@@ -23,7 +23,7 @@ COMMANDS = ("status", "report", "report --json", "report --csv", "report --html 
 
 
 def plant(root, runs, steps):
-    """A real sweep over three axes and five seeds, frozen as finished, with random metrics."""
+    """Freeze a real sweep over three axes and five seeds as finished, with random metrics."""
     rates = ",".join(f"{number}e-6" for number in range(1, runs // 100 + 1))
     axes = ["algorithm.group_size=4,8,16,32", "algorithm.kl_beta=0,0.001,0.01,0.1,1", "run.seed=range(5)"]
     overrides = ["model=tiny", "env=copy", f"optim.lr={rates}", *axes, f"run.steps={steps}", f"run.root={root}"]

@@ -48,7 +48,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platfor
 
 
 def write_env(root):
-    """Prompts whose responses run to their limit, and a reward that tells any two responses apart."""
+    """Write prompts whose responses run to their limit, and a reward that tells any two responses apart."""
     stories = [f"Write a very long story, in ten chapters, about {n} sailors." for n in range(2, 10)]
     diary = "On day {} the ship left the harbour early, and the crew mended the sails until the wind rose. "
     documents = ["".join(diary.format(n * day) for day in range(1, 36)) + "What happened?" for n in range(2, 10)]
@@ -59,7 +59,7 @@ def write_env(root):
 
 
 def measure(shape, root):
-    """The estimated and the measured peak, in GiB. The second step is the first that has Adam's state throughout."""
+    """Return the estimated and the measured peak, in GiB. Step 2 is the first that has Adam's state throughout."""
     write_env(root)
     overrides = [word.format(root=root) for word in SHAPES[shape].split()]
     request = Request(overrides=[*overrides, "run.steps=2", f"run.root={root}"])

@@ -30,13 +30,15 @@ NOT_YET = "now+1day"
 
 
 class Cost(NamedTuple):
+    """A command's CPU seconds, wall seconds and peak memory."""
+
     cpu: float
     wall: float
     mib: float
 
 
 def measure(*command):
-    """The CPU time includes that of the processes which the command waits for, such as sbatch."""
+    """Run a command. Its CPU time includes that of the processes which it waits for, such as sbatch."""
     start = time.monotonic()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -89,7 +91,7 @@ def headline(conf):
 
 
 def sweep(conf):
-    """Hydra takes a share of the points in each round, and is charged for one start."""
+    """Time a sweep. Hydra takes a share of the points in each round, and is charged for one start."""
     points = each_point(1_000)
     rounds = [
         (
@@ -127,7 +129,7 @@ def submit(conf):
 
 
 def write_site():
-    """Empty stand-ins for the framework and the model: the jobs never start."""
+    """Write a site file with empty stand-ins for the framework and the model: the jobs never start."""
     checkout = Path("Megatron-LM").absolute()
     for name in ("train_rl.py", "tokenizer.json", "examples/rl/environment_configs/dapo.yaml"):
         (checkout / name).parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +145,7 @@ def write_site():
 
 @contextlib.contextmanager
 def slurm():
-    """The tests' cluster, with SLURM's default limit on arrays. Gives the words that run a command on it."""
+    """Start the tests' cluster with SLURM's default array limit, and yield the prefix that runs a command on it."""
     rig, state = ROOT / "tests/rigs/slurm", Path("slurm").absolute()
     counter = Path("bin/sbatch").absolute()
     counter.parent.mkdir()

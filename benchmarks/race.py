@@ -22,7 +22,7 @@ GOAL = 0.9
 
 
 def run(*command):
-    """What it printed, and the CPU seconds of it and of the processes that it waited for."""
+    """Return what a command printed, and the CPU seconds of it and of the processes that it waited for."""
     process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
     printed = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
@@ -50,7 +50,8 @@ def main(seed=0):
         printed, theirs = run(sys.executable, Path(__file__).with_name("trl_peer.py"), folder, str(GOAL), settings)
         last = json.loads(printed.splitlines()[-1])
         print(f"TRL    {last['accuracy']:.2f} at step {last['step']}, in {theirs:.0f} CPU s")
-        print(f"rlrun is {'over ' * (last['accuracy'] < GOAL)}{theirs / ours:.0f} times faster")
+        bound = "over " if last["accuracy"] < GOAL else ""
+        print(f"rlrun is {bound}{theirs / ours:.0f} times faster")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ SEARCH = [{"attention": kind, "micro_batch": size} for kind in ("eager", "sdpa")
 
 
 def write_env(root):
-    """Prompts of 58 tokens, and a reward that leaves no group without an advantage."""
+    """Write prompts of 58 tokens, and a reward that leaves no group without an advantage."""
     rng = random.Random(0)
     story = "{} keeps {} {} and is given {} more. How many is that? Explain first, and end with the number."
     with Path(root, "sums.jsonl").open("w") as file:
@@ -51,13 +51,15 @@ def write_env(root):
 def frozen(case, root, fp32):
     write_env(root)
     overrides = [word.format(root=root) for word in f"{WORK} {CASES[case]}".split()]
-    job = plan_one(Request(overrides=[*overrides, *["native.embedded.precision=fp32"] * fp32])).job
+    if fp32:
+        overrides.append("native.embedded.precision=fp32")
+    job = plan_one(Request(overrides=overrides)).job
     freeze(job, fresh=False)
     return job
 
 
 def take_turns(job, *sides, steps=TIMED_STEPS):
-    """Each side's figures for each step. A first step, which warms caches and makes Adam's state, is left out."""
+    """Step the sides in turn, and return each one's figures. A warm-up step, which makes Adam's state, is left out."""
 
     def start(name, settings):
         command = [sys.executable, Path(__file__).with_name("step_sides.py"), name, job.directory, json.dumps(settings)]

@@ -16,7 +16,7 @@ from rlrun.embedded.trainer import Trainer
 from rlrun.embedded.trie import Trie
 from rlrun.store.folder import RunFolder
 
-PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_"}
+MATMULS = {"aten::mm", "aten::addmm", "aten::addmm_"}
 
 
 def answer(figures):
@@ -26,7 +26,7 @@ def answer(figures):
 
 
 def flops_a_second(dtype):
-    """The best of some products of large square matrices."""
+    """Measure the best rate of some large square matmuls."""
     size, times = 1536, []
     matrix = torch.randn(size, size, dtype=dtype)
     for _ in range(10):
@@ -37,7 +37,7 @@ def flops_a_second(dtype):
 
 
 def least_flops(trainer, samples):
-    """Two for each weight and distinct prefix, in each pass. Attention and the adapters count as free."""
+    """Count two FLOPs for each weight and distinct prefix, in each pass. Attention and the adapters count as free."""
     model, run = trainer.policy.model, trainer.run
     head = model.get_output_embeddings().weight.numel()
     layers = model.model.layers.named_parameters()
@@ -63,7 +63,7 @@ def rlrun(run_dir):
 
 
 def profile(run_dir):
-    """The seconds in each of a step's two halves, and how many of them are in products with weights."""
+    """Report the seconds of sampling and of learning, and how many of them are in matmuls with weights."""
     trainer, seconds = Trainer(RunFolder(run_dir)), Counter()
 
     def profiled(name, work):
@@ -72,8 +72,8 @@ def profile(run_dir):
                 start = time.perf_counter()
                 result = work(*arguments)
                 seconds[name] += time.perf_counter() - start
-            products = (event for event in profiler.key_averages() if event.key in PRODUCTS)
-            seconds[f"{name}'s products"] += sum(event.self_cpu_time_total for event in products) / 1e6
+            matmuls = (event for event in profiler.key_averages() if event.key in MATMULS)
+            seconds[f"{name}'s matmuls"] += sum(event.self_cpu_time_total for event in matmuls) / 1e6
             return result
 
         return run

@@ -22,6 +22,8 @@ def chat(problem):
 
 
 class Peer:
+    """TRL's trainer, configured from a frozen run."""
+
     def __init__(self, run_dir, bf16, attention, micro_batch):
         self.run = run = RunFolder(run_dir).read().run
         self.data, self.grader = open_env(run_dir)
@@ -73,7 +75,7 @@ class Peer:
         return [result.score for result in self.grader.score_all([turn["content"] for (turn,) in completions], problem)]
 
     def train(self, after_step):
-        """Calls `after_step` with the number of each finished rollout, and stops if that returns True."""
+        """Train, calling `after_step` with the number of each finished rollout, until that returns True."""
         updates = self.run.algorithm.minibatches
 
         class Hook(transformers.TrainerCallback):
@@ -86,7 +88,7 @@ class Peer:
         self.grader.close()
 
     def evaluate(self):
-        """Greedy, in one call of `generate`: TRL's own evaluation would sample, and compute a loss too."""
+        """Evaluate greedily, in one call of `generate`: TRL's own evaluation would sample, and compute a loss too."""
         model, tokenizer, problems = self.trainer.model, self.trainer.processing_class, self.data.held_out
         texts = tokenizer.apply_chat_template(list(map(chat, problems)), add_generation_prompt=True, tokenize=False)
         inputs = tokenizer(texts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")

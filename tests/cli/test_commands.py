@@ -51,6 +51,20 @@ def test_a_refused_plan_is_still_printed(train):
     assert (result.status, result.json["runs"][0]["findings"][0]["code"]) == (2, "length-not-divisible")
 
 
+def test_the_fix_in_the_json_removes_its_finding(train):
+    arguments = [*TINY, "algorithm.minibatches=3", "--dry-run", "--json"]
+    (finding,) = [one for one in train(*arguments).json["runs"][0]["findings"] if one["level"] == "error"]
+    assert finding["code"] == "batch-not-divisible"
+    result = train(*arguments, *finding["fix"])
+    assert result.status == 0
+    assert finding["code"] not in [one["code"] for one in result.json["runs"][0]["findings"]]
+
+
+def test_a_finding_of_the_whole_command_has_a_fix_field(train):
+    (finding,) = train("--no-such-flag", "--json").json["findings"]
+    assert (finding["code"], finding["fix"]) == ("usage", [])
+
+
 def test_strict_refuses_on_warnings(train):
     arguments = [*TINY, "algorithm.group_size=1", "--dry-run"]
     assert (train(*arguments).status, train(*arguments, "--strict").status) == (0, 2)

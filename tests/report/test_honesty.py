@@ -88,7 +88,7 @@ def test_an_effect_is_the_mean_change_over_the_grid_with_one_number_a_seed():
     assert (found.change.mean, found.change.margin, found.pairs, found.seeds) == pytest.approx((4, margin, 12, 3))
 
 
-def test_a_hole_in_the_grid_does_not_lend_one_axis_the_effect_of_another():
+def test_a_gap_in_the_grid_does_not_lend_one_axis_the_effect_of_another():
     points = [point for point in itertools.product((0, 1), repeat=3) if point[:2] != (0, 1)]
     found = effects(lambda a, b, c, seed: 10 * b + seed / 10, points=points)
     assert {name: effect.change.mean for name, effect in found.items()} == pytest.approx({"a": 0, "b": 10, "c": 0})
@@ -111,7 +111,7 @@ def test_one_seed_gives_no_effect_an_interval():
 
 
 @pytest.mark.parametrize("shared", [0, 10])
-def test_idle_axes_seldom_show_an_effect_though_runs_share_their_luck(shared, samples):
+def test_unused_axes_seldom_show_an_effect_though_runs_share_their_luck(shared, samples):
     draw, claims = random.Random(0), []
     for _ in range(samples(600, 10_000)):
         luck = {place: draw.gauss(0, shared) for place in itertools.product((0, 1), range(3))}

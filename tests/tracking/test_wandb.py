@@ -238,7 +238,7 @@ def test_the_plan_warns_of_a_missing_login():
     assert findings(*TRACKED, "wandb.mode=online", code="no-wandb-login") == []
 
 
-def test_training_goes_on_without_a_broken_wandb_and_the_next_start_catches_up(train, monkeypatch):
+def test_training_continues_without_a_broken_wandb_and_the_next_start_catches_up(train, monkeypatch):
     with monkeypatch.context() as broken:
         broken.setenv("WANDB__SERVICE_WAIT", "not a number")
         first = train(*TRACKED, "run.steps=2", "--json")

@@ -1,4 +1,4 @@
-"""An argument parser whose complaints are findings like any other."""
+"""An argument parser that reports usage errors as findings."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from rlrun.findings import RlrunError, did_you_mean, error
 
 
 class Parser(argparse.ArgumentParser):
+    """A command's parser, with methods that add the flags which commands share."""
+
     def __init__(self, prog: str, description: str | None, *, add_help: bool = True) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(
@@ -44,13 +46,13 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
 
     def add_allow_changed_code(self) -> None:
-        self.add_argument("--allow-changed-code", action="store_true", help="go on though backend.checkout has changed")
+        self.add_argument("--allow-changed-code", action="store_true", help="resume even if backend.checkout changed")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="put one JSON value on standard output")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        """Flags and other words may come in any order."""
+        """Parse flags and positional arguments, in any order."""
         options, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
             flag = unknown[0].partition("=")[0]

@@ -1,4 +1,4 @@
-"""Launching jobs from the command line, and what is said afterwards."""
+"""Launching jobs from the command line, and printing their summary."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def launch_jobs(
     wait: bool,
     allow_changed_code: bool,
 ) -> tuple[list[Progress], int]:
-    """`labels` are a table's headings, and then each job's cells. Also returns the exit status."""
+    """Launch jobs, and return their results and the exit status. `labels` has headings, then each job's cells."""
     launch.download(jobs, fresh=fresh)
     with progress.watching(len(jobs), stream) as watcher:
         results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=allow_changed_code)

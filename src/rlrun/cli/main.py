@@ -19,7 +19,7 @@ COMMANDS = {
     "explain": "show each value, where it came from and what it became",
     "diff": "compare two runs, or two sets of overrides, by meaning",
     "list": "show the config groups and their options",
-    "status": "show where runs stand, and why they failed",
+    "status": "show the state of runs, and why they failed",
     "logs": "print or follow the output of runs",
     "cancel": "stop runs, queued or running",
     "resume": "start stopped runs again, as they were frozen",
@@ -35,9 +35,9 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Without `arguments` this is the whole program, and takes the command line's."""
+    """Run a command and return its exit status. Without `arguments`, act as the whole program and read `sys.argv`."""
     if arguments is None:
-        _collect_seldom()
+        _reduce_garbage_collection()
         arguments = sys.argv[1:]
     try:
         status = _dispatch(arguments)
@@ -57,12 +57,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def train() -> int:
-    _collect_seldom()
+    _reduce_garbage_collection()
     return main(["train", *sys.argv[1:]])
 
 
-def _collect_seldom() -> None:
-    """Modules and plans live until the exit, so searching them for garbage, then or before, finds next to none."""
+def _reduce_garbage_collection() -> None:
+    """Collect rarely, and not at exit: modules and plans live until then, so there is almost no garbage to find."""
     gc.set_threshold(500_000)
     atexit.register(gc.freeze)
 

@@ -41,7 +41,7 @@ def print_runs_json(runs: list[dict[str, Any]], findings: Iterable[Finding]) -> 
 
 
 def colored(word: str, stream: TextIO) -> str:
-    """A level or a state, in its colour if the stream shows colours."""
+    """Colour a level or a state, if the stream shows colours."""
     color = _COLORS.get(word.strip())
     return f"\033[{color}m{word}\033[0m" if color and stream.isatty() and not os.environ.get("NO_COLOR") else word
 
@@ -74,7 +74,7 @@ def printable(text: str) -> str:
 
 
 def short_path(path: Path) -> str:
-    """Relative to the working folder if it is inside it, and ready to paste."""
+    """Quote a path for the shell, relative to the working folder if it is inside it."""
     here = Path.cwd()
     return shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))
 
@@ -86,5 +86,5 @@ def duration(seconds: float) -> str:
 
 
 def fraction(step: int, steps: int) -> str:
-    """The total is 0 where only the framework knows it."""
+    """Format progress as STEP/STEPS, or as STEP if the total is 0 because only the framework knows it."""
     return f"{step}/{steps}" if steps else str(step)

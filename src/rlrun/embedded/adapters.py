@@ -14,7 +14,7 @@ from rlrun.findings import RlrunError, error
 
 
 def with_adapters(model: torch.nn.Module, lora: Lora) -> Any:
-    """Adapts every linear layer in place, and returns peft's handle on the model."""
+    """Add adapters to every linear layer in place, and return peft's wrapper of the model."""
     # A Mamba layer hands its output projection's weights straight to a kernel, past any adapter.
     bypassed = [f"{name}.out_proj" for name, module in model.named_modules() if hasattr(module, "conv1d")]
     config = peft.LoraConfig(
@@ -37,7 +37,7 @@ def with_adapters(model: torch.nn.Module, lora: Lora) -> Any:
 
 
 def _forward(layer: Any, down: Tensor, up: Tensor, scaling: float, inputs: Tensor) -> Tensor:
-    """peft's own copies the input to fp32, and makes three more tensors of the output's size."""
+    """Run a LoRA layer. peft's own forward copies the input to fp32, and makes three more output-sized tensors."""
     rows = inputs.flatten(0, -2)
     outputs: Tensor = layer.base_layer(rows)
     if not layer.disable_adapters:

@@ -17,16 +17,16 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 BLOCK_QUERIES = (64, 4)
 """Large blocks suit whole responses. Small ones suit decoding, where each query is of another response."""
 COPY_COST = 4
-"""Of gathering a key and its value for a block, in scores."""
+"""The cost of gathering a key and its value for a block, in attention scores."""
 MAX_SCORES = 2**19
-"""Of one head. They are kept for the backward pass, so more are left to torch's kernel, which keeps none."""
+"""For one head. Scores are kept for the backward pass, so larger inputs use torch's kernel, which keeps none."""
 
 
 class Blocks:
-    """Which keys each block of queries needs. Every layer of a pass uses the same."""
+    """The keys that each block of queries needs. All layers of a pass share one."""
 
     def __init__(self, mask: Tensor, size: int) -> None:
-        """`mask` is [query, key], and 0 where the query sees the key."""
+        """Split the queries into blocks of `size`. `mask` is [query, key], and 0 where the query sees the key."""
         self._queries = len(mask)
         self._keys = None
         self._mask = mask[None]
@@ -48,13 +48,13 @@ class Blocks:
         return self.scores + (0 if self._keys is None else COPY_COST * len(self._keys))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-        """From [head, token, channel], where heads may share keys and values, to [token, head, channel]."""
+        """Attend from [head, token, channel], where heads may share keys and values, to [token, head, channel]."""
         blocks, size, width = self._mask.shape
         query = query * scaling
         if self._keys is not None:
             query = pad(query, (0, 0, 0, blocks * size - self._queries))
             key, value = key.index_select(1, self._keys), value.index_select(1, self._keys)
-        # The heads that share keys become more rows of one product: [shared head, block, row, channel].
+        # The heads that share keys become more rows of one matmul: [shared head, block, row, channel].
         query = query.unflatten(0, (len(key), -1)).unflatten(2, (blocks, size)).transpose(1, 2)
         key, value = key.unflatten(1, (blocks, width)), value.unflatten(1, (blocks, width))
         scores = (query.flatten(2, 3) @ key.mT).unflatten(2, (-1, size))
@@ -64,7 +64,7 @@ class Blocks:
 
 
 def in_blocks(mask: Tensor) -> dict[str, Blocks]:
-    """The keyword that makes a model attend in blocks, where that pays. One that does not pass it on uses the mask."""
+    """Return the keyword for block attention, where that is faster. A model that drops the keyword uses the mask."""
     if mask.device.type != "cpu":
         return {}
     # A backward pass would keep the gathered keys, which are many where blocks are small.

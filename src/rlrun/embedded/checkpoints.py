@@ -1,4 +1,4 @@
-"""Checkpoints that a kill at any moment leaves whole."""
+"""Saving checkpoints atomically, and restoring them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rlrun.runtime.files import follow_umask, write_atomically
 
 
 class Checkpoints:
-    """`checkpoints/step_N` is a model folder with the optimiser beside it; the marker names the newest."""
+    """A run's checkpoints. `step_N` is a model folder with the optimiser's state; the marker names the newest."""
 
     def __init__(self, run_dir: Path, policy: Policy, tokenizer: Any, optimizer: torch.optim.Optimizer) -> None:
         self._run_dir, self._policy, self._tokenizer, self._optimizer = run_dir, policy, tokenizer, optimizer

@@ -14,7 +14,7 @@ from rlrun.findings import RlrunError
 
 
 def copy(checkpoint: Path, target: Path, base: str | None) -> None:
-    """A checkpoint is a model folder already, or a folder of adapters."""
+    """Copy a checkpoint, which is already a model folder or a folder of adapters, without the optimiser."""
     left_out = shutil.ignore_patterns(*CHECKPOINTS.optimizer)
     shutil.copytree(checkpoint, target, ignore=left_out, copy_function=shutil.copyfile)
     target.chmod(target.stat().st_mode | stat.S_IWUSR)  # That of a write-protected run could not be renamed.
@@ -24,7 +24,7 @@ def copy(checkpoint: Path, target: Path, base: str | None) -> None:
 
 
 def merge(checkpoint: Path, target: Path, base: str) -> None:
-    """The sum stays in fp32: what a short run adds to a weight is lost in bf16's rounding."""
+    """Merge adapters into their base, in fp32: what a short run adds to a weight is lost in bf16's rounding."""
     import peft
     import torch
     import transformers
@@ -46,7 +46,8 @@ def main() -> None:
     parser.add_argument("--merge", action="store_true")
     options = parser.parse_args()
     try:
-        (merge if options.merge else copy)(options.checkpoint, options.target, options.base)
+        convert = merge if options.merge else copy
+        convert(options.checkpoint, options.target, options.base)
     except (RlrunError, OSError) as problem:
         sys.exit(str(problem))
 

@@ -24,7 +24,7 @@ from rlrun.embedded.trie import Trie
 
 
 class PaddedLayout:
-    """One row a sample."""
+    """Runs a model with one padded row for each sample."""
 
     def __init__(self, model: Any, pack_tokens: int, max_samples: int | None = None) -> None:
         self.model = model
@@ -33,11 +33,11 @@ class PaddedLayout:
         self._parameters = inspect.signature(model.forward).parameters
 
     def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
-        """Consecutive runs of samples, each small enough for one forward and backward pass."""
+        """Split samples, in order, into packs that are small enough for one forward and backward pass."""
         return _rows_within(samples, self.pack_tokens, self.max_samples or len(samples))
 
     def log_probs(self, pack: Sequence[Sample], temperature: float) -> Tensor:
-        """The log-probability of every response token of a pack, one sample after another."""
+        """Compute the log-probability of every response token of a pack, one sample after another."""
         return self.score(pack, temperature, with_entropies=False)[0]
 
     def score(
@@ -57,7 +57,7 @@ class PaddedLayout:
             self._generate_rows(batch, sampler)
 
     def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
-        """Rows of logits, and the row that predicts each response token."""
+        """Return rows of logits, and the row that predicts each response token."""
         # Padding on the right comes after every real token, so no causal model can see it.
         width = max(len(sample.inputs) for sample in pack)
         padded = [sample.inputs + [0] * (width - len(sample.inputs)) for sample in pack]
@@ -73,14 +73,14 @@ class PaddedLayout:
         return logits.flatten(0, 1), rows
 
     def _forward(self, positions: Sequence[int], **inputs: Any) -> Tensor:
-        """The logits at some positions; over a large vocabulary, the others cost much."""
+        """Compute logits only at these positions; over a large vocabulary, the others are expensive."""
         wanted = torch.tensor(positions, device=self.model.device)
         if "logits_to_keep" in self._parameters:
             return cast(Tensor, self.model(**inputs, logits_to_keep=wanted).logits)
         return cast(Tensor, self.model(**inputs).logits[:, wanted])
 
     def _generate_rows(self, batch: Sequence[Sample], sampler: Sampler) -> None:
-        """transformers drives the loop, since it knows each model's cache; the sampler picks the tokens."""
+        """Generate with transformers' loop, which knows each model's cache, while the sampler picks the tokens."""
 
         def force_drawn_tokens(_: Tensor, logits: Tensor) -> Tensor:
             if rows := [row for row, sample in enumerate(batch) if not sampler.is_finished(sample)]:
@@ -95,7 +95,7 @@ class PaddedLayout:
         input_ids = [[0] * (width - len(sample.prompt)) + list(sample.prompt) for sample in batch]
         mask = [[0] * (width - len(sample.prompt)) + [1] * len(sample.prompt) for sample in batch]
         # The model's own settings, a repetition penalty for one, would change the distribution.
-        shipped = self.model.generation_config
+        original = self.model.generation_config
         longest = max(sample.max_tokens for sample in batch)
         self.model.generation_config = GenerationConfig(max_new_tokens=longest, pad_token_id=0)
         try:
@@ -106,11 +106,11 @@ class PaddedLayout:
                 stopping_criteria=[finished],
             )
         finally:
-            self.model.generation_config = shipped
+            self.model.generation_config = original
 
 
 class TrieLayout(PaddedLayout):
-    """One trie a pack, so that each distinct prefix is computed once."""
+    """Runs a model with one trie for each pack, so that each distinct prefix is computed once."""
 
     def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
         # A pack with room for only one long sample would share nothing.
@@ -138,18 +138,49 @@ class TrieLayout(PaddedLayout):
         while batch:
             logits, rows = self._logits_at(tips, trie, use_cache=True, **cache)
             sampler.extend(batch, logits, rows)
-            going = [(sample, tip) for sample, tip in zip(batch, tips, strict=True) if not sampler.is_finished(sample)]
-            batch = [sample for sample, _ in going]
-            tips = [trie.child(tip, sample.response[-1]) for sample, tip in going]
+            unfinished = [
+                (sample, tip) for sample, tip in zip(batch, tips, strict=True) if not sampler.is_finished(sample)
+            ]
+            batch = [sample for sample, _ in unfinished]
+            tips = [trie.child(tip, sample.response[-1]) for sample, tip in unfinished]
 
     def _logits_at(self, nodes: Sequence[int], trie: Trie, **options: Any) -> tuple[Tensor, list[int]]:
-        """Feed the trie's new nodes: the logits of the distinct `nodes`, and each one's row in them."""
+        """Feed the trie's new nodes, and return the logits of the distinct `nodes` and each node's row in them."""
         inputs = trie.feed(self.model.device, self.model.dtype)
         first = len(trie) - inputs["input_ids"].shape[1]
         row_of = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
         options |= in_blocks(inputs["attention_mask"])
         logits = self._forward([node - first for node in row_of], **inputs, **options)
         return logits.squeeze(0), [row_of[node] for node in nodes]
+
+
+def can_share_prefixes(model: Any) -> bool:
+    """Test whether this model gives the same log-probabilities for a trie as for padded rows."""
+    config = model.config.get_text_config()
+    # A window counts places in the input, not positions, and only shows on inputs longer than the trial's.
+    layer_types = getattr(config, "layer_types", None)
+    windowed = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
+    if windowed or config._attn_implementation != "sdpa":
+        return False
+    trial = [Sample([1, 2, 3], 2, [0.1, 0.1]), Sample([1, 2, 3], 2, [0.9, 0.9]), Sample([5, 2], 2, [0.5, 0.5])]
+    with torch.no_grad(), _InFp32():
+        try:
+            TrieLayout(model, 64).generate(trial, Sampler(frozenset()))
+            scored = TrieLayout(model, 64).log_probs(trial, 1.0).cpu()
+        except Exception:  # Models refuse a 4D mask in too many ways to list.
+            return False
+        expected = PaddedLayout(model, 64).log_probs(trial, 1.0).cpu()
+    sampled = torch.tensor([log_prob for sample in trial for log_prob in sample.log_probs])
+    return all(torch.allclose(found, expected, atol=1e-3, rtol=0) for found in (sampled, scored))
+
+
+class _InFp32(TorchFunctionMode):
+    """A mode that upcasts bf16 weights one at a time, as used. In bf16, rounding looks as large as a wrong mask."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("__get__", "is_floating_point"):  # These read no numbers.
+            return func(*args)
+        return func(*map(_upcast, args), **{name: _upcast(value) for name, value in (kwargs or {}).items()})
 
 
 def _rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
@@ -179,34 +210,5 @@ def _tries_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator
         yield batch
 
 
-def can_share_prefixes(model: Any) -> bool:
-    """Whether a trie gives this model the log-probabilities that it gives padded rows."""
-    config = model.config.get_text_config()
-    # A window counts places in the input, not positions, and only shows on inputs longer than the trial's.
-    layer_types = getattr(config, "layer_types", None)
-    windowed = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
-    if windowed or config._attn_implementation != "sdpa":
-        return False
-    trial = [Sample(prompt, 2, [die] * 2) for prompt, die in (([1, 2, 3], 0.1), ([1, 2, 3], 0.9), ([5, 2], 0.5))]
-    with torch.no_grad(), _InFp32():
-        try:
-            TrieLayout(model, 64).generate(trial, Sampler(frozenset()))
-            scored = TrieLayout(model, 64).log_probs(trial, 1.0).cpu()
-        except Exception:  # Models refuse a 4D mask in too many ways to list.
-            return False
-        expected = PaddedLayout(model, 64).log_probs(trial, 1.0).cpu()
-    sampled = torch.tensor([log_prob for sample in trial for log_prob in sample.log_probs])
-    return all(torch.allclose(found, expected, atol=1e-3, rtol=0) for found in (sampled, scored))
-
-
-class _InFp32(TorchFunctionMode):
-    """Widens bf16 weights one at a time, as they are used. In bf16, rounding looks as large as a wrong mask."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in ("__get__", "is_floating_point"):  # These read no numbers.
-            return func(*args)
-        return func(*map(_widened, args), **{name: _widened(value) for name, value in (kwargs or {}).items()})
-
-
-def _widened(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     return value.float() if torch.is_tensor(value) and value.dtype == torch.bfloat16 else value

@@ -16,6 +16,8 @@ from rlrun.findings import RlrunError, error
 
 
 class Learner:
+    """The optimiser, and the updates that it makes from each rollout."""
+
     def __init__(self, policy: Policy, algorithm: Algorithm, optim: Optim) -> None:
         self._policy, self._algorithm, self._optim = policy, algorithm, optim
         self._weights = list(policy.trainable.values())
@@ -29,7 +31,7 @@ class Learner:
         )
 
     def learn(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
-        """Train on a rollout whose rewards are set. Returns the means over its updates."""
+        """Train on a rollout whose rewards are set, and return the mean metrics of its updates."""
         self._prepare(samples)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -39,24 +41,24 @@ class Learner:
         return {name: fmean(update[name] for update in updates) for name in updates[0]} | _logprob_gap(samples)
 
     def _prepare(self, samples: Sequence[Sample]) -> None:
-        """Note each sample's advantage, and what the reference and the policy, before any update, make of it."""
+        """Set each sample's advantage, and its log-probabilities under the reference and the policy before updates."""
         algorithm = self._algorithm
         if algorithm.uses_reference:
             for sample, log_probs in zip(samples, self._policy.score(samples, reference=True), strict=True):
                 sample.reference_log_probs = log_probs
         rewards = [sample.reward for sample in samples]
         if algorithm.kl_reward_beta:
-            self._note_old_log_probs(samples)
+            self._set_old_log_probs(samples)
             rewards = [
                 s.reward - objective.kl_penalty(s.old_log_probs, s.reference_log_probs, algorithm) for s in samples
             ]
         for sample, advantage in zip(samples, objective.group_advantages(rewards, algorithm), strict=True):
             sample.advantage = advantage
         if not algorithm.kl_reward_beta:
-            # The first mini-batch meets the weights as they are now, so its own forward pass will do.
-            self._note_old_log_probs(self._with_gradient(samples[algorithm.samples_per_update :]))
+            # The first mini-batch runs on the current weights, so its own forward pass gives its old log-probabilities.
+            self._set_old_log_probs(self._with_gradient(samples[algorithm.samples_per_update :]))
 
-    def _note_old_log_probs(self, samples: Sequence[Sample]) -> None:
+    def _set_old_log_probs(self, samples: Sequence[Sample]) -> None:
         # Normalising would blow a rounding error in the KL penalty up to a whole advantage.
         reuse = self._policy.sampler_is_exact and not self._algorithm.kl_reward_beta
         found = [sample.log_probs for sample in samples] if reuse else self._policy.score(samples)
@@ -64,7 +66,7 @@ class Learner:
             sample.old_log_probs = log_probs
 
     def _backward(self, minibatch: Sequence[Sample]) -> dict[str, float]:
-        """Leave the gradient of a mini-batch's loss on the weights."""
+        """Accumulate the gradient of a mini-batch's loss, and return its metrics."""
         algorithm = self._algorithm
         # Every sample counts in the denominators, including those that need no forward pass.
         lengths = [len(sample.response) for sample in minibatch]
@@ -120,7 +122,7 @@ class Learner:
 
 
 def _logprob_gap(samples: Sequence[Sample]) -> dict[str, float]:
-    """Between the sampler and a training pass, over the samples that had one before the weights moved."""
+    """Measure the gap between the sampler and a training pass, over the samples that had one before any update."""
     scored = [sample for sample in samples if sample.old_log_probs and sample.old_log_probs is not sample.log_probs]
     gaps = [abs(old - drawn) for s in scored for old, drawn in zip(s.old_log_probs, s.log_probs, strict=True)]
     return {"logprob_gap": fmean(gaps)} if gaps else {}

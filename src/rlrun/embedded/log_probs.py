@@ -1,6 +1,6 @@
 """The log-probabilities of chosen tokens, without a table of every token's.
 
-In fp32 that table and its two gradients are the largest tensors of a pass. Here a few rows are widened at a time.
+In fp32 that table and its two gradients are the largest tensors of a pass. Here a few rows are upcast at a time.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 CPU_CHUNK, DEVICE_CHUNK = 2**18, 2**25
-"""Logits widened at once: what stays in a core's cache, and what keeps a GPU busy."""
+"""Logits upcast at once: what stays in a core's cache, and what keeps a GPU busy."""
 
 
 def rows_at_once(logits: Tensor) -> int:
@@ -19,7 +19,7 @@ def rows_at_once(logits: Tensor) -> int:
 
 
 def log_probs_at(logits: Tensor, places: Tensor, temperature: float) -> Tensor:
-    """`places` count through the rows of `logits`, one row after another, and may repeat."""
+    """Compute the log-probabilities at `places`, which index the flattened `logits` and may repeat."""
     distinct, index = places.unique(return_inverse=True)
     found: Tensor = _AtDistinctPlaces.apply(logits, distinct, temperature)  # type: ignore[no-untyped-call]
     # Unlike plain indexing, `gather` adds up a repeated index's gradients in a fixed order on a CPU.
@@ -27,6 +27,8 @@ def log_probs_at(logits: Tensor, places: Tensor, temperature: float) -> Tensor:
 
 
 class _AtDistinctPlaces(torch.autograd.Function):
+    """A log-softmax and gather that upcasts only a chunk of rows at a time, in both passes."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, places: Tensor, temperature: float) -> Tensor:
         ctx.temperature = temperature

@@ -27,13 +27,13 @@ class Tokens(NamedTuple):
     old: Tensor
     """The log-probabilities before this rollout's first update."""
     sampled: Tensor
-    """The same, as the sampler computed them."""
+    """The log-probabilities that the sampler computed."""
     reference: Tensor | None = None
     entropies: Tensor | None = None
 
 
 class Losses(NamedTuple):
-    """One value a token."""
+    """The loss, whether it was clipped, and the KL estimate, for each token."""
 
     total: Tensor
     clipped: Tensor
@@ -45,7 +45,7 @@ def kl_penalty(old: Sequence[float], reference: Sequence[float], algorithm: Algo
 
 
 def group_advantages(rewards: Sequence[float], algorithm: Algorithm) -> list[float]:
-    """Each reward against the others of its prompt; consecutive samples form a group."""
+    """Compare each reward with the others of its prompt; consecutive samples form a group."""
     groups = torch.tensor(rewards, dtype=torch.float64).view(-1, algorithm.group_size)
     advantages = groups - groups.mean(dim=1, keepdim=True)
     if algorithm.baseline == "leave_one_out":
@@ -58,7 +58,7 @@ def group_advantages(rewards: Sequence[float], algorithm: Algorithm) -> list[flo
 
 
 def token_weights(lengths: Sequence[int], algorithm: Algorithm) -> list[float]:
-    """For each sample of a mini-batch, what one of its tokens counts in the loss."""
+    """Compute, for each sample of a mini-batch, the weight of one of its tokens in the loss."""
     match algorithm.loss_aggregation:
         case "token_mean":
             return [1 / sum(lengths)] * len(lengths)
@@ -75,10 +75,8 @@ def token_losses(tokens: Tokens, algorithm: Algorithm) -> Losses:
         # Each token gets its sample's mean log-ratio as its value, and keeps its own gradient.
         parts = (log_probs - old).detach().split(list(tokens.lengths))
         means = torch.cat([part.mean().expand_as(part) for part in parts])
-        log_probs, old = (
-            (log_probs - log_probs.detach() + means).clamp(max=MAX_SEQUENCE_LOG_RATIO),
-            torch.zeros_like(old),
-        )
+        log_probs = (log_probs - log_probs.detach() + means).clamp(max=MAX_SEQUENCE_LOG_RATIO)
+        old = torch.zeros_like(old)
     total, clipped = policy_loss(log_probs, old, tokens.advantages, algorithm)
     if algorithm.tis_cap is not None:
         weights = (tokens.old - tokens.sampled).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
@@ -90,7 +88,7 @@ def token_losses(tokens: Tokens, algorithm: Algorithm) -> Losses:
 
 
 def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, algorithm: Algorithm) -> tuple[Tensor, Tensor]:
-    """Each token's surrogate loss, and whether the clamp acted on it."""
+    """Compute each token's surrogate loss, and whether it was clipped."""
     ratio = (log_probs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     bounded = ratio.clamp(1 - algorithm.clamp_eps_lower, 1 + algorithm.clamp_eps_upper)
     if algorithm.policy_loss == "cispo":
@@ -115,7 +113,7 @@ def kl_estimate(log_probs: Tensor, reference: Tensor, algorithm: Algorithm) -> T
 
 
 def learning_rate(step: int, steps: int, optim: Optim) -> float:
-    """The rate of rollout `step`, counted from 1. As in verl and Megatron, a warm-up starts at 0."""
+    """Compute the rate of rollout `step`, counted from 1. As in verl and Megatron, a warm-up starts at 0."""
     finished = step - 1
     if finished < optim.warmup_steps:
         return optim.lr * finished / optim.warmup_steps

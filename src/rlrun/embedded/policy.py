@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Policy:
+    """The model being trained, with its adapters and its KL reference."""
+
     def __init__(self, run: Run, weights: str, options: Options) -> None:
         self.device = _device(run.hardware.device)
         self._temperature = run.rollout.temperature
@@ -40,16 +42,16 @@ class Policy:
         _feed_head_contiguously(self.model)
 
         layout = TrieLayout if options.share_prefixes and can_share_prefixes(self.model) else PaddedLayout
-        lay_out = partial(
+        make_layout = partial(
             layout, pack_tokens=run.optim.micro_batch_tokens or PACK_TOKENS, max_samples=run.optim.micro_batch_size
         )
-        self.layout = self._reference = lay_out(self.model)
+        self.layout = self._reference = make_layout(self.model)
         self._adapted = None
         if lora.rank:
             torch.manual_seed(run.run.seed)
             self._adapted = with_adapters(self.model, lora)
         elif run.algorithm.uses_reference and not run.evaluates_only:
-            self._reference = lay_out(copy.deepcopy(self.model).requires_grad_(False))
+            self._reference = make_layout(copy.deepcopy(self.model).requires_grad_(False))
         # Dropout stays off: it would make the ratio to the sampling policy noise.
         self.model.eval()
         if run.model.recompute:
@@ -67,7 +69,7 @@ class Policy:
 
     @property
     def sampler_is_exact(self) -> bool:
-        """Whether the log-probabilities noted while sampling can stand for those of a training pass."""
+        """Tell whether the sampler's log-probabilities can replace those of a training pass."""
         return isinstance(self.layout, TrieLayout) and not self.low_precision
 
     @torch.no_grad()
@@ -81,7 +83,7 @@ class Policy:
 
     @torch.no_grad()
     def score(self, samples: Sequence[Sample], *, reference: bool = False) -> list[list[float]]:
-        """Each sample's log-probabilities, under the policy or under the model that it started as."""
+        """Compute each sample's log-probabilities, under the policy or under the reference model."""
         layout = self._reference if reference else self.layout
         scores = []
         with self._precision(), self._without_adapters() if reference else contextlib.nullcontext():
@@ -116,7 +118,7 @@ class Policy:
 
 
 def load_pretrained(loader: Any, source: str, **options: Any) -> Any:
-    """`from_pretrained`, without the network if the download cache has it, and with a plain error."""
+    """Call `from_pretrained`, offline if the download cache has the files, and turn failures into findings."""
     is_tokenizer = loader is transformers.AutoTokenizer
     if hub.is_cached(source, weights=not is_tokenizer, tokenizer=is_tokenizer):
         # A cached download may still have been cut short.
@@ -132,13 +134,13 @@ def load_pretrained(loader: Any, source: str, **options: Any) -> Any:
 
 def _device(kind: str) -> torch.device:
     if not torch.get_device_module(kind).is_available():
-        message = f"torch {torch.__version__} finds no {kind} device. Install a build that does, or use hardware=cpu."
-        raise RlrunError(error("no-device", message, "hardware.gpus_per_node"))
+        message, advice = f"torch {torch.__version__} finds no {kind} device.", "install a build that does"
+        raise RlrunError(error("no-device", message, "hardware.gpus_per_node", fix=["hardware=cpu"], otherwise=advice))
     return torch.device(kind)
 
 
 def _load_model(run: Run, source: str, device: torch.device) -> tuple[Any, bool]:
-    """The model, and whether to compute in bf16. That goes by its real size, which a plan may not have known."""
+    """Load the model, and decide on bf16 from its real size, which a plan may not have known."""
     gpu_has_it = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     uses_bf16 = partial(options.uses_bf16, run, gpu_has_it=gpu_has_it)
     load = partial(load_pretrained, transformers.AutoModelForCausalLM, source)
@@ -151,13 +153,13 @@ def _load_model(run: Run, source: str, device: torch.device) -> tuple[Any, bool]
 
 
 def _feed_head_contiguously(model: Any) -> None:
-    """Given a slice of each row, as in `generate`, torch copies a frozen bf16 output layer once for every row."""
+    """Make the head's input contiguous: for slices, as in `generate`, torch copies a frozen bf16 head once a row."""
     if (head := model.get_output_embeddings()) is not None:
         head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
 
 
 def _recompute_layers(model: torch.nn.Module) -> None:
-    """transformers' own switch acts only in training mode, which would turn dropout on."""
+    """Checkpoint each layer's activations. transformers' own switch needs training mode, which turns dropout on."""
 
     def recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():

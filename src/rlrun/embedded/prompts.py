@@ -18,13 +18,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenised problem, and the room that is left for its response."""
+
     tokens: Sequence[int]
     max_response_tokens: int
     problem: Problem
 
 
 def encode(problems: Sequence[Problem], tokenizer: Any, rollout: Rollout, context: int | None) -> list[Prompt]:
-    """The problems that fit, each with the room that is left for its response."""
+    """Tokenise the problems, and leave out those that are too long."""
     prompts = []
     for problem in problems:
         tokens = _tokens(problem.prompt, tokenizer)
@@ -38,15 +40,15 @@ def encode(problems: Sequence[Problem], tokenizer: Any, rollout: Rollout, contex
 
 
 class Order:
-    """Each epoch is a new shuffle without its incomplete last batch. It has no state to save."""
+    """The order of prompts: a new shuffle each epoch, without its incomplete last batch. It has no state to save."""
 
     def __init__(self, prompts: Sequence[Prompt], per_step: int, seed: int | None) -> None:
-        """With no seed, the data's own order is kept."""
+        """Shuffle by `seed`, or keep the data's own order if it is None."""
         self._prompts, self._per_step, self._seed = prompts, per_step, seed
         self._shuffle: tuple[int, list[int]] = (-1, [])
 
     def batch(self, step: int) -> list[Prompt]:
-        """The prompts of rollout `step`, counted from 1."""
+        """Return the prompts of rollout `step`, counted from 1."""
         epoch, place = divmod(step - 1, len(self._prompts) // self._per_step)
         if self._shuffle[0] != epoch:
             indices = range(len(self._prompts))
@@ -55,7 +57,7 @@ class Order:
         return [self._prompts[index] for index in self._shuffle[1][first : first + self._per_step]]
 
     def spare_batch(self, seed: str) -> list[Prompt]:
-        """Prompts to replace those that dynamic sampling dropped. They take none from later steps."""
+        """Draw prompts to replace those that dynamic sampling dropped, without changing later steps."""
         return random.Random(seed).sample(self._prompts, self._per_step)
 
 

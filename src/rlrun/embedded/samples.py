@@ -13,18 +13,20 @@ from rlrun.embedded.log_probs import rows_at_once
 
 @dataclass
 class Sample:
+    """A prompt, its response so far, and what training computes for it."""
+
     prompt: Sequence[int]
     max_tokens: int = 0
-    dice: Sequence[float] = ()
+    uniforms: Sequence[float] = ()
     """A uniform number for each token to come, so that how samples are batched does not change them."""
     response: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    """Of the response's tokens, under the policy that drew them."""
+    """The log-probabilities of the response's tokens, under the policy that drew them."""
     entropies: list[float] = field(default_factory=list)
     reward: float = 0.0
     advantage: float = 0.0
     old_log_probs: list[float] = field(default_factory=list)
-    """The same as `log_probs`, but as a training pass computes them."""
+    """The log-probabilities before any update, as a training pass computes them."""
     reference_log_probs: list[float] = field(default_factory=list)
 
     @property
@@ -39,6 +41,8 @@ def entropy_of(log_probs: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Sampler:
+    """The sampling settings, and the drawing of tokens under them."""
+
     stop_tokens: frozenset[int]
     temperature: float = 1.0
     top_p: float = 1.0
@@ -52,18 +56,18 @@ class Sampler:
         size = rows_at_once(logits)
         for number, chunk in enumerate(logits.split(size)):
             if places := [place for place, row in enumerate(rows) if row // size == number]:
-                self._draw([samples[place] for place in places], chunk, [rows[place] % size for place in places])
+                self._sample([samples[place] for place in places], chunk, [rows[place] % size for place in places])
 
-    def _draw(self, samples: Sequence[Sample], logits: Tensor, rows: Sequence[int]) -> None:
+    def _sample(self, samples: Sequence[Sample], logits: Tensor, rows: Sequence[int]) -> None:
         log_probs = (logits.float() / self.temperature).log_softmax(dim=-1)
         index = torch.tensor(rows, device=logits.device)
         if self.greedy:
             tokens = log_probs.argmax(dim=-1)[index]
         else:
-            dice = torch.tensor([sample.dice[len(sample.response)] for sample in samples], device=logits.device)
+            uniforms = torch.tensor([sample.uniforms[len(sample.response)] for sample in samples], device=logits.device)
             cumulative = self._nucleus(log_probs.exp()).cumsum(dim=-1)[index]
             # The first token whose running total reaches (0, total] is never one of probability 0.
-            targets = (1 - dice[:, None]).clamp(min=1e-12) * cumulative[:, -1:]
+            targets = (1 - uniforms[:, None]).clamp(min=1e-12) * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, targets).squeeze(1).clamp(max=logits.shape[-1] - 1)
         entropies = entropy_of(log_probs)[index]
         drawn = zip(samples, tokens.tolist(), log_probs[index, tokens].tolist(), entropies.tolist(), strict=True)

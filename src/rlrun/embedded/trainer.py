@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """A step depends only on the weights, the optimiser, the seed and its number, so resuming is exact."""
+    """The training loop. A step depends only on the weights, optimiser, seed and its number, so resuming is exact."""
 
     def __init__(self, folder: RunFolder) -> None:
         transformers.logging.disable_progress_bar()
@@ -62,7 +62,7 @@ class Trainer:
         self.stop_tokens = frozenset(token for token in ends if token is not None)
 
     def _with_first_precision(self, run: Run) -> Run:
-        """`auto` is decided once, though the run may resume on another machine."""
+        """Keep the precision that `auto` chose at the start, though the run may resume on another machine."""
         file = self.run_dir / PRECISION_FILE
         if not (MARKER.saved_step(self.run_dir) and file.exists()):
             return run
@@ -77,15 +77,15 @@ class Trainer:
         else:
             started = time.monotonic()
             self._record({"step": 0, "eval_reward": self.evaluate()}, started)
-        asked_to_leave = threading.Event()
-        previous = signal.signal(signal.SIGTERM, lambda *_: asked_to_leave.set())
+        stop_requested = threading.Event()
+        previous = signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
         try:
-            self._train_from(saved, asked_to_leave)
+            self._train_from(saved, stop_requested)
         finally:
             signal.signal(signal.SIGTERM, previous)
             self.grader.close()
 
-    def _train_from(self, saved: int, asked_to_leave: threading.Event) -> None:
+    def _train_from(self, saved: int, stop_requested: threading.Event) -> None:
         settings = self.run.run
         for step in range(saved + 1, self.steps + 1):
             started, last = time.monotonic(), step == self.steps
@@ -93,10 +93,10 @@ class Trainer:
             if last or _is_due(step, settings.eval_every):
                 row["eval_reward"] = self.evaluate()
             self._record(row, started)
-            leaving = last or _is_due(step, settings.exit_every) or asked_to_leave.is_set()
-            if leaving or _is_due(step, settings.save_every):
+            is_exiting = last or _is_due(step, settings.exit_every) or stop_requested.is_set()
+            if is_exiting or _is_due(step, settings.save_every):
                 self.checkpoints.save(step)
-            if leaving:
+            if is_exiting:
                 return
 
     def train_step(self, step: int) -> dict[str, float]:
@@ -111,16 +111,15 @@ class Trainer:
         }
 
     def evaluate(self) -> float:
-        """The mean reward on the held-out prompts. Each evaluation rolls the same dice."""
+        """Compute the mean reward on the held-out prompts. Every evaluation uses the same seed."""
         rollout = self.run.rollout
-        sampler = Sampler(
-            self.stop_tokens, rollout.eval_temperature or 1, rollout.eval_top_p, not rollout.eval_temperature
-        )
-        _, results = self._draw(self.held_out, rollout.eval_samples, sampler, f"{self.run.run.seed} eval")
+        temperature = rollout.eval_temperature
+        sampler = Sampler(self.stop_tokens, temperature or 1, rollout.eval_top_p, greedy=not temperature)
+        _, results = self._sample(self.held_out, rollout.eval_samples, sampler, f"{self.run.run.seed} eval")
         return fmean(result.score for result in results)
 
     def _rollout(self, step: int) -> tuple[list[Sample], list[float]]:
-        """The samples to train on, and the env's score of all that were drawn."""
+        """Return the samples to train on, and the env's score of all that were drawn."""
         run, size = self.run, self.run.algorithm.group_size
         sampler = Sampler(self.stop_tokens, run.rollout.temperature, run.rollout.top_p)
         kept: list[Sample] = []
@@ -128,37 +127,40 @@ class Trainer:
         all_scores: list[float] = []
         for attempt in range(MAX_SAMPLING_ROUNDS):
             seed = f"{run.run.seed} {step}" + (f" {attempt}" if attempt else "")
-            asked = self.order.spare_batch(seed) if attempt else self.order.batch(step)
-            samples, results = self._draw(asked, size, sampler, seed)
+            requested = self.order.spare_batch(seed) if attempt else self.order.batch(step)
+            samples, results = self._sample(requested, size, sampler, seed)
             all_scores += [result.score for result in results]
             for sample, result in zip(samples, results, strict=True):
                 sample.reward = result.reward
             for group in (samples[first : first + size] for first in range(0, len(samples), size)):
                 is_flat = len({sample.reward for sample in group}) == 1
-                (dropped if is_flat and run.algorithm.dynamic_sampling else kept).extend(group)
+                if is_flat and run.algorithm.dynamic_sampling:
+                    dropped += group
+                else:
+                    kept += group
             if len(kept) >= run.algorithm.samples_per_step:
                 break
         return (kept + dropped)[: run.algorithm.samples_per_step], all_scores
 
-    def _draw(
+    def _sample(
         self, batch: Sequence[Prompt], each: int, sampler: Sampler, seed: str
     ) -> tuple[list[Sample], list[Result]]:
-        rng, asked = random.Random(seed), [prompt for prompt in batch for _ in range(each)]
+        rng, requested = random.Random(seed), [prompt for prompt in batch for _ in range(each)]
         samples = [
             Sample(prompt.tokens, prompt.max_response_tokens, [rng.random() for _ in range(prompt.max_response_tokens)])
-            for prompt in asked
+            for prompt in requested
         ]
         self.policy.generate(samples, sampler)
-        return samples, self._rewards(asked, samples)
+        return samples, self._rewards(requested, samples)
 
-    def _rewards(self, asked: Sequence[Prompt], samples: Sequence[Sample]) -> list[Result]:
+    def _rewards(self, requested: Sequence[Prompt], samples: Sequence[Sample]) -> list[Result]:
         # A broken model still draws tokens; they would score 0, give no gradient, and pass for a run.
         if not all(math.isfinite(log_prob) for sample in samples for log_prob in sample.log_probs):
             message = "The model's probabilities are NaN: training has diverged. Try a lower optim.lr."
             raise RlrunError(error("diverged", message, "optim.lr"))
-        said = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
-        responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in said]
-        problems = [prompt.problem.for_reward() for prompt in asked]
+        contents = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
+        responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in contents]
+        problems = [prompt.problem.for_reward() for prompt in requested]
         return self.grader.score_all(responses, problems, [len(sample.response) for sample in samples])
 
     def _encode(self, problems: Sequence[envs.Problem], kind: str, at_least: int) -> list[Prompt]:

@@ -1,4 +1,4 @@
-"""What some runs have shown.
+"""Loading the results of runs, and comparing them.
 
 results = load(["grpo_grid"], lambda: Path("outputs"))
 results.run_rows()     # one dict a run

@@ -13,15 +13,17 @@ from rlrun.report.effects import Axis, Effect, find_axes, find_effects
 from rlrun.report.measure import Measure, Step, choose_measure
 from rlrun.report.results import Results
 from rlrun.report.run import LoadedRun
-from rlrun.report.variants import Variant, rank, seeds_by_setting
+from rlrun.report.variants import Variant, rank, seeds_by_variant
 from rlrun.report.verdict import Verdict, judge
 
 
 @dataclass(frozen=True)
 class Report:
+    """A comparison of runs: their ranking, the verdict, the effects and the caveats."""
+
     results: Results
     measure: Measure
-    settings: Sequence[Variant]
+    variants: Sequence[Variant]
     """Best first."""
     verdict: Verdict
     axes: Sequence[Axis]
@@ -35,18 +37,18 @@ def analyse(
     if not results.runs:
         message = "There is no run to report on. Start one with `train`, or give the folder that holds them."
         raise RlrunError(error("no-runs", message), *results.findings)
-    groups = seeds_by_setting(results)
+    groups = seeds_by_variant(results)
     measure = choose_measure([run for _, runs in groups for run in runs], metric, step, window, minimize=minimize)
-    settings = rank(groups, measure)
-    axes = find_axes(settings)
-    caveats = find_caveats(results, settings, measure)
-    effects = [effect for effect in find_effects(settings, axes) if _keeps_the_task(effect.axis, settings, measure)]
-    return Report(results, measure, settings, judge(settings, measure.metric), axes, effects, caveats)
+    variants = rank(groups, measure)
+    axes = find_axes(variants)
+    caveats = find_caveats(results, variants, measure)
+    effects = [effect for effect in find_effects(variants, axes) if _keeps_the_task(effect.axis, variants, measure)]
+    return Report(results, measure, variants, judge(variants, measure.metric), axes, effects, caveats)
 
 
-def _keeps_the_task(axis: Axis, settings: Sequence[Variant], measure: Measure) -> bool:
-    """Whether the runs that differ in this axis alone were scored alike."""
+def _keeps_the_task(axis: Axis, variants: Sequence[Variant], measure: Measure) -> bool:
+    """Check that the runs which differ in this axis alone were scored alike."""
     lines = defaultdict[Hashable, list[LoadedRun]](list)
-    for setting in settings:
-        lines[setting.at(key for key in setting.values if key not in axis.keys)] += setting.runs
+    for variant in variants:
+        lines[variant.at(key for key in variant.values if key not in axis.keys)] += variant.runs
     return not any(tasks.difference(runs, measure.metric) for runs in lines.values())

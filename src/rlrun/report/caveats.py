@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlrun.findings import Finding, count, difference, note, warning
@@ -21,16 +21,18 @@ _BOOKKEEPING = ("run.keep_", "run.exit_", "run.save_")
 
 @dataclass(frozen=True)
 class Caveat:
+    """A finding about a report, with the runs that it concerns."""
+
     finding: Finding
     runs: Sequence[LoadedRun] = ()
-    """All that it is about; its message names only the first few."""
+    """The message names only the first few."""
 
     def to_json(self) -> dict[str, Any]:
         return {**self.finding.to_json(), "runs": [run.id for run in self.runs]}
 
 
-def find_caveats(results: Results, settings: Sequence[Variant], measure: Measure) -> list[Caveat]:
-    counted = {run for setting in settings for run in setting.runs}
+def find_caveats(results: Results, variants: Sequence[Variant], measure: Measure) -> list[Caveat]:
+    counted = {run for variant in variants for run in variant.runs}
     runs = [run for run in results.runs if run in counted]
     return [
         *map(Caveat, results.findings),
@@ -40,7 +42,7 @@ def find_caveats(results: Results, settings: Sequence[Variant], measure: Measure
         *_unequal_lengths(runs, measure),
         *_only_evaluated(runs, measure),
         *_different_tasks(runs, measure),
-        *_backend_departures(settings),
+        *_backend_differences(variants),
         *_repeats([run for run in results.runs if run not in counted]),
         *_followers(results.varied.followers),
     ]
@@ -58,13 +60,13 @@ def _failed(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
 
 
 def _ungraded(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
-    totals = {run: total for run in runs if (total := read_failures(run.path).total)}
-    if totals:
+    totals = {run: read_failures(run.path).total for run in runs}
+    if ungraded := [run for run in runs if totals[run]]:
         message = (
-            f"The reward failed on {count(sum(totals.values()), 'sample')} of {_named(list(totals))}. They count "
+            f"The reward failed on {count(sum(totals.values()), 'sample')} of {_named(ungraded)}. They count "
             "as the lowest score, or as env.failed_reward. `rlrun logs` has the errors."
         )
-        yield Caveat(warning("reward-failed", message), list(totals))
+        yield Caveat(warning("reward-failed", message), ungraded)
 
 
 def _unscored(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
@@ -89,8 +91,8 @@ def _is_scored_later(run: LoadedRun, measure: Measure) -> bool:
 
 
 def _unequal_lengths(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
-    trained = [run for run in runs if not run.config.evaluates_only]
-    scored = {run: step for run in trained if (step := measure.step_of(run)) is not None}
+    steps = {run: measure.step_of(run) for run in runs if not run.config.evaluates_only}
+    scored = {run: step for run, step in steps.items() if step is not None}
     first, last = min(scored.values(), default=0), max(scored.values(), default=0)
     if first < last:
         message = f"The runs are compared at different steps, from {first} to {last}. Without --step they share one."
@@ -120,27 +122,27 @@ def _different_tasks(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Ca
         yield Caveat(warning("different-tasks", message, "env.name", "env.reward", "env.eval_data"))
 
 
-def _backend_departures(settings: Sequence[Variant]) -> Iterator[Caveat]:
-    """Between runs on one backend, its habits favour none."""
-    trainers = {_trainer(setting.runs[0]) for setting in settings}
+def _backend_differences(variants: Sequence[Variant]) -> Iterator[Caveat]:
+    """Report what a backend computes differently, where that affects only some of the variants."""
+    trainers = {_trainer(variant.runs[0]) for variant in variants}
     if len(trainers) < 2:
         return
     touched = defaultdict[Finding, dict[int, Variant]](dict)
-    for rank, setting in enumerate(settings, 1):
-        for finding in _departures(setting.runs[0]):
-            touched[finding][rank] = setting
+    for rank, variant in enumerate(variants, 1):
+        for finding in _differences(variant.runs[0]):
+            touched[finding][rank] = variant
     for finding, some in touched.items():
-        if len(some) < len(settings):
-            runs = [run for setting in some.values() for run in setting.runs]
+        if len(some) < len(variants):
+            runs = [run for variant in some.values() for run in variant.runs]
             message = f"{count(len(runs), 'run')} ({_listing([f'#{rank}' for rank in some])}): {finding.message}"
-            yield Caveat(note(finding.code, message, *finding.keys), runs)
+            yield Caveat(replace(finding, level="note", message=message), runs)
 
 
 def _trainer(run: LoadedRun) -> tuple[str | None, ...]:
     return run.config.backend.name, run.config.backend.version, run.config.training_engine
 
 
-def _departures(run: LoadedRun) -> Iterator[Finding]:
+def _differences(run: LoadedRun) -> Iterator[Finding]:
     backend, env = backend_of(run.config), run.config.env
     for finding in backend.check(run.config, run.facts):
         if finding.is_difference and not any(key.startswith(_BOOKKEEPING) for key in finding.keys):

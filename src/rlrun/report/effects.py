@@ -18,6 +18,8 @@ Level = tuple[Hashable, ...]
 
 @dataclass(frozen=True)
 class Axis:
+    """A dimension of the grid: its keys, and the values that they take."""
+
     keys: tuple[str, ...]
     """Several, where they were varied together."""
     levels: Sequence[Level]
@@ -25,6 +27,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Effect:
+    """The change in the score between two levels of an axis."""
+
     axis: Axis
     level: Level
     """The change is from the axis's first level to this one."""
@@ -34,29 +38,25 @@ class Effect:
     seeds: int
 
 
-def find_axes(settings: Sequence[Variant]) -> list[Axis]:
-    """A key whose value follows from another's is on that one's axis: their effects cannot be told apart."""
-    columns = {key: [setting.at([key]) for setting in settings] for key in settings[0].values}
+def find_axes(variants: Sequence[Variant]) -> list[Axis]:
+    """Group the varied keys into axes. A key that follows from another is confounded with it, and shares its axis."""
+    columns = {key: [variant.at([key]) for variant in variants] for key in variants[0].values}
     finest_first = sorted(columns, key=lambda key: -len(set(columns[key])))
     together = defaultdict(list)
     for key, column in columns.items():
         together[next(other for other in finest_first if determines(columns[other], column))].append(key)
     return [
-        Axis(tuple(keys), sorted({setting.at(keys) for setting in settings}, key=in_order))
+        Axis(tuple(keys), sorted({variant.at(keys) for variant in variants}, key=in_order))
         for keys in together.values()
     ]
 
 
-def find_effects(settings: Sequence[Variant], axes: Sequence[Axis]) -> list[Effect]:
+def find_effects(variants: Sequence[Variant], axes: Sequence[Axis]) -> list[Effect]:
     if len(axes) < 2:
         return []  # The ranking says it all.
-    matched = [
-        (axis, level, pairs)
-        for axis in axes
-        if len(axis.levels) <= MOST_LEVELS
-        for level in axis.levels[1:]
-        if (pairs := _pairs_by_seed(settings, axis, level))
-    ]
+    levels = [(axis, level) for axis in axes if len(axis.levels) <= MOST_LEVELS for level in axis.levels[1:]]
+    paired = ((axis, level, _pairs_by_seed(variants, axis, level)) for axis, level in levels)
+    matched = [(axis, level, pairs) for axis, level, pairs in paired if pairs]
     # The risk is shared out (Bonferroni), so that looking at many effects finds no more by luck than looking at one.
     return [
         Effect(axis, level, _change(pairs, RISK / len(matched)), sum(map(len, pairs)), len(pairs))
@@ -64,18 +64,18 @@ def find_effects(settings: Sequence[Variant], axes: Sequence[Axis]) -> list[Effe
     ]
 
 
-def lines_along(settings: Sequence[Variant], axis: Axis) -> list[dict[Level, Variant]]:
-    """The settings in sets that differ only on this axis."""
-    others = [key for key in settings[0].values if key not in axis.keys]
+def lines_along(variants: Sequence[Variant], axis: Axis) -> list[dict[Level, Variant]]:
+    """Group the variants that differ only on this axis."""
+    others = [key for key in variants[0].values if key not in axis.keys]
     lines = defaultdict[Level, dict[Level, Variant]](dict)
-    for setting in settings:
-        lines[setting.at(others)][setting.at(axis.keys)] = setting
+    for variant in variants:
+        lines[variant.at(others)][variant.at(axis.keys)] = variant
     return list(lines.values())
 
 
-def _pairs_by_seed(settings: Sequence[Variant], axis: Axis, level: Level) -> list[list[tuple[float, float]]]:
+def _pairs_by_seed(variants: Sequence[Variant], axis: Axis, level: Level) -> list[list[tuple[float, float]]]:
     pairs = defaultdict(list)
-    for line in lines_along(settings, axis):
+    for line in lines_along(variants, axis):
         if axis.levels[0] in line and level in line:
             before, after = line[axis.levels[0]].scores, line[level].scores
             for seed in before.keys() & after.keys():
@@ -84,7 +84,7 @@ def _pairs_by_seed(settings: Sequence[Variant], axis: Axis, level: Level) -> lis
 
 
 def _change(pairs_by_seed: Sequence[Sequence[tuple[float, float]]], risk: float) -> Estimate:
-    """One number a seed: runs that share a seed share their luck, and so are not independent evidence."""
+    """Estimate the change from one number a seed, since runs that share a seed are not independent."""
     before = [mean([first for first, _ in pairs]) for pairs in pairs_by_seed]
     after = [mean([second for _, second in pairs]) for pairs in pairs_by_seed]
     paired = estimate([second - first for first, second in zip(before, after, strict=True)], risk)

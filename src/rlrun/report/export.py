@@ -1,4 +1,4 @@
-"""A report for programs and spreadsheets."""
+"""A report as JSON or CSV."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _NO_SCORE = {"mean": None, "low": None, "high": None}
 
 
 def run_rows(report: Report) -> list[Row]:
-    """The plain rows, each with the figure that the ranking used."""
-    scored = {run for setting in report.settings for run in setting.runs if run.seed in setting.scores}
+    """Return a row for each run, with the score that the ranking used."""
+    scored = {run for variant in report.variants for run in variant.runs if run.seed in variant.scores}
     measure = report.measure
     return [
         row | {"score": measure.score(run), "score_step": measure.step_of(run)}
@@ -29,17 +29,17 @@ def run_rows(report: Report) -> list[Row]:
     ]
 
 
-def setting_rows(report: Report) -> list[Row]:
+def variant_rows(report: Report) -> list[Row]:
     measured = {"metric": report.measure.metric, "step": report.measure.step}
     return [
-        {"rank": rank if setting.score else None, **setting.values, **measured, **_score(setting)}
-        for rank, setting in enumerate(report.settings, 1)
+        {"rank": rank if variant.score else None, **variant.values, **measured, **_score(variant)}
+        for rank, variant in enumerate(report.variants, 1)
     ]
 
 
 TABLES: dict[str, Callable[[Report], list[Row]]] = {
     "run": run_rows,
-    "setting": setting_rows,
+    "setting": variant_rows,
     "step": lambda report: report.results.step_rows(),
 }
 
@@ -56,8 +56,8 @@ def to_json(report: Report) -> dict[str, Any]:
             "message": ". ".join(Wording(report).verdict()),
         },
         "settings": [
-            {"values": setting.values, **_score(setting), "runs": [run.id for run in setting.runs]}
-            for setting in report.settings
+            {"values": variant.values, **_score(variant), "runs": [run.id for run in variant.runs]}
+            for variant in report.variants
         ],
         "effects": [_effect(effect) for effect in report.effects],
         "runs": run_rows(report),
@@ -70,8 +70,8 @@ def write_csv(rows: Sequence[Row], stream: TextIO) -> None:
         csv.writer(stream).writerows(map(_cell, cells) for cells in [rows[0], *(row.values() for row in rows)])
 
 
-def _score(setting: Variant) -> Row:
-    return {"seeds": len(setting.scores), **(setting.score.to_json() if setting.score else _NO_SCORE)}
+def _score(variant: Variant) -> Row:
+    return {"seeds": len(variant.scores), **(variant.score.to_json() if variant.score else _NO_SCORE)}
 
 
 def _effect(effect: Effect) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def _effect(effect: Effect) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula; after an apostrophe it stays text."""
+    """Format a CSV cell. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if isinstance(value, bool | list | dict):
         return format_value(value)
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))

@@ -16,6 +16,8 @@ Step = int | Literal["end"]
 
 @dataclass(frozen=True)
 class Measure:
+    """The metric that runs are ranked by, and the steps at which it is read."""
+
     metric: str
     step: Step
     """`end` takes each finished run at its own last step."""
@@ -24,7 +26,7 @@ class Measure:
     minimize: bool = False
 
     def step_of(self, run: LoadedRun) -> int | None:
-        """Where the run is scored, if it can be."""
+        """Return the step at which the run is scored, or None if it has no score."""
         curve = run.curves.get(self.metric, {})
         if self.step == "end" or run.config.evaluates_only:
             return max(curve) if curve and run.state.state == "done" else None
@@ -64,14 +66,14 @@ def choose_measure(
 
 
 def _usual_metric(runs: Sequence[LoadedRun], known: Sequence[str]) -> str:
-    """The held-out reward, unless most runs have only the training reward."""
+    """Choose the held-out reward, unless most runs have only the training reward."""
     held_out, trained = (sum(any(run.curves.get(name, ())) for run in runs) for name in ("eval_reward", "reward"))
     preferred = ["reward"] if 2 * held_out < trained else ["eval_reward", "reward"]
     return next((name for name in [*preferred, *known] if name in known), "eval_reward")
 
 
 def _common_step(runs: Sequence[LoadedRun], metric: str) -> int:
-    """The latest that most runs have logged, and that no finished run ended before. One cut short has no say."""
+    """Find the latest step that most runs logged and no finished run ended before, ignoring runs cut short."""
     runs = [run for run in runs if any(run.curves.get(metric, ()))]  # Step 0 is before training.
     runs = [run for run in runs if run.state.state not in ("cancelled", "failed")] or runs
     logged = Counter(step for run in runs for step in run.curves[metric])

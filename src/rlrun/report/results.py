@@ -15,11 +15,25 @@ from rlrun.store.select import select_runs
 
 Row = dict[str, Any]
 
+GROUPS = ("backend", "model", "algorithm", "env", "hardware")
+SEED = "run.seed"
 _USUAL_METRICS = ("eval_reward", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm")
 
 
 @dataclass(frozen=True)
+class Varied:
+    """What varies between runs. It is found in their configs, so they need not come from one sweep."""
+
+    columns: Mapping[str, Sequence[Any]]
+    """For each group or key that tells the runs apart, every run's value. The seed is not among them."""
+    followers: Sequence[str]
+    """Keys that vary only along with those, as a model's size does with its name."""
+
+
+@dataclass(frozen=True)
 class Results:
+    """The loaded runs of a report."""
+
     runs: Sequence[LoadedRun]
     varied: Varied
     findings: Sequence[Finding]
@@ -27,16 +41,16 @@ class Results:
 
     @property
     def metrics(self) -> list[str]:
-        """Those that any run has logged, in an order that does not depend on the runs."""
+        """List the metrics that any run has logged, in an order that does not depend on the runs."""
         logged = {metric for run in self.runs for metric in run.curves}
         return [metric for metric in _USUAL_METRICS if metric in logged] + sorted(logged.difference(_USUAL_METRICS))
 
     def values_of(self, index: int) -> Row:
-        """What varied, as the run at this index has it."""
+        """Return the varied values of the run at this index."""
         return {key: column[index] for key, column in self.varied.columns.items()}
 
     def run_rows(self) -> list[Row]:
-        """`id`, `name`, `dir`, `state`, `step`, `steps`, `seed`, each key that varied, and each metric's last value."""
+        """Return a row a run: `id`, `name`, `dir`, `state`, `step`, `steps`, `seed`, varied keys and last metrics."""
         rows, metrics = [], self.metrics
         for index, run in enumerate(self.runs):
             row: Row = {"id": run.id, "name": run.name, "dir": str(run.path), "state": run.state.state}
@@ -46,7 +60,7 @@ class Results:
         return rows
 
     def step_rows(self) -> list[Row]:
-        """`id`, `name`, `seed`, each key that varied, `step`, and each metric: None where that step has none."""
+        """Return a row a step: `id`, `name`, `seed`, varied keys, `step`, and each metric, or None if not logged."""
         rows, metrics = list[Row](), self.metrics
         for index, run in enumerate(self.runs):
             labels = {"id": run.id, "name": run.name, "seed": run.seed, **self.values_of(index)}
@@ -59,7 +73,7 @@ class Results:
 
 
 def load(references: Sequence[str], root: Callable[[], Path]) -> Results:
-    """Each reference is a folder, a run's name, the start of its id, or a sweep. None is every run under the root."""
+    """Load runs by folder, name, start of id, or sweep. With no references, load every run under the root."""
     runs, findings = [], list[Finding]()
     folders = select_runs(references, root)
     for folder, state in zip(folders, launch.states(folders), strict=True):
@@ -73,24 +87,12 @@ def load(references: Sequence[str], root: Callable[[], Path]) -> Results:
     return Results(runs, find_varied(runs), findings)
 
 
-GROUPS = ("backend", "model", "algorithm", "env", "hardware")
-SEED = "run.seed"
-
-
-@dataclass(frozen=True)
-class Varied:
-    columns: Mapping[str, Sequence[Any]]
-    """For each group or key that tells the runs apart, every run's value. The seed is not among them."""
-    followers: Sequence[str]
-    """Keys that vary only along with those, as a model's size does with its name."""
-
-
 def find_varied(runs: Sequence[LoadedRun]) -> Varied:
     swept = dict.fromkeys(axis for run in runs for sweep in run.sweeps for axis in sweep.axes)
     leaders = _varying([*swept, *GROUPS], runs)
-    deciding = dict.fromkeys(key for run in runs for key in run.deciding)
+    id_values = dict.fromkeys(key for run in runs for key in run.id_values)
     named = {*leaders, *(f"{group}.name" for group in GROUPS)}
-    others = _varying((key for key in deciding if key not in named), runs)
+    others = _varying((key for key in id_values if key not in named), runs)
     points = [tuple(hashable(column[index]) for column in leaders.values()) for index in range(len(runs))]
     followers = [key for key, column in others.items() if determines(points, map(hashable, column))]
     return Varied(leaders | {key: column for key, column in others.items() if key not in followers}, followers)
@@ -109,7 +111,7 @@ def _varying(names: Iterable[str], runs: Sequence[LoadedRun]) -> dict[str, list[
     columns = {name: [run.value(f"{name}.name" if name in GROUPS else name) for run in runs] for name in names}
 
     def is_seed(name: str) -> bool:
-        """A native key or a variable may hand the seed on."""
+        """Tell whether the key is the seed, or a native key or variable that passes it on."""
         return name == SEED or (name.startswith(("native.", "env.variables.")) and [*map(str, columns[name])] == seeds)
 
     return {name: column for name, column in columns.items() if len({*map(hashable, column)}) > 1 and not is_seed(name)}

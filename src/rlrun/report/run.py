@@ -30,19 +30,21 @@ _DIVERGED = 1e100
 
 @dataclass(frozen=True, eq=False)
 class LoadedRun:
+    """A run's config, state and metrics."""
+
     id: str
     name: str
     path: Path
     state: State
     cause: str | None
-    """The likely one, if it failed."""
+    """The likely cause, if it failed."""
     step: int
-    """The last one trained."""
+    """The last step trained."""
     config: Run
     facts: Facts
     sweeps: list[SweepTag]
-    deciding: Mapping[str, Any]
-    """The values that decide its result, other than defaults."""
+    id_values: Mapping[str, Any]
+    """The values that go into its id: those that affect the result, other than defaults."""
     curves: Mapping[str, Curve]
     held_out: HeldOut | None = None
 
@@ -55,14 +57,14 @@ class LoadedRun:
         return is_set_aside(self.path)
 
     def value(self, key: str) -> Any:
-        if key in self.deciding or key not in keys.FIELDS:
-            return self.deciding.get(key)
+        if key in self.id_values or key not in keys.FIELDS:
+            return self.id_values.get(key)
         has_section = self.config.model.architecture or not key.startswith("model.architecture.")
         return self.config.value(key) if has_section else None
 
 
 class _AbsentBackend(Backend):
-    """Stands in for one from a package that this machine lacks. Its runs can still be read."""
+    """A stand-in for a plug-in backend that is not installed here, so that its runs can still be read."""
 
     def __init__(self, name: str) -> None:
         self.title = name
@@ -100,13 +102,13 @@ def load_run(folder: RunFolder, state: State) -> LoadedRun:
         config=record.run,
         facts=facts,
         sweeps=sweeps_of(folder.path),
-        deciding=_deciding(record, facts),
+        id_values=_id_values(record, facts),
         curves=_curves(rows),
         held_out=record.held_out,
     )
 
 
-def _deciding(record: Record, facts: Facts) -> dict[str, Any]:
+def _id_values(record: Record, facts: Facts) -> dict[str, Any]:
     backend = record.run.backend.name
     own_folder = f"{record.run.run.root}/{record.id}"
     found = {}
@@ -120,7 +122,7 @@ def _deciding(record: Record, facts: Facts) -> dict[str, Any]:
 
 
 def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
-    """Finite numbers only. Where a step was logged twice, the later line is the one that counts."""
+    """Collect each metric's finite values. Where a step was logged twice, the later line counts."""
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for row in sorted(rows, key=lambda row: row["step"]):
         step = int(row["step"])

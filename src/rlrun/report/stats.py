@@ -13,6 +13,8 @@ RISK = 0.05
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean and its confidence interval."""
+
     mean: float
     margin: float | None
     """Half of the interval's width; None where the noise cannot be measured."""
@@ -40,7 +42,7 @@ def estimate(values: Sequence[float], risk: float = RISK) -> Estimate:
 
 
 def difference(first: Sequence[float], second: Sequence[float], risk: float = RISK) -> Estimate:
-    """The first mean less the second, by Welch's method: a bad setting is often a noisier one too."""
+    """Estimate the first mean less the second, by Welch's method: a bad variant is often a noisier one too."""
     gap = mean(first) - mean(second)
     if min(len(first), len(second)) < 2:
         return Estimate(gap, None)
@@ -54,7 +56,7 @@ def difference(first: Sequence[float], second: Sequence[float], risk: float = RI
 
 
 def pooled_difference(first: Sequence[float], second: Sequence[float], groups: Iterable[Sequence[float]]) -> Estimate:
-    """The same, with the noise taken from all the groups."""
+    """Estimate the first mean less the second, with the variance pooled over all the groups."""
     spreads = [(variance(group), len(group) - 1) for group in groups if len(group) > 1]
     freedom, squares = sum(degrees for _, degrees in spreads), sum(spread * degrees for spread, degrees in spreads)
     if not squares:
@@ -68,7 +70,7 @@ def mean(values: Sequence[float]) -> float:
 
 
 def variance(values: Sequence[float]) -> float:
-    """Exactly 0 for values that differ only by rounding, which must not pass for very little noise."""
+    """Compute the sample variance. It is exactly 0 for values that differ only by rounding, which is not noise."""
     if math.isclose(min(values), max(values)):
         return 0.0
     centre = mean(values)
@@ -77,7 +79,7 @@ def variance(values: Sequence[float]) -> float:
 
 @cache
 def critical_t(freedom: int, risk: float) -> float:
-    """The t that is exceeded, on either side, with this probability. SciPy has it, but would double the install."""
+    """Compute Student's two-sided critical value for this risk. SciPy has it, but would double the install."""
     low, high = 0.0, math.pi / 2
     for _ in range(60):
         angle = (low + high) / 2
@@ -86,7 +88,7 @@ def critical_t(freedom: int, risk: float) -> float:
 
 
 def _coverage(angle: float, freedom: int) -> float:
-    """P(|T| < sqrt(freedom) tan(angle)), which for whole degrees of freedom is a finite series in the cosine."""
+    """Compute P(|T| < sqrt(freedom) tan(angle)): for whole degrees of freedom, a finite series in the cosine."""
     is_odd, cosine = freedom % 2, math.cos(angle)
     series, term = 0.0, cosine if is_odd else 1.0
     for power in range(is_odd, freedom - 1, 2):

@@ -8,7 +8,7 @@ from rlrun.report.run import LoadedRun
 
 
 def difference(runs: Iterable[LoadedRun], metric: str) -> str | None:
-    """What keeps their values of this metric from being compared, if anything."""
+    """Name what keeps the runs' values of this metric from being compared, if anything."""
     runs = list(runs)
     if metric not in ("reward", "eval_reward"):
         return None
@@ -30,10 +30,11 @@ def _grader(run: LoadedRun) -> str | None:
 
 def _eval_data(run: LoadedRun) -> str | None:
     env = run.config.env
-    return run.facts.digests.get("env.eval_data") or (env.eval_data or env.train_data if env.is_portable else None)
+    name = (env.eval_data or env.train_data) if env.is_portable else None
+    return run.facts.digests.get("env.eval_data") or name
 
 
 def _differ(runs: list[LoadedRun], digests: list[str | None]) -> bool:
-    """For a framework's own env, each backend reads the same problems from a file of its own."""
+    """Tell whether the runs' data differ. For a native env, each backend has its own file of the same problems."""
     readers = [None if run.config.env.is_portable else run.config.backend.name for run in runs]
     return len(set(zip(readers, digests, strict=True))) > len(set(readers))

@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed are one setting."""
+"""Grouping runs by all but their seed, and ranking the groups."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from rlrun.report.stats import Estimate, estimate, mean
 
 @dataclass(frozen=True, eq=False)
 class Variant:
+    """The runs that differ only in their seed. Output and flags call this a "setting"."""
+
     values: Mapping[str, Any]
     """What varied."""
     runs: Sequence[LoadedRun]
@@ -29,7 +31,7 @@ class Variant:
 
     @property
     def lost_seeds(self) -> int:
-        """Those that failed, or ended with no score. The others are the lucky ones."""
+        """Count the seeds that failed or ended with no score. Without them the mean looks too good."""
         states = ((run.state.state, run.seed in self.scores) for run in self.runs)
         return sum(state == "failed" or (state == "done" and not is_scored) for state, is_scored in states)
 
@@ -37,43 +39,46 @@ class Variant:
         return tuple(hashable(self.values[key]) for key in keys)
 
 
-def seeds_by_setting(results: Results) -> list[tuple[Mapping[str, Any], list[LoadedRun]]]:
-    """A copied folder, or one that --fresh set aside, is no further seed: it is left out."""
+def seeds_by_variant(results: Results) -> list[tuple[Mapping[str, Any], list[LoadedRun]]]:
+    """Group runs by their varied values. A copied folder, or one that --fresh set aside, is left out as a duplicate."""
     values, seeds = {}, defaultdict[Hashable, dict[int, LoadedRun]](dict)
     for index, run in enumerate(results.runs):
         own = results.values_of(index)
         point = tuple(map(hashable, own.values()))
         values[point] = own
-        twin = seeds[point].get(run.seed, run)
-        seeds[point][run.seed] = max(twin, run, key=lambda one: (not one.is_set_aside, one.step))
+        duplicate = seeds[point].get(run.seed, run)
+        seeds[point][run.seed] = max(duplicate, run, key=lambda one: (not one.is_set_aside, one.step))
     return [(values[point], [run for _, run in sorted(seeds[point].items())]) for point in sorted(values, key=in_order)]
 
 
 def rank(groups: Iterable[tuple[Mapping[str, Any], Sequence[LoadedRun]]], measure: Measure) -> list[Variant]:
-    """Best first, and those without a score last."""
-    settings = [
-        Variant(values, runs, {run.seed: score for run in runs if (score := measure.score(run)) is not None})
-        for values, runs in groups
-    ]
+    """Score the groups, and sort them: best first, and those without a score last."""
+    variants = []
+    for values, runs in groups:
+        scores = {run.seed: measure.score(run) for run in runs}
+        variants.append(Variant(values, runs, {seed: score for seed, score in scores.items() if score is not None}))
     sign = 1 if measure.minimize else -1
-    return sorted(settings, key=lambda setting: sign * setting.score.mean if setting.score else float("inf"))
+    return sorted(variants, key=lambda variant: sign * variant.score.mean if variant.score else float("inf"))
 
 
-def overall(settings: Sequence[Variant]) -> Estimate:
-    """The mean of several settings. Runs that share a seed share their luck, so each seed counts once."""
-    means, luck = [], defaultdict(list)
-    for setting in settings:
-        means.append(mean(list(setting.scores.values())))
-        # Measured from the setting's own mean, so that a lost run shifts no weight to other settings.
-        for seed, score in setting.scores.items():
-            luck[seed].append(score - means[-1])
-    margin = estimate([mean(by_seed) for by_seed in luck.values()]).margin
-    return Estimate(mean(means), margin if all(len(setting.scores) > 1 for setting in settings) else None)
+def overall(variants: Sequence[Variant]) -> Estimate:
+    """Estimate the mean of several variants. Runs that share a seed are not independent, so each seed counts once."""
+    means, residuals = [], defaultdict(list)
+    for variant in variants:
+        means.append(mean(list(variant.scores.values())))
+        # Measured from the variant's own mean, so that a lost run shifts no weight to other variants.
+        for seed, score in variant.scores.items():
+            residuals[seed].append(score - means[-1])
+    margin = estimate([mean(by_seed) for by_seed in residuals.values()]).margin
+    return Estimate(mean(means), margin if all(len(variant.scores) > 1 for variant in variants) else None)
 
 
 def in_order(values: Iterable[Hashable]) -> list[tuple[int, float, str]]:
-    """A sort key for values of mixed kinds: null, then numbers, then text."""
-    return [
-        (1, value, "") if isinstance(value, int | float) else (0 if value is None else 2, 0, str(value))
-        for value in values
-    ]
+    """Build a sort key for values of mixed types: null, then numbers, then text."""
+    key: list[tuple[int, float, str]] = []
+    for value in values:
+        if isinstance(value, int | float):
+            key.append((1, value, ""))
+        else:
+            key.append((0 if value is None else 2, 0, str(value)))
+    return key

@@ -1,7 +1,7 @@
-"""Whether the best setting is really the best.
+"""Whether the best variant is really the best.
 
-Some setting always comes first. It is called the winner only if a two-sided test puts it ahead of every other. That
-pays for having picked it from many: the more equal settings there are, the closer the runner-up comes by luck.
+Some variant always comes first. It is called the winner only if a two-sided test puts it ahead of every other. That
+pays for having picked it from many: the more equal variants there are, the closer the runner-up comes by luck.
 """
 
 from __future__ import annotations
@@ -21,16 +21,18 @@ Outcome = Literal[
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether the first variant of a ranking beats the others by more than the noise."""
+
     outcome: Outcome
     rival: int | None = None
-    """The index of the first setting that the best does not clearly beat; for a winner, the runner-up's."""
+    """The index of the first variant that the best does not clearly beat; for a winner, the runner-up's."""
     lead: Estimate | None = None
     """How far the best is ahead of that one."""
 
 
 def judge(ranked: Sequence[Variant], metric: str = "eval_reward") -> Verdict:
     verdict = _by_scores(ranked)
-    scored = [run for setting in ranked for run in setting.runs if run.seed in setting.scores]
+    scored = [run for variant in ranked for run in variant.runs if run.seed in variant.scores]
     if verdict.rival is not None and tasks.difference(scored, metric):
         return Verdict("different_tasks")
     if verdict.outcome == "winner" and ranked[0].lost_seeds:
@@ -39,11 +41,11 @@ def judge(ranked: Sequence[Variant], metric: str = "eval_reward") -> Verdict:
 
 
 def _by_scores(ranked: Sequence[Variant]) -> Verdict:
-    scores = [list(setting.scores.values()) for setting in ranked if setting.scores]
+    scores = [list(variant.scores.values()) for variant in ranked if variant.scores]
     if len(scores) < 2:
         return Verdict("one_setting" if scores else "no_scores")
     best, *others = scores
-    # Seeds can tie by luck on a small evaluation set. The noise is then taken from the other settings.
+    # Seeds can tie by luck on a small evaluation set. The noise is then taken from the other variants.
     pooled_margins: dict[int, float | None] = {}
     leads = []
     for index, other in enumerate(others, 1):

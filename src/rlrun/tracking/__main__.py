@@ -12,7 +12,7 @@ from rlrun.store.folder import RunFolder
 
 
 def main(arguments: list[str]) -> str | None:
-    """What went wrong, if anything."""
+    """Mirror the run, and return an error message if that fails."""
     if len(arguments) != 1:
         return "usage: python -m rlrun.tracking RUN_DIR < /dev/null"
     if missing := extras.WANDB.check(use_network=False):

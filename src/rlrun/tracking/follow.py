@@ -1,4 +1,4 @@
-"""The rows of `metrics.jsonl`, as they come."""
+"""Following `metrics.jsonl` as it grows."""
 
 from __future__ import annotations
 
@@ -9,21 +9,22 @@ from pathlib import Path
 
 from rlrun.runtime.metrics import METRICS_FILE, Row, read_rows
 
-SECONDS_BETWEEN_LOOKS = 1.0
+POLL_SECONDS = 1.0
 
 
 def follow(run_dir: Path, first_step: int, until_closed: int) -> Iterator[Row]:
-    """Each step once, in rising order, though a restarted trainer drops some and writes them again."""
-    seen, is_last_look = None, False
+    """Yield each step once, in rising order, though a restarted trainer drops some and writes them again."""
+    seen, is_last_poll = None, False
     while True:
-        if (version := _version(run_dir / METRICS_FILE)) != seen or is_last_look:
+        version = _version(run_dir / METRICS_FILE)
+        if version != seen or is_last_poll:
             seen = version
             for row in rising_rows(run_dir, first_step):
                 first_step = int(row["step"]) + 1
                 yield row
-        if is_last_look:
+        if is_last_poll:
             return
-        is_last_look = _has_closed(until_closed)
+        is_last_poll = _has_closed(until_closed)
 
 
 def rising_rows(run_dir: Path, first_step: int = 0) -> Iterator[Row]:
@@ -42,4 +43,4 @@ def _version(file: Path) -> tuple[int, int, int] | None:
 
 
 def _has_closed(descriptor: int) -> bool:
-    return bool(select.select([descriptor], [], [], SECONDS_BETWEEN_LOOKS)[0]) and not os.read(descriptor, 4096)
+    return bool(select.select([descriptor], [], [], POLL_SECONDS)[0]) and not os.read(descriptor, 4096)

@@ -64,8 +64,10 @@ def mirror(folder: RunFolder, until_closed: int) -> None:
         is_offline = run.offline
         sent = _send(run, follow(folder.path, run.step, until_closed), folder)
         # Unlike the server, a file can take back the steps that were trained again with another result.
-        if is_offline and sent != (rows := list(rising_rows(folder.path))):
-            _send(_start_offline(description), rows, folder)
+        if is_offline:
+            rows = list(rising_rows(folder.path))
+            if rows != sent:
+                _send(_start_offline(description), rows, folder)
 
 
 def _description(folder: RunFolder) -> dict[str, Any]:
@@ -94,7 +96,7 @@ def _prepare_variables() -> None:
 
 
 def _stable_id(folder: RunFolder) -> str:
-    """It lives as long as the folder: a run that starts over under the same id is a new one to W&B."""
+    """Return the folder's W&B id, creating it once: a run that starts over under the same id is a new one to W&B."""
     file = folder.path / WANDB_FOLDER / "id"
     with contextlib.suppress(FileNotFoundError):
         if saved := file.read_text().strip():

@@ -1,4 +1,4 @@
-"""Stop runs, queued or running. Their checkpoints stay, and `rlrun resume` goes on from them."""
+"""Stop runs, queued or running. Their checkpoints stay, and `rlrun resume` continues from them."""
 
 from __future__ import annotations
 
@@ -12,11 +12,15 @@ from rlrun.cli.selection import named_runs
 from rlrun.cli.views.status import print_status
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun cancel", __doc__)
     parser.add_runs(required=True)
     parser.add_json()
-    options = parser.parse(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
     folders = named_runs(options)
     unstopped = launch.cancel(folders)
     print_status(folders, as_json=options.json)

@@ -24,41 +24,38 @@ from rlrun.store.layout import shown_id
 _STEPS_SHOWN = 5
 
 
-def _options(arguments: Sequence[str]) -> argparse.Namespace:
+def parser() -> Parser:
     parser = Parser("rlrun clean", __doc__)
     parser.add_runs(required=False)
     parser.add_argument("--keep", type=int, default=1, metavar="N", help="keep each run's newest N checkpoints")
-    parser.add_argument(
-        "--keep-every",
-        type=int,
-        metavar="N",
-        help="and those at multiples of N, or none for 0; default: run.keep_every",
-    )
+    summary = "and those at multiples of N, or none for 0; default: run.keep_every"
+    parser.add_argument("--keep-every", type=int, metavar="N", help=summary)
     parser.add_argument("--keep-results", action="store_true", help="and the best one, and each finished length's")
     parser.add_argument("--dry-run", action="store_true", help="list, and delete nothing")
     parser.add_argument("--yes", "-y", action="store_true", help="delete without asking")
     parser.add_json()
-    options = parser.parse(arguments)
-    if options.keep < 1:
-        parser.error(f"--keep is {options.keep}, but must be at least 1: the newest whole checkpoint is never removed")
-    if (options.keep_every or 0) < 0:
-        parser.error(f"--keep-every is {options.keep_every}, but must be at least 0")
-    return options
+    return parser
 
 
 def run(arguments: Sequence[str]) -> int:
-    options = _options(arguments)
+    options = parser().parse(arguments)
+    if options.keep < 1:
+        parser().error(f"--keep is {options.keep}, but must be at least 1: the newest whole checkpoint always stays")
+    if (options.keep_every or 0) < 0:
+        parser().error(f"--keep-every is {options.keep_every}, but must be at least 0")
     stream = sys.stderr if options.json else sys.stdout
     surveys, findings = _survey(options)
     _print(surveys, stream)
     output.print_findings(findings, sys.stderr)
     wanted, cleaned, failures = [one for one in surveys if one.removed], list[Survey](), list[Finding]()
-    status = 0
+    status, answer = 0, None
+    if wanted and not options.dry_run:
+        answer = "y" if options.yes else _ask(wanted, stream)
     if not wanted:
         print("Nothing to delete." if surveys or findings else f"No runs in {named_root(options)}.", file=stream)
     elif options.dry_run:
         print(f"Cleaning would free {_freed(wanted)}.", file=stream)
-    elif (answer := "y" if options.yes else _ask(wanted, stream)) in ("y", "yes"):
+    elif answer in ("y", "yes"):
         for one in wanted:
             try:
                 clean(one)
@@ -68,7 +65,7 @@ def run(arguments: Sequence[str]) -> int:
         print(f"Freed {_freed(cleaned)}.", file=stream)
         status = output.FAILED if failures else 0
     elif answer is None:
-        failures = [error("not-cleaned", "There was no answer, so nothing was deleted. Add --yes to delete unasked.")]
+        failures = [error("not-cleaned", "There was no answer, so nothing was deleted. Add --yes to confirm.")]
         status = output.REFUSED
     else:
         print("Nothing was deleted.", file=stream)
@@ -100,7 +97,7 @@ def _survey(options: argparse.Namespace) -> tuple[list[Survey], list[Finding]]:
 
 
 def _ask(wanted: Sequence[Survey], stream: TextIO) -> str | None:
-    """None if nobody is there."""
+    """Ask for confirmation, and return the answer; None if standard input is closed."""
     print(f"Delete them, and free {_freed(wanted)}? [y/N] ", end="", file=stream, flush=True)
     line = sys.stdin.readline() if sys.stdin else ""
     if not (line and sys.stdin.isatty()):

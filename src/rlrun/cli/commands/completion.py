@@ -13,11 +13,15 @@ from rlrun.cli.arguments import Parser
 from rlrun.cli.completion import shells
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun completion", __doc__)
     parser.add_argument("shell", choices=list(shells.ANSWERS), help="the shell that will read the script")
     parser.add_argument("--answer", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
     if options.answer:
         # On standard input, since other users can read a process's arguments.
         line, _, replaced = os.fsdecode(sys.stdin.buffer.read()).partition("\0")

@@ -24,13 +24,17 @@ from rlrun.store.select import select_run
 _SEPARATOR = "\0"  # argparse would swallow `--`.
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun diff", __doc__)
     parser.add_argument("words", nargs="*", metavar="RUN")
     parser.add_json()
     parser.add_root()
     parser.add_composition()
-    options = parser.parse([_SEPARATOR if word == "--" else word for word in arguments])
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse([_SEPARATOR if word == "--" else word for word in arguments])
     first, second = (_side(words, options) for words in _two_sides(options.words))
     comparison = compare(first, second)
     if options.json:
@@ -52,9 +56,8 @@ def _two_sides(words: list[str]) -> list[list[str]]:
     try:
         return [[word] if os.path.exists(word) else shlex.split(word) for word in words]
     except ValueError as problem:
-        raise RlrunError(
-            error("usage", f"{problem}. Put `--` between the two sets instead of quoting them.")
-        ) from problem
+        message = f"{problem}. Put `--` between the two sets instead of quoting them."
+        raise RlrunError(error("usage", message)) from problem
 
 
 def _side(words: list[str], options: argparse.Namespace) -> Side:

@@ -11,12 +11,16 @@ from rlrun.cli.arguments import Parser
 from rlrun.findings import count
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun doctor", __doc__)
     parser.add_argument("backends", nargs="*", metavar="BACKEND", help="check only these backends' installs")
     parser.add_config_dir()
     parser.add_json()
-    options = parser.parse(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
     checks = []
     for check in doctor.examine(options.config_dir, options.backends):
         checks.append(check)

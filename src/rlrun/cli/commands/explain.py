@@ -21,12 +21,16 @@ from rlrun.plan.planner import Request, plan_one
 VALUE_WIDTH = 32
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun explain", __doc__)
     parser.add_argument("words", nargs="*", metavar="OVERRIDE")
     parser.add_json()
     parser.add_composition()
-    options = parser.parse(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
     overrides = [word for word in options.words if "=" in word or word.startswith("~")]
     wanted = tuple(word for word in options.words if word not in overrides)
     request = Request(

@@ -24,23 +24,27 @@ from rlrun.store.export import ConversionError, export
 from rlrun.store.select import select_run
 
 _INSTALL = ("python", "checkout", "container", "container_runtime", "mounts")
+_INSTALL_KEYS = ", ".join(f"backend.{name}" for name in _INSTALL)
 _BASE = "model.path="
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun export", __doc__)
     parser.add_argument(
         "run", metavar="RUN", help="a run's name, folder or the start of its id; @STEP or @best may follow"
     )
     parser.add_argument("target", metavar="DIR", help="a new or an empty folder")
-    install = ", ".join(f"backend.{name}" for name in _INSTALL)
-    summary = f"model.path, for a base that has moved; or another install to convert with: {install}"
+    summary = f"model.path, for a base that has moved; or another install to convert with: {_INSTALL_KEYS}"
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=summary)
     parser.add_argument("--adapters", action="store_true", help="of a LoRA run, write only the adapters, unmerged")
     parser.add_root()
     parser.add_config_dir()
     parser.add_json()
-    options = parser.parse(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
     reference, step = split_reference(options.run)
     source = _with_base(Source.of(select_run(reference, lambda: named_root(options)), step), options)
     source = _with_an_install(source, options)
@@ -61,12 +65,13 @@ def run(arguments: Sequence[str]) -> int:
         entry = {"id": name, "dir": str(source.run_dir), "step": step, "exported": str(target)}
         output.print_runs_json([entry], [])
     else:
-        print(output.printable(f"Wrote {'the adapters of ' * options.adapters}step {step} of {name} to {shown}"))
+        written = f"the adapters of step {step}" if options.adapters else f"step {step}"
+        print(output.printable(f"Wrote {written} of {name} to {shown}"))
     return 0
 
 
 def _with_base(source: Source, options: argparse.Namespace) -> Source:
-    """Takes `model.path=` out of the overrides."""
+    """Apply a `model.path=` override to the source, and remove it from `options.overrides`."""
     given = [one.removeprefix(_BASE) for one in options.overrides if one.startswith(_BASE)]
     options.overrides = [one for one in options.overrides if not one.startswith(_BASE)]
     if not given:
@@ -76,14 +81,12 @@ def _with_base(source: Source, options: argparse.Namespace) -> Source:
 
 
 def _with_an_install(source: Source, options: argparse.Namespace) -> Source:
-    """The one that trained it, with the overrides; or this site's, where that one is gone."""
+    """Choose the install to convert with: the run's own with the overrides, or this site's if that one is gone."""
     typed = [override.partition("=")[0].removeprefix("backend.") for override in options.overrides]
     for override, name in zip(options.overrides, typed, strict=True):
         if name not in _INSTALL or not override.startswith(f"backend.{name}="):
-            keys = ", ".join(f"backend.{name}" for name in _INSTALL)
-            raise RlrunError(
-                error("usage", f"rlrun export takes one run and one folder, and of keys only model.path, {keys}.")
-            )
+            message = f"rlrun export takes one run and one folder, and of keys only model.path, {_INSTALL_KEYS}."
+            raise RlrunError(error("usage", message))
     if not typed and source.has_its_interpreter():
         return source
     recorded = source.run.backend
@@ -99,6 +102,6 @@ def _with_an_install(source: Source, options: argparse.Namespace) -> Source:
             return candidate
     wanted = with_values(typed).run.backend
     install = " and ".join(filter(None, [wanted.container or wanted.python, wanted.checkout]))
-    fix = f"Set backends.{recorded.name}.python in the site file, or add backend.python=PATH."
-    message = f"The converter needs {install}, which this machine lacks. {fix}"
+    advice = f"Set backends.{recorded.name}.python in the site file, or add backend.python=PATH."
+    message = f"The converter needs {install}, which this machine lacks. {advice}"
     raise RlrunError(needs("missing-path", message, "backend.python"))

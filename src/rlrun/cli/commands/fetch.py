@@ -10,10 +10,14 @@ from rlrun.findings import RlrunError
 from rlrun.probe.needs import Extra
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun fetch", __doc__)
     parser.add_argument("names", nargs="+", metavar="NAME", help="OWNER/NAME[:CONFIG][:SPLIT]")
-    names = [hub_data.with_split(name, "env.train_data") for name in parser.parse(arguments).names]
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    names = [hub_data.with_split(name, "env.train_data") for name in parser().parse(arguments).names]
     if missing := Extra("data", ("datasets",)).check(use_network=True):
         raise RlrunError(missing)
     for name in names:

@@ -14,16 +14,11 @@ from rlrun.findings import RlrunError, error
 from rlrun.probe import extras
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun import", __doc__)
     parser.add_argument("script", metavar="SCRIPT", help="a bash script; its own arguments go after `--`")
-    parser.add_argument(
-        "--env",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="a variable that the script reads; may be repeated",
-    )
+    summary = "a variable that the script reads; may be repeated"
+    parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help=summary)
     parser.add_argument("--name", help="the experiment's name; by default, the script's")
     parser.add_argument("--config-dir", "-cd", default="conf", metavar="DIR", help="write DIR/experiment/NAME.yaml")
     parser.add_argument("--force", action="store_true", help="overwrite that file")
@@ -32,8 +27,12 @@ def run(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("--line", type=int, metavar="N", help="of several trainers, the one that starts on this line")
     parser.add_json()
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    options = parser.parse(arguments[:end])
+    options = parser().parse(arguments[:end])
     if not all(re.match(r"[A-Za-z_]\w*=", setting, re.ASCII) for setting in options.env):
         raise RlrunError(error("usage", "--env takes NAME=VALUE, with no spaces around the `=`."))
     if missing := extras.IMPORT.check(use_network=False):

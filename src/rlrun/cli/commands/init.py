@@ -8,7 +8,11 @@ from rlrun.cli.arguments import Parser
 from rlrun.config.site import write_template
 
 
+def parser() -> Parser:
+    return Parser("rlrun init", __doc__)
+
+
 def run(arguments: Sequence[str]) -> int:
-    Parser("rlrun init", __doc__).parse(arguments)
+    parser().parse(arguments)
     print(f"Wrote {write_template()}\nUncomment what this site needs; `train ... --dry-run` lists what is missing.")
     return 0

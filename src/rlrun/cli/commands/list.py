@@ -12,12 +12,16 @@ from rlrun.findings import RlrunError, did_you_mean, error
 from rlrun.plan.planner import open_catalog
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun list", __doc__)
     parser.add_argument("group", nargs="?", metavar="GROUP", help="show only this group")
     parser.add_argument("--json", action="store_true", help="print {group: [option, ...]}")
     parser.add_config_dir()
-    options = parser.parse(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
     catalog = open_catalog(options.config_dir)
     if options.group and not catalog.is_group(options.group):
         hint = did_you_mean(options.group, GROUPS) or f" The groups are {', '.join(GROUPS)}."

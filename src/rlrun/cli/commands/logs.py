@@ -9,21 +9,25 @@ from collections.abc import Iterable, Sequence
 from rlrun import launch
 from rlrun.cli.arguments import Parser
 from rlrun.cli.selection import named_runs
-from rlrun.store.folder import LogReader, RunFolder
+from rlrun.store.folder import LogReader
 
 POLL_SECONDS = 0.25
 SECONDS_BETWEEN_QUERIES = 20.0
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun logs", __doc__)
     parser.add_runs(required=True)
-    parser.add_argument("-f", "--follow", action="store_true", help="go on printing, across restarts, until they end")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing, across restarts, until they end")
     parser.add_argument("-n", "--lines", type=int, metavar="N", help="only the last N lines so far")
     parser.add_argument("--all", action="store_true", help="from the first attempt on")
-    options = parser.parse(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
     if (options.lines or 0) < 0:
-        parser.error(f"--lines is {options.lines}, but must be at least 0")
+        parser().error(f"--lines is {options.lines}, but must be at least 0")
     readers = {folder: LogReader(folder, every_attempt=options.all) for folder in named_runs(options)}
     prefixes = {folder: f"{folder.path.name}  ".encode() if len(readers) > 1 else b"" for folder in readers}
     for folder, reader in readers.items():
@@ -35,18 +39,18 @@ def run(arguments: Sequence[str]) -> int:
             _print(reader.last_lines(options.lines, is_final=not options.follow), prefixes[folder])
     next_query = 0.0
     while options.follow and readers:
-        if is_query := time.monotonic() >= next_query:
-            next_query = time.monotonic() + SECONDS_BETWEEN_QUERIES
         folders = list(readers)
-        for folder, state in zip(
-            folders, launch.states(folders) if is_query else map(RunFolder.state, folders), strict=True
-        ):
+        if time.monotonic() >= next_query:
+            next_query = time.monotonic() + SECONDS_BETWEEN_QUERIES
+            states = launch.states(folders)
+        else:
+            states = [folder.state() for folder in folders]
+        for folder, state in zip(folders, states, strict=True):
             _print(readers[folder].new_lines(is_final=not state.is_live), prefixes[folder])
             if not state.is_live:
                 del readers[folder]
-                print(
-                    f"{folder.path.name} {state.state}{f': {state.reason}' if state.reason else ''}.", file=sys.stderr
-                )
+                reason = f": {state.reason}" if state.reason else ""
+                print(f"{folder.path.name} {state.state}{reason}.", file=sys.stderr)
         time.sleep(POLL_SECONDS)
     return 0
 

@@ -21,8 +21,29 @@ from rlrun.report import Report, analyse, export, load
 from rlrun.report.measure import Step
 
 
+def parser() -> Parser:
+    parser = Parser("rlrun report", __doc__)
+    parser.add_runs(required=False)
+    parser.add_argument("--metric", help="what to rank by; by default eval_reward, or else reward")
+    parser.add_argument("--minimize", action="store_true", help="lower is better")
+    parser.add_argument("--step", type=_step, help="where to compare: a step, or `end` for each finished run's last")
+    parser.add_argument("--window", type=int, default=1, metavar="N", help="average over the N steps up to there")
+    parser.add_argument("--html", type=_page_file, metavar="FILE", help="also write a page with plots")
+    parser.add_argument("--csv", action="store_true", help="put a table on standard output")
+    parser.add_argument("--per", choices=export.TABLES, help="what a row of the CSV is; by default, a run")
+    parser.add_json()
+    return parser
+
+
 def run(arguments: Sequence[str]) -> int:
-    options = _parse(arguments)
+    options = parser().parse(arguments)
+    if options.csv and options.json:
+        parser().error("--csv and --json both take standard output, so give only one")
+    if options.per and not options.csv:
+        parser().error("--per chooses the rows of the CSV, so add --csv")
+    missing = PLOTS.check(use_network=False) if options.html else None
+    if missing:
+        raise RlrunError(missing)
     results = load(options.runs, lambda: named_root(options))
     report = analyse(
         results, metric=options.metric, step=options.step, window=options.window, minimize=options.minimize
@@ -39,27 +60,6 @@ def run(arguments: Sequence[str]) -> int:
         if options.html:
             print(f"\nThe page is in {output.short_path(options.html.absolute())}.")
     return 0
-
-
-def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = Parser("rlrun report", __doc__)
-    parser.add_runs(required=False)
-    parser.add_argument("--metric", help="what to rank by; by default eval_reward, or else reward")
-    parser.add_argument("--minimize", action="store_true", help="lower is better")
-    parser.add_argument("--step", type=_step, help="where to compare: a step, or `end` for each finished run's last")
-    parser.add_argument("--window", type=int, default=1, metavar="N", help="average over the N steps up to there")
-    parser.add_argument("--html", type=_page_file, metavar="FILE", help="also write a page with plots")
-    parser.add_argument("--csv", action="store_true", help="put a table on standard output")
-    parser.add_argument("--per", choices=export.TABLES, help="what a row of the CSV is; by default, a run")
-    parser.add_json()
-    options = parser.parse(arguments)
-    if options.csv and options.json:
-        parser.error("--csv and --json both take standard output, so give only one")
-    if options.per and not options.csv:
-        parser.error("--per chooses the rows of the CSV, so add --csv")
-    if options.html and (missing := PLOTS.check(use_network=False)):
-        raise RlrunError(missing)
-    return options
 
 
 def _step(text: str) -> Step:

@@ -20,15 +20,20 @@ from rlrun.store.code import Checkouts
 from rlrun.store.freeze import load_job
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun resume", __doc__)
     parser.add_runs(required=True)
     parser.add_wait()
     parser.add_allow_changed_code()
     parser.add_json()
-    options = parser.parse(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
     jobs = [load_job(folder) for folder in named_runs(options)]
-    stream, allowed, checkouts = sys.stderr if options.json else sys.stdout, options.allow_changed_code, Checkouts()
+    stream = sys.stderr if options.json else sys.stdout
+    allowed, checkouts = options.allow_changed_code, Checkouts()
     findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
     for job, resume_state in zip(jobs, resume_states(jobs, fresh=False, ask_schedulers=True), strict=True):
         findings += checkouts.check(job, will_train=resume_state.action != "skip", allowed=allowed)

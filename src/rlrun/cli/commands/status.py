@@ -1,4 +1,4 @@
-"""Show where runs stand, and why they failed. With no RUN, all under the run root."""
+"""Show the state of runs, and why they failed. With no RUN, all under the run root."""
 
 from __future__ import annotations
 
@@ -9,12 +9,17 @@ from rlrun.cli.selection import named_root, named_runs
 from rlrun.cli.views.status import print_status
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("rlrun status", __doc__)
     parser.add_runs(required=False)
     parser.add_json()
-    options = parser.parse(arguments)
-    if (folders := named_runs(options)) or options.json:
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = parser().parse(arguments)
+    folders = named_runs(options)
+    if folders or options.json:
         print_status(folders, as_json=options.json)
     else:
         print(f"No runs in {named_root(options)}.")

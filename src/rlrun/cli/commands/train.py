@@ -29,13 +29,13 @@ examples:
 exit status: 0 done or submitted; 1 a run failed; 2 refused, with nothing launched; 130 interrupted"""
 
 
-def _parser() -> Parser:
+def parser() -> Parser:
     parser = Parser("train", __doc__, add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="GROUP=OPTION, KEY=VALUE or ~KEY")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over overrides with several values")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and launch nothing")
     parser.add_argument(
-        "--deep", action="store_true", help="with --dry-run, put each run before its framework's own parser"
+        "--deep", action="store_true", help="with --dry-run, check each run with its framework's own parser"
     )
     parser.add_json()
     parser.add_argument("--strict", action="store_true", help="refuse on warnings too")
@@ -54,10 +54,9 @@ def _parser() -> Parser:
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = _parser()
-    options = parser.parse(arguments)
+    options = parser().parse(arguments)
     if options.help:
-        print(f"{parser.format_help()}\n{_groups(open_catalog(options.config_dir))}\n\n{EXAMPLES}")
+        print(f"{parser().format_help()}\n{_groups(open_catalog(options.config_dir))}\n\n{EXAMPLES}")
         return 0
     request = Request(
         overrides=options.overrides,

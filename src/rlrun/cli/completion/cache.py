@@ -1,4 +1,4 @@
-"""Answers that are slow to import, kept until a file that they came from changes."""
+"""A cache on disk for results that need slow imports. An entry lasts until a file that it came from changes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rlrun.runtime.files import write_atomically
 
 
 def cached(name: str, question: list[str], compute: Callable[[], tuple[Any, Iterable[Path]]]) -> Any:
-    """`compute` gives JSON data, and the files and folders that it depends on."""
+    """Return the cached answer, or call `compute`, which returns JSON data and the paths that it depends on."""
     file = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlrun", "completion", f"{name}.json").expanduser()
     question = [sys.executable, rlrun.__file__, *question]
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):

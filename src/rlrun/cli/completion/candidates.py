@@ -1,4 +1,4 @@
-"""What may follow on a command line, whichever shell asks."""
+"""The completions of a command line, for any shell."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from rlrun.findings import RlrunError
 
 
 class Candidate(NamedTuple):
+    """One completion of the word under the cursor."""
+
     text: str
     ends_word: bool = True
     """Whether a space should follow."""
 
 
 def candidates(before: Sequence[str], word: str) -> list[Candidate]:
-    """Each starts with `word`. `before` starts with the program."""
+    """List the completions that start with `word`. `before` has the earlier words, starting with the program."""
     found: set[Candidate] = set()
     with contextlib.suppress(RlrunError):  # A broken config is reported when the command is run.
         found.update(_for_line(before, word))
@@ -34,13 +36,16 @@ def _for_line(before: Sequence[str], word: str) -> Iterable[Candidate]:
         return []
     if re.fullmatch(r"[\d&]?[<>]+", before[-1]):
         return _paths(word)
-    command, *arguments = ["train", *before[1:]] if os.path.basename(before[0]) == "train" else before[1:] or [""]
+    words = ["train", *before[1:]] if os.path.basename(before[0]) == "train" else before[1:]
+    command, *arguments = words or [""]
     if not command:
         return map(Candidate, ["--help", "--version"] if word.startswith("-") else COMMANDS)
     return _Command(parameters_of(command), arguments).complete(word) if command in COMMANDS else []
 
 
 class _Command:
+    """A command's parameters, and the arguments typed so far."""
+
     def __init__(self, parameters: Sequence[Parameter], arguments: Sequence[str]) -> None:
         self._parameters, self._arguments = parameters, arguments
         self._by_flag = {flag: parameter for parameter in parameters for flag in parameter.flags}
@@ -69,7 +74,9 @@ class _Command:
         elif parameter.metavar == "RUN":
             # A command that composes takes overrides in place of a run.
             overrides = list(self._overrides(word)) if "--from-env" in self._by_flag else []
-            yield from overrides if overrides and "=" in word else [*overrides, *self._runs(word)]
+            yield from overrides
+            if not (overrides and "=" in word):
+                yield from self._runs(word)
         elif parameter.metavar in ("DIR", "FILE", "RUN_JSON"):
             yield from _paths(word, folders_only=parameter.metavar == "DIR")
 
@@ -97,12 +104,14 @@ class _Command:
         return matching or (_paths(word, folders_only=True) if word else [])
 
     def _given(self, name: str) -> list[str]:
-        """What the line has given so far to the flag with this name; for a switch, the switch itself."""
+        """List the values typed so far for the flag with this name; for a switch, the switch itself."""
         given = []
         for word, following in zip(self._arguments, [*self._arguments[1:], ""], strict=False):
             flag, equals, value = word.partition("=")
-            if (parameter := self._by_flag.get(flag)) and parameter.name == name:
-                given.append(os.path.expandvars(value if equals else following) if parameter.takes_value else flag)
+            parameter = self._by_flag.get(flag)
+            if parameter and parameter.name == name:
+                value = value if equals else following
+                given.append(os.path.expandvars(value) if parameter.takes_value else flag)
         return given
 
 
@@ -111,7 +120,7 @@ def _after(start: str, found: Iterable[Candidate]) -> Iterator[Candidate]:
 
 
 def _next_level(name: str, typed: str) -> Candidate:
-    """Sections come before their keys, as folders do before their files."""
+    """Complete a key up to its next dot, as a path is completed one folder at a time."""
     text = name[: name.find(".", len(typed)) + 1] or name
     return Candidate(text, not text.endswith((".", "=")))
 

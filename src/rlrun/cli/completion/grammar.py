@@ -1,17 +1,17 @@
-"""What a command takes, as its own parser says."""
+"""A command's flags and positional arguments, read from its parser."""
 
 from __future__ import annotations
 
 import argparse
 import importlib
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
-from rlrun.cli.arguments import Parser
 from rlrun.cli.completion.cache import cached
 
 
 class Parameter(NamedTuple):
+    """A flag or a positional argument, in a form that can be cached as JSON."""
+
     name: str
     flags: list[str]
     """Empty for a positional argument."""
@@ -20,15 +20,12 @@ class Parameter(NamedTuple):
     choices: list[str]
 
 
-class _ParserFoundError(Exception):
-    pass
-
-
 def parameters_of(command: str) -> list[Parameter]:
     return [Parameter(*saved) for saved in cached(f"command-{command}", [], lambda: (_parameters(command), []))]
 
 
 def _parameters(command: str) -> list[Parameter]:
+    parser = importlib.import_module(f"rlrun.cli.commands.{command}").parser()
     return [
         Parameter(
             action.dest,
@@ -37,22 +34,6 @@ def _parameters(command: str) -> list[Parameter]:
             str(action.metavar or ""),
             [str(choice) for choice in action.choices or ()],
         )
-        for action in _parser(command)._actions
+        for action in parser._actions
         if action.help != argparse.SUPPRESS
     ]
-
-
-def _parser(command: str) -> Parser:
-    """A command builds its parser as it runs, so it is run, and stopped as it starts to parse."""
-    from unittest import mock
-
-    def stop(parser: Parser, arguments: Sequence[str]) -> NoReturn:
-        raise _ParserFoundError(parser)
-
-    try:
-        with mock.patch.object(Parser, "parse", stop):
-            importlib.import_module(f"rlrun.cli.commands.{command}").run(["--help"])
-    except _ParserFoundError as found:
-        parser: Parser = found.args[0]
-        return parser
-    raise AssertionError(f"{command} does not use Parser.parse")

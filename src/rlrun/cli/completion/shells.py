@@ -16,6 +16,8 @@ _SPECIAL_INSIDE = {"'": "'", '"': '"$`\\!'}
 
 
 class Line(NamedTuple):
+    """A command line up to the cursor, split into words."""
+
     before: list[str]
     word: str
     """What is typed of the last word, without its quotes."""
@@ -30,7 +32,7 @@ def script(shell: str) -> str:
 
 
 def split_line(text: str) -> Line:
-    """The words up to the cursor, read as a shell would, but with nothing expanded."""
+    """Split the text before the cursor as a shell would, but expand nothing."""
     for quote in ("", "'", '"'):
         with contextlib.suppress(ValueError):
             *before, word = shlex.split(text + _CURSOR + quote)
@@ -40,7 +42,7 @@ def split_line(text: str) -> Line:
 
 
 def bash_replies(text: str, replaced: str) -> list[str]:
-    """Bash replaces only what follows the last `=`, `:` or open quote, and quotes nothing itself."""
+    """Format completions for bash, which replaces only what follows the last `=`, `:` or quote, and quotes nothing."""
     line = split_line(text)
     found = candidates(line.before, line.word)
     endings = [candidate.text.removeprefix(line.word) for candidate in found]
@@ -53,10 +55,10 @@ def bash_replies(text: str, replaced: str) -> list[str]:
 
 
 def zsh_replies(text: str, replaced: str) -> list[str]:
-    """Zsh quotes for itself. Its script sets aside all up to the last `=`, `,` or `/`."""
+    """Format completions for zsh, which quotes them itself. Its script keeps all up to the last `=`, `,` or `/`."""
     line = split_line(text)
     start = max(map(line.word.rfind, "=,/")) + 1
-    return [found.text[start:] + " " * found.ends_word for found in candidates(line.before, line.word)]
+    return [text[start:] + (" " if ends_word else "") for text, ends_word in candidates(line.before, line.word)]
 
 
 def _escaped(text: str) -> str:

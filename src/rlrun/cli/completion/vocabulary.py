@@ -1,4 +1,4 @@
-"""The groups, options, keys and runs that there are to complete."""
+"""The groups, options, keys and runs that can be completed."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from rlrun.store.sweeps import sweeps_of
 
 
 class Vocabulary(NamedTuple):
+    """The names and values that an override can use."""
+
     groups: list[str]
     values: dict[str, list[str]]
     """For each group and key, the values that can be listed."""
     text_keys: list[str]
-    """Those that may hold a path."""
+    """The keys that may hold a path."""
     open_sections: list[str]
 
 
@@ -29,14 +31,14 @@ def vocabulary(config_dirs: Sequence[str]) -> Vocabulary:
 
 
 def run_references(root: str | None, config_dirs: Sequence[str]) -> Iterator[str]:
-    """The id and the name of each run, and of each sweep."""
+    """Yield the id and the name of each run and each sweep."""
     if not root:
         # The root may be built from any variable. Only their hash is saved.
         variables = hashlib.sha256(repr(sorted(os.environ.items())).encode()).hexdigest()
         root = str(cached("root", [os.getcwd(), variables, *config_dirs], lambda: _default_root(config_dirs)))
     for record in Path(os.path.expanduser(root)).glob(f"*/{RECORD_FILE}"):
         yield record.parent.name
-        if not is_set_aside(record.parent):  # Such a run answers only to its folder's name.
+        if not is_set_aside(record.parent):  # A run that --fresh set aside has only its folder's name.
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 yield str(json.loads(record.read_bytes())["name"])
             yield from (word for sweep in sweeps_of(record.parent) for word in (sweep.name, sweep.id))

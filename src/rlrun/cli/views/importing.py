@@ -38,15 +38,20 @@ def _print_round_trip(lines: Sequence[Line]) -> None:
     )
     for verdict, heading in DIFFERENCES.items():
         own = [line for line in lines if line.verdict == verdict]
-        print(f"\n{heading}:\n" if own else "", end="")
+        if own:
+            print(f"\n{heading}:")
         for line in own:
-            change = {
-                "added": _shown(line.planned),
-                **dict.fromkeys(("open", "secret", "null", "unread", "run-folder", "lost"), _shown(line.script)),
-            }.get(verdict, f"{_shown(line.script)} -> {_shown(line.planned)}")
+            if verdict == "added":
+                change = _shown(line.planned)
+            elif verdict in ("open", "secret", "null", "unread", "run-folder", "lost"):
+                change = _shown(line.script)
+            else:
+                change = f"{_shown(line.script)} -> {_shown(line.planned)}"
             details = "; ".join(filter(None, [line.place, line.reason]))
             print(output.printable(f"  {line.name}  {change}{f'  ({details})' if details else ''}"))
 
 
 def _shown(value: Any) -> str:
-    return "none" if value is None else value if isinstance(value, str) else format_value(value)
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else format_value(value)

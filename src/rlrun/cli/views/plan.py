@@ -20,18 +20,20 @@ from rlrun.plan.planner import Plan, PlannedRun
 from rlrun.store.job import Job
 
 ALIKE_SHOWN = 4
+MEMORY_PARTS_SHOWN = 4
 
 
 def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
     if len(plan.runs) == 1:
         job = plan.runs[0].job
-        so_far = [("so far", _standing(plan.runs[0]))] if with_command and plan.runs[0].resume_state.state else []
+        so_far = [("so far", _resume_status(plan.runs[0]))] if with_command and plan.runs[0].resume_state.state else []
         output.print_table([*_description(job), *_memory_rows(plan.runs), *so_far], stream)
         if with_command:
             print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
     elif plan.runs:
         _print_sweep(plan, stream)
-    if with_command and (lines := launch.preview(plan.to_train())):
+    lines = launch.preview(plan.to_train()) if with_command else []
+    if lines:
         print("", *(f"  {line}".rstrip() for line in lines), sep="\n", file=stream)
     if findings := plan.all_findings():
         print(file=stream)
@@ -39,12 +41,13 @@ def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
 
 
 def print_findings(findings: Sequence[Finding], stream: TextIO) -> None:
-    """The points of a sweep often give one finding with other numbers in it, and a few of those are enough."""
+    """Print findings, but only the first few of those that the points of a sweep repeat with other numbers."""
     alike = defaultdict(list)
     for finding in findings:
         alike[finding.level, finding.code, finding.keys].append(finding)
     for (level, code, keys), group in alike.items():
         if len(group) > ALIKE_SHOWN + 1:
+            # It has no fix, since each of the findings that it stands for may need another.
             rest = Finding(level, code, keys, f"And {len(group) - ALIKE_SHOWN:,} more like these; --json has them all.")
             group[ALIKE_SHOWN:] = [rest]
         output.print_findings(group, stream)
@@ -61,7 +64,7 @@ def varied_cells(run: PlannedRun) -> list[str]:
 
 
 def command_lines(command: Command) -> Iterator[str]:
-    """The command as a shell takes it, with each flag beside its values."""
+    """Format the command for a shell, with each flag beside its values."""
     if command.how_to_start:
         yield f"# {command.how_to_start}"
     yield f"cd {shlex.quote(command.directory)}"
@@ -89,8 +92,8 @@ def _print_sweep(plan: Plan, stream: TextIO) -> None:
     updates = [_updates(run.job) for run in runs]
     optional = [
         ("updates", updates if len(set(updates)) > 1 else []),
-        ("so far", [_standing(run) for run in runs]),
-        ("", [_verdict(run) for run in runs]),
+        ("so far", [_resume_status(run) for run in runs]),
+        ("", [_worst_level(run) for run in runs]),
     ]
     rows = [["id", *varied_headings(runs)], *([run.job.id, *varied_cells(run)] for run in runs)]
     for heading, cells in optional:
@@ -103,7 +106,7 @@ def _print_sweep(plan: Plan, stream: TextIO) -> None:
     output.print_table([*common, *_memory_rows(runs), _work(plan)], stream)
 
 
-def _standing(run: PlannedRun) -> str:
+def _resume_status(run: PlannedRun) -> str:
     action, state, saved = run.resume_state
     if state is None:
         return ""
@@ -115,7 +118,7 @@ def _standing(run: PlannedRun) -> str:
 
 
 def _work(plan: Plan) -> tuple[str, str]:
-    """What a launch would do."""
+    """Describe what a launch would train."""
     actions = Counter(run.resume_state.action for run in plan.runs)
     left = plan.costs()
     summary = f"{len(left):,} of {count(len(plan.runs), 'run')}"
@@ -127,7 +130,7 @@ def _work(plan: Plan) -> tuple[str, str]:
 
 
 def _env_description(job: Job) -> list[tuple[str, str]]:
-    """A built-in env's name says it all."""
+    """Describe the data and the reward, unless both are built in and the env's name says it all."""
     env = job.facts.env
     if env is None or (isinstance(env.data.train.source.origin, str) and env.reward.is_built_in):
         return []
@@ -140,7 +143,8 @@ def _env_description(job: Job) -> list[tuple[str, str]]:
 
 
 def _parent_description(job: Job) -> list[tuple[str, str]]:
-    if (parent := job.parent) is None:
+    parent = job.parent
+    if parent is None:
         return []
     role = "; they are the KL reference" if job.run.algorithm.uses_reference else ""
     weights = f"the weights of {parent.reference} ({parent.name})"
@@ -152,15 +156,17 @@ def _description(job: Job) -> list[tuple[str, str]]:
     tuning = f"LoRA rank {run.model.lora.rank}" if run.model.lora.rank else "all weights"
     trainer = " ".join(filter(None, [backends.get(run.backend.name).title, run.backend.version]))
     samples = f"{count(algorithm.prompts_per_step, 'prompt')} x {count(algorithm.group_size, 'sample')}"
-    updates = f"{count(algorithm.updates_per_step, 'update')} a rollout"
+    updates = (
+        f"{count(algorithm.updates_per_step, 'update')} a rollout, of {count(algorithm.samples_per_update, 'sample')}"
+    )
     clamp = f"ratio clamped to [{1 - algorithm.clamp_eps_lower:g}, {1 + algorithm.clamp_eps_upper:g}]"
     intervals = {"evaluate": run.run.eval_every, "save": run.run.save_every, "restart": run.run.exit_every}
-    total = (
-        count(run.run.epochs, "epoch") if run.run.epochs and not job.facts.steps else count(job.facts.steps, "rollout")
-    )
+    total = count(job.facts.steps, "rollout")
+    if run.run.epochs and not job.facts.steps:
+        total = count(run.run.epochs, "epoch")
     length = [total, *(f"{verb} every {n}" for verb, n in intervals.items() if n)]
     model = (run.model.path or run.model.name) + ("" if run.evaluates_only else f" ({tuning})")
-    setting = [
+    rows = [
         ("run", f"{job.name}  ({output.short_path(job.directory)})"),
         ("evaluates" if run.evaluates_only else "trains", f"{model} on {run.env.name}, with {trainer}"),
         *_parent_description(job),
@@ -168,14 +174,11 @@ def _description(job: Job) -> list[tuple[str, str]]:
         ("where", f"{_hardware(run)}; launcher {run.launcher.name}"),
     ]
     if run.evaluates_only:
-        return setting
+        return rows
     return [
-        *setting,
+        *rows,
         ("rollout", f"{samples} at temperature {run.rollout.temperature:g}"),
-        (
-            "updates",
-            f"{updates}, of {count(algorithm.samples_per_update, 'sample')}; lr {optim.lr:g}, {optim.schedule}",
-        ),
+        ("updates", f"{updates}; lr {optim.lr:g}, {optim.schedule}"),
         ("loss", f"{algorithm.policy_loss}, {clamp}, KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}"),
         ("length", ", ".join(length)),
     ]
@@ -198,15 +201,12 @@ def _updates(job: Job) -> str:
     return f"{job.facts.steps} x {job.run.algorithm.updates_per_step}"
 
 
-def _verdict(run: PlannedRun) -> str:
+def _worst_level(run: PlannedRun) -> str:
     return next((finding.level for finding in run.findings if finding.level != "note"), "")
 
 
-PARTS_SHOWN = 4
-
-
 def _memory_rows(runs: Sequence[PlannedRun]) -> Iterator[tuple[str, str]]:
-    """Of a sweep, the run that needs most stands for all."""
+    """Describe the memory estimate and the cost. A sweep shows the estimate of the run that needs most."""
     if estimated := [(run.memory, run) for run in runs if run.memory]:
         found, run = max(estimated, key=lambda pair: (max(pair[0].loads.values(), default=0), _peak(pair[0])))
         lines = list(_memory_lines(found, on_cpu=not run.job.run.hardware.gpus))
@@ -231,5 +231,5 @@ def _memory_lines(found: Estimate, *, on_cpu: bool) -> Iterator[str]:
         return
     capacity = f" of {in_gib(found.capacity)}" if found.capacity else ""
     yield f"{in_gib(_peak(found))}{capacity} a GPU, {in_gib(found.host_bytes)} or more of RAM a node, {checkpoint}"
-    yield f"training {in_gib(found.training_bytes)}: {itemised(found.training, PARTS_SHOWN)}"
-    yield f"generating {in_gib(found.generating_bytes)}: {itemised(found.generating, PARTS_SHOWN)}"
+    yield f"training {in_gib(found.training_bytes)}: {itemised(found.training, MEMORY_PARTS_SHOWN)}"
+    yield f"generating {in_gib(found.generating_bytes)}: {itemised(found.generating, MEMORY_PARTS_SHOWN)}"

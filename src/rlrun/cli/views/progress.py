@@ -1,4 +1,4 @@
-"""A launch as it happens."""
+"""The live progress of a launch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SECONDS_BETWEEN_LINES = 2.0
 
 @contextlib.contextmanager
 def watching(runs: int, stream: TextIO) -> Iterator[Watcher]:
-    """Bars on a terminal, and plain lines elsewhere."""
+    """Show progress as bars on a terminal, and as plain lines elsewhere."""
     if stream.isatty() and os.environ.get("TERM") != "dumb":
         with _bars(runs, stream) as watcher:
             yield watcher
@@ -29,8 +29,8 @@ def _lines(stream: TextIO) -> Watcher:
     last_line: dict[Progress, tuple[object, float]] = {}
 
     def watch(progress: Progress) -> None:
-        standing, when = last_line.get(progress, (None, 0.0))
-        if standing != (progress.state, progress.remark) or time.monotonic() - when >= SECONDS_BETWEEN_LINES:
+        status, when = last_line.get(progress, (None, 0.0))
+        if status != (progress.state, progress.remark) or time.monotonic() - when >= SECONDS_BETWEEN_LINES:
             last_line[progress] = (progress.state, progress.remark), time.monotonic()
             # A reader that has gone, such as `head`, must not stop the training.
             with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from rlrun.findings import count
 from rlrun.report import Report, wording
 from rlrun.report.wording import Wording
 
-SHOWN_SETTINGS = 40
+VARIANTS_SHOWN = 40
 
 
 def print_report(report: Report, stream: TextIO) -> None:
@@ -37,11 +37,11 @@ def print_caveats(report: Report, stream: TextIO) -> None:
 
 def _print_ranking(report: Report, words: Wording, stream: TextIO) -> None:
     rows = [["#", *words.headings.values(), report.measure.metric, "seeds"]]
-    for rank, setting in enumerate(report.settings[:SHOWN_SETTINGS], 1):
-        values = map(wording.label, setting.values.values())
-        rows.append([str(rank), *values, words.estimate(setting.score), wording.seeds(setting)])
+    for rank, variant in enumerate(report.variants[:VARIANTS_SHOWN], 1):
+        values = map(wording.label, variant.values.values())
+        rows.append([str(rank), *values, words.estimate(variant.score), wording.seeds(variant)])
     output.print_table(rows, stream, indent="  ")
-    if hidden := len(report.settings[SHOWN_SETTINGS:]):
+    if hidden := len(report.variants[VARIANTS_SHOWN:]):
         print(f"  and {count(hidden, 'more setting')}; `--csv --per setting` and --html have all.", file=stream)
 
 
@@ -52,7 +52,7 @@ def _print_effects(report: Report, words: Wording, stream: TextIO) -> None:
             words.axis(effect.axis),
             f"{wording.level(effect.axis.levels[0])} -> {wording.level(effect.level)}",
             words.estimate(effect.change, "+"),
-            wording.reading(effect),
+            wording.significance(effect),
             count(effect.pairs, "pair"),
         ]
         for effect in report.effects

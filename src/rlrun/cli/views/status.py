@@ -1,4 +1,4 @@
-"""Where runs stand, as a table or as JSON."""
+"""The state of runs, as a table or as JSON."""
 
 from __future__ import annotations
 
@@ -29,11 +29,13 @@ def print_status(folders: Sequence[RunFolder], *, as_json: bool) -> None:
     if as_json:
         output.print_runs_json(runs, findings)
         return
-    has_jobs = any("job" in run for run in runs)
-    rows = [["id", "state", "step", *["job"] * has_jobs, "name", ""]]
+    optional = ["job"] if any("job" in run for run in runs) else []
+    rows = [["id", "state", "step", *optional, "name", ""]]
     for run in runs:
         step = output.fraction(run["step"], run["steps"])
-        rows.append([run["id"], run["state"], step, *[run.get("job", "")] * has_jobs, run["name"], _remarks(run)])
+        rows.append(
+            [run["id"], run["state"], step, *(run.get(key, "") for key in optional), run["name"], _remarks(run)]
+        )
     if runs:
         output.print_table(rows, sys.stdout)
     if len(runs) > 1:
@@ -76,8 +78,9 @@ def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
 def _print_tallies(runs: Sequence[dict[str, Any]]) -> None:
     by_sweep: dict[str, Counter[str]] = {}
     for run in runs:
-        for sweep in () if is_set_aside(Path(run["dir"])) else run.get("sweeps", ()):
-            by_sweep.setdefault(sweep, Counter())[run["state"]] += 1
+        if not is_set_aside(Path(run["dir"])):
+            for sweep in run.get("sweeps", ()):
+                by_sweep.setdefault(sweep, Counter())[run["state"]] += 1
     print()
     for label, states in (by_sweep | {count(len(runs), "run"): Counter(run["state"] for run in runs)}).items():
         print(output.printable(f"{label}: {', '.join(f'{number:,} {state}' for state, number in states.items())}."))

@@ -1,4 +1,4 @@
-"""How a launch ended, or where its jobs stand if they are on a cluster."""
+"""How a launch ended, or the state of its jobs if they are on a cluster."""
 
 from __future__ import annotations
 
@@ -34,13 +34,12 @@ def print_summary(results: Sequence[Progress], labels: Sequence[Sequence[str]], 
     on_cluster = [result for result in results if result.is_live and launch.is_on_a_cluster(result.job)]
     if on_cluster:
         reference = _reference(results)
-        print("\nYou can log out. To look in, or to stop it:", file=stream)
-        print(
-            *(f"  rlrun {verb} {reference}".rstrip() for verb in ("status", "logs -f", "cancel")), sep="\n", file=stream
-        )
+        print("\nYou can log out. To follow it, or to stop it:", file=stream)
+        for command in ("status", "logs -f", "cancel"):
+            print(f"  rlrun {command} {reference}".rstrip(), file=stream)
     if sum(result.is_live or result.state == "cancelled" for result in results) > len(on_cluster):
         without = ", without --fresh," if fresh else ""
-        print(f"\nInterrupted. The same command{without} goes on from the last checkpoint.", file=stream)
+        print(f"\nInterrupted. The same command{without} resumes from the last checkpoint.", file=stream)
 
 
 def result_json(result: Progress) -> dict[str, Any]:
@@ -61,7 +60,7 @@ def _print_table(results: Sequence[Progress], labels: Sequence[Sequence[str]], s
     if any(result.job_id for result in results):
         heading += ["job", ""]
         for row, result in zip(rows, results, strict=True):
-            row += [result.job_id or "", result.remark or "" if result.is_live else ""]
+            row += [result.job_id or "", (result.remark or "") if result.is_live else ""]
     output.print_table([heading, *rows], stream)
     states = [result.state for result in results]
     tally = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
@@ -71,9 +70,11 @@ def _print_table(results: Sequence[Progress], labels: Sequence[Sequence[str]], s
 
 
 def _print_reward_failures(results: Sequence[Progress], stream: TextIO) -> None:
-    found = [(result.job.id, failures) for result in results if (failures := read_failures(result.job.directory)).total]
+    by_run = ((result.job.id, read_failures(result.job.directory)) for result in results)
+    found = [(run_id, failures) for run_id, failures in by_run if failures.total]
     for run_id, failures in found[:FAILURES_SHOWN]:
-        print(f"\n{f'{run_id}: ' if len(results) > 1 else ''}{output.printable(failures.describe())}", file=stream)
+        prefix = f"{run_id}: " if len(results) > 1 else ""
+        print(f"\n{prefix}{output.printable(failures.describe())}", file=stream)
     if len(found) > FAILURES_SHOWN:
         print(f"\nThe reward also failed in {count(len(found) - FAILURES_SHOWN, 'other run')}.", file=stream)
 
@@ -89,7 +90,7 @@ def _print_failure(result: Progress, stream: TextIO) -> None:
 
 
 def _reference(results: Sequence[Progress]) -> str:
-    """What the other commands know these runs by."""
+    """Return the arguments that select these runs in other commands."""
     first = results[0].job
     names = first.sweep.id if first.sweep and len(results) > 1 else " ".join(result.job.id for result in results)
     root = first.directory.parent

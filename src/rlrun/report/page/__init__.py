@@ -1,4 +1,4 @@
-"""A report as one HTML file that needs no network. It takes the `plots` extra."""
+"""A report as one HTML file that needs no network. It needs the `plots` extra."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ def render(report: Report, title: str) -> str:
     )
     templates.filters |= {"label": wording.label, "level": wording.level, "counted": count}
     words = wording.Wording(report)
-    drawn = report.settings[: len(charts.COLORS)]
-    logged = {metric for setting in drawn for run in setting.runs for metric in run.curves}
+    drawn = report.variants[: len(charts.COLORS)]
+    logged = {metric for variant in drawn for run in variant.runs for metric in run.curves}
     metrics = [metric for metric in dict.fromkeys([report.measure.metric, *report.results.metrics]) if metric in logged]
-    scores = [setting.score for setting in report.settings if setting.score]
+    scores = [variant.score for variant in report.variants if variant.score]
+    axis_charts = [chart for axis in report.axes for chart in charts.along(report, axis, words)] if scores else []
     return templates.get_template("page.html").render(
         title=title,
         version=__version__,
@@ -33,9 +34,7 @@ def render(report: Report, title: str) -> str:
         wording=wording,
         drawn=list(zip(drawn, charts.COLORS, strict=False)),
         curves=[(metric, charts.curves(drawn, metric, report.measure)) for metric in metrics[:_MOST_METRICS]],
-        axis_charts=[chart for axis in report.axes if scores for chart in charts.along(report, axis, words)][
-            :_MOST_AXES
-        ],
+        axis_charts=axis_charts[:_MOST_AXES],
         heat_maps=heat_maps(report),
         score_scale=Scale.around(scores),
         effect_scale=Scale.around([effect.change for effect in report.effects], centred=True),

@@ -47,11 +47,11 @@ _styled = matplotlib.style.context(["default", _STYLE])
 
 
 @_styled
-def curves(settings: Sequence[Variant], metric: str, measure: Measure) -> Markup:
-    """Each setting's mean over the seeds that reached a step, in its 95% band."""
+def curves(variants: Sequence[Variant], metric: str, measure: Measure) -> Markup:
+    """Plot each variant's mean over the seeds that reached a step, with its 95% band."""
     is_ranked = metric == measure.metric
     figure, plot = _figure(_LARGE if is_ranked else _SMALL)
-    bands = [_band(setting, metric) for setting in settings]
+    bands = [_band(variant, metric) for variant in variants]
     for index, band in enumerate(bands):
         dots = "o" if len(band) <= (20 if is_ranked else 1) else ""
         means = [point.mean for point in band.values()]
@@ -74,9 +74,9 @@ def curves(settings: Sequence[Variant], metric: str, measure: Measure) -> Markup
 
 
 def along(report: Report, axis: Axis, words: wording.Wording) -> Iterator[tuple[str, Markup]]:
-    """The score against an axis; for a search over numbers, against each of its keys."""
-    scored = [setting for setting in report.settings if setting.score]
-    numeric = [key for key in axis.keys if all(type(setting.values[key]) in (int, float) for setting in scored)]
+    """Plot the score against an axis; for a search over numbers, against each of its keys."""
+    scored = [variant for variant in report.variants if variant.score]
+    numeric = [key for key in axis.keys if all(type(variant.values[key]) in (int, float) for variant in scored)]
     if len(axis.levels) > MOST_LEVELS and numeric:
         yield from ((words.headings[key], _scatter(scored, key)) for key in numeric)
     else:
@@ -84,10 +84,10 @@ def along(report: Report, axis: Axis, words: wording.Wording) -> Iterator[tuple[
 
 
 @_styled
-def _slopes(settings: Sequence[Variant], axis: Axis) -> Markup:
+def _slopes(variants: Sequence[Variant], axis: Axis) -> Markup:
     figure, plot = _figure(_SMALL)
     places = {level: place for place, level in enumerate(axis.levels)}
-    lines = lines_along(settings, axis)
+    lines = lines_along(variants, axis)
     shown = [sorted(_points(line, places)) for line in lines[:: 1 + len(lines) // _MOST_POINTS]]
     plot.add_collection(LineCollection(shown, colors=_GREY, linewidths=0.8, alpha=0.5))
     plot.plot(*zip(*(point for line in shown for point in line), strict=True), "o", color=_GREY, ms=3)
@@ -104,11 +104,11 @@ def _slopes(settings: Sequence[Variant], axis: Axis) -> Markup:
 
 
 @_styled
-def _scatter(settings: Sequence[Variant], key: str) -> Markup:
+def _scatter(variants: Sequence[Variant], key: str) -> Markup:
     figure, plot = _figure(_SMALL)
-    values = [setting.values[key] for setting in settings]
+    values = [variant.values[key] for variant in variants]
     plot.plot(
-        values, [setting.score.mean for setting in settings if setting.score], "o", color=COLORS[0], ms=3.5, alpha=0.7
+        values, [variant.score.mean for variant in variants if variant.score], "o", color=COLORS[0], ms=3.5, alpha=0.7
     )
     if 0 < 30 * min(values) < max(values):
         plot.set_xscale("log")
@@ -118,11 +118,11 @@ def _scatter(settings: Sequence[Variant], key: str) -> Markup:
 
 
 def _points(line: Mapping[Level, Variant], places: Mapping[Level, int]) -> list[tuple[int, float]]:
-    return [(places[level], setting.score.mean) for level, setting in line.items() if setting.score]
+    return [(places[level], variant.score.mean) for level, variant in line.items() if variant.score]
 
 
-def _band(setting: Variant, metric: str) -> dict[int, Estimate]:
-    seeds = [run.curves[metric] for run in setting.runs if metric in run.curves]
+def _band(variant: Variant, metric: str) -> dict[int, Estimate]:
+    seeds = [run.curves[metric] for run in variant.runs if metric in run.curves]
     steps = sorted({step for curve in seeds for step in curve})
     kept = steps[:: 1 + len(steps) // _MOST_POINTS] + steps[-1:]
     return {step: estimate([curve[step] for curve in seeds if step in curve]) for step in kept}
