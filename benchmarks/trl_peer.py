@@ -13,7 +13,7 @@ import torch
 import transformers
 import trl
 
-from rlrun.embedded.env import open_env
+from rlrun.embedded.prompts import open_env
 from rlrun.store.folder import RunFolder
 
 

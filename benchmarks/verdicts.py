@@ -5,8 +5,7 @@ python benchmarks/verdicts.py
 
 import random
 
-from rlrun.report.variants import Variant
-from rlrun.report.verdict import judge
+from rlrun.report.variants import Variant, judge
 
 TRIALS = 4_000
 LEADS = (0, 2, 3, 5, 10)

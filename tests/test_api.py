@@ -12,7 +12,7 @@ import pytest
 
 import rlrun as package
 from rlrun import RlrunError, api, dry_run, load_runs, load_steps
-from rlrun.cli.completion.grammar import _parameters
+from rlrun.cli.completion.vocabulary import _parameters
 from rlrun.runtime import metrics
 from rlrun.store.freeze import freeze
 from tests.helpers import AWKWARD, HEADLINE, ROOT, TINY, job, write, write_site

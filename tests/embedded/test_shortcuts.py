@@ -10,8 +10,8 @@ import torch
 from rlrun.backends.embedded import options
 from rlrun.config.schema import Lora
 from rlrun.embedded import attention, log_probs
-from rlrun.embedded.adapters import with_adapters
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
+from rlrun.embedded.policy import with_adapters
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.probe import machine
 from tests.embedded.test_layouts import PADDED_ONLY, SHARING, requests

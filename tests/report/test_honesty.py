@@ -8,8 +8,7 @@ import statistics
 import pytest
 
 from rlrun.report.effects import find_axes, find_effects
-from rlrun.report.variants import Variant, overall
-from rlrun.report.verdict import judge
+from rlrun.report.variants import Variant, judge, overall
 
 NOISES = {
     "equal": lambda draw, index: draw.gauss(0, 1),

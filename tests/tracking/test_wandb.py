@@ -16,7 +16,7 @@ from rlrun.runtime.files import try_lock
 from rlrun.runtime.state import State, write_state
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
-from rlrun.tracking import follow as following
+from rlrun.tracking import mirror as following
 from rlrun.tracking.mirror import mirror
 from tests.helpers import TINY, findings, job, plan, the_error, write, write_site
 

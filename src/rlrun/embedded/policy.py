@@ -1,4 +1,4 @@
-"""The model being trained: loading it, adapting it, and the reference that it is compared with."""
+"""The model being trained: loading it, its LoRA adapters (which peft makes, saves and loads), and its KL reference."""
 
 from __future__ import annotations
 
@@ -19,8 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlrun.backends.embedded import options
 from rlrun.backends.embedded.options import FEW_WEIGHTS, PACK_TOKENS, Options
-from rlrun.config.schema import Run
-from rlrun.embedded.adapters import with_adapters
+from rlrun.config.schema import Lora, Run
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.findings import RlrunError, error
@@ -132,6 +131,29 @@ def load_pretrained(loader: Any, source: str, **options: Any) -> Any:
         raise RlrunError(error("model-not-loadable", f"{source} cannot be loaded as {what}: {cause}")) from problem
 
 
+def with_adapters(model: torch.nn.Module, lora: Lora) -> Any:
+    """Add adapters to every linear layer in place, and return peft's wrapper of the model."""
+    # A Mamba layer hands its output projection's weights straight to a kernel, past any adapter.
+    bypassed = [f"{name}.out_proj" for name, module in model.named_modules() if hasattr(module, "conv1d")]
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules="all-linear",
+        exclude_modules=bypassed or None,
+    )
+    try:
+        adapted = peft.get_peft_model(model, config)
+    except ValueError as problem:
+        message = f"peft cannot adapt {type(model).__name__}: {problem}"
+        raise RlrunError(error("unsupported", message, "model.lora.rank", fix=["model.lora.rank=0"])) from problem
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) is peft.tuners.lora.Linear]
+    for layer in layers:
+        down, up = layer.lora_A.default.weight, layer.lora_B.default.weight
+        layer.forward = partial(_lora_forward, layer, down, up, layer.scaling["default"])
+    return adapted
+
+
 def _device(kind: str) -> torch.device:
     if not torch.get_device_module(kind).is_available():
         message, advice = f"torch {torch.__version__} finds no {kind} device.", "install a build that does"
@@ -172,3 +194,12 @@ def _recompute_layers(model: torch.nn.Module) -> None:
         raise RlrunError(error("unsupported", message, "model.recompute", fix=["model.recompute=false"]))
     for layer in layers:
         layer.forward = partial(recomputing, layer.forward)
+
+
+def _lora_forward(layer: Any, down: Tensor, up: Tensor, scaling: float, inputs: Tensor) -> Tensor:
+    """Run a LoRA layer. peft's own forward copies the input to fp32, and makes three more output-sized tensors."""
+    rows = inputs.flatten(0, -2)
+    outputs: Tensor = layer.base_layer(rows)
+    if not layer.disable_adapters:
+        outputs.addmm_(torch.nn.functional.linear(rows, down), up.to(outputs.dtype).T, alpha=scaling)
+    return outputs.view(*inputs.shape[:-1], -1)

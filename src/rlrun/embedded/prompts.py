@@ -1,17 +1,22 @@
-"""Problems as tokens, within the run's length limits, in the order in which they are trained."""
+"""A frozen run's env, and its problems as tokens: within the length limits, and in the order of training."""
 
 from __future__ import annotations
 
+import json
 import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from rlrun.backends.embedded.options import LAYOUT
 from rlrun.config.schema import Rollout
-from rlrun.envs.data import Message, Problem, shuffled
+from rlrun.envs.data import DataSet, Message, Problem, shuffled
+from rlrun.envs.layout import ENV_FOLDER
+from rlrun.runtime.reward import Grader
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +28,11 @@ class Prompt:
     tokens: Sequence[int]
     max_response_tokens: int
     problem: Problem
+
+
+def open_env(run_dir: Path) -> tuple[DataSet, Grader]:
+    data = DataSet(_problems(LAYOUT.train(run_dir)), _problems(LAYOUT.eval(run_dir)))
+    return data, Grader(run_dir / ENV_FOLDER)
 
 
 def encode(problems: Sequence[Problem], tokenizer: Any, rollout: Rollout, context: int | None) -> list[Prompt]:
@@ -74,3 +84,11 @@ def _tokens(messages: Sequence[Message], tokenizer: Any) -> list[int]:
         system, user, *rest = messages
         return _tokens([Message(user.role, f"{system.content}\n\n{user.content}"), *rest], tokenizer)
     return list(tokenizer(text, add_special_tokens=False).input_ids)
+
+
+def _problems(path: Path) -> tuple[Problem, ...]:
+    with path.open("rb") as file:
+        return tuple(
+            Problem(tuple(Message(**message) for message in row["prompt"]), *json.loads(row["problem"])[:2])
+            for row in map(json.loads, file)
+        )

@@ -18,10 +18,9 @@ from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, PRECISI
 from rlrun.config.schema import Run
 from rlrun.embedded import objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
-from rlrun.embedded.env import open_env
 from rlrun.embedded.learner import Learner
 from rlrun.embedded.policy import Policy, load_pretrained
-from rlrun.embedded.prompts import Prompt
+from rlrun.embedded.prompts import Prompt, open_env
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics, reward_failures

@@ -7,14 +7,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from rlrun.findings import RlrunError, error
-from rlrun.report import tasks
 from rlrun.report.caveats import Caveat, find_caveats
 from rlrun.report.effects import Axis, Effect, find_axes, find_effects
 from rlrun.report.measure import Measure, Step, choose_measure
 from rlrun.report.results import Results
-from rlrun.report.run import LoadedRun
-from rlrun.report.variants import Variant, rank, seeds_by_variant
-from rlrun.report.verdict import Verdict, judge
+from rlrun.report.run import LoadedRun, task_difference
+from rlrun.report.variants import Variant, Verdict, judge, rank, seeds_by_variant
 
 
 @dataclass(frozen=True)
@@ -51,4 +49,4 @@ def _keeps_the_task(axis: Axis, variants: Sequence[Variant], measure: Measure) -
     lines = defaultdict[Hashable, list[LoadedRun]](list)
     for variant in variants:
         lines[variant.at(key for key in variant.values if key not in axis.keys)] += variant.runs
-    return not any(tasks.difference(runs, measure.metric) for runs in lines.values())
+    return not any(task_difference(runs, measure.metric) for runs in lines.values())

@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlrun.findings import Finding, count, difference, note, warning
-from rlrun.report import tasks
 from rlrun.report.measure import Measure
 from rlrun.report.results import Results
-from rlrun.report.run import LoadedRun, backend_of
+from rlrun.report.run import LoadedRun, backend_of, task_difference
 from rlrun.report.variants import Variant
 from rlrun.runtime.reward_failures import read_failures
 
@@ -113,7 +112,7 @@ def _only_evaluated(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Cav
 
 
 def _different_tasks(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
-    if what := tasks.difference(runs, measure.metric):
+    if what := task_difference(runs, measure.metric):
         names = _listing(sorted({run.config.env.name for run in runs}))
         message = (
             f"The runs differ in their {what} (env {names}), so their scores are on different scales. "

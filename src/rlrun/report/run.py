@@ -1,4 +1,4 @@
-"""One run folder, read once."""
+"""One run folder, read once; and whether the scores of several runs measure the same thing."""
 
 from __future__ import annotations
 
@@ -108,6 +108,22 @@ def load_run(folder: RunFolder, state: State) -> LoadedRun:
     )
 
 
+def task_difference(runs: Iterable[LoadedRun], metric: str) -> str | None:
+    """Name what keeps the runs' values of this metric from being compared, if anything."""
+    runs = list(runs)
+    if metric not in ("reward", "eval_reward"):
+        return None
+    if len(set(map(_grader, runs))) > 1:
+        return "reward"
+    if metric == "reward":
+        return "training data" if _differ(runs, [run.facts.digests.get("env.train_data") for run in runs]) else None
+    left_out = {run.held_out.too_long for run in runs if run.held_out} - {None}
+    # A record from before `held_out` has only the digest in its id, which covers the prompts' wording too.
+    is_recorded = all(run.held_out for run in runs)
+    rows = [run.held_out.digest if run.held_out and is_recorded else _eval_data(run) for run in runs]
+    return "held-out rows" if len(left_out) > 1 or _differ(runs, rows) else None
+
+
 def _id_values(record: Record, facts: Facts) -> dict[str, Any]:
     backend = record.run.backend.name
     own_folder = f"{record.run.run.root}/{record.id}"
@@ -136,3 +152,20 @@ def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 def _is_step(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**53 and value % 1 == 0
+
+
+def _grader(run: LoadedRun) -> str | None:
+    env = run.config.env
+    return run.facts.digests.get("env.reward") or env.reward or env.name
+
+
+def _eval_data(run: LoadedRun) -> str | None:
+    env = run.config.env
+    name = (env.eval_data or env.train_data) if env.is_portable else None
+    return run.facts.digests.get("env.eval_data") or name
+
+
+def _differ(runs: list[LoadedRun], digests: list[str | None]) -> bool:
+    """Tell whether the runs' data differ. For a native env, each backend has its own file of the same problems."""
+    readers = [None if run.config.env.is_portable else run.config.backend.name for run in runs]
+    return len(set(zip(readers, digests, strict=True))) > len(set(readers))

@@ -1,17 +1,25 @@
-"""Grouping runs by all but their seed, and ranking the groups."""
+"""Grouping runs by all but their seed, ranking the groups, and judging whether the first is really the best.
+
+Some variant always comes first. It is called the winner only if a two-sided test puts it ahead of every other. That
+pays for having picked it from many: the more equal variants there are, the closer the runner-up comes by luck.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from rlrun.report.measure import Measure
 from rlrun.report.results import Results, hashable
-from rlrun.report.run import LoadedRun
-from rlrun.report.stats import Estimate, estimate, mean
+from rlrun.report.run import LoadedRun, task_difference
+from rlrun.report.stats import Estimate, difference, estimate, mean, pooled_difference
+
+Outcome = Literal[
+    "winner", "within_noise", "one_seed", "no_spread", "one_setting", "no_scores", "different_tasks", "lost_seeds"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +45,17 @@ class Variant:
 
     def at(self, keys: Iterable[str]) -> tuple[Hashable, ...]:
         return tuple(hashable(self.values[key]) for key in keys)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether the first variant of a ranking beats the others by more than the noise."""
+
+    outcome: Outcome
+    rival: int | None = None
+    """The index of the first variant that the best does not clearly beat; for a winner, the runner-up's."""
+    lead: Estimate | None = None
+    """How far the best is ahead of that one."""
 
 
 def seeds_by_variant(results: Results) -> list[tuple[Mapping[str, Any], list[LoadedRun]]]:
@@ -82,3 +101,34 @@ def in_order(values: Iterable[Hashable]) -> list[tuple[int, float, str]]:
         else:
             key.append((0 if value is None else 2, 0, str(value)))
     return key
+
+
+def judge(ranked: Sequence[Variant], metric: str = "eval_reward") -> Verdict:
+    verdict = _by_scores(ranked)
+    scored = [run for variant in ranked for run in variant.runs if run.seed in variant.scores]
+    if verdict.rival is not None and task_difference(scored, metric):
+        return Verdict("different_tasks")
+    if verdict.outcome == "winner" and ranked[0].lost_seeds:
+        return replace(verdict, outcome="lost_seeds")
+    return verdict
+
+
+def _by_scores(ranked: Sequence[Variant]) -> Verdict:
+    scores = [list(variant.scores.values()) for variant in ranked if variant.scores]
+    if len(scores) < 2:
+        return Verdict("one_setting" if scores else "no_scores")
+    best, *others = scores
+    # Seeds can tie by luck on a small evaluation set. The noise is then taken from the other variants.
+    pooled_margins: dict[int, float | None] = {}
+    leads = []
+    for index, other in enumerate(others, 1):
+        gap = difference(best, other)
+        if min(len(best), len(other)) < 2:
+            return Verdict("one_seed", index, Estimate(abs(gap.mean), None))
+        if gap.margin is None and len(other) not in pooled_margins:
+            pooled_margins[len(other)] = pooled_difference(best, other, scores).margin
+        lead = Estimate(abs(gap.mean), gap.margin or pooled_margins[len(other)])
+        if not lead.excludes_zero:
+            return Verdict("no_spread" if lead.margin is None else "within_noise", index, lead)
+        leads.append(lead)
+    return Verdict("winner", 1, leads[0])

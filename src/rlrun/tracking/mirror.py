@@ -10,9 +10,10 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import select
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,12 @@ import wandb
 
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import try_lock, write_atomically
-from rlrun.runtime.metrics import Row
+from rlrun.runtime.metrics import METRICS_FILE, Row, read_rows
 from rlrun.store.folder import RunFolder
 from rlrun.store.sweeps import sweeps_of
-from rlrun.tracking.follow import follow, rising_rows
 
 WANDB_FOLDER = "wandb"
+POLL_SECONDS = 1.0
 _EXIT_CODES = {"done": 0, "failed": 1}
 _INTERRUPTED = 255
 _DEFAULT_VARIABLES = {
@@ -68,6 +69,28 @@ def mirror(folder: RunFolder, until_closed: int) -> None:
             rows = list(rising_rows(folder.path))
             if rows != sent:
                 _send(_start_offline(description), rows, folder)
+
+
+def follow(run_dir: Path, first_step: int, until_closed: int) -> Iterator[Row]:
+    """Yield each step once, in rising order, though a restarted trainer drops some and writes them again."""
+    seen, is_last_poll = None, False
+    while True:
+        version = _version(run_dir / METRICS_FILE)
+        if version != seen or is_last_poll:
+            seen = version
+            for row in rising_rows(run_dir, first_step):
+                first_step = int(row["step"]) + 1
+                yield row
+        if is_last_poll:
+            return
+        is_last_poll = _has_closed(until_closed)
+
+
+def rising_rows(run_dir: Path, first_step: int = 0) -> Iterator[Row]:
+    for row in read_rows(run_dir):
+        if isinstance(row["step"], int | float) and row["step"] % 1 == 0 and row["step"] >= first_step:
+            first_step = int(row["step"]) + 1
+            yield row
 
 
 def _description(folder: RunFolder) -> dict[str, Any]:
@@ -132,3 +155,15 @@ def _send(run: wandb.Run, rows: Iterable[Row], folder: RunFolder) -> list[Row]:
         if earlier != piece:
             shutil.rmtree(earlier, ignore_errors=True)
     return sent
+
+
+def _version(file: Path) -> tuple[int, int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _has_closed(descriptor: int) -> bool:
+    return bool(select.select([descriptor], [], [], POLL_SECONDS)[0]) and not os.read(descriptor, 4096)

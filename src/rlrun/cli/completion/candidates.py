@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from rlrun.cli.completion.grammar import Parameter, parameters_of
-from rlrun.cli.completion.vocabulary import run_references, vocabulary
+from rlrun.cli.completion.vocabulary import Parameter, parameters_of, run_references, vocabulary
 from rlrun.cli.main import COMMANDS
 from rlrun.findings import RlrunError
 

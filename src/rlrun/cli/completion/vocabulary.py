@@ -1,18 +1,33 @@
-"""The groups, options, keys and runs that can be completed."""
+"""The flags, groups, options, keys and runs that can be completed, cached on disk because they are slow to import."""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import hashlib
+import importlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from rlrun.cli.completion.cache import cached
+import rlrun
+from rlrun.runtime.files import write_atomically
 from rlrun.store.layout import RECORD_FILE, is_set_aside
 from rlrun.store.sweeps import sweeps_of
+
+
+class Parameter(NamedTuple):
+    """A flag or a positional argument, in a form that can be cached as JSON."""
+
+    name: str
+    flags: list[str]
+    """Empty for a positional argument."""
+    takes_value: bool
+    metavar: str
+    choices: list[str]
 
 
 class Vocabulary(NamedTuple):
@@ -26,8 +41,12 @@ class Vocabulary(NamedTuple):
     open_sections: list[str]
 
 
+def parameters_of(command: str) -> list[Parameter]:
+    return [Parameter(*saved) for saved in _cached(f"command-{command}", [], lambda: (_parameters(command), []))]
+
+
 def vocabulary(config_dirs: Sequence[str]) -> Vocabulary:
-    return Vocabulary(*cached("vocabulary", list(config_dirs), lambda: _read(config_dirs)))
+    return Vocabulary(*_cached("vocabulary", list(config_dirs), lambda: _read(config_dirs)))
 
 
 def run_references(root: str | None, config_dirs: Sequence[str]) -> Iterator[str]:
@@ -35,13 +54,28 @@ def run_references(root: str | None, config_dirs: Sequence[str]) -> Iterator[str
     if not root:
         # The root may be built from any variable. Only their hash is saved.
         variables = hashlib.sha256(repr(sorted(os.environ.items())).encode()).hexdigest()
-        root = str(cached("root", [os.getcwd(), variables, *config_dirs], lambda: _default_root(config_dirs)))
+        root = str(_cached("root", [os.getcwd(), variables, *config_dirs], lambda: _default_root(config_dirs)))
     for record in Path(os.path.expanduser(root)).glob(f"*/{RECORD_FILE}"):
         yield record.parent.name
         if not is_set_aside(record.parent):  # A run that --fresh set aside has only its folder's name.
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 yield str(json.loads(record.read_bytes())["name"])
             yield from (word for sweep in sweeps_of(record.parent) for word in (sweep.name, sweep.id))
+
+
+def _parameters(command: str) -> list[Parameter]:
+    parser = importlib.import_module(f"rlrun.cli.commands.{command}").parser()
+    return [
+        Parameter(
+            action.dest,
+            list(action.option_strings),
+            action.nargs != 0,
+            str(action.metavar or ""),
+            [str(choice) for choice in action.choices or ()],
+        )
+        for action in parser._actions
+        if action.help != argparse.SUPPRESS
+    ]
 
 
 def _default_root(config_dirs: Sequence[str]) -> tuple[str, list[Path]]:
@@ -94,3 +128,32 @@ def _listed_values(annotation: Any) -> Iterator[str]:
     else:
         for member in get_args(annotation):
             yield from _listed_values(member)
+
+
+def _cached(name: str, question: list[str], compute: Callable[[], tuple[Any, Iterable[Path]]]) -> Any:
+    """Return what `compute` gave, until one of the paths that it returned with its JSON data changes."""
+    file = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlrun", "completion", f"{name}.json").expanduser()
+    question = [sys.executable, rlrun.__file__, *question]
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        saved = json.loads(file.read_bytes())
+        if saved["question"] == question and all(_stamp(path) == stamp for path, stamp in saved["stamps"]):
+            return saved["answer"]
+    answer, inputs = compute()
+    # A new package on the path may be a backend.
+    paths = [*map(str, inputs), *_own_sources(), *sys.path]
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        stamps = [(path, _stamp(path)) for path in paths]
+        write_atomically(file, json.dumps({"question": question, "stamps": stamps, "answer": answer}))
+    return answer
+
+
+def _own_sources() -> list[str]:
+    return [module.__file__ for name, module in sys.modules.items() if name.startswith("rlrun") and module.__file__]
+
+
+def _stamp(path: str) -> list[str] | int | None:
+    try:
+        return sorted(os.listdir(path)) if os.path.isdir(path) else os.stat(path).st_mtime_ns
+    except OSError:
+        return None
