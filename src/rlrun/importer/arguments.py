@@ -1,10 +1,11 @@
-"""A launch's native arguments, parsed as its framework would, with the place of each."""
+"""Parse a launch's native arguments as its framework would, keep the place of each, and compare their values."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,6 @@ from rlrun.findings import Finding, note, warning
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.shell.source import Place, unreadable
 from rlrun.importer.shell.unknowns import Unknown
-from rlrun.importer.values import mapped, variable_for
 from rlrun.runtime.secret_detection import is_secret, names_a_credential
 
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)(?:,\s*([\w./-]+))?\}")
@@ -134,3 +134,32 @@ def _config_files(name: str, folder: object, launch: Launch) -> Iterator[Path]:
         path = os.path.join(start, str(folder or "config"), f"{name.removesuffix('.yaml')}.yaml")
         if "\0" not in path and os.path.isfile(path):
             yield Path(os.path.normpath(path))
+
+
+def mapped(value: Any, change: Callable[[str], Any]) -> Any:
+    """With each text in it changed."""
+    if isinstance(value, list):
+        return [mapped(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a native key can have it: not null, a mapping, a list of lists, or a number without end."""
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item)) for item in items)
+
+
+def same(first: Any, second: Any) -> bool:
+    """1e-6 is 0.000001, a list of one is that one, and a relative path is its absolute one."""
+    first, second = (value[0] if isinstance(value, list) and len(value) == 1 else value for value in (first, second))
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, str) and isinstance(second, str):
+        given, planned = first.replace("\\${", "${"), second.replace("\\${", "${")
+        return given == planned or (planned.startswith("/") and os.path.abspath(os.path.expanduser(given)) == planned)
+    return bool(first == second) and isinstance(first, bool) == isinstance(second, bool)
+
+
+def variable_for(argument: str) -> str:
+    """The variable that takes the place of a secret's flag or dotted key."""
+    return "WANDB_API_KEY" if argument == "wandb-key" else re.sub(r"\W", "_", argument.rpartition(".")[2]).upper()

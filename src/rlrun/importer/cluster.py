@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from rlrun.importer.launch import Program
 from rlrun.importer.shell.source import Place, too_large, unreadable
-from rlrun.importer.wrappers import Program
 
 MAX_RUNS = 256
 

@@ -16,10 +16,10 @@ from rlrun.config import keys, secrets
 from rlrun.config.overrides import literal
 from rlrun.config.resolve import MISSING
 from rlrun.importer import presets
+from rlrun.importer.arguments import mapped
 from rlrun.importer.draft import Draft
 from rlrun.importer.launch import Script
 from rlrun.importer.shell.unknowns import Unknown
-from rlrun.importer.values import mapped
 
 _SECTIONS = (
     "site",

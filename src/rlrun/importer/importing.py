@@ -15,8 +15,7 @@ from rlrun.config.overrides import format_value
 from rlrun.findings import Finding, RlrunError, by_severity, count, error, needs, note, warning
 from rlrun.importer import presets, round_trip, script
 from rlrun.importer.document import Blank, Document
-from rlrun.importer.draft import Draft
-from rlrun.importer.drafting import make_draft
+from rlrun.importer.draft import Draft, make_draft
 from rlrun.importer.launch import Script
 from rlrun.importer.shell.source import unreadable
 from rlrun.plan.planner import make_plan, open_catalog

@@ -1,12 +1,18 @@
-"""A script as it was read: the trainers that it starts."""
+"""What reading a script yields: the trainers that it starts, and the Python program inside each command."""
 
 from __future__ import annotations
 
+import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from omegaconf import OmegaConf
+
+from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding
 from rlrun.importer.shell.source import Place
 from rlrun.importer.shell.state import Field
@@ -51,3 +57,58 @@ class Script:
             for at, line in enumerate(text.split("\n"), 1)
         )
         return [place for place, line in lines if spelling in line and written.match(line)]
+
+
+_PYTHON = re.compile(r"(^|[/\0])python[\d.]*$|^\0\d+\0$")
+_STARTERS = ("torchrun", "uv", "accelerate", "deepspeed")
+_STARTER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "debugpy")
+
+
+class Program(NamedTuple):
+    wrappers: Sequence[str]
+    """All the words before the entry point."""
+    entrypoint: str
+    arguments: Sequence[Field]
+
+    @property
+    def words(self) -> list[str]:
+        return [field.text for field in self.arguments]
+
+    @property
+    def python(self) -> str | None:
+        return next((word for word in reversed(self.wrappers) if re.search(r"(^|/)python[\d.]*$", word)), None)
+
+    def option(self, wrapper: str, *names: str) -> str | None:
+        """The value of a wrapper's option, whose `-` and `_` are the same."""
+        start = next((at for at, word in enumerate(self.wrappers) if word.endswith(wrapper)), len(self.wrappers))
+        found = None
+        for word, following in zip(self.wrappers[start:], [*self.wrappers[start + 1 :], None], strict=False):
+            name, equals, value = word.partition("=")
+            if name.replace("_", "-") in names:
+                found = value if equals else following
+        return found
+
+    def variables(self, directory: str) -> dict[str, str]:
+        """Those that `env` or a Ray job's runtime env set. ValueError: the latter cannot be read."""
+        found = dict(word.split("=", 1) for word in self.wrappers if re.match(r"[A-Z_][A-Z\d_]*=", word))
+        text = self.option("ray", "--runtime-env-json")
+        runtime = json.loads(text, strict=False) if text else {}
+        if file := self.option("ray", "--runtime-env"):
+            if "\0" in (path := os.path.join(directory, file)) or not os.path.isfile(path):
+                raise ValueError
+            runtime = OmegaConf.to_container(read_yaml(Path(path)).content)
+        listed = runtime.get("env_vars") if isinstance(runtime, dict) else None
+        return found | ({name: str(value) for name, value in listed.items()} if isinstance(listed, dict) else {})
+
+
+def program_in(fields: Sequence[Field]) -> Program | None:
+    """Whatever starts it: srun, nohup, `ray job submit`, `uv run`, a container."""
+    words, is_started = [field.text for field in fields], False
+    for at, word in enumerate(words):
+        is_module = at and words[at - 1] in ("-m", "--module") and word not in _STARTER_MODULES
+        if word == "-c" and at and _PYTHON.search(words[at - 1]):
+            return None
+        if (is_started and is_module) or ((is_started or not at) and word.endswith(".py") and not word.startswith("-")):
+            return Program(words[:at], word.removeprefix("./"), fields[at + 1 :])
+        is_started = is_started or bool(_PYTHON.search(word)) or os.path.basename(word) in _STARTERS
+    return None

@@ -9,9 +9,8 @@ from itertools import pairwise
 from rlrun import backends
 from rlrun.backends.importing import readers
 from rlrun.findings import Finding, count, error, note, warning
-from rlrun.importer.launch import Launch, Script
+from rlrun.importer.launch import Launch, Script, program_in
 from rlrun.importer.shell.evaluator import Call, Shell
-from rlrun.importer.wrappers import program_in
 
 _AN_ARGUMENT = re.compile(r"--[a-z]|\+*[A-Za-z_]\w*(\.[\w.]+)=|\+\w+=")
 _MOST_NAMED = 12

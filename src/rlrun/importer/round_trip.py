@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from rlrun import backends
+from rlrun.importer.arguments import mapped, same
 from rlrun.importer.draft import Draft
-from rlrun.importer.values import mapped, same
 from rlrun.store.job import Job
 
 Verdict = Literal[

@@ -11,14 +11,13 @@ from typing import Any
 from rlrun.backends.importing import readers
 from rlrun.findings import RlrunError, error, note, warning
 from rlrun.importer import cluster
-from rlrun.importer.launch import Launch, Script
+from rlrun.importer.arguments import mapped, variable_for
+from rlrun.importer.launch import Launch, Program, Script, program_in
 from rlrun.importer.review import no_trainer, review
 from rlrun.importer.shell.evaluator import Call, Shell
 from rlrun.importer.shell.source import Budget, Place, read_script, too_large
 from rlrun.importer.shell.state import Field
 from rlrun.importer.shell.unknowns import Unknown
-from rlrun.importer.values import mapped, variable_for
-from rlrun.importer.wrappers import Program, program_in
 from rlrun.runtime.secret_detection import is_secret, masked
 
 _MOST_ARGUMENTS = 30
