@@ -35,7 +35,8 @@ def main() -> None:
     del sys.argv[0]
     script = Path(sys.argv[0]).absolute()
     sys.path.insert(0, str(script.resolve().parent))  # As if Python had started it.
-    if has_agent := Path(__file__).with_name(f"{AGENT}.py").exists():
+    has_agent = Path(__file__).with_name(f"{AGENT}.py").exists()
+    if has_agent:
         add_agent_hooks()
     rlrun_megatron_metrics.install()
     hooks.install()

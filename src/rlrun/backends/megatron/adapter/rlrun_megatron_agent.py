@@ -1,4 +1,4 @@
-"""A Megatron-RL agent that asks the run's prompts and grades with its reward."""
+"""The agent through which Megatron-RL trains on a portable env."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _GREEDY = {"temperature": 1.0, "top_p": 1e-6}
 
 
 class RlrunAgent(RewardOnlyAgent):
+    """A Megatron-RL agent that serves the run's prompts and grades with its reward."""
+
     env_id: str = "rlrun"
     train_file: str
     eval_file: str
@@ -46,7 +48,7 @@ class RlrunAgent(RewardOnlyAgent):
         return await super().get_rollout_response(request, inference_request)
 
     async def get_trajectory_reward(self, responses: Sequence[Any], conversation: Any, golden: Golden) -> float:
-        """Only training comes this way."""
+        """Grade a response with the overlong penalty. Only training calls this."""
         last = responses[-1]
         tokens = len(last.token_ids) - last.prompt_length
         result = await rlrun_reward.score_async(last.response.content, golden["problem"], response_tokens=tokens)
@@ -54,7 +56,7 @@ class RlrunAgent(RewardOnlyAgent):
         return float(result.reward)
 
     async def _rollout_from_episode(self, request: Any, episode: Any, golden: Golden) -> Any:
-        """The score before the penalty, and any failure, travel with the rollout to every rank."""
+        """Attach the score before the penalty, and any failure, to the rollout, so that they reach every rank."""
         own = dict(golden)  # A group shares one.
         rollout = await super()._rollout_from_episode(request, episode, own)
         rollout.score, rollout.failure = own["result"].score, list(own["result"].failure or ())
@@ -62,11 +64,11 @@ class RlrunAgent(RewardOnlyAgent):
         return rollout
 
     async def evaluation_prompts(self, num_prompts: int, validation: bool = False) -> list[tuple[list[Any], Golden]]:
-        """All that are held out, as on every backend."""
+        """Return all held-out prompts, as on every backend."""
         return [_problem(self.eval_file, start) for start in _row_starts(self.eval_file, self.max_prompt_tokens)]
 
     async def evaluation(self, prompt: Any, golden: Golden, request: Any) -> Any:
-        """The mean reward. Megatron's own counts how many of 32 samples earn exactly 1."""
+        """Evaluate a prompt by its mean reward. Megatron's version counts how many of 32 samples earn exactly 1."""
         sampling = (
             {"temperature": self.eval_temperature, "top_p": self.eval_top_p} if self.eval_temperature else _GREEDY
         )
@@ -96,7 +98,7 @@ class RlrunAgent(RewardOnlyAgent):
 
 @cache  # Megatron builds a new agent for each evaluation.
 def _row_starts(path: str, limit: int) -> Sequence[int]:
-    """Of the rows whose prompts are within the limit. The engine would fail on one that leaves it no room."""
+    """Return the offsets of the rows whose prompts fit the limit. The engine fails on a prompt that leaves no room."""
     starts, rows, at = array("Q"), 0, 0
     with Path(path).open("rb") as file:
         for line in file:

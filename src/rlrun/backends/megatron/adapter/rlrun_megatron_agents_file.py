@@ -17,7 +17,7 @@ _AGENT_SOURCES = ("megatron/rl", "examples/rl/environments")
 
 
 def check(args: Any, checkout: str) -> list[str]:
-    """Raises ValueError for what would fail, and returns what would be ignored."""
+    """Raise ValueError for what would fail, and return a message for each argument that would be ignored."""
     file, registry = Path(checkout, args.langrl_env_config or ""), Path(checkout, REGISTRY)
     if not (file.is_file() and registry.is_file()):
         return []
@@ -41,7 +41,7 @@ def check(args: Any, checkout: str) -> list[str]:
 
 
 def _unread_arguments(entries: list[dict[str, Any]], agents: Mapping[str, str], file: Path, root: Path) -> list[str]:
-    """An agent takes any argument without a word."""
+    """Describe the arguments that no agent reads. An agent silently accepts any argument."""
     sources = (source for folder in _AGENT_SOURCES for source in (root / folder).rglob("*.py"))
     words = {word for source in sources for word in re.findall(r"\w+", source.read_text(errors="replace"))}
     return [

@@ -17,7 +17,7 @@ def import_model(model: str, target: str) -> None:
 
 
 def export_model(base: str, checkpoint: str, target: str) -> None:
-    """Bridge's `export_ckpt` takes only checkpoints that Bridge saved, so the model is built from the base's config."""
+    """Export into a model built from the base's config: `export_ckpt` takes only checkpoints that Bridge saved."""
     bridge = _start(may_use_nccl=False).from_hf_pretrained(base)
     import torch
     from megatron.bridge.training.model_load_save import build_and_load_model
@@ -30,7 +30,7 @@ def export_model(base: str, checkpoint: str, target: str) -> None:
 
 
 def _start(*, may_use_nccl: bool) -> Any:
-    """AutoBridge, in a process group of one. It is imported here, or a save's helper process would import it too."""
+    """Start a process group of one, and return AutoBridge. It is imported late, so a save's helper process skips it."""
     logging.disable(logging.INFO)  # It logs a traceback for each optional package that is absent.
     try:
         import torch

@@ -17,7 +17,7 @@ from rlrun_megatron_hooks import LOOP, Hook, around, wrap
 ADDRESS = "RLRUN_NODE_ADDRESS"
 """Where the run's other nodes reach this one: see rlrun_torchrun.py."""
 RESPONSE_LIMIT: contextvars.ContextVar[int | None] = contextvars.ContextVar("response_limit", default=None)
-"""For the request that this task is making."""
+"""The token limit of the request that this task is making."""
 
 _LOOPBACK = "127.0.0.1"
 _INFERENCE = "megatron.core.inference"
@@ -26,7 +26,7 @@ _http_sockets: list[socket.socket] = []
 
 @around(f"{LOOP}:MegatronLocal.launch")
 def _launch(launch: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Megatron's own port is 8294 on every interface, and two runs would share it without an error."""
+    """Serve on a free loopback port. Megatron's is 8294 on every interface, and two runs would silently share it."""
     own = socket.socket()
     own.bind((_LOOPBACK, 0))  # Only the first rank's agents call the server, which has no password.
     _http_sockets.append(own)
@@ -40,7 +40,7 @@ def _serve(start: Hook, *args: Any, **kwargs: Any) -> Any:
 
 @around(f"{_INFERENCE}.engines.dynamic_engine:DynamicInferenceEngine.start_listening_to_data_parallel_coordinator")
 def _coordinate(listen: Hook, *args: Any, **kwargs: Any) -> Any:
-    """The default is the host's name, or from 0.21.0 on the loopback, where other nodes would wait for ever."""
+    """Listen on the node's address. The default is the host name, or from 0.21.0 loopback, where other nodes hang."""
     from megatron.training import get_args
 
     address = getattr(get_args(), "coordinator_host", None) or os.environ.get(ADDRESS) or socket.gethostname()
@@ -49,7 +49,7 @@ def _coordinate(listen: Hook, *args: Any, **kwargs: Any) -> Any:
 
 @around("megatron.rl.inference.megatron:AsyncOpenAI")
 def _limit_responses(connect: Hook, *args: Any, **kwargs: Any) -> Any:
-    """The server takes a limit, but Megatron's client sends none."""
+    """Send the response limit with each request. The server takes one, but Megatron's client sends none."""
 
     def with_limit(create: Hook, **request: Any) -> Any:
         limit = RESPONSE_LIMIT.get()
@@ -61,7 +61,7 @@ def _limit_responses(connect: Hook, *args: Any, **kwargs: Any) -> Any:
 
 
 def outlast_sigterm() -> None:
-    """SLURM signals every process, but to save, a rank has to finish its step with the engine's processes."""
+    """Block SIGTERM in the engine's processes: SLURM signals all, but a rank needs them to end its step and save."""
 
     def start_deaf(start: Hook, process: BaseProcess) -> None:
         resource_tracker.ensure_running()  # Its own start unblocks the signal.
@@ -77,6 +77,6 @@ def outlast_sigterm() -> None:
 
 @atexit.register
 def _leave_none_behind() -> None:
-    """After an error, Python would wait for the coordinator, which waits for requests."""
+    """Kill the child processes. After an error, Python would wait for the coordinator, which waits for requests."""
     for process in multiprocessing.active_children():
         process.kill()

@@ -12,13 +12,15 @@ TRAINED_COMMIT = "d98e8a64"
 LOOP = "megatron.rl.rl_utils"
 
 Hook = Callable[..., Any]
-"""It takes the original, and then the original's arguments."""
+"""A function that takes the original function, and then the original's arguments."""
 
 _HOOKS: list[tuple[str, Hook]] = []
 _RELIED_ON: list[str] = []
 
 
 class MegatronChangedError(Exception):
+    """The installed Megatron lacks something that rlrun hooks into."""
+
     def __init__(self, how: str) -> None:
         super().__init__(f"Use Megatron-LM at {TRAINED_COMMIT}: rlrun cannot hook into this one, {how}.")
 
@@ -32,7 +34,7 @@ def around(target: str) -> Callable[[Hook], Hook]:
 
 
 def rely_on(*targets: str) -> None:
-    """Such as methods that a subclass overrides, which would otherwise never be called."""
+    """Require that these targets exist, such as overridden methods, which would otherwise never be called."""
     _RELIED_ON.extend(targets)
 
 
@@ -43,7 +45,7 @@ def check() -> None:
 
 
 def install() -> None:
-    """Of two hooks on one target, the earlier is the outer."""
+    """Install all hooks. Of two on one target, the earlier is the outer."""
     check()
     for target, hook in reversed(_HOOKS):
         wrap(*_place(target), hook)
@@ -60,12 +62,12 @@ def wrap(owner: Any, name: str, hook: Hook) -> None:
 
 
 def arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    """By name, however they were passed."""
+    """Return a call's arguments by name, however they were passed."""
     return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
 
 
 def _place(target: str) -> tuple[object, str]:
-    """The owner is None if it is gone. A missing dependency of Megatron's is an error of its own."""
+    """Return a target's owner, or None if it is gone, and its name. A missing dependency of Megatron's still raises."""
     module, _, path = target.partition(":")
     *classes, name = path.split(".")
     try:

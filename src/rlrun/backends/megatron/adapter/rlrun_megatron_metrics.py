@@ -24,12 +24,12 @@ _CLIPPED = ("rl/truncated_from_above", "rl/truncated_from_below")
 _of_rollouts: dict[str, float] = {}
 _of_update: dict[str, float] = {}
 _gaps: list[tuple[float, int]] = []
-"""Sums, each with its number of tokens."""
+"""Sums of log-probability gaps, each with its number of tokens."""
 _evaluated: set[int] = set()
 
 
 class _NoTensorBoard:
-    """Where TensorBoard is not installed, Megatron would report nothing at all."""
+    """A stub SummaryWriter. Without TensorBoard installed, Megatron would report nothing at all."""
 
     def _ignore(self, *_: Any, **__: Any) -> None:
         pass
@@ -41,7 +41,7 @@ class _NoTensorBoard:
 
 
 class _Recording:
-    """Goes before a SummaryWriter."""
+    """A mixin for SummaryWriter that also writes the scalars to the metrics file."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -76,10 +76,10 @@ def install() -> None:
 
 @around(f"{LOOP}:get_environment_rollouts")
 def _measure_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
-    """TensorBoard is told neither the responses' lengths nor the scores before a penalty."""
+    """Record the responses' lengths and the scores before the penalty, which TensorBoard is not given."""
     collected = collect(*args, **kwargs)
     rollouts = [rollout for group in collected[0] for rollout in group]
-    masks = [mask for rollout in rollouts if (mask := getattr(rollout, "generation_mask", None))]
+    masks = [rollout.generation_mask for rollout in rollouts if getattr(rollout, "generation_mask", None)]
     _of_rollouts.clear()
     _of_rollouts["samples"] = len(rollouts)
     if masks:
@@ -91,7 +91,7 @@ def _measure_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
 
 @around(f"{LOOP}:update_inference_logprobs_group_stats")
 def _measure_gap(compare: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Megatron compares probabilities, which hides a gap on unlikely tokens, and only one rank's."""
+    """Measure the log-probability gap. Megatron compares one rank's probabilities, hiding gaps on unlikely tokens."""
     given = arguments(compare, args, kwargs)
     gaps = (given["old_logprobs"].float() - given["inference_logprobs"].float())[given["mask"]].abs()
     _gaps.append((gaps.sum().item(), len(gaps)))
@@ -100,7 +100,7 @@ def _measure_gap(compare: Hook, *args: Any, **kwargs: Any) -> Any:
 
 @around(f"{LOOP}:prepare_data_for_update")
 def _gather_gaps(prepare: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Each replica has its own share of the samples, and as many ranks as any other."""
+    """Average the gap over all ranks. Each replica has its own samples, and as many ranks as any other."""
     _gaps.clear()
     prepared = prepare(*args, **kwargs)
     of_ranks: list[Any] = [None] * torch.distributed.get_world_size()
@@ -113,7 +113,7 @@ def _gather_gaps(prepare: Hook, *args: Any, **kwargs: Any) -> Any:
 
 @around("megatron.training.training:train_step")
 def _note_learning_rate(step: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Megatron reports the rate after it has moved it for the next update."""
+    """Record an update's learning rate. Megatron reports it only after stepping the scheduler."""
     groups = arguments(step, args, kwargs)["optimizer"].param_groups
     _of_update["learning-rate"] = max((float(group["lr"]) for group in groups), default=0.0)
     return step(*args, **kwargs)
@@ -121,7 +121,7 @@ def _note_learning_rate(step: Hook, *args: Any, **kwargs: Any) -> Any:
 
 @around(f"{LOOP}:evaluate_and_print_results_rl")
 def _report_each_evaluation_once(evaluate: Hook, *args: Any, **kwargs: Any) -> None:
-    """Megatron evaluates again after the last step, and under --skip-train keeps that from TensorBoard."""
+    """Log each evaluation once. Megatron repeats the last, and under --skip-train keeps it from TensorBoard."""
     given = arguments(evaluate, args, kwargs)
     if given["iteration"] not in _evaluated:
         _evaluated.add(given["iteration"])
@@ -132,5 +132,5 @@ def _write(update: int, values: dict[str, float]) -> None:
     try:
         with FILE.open("a") as file:
             file.write(json.dumps({"step": int(update), **values}) + "\n")
-    except OSError as problem:  # Not worth the run.
+    except OSError as problem:  # Not worth failing the run for.
         print(f"rlrun cannot record the metrics of update {update}: {problem}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A prompt's tokens, as the engine's server makes them."""
+"""Tokenises prompts as the engine's server does."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from rlrun_megatron_hooks import LOOP, Hook, around
 
 @around(f"{LOOP}:MegatronLocal.launch")
 def _begin_as_the_template_does(launch: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Megatron would put a BOS token before a chat that has none, so the model would see another prompt elsewhere."""
+    """Add no BOS token if the chat template has none. Megatron would, and so change the prompt that the model sees."""
     from megatron.training import get_args, get_tokenizer
 
     tokens = _templated([{"role": "user", "content": "?"}])

@@ -1,4 +1,4 @@
-"""Settles the failed rewards of each step. Every rank has the rollouts, and only the first has a grader."""
+"""Applies the run's policy for failed rewards to each step. Every rank has the rollouts, but only rank 0 a grader."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lets Megatron's parser and validators run on a login node. Each stand-in is only for what is absent."""
+"""Lets Megatron's parser and validators run on a login node. It stubs only what is absent."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ HOPPER = 9
 
 
 class _AbsentTriton(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Megatron imports triton without declaring it, and only runs its decorators here."""
+    """An importer of mock triton modules. Megatron imports triton undeclared, and only runs its decorators here."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if name.partition(".")[0] == "triton" and not name.startswith("triton.backends"):

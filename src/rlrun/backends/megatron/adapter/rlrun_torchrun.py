@@ -25,7 +25,8 @@ def main() -> None:
         words.insert(0, f"{_LOCAL_ADDRESS}127.0.0.1")
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-    if address := next((word.removeprefix(_LOCAL_ADDRESS) for word in words if word.startswith(_LOCAL_ADDRESS)), None):
+    address = next((word.removeprefix(_LOCAL_ADDRESS) for word in words if word.startswith(_LOCAL_ADDRESS)), None)
+    if address:
         os.environ[ADDRESS] = address
         _listen_only_on(address)
     if "--exit-signal-handler" in words:
@@ -34,7 +35,7 @@ def main() -> None:
 
 
 def _listen_only_on(address: str) -> None:
-    """Whatever its host's name, a TCPStore listens on every interface, unless it is given a socket."""
+    """Give each TCPStore a bound socket. Without one it listens on every interface, whatever its host name."""
 
     def bound(store: Hook, host_name: str, port: int, **options: Any) -> Any:
         if options.get("is_master"):
@@ -49,7 +50,7 @@ def _listen_only_on(address: str) -> None:
 
 
 def _wait_for_the_save() -> None:
-    """SLURM signals torchrun too, which would kill its ranks 30 s later. Its parent tells them, and later ends it."""
+    """Ignore SLURM's SIGTERM, on which torchrun kills its ranks in 30 s. Its parent signals them, and later ends it."""
     parent = os.getppid()
 
     def unless_supervised(leave: Hook, number: int, frame: object) -> None:

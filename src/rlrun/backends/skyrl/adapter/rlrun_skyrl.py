@@ -57,7 +57,7 @@ def extend_trainers(options: Mapping[str, str]) -> None:
 
 
 def _restore_router_field(module: Any) -> None:
-    """SkyRL 0.4.0 reads this for a line of its log, and vllm-router 0.1.15 removed it."""
+    """Restore a field that SkyRL 0.4.0 reads for a line of its log, and that vllm-router 0.1.15 removed."""
     module.RouterArgs.pd_disaggregation = False
 
 
@@ -77,7 +77,7 @@ def _extend_workers(module: Any) -> None:
 
 
 def _keep_dates_as_text(datasets: Any) -> None:
-    """Arrow reads a column of JSON strings as timestamps if each looks like a date, as a prompt may."""
+    """Keep strings as strings. Arrow reads a JSON column as timestamps if each value looks like a date."""
     load = datasets.load_dataset
     files = {glob.escape(path): path for path in (os.path.join(FOLDER, name) for name in _DATA_FILES)}
 
@@ -127,6 +127,8 @@ def _after_import(name: str, then: Callable[[Any], None]) -> None:
 
 
 class _ImportWatcher:
+    """A meta path finder that calls a function once a module has been imported."""
+
     def __init__(self, name: str, then: Callable[[Any], None]) -> None:
         self._name, self._then, self._is_searching = name, then, False
 

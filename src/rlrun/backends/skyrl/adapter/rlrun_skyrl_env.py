@@ -1,4 +1,4 @@
-"""The run's reward function as a SkyRL env of one turn."""
+"""Connects the run's reward function to SkyRL."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from skyrl_gym.envs.base_text_env import BaseTextEnv
 
 _SAMPLE = "rlrun_sample"
 _graded: dict[str, Any] = {}
-"""From each env to whoever asked for its sample."""
+"""Results by sample id, passed from each env to the caller that asked for its sample."""
 
 
 class RewardEnv(BaseTextEnv):
+    """A single-turn SkyRL env that grades with the run's reward function."""
+
     has_graded = False
-    """Whether any instance in this process has."""
+    """Whether any instance in this process has graded a response."""
 
     def __init__(self, env_config: object, extras: Mapping[str, Any]) -> None:
         super().__init__()
@@ -36,7 +38,7 @@ class RewardEnv(BaseTextEnv):
 
 
 def use(trainer: Any, name: str) -> None:
-    """Registers the env, and settles the failed rewards of each batch."""
+    """Register the env, and resolve the failed rewards of each batch."""
     if name not in registration.registry:
         registration.register(name, RewardEnv)
     generate, config = trainer.generator.generate, trainer.cfg
@@ -72,9 +74,10 @@ def use(trainer: Any, name: str) -> None:
 
 
 def _result(sample: str, reward: float | list[float]) -> Any:
-    """`reward` is what SkyRL would train on, which has the penalty in it."""
+    """Return a sample's result. `reward` is what SkyRL would train on, which includes the penalty."""
     total = sum(reward) if isinstance(reward, list) else reward
-    if (graded := _graded.pop(sample, None)) is None:
+    graded = _graded.pop(sample, None)
+    if graded is None:
         return rlrun_reward.Result(total, total)
     failure = graded.failure and graded.failure._replace(penalty=graded.score - total)
     return rlrun_reward.Result(graded.score, total, failure=failure)

@@ -34,7 +34,7 @@ def main(policy: Path, target: Path, *, adapters_only: bool) -> None:
 
 
 def _tie_if_equal(model: Any) -> None:
-    """Tying would drop a head that was trained apart from the embedding, whatever the config says."""
+    """Tie the head to the embedding only if they are equal, whatever the config says, so no trained head is dropped."""
     if torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
         model.tie_weights()
     else:
@@ -61,7 +61,7 @@ def _without_weights(described: Path, adapters: Path) -> Any:
 
 
 def _has_vision_weights(policy: Path) -> bool:
-    """Under `language_model_only`, SkyRL trains a vision model's text part alone."""
+    """Tell whether vision weights were saved. Under `language_model_only`, SkyRL trains the text part alone."""
     return any("visual" in name or "vision" in name for name in _rank(policy, 0))
 
 
@@ -72,7 +72,7 @@ def _rank(policy: Path, rank: int) -> dict[str, Any]:
 
 
 def _gathered(policy: Path) -> dict[str, torch.Tensor]:
-    """The mesh's last axis holds the shards. Any before it holds copies, so the first ranks have everything."""
+    """Gather the full state dict from the first ranks. The mesh's last axis holds shards, and any before it copies."""
     first = _rank(policy, 0)
     count = max((part.device_mesh.shape[-1] for part in first.values() if isinstance(part, DTensor)), default=1)
     ranks = [first, *(_rank(policy, rank) for rank in range(1, count))]

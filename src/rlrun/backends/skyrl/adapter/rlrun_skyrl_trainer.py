@@ -18,7 +18,7 @@ from typing import Any
 ENV_CLASS = "rlrun"
 METRICS_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "skyrl-metrics.jsonl")
 SPARE_EPOCHS = 30
-"""For each step. An epoch has no step if a resumed run finds it used up, or if dynamic sampling fills none."""
+"""Epochs allowed per step. An epoch has no step if a resumed run finds it used up, or dynamic sampling fills none."""
 
 
 def extend(trainer_class: Any, options: Mapping[str, str]) -> None:
@@ -50,7 +50,7 @@ def _extend(trainer: Any, options: Mapping[str, str]) -> None:
 
 
 def _set_length(trainer: Any, steps: int) -> None:
-    """In steps, as SkyRL would lose an epoch whenever a run is resumed, or extended, at the end of one."""
+    """Set the run's length in steps. SkyRL would lose an epoch if a run is resumed or extended at the end of one."""
     config = trainer.cfg.trainer
     if config.epochs == 0:
         # It only evaluates, but Megatron builds no schedule that is shorter than its warm-up.
@@ -70,7 +70,7 @@ def _set_length(trainer: Any, steps: int) -> None:
 
 
 def _mend_marker(folder: str) -> None:
-    """SkyRL empties its marker before it writes a whole checkpoint's step there, and cannot resume from that."""
+    """Repair an empty marker, which SkyRL cannot resume from. It empties it before writing a finished save's step."""
     marker = Path(folder, "latest_ckpt_global_step.txt")
     if marker.exists() and not marker.read_text().strip():
         states = Path(folder).glob("global_step_*/trainer_state.pt")
@@ -108,7 +108,7 @@ def _is_training(batch: Mapping[str, Any]) -> bool:
 
 
 def _record_env_scores(trainer: Any) -> None:
-    """SkyRL's own mean is of the groups that dynamic sampling kept, and has the penalty in it."""
+    """Record the env's mean score. SkyRL's is of the groups that dynamic sampling kept, and includes the penalty."""
     generate = trainer.generator.generate
     step, scores = None, list[float]()
 
@@ -129,7 +129,7 @@ def _record_env_scores(trainer: Any) -> None:
 
 
 def _penalise(generator: Any, limit: int, buffer: int, greatest: float) -> None:
-    """Ahead of dynamic sampling, which must see the rewards that are trained on."""
+    """Apply the overlong penalty before dynamic sampling, which must see the rewards that are trained on."""
     generate = generator.generate
 
     @functools.wraps(generate)
@@ -147,7 +147,7 @@ def _penalise(generator: Any, limit: int, buffer: int, greatest: float) -> None:
 
 
 def _stop_after(trainer: Any, steps: int) -> None:
-    """skyrl-train has no step cap, and numbers its final save after the step that would come next."""
+    """Stop at a step. skyrl-train has no step cap, and numbers its final save after the step that would come next."""
     trainer.train_dataloader = _BatchesUpTo(trainer, steps)
     save, saved = trainer.save_checkpoints, None
 

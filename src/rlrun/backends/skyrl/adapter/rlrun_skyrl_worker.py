@@ -13,7 +13,7 @@ from typing import Any
 _STRATEGY = "skyrl.backends.skyrl_train.distributed.fsdp_strategy"
 _TRAINED_APART = (
     "This checkpoint has trained the model's tied embedding and head apart, so it cannot be resumed. "
-    "run.init_from=RUN goes on from its weights, and --fresh starts again."
+    "run.init_from=RUN starts from its weights, and --fresh starts again."
 )
 
 
@@ -30,7 +30,7 @@ def keep_embeddings_tied() -> None:
 
     @functools.wraps(fill)
     def fill_and_tie(*args: Any, **kwargs: Any) -> Any:
-        return _tied(fill(*args, **kwargs))  # Filling meta tensors parts them again, in the optimiser's eyes.
+        return _tied(fill(*args, **kwargs))  # Filling meta tensors unties them again for the optimiser.
 
     @functools.wraps(load)
     def load_or_explain(*args: Any, **kwargs: Any) -> Any:

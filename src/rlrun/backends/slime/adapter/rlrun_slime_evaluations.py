@@ -1,7 +1,7 @@
 """slime's `--custom-eval-rollout-log-function-path`: each evaluation as a line of JSON in the run folder.
 
-The log will not do. It numbers the evaluations before and after the first rollout alike, and the last one is printed
-so close to the exit that Ray may not pass it on.
+The log is not enough. It numbers the evaluations before and after the first rollout alike, and the last one is
+printed so close to the exit that Ray may not pass it on.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ def record(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: A
 
 
 def record_after_rollout(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: Any = None) -> bool:
-    """For a run that does not evaluate before training."""
+    """Record the evaluation after a rollout. This is the hook of a run that does not evaluate before training."""
     if (args.custom_rm_path or "").startswith(_REWARD_MODULE):
         for results in data.values():
             results["rewards"] = importlib.import_module(_REWARD_MODULE).settle(results["samples"])
     rewards = {f"eval/{name}": fmean(results["rewards"]) for name, results in data.items()}
     with FILE.open("a") as file:
         file.write(json.dumps({"step": rollout_id + 1, **rewards}) + "\n")
-    return False  # slime goes on to log it too.
+    return False  # slime then logs it too.

@@ -1,6 +1,6 @@
 """slime's `--custom-megatron-before-train-step-hook-path`: each update's learning rate as a line of JSON.
 
-slime itself logs the rate only after it has moved the schedule on.
+slime itself logs the rate only after it has stepped the scheduler.
 """
 
 from __future__ import annotations

@@ -10,19 +10,19 @@ import rlrun_reward
 
 
 async def reward(args: Any, sample: Any, **_: Any) -> float | list[float]:
-    """With `--group-rm`, or a generator that fans out, slime passes a list of samples and wants a list back."""
+    """Grade a sample, or a list of them, which slime passes with `--group-rm` or a generator that fans out."""
     if isinstance(sample, list):
         return list(await asyncio.gather(*map(_reward_of, sample)))
     return await _reward_of(sample)
 
 
 def settle_step(args: Any, groups: Sequence[Sequence[Any]], data_source: object) -> None:
-    """slime's `--rollout-all-samples-process-path`."""
+    """Resolve a step's failed rewards. This is slime's `--rollout-all-samples-process-path`."""
     settle([one for group in groups for sample in group for one in (sample if isinstance(sample, list) else [sample])])
 
 
 def settle(samples: Sequence[Any]) -> list[float]:
-    """Changes the samples that failed, and returns the scores of all that were graded here."""
+    """Give the failed samples their final rewards, and return the scores of all samples."""
     graded = [sample for sample in samples if "raw_reward" in sample.metadata]
     results = [
         rlrun_reward.Result.of(one.metadata["raw_reward"], one.reward, one.metadata.get("failure")) for one in graded

@@ -22,7 +22,7 @@ async def compute_score(solution_str: str, ground_truth: str, **_: object) -> di
 
 
 def as_dict(result: Any) -> dict[str, Any]:
-    """verl takes no mean of text."""
+    """Convert a result to verl's dict. The failure is a string, since verl does not average those."""
     failure = f"{result.failure.kind} {result.failure.message}" if result.failure else ""
     return {"score": float(result.score), "acc": float(result.score), "failure": failure}
 
@@ -30,7 +30,7 @@ def as_dict(result: Any) -> dict[str, Any]:
 def settle(
     dicts: Sequence[Mapping[str, Any]], rewards: Sequence[float], call_of: Callable[[int], tuple[str, str]]
 ) -> dict[int, Any]:
-    """The final results of a batch's failed samples, by place. `call_of` gives a sample's response and problem."""
+    """Return the final results of a batch's failed samples, by index. `call_of` gives a response and its problem."""
     results = []
     for index, (given, reward) in enumerate(zip(dicts, rewards, strict=True)):
         score, (kind, _, message) = given.get("acc", reward), given.get("failure", "").partition(" ")

@@ -1,4 +1,4 @@
-"""Settles the failed rewards of each batch that verl's trainer takes from its replay buffer."""
+"""Resolves the failed rewards of each batch that verl's trainer takes from its replay buffer."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 
 def extended_replay_buffer(refill_fn: Any, **_: object) -> Any:
-    """For verl's own trainer, which `rlrun_verl_trainer` extends through the same hook."""
+    """Build the replay buffer for verl's own trainer, which `rlrun_verl_trainer` extends through the same hook."""
     importlib.import_module("rlrun_verl_trainer").extend(refill_fn.__self__)
     return replay_buffer(refill_fn)
 
 
 def replay_buffer(refill_fn: Any, **_: object) -> Any:
-    """verl's `custom_sampler`: the buffer that the trainer would have built."""
+    """Build the buffer that the trainer would have built, but resolving failed rewards. This is a `custom_sampler`."""
     trainer = refill_fn.__self__
     trainer.config.trainer.v1.sampler.custom_sampler.path = None
     buffer = trainer._build_replay_buffer()

@@ -41,7 +41,7 @@ def main() -> None:
 
 
 def _complete(file: Path, options: argparse.Namespace) -> None:
-    """The merger does not name the base model. 0.4.1 writes an alpha of 0, and 0.9.1 rounds it down."""
+    """Add the base model, which the merger omits, and alpha, which 0.4.1 writes as 0 and 0.9.1 rounds down."""
     config = json.loads(file.read_text())
     known = {"lora_alpha": options.lora_alpha, "base_model_name_or_path": options.lora_base}
     file.write_text(json.dumps(config | {name: value for name, value in known.items() if value}, indent=2))

@@ -13,7 +13,7 @@ from verl.trainer.ppo.v1 import trainer_base
 
 
 def replay_buffer(refill_fn: Any, **_: object) -> Any:
-    """Extends the trainer, and gives it the buffer that it would have built."""
+    """Extend the trainer, and return the buffer that it would have built."""
     trainer = refill_fn.__self__
     extend(trainer)
     trainer.config.trainer.v1.sampler.custom_sampler.path = None
@@ -27,7 +27,7 @@ def extend(trainer: Any) -> None:
 
 
 def _keep_groups_whole(trainer: Any) -> None:
-    """verl lines samples up as they finish, which puts the short ones in the first mini-batch."""
+    """Sort each batch by prompt. verl orders samples as they finish, which puts short ones in the first mini-batch."""
     balance, workers = trainer._balance_batch, trainer.config.actor_rollout_ref
 
     @functools.wraps(balance)
@@ -45,7 +45,7 @@ def _keep_groups_whole(trainer: Any) -> None:
 def _partition_each_minibatch(
     partition: Callable[..., list[list[int]]], size: int, workloads: Sequence[int], k_partitions: int, equal_size: bool
 ) -> list[list[int]]:
-    """Each rank cuts its own share into mini-batches, so it must have an equal part of each."""
+    """Give each rank an equal part of every mini-batch, since a rank cuts its own share into mini-batches."""
     if len(workloads) % size or size % k_partitions:
         return partition(workloads, k_partitions, equal_size)
     shares: list[list[int]] = [[] for _ in range(k_partitions)]
@@ -57,7 +57,7 @@ def _partition_each_minibatch(
 
 
 def _record_logprob_gap() -> None:
-    """verl's own metric is of probabilities, and so hides a mismatch on unlikely tokens."""
+    """Record the log-probability gap. verl's metric is of probabilities, which hides a mismatch on unlikely tokens."""
     measure = trainer_base.calculate_debug_metrics
 
     @functools.wraps(measure)
@@ -70,7 +70,7 @@ def _record_logprob_gap() -> None:
 
 
 def _record_learning_rate(trainer: Any) -> None:
-    """verl reads the rate after it has moved the schedule on."""
+    """Record the learning rate that an update uses. verl reads it only after stepping the scheduler."""
     update = trainer._update_actor
 
     def rate_in(process: Any) -> float:
