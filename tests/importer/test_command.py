@@ -112,7 +112,7 @@ def test_a_megatron_model_file(imported):
         ("trainer.test_freq=10", f"{ACTOR}.ppo_micro_batch_size=16", "0.4.1"),
     ],
 )
-def test_the_dialect_follows_the_keys(imported, old, new, version):
+def test_the_version_follows_the_keys(imported, old, new, version):
     assert imported(VERL.replace(old, new))["version"] == version
     assert imported(VERL.replace(old, new), "--backend-version", "0.9.1")["version"] == "0.9.1"
 
@@ -291,12 +291,14 @@ def test_arguments_of_a_missing_file_are_not_dropped(imported):
     ],
 )
 def test_what_no_run_can_say_is_kept_and_refused(imported, old, new, name):
-    assert messages(imported(VERL.replace(old, new)), "cannot-be-expressed")[0].startswith(name)
+    (refusal,) = [one for one in imported(VERL.replace(old, new))["findings"] if one["code"] == "cannot-be-expressed"]
+    assert refusal["message"].startswith(name)
+    assert refusal["fix"] == [f"~native.verl.{name}"]
     assert name in yaml.safe_load(EXPERIMENT.read_text())["native"]["verl"]
     assert findings("experiment=train", code="native-key-taken")
 
 
-def test_the_pre_flight_gives_the_scripts_line(imported):
+def test_the_plans_findings_give_the_scripts_line(imported):
     result = imported(VERL.replace("project_name='puzzles'", "projcet_name=a"))
     assert messages(result, "unknown-key")[0].startswith("train.sh:25: native.verl.trainer.projcet_name")
 

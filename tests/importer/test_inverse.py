@@ -74,7 +74,7 @@ def test_a_planned_command_imports_to_the_same_command(samples, backend, version
         )
         module = [] if command.entrypoint.endswith(".py") else ["-m"]
         write("train.sh", shlex.join([*starter, *module, command.entrypoint, *command.args]))
-        imported = import_script(Import("train.sh", version=version, overwrite=True))
+        imported = import_script(Import(script="train.sh", version=version, overwrite=True))
         again = job("experiment=train", f"launcher={original.run.launcher.name}", f"run.name={original.id}")
         assert [line for line in imported.lines if line.verdict in ("changed", "lost")] == [], chosen
         assert without_folder(original) - without_folder(again) == set(), chosen
@@ -107,7 +107,7 @@ def test_the_defaults_are_verls(version, engine):
 def test_verl_resolves_the_script_and_its_experiment_alike(version, harmless):
     require_rig(RIG.is_dir(), "needs `make rigs`")
     Path("train.sh").write_text(VERL.replace("['/data/puzzles/test.parquet']", "/data/test.parquet"))
-    imported = import_script(Import("train.sh", version=version))
+    imported = import_script(Import(script="train.sh", version=version))
     ours, theirs = (
         resolved(composed(version, args)) for args in (imported.plan.runs[0].job.command.args, imported.script_args[0])
     )

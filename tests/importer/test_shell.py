@@ -93,7 +93,7 @@ def test_forms_that_are_easily_misread(text):
         "record ${LINENO:-0}",
     ],
 )
-def test_what_is_not_followed_is_left_open(text):
+def test_what_is_not_followed_is_unknown(text):
     shell = followed(text)
     assert shell.unknowns.whole(shell.trainers[0].words[1]).kind == "computed"
 
@@ -101,7 +101,7 @@ def test_what_is_not_followed_is_left_open(text):
 @pytest.mark.parametrize(
     "text", ["export $(grep -v '^#' .env | xargs)", 'while IFS== read -r k v; do export "$k=$v"; done < .env']
 )
-def test_variables_from_a_file_are_not_missed_in_silence(text):
+def test_variables_from_a_file_are_not_silently_missed(text):
     assert [finding.code for finding in followed(f"{text}\nrecord ${{LR:-1}}").findings] == ["missing-source"]
 
 
@@ -121,8 +121,8 @@ def test_how_the_file_was_saved_changes_nothing(saved):
 
 def test_damaged_scripts_are_read_or_refused(samples):
     marks = [*"\"'`$(){}[]<>|&;#\\\n =*!", "$(", "${", "((", "[[", "<<", "do ", "fi", "case ", "esac", "for ", ";;"]
-    refused = 0
-    for seed in range(count := samples(200, 2000)):
+    refused, count = 0, samples(200, 2000)
+    for seed in range(count):
         chance, text = random.Random(seed), harmless_script(seed % 200)
         for _ in range(chance.randint(1, 6)):
             at = chance.randrange(len(text))
@@ -165,11 +165,11 @@ def test_endless_scripts_are_refused(text):
     ("text", "line"),
     [("a\necho 'b\nc", 2), ("a\n\nif b; then\nc", 3), ("a\nfi", 2), ("\nx=$((0.5 * 2))", 2), ("\n\nb ${c.d}", 3)],
 )
-def test_a_fault_is_reported_with_its_line(text, line):
+def test_an_error_is_reported_with_its_line(text, line):
     assert refusal(text).message.startswith(f"train.sh:{line}: ")
 
 
-def test_a_fault_after_the_trainer_is_a_warning():
+def test_an_error_after_the_trainer_is_a_warning():
     shell = followed("record a\nfi\nrecord b")
     assert ([call.words for call in shell.trainers], shell.findings[0].code) == (
         [["record", "a"]],
@@ -199,7 +199,7 @@ def test_what_cannot_be_known_keeps_its_name(text, expected):
     assert recorded(text) == [expected]
 
 
-def test_given_variables_settle_what_cannot_be_known():
+def test_given_variables_replace_what_cannot_be_known():
     assert recorded("N=$(nproc); M=1; record $((N * 2)) $M ${K:-0}", N="4", M="2", K="3") == [["8", "1", "3"]]
 
 

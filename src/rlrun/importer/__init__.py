@@ -1,1 +1,1 @@
-"""From a launch script to an experiment. The script is read, and never run."""
+"""Import a launch script as an experiment. The script is read, and never run."""

@@ -28,20 +28,23 @@ _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)(?:,\s*([\w./-]+))?\}")
 
 @dataclass
 class Arguments:
+    """A launch's native arguments by name, with secrets set apart."""
+
     values: dict[str, Any] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
-    """For each argument that holds one, the variable that replaces it. These are not among the values."""
+    """For each argument that holds a secret, the variable that replaces it. These are not in `values`."""
     secret_values: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
 
     def add(self, name: str, value: Any, place: Place, launch: Launch, script: Script) -> None:
         def variable(match: re.Match[str]) -> str:
-            """As OmegaConf would read it in the trainer's environment."""
+            """Resolve `${oc.env:...}` as OmegaConf would in the trainer's environment."""
             own = {"HOME": os.environ.get("HOME"), "USER": os.environ.get("USER"), **launch.variables}.get(match[1])
             return own or match[2] or script.unknowns.mark(Unknown(match[1], "unset", place, "is not set"))
 
-        value, self.places[name] = mapped(value, lambda text: _VARIABLE.sub(variable, text)), place
+        value = map_strings(value, lambda text: _VARIABLE.sub(variable, text))
+        self.places[name] = place
         if secret := _secret_in(name, value, script):
             self.secrets[name] = secret
             self.secret_values.add(str(value))
@@ -60,41 +63,26 @@ def parse(launch: Launch, script: Script, reader: Reader, version: str) -> Argum
     for one in given:
         by_name.setdefault(one.name, []).append(one)
     for name, repeats in by_name.items():
-        value, places = repeats[-1].value, _places(repeats, launch, script.places_of(reader.as_written(name)))
+        value, label = repeats[-1].value, reader.as_written(name)
+        places = _places(repeats, launch, script.places_of(label))
         found.add(name, value, places[-1], launch, script)
         if name in found.secrets:
             continue
         if any(one.value != value for one in repeats):
             texts = (f"{format_value(one.value)} ({place})" for one, place in zip(repeats, places, strict=True))
-            message = f"{reader.as_written(name)} is given as {', then as '.join(texts)}. The last one counts."
+            message = f"{label} is given as {', then as '.join(texts)}. The last one counts."
             found.findings.append(warning("given-twice", message))
-        elif repeats[1:]:
-            found.findings.append(
-                note("given-twice", f"{reader.as_written(name)} is given twice, with one value ({places[-1]}).")
-            )
+        elif len(repeats) > 1:
+            found.findings.append(note("given-twice", f"{label} is given twice, with one value ({places[-1]})."))
     return found
 
 
-def _places(repeats: Sequence[NativeArg], launch: Launch, written: Sequence[Place]) -> list[Place]:
-    own = [launch.arguments[one.at].place for one in repeats]
-    return list(written) if len(written) == len(own) and not set(own) <= set(written) else own
-
-
-def _secret_in(name: str, value: Any, script: Script) -> str | None:
-    texts = [item for item in (value if isinstance(value, list) else [value]) if not isinstance(item, bool | None)]
-    marks = [unknown for text in texts for unknown in script.unknowns.within(str(text)) if unknown.is_secret]
-    is_named = texts and (names_a_credential(name) or is_secret(name, str(texts[0])))
-    if not (marks or is_named or secrets.refusal(name, value, "")):
-        return None
-    return ("" if is_named or not marks else marks[0].name.upper()) or variable_for(name)
-
-
 def add_config_file(found: Arguments, launch: Launch, script: Script, own_configs: Collection[str]) -> None:
-    """Hydra's --config-name, where it names files of the user's that only add keys to the framework's config."""
+    """Add the keys of the user's files that Hydra's --config-name names, if they only extend the framework's config."""
     name, folder = (found.values.get(f"--config-{part}") for part in ("name", "path"))
-    for file in (
-        _config_files(str(name), folder, launch) if name and str(name).removesuffix(".yaml") not in own_configs else ()
-    ):
+    if not name or str(name).removesuffix(".yaml") in own_configs:
+        return
+    for file in _config_files(str(name), folder, launch):
         bases: list[object] = []
         added = list(_config_keys(file, own_configs, bases))
         if len(bases) != 1 or not isinstance(bases[0], str):
@@ -108,49 +96,21 @@ def add_config_file(found: Arguments, launch: Launch, script: Script, own_config
         return
 
 
-def _config_keys(
-    file: Path, own_configs: Collection[str], bases: list[object], depth: int = 0
-) -> Iterator[tuple[str, Any, Path]]:
-    """In the order in which they apply. `bases` gets the entries of `defaults` that are not such files."""
-    content = OmegaConf.to_container(read_yaml(file).content)
-    assert isinstance(content, dict)
-    listed = content.pop("defaults", None)
-    entries = listed[:10] if isinstance(listed, list) else []
-    for entry in entries if "_self_" in entries else [*entries, "_self_"]:
-        if entry == "_self_":
-            own = (pair for pair in flattened("", content) if pair[0] and not re.search(r"^hydra\b|_target_$", pair[0]))
-            yield from ((key, value, file) for key, value in own)
-        elif depth < 2 and str(entry) not in own_configs and os.path.isfile(other := f"{file.parent}/{entry}.yaml"):
-            yield from _config_keys(Path(other), own_configs, bases, depth + 1)
-        else:
-            bases.append(entry)
-
-
-def _config_files(name: str, folder: object, launch: Launch) -> Iterator[Path]:
-    package = os.path.dirname(
-        launch.entrypoint if launch.entrypoint.endswith(".py") else launch.entrypoint.replace(".", "/")
-    )
-    for start in (os.path.join(launch.directory, package), os.path.dirname(launch.place.file)):
-        path = os.path.join(start, str(folder or "config"), f"{name.removesuffix('.yaml')}.yaml")
-        if "\0" not in path and os.path.isfile(path):
-            yield Path(os.path.normpath(path))
-
-
-def mapped(value: Any, change: Callable[[str], Any]) -> Any:
-    """With each text in it changed."""
+def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
+    """Apply `change` to a string, or to each string in a list."""
     if isinstance(value, list):
-        return [mapped(item, change) for item in value]
+        return [map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a native key can have it: not null, a mapping, a list of lists, or a number without end."""
+    """Tell whether a native key can hold a value: not null, a mapping, a nested list, infinity or NaN."""
     items = value if isinstance(value, list) else [value]
     return all(isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item)) for item in items)
 
 
 def same(first: Any, second: Any) -> bool:
-    """1e-6 is 0.000001, a list of one is that one, and a relative path is its absolute one."""
+    """Compare native values: 1e-6 is 0.000001, a list of one is its item, and a relative path is its absolute one."""
     first, second = (value[0] if isinstance(value, list) and len(value) == 1 else value for value in (first, second))
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(same, first, second))
@@ -161,5 +121,50 @@ def same(first: Any, second: Any) -> bool:
 
 
 def variable_for(argument: str) -> str:
-    """The variable that takes the place of a secret's flag or dotted key."""
+    """Name the environment variable that replaces a secret's flag or dotted key."""
     return "WANDB_API_KEY" if argument == "wandb-key" else re.sub(r"\W", "_", argument.rpartition(".")[2]).upper()
+
+
+def _places(repeats: Sequence[NativeArg], launch: Launch, written: Sequence[Place]) -> list[Place]:
+    own = [launch.arguments[one.at].place for one in repeats]
+    return list(written) if len(written) == len(own) and not set(own) <= set(written) else own
+
+
+def _secret_in(name: str, value: Any, script: Script) -> str | None:
+    texts = [item for item in (value if isinstance(value, list) else [value]) if not isinstance(item, bool | None)]
+    marks = [unknown for text in texts for unknown in script.unknowns.within(str(text)) if unknown.is_secret]
+    is_named = texts and (names_a_credential(name) or is_secret(name, str(texts[0])))
+    if not (marks or is_named or secrets.refusal(name, value, "")):
+        return None
+    if marks and marks[0].name and not is_named:
+        return marks[0].name.upper()
+    return variable_for(name)
+
+
+def _config_keys(
+    file: Path, own_configs: Collection[str], bases: list[object], depth: int = 0
+) -> Iterator[tuple[str, Any, Path]]:
+    """Yield a config's keys in the order that they apply. Append to `bases` the `defaults` that are not user files."""
+    content = OmegaConf.to_container(read_yaml(file).content)
+    assert isinstance(content, dict)
+    listed = content.pop("defaults", None)
+    entries = listed[:10] if isinstance(listed, list) else []
+    if "_self_" not in entries:
+        entries.append("_self_")
+    for entry in entries:
+        other = f"{file.parent}/{entry}.yaml"
+        if entry == "_self_":
+            own = (pair for pair in flattened("", content) if pair[0] and not re.search(r"^hydra\b|_target_$", pair[0]))
+            yield from ((key, value, file) for key, value in own)
+        elif depth < 2 and str(entry) not in own_configs and os.path.isfile(other):
+            yield from _config_keys(Path(other), own_configs, bases, depth + 1)
+        else:
+            bases.append(entry)
+
+
+def _config_files(name: str, folder: object, launch: Launch) -> Iterator[Path]:
+    program = launch.entrypoint if launch.entrypoint.endswith(".py") else launch.entrypoint.replace(".", "/")
+    for start in (os.path.join(launch.directory, os.path.dirname(program)), os.path.dirname(launch.place.file)):
+        path = os.path.join(start, str(folder or "config"), f"{name.removesuffix('.yaml')}.yaml")
+        if "\0" not in path and os.path.isfile(path):
+            yield Path(os.path.normpath(path))

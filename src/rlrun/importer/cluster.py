@@ -1,4 +1,4 @@
-"""What #SBATCH lines and wrappers say about the cluster, as Run keys."""
+"""Translate a script's #SBATCH lines and wrappers (srun, torchrun, Ray) into Run keys."""
 
 from __future__ import annotations
 
@@ -34,25 +34,25 @@ _SHORT = {
     "L": "licenses",
 }
 _PLAIN = {**{name: name for name in ("account", "partition", "qos", "constraint", "time")}, "mem": "memory"}
-_RLRUNS = re.compile(
+_MANAGED = re.compile(
     r"job-name|output|error|array|chdir|nodes|ntasks.*|tasks-per-node|gpus.*|gres|cpus-per-(task|gpu)|open-mode"
     r"|(no-)?requeue|signal|export|wait"
 )
 """Options that follow from the hardware, or that rlrun needs for itself."""
 _THIS_MACHINE = re.compile(r"(\w+://)?(127\.0\.0\.1|localhost|0\.0\.0\.0|auto)\b")
-_LAUNCHERS_VARIABLES = re.compile(
+_LAUNCHER_VARIABLES = re.compile(
     r"SLURM_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|MASTER_(ADDR|PORT)|(NODE_|LOCAL_)?RANK|WORLD_SIZE|RAY_(\w+_)?ADDRESS"
     r"|HOME|USER|ip_head"
 )
 
 
-def is_the_launchers(variable: str) -> bool:
-    """Whether rlrun sets it, or the cluster does, for each job and node."""
-    return bool(_LAUNCHERS_VARIABLES.fullmatch(variable))
+def is_set_by_launcher(variable: str) -> bool:
+    """Tell whether rlrun or the cluster sets a variable for each job and node."""
+    return bool(_LAUNCHER_VARIABLES.fullmatch(variable))
 
 
 def sbatch_options(text: str, script: str) -> dict[str, str | bool]:
-    """As sbatch does, it reads no further than the first command."""
+    """Parse the #SBATCH lines. Like sbatch, stop at the first command."""
     options: dict[str, str | bool] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip() and not line.lstrip().startswith("#"):
@@ -74,9 +74,8 @@ def sbatch_options(text: str, script: str) -> dict[str, str | bool]:
 
 def array_tasks(options: Mapping[str, str | bool], script: str) -> list[int]:
     tasks: list[int] = []
-    for first, last, step in re.findall(
-        r"(\d{1,9})(?:-(\d{1,9})(?::(\d{1,9}))?)?", str(options.get("array", "")).split("%")[0]
-    ):
+    ranges = str(options.get("array", "")).split("%")[0]
+    for first, last, step in re.findall(r"(\d{1,9})(?:-(\d{1,9})(?::(\d{1,9}))?)?", ranges):
         numbers = range(int(first), int(last or first) + 1, int(step or 1) or 1)
         if len(tasks) + len(numbers) > MAX_RUNS:
             raise too_large(Place(script, 1), f"the array has over {MAX_RUNS} tasks")
@@ -84,18 +83,12 @@ def array_tasks(options: Mapping[str, str | bool], script: str) -> list[int]:
     return tasks
 
 
-def _count(text: object) -> int | None:
-    return int(text) if isinstance(text, str) and re.fullmatch(r"[1-9]\d{0,6}", text) else None
-
-
 def allocation(options: Mapping[str, str | bool]) -> dict[str, Any]:
     if not options:
         return {}
     nodes = _count(options.get("nodes", "1"))
-    request = re.search(
-        r"(?:^|gpu:)(?:([A-Za-z][\w.-]*):)?(\d+)",
-        str(options.get("gpus-per-node") or options.get("gres") or options.get("gpus")),
-    )
+    gpu_option = options.get("gpus-per-node") or options.get("gres") or options.get("gpus")
+    request = re.search(r"(?:^|gpu:)(?:([A-Za-z][\w.-]*):)?(\d+)", str(gpu_option))
     gpus = _count(request[2]) if request else None
     if gpus and "gpus-per-node" not in options and "gres" not in options:
         gpus = gpus // nodes if nodes else None
@@ -110,14 +103,14 @@ def allocation(options: Mapping[str, str | bool]) -> dict[str, Any]:
         **{
             f"launcher.sbatch.{name}": value
             for name, value in options.items()
-            if not (name in _PLAIN or _RLRUNS.fullmatch(name))
+            if not (name in _PLAIN or _MANAGED.fullmatch(name))
         },
     }
     return {key: value for key, value in values.items() if value}
 
 
 def slurm_variables(values: Mapping[str, Any]) -> dict[str, str]:
-    """What SLURM would set in a job with this allocation."""
+    """Return the variables that SLURM would set in a job with this allocation."""
     names = {
         "hardware.nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
         "hardware.gpus_per_node": ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"),
@@ -125,20 +118,25 @@ def slurm_variables(values: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(values[key]) for key, own in names.items() if key in values for name in own}
 
 
-def of_wrappers(program: Program, *, starts_ray: bool) -> dict[str, Any]:
+def wrapper_settings(program: Program, *, starts_ray: bool) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, name in (("hardware.nodes", "--nnodes"), ("hardware.gpus_per_node", "--nproc-per-node")):
         if text := program.option("torchrun", name) or program.option("torch.distributed.run", name):
             values[key] = _count(text) or text
+    address = program.option("ray", "--address")
     if any(word.endswith("srun") for word in program.wrappers):
         values["launcher.name"] = "slurm"
-    elif (address := program.option("ray", "--address")) and not (starts_ray or _THIS_MACHINE.match(address)):
+    elif address and not (starts_ray or _THIS_MACHINE.match(address)):
         values |= {"launcher.name": "ray", "launcher.address": address}
-    if (python := program.python) and python.startswith(("/", "\0")):
-        values["backend.python"] = python
+    if program.python and program.python.startswith(("/", "\0")):
+        values["backend.python"] = program.python
     images = (word for word in program.wrappers if word.endswith(".sif"))
     if image := program.option("srun", "--container-image") or next(images, None):
         values["backend.container"] = image
         if mounts := program.option("srun", "--container-mounts") or program.option("exec", "--bind", "-B"):
             values["backend.mounts"] = mounts.split(",")
     return values
+
+
+def _count(text: object) -> int | None:
+    return int(text) if isinstance(text, str) and re.fullmatch(r"[1-9]\d{0,6}", text) else None

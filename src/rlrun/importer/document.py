@@ -1,4 +1,4 @@
-"""Drafts as the YAML that a person would have written."""
+"""Write drafts as experiment and sweep files, in the YAML that a person would have written."""
 
 from __future__ import annotations
 
@@ -16,24 +16,12 @@ from rlrun.config import keys, secrets
 from rlrun.config.overrides import literal
 from rlrun.config.resolve import MISSING
 from rlrun.importer import presets
-from rlrun.importer.arguments import mapped
+from rlrun.importer.arguments import map_strings
 from rlrun.importer.draft import Draft
 from rlrun.importer.launch import Script
 from rlrun.importer.shell.unknowns import Unknown
 
-_SECTIONS = (
-    "site",
-    "backend",
-    "model",
-    "env",
-    "hardware",
-    "launcher",
-    "algorithm",
-    "rollout",
-    "optim",
-    "run",
-    "native",
-)
+_ORDER = ("site", "backend", "model", "env", "hardware", "launcher", "algorithm", "rollout", "optim", "run", "native")
 _SHAPE = "model.architecture"
 _ALWAYS = re.compile(
     r"algorithm\.(clamp_eps_\w+|group_size|prompts_per_step|minibatches|kl_beta|normalize_by_std|loss_aggregation)"
@@ -41,10 +29,10 @@ _ALWAYS = re.compile(
     r"|backend\.version|model\.(name|recompute)|rollout\.max_(prompt|response)_tokens"
     r"|run\.(seed|steps|eval_every|save_every)"
 )
-"""Written even where the options give the same: the maths at a glance, and what another backend's preset changes."""
+"""Keys written even if the presets agree: the main hyperparameters, and those that another backend's preset changes."""
 
 
-class Blank(NamedTuple):
+class MissingValue(NamedTuple):
     """A value that the user must fill in."""
 
     key: str
@@ -54,30 +42,31 @@ class Blank(NamedTuple):
 
 
 class Document:
+    """The files of an import. The first draft is the experiment, and the drafts' differences are the sweep."""
+
     def __init__(self, name: str, drafts: Sequence[Draft], script: Script) -> None:
-        """The experiment is the first draft. The others differ from it by the points of a sweep."""
         self.name, self._draft, self._script = name, drafts[0], script
         self._site: dict[str, str] = {}
         self._site_keys: dict[object, str] = {}
         self._comments: dict[str, str] = {}
-        self.blanks: dict[str, Blank] = {}
-        every = [{**draft.values, **dict.fromkeys(draft.unsettled, MISSING)} for draft in drafts]
+        self.to_fill: dict[str, MissingValue] = {}
+        every = [{**draft.values, **dict.fromkeys(draft.unknown, MISSING)} for draft in drafts]
         names = list(dict.fromkeys(key for values in every for key in values))
         self._varied = [key for key in names if any(values.get(key) != every[0].get(key) for values in every)]
         self.points = [{key: self._value(key, values.get(key)) for key in self._varied} for values in every]
         self._values = {key: self._value(key, value) for key, value in every[0].items() if self._is_written(key, value)}
         for draft in drafts:
-            for key, cause in draft.unsettled.items():
-                self._leave_open(key, cause, draft)
-        for unknown in self._draft.launch.open_lists:
+            for key, cause in draft.unknown.items():
+                self._leave_missing(key, cause, draft)
+        for unknown in self._draft.launch.unknown_lists:
             if unknown.name == self._draft.reader.shape_list:
                 model = self._draft.options["model"]
                 shape = "The config.json of model.path" if model == presets.ANY_MODEL else f"The shape of model={model}"
                 fix = f"{shape} stands in. Import again beside that file, or with --env '{unknown.name}=(...)'."
-                self.blanks[_SHAPE] = Blank(_SHAPE, str(unknown.place), f"{unknown.name} {unknown.reason}", fix)
+                self.to_fill[_SHAPE] = MissingValue(_SHAPE, str(unknown.place), f"{unknown.name} {unknown.reason}", fix)
 
     def shown(self, text: str) -> str:
-        """A text with holes, as a plan shows it."""
+        """Format a text's unknowns as a plan shows them."""
         return self._script.unknowns.replaced(text, lambda one: f"<{self._site_keys.get(one.name, one.name)}>")
 
     def experiment(self) -> str:
@@ -87,14 +76,13 @@ class Document:
             "# @package _global_",
             _comment(f"{os.path.basename(self._script.path)}, imported as a run on {title}."),
         ]
-        if shape := self.blanks.get(_SHAPE):
+        if shape := self.to_fill.get(_SHAPE):
             lines.append(_comment(f"{shape.place}: {shape.reason}. The model option gives the shape."))
         lines += ["defaults:", *(f"  - override /{group}: {option}" for group, option in draft.options.items())]
         order = {key: at for at, key in enumerate(keys.FIELDS)}
-        for section in _SECTIONS:
-            own = sorted(
-                (key for key in values if key.startswith(f"{section}.")), key=lambda key: order.get(key, math.inf)
-            )
+        for section in _ORDER:
+            own = [key for key in values if key.startswith(f"{section}.")]
+            own.sort(key=lambda key: order.get(key, math.inf))
             if own:
                 lines += ["", *self._lines(keys.nest({key: _Leaf(key, values[key]) for key in own}), "")]
         return "\n".join([*lines, ""])
@@ -103,20 +91,15 @@ class Document:
         if not self._varied:
             return None
         axes = {key: list({repr(point[key]): point[key] for point in self.points}.values()) for key in self._varied}
-        lines = [
-            _comment(f"The runs of {os.path.basename(self._script.path)}."),
-            "fixed:",
-            f"  experiment: {_yaml(self.name)}",
-        ]
+        title = _comment(f"The runs of {os.path.basename(self._script.path)}.")
+        lines = [title, "fixed:", f"  experiment: {_yaml(self.name)}"]
         if math.prod(map(len, axes.values())) == len(self.points):
             lines += ["grid:", *(f"  {_yaml(key)}: {_yaml(values)}" for key, values in axes.items())]
         else:
             lines.append("points:")
             for point in self.points:
-                marks = itertools.chain("-", itertools.repeat(" "))
-                lines += (
-                    f"  {mark} {_yaml(key)}: {_yaml(point[key])}" for key, mark in zip(point, marks, strict=False)
-                )
+                first, *rest = (f"{_yaml(key)}: {_yaml(value)}" for key, value in point.items())
+                lines += [f"  - {first}", *(f"    {line}" for line in rest)]
         return "\n".join([*lines, ""])
 
     def _is_written(self, key: str, value: Any) -> bool:
@@ -134,8 +117,8 @@ class Document:
                 yield f"{indent}{_yaml(name)}:"
                 yield from self._lines(inner, f"{indent}  ")
             else:
-                comment = self._comment_on(inner.key)
-                yield f"{indent}{_yaml(name)}: {_yaml(inner.value)}{f'  {_comment(comment)}' if comment else ''}"
+                line, comment = f"{indent}{_yaml(name)}: {_yaml(inner.value)}", self._comment_on(inner.key)
+                yield f"{line}  {_comment(comment)}" if comment else line
 
     def _comment_on(self, key: str) -> str:
         draft, (section, _, rest) = self._draft, key.partition(".")
@@ -166,12 +149,12 @@ class Document:
                 for part in parts
             )
 
-        return mapped(value, written)
+        return map_strings(value, written)
 
     def _filled(self, text: str) -> str:
-        return self._script.unknowns.replaced(literal(text), self._hole)
+        return self._script.unknowns.replaced(literal(text), self._interpolation)
 
-    def _hole(self, unknown: Unknown) -> str:
+    def _interpolation(self, unknown: Unknown) -> str:
         if unknown.kind == "inherited":
             return f'${{oc.env:{unknown.name},""}}'
         identity = unknown if unknown.kind == "computed" else unknown.name
@@ -179,11 +162,11 @@ class Document:
         self._site[key], self._comments[key] = MISSING, f"{unknown.place}: {unknown.name} {unknown.reason}."
         self._site_keys.setdefault(unknown.name, key)
         fix = f"Set values.{key.removeprefix('site.')} in the site file, or add {key}=VALUE."
-        self.blanks[key] = Blank(key, str(unknown.place), f"{unknown.name} {unknown.reason}", fix)
+        self.to_fill[key] = MissingValue(key, str(unknown.place), f"{unknown.name} {unknown.reason}", fix)
         return f"${{{key}}}"
 
     def _path(self, path: str) -> str:
-        """A site's values are shared by its experiments, so each is named after what it holds."""
+        """Store a path as a site value. Experiments share those, so its key is named after what it holds."""
         *_, folder, name = ["", *filter(None, path.split("/"))]
         key = self._site_key(path, name if len(name) > 8 else f"{folder}_{name}")
         self._site[key] = literal(path)
@@ -192,22 +175,25 @@ class Document:
     def _site_key(self, identity: object, name: str) -> str:
         if identity not in self._site_keys:
             start = f"site.{re.sub(r'^(?=[0-9]|$)', 'value_', presets.slug(name))}"
-            start += "_value" if secrets.refusal(start, "???", "") else ""
+            if secrets.refusal(start, "???", ""):
+                start += "_value"
             names = itertools.chain([start], (f"{start}_{number}" for number in itertools.count(2)))
             self._site_keys[identity] = next(key for key in names if key not in self._site_keys.values())
         return self._site_keys[identity]
 
-    def _leave_open(self, key: str, cause: str, draft: Draft) -> None:
+    def _leave_missing(self, key: str, cause: str, draft: Draft) -> None:
         unknown = next(iter(self._script.unknowns.within(cause)), None)
         reason = f"{unknown.name} {unknown.reason}" if unknown else f"It {cause}"
         fix = f"Edit the experiment, or add {key}=VALUE."
-        if unknown and unknown in draft.launch.open_lists:
+        if unknown and unknown in draft.launch.unknown_lists:
             fix = f"Write its arguments in place of that key, or import again with --env '{unknown.name}=(...)'."
-        self.blanks[key] = Blank(key, str(unknown.place if unknown else draft.launch.place), reason, fix)
-        self._comments[key] = f"{self.blanks[key].place}: {reason}."
+        self.to_fill[key] = MissingValue(key, str(unknown.place if unknown else draft.launch.place), reason, fix)
+        self._comments[key] = f"{self.to_fill[key].place}: {reason}."
 
 
 class _Leaf(NamedTuple):
+    """A value with its full dotted key, inside the nested tree."""
+
     key: str
     value: Any
 
@@ -217,7 +203,7 @@ def _comment(text: str) -> str:
 
 
 def _yaml(value: Any) -> str:
-    """On one line, and read the same by PyYAML and by OmegaConf, which takes more texts for numbers."""
+    """Format a value on one line, so that PyYAML and OmegaConf (which takes more strings for numbers) agree on it."""
     if isinstance(value, list):
         items = (_quoted(item) if re.search(r"[][{},:?]", str(item)) else _yaml(item) for item in value)
         return f"[{', '.join(items)}]"
@@ -225,9 +211,8 @@ def _yaml(value: Any) -> str:
         return re.sub(r"^(-?\d)e", r"\1.0e", re.sub(r"e([-+])0", r"e\1", repr(value)))
     if not isinstance(value, str):
         return "null" if value is None else str(value).lower()
-    is_bare = re.fullmatch(r"[A-Za-z_/$][\w/.,:${}@=+\"~-]*(?<!:)", value, re.ASCII) and yaml.safe_load(
-        f"k: {value}"
-    ) == {"k": value}
+    is_simple = re.fullmatch(r"[A-Za-z_/$][\w/.,:${}@=+\"~-]*(?<!:)", value, re.ASCII)
+    is_bare = is_simple and yaml.safe_load(f"k: {value}") == {"k": value}
     return value if is_bare or value == MISSING else _quoted(value)
 
 

@@ -17,18 +17,29 @@ from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys, secrets
 from rlrun.config.catalog import Catalog
 from rlrun.config.layers import Settings
-from rlrun.config.overrides import format_value, literal
+from rlrun.config.overrides import format_value, literal, removal
 from rlrun.config.resolve import resolve
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error, note, warning
 from rlrun.importer import arguments, cluster, presets
-from rlrun.importer.arguments import Arguments, is_plain, mapped, same
+from rlrun.importer.arguments import Arguments, is_plain, map_strings, same
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.shell.source import unreadable
 from rlrun.importer.shell.unknowns import Unknowns
 from rlrun.runtime.secret_detection import is_secret, names_a_credential
 
-_STAND_INS = {
+_FILE = re.compile(r"\.\.?/.*|[^/\0~].*\.(py|ya?ml|jsonl?|parquet|jinja2?|txt)")
+_INPUTS = ("model.path", "model.megatron_checkpoint", "env.train_data", "env.eval_data")
+_SIZE = ("hardware.nodes", "hardware.gpus_per_node")
+_LENGTH = ("run.steps", "run.epochs")
+_NEUTRAL_UNLESS_GIVEN = (*VOCABULARY, "model.path", "run.eval_every", "run.save_every", "run.exit_every")
+_NOT_IN_FLAGS = ("model.architecture.parameters", "model.architecture.context_tokens")
+_TAKES_TEXT = re.compile(
+    r"(path|dir|file|name|project|group|team|url|checkpoint|data|config|load|save|model|key|type|mode|id|host)s?$"
+)
+"""Only such a key can read a site value, which is text."""
+_DUMMY_TEXT = "<site.open>"
+_DUMMY_VALUES = {
     "hardware.gpus_per_node": USUAL_NODE_GPUS,
     "rollout.max_prompt_tokens": 1024,
     "rollout.max_response_tokens": 1024,
@@ -39,17 +50,19 @@ _STAND_INS = {
 
 @dataclass
 class Draft:
+    """One launch as config options and dotted keys, before it is written as an experiment."""
+
     launch: Launch
     version: str
     arguments: Arguments
-    reading: ImportState
+    state: ImportState
     options: dict[str, str] = field(default_factory=dict)
     base: Mapping[str, Any] = field(default_factory=dict)
-    """What the options set."""
+    """The values that the options set."""
     values: dict[str, Any] = field(default_factory=dict)
     """Every key that must have a certain value, also where the options give it that."""
-    unsettled: dict[str, str] = field(default_factory=dict)
-    """The keys that are left for the user, each with its hole or its reason."""
+    unknown: dict[str, str] = field(default_factory=dict)
+    """The keys that are left for the user, each with the text that holds its unknown, or a reason."""
     defaulted: set[str] = field(default_factory=set)
     refused: set[str] = field(default_factory=set)
     """Native keys whose values no Run gives."""
@@ -60,29 +73,23 @@ class Draft:
         return readers()[self.launch.backend]
 
     @property
-    def stand_ins(self) -> dict[str, Any]:
-        """Values for the keys that are left open, so that all the others can be checked. A native key is left out."""
+    def dummy_values(self) -> dict[str, Any]:
+        """Return dummy values for the unknown keys, so that the others can be checked. A native key gets None."""
 
-        def stand_in(key: str) -> Any:
-            usual = _STAND_INS.get(key, keys.DEFAULTS.get(key))
-            return usual if usual is not None else "<site.open>" if keys.takes_text(key) else 1
+        def dummy(key: str) -> Any:
+            usual = _DUMMY_VALUES.get(key, keys.DEFAULTS.get(key))
+            if usual is not None:
+                return usual
+            return _DUMMY_TEXT if keys.takes_text(key) else 1
 
-        return {key: stand_in(key) if key in keys.FIELDS else None for key in self.unsettled}
+        return {key: dummy(key) if key in keys.FIELDS else None for key in self.unknown}
 
     def native_key(self, name: str) -> str:
         return f"native.{self.launch.backend}.{name}"
 
     def parsed(self, arguments: Iterable[Sequence[str]]) -> Iterator[tuple[str, Any]]:
-        """Planned arguments, read as the script's were."""
+        """Parse planned arguments as the script's were parsed."""
         return ((name, value) for words in arguments for name, value, _ in self.reader.parse(words, self.version))
-
-
-_FILE = re.compile(r"\.\.?/.*|[^/\0~].*\.(py|ya?ml|jsonl?|parquet|jinja2?|txt)")
-_INPUTS = ("model.path", "model.megatron_checkpoint", "env.train_data", "env.eval_data")
-_SIZE = ("hardware.nodes", "hardware.gpus_per_node")
-_LENGTH = ("run.steps", "run.epochs")
-_NEUTRAL_UNLESS_GIVEN = (*VOCABULARY, "model.path", "run.eval_every", "run.save_every", "run.exit_every")
-_NOT_IN_FLAGS = ("model.architecture.parameters", "model.architecture.context_tokens")
 
 
 def make_draft(
@@ -94,62 +101,63 @@ def make_draft(
     arguments.add_config_file(found, launch, script, reader.own_configs)
     if not reader.starts_in_checkout:
         settings = {key: value for key, value in found.values.items() if not key.startswith("--config-")}
-        found.values |= {key: mapped(value, lambda text: _located(text, launch)) for key, value in settings.items()}
-    reading = ImportState(found.values, launch.entrypoint, launch.hints)
+        found.values |= {
+            key: map_strings(value, lambda text: _absolute(text, launch)) for key, value in settings.items()
+        }
+    state = ImportState(found.values, launch.entrypoint, launch.hints)
     try:
-        reader.read(reading, version)
+        reader.read(state, version)
     except NotSettledError as problem:
         unknown = script.unknowns.within(problem.args[0])[0]
         reason = f"{unknown.name} {unknown.reason}, and decides what other keys mean. Add --env {unknown.name}=VALUE."
         raise unreadable(unknown.place, reason) from problem
-    if config := next((key for key in found.values if key.startswith("--config-") and key not in reading.remarks), ""):
+    config = next((key for key in found.values if key.startswith("--config-") and key not in state.remarks), None)
+    if config:
         reason = "the trainer's config is not here, or does more than add keys to the framework's own."
         raise unreadable(found.places[config], f"{config}: {reason} Its settings cannot be known.")
 
-    draft = Draft(launch, version, found, reading, values=dict(reading.values), unsettled=dict(reading.unsettled))
-    draft.defaulted, draft.findings = set(reading.defaulted), [*found.findings, *reading.findings]
-    _cluster(draft)
-    _paths(draft)
-    _variables(draft, script)
-    _options(draft, script, name, catalog, any_model=any_model)
+    draft = Draft(launch, version, found, state, values=dict(state.values), unknown=dict(state.unsettled))
+    draft.defaulted, draft.findings = set(state.defaulted), [*found.findings, *state.findings]
+    _add_cluster(draft)
+    _resolve_paths(draft)
+    _add_variables(draft, script)
+    _choose_presets(draft, script, name, catalog, any_model=any_model)
     _undo_presets(draft)
-    add_native_keys(draft, script.unknowns)
+    _add_native_keys(draft, script.unknowns)
     return draft
 
 
-def _located(text: str, launch: Launch) -> str:
-    """The trainer will start in another folder than the script's."""
+def _absolute(text: str, launch: Launch) -> str:
+    """Make a relative file path absolute, since the trainer will not start in the script's folder."""
     is_relative = _FILE.fullmatch(text) and not re.search(r"://|\$\{|\s", text)
     return os.path.normpath(os.path.join(launch.directory, text)) if is_relative else text
 
 
-def _cluster(draft: Draft) -> None:
+def _add_cluster(draft: Draft) -> None:
     values = draft.values
     for key, value in draft.launch.hints.items():
-        if key in _SIZE and (key in values or key in draft.unsettled):
+        if key in _SIZE and (key in values or key in draft.unknown):
             if values.get(key, value) != value:
-                message = (
-                    f"The job has {key}={format_value(value)}, but its trainer uses {values[key]}, as the experiment "
-                    "does."
-                )
+                message = f"The job has {key}={format_value(value)}, but the trainer and experiment use {values[key]}."
                 draft.findings.append(warning("allocation-differs", message, key))
         elif key in _SIZE and not isinstance(value, int):
-            draft.unsettled[key] = value if "\0" in value else f"is `{value}` to torchrun"
+            draft.unknown[key] = value if "\0" in value else f"is `{value}` to torchrun"
         else:
             values[key] = value
-    if (key := "hardware.gpus_per_node") not in (*values, *draft.unsettled):
+    key = "hardware.gpus_per_node"
+    if key not in values and key not in draft.unknown:
         values[key] = USUAL_NODE_GPUS
         message = f"The script does not say how many GPUs a node has. The experiment has {USUAL_NODE_GPUS}."
         draft.findings.append(warning("not-in-script", message, key))
 
 
-def _paths(draft: Draft) -> None:
+def _resolve_paths(draft: Draft) -> None:
     launch, values = draft.launch, draft.values
     has_moved = launch.directory != os.getcwd()
     for key in _INPUTS:
         path = values.get(key) or ""
         if has_moved and re.match(r"\.\.?/|[^/\0~]+/.*/", path):
-            values[key] = draft.reading.relocated(path, os.path.normpath(os.path.join(launch.directory, path)))
+            values[key] = draft.state.relocated(path, os.path.normpath(os.path.join(launch.directory, path)))
         elif path.startswith(f"{os.getcwd()}/") and not any(path in word for word in launch.words):
             values[key] = f"./{os.path.relpath(path)}"  # As in the script, it counts from where the run is started.
     is_script = draft.reader.starts_in_checkout or launch.entrypoint.endswith(".py")
@@ -159,30 +167,29 @@ def _paths(draft: Draft) -> None:
             values["backend.checkout"] = launch.directory
 
 
-def _variables(draft: Draft, script: Script) -> None:
+def _add_variables(draft: Draft, script: Script) -> None:
     names, left_out = set(draft.arguments.secrets.values()), []
     for name, text in draft.launch.variables.items():
         key = f"backend.variables.{name}"
         holds_one = is_secret(name, text) or text in draft.arguments.secret_values
         if holds_one or names_a_credential(name) or any(one.is_secret for one in script.unknowns.within(text)):
-            names |= {name.upper()} if text else set()
-        elif cluster.is_the_launchers(name) or secrets.refusal(key, text, "") or not name.isidentifier():
+            if text:
+                names.add(name.upper())
+        elif cluster.is_set_by_launcher(name) or secrets.refusal(key, text, "") or not name.isidentifier():
             left_out.append(name)
         else:
             draft.values[key] = text
     if names:
         draft.values["run.secrets"] = sorted({re.sub(r"^(?=\d|$)|[^A-Z\d_]", "_", name) for name in names})
     if left_out:
-        message = (
-            f"Variables that the launcher sets, or that are named like secrets, were left out: {', '.join(left_out)}."
-        )
+        message = f"Variables set by the launcher, or named like secrets, were left out: {', '.join(left_out)}."
         draft.findings.append(note("variable-left-out", message))
 
 
-def _options(draft: Draft, script: Script, name: str, catalog: Catalog, *, any_model: bool) -> None:
+def _choose_presets(draft: Draft, script: Script, name: str, catalog: Catalog, *, any_model: bool) -> None:
     values = draft.values
-    model, is_the_presets = (presets.ANY_MODEL, False) if any_model else presets.model_preset(values, catalog)
-    if model == presets.ANY_MODEL and any(one.name == draft.reader.shape_list for one in draft.launch.open_lists):
+    model, has_preset_weights = (presets.ANY_MODEL, False) if any_model else presets.model_preset(values, catalog)
+    if model == presets.ANY_MODEL and any(one.name == draft.reader.shape_list for one in draft.launch.unknown_lists):
         model = presets.preset_of_file(() if any_model else script.missing_sources, catalog)
     hardware = presets.hardware_preset(values, catalog)
     draft.options = {"model": model, "env": "native", "backend": draft.launch.backend, "hardware": hardware}
@@ -191,96 +198,97 @@ def _options(draft: Draft, script: Script, name: str, catalog: Catalog, *, any_m
     draft.base = presets.values_of(catalog, tuple(draft.options.items()))
     # The site file finds weights by the model's name, so other weights than a preset's need another.
     own = presets.model_name(values) or name
-    values["model.name"] = model if is_the_presets else f"{own}_imported" if own in catalog.options("model") else own
+    if own in catalog.options("model"):
+        own += "_imported"
+    values["model.name"] = model if has_preset_weights else own
     values |= {"backend.version": draft.version, "env.name": name}
     if hardware == presets.ANY_GPU:
-        values["hardware.name"] = "x".join(str(values.get(key, "n")) for key in _SIZE) + values.get(
-            "hardware.gpu", "gpu"
-        )
+        size = "x".join(str(values.get(key, "n")) for key in _SIZE)
+        values["hardware.name"] = size + values.get("hardware.gpu", "gpu")
 
 
 def _undo_presets(draft: Draft) -> None:
-    """Nothing that the options set may reach the trainer, unless the script has it too."""
-    values, settled = draft.values, {*draft.values, *draft.unsettled}
+    """Reset the keys that the presets set and the script does not, so that they never reach the trainer."""
+    values, derived = draft.values, {*draft.values, *draft.unknown}
     neutral = list(_NEUTRAL_UNLESS_GIVEN)
     if "model.architecture.family" in values:
         neutral += [key for key in keys.DEFAULTS if key.startswith("model.architecture.") and key not in _NOT_IN_FLAGS]
-    values |= {key: keys.DEFAULTS[key] for key in neutral if key not in settled}
-    if settled.isdisjoint(_LENGTH):
+    values |= {key: keys.DEFAULTS[key] for key in neutral if key not in derived}
+    if derived.isdisjoint(_LENGTH):
         values["run.steps"] = draft.base["run.steps"]
         message = f"The script does not say how long to train. The experiment has run.steps={values['run.steps']}."
         draft.findings.append(warning("not-in-script", message, "run.steps"))
 
 
-_TAKES_TEXT = re.compile(
-    r"(path|dir|file|name|project|group|team|url|checkpoint|data|config|load|save|model|key|type|mode|id|host)s?$"
-)
-"""Only such a key can read a site value, which is text."""
+def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
+    """Keep as native keys all of the script's arguments that `translate` does not reproduce from the Run keys."""
 
+    def with_dummies(value: Any) -> Any:
+        return map_strings(value, lambda text: unknowns.replaced(text, lambda _: _DUMMY_TEXT))
 
-def add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
-    def placeheld(value: Any) -> Any:
-        return mapped(value, lambda text: unknowns.replaced(text, lambda _: "<site.open>"))
-
-    reading = draft.reading
-    given = {name: value for name, value in reading.given.items() if not name.startswith("--") and is_plain(value)}
-    values = {key: placeheld(value) for key, value in (draft.values | draft.stand_ins).items()}
-    every = values | {draft.native_key(name): placeheld(value) for name, value in given.items()}
-    decided = {setting.name: setting for setting in draft.reader.managed(_run(draft, every))}
-    written = _translated(draft, _run(draft, values))
+    state = draft.state
+    given = {name: value for name, value in state.given.items() if not name.startswith("--") and is_plain(value)}
+    values = {key: with_dummies(value) for key, value in (draft.values | draft.dummy_values).items()}
+    every = values | {draft.native_key(name): with_dummies(value) for name, value in given.items()}
+    managed = {setting.name: setting for setting in draft.reader.managed(_resolve_run(draft, every))}
+    written = _translated(draft, _resolve_run(draft, values))
 
     native: dict[str, Any] = {}
     for name, value in given.items():
-        is_beyond = name in reading.unmapped - reading.used
-        is_written = name in written and same(placeheld(value), written[name])
-        if (is_written and name not in decided) or (not is_beyond and (is_written or name in reading.remarks)):
+        is_unmapped = name in state.unmapped - state.used
+        is_written = name in written and same(with_dummies(value), written[name])
+        if (is_written and name not in managed) or (not is_unmapped and (is_written or name in state.remarks)):
             continue
-        if name not in decided:
+        if name not in managed:
             native[name] = value
-        elif is_beyond or (name in written and _is_settled(decided[name], draft)):
+        elif is_unmapped or (name in written and _is_known(managed[name], draft)):
             native[name] = value
             draft.refused.add(name)
-    # A default that no Run gives, such as a critic, must not turn into another in silence.
-    for name in sorted((reading.unmapped - reading.used - reading.given.keys()) & decided.keys()):
-        if is_plain(default := reading.defaults.get(name)) and not same(default, written.get(name)):
+    # A default that no Run gives, such as a critic, must not silently turn into another.
+    for name in sorted((state.unmapped - state.used - state.given.keys()) & managed.keys()):
+        default = state.defaults.get(name)
+        if is_plain(default) and not same(default, written.get(name)):
             native[name] = default
             draft.refused.add(name)
-    # What rlrun proposes may depend on the native keys, so those that it was to stand in for are checked again.
-    own = {draft.native_key(name): placeheld(value) for name, value in native.items()}
-    rewritten = _translated(draft, _run(draft, values | own))
-    for name in [name for name in given if name in written and name not in (*decided, *native)]:
-        native |= {} if same(written[name], rewritten.get(name)) else {name: given[name]}
-    draft.findings += (_refusal(draft, decided[name], native[name]) for name in native if name in draft.refused)
+    # rlrun's default settings may depend on the native keys, so the arguments left to them are checked again.
+    own = {draft.native_key(name): with_dummies(value) for name, value in native.items()}
+    rewritten = _translated(draft, _resolve_run(draft, values | own))
+    for name in [name for name in given if name in written and name not in (*managed, *native)]:
+        if not same(written[name], rewritten.get(name)):
+            native[name] = given[name]
+    draft.findings += (_refusal(draft, managed[name], native[name]) for name in native if name in draft.refused)
     if not draft.launch.is_partial:
-        native |= _defaults_kept(draft, {name: value for name, value in written.items() if name not in decided})
+        native |= _framework_defaults(draft, {name: value for name, value in written.items() if name not in managed})
 
-    for name, value in (native | reading.companions).items():
-        is_open = isinstance(value, str) and unknowns.whole(value) and not _TAKES_TEXT.search(name)
-        (draft.unsettled if is_open else draft.values)[draft.native_key(name)] = value
-    for unknown in draft.launch.open_lists:
+    for name, value in (native | state.companions).items():
+        if isinstance(value, str) and unknowns.whole(value) and not _TAKES_TEXT.search(name):
+            draft.unknown[draft.native_key(name)] = value
+        else:
+            draft.values[draft.native_key(name)] = value
+    for unknown in draft.launch.unknown_lists:
         if unknown.name != draft.reader.shape_list:
-            draft.unsettled[draft.native_key(unknown.name)] = unknowns.mark(unknown)
+            draft.unknown[draft.native_key(unknown.name)] = unknowns.mark(unknown)
 
 
-def _is_settled(setting: Setting, draft: Draft) -> bool:
-    return draft.unsettled.keys().isdisjoint(setting.keys) and "run.root" not in setting.keys
+def _is_known(setting: Setting, draft: Draft) -> bool:
+    return draft.unknown.keys().isdisjoint(setting.keys) and "run.root" not in setting.keys
 
 
-def _defaults_kept(draft: Draft, proposed: Mapping[str, Any]) -> dict[str, Any]:
-    """Where rlrun would choose otherwise than the framework, the script relied on the framework."""
+def _framework_defaults(draft: Draft, rlrun_defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the framework's defaults, which the script relied on, for the keys where rlrun's default differs."""
     kept, backend = {}, backends.get(draft.launch.backend)
-    for name, value in proposed.items():
-        default, is_a_presets = draft.reading.defaults.get(name), draft.native_key(name) in draft.base
-        if name in draft.reading.given or same(default, value):
+    for name, value in rlrun_defaults.items():
+        default, is_from_preset = draft.state.defaults.get(name), draft.native_key(name) in draft.base
+        if name in draft.state.given or same(default, value):
             continue
-        if is_a_presets or (is_plain(default) and not backend.leaves_maths_alone(name)):
-            kept[name] = None if is_a_presets else default
+        if is_from_preset or (is_plain(default) and not backend.leaves_maths_alone(name)):
+            kept[name] = None if is_from_preset else default
             draft.defaulted.add(draft.native_key(name))
     return kept
 
 
-def _run(draft: Draft, values: Mapping[str, Any]) -> Run:
-    merged = {**draft.base, **{key: mapped(value, literal) for key, value in values.items()}}
+def _resolve_run(draft: Draft, values: Mapping[str, Any]) -> Run:
+    merged = {**draft.base, **{key: map_strings(value, literal) for key, value in values.items()}}
     settings = Settings({key: value for key, value in merged.items() if value is not None or key in keys.FIELDS})
     try:
         return resolve(settings, Settings(dict(draft.base)))
@@ -298,6 +306,6 @@ def _refusal(draft: Draft, setting: Setting, value: Any) -> Finding:
     message = (
         f"{draft.reader.as_written(setting.name)} is {format_value(value)} ({place}), and no value of "
         f"{setting.keys[0]} gives that. It is kept as a native key, and `train` refuses the experiment while it is "
-        f"there. To train with {format_value(setting.value)} instead, add '~{key}'."
+        f"there. Without it, the run trains with {format_value(setting.value)}."
     )
-    return error("cannot-be-expressed", message, key)
+    return error("cannot-be-expressed", message, key, fix=[removal(key)])

@@ -14,7 +14,7 @@ from rlrun.config.catalog import SUFFIXES, SWEEP
 from rlrun.config.overrides import format_value
 from rlrun.findings import Finding, RlrunError, by_severity, count, error, needs, note, warning
 from rlrun.importer import presets, round_trip, script
-from rlrun.importer.document import Blank, Document
+from rlrun.importer.document import Document, MissingValue
 from rlrun.importer.draft import Draft, make_draft
 from rlrun.importer.launch import Script
 from rlrun.importer.shell.source import unreadable
@@ -22,8 +22,10 @@ from rlrun.plan.planner import make_plan, open_catalog
 from rlrun.plan.types import Plan, PlannedRun, Request
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Import:
+    """A request to import one script: the options of `rlrun import`."""
+
     script: str
     arguments: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -36,17 +38,19 @@ class Import:
 
 @dataclass(frozen=True)
 class Imported:
+    """The result of an import: the files written, their plan, and how it compares with the script."""
+
     name: str
     files: Sequence[Path]
     backend: str
     version: str
     overrides: Sequence[str]
-    """What `train` takes to run it."""
+    """The arguments that `train` needs to run it."""
     script_args: Sequence[Sequence[str]]
     plan: Plan
     lines: Sequence[round_trip.Line]
-    """Of the first run, and those of any other that differ in another way."""
-    blanks: Sequence[Blank]
+    """The first run's comparison, and the lines of other runs that have another verdict."""
+    to_fill: Sequence[MissingValue]
     findings: Sequence[Finding]
 
     def to_json(self) -> dict[str, Any]:
@@ -60,44 +64,47 @@ class Imported:
             "script_args": self.script_args,
             "same": [line.name for line in self.lines if line.verdict == "same"],
             "differences": differences,
-            "to_fill": [blank._asdict() for blank in self.blanks],
+            "to_fill": [value._asdict() for value in self.to_fill],
             "runs": [run.job.to_json() for run in self.plan.runs],
             "findings": [finding.to_json() for finding in self.findings],
         }
 
 
 def import_script(request: Import) -> Imported:
-    """RlrunError: nothing was written."""
-    name = presets.slug(Path(request.script).stem) or "imported" if request.name is None else request.name
+    """Import a script as an experiment. If this raises RlrunError, nothing was written."""
+    name = request.name
+    if name is None:
+        name = presets.slug(Path(request.script).stem) or "imported"
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII) or name.endswith(SUFFIXES) or name == "null":
-        raise RlrunError(
-            error("usage", f"{format_value(name)} cannot name an experiment. Add --name with letters, digits and `_`.")
-        )
+        message = f"{format_value(name)} cannot name an experiment. Add --name with letters, digits and `_`."
+        raise RlrunError(error("usage", message))
     read = script.read(request.script, request.arguments, request.variables, line=request.line)
     drafts = _drafts(read, name, request.version)
     document = Document(name, drafts, read)
     folder, sweep = Path(os.path.expanduser(request.config_dir)), document.sweep()
     texts = {folder / "experiment" / f"{name}.yaml": document.experiment()}
-    texts |= {folder / SWEEP / f"{name}.yaml": sweep} if sweep else {}
+    if sweep:
+        texts[folder / SWEEP / f"{name}.yaml"] = sweep
     _write(texts, overwrite=request.overwrite)
 
     choice = f"{SWEEP if sweep else 'experiment'}={name}"
-    stand_ins = {key: value for draft in drafts for key, value in draft.stand_ins.items()}
+    dummy_values = {key: value for draft in drafts for key, value in draft.dummy_values.items()}
     fills = [
-        f"~{key}" if key.startswith("native.") else f"{key}={format_value(value)}" for key, value in stand_ins.items()
+        f"~{key}" if key.startswith("native.") else f"{key}={format_value(value)}"
+        for key, value in dummy_values.items()
     ]
     plan = make_plan(Request(overrides=[choice, *fills], config_dirs=[str(folder)]))
     lines: dict[tuple[str, str], round_trip.Line] = {}
     for draft, point in zip(drafts, document.points, strict=True):
-        for run in [run for run in plan.runs if _is_at(run, point, stand_ins)][:1]:
-            lines = {
-                (line.name, line.verdict): line for line in round_trip.compare(draft, run.job, document.shown)
-            } | lines
+        run = next((run for run in plan.runs if _is_at(run, point, dummy_values)), None)
+        if run is not None:
+            compared = round_trip.compare(draft, run.job, document.shown)
+            lines = {(line.name, line.verdict): line for line in compared} | lines
     found = [
         *read.findings,
         *(finding for draft in drafts for finding in draft.findings),
-        *_of_the_import(drafts[0], list(lines.values()), document, is_recognised=not request.version),
-        *_of_the_plan(plan, drafts, document),
+        *_import_findings(drafts[0], list(lines.values()), document, is_recognised=not request.version),
+        *_plan_findings(plan, drafts, document),
     ]
     return Imported(
         name,
@@ -108,17 +115,17 @@ def import_script(request: Import) -> Imported:
         [_script_args(draft, read) for draft in drafts],
         plan,
         list(lines.values()),
-        list(document.blanks.values()),
+        list(document.to_fill.values()),
         by_severity(replace(finding, message=read.unknowns.shown(finding.message)) for finding in found),
     )
 
 
 def _drafts(read: Script, name: str, version: str | None) -> list[Draft]:
     catalog, first = open_catalog(), read.launches[0]
-    if version and version not in (versions := backends.get(first.backend).support):
-        raise RlrunError(
-            error("usage", f"--backend-version is {version}, but {first.backend} has {', '.join(map(str, versions))}.")
-        )
+    versions = backends.get(first.backend).support
+    if version and version not in versions:
+        message = f"--backend-version is {version}, but {first.backend} has {', '.join(map(str, versions))}."
+        raise RlrunError(error("usage", message))
     drafts = [make_draft(first, read, name, catalog, version)]
     drafts += [
         make_draft(launch, read, name, catalog, drafts[0].version)
@@ -133,11 +140,10 @@ def _drafts(read: Script, name: str, version: str | None) -> list[Draft]:
 
 
 def _write(texts: Mapping[Path, str], *, overwrite: bool) -> None:
-    for path in () if overwrite else [path.with_suffix(suffix) for path in texts for suffix in SUFFIXES]:
-        if os.path.lexists(path):
-            raise RlrunError(
-                error("file-exists", f"{path} exists, and is left as it is. Add --force, or another --name.")
-            )
+    for path in (path.with_suffix(suffix) for path in texts for suffix in SUFFIXES):
+        if not overwrite and os.path.lexists(path):
+            message = f"{path} exists, and is left as it is. Add --force, or another --name."
+            raise RlrunError(error("file-exists", message))
     for path, text in texts.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -146,20 +152,21 @@ def _write(texts: Mapping[Path, str], *, overwrite: bool) -> None:
             raise RlrunError(error("not-written", f"{path} was not written: {problem.strerror}.")) from problem
 
 
-def _is_at(run: PlannedRun, point: Mapping[str, Any], stand_ins: Mapping[str, Any]) -> bool:
-    return all(run.composed.settings.values.get(key) == value for key, value in point.items() if key not in stand_ins)
+def _is_at(run: PlannedRun, point: Mapping[str, Any], dummy_values: Mapping[str, Any]) -> bool:
+    return all(
+        run.composed.settings.values.get(key) == value for key, value in point.items() if key not in dummy_values
+    )
 
 
 def _script_args(draft: Draft, read: Script) -> list[str]:
-    """As bash would pass them, but for secrets."""
+    """Return the trainer's arguments as bash would pass them, with variables in place of secrets."""
     words, hidden, flag = [], draft.arguments.secrets, ""
     for word in draft.launch.words:
         name, equals, _ = word.partition("=")
         flag = word[2:] if word.startswith("--") else flag
-        if equals and (
-            variable := hidden.get(name.lstrip("+-"))
-            or next((hidden[key] for key in hidden if key.startswith(f"{name.lstrip('+')}.")), None)
-        ):
+        nested = (hidden[key] for key in hidden if key.startswith(f"{name.lstrip('+')}."))
+        variable = hidden.get(name.lstrip("+-")) or next(nested, None)
+        if equals and variable:
             word = f"{name}=${variable}"
         elif flag in hidden and not word.startswith("--"):
             word = f"${hidden[flag]}"
@@ -167,32 +174,31 @@ def _script_args(draft: Draft, read: Script) -> list[str]:
     return words
 
 
-def _of_the_import(
+def _import_findings(
     draft: Draft, lines: Sequence[round_trip.Line], document: Document, *, is_recognised: bool
 ) -> Iterator[Finding]:
     backend = backends.get(draft.launch.backend)
-    for blank in document.blanks.values():
-        yield needs("to-fill-in", f"{blank.key} is open. {blank.place}: {blank.reason}. {blank.fix}", blank.key)
+    for value in document.to_fill.values():
+        yield needs("to-fill-in", f"{value.key} is unknown. {value.place}: {value.reason}. {value.fix}", value.key)
     if names := [line.name for line in lines if line.verdict in ("lost", "changed")]:
         message = f"The experiment differs from the script in {count(len(names), 'argument')}: {', '.join(names)}."
         yield warning("import-differs", message)
     if entrypoint := draft.values.get("backend.entrypoint"):
         message = f"The defaults are those of {backend.title} {draft.version}. Check that {entrypoint} has no others."
         yield note("fork-defaults", message, "backend.entrypoint")
-    if is_recognised and (others := [str(version) for version in backend.support if version != draft.version]):
-        message = (
-            f"The arguments fit backend.version={draft.version}. If not, import with --backend-version {others[0]}."
-        )
+    other = next((str(version) for version in backend.support if version != draft.version), None)
+    if is_recognised and other:
+        message = f"The arguments fit backend.version={draft.version}. If not, import with --backend-version {other}."
         yield note("dialect-recognised", message, "backend.version")
 
 
-def _of_the_plan(plan: Plan, drafts: Sequence[Draft], document: Document) -> Iterator[Finding]:
-    """The pre-flight's findings, but for those of stand-ins, each with the script's line where it has one."""
+def _plan_findings(plan: Plan, drafts: Sequence[Draft], document: Document) -> Iterator[Finding]:
+    """Yield the plan's findings, except those about dummy values, each with the script's line if it has one."""
     draft = drafts[0]
-    told = {*document.blanks, *(one.native_key(name) for one in drafts for name in one.refused)}
+    reported = {*document.to_fill, *(one.native_key(name) for one in drafts for name in one.refused)}
     places = {draft.native_key(name): place for name, place in draft.arguments.places.items()}
     for finding in plan.all_findings():
-        if plan.runs and not told.isdisjoint(finding.keys):
+        if plan.runs and not reported.isdisjoint(finding.keys):
             continue
         place = next((places[key] for key in finding.keys[:1] if key in places), None)
         yield replace(finding, message=f"{place}: {finding.message}") if place else finding

@@ -18,20 +18,26 @@ from rlrun.importer.shell.source import Place
 from rlrun.importer.shell.state import Field
 from rlrun.importer.shell.unknowns import Unknown, Unknowns
 
+_PYTHON = re.compile(r"(^|[/\0])python[\d.]*$|^\0\d+\0$")
+_STARTERS = ("torchrun", "uv", "accelerate", "deepspeed")
+_STARTER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "debugpy")
+
 
 @dataclass(frozen=True)
 class Launch:
+    """One start of a trainer by the script."""
+
     backend: str
     entrypoint: str
     arguments: Sequence[Field]
-    open_lists: Sequence[Unknown]
+    unknown_lists: Sequence[Unknown]
     """Further arguments, which cannot be known."""
     variables: Mapping[str, str]
     hints: Mapping[str, Any]
     directory: str
     place: Place
     is_partial: bool = False
-    """Whether the script only sets option strings, for another to start the trainer with."""
+    """Whether the script only sets option strings, for another script to start the trainer with."""
 
     @property
     def words(self) -> list[str]:
@@ -40,6 +46,8 @@ class Launch:
 
 @dataclass
 class Script:
+    """A launch script after evaluation: its launches, its unknowns, and the text of each file that it read."""
+
     path: str
     unknowns: Unknowns = field(default_factory=Unknowns)
     launches: list[Launch] = field(default_factory=list)
@@ -47,24 +55,21 @@ class Script:
     texts: dict[str, str] = field(default_factory=dict)
     missing_sources: list[str] = field(default_factory=list)
 
-    def places_of(self, spelling: str) -> list[Place]:
-        """The lines that write a native key. An argument that comes from a variable has only the command's."""
-        written = re.compile(rf"^[^#]*(?<![\w.-]){re.escape(spelling)}(?![\w.-])")
+    def places_of(self, name: str) -> list[Place]:
+        """Find the lines that mention a native key. An argument from a variable has only its command's place."""
+        written = re.compile(rf"^[^#]*(?<![\w.-]){re.escape(name)}(?![\w.-])")
         lines = (
             (Place(path, at), line)
             for path, text in self.texts.items()
-            if spelling in text
+            if name in text
             for at, line in enumerate(text.split("\n"), 1)
         )
-        return [place for place, line in lines if spelling in line and written.match(line)]
-
-
-_PYTHON = re.compile(r"(^|[/\0])python[\d.]*$|^\0\d+\0$")
-_STARTERS = ("torchrun", "uv", "accelerate", "deepspeed")
-_STARTER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "debugpy")
+        return [place for place, line in lines if name in line and written.match(line)]
 
 
 class Program(NamedTuple):
+    """The Python program inside a command."""
+
     wrappers: Sequence[str]
     """All the words before the entry point."""
     entrypoint: str
@@ -79,7 +84,7 @@ class Program(NamedTuple):
         return next((word for word in reversed(self.wrappers) if re.search(r"(^|/)python[\d.]*$", word)), None)
 
     def option(self, wrapper: str, *names: str) -> str | None:
-        """The value of a wrapper's option, whose `-` and `_` are the same."""
+        """Return the value of a wrapper's option. In its name, `-` and `_` are the same."""
         start = next((at for at, word in enumerate(self.wrappers) if word.endswith(wrapper)), len(self.wrappers))
         found = None
         for word, following in zip(self.wrappers[start:], [*self.wrappers[start + 1 :], None], strict=False):
@@ -89,12 +94,13 @@ class Program(NamedTuple):
         return found
 
     def variables(self, directory: str) -> dict[str, str]:
-        """Those that `env` or a Ray job's runtime env set. ValueError: the latter cannot be read."""
+        """Return the variables that `env` or a Ray job's runtime env set. Raise ValueError if that is unreadable."""
         found = dict(word.split("=", 1) for word in self.wrappers if re.match(r"[A-Z_][A-Z\d_]*=", word))
         text = self.option("ray", "--runtime-env-json")
         runtime = json.loads(text, strict=False) if text else {}
         if file := self.option("ray", "--runtime-env"):
-            if "\0" in (path := os.path.join(directory, file)) or not os.path.isfile(path):
+            path = os.path.join(directory, file)
+            if "\0" in path or not os.path.isfile(path):
                 raise ValueError
             runtime = OmegaConf.to_container(read_yaml(Path(path)).content)
         listed = runtime.get("env_vars") if isinstance(runtime, dict) else None
@@ -102,7 +108,7 @@ class Program(NamedTuple):
 
 
 def program_in(fields: Sequence[Field]) -> Program | None:
-    """Whatever starts it: srun, nohup, `ray job submit`, `uv run`, a container."""
+    """Find the Python program in a command, behind srun, nohup, `ray job submit`, `uv run`, a container or the like."""
     words, is_started = [field.text for field in fields], False
     for at, word in enumerate(words):
         is_module = at and words[at - 1] in ("-m", "--module") and word not in _STARTER_MODULES

@@ -17,6 +17,7 @@ from rlrun.config.yaml_file import read_yaml
 
 ANY_MODEL, ANY_GPU = "hf", "1gpu"
 _SHAPE = "model.architecture."
+_DEFINING = {f"{_SHAPE}{field}" for field in ("family", "layers", "hidden_size", "ffn_hidden_size")}
 _TUNED = re.compile(r"[-_](instruct|base)$")
 
 
@@ -25,19 +26,19 @@ def slug(text: str) -> str:
 
 
 def model_name(values: Mapping[str, Any]) -> str:
-    """From the folder of the weights."""
+    """Name the model after the folder of its weights."""
     path = str(values.get("model.path") or values.get("model.megatron_checkpoint") or "")
     return slug(os.path.basename(path.rstrip("/")))
 
 
 def model_preset(values: Mapping[str, Any], catalog: Catalog) -> tuple[str, bool]:
-    """The option that describes the model's shape, and whether it is of these very weights.
+    """Return the option that describes the model's shape, and whether it also names the same weights.
 
     Only a name that is a preset's own counts, with or without -Instruct or -Base. A plan compares its shape with
-    the config.json of the weights, where they are at hand.
+    the config.json of the weights, if they are on this machine.
     """
     name = os.path.basename(str(values.get("model.path") or "").rstrip("/")).lower()
-    for option in catalog.options("model") if name else ():
+    for option in catalog.options("model"):
         if slug(_TUNED.sub("", name)) != option:
             continue
         preset = _model_file(catalog, option)
@@ -50,13 +51,12 @@ def model_preset(values: Mapping[str, Any], catalog: Catalog) -> tuple[str, bool
     return ANY_MODEL, False
 
 
-_DEFINING = {f"{_SHAPE}{field}" for field in ("family", "layers", "hidden_size", "ffn_hidden_size")}
-
-
 def preset_of_file(paths: Iterable[str], catalog: Catalog) -> str:
-    """The option that has the name of a framework's model file, such as scripts/models/qwen3-4B.sh."""
-    names = {slug(found[1]) for path in paths if (found := re.search(r"(?:^|/)models/([^/]+)\.sh$", path))}
-    for option in catalog.options("model") if names else ():
+    """Return the option that is named like a framework's model file, such as scripts/models/qwen3-4B.sh."""
+    names = {slug(name) for path in paths for name in re.findall(r"(?:^|/)models/([^/]+)\.sh$", path)}
+    if not names:
+        return ANY_MODEL
+    for option in catalog.options("model"):
         if family := _model_file(catalog, option).get(f"{_SHAPE}family"):
             by_family = option if option.startswith(family) else f"{family}_{option.partition('_')[2]}"
             if not names.isdisjoint((option, by_family)):

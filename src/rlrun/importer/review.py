@@ -1,4 +1,4 @@
-"""What is wrong with the way a script starts its trainer, and what was assumed in following it."""
+"""Report what is wrong with the way a script starts its trainer, and what was assumed in evaluating it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rlrun.importer.launch import Launch, Script, program_in
 from rlrun.importer.shell.evaluator import Call, Shell
 
 _AN_ARGUMENT = re.compile(r"--[a-z]|\+*[A-Za-z_]\w*(\.[\w.]+)=|\+\w+=")
-_MOST_NAMED = 12
+_MAX_NAMED = 12
 
 
 def review(shell: Shell, launch: Launch, given: Mapping[str, str]) -> list[Finding]:
@@ -23,7 +23,8 @@ def review(shell: Shell, launch: Launch, given: Mapping[str, str]) -> list[Findi
 
 def no_trainer(shell: Shell, script: Script) -> Finding:
     titles = ", ".join(backends.get(name).title for name in readers())
-    programs = [(call, program) for call in shell.calls if (program := program_in(call.fields))]
+    candidates = ((call, program_in(call.fields)) for call in shell.calls)
+    programs = [(call, program) for call, program in candidates if program]
     unset = ", ".join(dict.fromkeys(one.variable for one in shell.assumptions if one.variable))
     if shell.exit:
         reason = f"{shell.exit}: the script exits here, before it starts a trainer"
@@ -39,13 +40,12 @@ def no_trainer(shell: Shell, script: Script) -> Finding:
     else:
         reason = f"{shell.place}: the script has ended here, and has started no trainer of {titles}"
     unmet = f" Its conditions read {unset}, which nothing sets." if unset else ""
-    return error(
-        "no-trainer", f"{reason}.{unmet} Give its variables with --env NAME=VALUE, and its arguments after `--`."
-    )
+    message = f"{reason}.{unmet} Give its variables with --env NAME=VALUE, and its arguments after `--`."
+    return error("no-trainer", message)
 
 
 def _cut_short(shell: Shell, trainer: Call) -> Iterator[Finding]:
-    """Arguments that bash takes for a command of their own, or gives to `tee`."""
+    """Warn of trainer arguments that bash takes for a separate command, or passes to `tee`."""
     later = shell.calls[next(at for at, call in enumerate(shell.calls) if call is trainer) + 1 :]
     lost = {
         one.place: None
@@ -61,12 +61,14 @@ def _cut_short(shell: Shell, trainer: Call) -> Iterator[Finding]:
         if one.place in lost and _AN_ARGUMENT.match(one.text)
     )
     if lost:
-        named = ", ".join(list(names)[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
+        named = ", ".join(list(names)[:_MAX_NAMED])
+        if len(names) > _MAX_NAMED:
+            named += " and more"
         message = (
             f"The command ends at {trainer.fields[-1].place}, before {count(len(names), 'argument')} from "
             f"{next(iter(lost))} on: {named}. A comment, a blank after a backslash or a missing "
             "backslash ends a command. The trainer never got these, and so the experiment does not have them. "
-            "If they are meant, mend the script and import it again."
+            "If they are meant, fix the script and import it again."
         )
         yield warning("command-cut-short", message)
 
@@ -83,23 +85,21 @@ def _assumed(shell: Shell, launch: Launch) -> Iterator[Finding]:
             f"Other values may depend on it. Import again with {how}."
         )
         yield warning("decided-as-unset", message)
-    if others := [f"{name} ({place})" for name, place in reversed(first.items()) if name not in needed]:
+    others = [f"{name} ({place})" for name, place in reversed(first.items()) if name not in needed]
+    if others:
         message = f"Conditions were decided with these unset: {', '.join(others)}. --env NAME=VALUE sets one."
         yield note("taken-as-unset", message)
     if places := list(dict.fromkeys(one.place for one in shell.assumptions if not one.variable)):
-        lines = ", ".join(str(place.line if place.file == last.file else place) for last, place in pairwise(places))
-        yield note(
-            "decided-by-files", f"This machine's files answered the tests at {places[0]}{lines and ', '}{lines}."
-        )
-    if doubt := next((call.doubt for call in shell.trainers if call.doubt), None):
-        yield note("conditional-trainer", f"The trainer starts only if the condition at {doubt} lets it.")
+        later = (place.line if place.file == last.file else place for last, place in pairwise(places))
+        lines = ", ".join(map(str, [places[0], *later]))
+        yield note("decided-by-files", f"This machine's files answered the tests at {lines}.")
+    if undecided := next((call.undecided for call in shell.trainers if call.undecided), None):
+        yield note("conditional-trainer", f"The trainer starts only if the condition at {undecided} lets it.")
 
 
 def _secrets(shell: Shell, given: Mapping[str, str]) -> Iterator[Finding]:
     for value, mark in shell.secrets.items():
         if value not in given.values():
             (secret,) = shell.unknowns.within(mark)
-            message = (
-                f"{secret.place} holds the value of {secret.name}. It was not copied. Keep it out of the script too."
-            )
+            message = f"{secret.place} holds the value of {secret.name}. It was not copied. Remove it from the script."
             yield warning("secret-in-script", message)

@@ -1,4 +1,4 @@
-"""The script's arguments against those that its experiment plans."""
+"""Compare a script's arguments with those that its experiment plans."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from rlrun import backends
-from rlrun.importer.arguments import mapped, same
+from rlrun.importer.arguments import map_strings, same
 from rlrun.importer.draft import Draft
 from rlrun.store.job import Job
 
@@ -24,11 +24,13 @@ DIFFERENCES: dict[Verdict, str] = {
     "run-folder": "Moved into the run's folder",
     "added": "Added",
 }
-"""The weightiest first. Of the two others, `default` is an added argument with the framework's own value."""
+"""Headings, most serious first. Not listed: `same`, and `default`, an added argument with the framework's default."""
 _SAME: tuple[Verdict, str] = ("same", "")
 
 
 class Line(NamedTuple):
+    """One argument, as the script gives it and as the experiment plans it."""
+
     name: str
     verdict: Verdict
     script: Any
@@ -39,20 +41,22 @@ class Line(NamedTuple):
 
 
 def compare(draft: Draft, job: Job, shown: Callable[[str], str]) -> Iterator[Line]:
-    """`shown` writes a text of the script's as a plan would, with placeholders for what is unknown."""
-    given, reader, places = draft.reading.given, draft.reader, draft.arguments.places
+    """Yield a line for each argument. `shown` formats the unknowns in a script's text as a plan would."""
+    given, reader, places = draft.state.given, draft.reader, draft.arguments.places
     planned, owners = {}, {setting.name: setting.keys for setting in reader.managed(job.run)}
     for argument in job.command.arguments:
         for name, value in draft.parsed([argument.words]):
             planned[name], owners[name] = value, argument.keys
     for name in dict.fromkeys([*given, *planned]):
-        value, keys = mapped(given.get(name), shown), owners.get(name, ())
+        value, keys = map_strings(given.get(name), shown), owners.get(name, ())
         if name in given and value is not None and same(value, planned.get(name)):
             verdict, reason = _SAME
-        elif not draft.unsettled.keys().isdisjoint([*keys, draft.native_key(name)]):
+        elif not draft.unknown.keys().isdisjoint([*keys, draft.native_key(name)]):
             verdict, reason = "open", ""
+        elif name in given:
+            verdict, reason = _judge_given(draft, name, planned.get(name), keys)
         else:
-            verdict, reason = (_of_the_scripts if name in given else _added)(draft, name, planned.get(name), keys)
+            verdict, reason = _judge_added(draft, name, planned.get(name), keys)
         place = str(places[name]) if name in places else None
         yield Line(reader.as_written(name), verdict, value, planned.get(name), place, reason)
     for name, variable in draft.arguments.secrets.items():
@@ -60,32 +64,32 @@ def compare(draft: Draft, job: Job, shown: Callable[[str], str]) -> Iterator[Lin
         yield Line(reader.as_written(name), "secret", f"${variable}", None, str(places[name]), reason)
 
 
-def _of_the_scripts(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> tuple[Verdict, str]:
-    reading = draft.reading
-    is_null = reading.given[name] is None and planned is None
-    if is_null and (reading.defaults[name] is None if name in reading.defaults else keys):
+def _judge_given(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> tuple[Verdict, str]:
+    state = draft.state
+    is_null = state.given[name] is None and planned is None
+    if is_null and (state.defaults[name] is None if name in state.defaults else keys):
         return _SAME
-    if remark := reading.remarks.get(name):
+    if remark := state.remarks.get(name):
         return "changed" if remark.changes_run else "restated", remark.reason
     if "run.root" in keys:
         return "run-folder", ""
     if planned is not None:
         return "changed", f"it follows from {keys[0]}"
-    if keys or name in reading.used:
+    if keys or name in state.used:
         return "unread", f"by {keys[0]}" if keys else ""
-    if is_null and name not in reading.defaults:
+    if is_null and name not in state.defaults:
         return "null", ""
     return "lost", "a native key cannot be null, infinite, an empty mapping or a list of lists"
 
 
-def _added(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> tuple[Verdict, str]:
-    reading, backend = draft.reading, backends.get(draft.launch.backend)
-    default = reading.defaults.get(name)
-    if same(default, planned) or name in reading.implicit:
+def _judge_added(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> tuple[Verdict, str]:
+    state, backend = draft.state, backends.get(draft.launch.backend)
+    default = state.defaults.get(name)
+    if same(default, planned) or name in state.implicit:
         return "default", ""
-    if remark := reading.remarks.get(name):
+    if remark := state.remarks.get(name):
         return "changed" if remark.changes_run else "added", remark.reason
-    is_decided = default is not None and not keys[0].startswith(("native.", "run.root"))
-    if is_decided and not backend.leaves_maths_alone(name):
+    is_managed = default is not None and not keys[0].startswith(("native.", "run.root"))
+    if is_managed and not backend.leaves_maths_alone(name):
         return "changed", f"{backend.title}'s default is {default}"
     return "added", ""

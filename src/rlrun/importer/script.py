@@ -1,4 +1,4 @@
-"""Finding the trainers that a script starts."""
+"""Find the trainers that a script starts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from rlrun.backends.importing import readers
 from rlrun.findings import RlrunError, error, note, warning
 from rlrun.importer import cluster
-from rlrun.importer.arguments import mapped, variable_for
+from rlrun.importer.arguments import map_strings, variable_for
 from rlrun.importer.launch import Launch, Program, Script, program_in
 from rlrun.importer.review import no_trainer, review
 from rlrun.importer.shell.evaluator import Call, Shell
@@ -20,8 +20,8 @@ from rlrun.importer.shell.state import Field
 from rlrun.importer.shell.unknowns import Unknown
 from rlrun.runtime.secret_detection import is_secret, masked
 
-_MOST_ARGUMENTS = 30
-_MOST_WORDS = 2000
+_MAX_ARGUMENTS = 30
+_MAX_WORDS = 2000
 
 
 def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line: int | None = None) -> Script:
@@ -31,25 +31,25 @@ def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line:
     tasks = [] if "SLURM_ARRAY_TASK_ID" in given else cluster.array_tasks(options, path)
     for task in [{"SLURM_ARRAY_TASK_ID": str(task)} for task in tasks] or [{}]:
         variables = {**cluster.slurm_variables(allocation), **task, **given}
-        shell = _followed(script, text, arguments, variables, budget)
+        shell = _evaluate(script, text, arguments, variables, budget)
         script.texts |= shell.texts
         script.missing_sources += shell.missing_sources
         script.findings += shell.findings
         if line is not None and shell.trainers:
             shell.trainers = _on_line(shell.trainers, line)
-        launches = [_launch(call, shell, allocation, script) for call in shell.trainers] or [
-            _partial(shell, allocation, script)
-        ]
+        launches = [_launch(call, shell, allocation, script) for call in shell.trainers]
+        if not launches:
+            launches = [_partial(shell, allocation, script)]
         _refuse_stages(shell.trainers)
         script.launches += _distinct(launches, script)
         script.findings += review(shell, launches[0], given)
     return script
 
 
-def _followed(
+def _evaluate(
     script: Script, text: str, arguments: Sequence[str], variables: Mapping[str, str], budget: Budget
 ) -> Shell:
-    """A script that starts nothing as it is may be waiting for arguments or variables, which then become unknowns."""
+    """Evaluate a script. If it starts no trainer, retry with unknowns for the arguments and variables that it lacks."""
 
     def follow(arguments: Sequence[str], variables: Mapping[str, str]) -> Shell:
         shell = Shell(script.path, arguments, variables, lambda call: bool(_backend_of(call)), budget, script.unknowns)
@@ -65,22 +65,23 @@ def _followed(
 
     unset = {one.variable: one.place for one in first.assumptions if one.variable and not one.is_given}
     marks = {name: required(name, place) for name, place in unset.items() if not re.fullmatch(r"ARG\d+", name)}
-    more = [required(f"ARG{at + 1}", first.exit or first.place) for at in range(len(arguments), _MOST_ARGUMENTS)]
+    more = [required(f"ARG{at + 1}", first.exit or first.place) for at in range(len(arguments), _MAX_ARGUMENTS)]
     # The numbers that `$#` is compared with, and the positions that are read.
     numbers = map(int, re.findall(r"\$(?:\{?#\}?\"?\W+(?:[a-z]{2}\W+)?|\{?)(\d{1,2})\b", text))
     counts = sorted({0, *(max(0, number + step - len(arguments)) for number in numbers for step in (0, 1))})
     for extra, count in [*(({}, count) for count in counts[1:]), *((marks, count) for count in counts if marks)]:
         with contextlib.suppress(RlrunError):
-            if (shell := follow([*arguments, *more[:count]], {**extra, **variables})).trainers:
+            shell = follow([*arguments, *more[:count]], {**extra, **variables})
+            if shell.trainers:
                 return shell
     return first
 
 
 def _distinct(launches: Sequence[Launch], script: Script) -> list[Launch]:
-    """A retry, or the same run for another node, is no further run."""
+    """Drop the launches that repeat an earlier one: a retry, or the same run on another node."""
 
     def identity(launch: Launch) -> tuple[object, ...]:
-        variables = {name: text for name, text in launch.variables.items() if not cluster.is_the_launchers(name)}
+        variables = {name: text for name, text in launch.variables.items() if not cluster.is_set_by_launcher(name)}
         return launch.words, variables
 
     seen = list(map(identity, script.launches))
@@ -110,19 +111,16 @@ def _on_line(calls: Sequence[Call], line: int) -> list[Call]:
 
 
 def _refuse_stages(calls: Sequence[Call]) -> None:
-    """One command with several sets of values is a sweep. Several commands may be stages, or alternatives."""
+    """Refuse several trainer commands, which may be stages or alternatives. One command in a loop is a sweep."""
     commands = {call.place: call for call in calls}
-    doubt = next((call.doubt for call in calls if call.doubt), None)
+    undecided = next((call.undecided for call in calls if call.undecided), None)
     if len({tuple(program.words) for _, program in filter(None, map(_backend_of, calls))}) < 2:
         return
-    if len(commands) > 1 or (doubt and not all(call.is_in_loop for call in calls)):
+    if len(commands) > 1 or (undecided and not all(call.is_in_loop for call in calls)):
         origins = list(dict.fromkeys(call.origin for call in calls))
-        cause = f", by the condition at {doubt}, which only a run could decide" if doubt else ""
-        fix = (
-            f"Add {' or '.join(f'--line {place.line}' for place in origins)}."
-            if origins[1:]
-            else "Import a copy with one."
-        )
+        cause = f", by the condition at {undecided}, which only a run could decide" if undecided else ""
+        flags = " or ".join(f"--line {place.line}" for place in origins)
+        fix = f"Add {flags}." if len(origins) > 1 else "Import a copy with one."
         places = " and ".join(map(str, commands))
         message = f"The script starts different trainers at {places}{cause}. An experiment is one. {fix}"
         raise RlrunError(error("several-trainers", message))
@@ -145,40 +143,41 @@ def _launch(call: Call, shell: Shell, allocation: Mapping[str, Any], script: Scr
         )
         script.findings.append(note("wrapper-left-out", message, "backend.python"))
     starts_ray = any("start" in other.words and "ray" in other.words for other in shell.calls)
-    hints = {**cluster.of_wrappers(program, starts_ray=starts_ray), **allocation}
+    hints = {**cluster.wrapper_settings(program, starts_ray=starts_ray), **allocation}
     if allocation:
         hints.pop("launcher.address", None)
-    hints = {key: mapped(value, lambda text: _masked(text, shell)) for key, value in hints.items()}
-    arguments, open_lists = _known_arguments(program.arguments, shell, script)
-    variables = {name: _masked(_each_once(name, text), shell) for name, text in variables.items()}
-    return Launch(backend, program.entrypoint, arguments, open_lists, variables, hints, call.directory, call.place)
+    hints = {key: map_strings(value, lambda text: _masked(text, shell)) for key, value in hints.items()}
+    arguments, unknown_lists = _known_arguments(program.arguments, shell, script)
+    variables = {name: _masked(_deduplicate_path(name, text), shell) for name, text in variables.items()}
+    return Launch(backend, program.entrypoint, arguments, unknown_lists, variables, hints, call.directory, call.place)
 
 
 def _partial(shell: Shell, allocation: Mapping[str, Any], script: Script) -> Launch:
     texts = {name: text for name, text in shell.state.variables.items() if isinstance(text, str)}
     for backend, reader in readers().items():
-        if shell.exit is None and (found := reader.without_command(texts)):
+        found = reader.without_command(texts)
+        if found and shell.exit is None:
             entrypoint, names, hints = found
             places = [shell.assigned.get(name, shell.place) for name in names]
             fields = [
                 Field(word, place) for name, place in zip(names, places, strict=True) for word in texts[name].split()
             ]
-            arguments, open_lists = _known_arguments(fields, shell, script)
+            arguments, unknown_lists = _known_arguments(fields, shell, script)
             variables = {name: _masked(text, shell) for name, text in texts.items() if name in shell.state.exported}
             message = (
                 f"The script starts no trainer, so {' and '.join(names)} were taken for the arguments of {entrypoint}. "
                 f"For the rest of the command, backend={backend} and env=native have rlrun's own values."
             )
             script.findings.append(note("options-only", message))
-            hints = {**hints, **allocation}
+            hints, folder = {**hints, **allocation}, shell.state.directory
             return Launch(
-                backend, entrypoint, arguments, open_lists, variables, hints, shell.state.directory, places[0], True
+                backend, entrypoint, arguments, unknown_lists, variables, hints, folder, places[0], is_partial=True
             )
     raise RlrunError(no_trainer(shell, script), *shell.findings)
 
 
-def _each_once(name: str, text: str) -> str:
-    """A search path that a loop extends again and again is still the same."""
+def _deduplicate_path(name: str, text: str) -> str:
+    """Drop repeated entries from a search path, which a loop may extend again and again."""
     return ":".join(dict.fromkeys(text.split(":"))) if name.endswith("PATH") and "://" not in text else text
 
 
@@ -189,9 +188,10 @@ def _masked(text: str, shell: Shell) -> str:
 
 
 def _note_secrets(fields: Sequence[Field], shell: Shell) -> None:
-    """What one argument gives as a secret is one in all the others too."""
+    """Record the values of secret arguments, so that they are masked in all other arguments too."""
     for (last, _), (text, place) in pairwise([Field("", shell.place), *fields]):
-        name, _, value = text.partition("=") if "=" in text else (last if last[:2] == "--" else "", "", text)
+        flag = last if last.startswith("--") else ""
+        name, value = text.split("=", 1) if "=" in text else (flag, text)
         is_value = "\0" not in value and not value.startswith("--")
         if is_value and re.fullmatch(r"(--|\+*)[A-Za-z][\w.-]*", name) and is_secret(name, value):
             shell.place = place
@@ -199,25 +199,22 @@ def _note_secrets(fields: Sequence[Field], shell: Shell) -> None:
 
 
 def _known_arguments(fields: Sequence[Field], shell: Shell, script: Script) -> tuple[list[Field], list[Unknown]]:
-    """An unknown that is a whole word is a value after a flag, and otherwise stands for arguments."""
-    if len(fields) > _MOST_WORDS:
-        raise too_large(fields[0].place, f"the trainer has over {_MOST_WORDS:,} arguments")
+    """Separate known arguments from unknown lists. A wholly unknown word is a list, unless it follows a flag."""
+    if len(fields) > _MAX_WORDS:
+        raise too_large(fields[0].place, f"the trainer has over {_MAX_WORDS:,} arguments")
     _note_secrets(fields, shell)
     known: list[Field] = []
-    open_lists: list[Unknown] = []
+    unknown_lists: list[Unknown] = []
     for text, place in fields:
         unknown = script.unknowns.whole(text)
         follows_flag = known and re.fullmatch(r"--[^=]+", known[-1].text)
-        if (
-            unknown
-            and unknown.kind != "secret"
-            and (unknown.is_list or unknown.kind == "inherited" or not follows_flag)
-        ):
+        is_value = unknown and follows_flag and not unknown.is_list and unknown.kind != "inherited"
+        if unknown and unknown.kind != "secret" and not is_value:
             if unknown.kind == "unset":
                 message = f"{unknown.place} passes {unknown.name}, which is not set, and so adds no argument."
                 script.findings.append(note("taken-as-unset", message))
             elif unknown.kind != "inherited":
-                open_lists.append(unknown)
+                unknown_lists.append(unknown)
         elif text.isspace() or text[:2] == " #":
             message = (
                 f"{place} has a blank after a backslash, which makes that blank an argument. The trainer may refuse "
@@ -228,4 +225,4 @@ def _known_arguments(fields: Sequence[Field], shell: Shell, script: Script) -> t
                 break
         elif text or follows_flag:
             known.append(Field(_masked(text, shell), place))
-    return known, open_lists
+    return known, unknown_lists

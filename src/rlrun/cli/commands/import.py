@@ -43,14 +43,14 @@ def run(arguments: Sequence[str]) -> int:
 
     variables = dict(setting.split("=", 1) for setting in options.env)
     request = Import(
-        options.script,
-        arguments[end + 1 :],
-        variables,
-        options.name,
-        options.config_dir,
-        options.backend_version,
-        options.line,
-        options.force,
+        script=options.script,
+        arguments=arguments[end + 1 :],
+        variables=variables,
+        name=options.name,
+        config_dir=options.config_dir,
+        version=options.backend_version,
+        line=options.line,
+        overwrite=options.force,
     )
     imported = import_script(request)
     if options.json:

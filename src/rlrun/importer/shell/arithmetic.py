@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 
 from rlrun.importer.shell.source import unreadable
-from rlrun.importer.shell.state import Memory
+from rlrun.importer.shell.state import Context
 
 _TOKEN = re.compile(r"\d+#\w+|\w+|\*\*|\+\+|--|(?:<<|>>|[-+*/%&|^<>=!])=|<<|>>|&&|\|\||\S")
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -51,22 +51,22 @@ _UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos,
 
 
 class _UnknownError(Exception):
-    """Its argument is the text that is not known."""
+    """An operand is unknown. The argument is its text."""
 
 
-def calculate(expression: str, memory: Memory) -> str:
-    """The number, or an unknown."""
+def calculate(expression: str, context: Context) -> str:
+    """Evaluate an expression to a number, or to an unknown."""
     try:
-        return str(_Calculation(expression, memory).result())
+        return str(_Calculation(expression, context).result())
     except _UnknownError as unknown:
-        result = memory.following(*unknown.args)
+        result = context.derived_from(*unknown.args)
         changes = r"([A-Za-z_]\w*)\s*(?:\+\+|--|(?:<<|>>|[-+*/%&|^])?=(?!=))|(?:\+\+|--)([A-Za-z_]\w*)"
         for before, after in re.findall(changes, expression):
-            memory.assign(before or after, result)
+            context.assign(before or after, result)
         return result
     except (ValueError, IndexError, ZeroDivisionError) as problem:
         reason = "it divides by 0" if isinstance(problem, ZeroDivisionError) else "it takes only whole numbers"
-        raise unreadable(memory.place, f"bash cannot do this arithmetic: {reason}.") from problem
+        raise unreadable(context.place, f"bash cannot do this arithmetic: {reason}.") from problem
 
 
 def _wrapped(number: int) -> int:
@@ -74,12 +74,14 @@ def _wrapped(number: int) -> int:
 
 
 class _Calculation:
-    def __init__(self, expression: str, memory: Memory) -> None:
+    """A recursive-descent parser that evaluates one expression as it reads it."""
+
+    def __init__(self, expression: str, context: Context) -> None:
         if "\0" in expression:
             raise _UnknownError(expression)
-        self._tokens, self._memory = _TOKEN.findall(expression)[::-1], memory
+        self._tokens, self._context = _TOKEN.findall(expression)[::-1], context
         self._is_skipping = False
-        memory.budget.spend(memory.place, len(self._tokens) / 5)
+        context.budget.spend(context.place, len(self._tokens) / 5)
 
     def result(self) -> int:
         value = self._sequence() if self._tokens else 0
@@ -122,9 +124,9 @@ class _Calculation:
             if _BINDING.get(self._tokens[-1], -1) < least:
                 break
             symbol = self._tokens.pop()
-            is_decided = symbol == ("||" if value else "&&")
+            short_circuits = symbol == ("||" if value else "&&")
             level = _BINDING[symbol] + (symbol != "**")
-            value = self._apply(symbol, value, self._unless(is_decided, functools.partial(self._binary, level)))
+            value = self._apply(symbol, value, self._unless(short_circuits, functools.partial(self._binary, level)))
         return value
 
     def _unary(self) -> int:
@@ -142,11 +144,12 @@ class _Calculation:
             return value
         if not _NAME.fullmatch(token):
             base, _, digits = token.rpartition("#")
-            return _wrapped(int(digits, int(base) if base else 8 if re.fullmatch(r"0\d+", token) else 0))
+            implied_base = 8 if re.fullmatch(r"0\d+", token) else 0
+            return _wrapped(int(digits, int(base or implied_base)))
         if self._take("["):
             index = self._sequence()
             self._expect("]")
-            return self._number(self._memory.array(token).get(index, ""))
+            return self._number(self._context.array(token).get(index, ""))
         value = self._load(token)
         if step := self._take("++", "--"):
             self._store(token, value + int(f"{step[0]}1"))
@@ -162,13 +165,13 @@ class _Calculation:
         return 0 if self._is_skipping else _wrapped(_BINARY[symbol](first, second))
 
     def _load(self, name: str) -> int:
-        text = self._memory.scalar(name)
-        return self._number(self._memory.absent(name) if text is None else self._memory.seen(text))
+        text = self._context.scalar(name)
+        return self._number(self._context.absent(name) if text is None else self._context.seen(text))
 
     def _number(self, text: str) -> int:
-        return 0 if self._is_skipping else _Calculation(text, self._memory).result()
+        return 0 if self._is_skipping else _Calculation(text, self._context).result()
 
     def _store(self, name: str, value: int) -> int:
         if not self._is_skipping:
-            self._memory.assign(name, str(value))
+            self._context.assign(name, str(value))
         return value

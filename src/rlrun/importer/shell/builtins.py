@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 from rlrun.importer.shell.arithmetic import calculate
 from rlrun.importer.shell.expansion import BLANKS, Expander
-from rlrun.importer.shell.patterns import without_braces
+from rlrun.importer.shell.patterns import expand_braces
 from rlrun.importer.shell.source import unreadable
 from rlrun.importer.shell.state import Truth
 from rlrun.importer.shell.words import Part, Text, Word
 
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
-_SPELT = re.compile(r"([A-Za-z_]\w*)(?:(\+?)(=)(.*))?", re.ASCII | re.DOTALL)
+_DECLARATION = re.compile(r"([A-Za-z_]\w*)(?:(\+?)(=)(.*))?", re.ASCII | re.DOTALL)
 
 
 class Assignment(NamedTuple):
+    """A word of the form `NAME=value`, `NAME+=value` or `NAME[subscript]=value`."""
+
     name: str
     subscript: Word | None
     appends: bool
@@ -26,7 +28,7 @@ class Assignment(NamedTuple):
 
 
 def as_assignment(word: Word, *, name: str = "") -> Assignment | None:
-    """With a `name`, the word is an item of that array, as in `[key]=value`."""
+    """Parse a word as an assignment. With `name`, the word is an item of that array, as in `[key]=value`."""
     first = word.parts[0] if word.parts else None
     if not isinstance(first, Text) or first.quoted:
         return None
@@ -37,7 +39,9 @@ def as_assignment(word: Word, *, name: str = "") -> Assignment | None:
     if head[2] != "[":
         return Assignment(head[1], None, head[2] == "+=", replace(word, parts=tuple(rest)))
     for at, part in enumerate(rest):
-        if isinstance(part, Text) and not part.quoted and (end := re.search(r"\](\+?)=", part.text)):
+        if not isinstance(part, Text) or part.quoted:
+            continue
+        if end := re.search(r"\](\+?)=", part.text):
             index = Word((*rest[:at], Text(part.text[: end.start()], False)), word.place)
             value = Word((Text(part.text[end.end() :], False), *rest[at + 1 :]), word.place)
             return Assignment(name or head[1], index, bool(end[1]), value)
@@ -45,14 +49,14 @@ def as_assignment(word: Word, *, name: str = "") -> Assignment | None:
 
 
 def assign(assignment: Assignment, shell: Expander, declared: Callable[[str], None] = lambda name: None) -> None:
-    """`declared` is called once the value is known, and before it is stored."""
+    """Perform an assignment. Call `declared` once the value is known, before it is stored."""
     name, index, appends, word = assignment
     shell.place = word.place
     if word.items is None:
         key, text = shell.index(name, index) if index else 0, shell.text(word)
         declared(name)
         shell.place = word.place
-        before = shell.array(name).get(key, "") * appends
+        before = shell.array(name).get(key, "") if appends else ""
         is_number = "i" in shell.state.attributes.get(name, "")
         text = calculate(f"{before or 0}+({text or 0})", shell) if is_number else before + text
         shell.assign(name, _in_order({**shell.array(name), key: text}) if index else text)
@@ -60,7 +64,8 @@ def assign(assignment: Assignment, shell: Expander, declared: Callable[[str], No
     array = dict(shell.array(name)) if appends else {}
     end = max((key + 1 for key in array if isinstance(key, int)), default=0)
     for item in word.items:
-        if (entry := as_assignment(item, name=name)) and entry.subscript:
+        entry = as_assignment(item, name=name)
+        if entry and entry.subscript:
             key = shell.index(name, entry.subscript)
             array[key], end = shell.text(entry.value), key + 1 if isinstance(key, int) else end
         else:
@@ -77,6 +82,8 @@ def _in_order(array: dict[int | str, str]) -> dict[int | str, str]:
 
 def declare(command: str, words: Sequence[Word], shell: Expander) -> None:
     options = "".join(word.plain or "" for word in words if (word.plain or "").startswith("-"))
+    if "f" in options:
+        return
 
     def declared(name: str) -> None:
         state = shell.state
@@ -95,9 +102,9 @@ def declare(command: str, words: Sequence[Word], shell: Expander) -> None:
             attributes = shell.state.attributes
             shell.state.attributes = {**attributes, name: attributes.get(name, "") + letters}
 
-    for word in words if "f" not in options else ():
+    for word in words:
         # With braces, as in `export A={1,2}`, it is several ordinary words.
-        found = as_assignment(word) if next(without_braces(word.parts, shell.spend)) == word.parts else None
+        found = as_assignment(word) if next(expand_braces(word.parts, shell.spend)) == word.parts else None
         texts = [] if found else [field.text for field in shell.fields([word])]
         names = [found.name] if found else texts
         shell.state.associative |= frozenset(names if "A" in options else ())
@@ -110,12 +117,13 @@ def declare(command: str, words: Sequence[Word], shell: Expander) -> None:
         for text in texts:
             if any(one.kind == "computed" for one in shell.unknowns.within(text.partition("=")[0])):
                 shell.not_read("sets variables whose names only a run could tell")
-        for name, appends, equals, value in (match.groups() for match in map(_SPELT.fullmatch, texts) if match):
+        for name, appends, equals, value in (match.groups() for match in map(_DECLARATION.fullmatch, texts) if match):
             declared(name)
             if equals:
-                shell.assign(name, (shell.scalar(name) or "") * bool(appends) + value)
-        for name in names if command == "readonly" or "r" in options else ():
-            attribute(name.partition("=")[0], "r")
+                shell.assign(name, (shell.scalar(name) or "") + value if appends else value)
+        if command == "readonly" or "r" in options:
+            for name in names:
+                attribute(name.partition("=")[0], "r")
 
 
 def _set(arguments: list[str], stdin: str, shell: Expander) -> Truth:
@@ -127,7 +135,7 @@ def _set(arguments: list[str], stdin: str, shell: Expander) -> Truth:
             letters |= {{"allexport": "a", "noglob": "f"}.get(name, name)}
         shell.state.options = shell.state.options | letters if word[0] == "-" else shell.state.options - letters
     if arguments:
-        shell.state.arguments = arguments[arguments[0] == "--" :]
+        shell.state.arguments = arguments[1:] if arguments[0] == "--" else arguments[:]
     return True
 
 
@@ -187,7 +195,7 @@ def _let(arguments: list[str], stdin: str, shell: Expander) -> Truth:
 
 
 def _read(arguments: list[str], stdin: str, shell: Expander) -> Truth:
-    """Of input that is all there, as in `read -ra GPUS <<< "$LIST"`."""
+    """Emulate `read` on input that is wholly known, as in `read -ra GPUS <<< "$LIST"`."""
     options, names, delimiter = "", [], "\n"
     while arguments:
         word = arguments.pop(0)
@@ -199,8 +207,8 @@ def _read(arguments: list[str], stdin: str, shell: Expander) -> Truth:
             operand = arguments.pop(0)
             delimiter = operand if word[-1] == "d" else delimiter
     line, found, rest = stdin.partition(delimiter) if delimiter else (stdin, "", "")
-    is_open = "\0" in line and (shell.unknowns.whole(line) or len(names) > 1 or "a" in options)
-    if is_open or "n" in options.lower() or "u" in options:
+    is_unknown = "\0" in line and (shell.unknowns.whole(line) or len(names) > 1 or "a" in options)
+    if is_unknown or "n" in options.lower() or "u" in options:
         for name in names:
             shell.assign(name, shell.unknown(name, "is read while the script runs", is_list="a" in options))
         return None
@@ -217,7 +225,8 @@ def _read(arguments: list[str], stdin: str, shell: Expander) -> Truth:
         head = "".join(shell.split(line)[:1])
         shell.assign(name, head)
         line = line[len(head) :].lstrip(blanks)
-        line = line[line[:1] in shell.separators :].lstrip(blanks)
+        if line[:1] in shell.separators:
+            line = line[1:].lstrip(blanks)
     shell.assign(last, line)
     return bool(found)
 

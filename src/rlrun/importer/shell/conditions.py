@@ -30,16 +30,18 @@ def negated(truth: Truth) -> Truth:
 
 
 def holds(operands: Sequence[Word | str], shell: Expander) -> Truth:
-    """`[[` gives words, which are expanded as they are needed; `[` gives texts."""
+    """Evaluate a test. `[[` passes words, which are expanded only as needed, and `[` passes strings."""
     try:
         test = _Test(operands, shell)
         truth = test.either(is_live=True)
-    except (IndexError, ValueError):  # Bash complains, and goes on as if it were false.
+    except (IndexError, ValueError):  # Bash complains, and continues as if it were false.
         return None if any("\0" in operand for operand in operands if isinstance(operand, str)) else False
     return False if test.rest else truth
 
 
 class _Test:
+    """A parser that evaluates one test as it reads it. `is_live` is false in a short-circuited operand."""
+
     def __init__(self, operands: Sequence[Word | str], shell: Expander) -> None:
         self.rest, self._shell = list(operands), shell
 
@@ -47,13 +49,17 @@ class _Test:
         truths = [self._both(is_live=is_live)]
         while self._take("||", "-o"):
             truths.append(self._both(is_live=is_live and True not in truths))
-        return True if True in truths else None if None in truths else False
+        if True in truths:
+            return True
+        return None if None in truths else False
 
     def _both(self, *, is_live: bool) -> Truth:
         truths = [self._one(is_live=is_live)]
         while self._take("&&", "-a"):
             truths.append(self._one(is_live=is_live and False not in truths))
-        return False if False in truths else None if None in truths else True
+        if False in truths:
+            return False
+        return None if None in truths else True
 
     def _symbol(self, at: int) -> str:
         operand = self.rest[at] if at < len(self.rest) else ""
@@ -76,7 +82,8 @@ class _Test:
                 truth = self.either(is_live=is_live)
                 self.rest.pop(0)
                 return truth
-            if re.fullmatch(r"-[A-Za-z]", symbol := self._symbol(0)):
+            symbol = self._symbol(0)
+            if re.fullmatch(r"-[A-Za-z]", symbol):
                 (_, operand), self.rest = self.rest[:2], self.rest[2:]
                 return self._ask(symbol, self._text(operand)) if is_live else None
         operand = self.rest.pop(0)
@@ -115,7 +122,7 @@ class _Test:
         return {"<": first < second, ">": first > second}.get(symbol)
 
     def _search(self, regex: str, text: str) -> Truth:
-        """Left undecided where matching could take long: a repeated group, or many repeats over a long text."""
+        """Evaluate `=~`. Return None if matching could be slow: a repeated group, or many repeats over a long text."""
         repeats = len(re.findall(r"[*+?{|]", regex))
         if re.search(r"\)[*+{]|\[\[(?!:)|--|&&|\|\||~~", regex) or (len(text) + 2) ** (repeats + 1) > 10**8:
             return None

@@ -30,21 +30,23 @@ class Jump(Exception):  # noqa: N818
     levels: int = 1
 
 
-class Ways(Expander):
+class Branching(Expander):
+    """The layer of the shell that handles subshells, redirections, jumps and branches."""
+
     def __init__(self, state: State, given: Mapping[str, str], budget: Budget, unknowns: Unknowns) -> None:
         super().__init__(state, given, budget, unknowns)
         self.stdout: list[str] = []
-        self.doubts: list[Place] = []
+        self.undecided: list[Place] = []
         """The undecided conditions around the present command."""
         self.loops = 0
         self._depth = 0
         self.jumped: list[tuple[Jump, State, Place]] = []
-        """Ways that left by an undecided condition, and will join again where their jump lands."""
+        """Branches of undecided conditions that ended in a jump. Each is merged back at its jump's target."""
 
     @property
     @abstractmethod
     def progress(self) -> int:
-        """How many trainers have been started."""
+        """Count the trainers that have been started."""
 
     @contextlib.contextmanager
     def deeper(self) -> Iterator[None]:
@@ -68,8 +70,8 @@ class Ways(Expander):
             del self.jumped[waiting:]
 
     @contextlib.contextmanager
-    def landing(self, kind: str) -> Iterator[None]:
-        """Where jumps of a kind end."""
+    def jump_target(self, kind: str) -> Iterator[None]:
+        """Catch the jumps of one kind, and merge the branches that ended in them."""
         start = len(self.jumped)
         try:
             yield
@@ -90,7 +92,8 @@ class Ways(Expander):
         stdin, stdout, is_fed = self.stdin, self.stdout, False
         for redirect in redirects:
             if redirect.operator in ("<<", "<<-", "<<<"):
-                self.stdin, is_fed = self.text(redirect.target) + "\n" * (redirect.operator == "<<<"), True
+                newline = "\n" if redirect.operator == "<<<" else ""
+                self.stdin, is_fed = self.text(redirect.target) + newline, True
             elif redirect.operator == "<":
                 self.stdin, is_fed = self.unknown("input", "is read from a file while the script runs"), True
             elif redirect.operator.lstrip("1&").startswith(">"):
@@ -112,7 +115,7 @@ class Ways(Expander):
         place, start = self.place, len(self.assumptions)
         truth = condition()
         if truth is None:
-            self.both_ways(place, then, otherwise)
+            self.run_both(place, then, otherwise)
             return
         chosen, other = (then, otherwise) if truth else (otherwise, then)
         assumed = self.assumptions[start:]
@@ -125,7 +128,7 @@ class Ways(Expander):
         except Jump as jump:
             if jump.kind != "exit" or self.progress > progress:
                 raise
-            # It was a guard: the script goes on only where the variable is set, or the file is there.
+            # It was a guard: the script continues only where the variable is set, or the file is there.
             self.state, self.place = before, place
             del self.assumptions[start:]
             for name in dict.fromkeys(assumption.variable for assumption in assumed if assumption.variable):
@@ -133,9 +136,9 @@ class Ways(Expander):
             self.state.status = not truth
             other()
 
-    def both_ways(self, condition: Place, then: Action, otherwise: Action) -> None:
-        before, stdout, ways = self.state, self.stdout, []
-        self.doubts.append(condition)
+    def run_both(self, condition: Place, then: Action, otherwise: Action) -> None:
+        before, stdout, branches = self.state, self.stdout, []
+        self.undecided.append(condition)
         for status, action in ((True, then), (False, otherwise)):
             self.state, self.stdout, jump = before.copy(), [], None
             self.state.status = status
@@ -143,11 +146,11 @@ class Ways(Expander):
                 action()
             except Jump as made:
                 jump = made
-            ways.append((jump, self.state, self.stdout))
-        self.doubts.pop()
-        # The way that goes on comes first, and one that exits last: it is taken for a guard.
-        ways.sort(key=lambda way: (way[0] is not None, way[0] is not None and way[0].kind == "exit"))
-        (jump, self.state, printed), (other_jump, other, other_printed) = ways
+            branches.append((jump, self.state, self.stdout))
+        self.undecided.pop()
+        # The branch that continues comes first, and one that exits last: it is taken for a guard.
+        branches.sort(key=lambda one: (one[0] is not None, one[0] is not None and one[0].kind == "exit"))
+        (jump, self.state, printed), (other_jump, other, other_printed) = branches
         self.stdout = stdout
         if other_jump is None:
             self.merge(other, condition)
@@ -160,7 +163,9 @@ class Ways(Expander):
             raise jump
 
 
-class Control(Ways):
+class Control(Branching):
+    """The layer of the shell that runs statements."""
+
     @cached_property
     def _parsed(self) -> dict[tuple[Token, ...], list[Node]]:
         return {}
@@ -198,7 +203,8 @@ class Control(Ways):
                 self.state.status = self._leaf(node.token) if is_leaf else self._refuse(node)
             case "list":
                 first, second = partial(self.run, children[:1]), partial(self.run, children[-1:])
-                self.branch(first, *((second, _nothing) if children[1].kind == "&&" else (_nothing, second)))
+                then, otherwise = (second, _nothing) if children[1].kind == "&&" else (_nothing, second)
+                self.branch(first, then, otherwise)
             case "pipeline":
                 self._pipeline([child for child in children if child.kind != "|"])
             case "negated_command":
@@ -277,13 +283,16 @@ class Control(Ways):
         def enter(items: Sequence[Node]) -> None:
             self.run(items[0].between(")"))
             ending = items[0].children[-1].token.kind
-            if items[1:] and ending in (";&", ";;&"):
-                (enter if ending == ";&" else choose)(items[1:])
+            if items[1:] and ending == ";&":
+                enter(items[1:])
+            elif ending == ";;&":
+                choose(items[1:])
 
         def choose(items: Sequence[Node]) -> None:
             for at, item in enumerate(items):
-                if (truth := matches(item)) is None:
-                    self.both_ways(node.place, partial(enter, items[at:]), partial(choose, items[at + 1 :]))
+                truth = matches(item)
+                if truth is None:
+                    self.run_both(node.place, partial(enter, items[at:]), partial(choose, items[at + 1 :]))
                 elif truth:
                     enter(items[at:])
                 if truth is not False:
@@ -295,17 +304,17 @@ class Control(Ways):
         body = node.children[-1].children[1:-1]
 
         def once() -> None:
-            with self.landing("continue"):
+            with self.jump_target("continue"):
                 self.run(body)
 
         self.loops += 1
         try:
-            with self.landing("break"):
+            with self.jump_target("break"):
                 waiting, progress, last = len(self.jumped), self.progress, None
-                for truth in self._rounds(node):
+                for truth in self._iterations(node):
                     self.spend(2)
                     if truth is None:
-                        self.both_ways(node.place, once, _nothing)
+                        self.run_both(node.place, once, _nothing)
                         break
                     once()
                     # A loop that waits or retries tells nothing more.
@@ -316,8 +325,8 @@ class Control(Ways):
         finally:
             self.loops -= 1
 
-    def _rounds(self, node: Node) -> Iterator[Truth]:
-        """Prepares each round of a loop. None is for one that may not happen."""
+    def _iterations(self, node: Node) -> Iterator[Truth]:
+        """Set up each iteration of a loop. Yield None for one that may not happen."""
         keyword, header = node.children[0].kind, node.children[1].token
         if keyword != "for":
             condition = node.between(keyword, "do_group")
@@ -331,12 +340,13 @@ class Control(Ways):
                 calculate(step, self)
         elif header.words:
             name, *words = header.words
-            for value in [*self._items(words[1:])] if words else self.state.arguments:
+            values = list(self._items(words[1:])) if words else self.state.arguments
+            for value in values:
                 self.assign(name.plain or "", value)
                 yield True
 
     def _items(self, words: Sequence[Word]) -> Iterator[str]:
-        """The files that a pattern would match may be on another machine."""
+        """Expand a `for` list. A pattern without a match is unknown, since its files may be on another machine."""
         for word in words:
             is_pattern = any(isinstance(part, Text) and not part.quoted and "*" in part.text for part in word.parts)
             for text, _ in self.fields([word]):

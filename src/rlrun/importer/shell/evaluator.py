@@ -1,4 +1,4 @@
-"""Follows a script command by command, and records the programs that it would start."""
+"""Evaluate a script command by command, and record the programs that it would start."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ class Call:
 
     fields: Sequence[Field]
     variables: Mapping[str, str]
-    """Those that the script exports to it."""
+    """The variables that the script exports to it."""
     directory: str
-    doubt: Place | None
+    undecided: Place | None
     """An undecided condition around it."""
     is_in_loop: bool
     origin: Place
@@ -47,6 +47,8 @@ class Call:
 
 
 class Shell(Control):
+    """The bash evaluator. Of this process's variables, only HOME and USER reach the script."""
+
     def __init__(
         self,
         script: str,
@@ -56,7 +58,6 @@ class Shell(Control):
         budget: Budget | None = None,
         unknowns: Unknowns | None = None,
     ) -> None:
-        """Of this process's variables, only HOME and USER reach the script."""
         own: dict[str, Value] = {name: os.environ[name] for name in ("HOME", "USER") if name in os.environ}
         state = State(os.getcwd(), os.path.abspath(script), list(arguments), own)
         super().__init__(state, given, budget or Budget(), unknowns or Unknowns())
@@ -73,7 +74,7 @@ class Shell(Control):
         return len(self.trainers)
 
     def follow(self, text: str) -> None:
-        """A fault after the trainer has started is only a warning."""
+        """Evaluate a script. An error after the trainer has started is only a warning."""
         try:
             self._run_text(text, Place(self.state.script, 1))
         except Jump as jump:
@@ -103,9 +104,8 @@ class Shell(Control):
             return True
         if name in ("[", "test"):
             with self.testing():
-                return conditions.holds(
-                    [field.text for field in self.fields(words[1:])][: -1 if name == "[" else None], self
-                )
+                operands = [field.text for field in self.fields(words[1:])]
+                return conditions.holds(operands[:-1] if name == "[" else operands, self)
         if any(word.items is not None for word in words):
             raise unreadable(token.place, "bash takes no unquoted parentheses in an argument.")
         fields = self.fields(words)
@@ -167,11 +167,12 @@ class Shell(Control):
         printed = utilities.output(name, arguments, self.stdin, self)
         if printed is None:
             if name in utilities.UTILITIES and "\0" in "".join(arguments):
-                return self.following(*arguments)
-            if (piped := self.unknowns.whole(self.stdin.strip())) and piped.name != "input":
-                return (
-                    self.unknown(piped.name, piped.reason) if piped.kind == "computed" else self.following(self.stdin)
-                )
+                return self.derived_from(*arguments)
+            piped = self.unknowns.whole(self.stdin.strip())
+            if piped and piped.name != "input":
+                if piped.kind == "computed":
+                    return self.unknown(piped.name, piped.reason)
+                return self.derived_from(self.stdin)
             label = os.path.basename(name) if re.fullmatch(r"[\w./+-]{1,60}", name) else "command"
             return self.unknown(label, f"is the output of `{label}`")
         self.budget.spend(self.place, 0, characters=len(printed))
@@ -182,7 +183,7 @@ class Shell(Control):
         self.state.hidden += ({},)
         self._callers.append(self.place)
         try:
-            with self.deeper(), self.landing("return"):
+            with self.deeper(), self.jump_target("return"):
                 self.run([self.state.functions[name]])
         finally:
             self._callers.pop()
@@ -192,7 +193,8 @@ class Shell(Control):
         return self.state.status
 
     def _evaluate(self, text: str) -> Truth:
-        if (unknown := self.unknowns.whole(text)) and unknown.kind == "computed":
+        unknown = self.unknowns.whole(text)
+        if unknown and unknown.kind == "computed":
             if unknown.name not in ("conda", "mamba", "micromamba"):
                 self.not_read(f"evaluates what {unknown.reason}")
             return None
@@ -200,7 +202,7 @@ class Shell(Control):
         return self.state.status
 
     def _find(self, name: str) -> str | None:
-        """A relative path counts from where the script is run, which may well be its folder or one above."""
+        """Locate a file. The script may be run from its folder or one above, so those are searched too."""
         path = self.path(name)
         folders = [os.path.dirname(self.place.file)]
         while len(folders) < 5:
@@ -217,7 +219,7 @@ class Shell(Control):
             return None
         place, outer = self.place, self.state.arguments
         self.state.arguments = arguments or outer
-        with self.landing("return"):
+        with self.jump_target("return"):
             self._run_text(read_script(path), Place(path, 1))
         self.place, self.state.arguments = place, outer if arguments else self.state.arguments
         return self.state.status
@@ -228,34 +230,31 @@ class Shell(Control):
         variables = {
             name: text for name, text in state.variables.items() if name in state.exported and isinstance(text, str)
         }
-        call = Call(
-            fields,
-            variables,
-            state.directory,
-            self.doubts[-1] if self.doubts else None,
-            self.loops > 0,
-            [*self._callers, self.place][0],
-        )
+        undecided = self.undecided[-1] if self.undecided else None
+        origin = self._callers[0] if self._callers else self.place
+        call = Call(fields, variables, state.directory, undecided, is_in_loop=self.loops > 0, origin=origin)
         self.calls.append(call)
         if words[0] not in _ONLY_NAME_PROGRAMS and not self._inner_shell(words) and self._is_trainer(call):
             if feeder := next((word for word in words[:3] if word in _ADD_ARGUMENTS), None):
-                raise unreadable(
-                    call.place, f"{feeder} makes the trainer's arguments. Import a copy with a `for` loop."
-                )
+                reason = f"{feeder} makes the trainer's arguments. Import a copy with a `for` loop."
+                raise unreadable(call.place, reason)
             self.trainers.append(call)
         for name, text in logins(words):
             self.secret(name, text)
         self.stdout.append(self._output(words[0], ()))
 
     def _inner_shell(self, words: Sequence[str]) -> bool:
-        """Follows `bash -c TEXT` and `bash FILE`, behind any wrapper."""
+        """Evaluate `bash -c TEXT` or `bash FILE`, behind any wrapper. Return whether the command was one."""
         at = next((at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS), None)
         if at is None and not words[0].endswith(".sh"):
             return False
         rest, options = list(words[0 if at is None else at + 1 :]), ""
         while rest and rest[0].startswith("-"):
-            options += "" if (option := rest.pop(0)).startswith("--") else option
-            del rest[: options.endswith("o")]
+            option = rest.pop(0)
+            if not option.startswith("--"):
+                options += option
+            if options.endswith("o"):
+                del rest[:1]
         if "c" not in options and (not rest or "s" in options):
             if self.unknowns.whole(self.stdin.strip()):
                 return False

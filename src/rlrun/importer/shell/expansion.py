@@ -1,4 +1,4 @@
-"""Words become arguments: braces, `~`, `$` forms, splitting and file names."""
+"""Expand words into arguments: braces, `~`, `$` forms, word splitting and globs."""
 
 from __future__ import annotations
 
@@ -10,37 +10,28 @@ from typing import Literal, NamedTuple
 from rlrun.importer.shell import patterns
 from rlrun.importer.shell.arithmetic import calculate
 from rlrun.importer.shell.source import unreadable
-from rlrun.importer.shell.state import Field, Memory
+from rlrun.importer.shell.state import Context, Field
 from rlrun.importer.shell.words import Arithmetic, Parameter, Part, Substitution, Text, Token, Word
 
 BLANKS = " \t\n"
-_OF_THE_MOMENT = {
-    "RANDOM",
-    "SECONDS",
-    "HOSTNAME",
-    "EPOCHSECONDS",
-    "UID",
-    "PPID",
-    "BASHPID",
-    "PIPESTATUS",
-    "FUNCNAME",
-    "LINENO",
-    "$",
-    "!",
-    "-",
-}
+_DYNAMIC = re.compile(r"RANDOM|SECONDS|HOSTNAME|EPOCHSECONDS|UID|PPID|BASHPID|PIPESTATUS|FUNCNAME|LINENO|[$!-]")
+"""Parameters that have a value only while the script runs."""
 
 
 class Piece(NamedTuple):
+    """Part of an expanded word, before word splitting."""
+
     text: str
     mode: Literal["quoted", "written", "split", "break"]
     """What is written without quotes may name files; an expansion without quotes is also split."""
 
 
-class Expander(Memory, ABC):
+class Expander(Context, ABC):
+    """The layer of the shell that expands words."""
+
     @abstractmethod
     def output_of(self, tokens: Sequence[Token]) -> str:
-        """What commands print, in a subshell."""
+        """Run commands in a subshell, and return what they print."""
 
     def spend(self, steps: float) -> None:
         self.budget.spend(self.place, steps)
@@ -49,14 +40,14 @@ class Expander(Memory, ABC):
         found = []
         for word in words:
             self.place = word.place
-            for parts in patterns.without_braces(word.parts, self.spend):
-                for pieces in self._split(self._pieces(self._with_home(parts))):
+            for parts in patterns.expand_braces(word.parts, self.spend):
+                for pieces in self._split(self._pieces(self._expand_tilde(parts))):
                     found += [Field(text, word.place) for text in self._file_names(pieces)]
         return found
 
     def text(self, word: Word) -> str:
-        """Without splitting, as in an assignment."""
-        return "".join(piece.text for piece in self._pieces(self._with_home(word.parts, is_value=True)))
+        """Expand a word without splitting it, as in an assignment."""
+        return "".join(piece.text for piece in self._pieces(self._expand_tilde(word.parts, is_value=True)))
 
     def split(self, text: str) -> list[str]:
         return ["".join(piece.text for piece in pieces) for pieces in self._split([Piece(text, "split")])]
@@ -78,12 +69,18 @@ class Expander(Memory, ABC):
         separators = self.scalar("IFS")
         return BLANKS if separators is None or re.search(r"[\0\d]", separators) else separators
 
-    def _with_home(self, parts: Sequence[Part], *, is_value: bool = False) -> Sequence[Part]:
+    def _expand_tilde(self, parts: Sequence[Part], *, is_value: bool = False) -> Sequence[Part]:
         first = parts[0] if parts else None
         if not isinstance(first, Text) or first.quoted or "~" not in first.text:
             return parts
-        start = r"(?:^|(?<=:))" if is_value else r"(?:^|(?<==)|(?<=:))" if re.match(r"\w+=", first.text) else "^"
-        before, *rest = re.split(rf"{start}~(?=/{'|$' * (len(parts) == 1)})", first.text)
+        if is_value:
+            start = r"(?:^|(?<=:))"
+        elif re.match(r"\w+=", first.text):
+            start = r"(?:^|(?<==)|(?<=:))"
+        else:
+            start = "^"
+        end = "/|$" if len(parts) == 1 else "/"
+        before, *rest = re.split(rf"{start}~(?={end})", first.text)
         after: list[Part] = [part for text in rest for part in (Parameter("HOME", True, self.place), Text(text, False))]
         return [Text(before, False), *after, *parts[1:]]
 
@@ -136,14 +133,14 @@ class Expander(Memory, ABC):
         name, operator, self.place = part.name, part.operator, part.place
         if operator == "bad":
             raise unreadable(self.place, "bash cannot read this ${...}. If it is meant for Hydra, put it in '...'.")
-        spread = name if name in ("@", "*") else part.index.plain if part.index else None
-        spread = spread if spread in ("@", "*") else None
+        subscript = part.index.plain if part.index else None
+        spread = next((symbol for symbol in (name, subscript) if symbol in ("@", "*")), None)
         if operator in ("@", "*"):
             return [_expanded(self.unknown(name, "is in a form of ${...} that is not read"), part.quoted)]
         if part.prefix == "!" and not spread:
             name = self.scalar(name) or self.absent(name)
             name = self.unknown(part.name, "names a part of an array, which is not read") if "[" in name else name
-        values = [self.following(name)] if "\0" in name else self._values(name, part, is_spread=bool(spread))
+        values = [self.derived_from(name)] if "\0" in name else self._values(name, part, is_spread=bool(spread))
 
         if values == [""] or (values is None and operator[-1:] == "-" and not part.operands[0].parts):
             self.note_empty(name)
@@ -151,19 +148,19 @@ class Expander(Memory, ABC):
             text = " ".join(values or ())
             is_null = values is None or (self.is_empty(text) if ":" in operator or "\0" in text else False)
             if is_null is None and operator[-1] != "?":
-                return [_expanded(text if operator[-1] != "+" else self.following(text), part.quoted)]
+                return [_expanded(text if operator[-1] != "+" else self.derived_from(text), part.quoted)]
             if operator[-1] == "+" and is_null:
                 return [_expanded("", part.quoted)]
             if operator[-1] == "+" or (operator[-1] == "-" and is_null):
-                operand = self._pieces(
-                    part.operands[0].parts if part.quoted else self._with_home(part.operands[0].parts)
-                )
+                parts = part.operands[0].parts
+                operand = self._pieces(parts if part.quoted else self._expand_tilde(parts))
                 pieces = [Piece(one.text, "split") if one.mode == "written" else one for one in operand]
                 return pieces or [_expanded("", part.quoted)]
             if is_null and operator[-1] == "=":
                 self.assign(name, self.text(part.operands[0]))
             elif is_null:
-                self.require(name := f"ARG{name}" if name.isdigit() else name)
+                name = f"ARG{name}" if name.isdigit() else name
+                self.require(name)
             values = [self.scalar(name) or ""] if is_null else values
         elif values is None:
             absent = self.absent(name, is_array=bool(spread))
@@ -173,7 +170,7 @@ class Expander(Memory, ABC):
         if part.prefix == "#":
             values, spread = [self._length(values, is_spread=bool(spread))], None
         elif operator == ":" and spread:
-            values = self._sliced([self.state.script] * (name == spread) + values, part)
+            values = self._sliced([self.state.script, *values] if name == spread else values, part)
         elif operator[-1:] not in ("", "-", "=", "+", "?"):
             values = [self._changed(value, part) for value in values]
         if spread == "*" and part.quoted:
@@ -182,13 +179,13 @@ class Expander(Memory, ABC):
         return [piece for value in values for piece in (between, _expanded(value, part.quoted))][1:]
 
     def _values(self, name: str, part: Parameter, *, is_spread: bool) -> list[str] | None:
-        """None where nothing is set."""
+        """Return a parameter's values, or None if it is not set."""
         state = self.state
         if name in ("@", "*"):
             return list(state.arguments) or (None if part.operator[-1:] in ("-", "+") else [])
         if name.isdecimal():
             return [state.script, *state.arguments][int(name[:9]) :][:1] or None
-        if name in _OF_THE_MOMENT or (name == "?" and state.status is None):
+        if _DYNAMIC.fullmatch(name) or (name == "?" and state.status is None):
             return [self.unknown(name if name.isalpha() else "status", "is known only while the script runs")]
         own = {"#": len(state.arguments), "?": int(not state.status), "PWD": state.directory, "OSTYPE": "linux-gnu"}
         if name in own or name == "BASH_SOURCE":
@@ -201,37 +198,41 @@ class Expander(Memory, ABC):
             return found or (None if part.operator[-1:] in ("-", "+") else [])
         index = self.index(name, part.index) if part.index else 0
         if "\0" in str(index):
-            return [self.following(str(index))]
+            return [self.derived_from(str(index))]
         if lists := [text for text in array.values() if part.index and self._is_list(text)]:
-            return [self.following(*lists)]
-        return [array[index]] if index in array else None if part.operator else [""]
+            return [self.derived_from(*lists)]
+        if index in array:
+            return [array[index]]
+        return None if part.operator else [""]
 
     def _is_list(self, text: str) -> bool:
         return any(unknown.is_list for unknown in self.unknowns.within(text))
 
     def _length(self, values: Sequence[str], *, is_spread: bool) -> str:
         if any(self._is_list(value) if is_spread else "\0" in value for value in values):
-            return self.following(*values)
+            return self.derived_from(*values)
         return str(len(values) if is_spread else len("".join(values)))
 
     def _sliced(self, items: Sequence[str], part: Parameter) -> list[str]:
         numbers = [calculate(self.text(operand), self) for operand in part.operands]
         if "\0" in "".join(numbers):
-            return [self.following(*numbers)]
+            return [self.derived_from(*numbers)]
         start, *length = map(int, numbers)
-        return [] if start < -len(items) else list(items[start:][: length[0] if length else None])
+        end = length[0] if length else None
+        return [] if start < -len(items) else list(items[start:][:end])
 
     def _changed(self, value: str, part: Parameter) -> str:
         operator = part.operator
         if operator == ":":
-            return self.following(value) if "\0" in value else "".join(self._sliced(value, part))
+            return self.derived_from(value) if "\0" in value else "".join(self._sliced(value, part))
         written = self.pattern(part.operands[0])
         if "\0" in value + written:
             # Only a slash at the end goes, so the path stays the same.
-            return value if (operator, written) == ("%", "/") else self.following(value, written)
+            return value if (operator, written) == ("%", "/") else self.derived_from(value, written)
         if operator[0] in "^,":
             count = len(value) if len(operator) == 2 else 1
-            return (str.upper if operator[0] == "^" else str.lower)(value[:count]) + value[count:]
+            head = value[:count].upper() if operator[0] == "^" else value[:count].lower()
+            return head + value[count:]
         pattern = patterns.Pattern(written, self.spend)
         new = self.text(part.operands[1]) if len(part.operands) > 1 else ""
         if "&" in new:

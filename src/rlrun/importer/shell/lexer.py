@@ -1,4 +1,4 @@
-"""A script as keywords, operators and simple commands."""
+"""Split a script into tokens."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _CLOSERS = ("fi", "done", "esac", "}", ")", "test", "arithmetic")
 
 
 class Lexer(WordReader):
+    """A reader that splits a script into keywords, operators and simple commands."""
+
     def __init__(self, text: str, start: Place) -> None:
         super().__init__(text, start)
         self._documents: list[Redirect] = []
@@ -41,7 +43,8 @@ class Lexer(WordReader):
                 tokens.append(Token("\n", place))
             elif control := self.take(_CONTROL):
                 tokens.append(Token(control[0], place))
-                tokens += self._patterns() if control[0] in (";;", ";&", ";;&") else []
+                if control[0] in (";;", ";&", ";;&"):
+                    tokens += self._patterns()
             elif self.sees("((") and (expression := self.arithmetic()):
                 tokens.append(Token("arithmetic", place, [expression]))
             elif self.sees("(", ")"):
@@ -89,7 +92,8 @@ class Lexer(WordReader):
             if operator := self.take(_REDIRECT):
                 self.take(_BLANKS)
                 redirects.append(Redirect(operator[0], self._argument()))
-                self._documents += redirects[-1:] if operator[0].lstrip("0123456789") in ("<<", "<<-") else []
+                if operator[0].lstrip("0123456789") in ("<<", "<<-"):
+                    self._documents.append(redirects[-1])
             elif self.text[self.at] in WORD_END and not self.sees("<(", ">("):
                 break
             else:
@@ -147,7 +151,7 @@ class Lexer(WordReader):
         return word
 
     def _skip_lines(self) -> bool:
-        """Whether anything is left."""
+        """Skip blanks, comments and newlines. Return whether any text is left."""
         while self.take(_BLANKS) and self._newline():
             pass
         return self.at < len(self.text)

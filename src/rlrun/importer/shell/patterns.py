@@ -23,7 +23,7 @@ _RANGE = re.compile(r"(-?\d{1,18}|[A-Za-z])\.\.(-?\d{1,18}|[A-Za-z])(?:\.\.-?(\d
 
 
 def escaped(text: str) -> str:
-    """A pattern that matches only this text."""
+    """Return a pattern that matches only this text."""
     return re.sub(r"([][*?\\])", r"\\\1", text)
 
 
@@ -32,14 +32,14 @@ def with_classes(regex: str) -> str:
 
 
 class Pattern:
-    """Matched a character at a time, since a regular expression with many stars can take for ever."""
+    """A glob pattern. It is matched a character at a time, since a regex with many stars can take forever."""
 
     def __init__(self, pattern: str, spend: Spend) -> None:
         self._spend = spend
         self._elements = [_element(match) for match in _ELEMENT.finditer(pattern)]
 
     def ends(self, text: str, start: int = 0) -> list[int]:
-        """Where the matches that begin at `start` end, in rising order."""
+        """Return where the matches that begin at `start` end, in ascending order."""
         elements, ends = self._elements, []
         live = self._past_stars([0])
         for at in range(start, len(text) + 1):
@@ -70,7 +70,7 @@ class Pattern:
 
 
 def _element(match: re.Match[str]) -> Callable[[str], object] | None:
-    """A test of one character, or None for a star."""
+    """Return a test of one character, or None for a star."""
     if match[4] == "*":
         return None
     if match[4] == "?":
@@ -78,8 +78,9 @@ def _element(match: re.Match[str]) -> Callable[[str], object] | None:
     if match[3] is None:
         return (match[1] or match[4]).__eq__
     members = re.sub(r"\\?([][&~|^])", r"\\\1", with_classes(match[3]))
+    negation = "^" if match[2] else ""
     try:
-        return re.compile(f"[{'^' * bool(match[2])}{re.sub('--+', '-', members)}]").match
+        return re.compile(f"[{negation}{re.sub('--+', '-', members)}]").match
     except re.error:
         return lambda _: False
 
@@ -87,7 +88,7 @@ def _element(match: re.Match[str]) -> Callable[[str], object] | None:
 def file_names(pattern: str, directory: str, spend: Spend) -> list[str]:
     found = [""]
     for at, part in enumerate(pattern.split("/")):
-        matcher, slash = Pattern(part, spend), "/" * bool(at)
+        matcher, slash = Pattern(part, spend), "/" if at else ""
         if not re.search(r"[*?[]", re.sub(r"\\.", "", part)):
             found = [path + slash + re.sub(r"\\(.)", r"\1", part) for path in found]
             continue
@@ -107,8 +108,8 @@ def _listing(folder: str) -> list[str]:
         return []
 
 
-def without_braces(parts: Sequence[Part], spend: Spend) -> Iterator[tuple[Part, ...]]:
-    """`a{b,c}` and `{1..3}` as the words that they stand for."""
+def expand_braces(parts: Sequence[Part], spend: Spend) -> Iterator[tuple[Part, ...]]:
+    """Expand braces, as in `a{b,c}` and `{1..3}`, into the words that they stand for."""
     if not any(isinstance(part, Text) and not part.quoted and "{" in part.text for part in parts):
         yield tuple(parts)
         return
@@ -123,13 +124,13 @@ def without_braces(parts: Sequence[Part], spend: Spend) -> Iterator[tuple[Part, 
         if found := _choices(atoms, start, spend):
             for choice in found[0]:
                 spend(1 + len(atoms) / 10)
-                yield from without_braces(joined([*atoms[:start], *choice, *atoms[found[1] + 1 :]]), spend)
+                yield from expand_braces(joined([*atoms[:start], *choice, *atoms[found[1] + 1 :]]), spend)
             return
     yield tuple(parts)
 
 
 def _choices(atoms: Sequence[Part], start: int, spend: Spend) -> tuple[Sequence[Sequence[Part]], int] | None:
-    """What the brace at `start` offers, and where it is closed."""
+    """Return the alternatives of the brace at `start`, and where it is closed."""
     choices: list[list[Part]] = [[]]
     depth = 0
     for at, atom in enumerate(atoms[start + 1 :], start + 1):

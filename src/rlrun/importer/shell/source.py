@@ -18,6 +18,8 @@ _CHARACTERS_PER_STEP = 200
 
 
 class Place(NamedTuple):
+    """A line of a script."""
+
     file: str
     line: int
 
@@ -26,7 +28,7 @@ class Place(NamedTuple):
 
 
 def unreadable(place: Place, reason: str) -> RlrunError:
-    """The line itself is never quoted: it may hold a secret."""
+    """Build the error for a line that cannot be understood. The line is never quoted: it may hold a secret."""
     return RlrunError(error("script-not-understood", f"{place}: {reason}"))
 
 
@@ -37,7 +39,7 @@ def too_large(place: Place, what: str) -> RlrunError:
 
 @dataclass
 class Budget:
-    """One for a whole import, so that no script can take long or fill the memory."""
+    """A limit on the work of a whole import, so that no script can take long or fill the memory."""
 
     steps: float = MAX_STEPS
 

@@ -1,4 +1,4 @@
-"""What a shell holds, and what is noted about the script while it is read."""
+"""The state of a shell, and what is recorded about the script while it is evaluated."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Field(NamedTuple):
 
 @dataclass
 class State:
-    """Values are replaced and never changed, so that a shallow copy is a subshell."""
+    """A shell's variables and options. Values are replaced, never mutated, so a shallow copy is a subshell."""
 
     directory: str
     script: str
@@ -50,7 +50,7 @@ class State:
     """The letters of `set`, and the names of `set -o` and `shopt`."""
     functions: Mapping[str, Node] = field(default_factory=dict)
     hidden: tuple[Mapping[str, Value | None], ...] = ()
-    """For each function under way, the outer values of its local variables."""
+    """For each active function call, the outer values of its local variables."""
     status: Truth = True
 
     def copy(self) -> State:
@@ -62,7 +62,7 @@ class State:
 
 
 class Assumption(NamedTuple):
-    """A condition was decided by the environment of the import, or by the files of this machine."""
+    """A condition that was decided by the import's environment, or by this machine's files."""
 
     place: Place
     variable: str | None
@@ -70,7 +70,9 @@ class Assumption(NamedTuple):
     """Whether the script itself leaves the variable empty."""
 
 
-class Memory:
+class Context:
+    """The lowest layer of the shell: variables, unknowns and secrets."""
+
     def __init__(self, state: State, given: Mapping[str, str], budget: Budget, unknowns: Unknowns) -> None:
         self.state, self.budget, self.unknowns = state, budget, unknowns
         self.place = Place(state.script, 1)
@@ -92,12 +94,12 @@ class Memory:
         self.secrets[text] = self.unknown(name, "is a secret", "secret")
         return self.secrets[text]
 
-    def following(self, *texts: str) -> str:
-        return self.unknowns.following("".join(texts), self.place)
+    def derived_from(self, *texts: str) -> str:
+        return self.unknowns.derived_from("".join(texts), self.place)
 
     @contextlib.contextmanager
     def testing(self) -> Iterator[None]:
-        """In a condition, a variable that is not set is empty, as it is to bash."""
+        """Enter a condition, in which an unset variable is empty, as it is to bash."""
         before, self._is_testing = self._is_testing, True
         try:
             yield
@@ -105,7 +107,7 @@ class Memory:
             self._is_testing = before
 
     def absent(self, name: str, *, is_array: bool = False) -> str:
-        """What a variable that is not set expands to."""
+        """Return what an unset variable expands to."""
         name = f"ARG{name}" if name.isdigit() else name
         is_list = is_array or bool(_LISTS.search(name))
         if is_list and self.missing_files and not self._is_testing:
@@ -113,7 +115,7 @@ class Memory:
         return self.seen(self.unknown(name, "is not set", "unset", is_list=is_list))
 
     def seen(self, text: str) -> str:
-        """A variable's text, as the present command sees it."""
+        """Return a variable's text as the current command sees it."""
         if not self._is_testing:
             return text
         unset = [unknown for unknown in self.unknowns.within(text) if unknown.kind in ("unset", "inherited")]
@@ -121,7 +123,7 @@ class Memory:
         return self.without_unset(text)
 
     def note_empty(self, name: str) -> None:
-        """A condition reads a variable that is empty, perhaps as a guard."""
+        """Record that a condition reads an empty variable, perhaps as a guard."""
         if self._is_testing and re.fullmatch(r"[A-Za-z_]\w*", name):
             self.assumptions.append(Assumption(self.place, name, name in self.state.variables))
 
@@ -130,10 +132,12 @@ class Memory:
 
     def is_empty(self, text: str) -> Truth:
         rest = self.unknowns.replaced(text, lambda unknown: "x" if unknown.kind in ("required", "secret") else "")
-        return False if rest else None if self.without_unset(text) else True
+        if rest:
+            return False
+        return None if self.without_unset(text) else True
 
     def require(self, name: str) -> None:
-        """The script would stop without this variable, so from here on it has a value."""
+        """Treat a variable as set from here on, since the script would stop without it."""
         mark = self.unknown(name, "must be set, as the script checks", "required")
 
         def filled(text: str) -> str:
@@ -160,11 +164,13 @@ class Memory:
         if "r" in attributes:
             return
         if target := self.state.references.get(name):
-            self.state.variables[target] = self.unknown(
-                target, "is set by a reference, which is not read", is_list=True
-            )
+            reason = "is set by a reference, which is not read"
+            self.state.variables[target] = self.unknown(target, reason, is_list=True)
         if isinstance(value, str):
-            value = value.lower() if "l" in attributes else value.upper() if "u" in attributes else value
+            if "l" in attributes:
+                value = value.lower()
+            elif "u" in attributes:
+                value = value.upper()
             if name in self.given and any(unknown.kind == "computed" for unknown in self.unknowns.within(value)):
                 self.state.variables[name] = self.given[name]
                 return
@@ -178,21 +184,21 @@ class Memory:
             self.state.exported |= {name}
 
     def not_read(self, what: str) -> None:
-        """Something that may set any variable."""
+        """Warn of something that was not evaluated, and that may set any variable."""
         self.missing_files.append(self.place)
         message = f"{self.place} {what}. Whatever that would set is missing here, and defaults apply instead."
         self.findings.append(warning("missing-source", message))
 
     def folded(self, text: str) -> str:
-        """As `case` and `[[` compare it."""
+        """Fold a text's case as `case` and `[[` would."""
         return text.lower() if "nocasematch" in self.state.options else text
 
     def merge(self, other: State, condition: Place) -> None:
-        """Either this state or the other holds, by a condition that cannot be known."""
+        """Merge the other branch of an undecided condition into this state. What differs becomes unknown."""
         state, reason = self.state, f"depends on the condition at {condition}, which only a run could decide"
         self.budget.spend(condition, len(state.variables) / 20)
 
-        def open_value(name: str, *, is_list: bool = False) -> str:
+        def unknown_value(name: str, *, is_list: bool = False) -> str:
             place = self.assigned.get(name, condition)
             return self.unknowns.mark(Unknown(name, "computed", place, reason, is_list))
 
@@ -203,29 +209,28 @@ class Memory:
             if name in self.given:
                 state.variables[name] = self.given[name]
             elif isinstance(first, Mapping) or isinstance(second, Mapping):
-                shared = _shared_start(
-                    *(list(one.values()) if isinstance(one, Mapping) else [] for one in (first, second))
-                )
-                state.variables[name] = dict(enumerate([*shared, open_value(name, is_list=True)]))
+                arrays = [list(one.values()) if isinstance(one, Mapping) else [] for one in (first, second)]
+                shared = _shared_start(*arrays)
+                state.variables[name] = dict(enumerate([*shared, unknown_value(name, is_list=True)]))
             elif any(re.search(r"(^|\s)(--\w|\+*\w+\.[\w.]+=)", one or "") for one in (first, second)):
                 shared = _shared_start((first or "").split(), (second or "").split())
-                state.variables[name] = " ".join([*shared, open_value(name, is_list=True)])
+                state.variables[name] = " ".join([*shared, unknown_value(name, is_list=True)])
             else:
-                state.variables[name] = open_value(name)
+                state.variables[name] = unknown_value(name)
         if state.arguments != other.arguments:
-            state.arguments = [open_value("ARGS", is_list=True)]
+            state.arguments = [unknown_value("ARGS", is_list=True)]
         if state.directory != other.directory:
-            state.directory = open_value("PWD")
+            state.directory = unknown_value("PWD")
         state.exported |= other.exported
         state.functions = {**other.functions, **state.functions}
         state.status = state.status if state.status == other.status else None
 
     def path(self, text: str) -> str:
-        """Absolute, as far as it is known."""
+        """Make a path absolute, as far as it is known."""
         return text if text.startswith("\0") else os.path.normpath(os.path.join(self.state.directory, text))
 
     def _named(self, name: str, text: str) -> str:
-        """An unknown takes the name of the first variable that holds it, which is also how `--env` settles it."""
+        """Name an unknown after the first variable that holds it, which is also the name that `--env` takes."""
         whole = self.unknowns.whole(text)
         if whole and whole.kind == "computed" and whole.name not in self.state.variables:
             return self.unknowns.mark(replace(whole, name=name))
@@ -237,7 +242,7 @@ class Memory:
         return self.unknowns.replaced(text, inherited)
 
     def _as_given(self, name: str, text: str) -> Value:
-        """`(a b)` is an array."""
+        """Parse a value of `--env`, in which `(a b)` is an array."""
         is_array = text.startswith("(") and text.endswith(")")
         try:
             return dict(enumerate(shlex.split(text[1:-1]))) if is_array else self._without_secret(name, text)
@@ -249,7 +254,7 @@ class Memory:
 
 
 def _shared_start(first: Sequence[str], second: Sequence[str]) -> list[str]:
-    """Without a flag whose value is where they part."""
+    """Return the common prefix of two argument lists, without a last flag whose values differ."""
     shared = next((at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]), None)
     words = list(first[: min(len(first), len(second)) if shared is None else shared])
     is_cut = shared is not None and words and words[-1].startswith("--") and not first[shared].startswith("--")

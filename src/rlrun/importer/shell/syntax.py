@@ -1,6 +1,6 @@
-"""How a script's commands nest, by tree-sitter-bash.
+"""Parse how a script's commands nest, with tree-sitter-bash.
 
-It is given a skeleton, with a stand-in for each simple command. On whole scripts its grammar misreads words that
+It is given a skeleton, with a dummy word for each simple command. On whole scripts its grammar misreads words that
 launch scripts are full of, and reports no error: it cuts `$a/$b-$c` in two, takes a backslash and a space for a
 blank, and reads `${a:-$((1+2))}` as a command.
 """
@@ -19,15 +19,24 @@ from rlrun.importer.shell.source import Place, too_large
 from rlrun.importer.shell.words import Token
 
 MAX_TOKENS = 20_000
-_SPELLINGS = {**dict.fromkeys(LEAVES, "w"), "redirects": "> w", ";&": ";;", ";;&": ";;", "|&": "|", "patterns": "'w'"}
+_SKELETON_TEXT = {
+    **dict.fromkeys(LEAVES, "w"),
+    "redirects": "> w",
+    ";&": ";;",
+    ";;&": ";;",
+    "|&": "|",
+    "patterns": "'w'",
+}
 
 
 @dataclass(frozen=True)
 class Node:
+    """A node of the syntax tree."""
+
     kind: str
     """The grammar's name for it, or `error`."""
     token: Token
-    """Its first."""
+    """Its first token."""
     children: Sequence[Node]
 
     @property
@@ -35,7 +44,7 @@ class Node:
         return self.token.place
 
     def between(self, after: str, *ends: str) -> list[Node]:
-        """The children that follow a keyword, up to one of some kinds."""
+        """Return the children that follow a keyword, up to the first of one of the kinds in `ends`."""
         kinds = [child.kind for child in self.children]
         start = kinds.index(after) + 1
         end = next((at for at in range(start, len(kinds)) if kinds[at] in ends), len(kinds))
@@ -48,15 +57,15 @@ def _parser() -> tree_sitter.Parser:
 
 
 def parse(tokens: Sequence[Token]) -> list[Node]:
-    """The statements. As bash runs those before a syntax error, that is one more, of the kind `error`."""
+    """Return the statements. Bash runs those before a syntax error, so that becomes a last node, of kind `error`."""
     pairs = zip(tokens, [None, *tokens], strict=False)
     kept = [token for token, last in pairs if token.kind != "\n" or (last and last.kind != "\n")]
     if not kept:
         return []
     if len(kept) > MAX_TOKENS:
         raise too_large(kept[MAX_TOKENS].place, f"the script has over {MAX_TOKENS // 2:,} commands")
-    spellings = [f"{_SPELLINGS.get(token.kind, token.kind)} " for token in kept]
-    at_byte = [token for token, spelling in zip(kept, spellings, strict=True) for _ in spelling] + kept[-1:] * 2
+    skeleton = [f"{_SKELETON_TEXT.get(token.kind, token.kind)} " for token in kept]
+    at_byte = [token for token, text in zip(kept, skeleton, strict=True) for _ in text] + kept[-1:] * 2
 
     def converted(node: tree_sitter.Node) -> Node:
         return Node(node.type, at_byte[node.start_byte], [converted(child) for child in node.children])
@@ -64,14 +73,14 @@ def parse(tokens: Sequence[Token]) -> list[Node]:
     def statements(root: tree_sitter.Node) -> Iterator[Node]:
         for node in [root] if root.is_error else root.children:
             if node.has_error:
-                yield Node("error", at_byte[_fault(node).start_byte], ())
+                yield Node("error", at_byte[_find_error(node).start_byte], ())
                 return
             yield converted(node)
 
-    return list(statements(_parser().parse(f"{''.join(spellings)}\n".encode()).root_node))
+    return list(statements(_parser().parse(f"{''.join(skeleton)}\n".encode()).root_node))
 
 
-def _fault(node: tree_sitter.Node) -> tree_sitter.Node:
-    """What is out of place, or else the block that lacks its end."""
+def _find_error(node: tree_sitter.Node) -> tree_sitter.Node:
+    """Find the misplaced node, or else the block that lacks its end."""
     inner = next((child for child in node.children if child.has_error and not child.is_missing), None)
-    return node if node.is_error or inner is None else _fault(inner)
+    return node if node.is_error or inner is None else _find_error(inner)

@@ -1,4 +1,4 @@
-"""What cannot be known of a value. It travels inside the text, as a number between two NULs, which bash cannot hold."""
+"""The unknown parts of values. Each is marked in its text by a number between two NULs, which bash cannot hold."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from rlrun.importer.shell.source import Place
 from rlrun.runtime.secret_detection import masked, names_a_credential
 
 Kind = Literal["unset", "inherited", "required", "computed", "secret"]
-"""A variable that is not set; the same where it extends itself, as PATH does; one that the script insists on; a
-command's output, or what follows from any of these; and a secret's value."""
+"""In order: an unset variable; an unset one that extends itself, as PATH does; one that the script requires; a
+command's output, or a value derived from any unknown; and a secret's value."""
 
 
 @dataclass(frozen=True)
 class Unknown:
+    """A part of a value that cannot be known without running the script."""
+
     name: str
     kind: Kind
     place: Place
@@ -32,6 +34,8 @@ class Unknown:
 
 
 class Unknowns:
+    """The registry of an import's unknowns, which maps their marks back to them."""
+
     def __init__(self) -> None:
         self._numbers: dict[Unknown, int] = {}
         self._all: list[Unknown] = []
@@ -49,12 +53,12 @@ class Unknowns:
         return [self._all[int(number)] for number in UNKNOWN.findall(text)]
 
     def whole(self, text: str) -> Unknown | None:
-        """The unknown that is all of a text."""
+        """Return the unknown that makes up all of a text, if there is one."""
         match = UNKNOWN.fullmatch(text)
         return self._all[int(match[1])] if match else None
 
     def replaced(self, text: str, by: Callable[[Unknown], str | None]) -> str:
-        """Where `by` gives None, the unknown stays."""
+        """Replace each unknown in a text with what `by` returns. Keep it if that is None."""
 
         def replacement(match: re.Match[str]) -> str:
             value = by(self._all[int(match[1])])
@@ -62,12 +66,12 @@ class Unknowns:
 
         return UNKNOWN.sub(replacement, text) if "\0" in text else text
 
-    def following(self, text: str, place: Place) -> str:
-        """The result of an operation on a text that is partly unknown."""
+    def derived_from(self, text: str, place: Place) -> str:
+        """Mark the result of an operation on a text that is partly unknown."""
         cause = self.within(text)[0]
-        reason = (
-            cause.reason if cause.reason.startswith("follows") else f"follows from {cause.name}, which {cause.reason}"
-        )
+        reason = cause.reason
+        if not reason.startswith("follows"):
+            reason = f"follows from {cause.name}, which {reason}"
         return self.mark(Unknown(f"from_{cause.name.removeprefix('from_')}", "computed", place, reason))
 
     def shown(self, text: str) -> str:

@@ -1,4 +1,4 @@
-"""The programs whose output follows from their arguments and their input alone."""
+"""Emulate the programs whose output follows from their arguments and their input alone."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from rlrun.importer.shell.expansion import Expander
 from rlrun.importer.shell.words import unescape
 
 Utility = Callable[[list[str], str, Expander], str | None]
-"""From arguments and input to output; None, or a ValueError, for a use that is not read."""
+"""Maps arguments and input to output. For a use that is not emulated, it returns None or raises ValueError."""
 
 _FORMAT = re.compile(r"%([-0]?\d{0,3}(?:\.\d{1,2})?)(.?)", re.DOTALL)
+_FILTERS = ("tr", "cut", "sed", "awk", "wc")
 _SETS = {"[:upper:]": string.ascii_uppercase, "[:lower:]": string.ascii_lowercase, "[:space:]": string.whitespace}
 
 
@@ -25,11 +26,12 @@ def _echo(arguments: list[str], stdin: str, shell: Expander) -> str:
     while arguments and re.fullmatch(r"-[neE]+", arguments[0]):
         options += arguments.pop(0)
     text = " ".join(arguments)
-    return (unescape(text) if "e" in options else text) + "\n" * ("n" not in options)
+    text = unescape(text) if "e" in options else text
+    return text if "n" in options else f"{text}\n"
 
 
 def _printf(arguments: list[str], stdin: str, shell: Expander) -> str:
-    template, *values = arguments[arguments[:1] == ["--"] :]
+    template, *values = arguments[1:] if arguments[:1] == ["--"] else arguments
 
     def filled(match: re.Match[str]) -> str:
         if match[0] == "%%":
@@ -39,7 +41,9 @@ def _printf(arguments: list[str], stdin: str, shell: Expander) -> str:
             raise ValueError
         if match[2] == "d" and re.match(r"0\d", value):  # Octal, to bash.
             raise ValueError
-        return match[0] % (value if match[2] == "s" else int(value or "0") if match[2] == "d" else float(value or "0"))
+        if match[2] == "s":
+            return match[0] % value
+        return match[0] % (int(value or "0") if match[2] == "d" else float(value or "0"))
 
     lines = []
     while True:
@@ -84,7 +88,7 @@ def _seq(arguments: list[str], stdin: str, shell: Expander) -> str:
     first, step = [*start, Decimal(1), Decimal(1)][:2]
     count = max(0, math.floor((last - first) / step) + 1)
     shell.spend(count * (1 + len(separator) / 200))
-    return separator.join(str(first + at * step) for at in range(count)) + "\n" * bool(count)
+    return separator.join(str(first + at * step) for at in range(count)) + "\n" if count else ""
 
 
 def _expr(arguments: list[str], stdin: str, shell: Expander) -> str | None:
@@ -95,8 +99,8 @@ def _expr(arguments: list[str], stdin: str, shell: Expander) -> str | None:
 def _tr(arguments: list[str], stdin: str, shell: Expander) -> str | None:
     def members(text: str) -> str:
         ranges = re.compile(r"([!-~])-([!-~])")
-        spelt = ranges.sub(lambda ends: "".join(map(chr, range(ord(ends[1]), ord(ends[2]) + 1))), unescape(text))
-        return _SETS.get(text, spelt)
+        expanded = ranges.sub(lambda ends: "".join(map(chr, range(ord(ends[1]), ord(ends[2]) + 1))), unescape(text))
+        return _SETS.get(text, expanded)
 
     first, second = arguments
     if re.match(r"-[^d]|-d.", first) or any("[:" in word and word not in _SETS for word in arguments):
@@ -118,7 +122,7 @@ def _cut(arguments: list[str], stdin: str, shell: Expander) -> str | None:
 
 
 def _sed(arguments: list[str], stdin: str, shell: Expander) -> str | None:
-    """One replacement of plain text, in which a dot is any character."""
+    """Emulate one substitution of plain text, in which a dot is any character."""
     match = re.fullmatch(r"s([/|#@])((?:\\[./]|(?!\1)[\w./ :,-])+)\1((?:(?!\1)[\w./ :,-])*)\1(g?)", " ".join(arguments))
     if not match:
         return None
@@ -126,7 +130,7 @@ def _sed(arguments: list[str], stdin: str, shell: Expander) -> str | None:
 
 
 def _awk(arguments: list[str], stdin: str, shell: Expander) -> str | None:
-    """The number of fields, or one of them."""
+    """Emulate printing the number of fields, or one of them."""
     match = re.fullmatch(r"-F ?([^ \\]) \{ ?print (NF|\$NF|\$[1-9]) ?\}", " ".join(arguments))
     if not match:
         return None
@@ -157,7 +161,6 @@ UTILITIES: dict[str, Utility] = {
     "awk": _awk,
     "wc": _wc,
 }
-_FILTERS = ("tr", "cut", "sed", "awk", "wc")
 
 
 def output(name: str, arguments: Sequence[str], stdin: str, shell: Expander) -> str | None:

@@ -14,12 +14,16 @@ from rlrun.importer.shell.source import MAX_DEPTH, Place, too_large, unreadable
 
 
 class Text(NamedTuple):
+    """Literal text in a word."""
+
     text: str
     quoted: bool
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """A parameter expansion: `$name` or `${...}`."""
+
     name: str
     quoted: bool
     place: Place
@@ -32,12 +36,16 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Substitution:
+    """A command substitution: `$(...)` or backticks."""
+
     tokens: tuple[Token, ...]
     quoted: bool
 
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """An arithmetic expansion: `$((...))`."""
+
     expression: Word
     quoted: bool
 
@@ -47,6 +55,8 @@ Part = Text | Parameter | Substitution | Arithmetic
 
 @dataclass(frozen=True)
 class Word:
+    """One shell word, before expansion."""
+
     parts: tuple[Part, ...]
     place: Place
     items: tuple[Word, ...] | None = None
@@ -54,13 +64,15 @@ class Word:
 
     @property
     def plain(self) -> str | None:
-        """Its text, if nothing in it is quoted or expanded."""
+        """Return the word's text, if nothing in it is quoted or expanded."""
         part = self.parts[0] if len(self.parts) == 1 else None
         return part.text if isinstance(part, Text) and not part.quoted else None
 
 
 @dataclass
 class Redirect:
+    """A redirection of a command's input or output."""
+
     operator: str
     """With its file descriptor, as in `2>`."""
     target: Word
@@ -69,6 +81,8 @@ class Redirect:
 
 @dataclass(frozen=True, eq=False)
 class Token:
+    """A keyword, an operator, or a whole simple command."""
+
     kind: str
     """A keyword or an operator as it is written, or one of the kinds in `lexer.LEAVES`."""
     place: Place
@@ -88,7 +102,7 @@ _ESCAPED = dict(zip("abefnrtv\\'\"", "\a\b\x1b\f\n\r\t\v\\'\"", strict=True))
 
 
 def unescape(text: str) -> str:
-    """As `$'...'` and printf read backslashes."""
+    """Resolve backslash escapes, as `$'...'` and printf do."""
 
     def character(match: re.Match[str]) -> str:
         code = match[1]
@@ -100,13 +114,15 @@ def unescape(text: str) -> str:
 
 
 class WordReader(ABC):
+    """A cursor over a script's text that reads words."""
+
     def __init__(self, text: str, start: Place) -> None:
         self.text, self.at, self._start = text, 0, start
         self._line_ends = [match.start() for match in re.finditer("\n", text)]
 
     @abstractmethod
     def tokens(self, opened: Place | None = None) -> tuple[Token, ...]:
-        """The commands up to the end, or up to the `)` that closes what was `opened`."""
+        """Read the commands up to the end, or up to the `)` that closes what was `opened`."""
 
     @property
     def place(self) -> Place:
@@ -129,11 +145,12 @@ class WordReader(ABC):
         return unreadable(opened, f"this {what} is never closed, so bash would stop here too.")
 
     def word(self, ends: str = WORD_END, *, quoted: bool = False, nesting: str = "", quotes: bool = True) -> Word:
-        """Up to any of `ends`, outside of the pair of brackets in `nesting`. A here-document has no `quotes`."""
+        """Read a word up to any of `ends`, outside the brackets in `nesting`. A here-document has no `quotes`."""
         place, parts, depth = self.place, list[Part](), 0
-        while self.at < len(self.text) and ((letter := self.text[self.at]) not in ends or depth):
+        while self.at < len(self.text) and (self.text[self.at] not in ends or depth):
+            letter = self.text[self.at]
             if letter == "\\":
-                parts += self._escaped(quoted, ends + '"' * quotes)
+                parts += self._escaped(quoted, f'{ends}"' if quotes else ends)
             elif letter == "'" and not quoted:
                 end = self.text.find("'", self.at + 1)
                 if end < 0:
@@ -157,7 +174,7 @@ class WordReader(ABC):
         return Word(joined(parts), place)
 
     def arithmetic(self) -> Word | None:
-        """At `((`. None, with nothing taken, if these open two subshells instead."""
+        """Read the expression at `((`. Return None, and consume nothing, if it opens two subshells instead."""
         depth, opened = 0, self.place
         for bracket in re.compile(r"[()]").finditer(self.text, self.at + 1):
             depth += 1 if bracket[0] == "(" else -1
@@ -212,7 +229,8 @@ class WordReader(ABC):
             self.at += 1
             index = self.word("]", nesting="[]")
             self.close("]", "[", opened)
-        operator = found[0] if (found := self.take(_OPERATOR)) else ""
+        found = self.take(_OPERATOR)
+        operator = found[0] if found else ""
         if not head or not (operator or self.sees("}")):
             operator = "bad"  # Bash complains only if it gets there.
         separator = operator[0] if operator[:1] == "/" or operator == ":" else ""
@@ -227,7 +245,7 @@ class WordReader(ABC):
 
 
 def joined(parts: Sequence[Part]) -> tuple[Part, ...]:
-    """With neighbouring texts as one."""
+    """Join neighbouring texts that are quoted alike."""
     merged: list[Part] = []
     run: list[str] = []
     for part, following in zip(parts, [*parts[1:], None], strict=False):
