@@ -13,26 +13,10 @@ from rlrun.importer.shell.source import Place, too_large, unreadable
 MAX_RUNS = 256
 
 _SHORT = {
-    "A": "account",
-    "p": "partition",
-    "q": "qos",
-    "C": "constraint",
-    "t": "time",
-    "N": "nodes",
-    "G": "gpus",
-    "c": "cpus-per-task",
-    "n": "ntasks",
-    "J": "job-name",
-    "o": "output",
-    "e": "error",
-    "a": "array",
-    "w": "nodelist",
-    "x": "exclude",
-    "D": "chdir",
-    "d": "dependency",
-    "M": "clusters",
-    "L": "licenses",
-}
+    "A": "account", "p": "partition", "q": "qos", "C": "constraint", "t": "time", "N": "nodes", "G": "gpus",
+    "c": "cpus-per-task", "n": "ntasks", "J": "job-name", "o": "output", "e": "error", "a": "array", "w": "nodelist",
+    "x": "exclude", "D": "chdir", "d": "dependency", "M": "clusters", "L": "licenses",
+}  # fmt: skip
 _PLAIN = {**{name: name for name in ("account", "partition", "qos", "constraint", "time")}, "mem": "memory"}
 _MANAGED = re.compile(
     r"job-name|output|error|array|chdir|nodes|ntasks.*|tasks-per-node|gpus.*|gres|cpus-per-(task|gpu)|open-mode"

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from rlrun.findings import RlrunError, warning
 from rlrun.importer.shell import builtins, conditions, utilities
 from rlrun.importer.shell.control import Control, Jump
-from rlrun.importer.shell.lexer import Lexer
 from rlrun.importer.shell.source import Budget, Place, read_script, too_large, unreadable
 from rlrun.importer.shell.state import Field, State, Truth, Value
+from rlrun.importer.shell.syntax import Lexer
 from rlrun.importer.shell.unknowns import Unknowns
 from rlrun.importer.shell.words import Token
 from rlrun.runtime.secret_detection import logins

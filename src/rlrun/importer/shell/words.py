@@ -84,7 +84,7 @@ class Token:
     """A keyword, an operator, or a whole simple command."""
 
     kind: str
-    """A keyword or an operator as it is written, or one of the kinds in `lexer.LEAVES`."""
+    """A keyword or an operator as it is written, or one of the kinds in `syntax.LEAVES`."""
     place: Place
     words: Sequence[Word] = ()
     redirects: Sequence[Redirect] = ()
