@@ -4,7 +4,7 @@ from itertools import permutations
 import pytest
 
 from rlrun import envs
-from rlrun.envs.pick import WORDS
+from rlrun.envs.builtin import WORDS
 from rlrun.envs.rewards import countdown, exact_match
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlrun.config import checks, followers, from_env, keys
+from rlrun.config import checks, from_env, keys, layers
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.config.layers import REMOVED, Layer, Rank, Settings, misplaced_keys, replaces, unknown_keys
 from rlrun.config.overrides import TYPED, Override, Repeat
@@ -158,7 +158,7 @@ class Composer:
         before_site |= {
             key: value for key, value in settings.values.items() if isinstance(value, str) and "${site." in value
         }
-        followers.follow(settings)
+        layers.update_dependent_defaults(settings)
         findings += checks.of_experiment(settings)
         findings += [checks.unfilled(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]

@@ -156,3 +156,25 @@ def misplaced_keys(layer: Layer, below: Settings, backends: Sequence[str]) -> It
         ):
             hint = did_you_mean(key, below.values, "~")
             yield error("unknown-key", f"~{key} removes nothing: no preset sets it.{hint}", key)
+
+
+GPU_MEMORY_GIB = {"h100": 80, "h800": 80, "h200": 140, "h20": 95, "b200": 179, "l40s": 45, "l4": 22, "a10g": 22}
+"""What CUDA can use. Kinds that come in several sizes, such as the A100, are left out."""
+_OF_LORA = ("optim.lr", "model.lora.alpha")
+
+
+def update_dependent_defaults(settings: Settings) -> None:
+    if str(settings.get("model.lora.rank")) == "0":
+        for key in _OF_LORA:
+            if key in settings.origins and is_preset_for_lora(settings.origins[key]):
+                settings.remove(key)
+    gpu, key = settings.get("hardware.gpu"), "hardware.gpu_memory_gib"
+    origin = settings.origins.get(key)
+    if gpu and (origin is None or origin.values.get("hardware.gpu", gpu) != gpu):
+        settings.remove(key)
+        if gib := GPU_MEMORY_GIB.get(str(gpu).lower()):
+            settings.values[key], settings.origins[key] = gib, settings.origins["hardware.gpu"]
+
+
+def is_preset_for_lora(layer: Layer) -> bool:
+    return layer.rank == Rank.PACKAGED and bool(layer.values.get("model.lora.rank"))

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from rlrun.envs import copy, countdown, pick
+from rlrun.envs.builtin import build_copy, build_countdown, build_pick
 from rlrun.envs.data import DataSet, Problem
 
-DATA_SETS: dict[str, Callable[[], DataSet]] = {"copy": copy.build, "countdown": countdown.build, "pick": pick.build}
+DATA_SETS: dict[str, Callable[[], DataSet]] = {"copy": build_copy, "countdown": build_countdown, "pick": build_pick}
 REWARDS = {
     name: Path(__file__).with_name("rewards") / file
     for name, file in {"countdown": "countdown.py", "exact_match": "exact_match.py", "math": "same_maths.py"}.items()

@@ -14,8 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from rlrun.config import keys
 from rlrun.config.catalog import Catalog
-from rlrun.config.followers import is_preset_for_lora
-from rlrun.config.layers import REMOVED, Layer, Rank
+from rlrun.config.layers import REMOVED, Layer, Rank, is_preset_for_lora
 from rlrun.config.overrides import Override, literal, parse_axis
 from rlrun.config.replay import Replay, is_foreign, is_of_a_site, portable
 from rlrun.envs.layout import ENV_FOLDER
