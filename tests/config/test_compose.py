@@ -22,7 +22,7 @@ def test_a_run_is_frozen():
         job().run.optim.lr = 1.0
 
 
-def test_the_model_proposes_and_the_user_decides():
+def test_the_user_overrides_the_models_defaults():
     proposed = job("model=nemotron5_56b").run
     assert (proposed.backend.name, proposed.hardware.name, proposed.env.name) == ("megatron", "2x8h100", "dapo")
     for overrides in (["backend=embedded", "model=nemotron5_56b"], ["model=nemotron5_56b", "backend=embedded"]):

@@ -5,7 +5,7 @@ from typing import Annotated
 import pytest
 
 from rlrun.config import keys
-from rlrun.config.replay import is_of_a_site
+from rlrun.config.replay import is_site_key
 from rlrun.config.schema import Env, Run
 from rlrun.config.types import Mark, Section
 from rlrun.plan.identity import DECIDING_KEYS
@@ -61,5 +61,5 @@ def test_the_keys_in_the_id():
 
 
 def test_a_mark_on_a_section_covers_any_key_below_it():
-    assert all(map(is_of_a_site, ["launcher.time", "launcher.sbatch.gres", "wandb.tags", "backend.container_runtime"]))
-    assert not any(map(is_of_a_site, ["launcher", "backend.variables.X", "run.seed"]))
+    assert all(map(is_site_key, ["launcher.time", "launcher.sbatch.gres", "wandb.tags", "backend.container_runtime"]))
+    assert not any(map(is_site_key, ["launcher", "backend.variables.X", "run.seed"]))

@@ -31,7 +31,7 @@ def test_grammar(text, expected):
     assert values(text) == expected
 
 
-def test_a_spelt_value_parses_back_to_itself(samples):
+def test_a_formatted_value_parses_back_to_itself(samples):
     rng = random.Random(0)
 
     def value(depth=0):
@@ -82,7 +82,7 @@ def test_a_repeated_key_takes_the_last_value_and_says_so():
     assert findings("run.seed=1", "run.seed=2", code="repeated-key")
 
 
-def test_a_typed_native_key_can_be_taken_back():
+def test_a_typed_native_key_can_be_removed_again():
     verl, key = ("model=qwen3_8b", "backend=verl"), "native.verl.trainer.misspelt"
     assert job(*verl, f"{key}=1", f"~{key}").id == job(*verl, f"{key}=1", f"~{key}", f"~{key}").id == job(*verl).id
     assert "removes nothing" in the_error(*verl, f"~{key}").message

@@ -43,7 +43,7 @@ def test_a_setting_with_a_similar_name_passes(name, value):
 
 
 @pytest.mark.parametrize("prompt", ["Reply as KEY: VALUE", "End with PASSWORD: your guess", "The bearer of 2 tokens"])
-def test_so_does_a_prompt(prompt):
+def test_a_prompt_is_not_taken_for_a_secret(prompt):
     assert job(*TINY, typed("env.system_prompt", prompt)).run.env.system_prompt == prompt
 
 

@@ -199,7 +199,7 @@ def test_the_embedded_trainer_learns_a_users_reward_and_reports_its_failures(tra
     assert rows[-1]["reward_failures"] > 0
 
 
-def test_a_frameworks_own_env_stays_its_own():
+def test_a_native_env_stays_native():
     verl = ("model=qwen3_8b", "env=gsm8k", "backend=verl")
     write_site("backends: {verl: {data: {gsm8k: {train_data: /data/train.parquet}}}}")
     for overrides, data in ((verl, "/data/train.parquet"), (HEADLINE, None)):

@@ -112,7 +112,7 @@ def test_columns_are_found_or_named(row, named, answer):
         assert read(name, content, *named)[0][:2] == (CHAT, answer)
 
 
-def test_a_template_dresses_text_and_leaves_a_chat_alone():
+def test_a_template_wraps_text_and_leaves_a_chat_alone():
     content = lines([{"prompt": "{x}", "answer": 1}, {"prompt": CHAT, "answer": 1}])
     text, chat = read("a.jsonl", content, template=r"{prompt} \boxed{}", system_prompt="Hi.")
     assert text[0] == [{"role": "system", "content": "Hi."}, {"role": "user", "content": r"{x} \boxed{}"}]

@@ -9,6 +9,8 @@ from rlrun.config.types import Count, Mark, Positive, Section, Share, Text
 
 
 class Architecture(Section):
+    """A transformer's shape."""
+
     family: Text
     """The `model_type` of a Hugging Face config."""
     layers: Count
@@ -74,7 +76,7 @@ _HF_NAMES = {
 
 _LAYER_SYMBOLS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-"}
 
-_TAKEN_FOR_GRANTED: Mapping[str, Any] = {
+_ASSUMED: Mapping[str, Any] = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
@@ -91,10 +93,11 @@ _TAKEN_FOR_GRANTED: Mapping[str, Any] = {
 """Keys that no field carries, with the one value that a family's name stands for."""
 
 _LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+_SIZES = ("family", "layers", "hidden_size", "attention_heads", "kv_heads")
 
 
 def from_hf_config(config: Mapping[str, Any]) -> Architecture | None:
-    """The language model that a Hugging Face config.json describes; None if it is not in any known terms."""
+    """Read the language model's shape from a Hugging Face config.json. Return None if it is not recognised."""
     try:
         text = _without_nulls(config) | _without_nulls(config.get("text_config") or {})
         # Older files have rope_theta at the top, beside rope_scaling.
@@ -104,6 +107,13 @@ def from_hf_config(config: Mapping[str, Any]) -> Architecture | None:
         return Architecture(family=config["model_type"], undescribed=undescribed, **fields)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):  # The file can hold anything.
         return None
+
+
+def differing_size(first: Architecture | None, second: Architecture | None) -> str | None:
+    """Return the first size in which two shapes differ, or None if they agree or either is unknown."""
+    if first is None or second is None:
+        return None
+    return next((name for name in _SIZES if getattr(first, name) != getattr(second, name)), None)
 
 
 def _without_nulls(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,7 +144,7 @@ def _rope_type(config: Mapping[str, Any]) -> str:
 
 
 def _undescribed(config: Mapping[str, Any], fields: Mapping[str, Any]) -> Iterator[str]:
-    assumed = {**_TAKEN_FOR_GRANTED, "rope_theta": fields["rope_base"]}
+    assumed = {**_ASSUMED, "rope_theta": fields["rope_base"]}
     if fields["llama3_rope_factor"]:
         assumed |= _LLAMA3_ROPE
     elif _rope_type(config) != "default":
@@ -148,13 +158,3 @@ def _undescribed(config: Mapping[str, Any], fields: Mapping[str, Any]) -> Iterat
         yield "norm_topk_prob=False"
     if "quantization_config" in config:
         yield "quantised weights"
-
-
-_SIZES = ("family", "layers", "hidden_size", "attention_heads", "kv_heads")
-
-
-def differing_size(first: Architecture | None, second: Architecture | None) -> str | None:
-    """The first field that tells them apart. None also if either is unknown."""
-    if first is None or second is None:
-        return None
-    return next((name for name in _SIZES if getattr(first, name) != getattr(second, name)), None)

@@ -1,4 +1,4 @@
-"""The config files on offer, and which of them a choice of options selects.
+"""The available config files, and which of them a choice of options selects.
 
 Hydra resolves the defaults lists. Its repository classes are used directly, and only here, because
 `hydra.compose` keeps global state, ranks a user's folder below the packaged one, and forgets which
@@ -31,7 +31,7 @@ from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import RlrunError, did_you_mean, error
 
 SWEEP = "sweep"
-"""The one group whose files hold overrides, not settings; `sweep_file` reads them."""
+"""The one group whose files hold overrides, not settings; `sweep/file.py` reads them."""
 _REQUIRED_GROUPS = ("model", "algorithm", "env", "hardware", "backend", "launcher")
 GROUPS = (*_REQUIRED_GROUPS, "experiment", SWEEP)
 OVERLAYS = {"model_env": ("model", "env"), "model_hardware": ("model", "hardware")}
@@ -40,7 +40,7 @@ SUFFIXES = (".yaml", ".yml")
 
 
 def presets_root() -> Path:
-    """The folder that holds `conf`, `launchers` and `sweeps`: inside an installed package, or a checkout's root."""
+    """Return the folder of `conf`, `launchers` and `sweeps`: inside an installed package, or a checkout's root."""
     package = Path(__file__).parents[1]
     return package / "_presets" if (package / "_presets").is_dir() else package.parents[1]
 
@@ -86,6 +86,8 @@ class _Folder(ConfigSource):
 
 
 class _Repository(ConfigRepository):
+    """Hydra's repository over rlrun's folders, which reads each file once."""
+
     def __init__(self, folders: Sequence[_Folder]) -> None:
         self.sources = list(folders)
         self._loaded: dict[str, ConfigResult | None] = {}
@@ -99,10 +101,12 @@ class _Repository(ConfigRepository):
 
 
 class Catalog:
+    """The config groups and their options, from the user's, the packaged and the plug-ins' folders."""
+
     def __init__(
         self, user_folders: Sequence[Path] = (), plugin_folders: Sequence[Path] = (), sweeps: Path | None = None
     ) -> None:
-        """Earlier folders shadow later ones, and all of them shadow the packaged files."""
+        """Order the folders. Earlier user folders shadow later ones, and all of them shadow the packaged files."""
         root = presets_root()
         self._folders = [_Folder(folder, Rank.USER) for folder in user_folders]
         if sweeps:
@@ -115,7 +119,7 @@ class Catalog:
 
     @classmethod
     def discover(cls, config_dirs: Sequence[str] = (), plugin_folders: Sequence[Path] = ()) -> Catalog:
-        """The folders that were named, then `./conf`, and for sweeps `./sweeps`."""
+        """Search the folders that were named, then `./conf`, and for sweeps `./sweeps`."""
         folders = [Path(os.path.expanduser(name)) for name in config_dirs]
         for folder in folders:
             if not folder.is_dir():
@@ -140,14 +144,14 @@ class Catalog:
         return path
 
     def summary(self, group: str, option: str) -> str:
-        """The first comment of an option's file."""
+        """Return the first comment of an option's file."""
         path = self.file(f"{group}/{option}")
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path else []
         comments = (line.lstrip("# ") for line in lines if line.startswith("#") and "@package" not in line)
         return next(comments, "")
 
     def layers(self, choices: Mapping[str, str]) -> list[Layer]:
-        """The selected files, in the order in which they apply."""
+        """Return the selected files, in the order in which they apply."""
         choices = _options_among(choices)
         for group, option in choices.items():
             self.require(group, option)
@@ -162,14 +166,14 @@ class Catalog:
             *(layer for default in selected for layer in self._layers_of(default)),
         ]
         if "backend" in choices and any(layer.backend_keys for layer in layers):
-            _, proposed = self._select({group: option for group, option in choices.items() if group != "backend"})
-            if proposed["backend"] not in (choices["backend"], self._select({})[1]["backend"]):
-                layers = [layer.moved() for layer in layers]
+            _, implied = self._select({group: option for group, option in choices.items() if group != "backend"})
+            if implied["backend"] not in (choices["backend"], self._select({})[1]["backend"]):
+                layers = [layer.without_backend_keys() for layer in layers]
         # An algorithm that the user names beats the loss that an experiment came with.
         return sorted(layers, key=lambda layer: (layer.rank, layer.group == "algorithm" and "algorithm" in choices))
 
     def is_inherited(self, group: str, choices: Mapping[str, str]) -> bool:
-        """Whether the group's option is only rlrun's default, or that of a packaged model."""
+        """Tell whether the group's option is only rlrun's default, or that of a packaged model."""
         chooser = self._defaults(_options_among(choices)).overrides.override_metadata.get(group)
         path = (chooser and chooser.containing_config_path) or PRIMARY
         loaded = self._repository.load_config(path)
@@ -209,19 +213,19 @@ class Catalog:
             cause = " ".join(str(problem).split())
             named = re.search(r"[Ii]n '?([^\s':,]+)", cause)
             path = self.file(named[1]) if named else None
-            message = f"A `defaults` list is wrong{f' (in {path})' if path else ''}. {cause}"
-            raise RlrunError(error("bad-defaults", message)) from problem
+            where = f" (in {path})" if path else ""
+            raise RlrunError(error("bad-defaults", f"A `defaults` list is wrong{where}. {cause}")) from problem
         return found
 
     def _inherited_overlays(
         self, selected: Sequence[ResultDefault], chosen: Mapping[str, str | None]
     ) -> dict[str, list[str]]:
-        """An option that extends another keeps that one's overlays."""
+        """Return the overlays that options inherit from the options that they extend."""
         paths = [str(default.config_path).partition("/") for default in selected]
         inherited = {}
         for overlay, groups in OVERLAYS.items():
-            lineages = [[option for folder, _, option in paths if folder == group] for group in groups]
-            names = ["_".join(pair) for pair in itertools.product(*lineages)]
+            ancestors = [[option for folder, _, option in paths if folder == group] for group in groups]
+            names = ["_".join(pair) for pair in itertools.product(*ancestors)]
             existing = [name for name in names if self.file(f"{overlay}/{name}")]
             if overlay in chosen and existing not in ([], [chosen[overlay]]):
                 inherited[overlay] = existing
@@ -234,22 +238,23 @@ class Catalog:
         values = _values(loaded.config, package, loaded.path)
         layer = Layer(Rank[loaded.provider], f"in {loaded.path}", values, config_path.rpartition("/")[0])
         shadowed = (folder.file(config_path) for folder in self._folders if folder.rank == Rank.PACKAGED)
-        if layer.rank == Rank.PACKAGED or (original := next(filter(None, shadowed), None)) is None:
+        original = next(filter(None, shadowed), None) if layer.rank != Rank.PACKAGED else None
+        if original is None:
             return [layer]
-        # In a copy of a packaged file, only the edits are the user's word; the rest still yields to overlays.
+        # In a copy of a packaged file, only the edits rank as the user's; overlays still override the rest.
         before = _values(read_yaml(original).content, package, str(original))
         edited = {key: value for key, value in values.items() if key not in before or before[key] != value}
         kept = {key: value for key, value in values.items() if key not in edited}
         return [replace(layer, rank=Rank.PACKAGED, values=kept), replace(layer, values=edited)]
 
-    def stray_overlays(self) -> list[Path]:
-        """A user's overlay files that no pair of options would ever select."""
-        strays = []
+    def unused_overlays(self) -> list[Path]:
+        """Return the user's overlay files that no pair of options would ever select."""
+        unused = []
         for overlay, groups in OVERLAYS.items():
             own = [f for f in self._folders if f.rank == Rank.USER and f.is_group(overlay)]
             pairs = {"_".join(pair) for pair in itertools.product(*map(self.options, groups))} if own else set()
-            strays += [f.file(f"{overlay}/{name}") for f in own for name in f.list(overlay, None) if name not in pairs]
-        return list(filter(None, strays))
+            unused += [f.file(f"{overlay}/{name}") for f in own for name in f.list(overlay, None) if name not in pairs]
+        return list(filter(None, unused))
 
     def _no_such_option(self, group: str, option: str, where: str) -> RlrunError:
         options, (parent, _, inner) = self.options(group), group.rpartition("/")
@@ -271,8 +276,10 @@ def _options_among(choices: Mapping[str, str]) -> dict[str, str]:
 
 
 def _values(content: Container, package: str, path: str) -> dict[str, Any]:
+    if not content:
+        return {}
     values: dict[str, Any] = {}
-    for key, value in keys.flatten(OmegaConf.to_container(content), package) if content else ():
+    for key, value in keys.flatten(OmegaConf.to_container(content), package):
         if key in values:
             raise RlrunError(error("bad-yaml", f"{path} sets {key} twice.", key))
         # A section whose lines are all commented out reads as null.

@@ -11,8 +11,8 @@ from rlrun.config.overrides import format_value
 from rlrun.findings import Finding, error, needs, warning
 
 
-def of_site(settings: Settings, site: Layer, replaced: Iterable[str]) -> Iterator[Finding]:
-    """A file that changes a model's weights but inherits its name would get the parent's weights back."""
+def check_site_paths(settings: Settings, site: Layer, replaced: Iterable[str]) -> Iterator[Finding]:
+    """Warn if a file sets a model's weights but inherits its name, so that the site puts the parent's back."""
     named_by = settings.origins.get("model.name")
     if named_by is None or named_by.rank != Rank.PACKAGED or not named_by.group:
         return
@@ -26,9 +26,9 @@ def of_site(settings: Settings, site: Layer, replaced: Iterable[str]) -> Iterato
             yield warning("site-replaces-path", message, key, "model.name")
 
 
-def outvoted(layers: Sequence[Layer], presets: Settings, choices: Mapping[str, str]) -> dict[str, Any]:
-    """What the options that the user named say of their own sections, where an experiment says otherwise."""
-    said = {
+def overridden_options(layers: Sequence[Layer], presets: Settings, choices: Mapping[str, str]) -> dict[str, Any]:
+    """Return the values that the user's options set in their own sections, and that an experiment overrides."""
+    chosen = {
         key: value
         for layer in layers
         if layer.group in ("", *choices.keys() - {"experiment"})
@@ -36,7 +36,7 @@ def outvoted(layers: Sequence[Layer], presets: Settings, choices: Mapping[str, s
     }
     return {
         key: value
-        for key, value in said.items()
+        for key, value in chosen.items()
         if key.partition(".")[0] in choices.keys() & {"model", "env", "algorithm", "hardware"}
         and key in presets.origins
         and presets.origins[key].group == "experiment"
@@ -44,11 +44,13 @@ def outvoted(layers: Sequence[Layer], presets: Settings, choices: Mapping[str, s
     }
 
 
-def of_experiment(settings: Settings) -> Iterator[Finding]:
-    """The user's word should win, but an experiment comes after the options."""
+def check_experiment(settings: Settings) -> Iterator[Finding]:
+    """Report what an experiment overrides of the user's options. The user should win, but it is applied later."""
     origins = settings.origins
     lost = {
-        key: value for key, value in settings.outvoted.items() if key in origins and origins[key].group == "experiment"
+        key: value
+        for key, value in settings.overridden.items()
+        if key in origins and origins[key].group == "experiment"
     }
     for group in ("model", "env"):
         if (key := f"{group}.name") in lost:
@@ -59,16 +61,16 @@ def of_experiment(settings: Settings) -> Iterator[Finding]:
             yield error("experiment-overrides-option", message, key)
             return
     if lost:
-        fix = " ".join(f"{key}={format_value(value)}" for key, value in lost.items())
-        message = f"The experiment overrides a part of the options that you chose. To have all of them, add {fix}."
-        yield warning("experiment-overrides-option", message, *lost)
+        fix = [f"{key}={format_value(value)}" for key, value in lost.items()]
+        message = "The experiment overrides a part of the options that you chose."
+        yield warning("experiment-overrides-option", message, *lost, fix=fix)
 
 
-def stray_overlay(path: Path) -> Finding:
+def unused_overlay(path: Path) -> Finding:
     message = f"{path} is never applied: an overlay is named after two options, joined by `_`, as in tiny_copy.yaml."
     return warning("stray-overlay", message)
 
 
-def unfilled(key: str, settings: Settings) -> Finding:
+def missing_site_value(key: str, settings: Settings) -> Finding:
     fix = f"Set values.{key.removeprefix('site.')} in the site file (`rlrun init`), or add {key}=VALUE."
     return needs("missing-site-value", f"{key} is left for your site to fill in{settings.where(key)}. {fix}", key)

@@ -7,30 +7,48 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlrun.config import checks, from_env, keys, layers
+from rlrun.config import checks, from_env, keys
 from rlrun.config.catalog import GROUPS, Catalog
-from rlrun.config.layers import REMOVED, Layer, Rank, Settings, misplaced_keys, replaces, unknown_keys
+from rlrun.config.layers import (
+    REMOVED,
+    Layer,
+    Rank,
+    Settings,
+    misplaced_keys,
+    replaces,
+    unknown_keys,
+    update_dependent_defaults,
+)
 from rlrun.config.overrides import TYPED, Override, Repeat
 from rlrun.config.replay import Replay, composition
 from rlrun.config.resolve import Interpolator, missing_site_values, resolve
 from rlrun.config.schema import Run
+from rlrun.config.schema.placement import LAUNCHER_PROPERTIES
 from rlrun.config.site import Site
 from rlrun.findings import Finding, RlrunError, note
+
+_MULTI_NODE_LAUNCHER = "slurm"
+"""The default launcher of a run on several nodes."""
+
+_Choices = tuple[tuple[str, str], ...]
+_Selection = tuple[Settings, dict[str, from_env.Variable]]
 
 
 @dataclass(frozen=True)
 class Composed:
+    """A Run, with the settings and overrides that it was composed from."""
+
     run: Run
     settings: Settings
     """The unresolved values, and where each came from."""
     overrides: Sequence[Override]
-    """Those that were typed or are a sweep's, after those that `--from-env` stood for."""
+    """The overrides from `--from-env`, then those that were typed or are a sweep's."""
     before_site: Mapping[str, Any]
     """For each key that the site file set, the value that it replaced."""
     findings: Sequence[Finding]
 
     def unresolved(self) -> dict[str, Any]:
-        """The whole config, with its interpolations as they were written."""
+        """Return the whole config, with its interpolations as they were written."""
         whole = dict(keys.flatten(self.run.model_dump()))
         written = {key: value for key, value in self.settings.values.items() if "${" in str(value)}
         return keys.nest({key: written.get(key, value) for key, value in whole.items()})
@@ -40,24 +58,26 @@ class Composed:
 
 
 class Composer:
+    """Merges config files, the site file, environment variables and overrides into Runs."""
+
     def __init__(self, catalog: Catalog, *, apply_variables: bool = False, replay: Replay | None = None) -> None:
         self._catalog, self._apply_variables, self._replay = catalog, apply_variables, replay
         self._backends = catalog.options("backend")
         self.site = Site.load(self._backends, catalog.options("launcher"))
         self.findings = [
             *self.site.misspelt_models(catalog.options("model")),
-            *map(checks.stray_overlay, catalog.stray_overlays()),
+            *map(checks.unused_overlay, catalog.unused_overlays()),
         ]
-        """What there is to say of the files, whichever point is composed."""
+        """Findings about the files themselves, whichever point is composed."""
         self._interpolator = Interpolator()
-        self._presets: dict[
-            tuple[tuple[str, str], ...], tuple[Settings, dict[str, from_env.Variable]] | RlrunError
-        ] = {}
+        self._presets: dict[_Choices, _Selection | RlrunError] = {}
 
     def compose(self, typed: Sequence[Override]) -> Composed:
         typed = self._replay.under(typed) if self._replay else typed
         presets, variables = self._select(typed)
-        typed = [_counted(override, presets) for override in typed if not self._is_absent_anyway(override, presets)]
+        typed = [
+            _resolve_repeat(override, presets) for override in typed if not self._is_harmless_removal(override, presets)
+        ]
         findings = list(from_env.unused(variables, applied=self._apply_variables))
         if not self._apply_variables:
             return self._merge(presets, {}, typed, findings)
@@ -66,11 +86,11 @@ class Composer:
         implied = {}
         for name, variable in variables.items():
             overrides = from_env.as_overrides(name, variable, self._catalog)
-            # One variable's overrides stand or fall together: `env=` also beats a variable's env file.
+            # One variable's overrides apply together or not at all: `env=` also beats a variable's env file.
             if typed_keys.isdisjoint(override.key for override in overrides):
                 implied[name] = overrides
             else:
-                findings.append(note("variable-not-used", f"{name} is not used: the command line has the last word."))
+                findings.append(note("variable-not-used", f"{name} is not used: the command line overrides it."))
         if not presets.has("from_env"):
             findings.append(note("variable-not-used", "--from-env changes nothing: these presets read no variables."))
         presets, _ = self._select([*(override for found in implied.values() for override in found), *typed])
@@ -81,29 +101,30 @@ class Composer:
                 composed = self._merge(presets, implied, typed, findings)
         return composed
 
-    def _select(self, overrides: Sequence[Override]) -> tuple[Settings, dict[str, from_env.Variable]]:
-        """The files' settings for these options, and the script variables that they declare."""
+    def _select(self, overrides: Sequence[Override]) -> _Selection:
+        """Return the files' settings for these options, and the script variables that they declare."""
         choices = tuple((override.key, override.value) for override in overrides if override.is_group)
         typed = {override.key: override.value for override in overrides}
-        if self._is_own_env(choices, typed):
+        if self._is_custom_env(choices, typed):
             choices = (*choices, ("env", "custom"))
         if "launcher" in typed:
             return self._read(choices)
-        on_slurm = (*choices, ("launcher", "slurm"))
+        multi_node = (*choices, ("launcher", _MULTI_NODE_LAUNCHER))
         try:
             presets, variables = self._read(choices)
         except RlrunError:
-            # The printed config of a run on several nodes names the launcher that they brought.
+            # The printed config of a run on several nodes names the launcher that was chosen for them.
             with contextlib.suppress(RlrunError):
-                if _has_several_nodes(self._read(on_slurm)[0], typed):
-                    return self._read(on_slurm)
+                if _has_several_nodes(self._read(multi_node)[0], typed):
+                    return self._read(multi_node)
             raise
-        if presets.get("launcher.name") == "local" and _has_several_nodes(presets, typed):
-            return self._read(on_slurm)
+        launcher = LAUNCHER_PROPERTIES.get(str(presets.get("launcher.name")))
+        if launcher and not launcher.is_multi_node and _has_several_nodes(presets, typed):
+            return self._read(multi_node)
         return presets, variables
 
-    def _is_own_env(self, choices: tuple[tuple[str, str], ...], typed: Mapping[str, Any]) -> bool:
-        """Whether the user brings data and a reward, and has chosen no env whose prompts and limits they could want."""
+    def _is_custom_env(self, choices: _Choices, typed: Mapping[str, Any]) -> bool:
+        """Tell whether the user brings data and a reward, and chose no env whose prompts and limits could apply."""
         if "env" in typed or self._replay:
             return False
         try:
@@ -115,17 +136,17 @@ class Composer:
         data, has_reward = own.get("env.train_data"), own.get("env.reward") not in (None, REMOVED)
         if data in (None, REMOVED) or str(data).isidentifier():  # A built-in data set has a bare name.
             return False
-        # With only data, a framework's own env may be meant, but never the toy task that a bare `train` has.
+        # With only data, a framework's native env may be meant, but never the toy task that a bare `train` has.
         return (has_reward or presets.get("env.name") == "pick") and self._catalog.is_inherited("env", dict(choices))
 
-    def _read(self, choices: tuple[tuple[str, str], ...]) -> tuple[Settings, dict[str, from_env.Variable]]:
+    def _read(self, choices: _Choices) -> _Selection:
         if choices not in self._presets:
             try:
                 catalog, replay = self._catalog, self._replay
                 layers = replay.layers(catalog, dict(choices)) if replay else catalog.layers(dict(choices))
-                presets = self._applied(Settings(files=layers), layers)
-                presets.outvoted = checks.outvoted(layers, presets, dict(choices))
-                _keep_one_spelling_of_the_env(presets)
+                presets = self._apply(Settings(files=layers), layers)
+                presets.overridden = checks.overridden_options(layers, presets, dict(choices))
+                _drop_env_keys_of_other_backends(presets)
                 self._presets[choices] = presets, from_env.declared_and_set(presets)
             except RlrunError as problem:
                 self._presets[choices] = problem
@@ -141,38 +162,38 @@ class Composer:
         findings: Sequence[Finding],
     ) -> Composed:
         above_site = [_layer(Rank.ENVIRONMENT, f"from ${name}", found) for name, found in implied.items()]
-        # A sweep's file stands for a command line. Its layer is its own only so that messages can name it.
+        # A sweep's file stands for a command line. It has a separate layer only so that messages can name it.
         places = sorted(dict.fromkeys(override.where for override in typed), key=lambda where: where == TYPED)
         above_site += [
             _layer(Rank.COMMAND_LINE, where, [one for one in typed if one.where == where]) for where in places
         ]
-        settings = self._applied(presets.copy(), above_site)
+        settings = self._apply(presets.copy(), above_site)
         site = self.site.layer(settings)
         before_site = {
             key: settings.get(key) for key in site.values if not any(key in layer.values for layer in above_site)
         }
-        findings = [*findings, *checks.of_site(settings, site, before_site)]
+        findings = [*findings, *checks.check_site_paths(settings, site, before_site)]
         for key in before_site:
             settings.values[key], settings.origins[key] = site.values[key], site
         # A value that is built from the site's is the same experiment on every site.
         before_site |= {
             key: value for key, value in settings.values.items() if isinstance(value, str) and "${site." in value
         }
-        layers.update_dependent_defaults(settings)
-        findings += checks.of_experiment(settings)
-        findings += [checks.unfilled(key, settings) for key in missing_site_values(settings)]
+        update_dependent_defaults(settings)
+        findings += checks.check_experiment(settings)
+        findings += [checks.missing_site_value(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
-        overrides = _standing(overrides) if self._replay else overrides
+        overrides = _without_replaced(overrides) if self._replay else overrides
         return Composed(resolve(settings, presets, self._interpolator), settings, overrides, before_site, findings)
 
-    def _is_absent_anyway(self, override: Override, presets: Settings) -> bool:
-        """In `native.verl.KEY=null,1` the null is the point without that key, and no misspelt removal."""
+    def _is_harmless_removal(self, override: Override, presets: Settings) -> bool:
+        """Tell whether an override removes an absent key on purpose, as the null in `native.verl.KEY=null,1` does."""
         is_removal = override.value in (None, REMOVED) and override.key not in keys.FIELDS
         is_swept = override.is_swept and override.key.startswith("native.")
         is_recorded = self._replay is not None and override.where == self._replay.where and not override.is_group
-        return is_removal and (is_swept or is_recorded or override.takes_back) and not presets.has(override.key)
+        return is_removal and (is_swept or is_recorded or override.undoes_earlier) and not presets.has(override.key)
 
-    def _applied(self, settings: Settings, layers: Sequence[Layer]) -> Settings:
+    def _apply(self, settings: Settings, layers: Sequence[Layer]) -> Settings:
         problems: list[Finding] = []
         for layer in layers:
             problems += [*unknown_keys(layer, GROUPS), *misplaced_keys(layer, settings, self._backends)]
@@ -182,8 +203,8 @@ class Composer:
         return settings
 
 
-def _keep_one_spelling_of_the_env(settings: Settings) -> None:
-    """An env's file spells that env in each framework's native keys, so dropping the others loses nothing."""
+def _drop_env_keys_of_other_backends(settings: Settings) -> None:
+    """Remove the native keys that an env's file sets for other backends. It describes the env once for each."""
     own = f"native.{settings.get('backend.name')}."
     for key, origin in list(settings.origins.items()):
         if origin.group == "env" and key.startswith("native.") and not key.startswith(own):
@@ -195,8 +216,8 @@ def _has_several_nodes(presets: Settings, typed: Mapping[str, Any]) -> bool:
     return nodes.isdecimal() and int(nodes) > 1
 
 
-def _standing(overrides: Sequence[Override]) -> list[Override]:
-    """Without the recorded ones that later ones have replaced."""
+def _without_replaced(overrides: Sequence[Override]) -> list[Override]:
+    """Drop the recorded overrides that later ones replace."""
     return [
         one
         for index, one in enumerate(overrides)
@@ -208,7 +229,7 @@ def _standing(overrides: Sequence[Override]) -> list[Override]:
     ]
 
 
-def _counted(override: Override, presets: Settings) -> Override:
+def _resolve_repeat(override: Override, presets: Settings) -> Override:
     if not isinstance(override.value, Repeat):
         return override
     first = presets.get(override.key)

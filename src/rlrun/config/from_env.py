@@ -22,18 +22,18 @@ from rlrun.config.overrides import Override, literal, parse_overrides
 from rlrun.config.types import Section, Text
 from rlrun.findings import Finding, RlrunError, error, note
 
-OWN_ENV = "native"
+NATIVE_ENV = "native"
 """The env of a framework's config file that matches no preset."""
 
-Reading = Literal["value", "text", "switch", "json_update", "layout", "env_file", "samples_per_update", "nothing"]
+ReadAs = Literal["value", "text", "switch", "json_update", "layout", "env_file", "samples_per_update", "nothing"]
 """A `value` is in the override grammar, a `switch` is on at 1, and a `json_update` adds to the preset's JSON object."""
 
 
 class Entry(Section):
-    """What a preset says of a variable."""
+    """A preset's declaration of one variable."""
 
     key: str | None = None
-    read_as: Reading = "value"
+    read_as: ReadAs = "value"
     default: Text | None = None
     """The script's own value, which the preset already stands for."""
     also: list[str] = []
@@ -43,12 +43,14 @@ class Entry(Section):
 
 
 class Variable(Entry):
+    """A declared variable that is set in the environment."""
+
     presets: InstanceOf[Settings]
     """The settings that it changes."""
 
 
 def declared_and_set(settings: Settings) -> dict[str, Variable]:
-    """Those of the presets' variables that have a value. As in bash's `${X:-}`, empty is unset."""
+    """Return the presets' variables that have a value. As in bash's `${X:-}`, empty is unset."""
     return {
         name: Variable(**entry.model_dump(), presets=settings)
         for name, entry in _declared(settings).items()
@@ -57,18 +59,19 @@ def declared_and_set(settings: Settings) -> dict[str, Variable]:
 
 
 def unused(variables: Mapping[str, Variable], *, applied: bool) -> Iterator[Finding]:
-    if names := [name for name, variable in variables.items() if variable.key and not applied]:
+    names = [name for name, variable in variables.items() if variable.key]
+    if names and not applied:
         verb, them = ("is", "it") if len(names) == 1 else ("are", "them")
         message = f"{', '.join(names)} {verb} set in your environment, but not used. Add --from-env to apply {them}."
         yield note("variable-not-used", message, *(str(variables[name].key) for name in names))
-    for name in (name for name, variable in variables.items() if variable.key is None):
-        yield note(
-            "variable-not-used", f"{name} is set in your environment, but not used: it has no effect on training."
-        )
+    for name, variable in variables.items():
+        if variable.key is None:
+            message = f"{name} is set in your environment, but not used: it has no effect on training."
+            yield note("variable-not-used", message)
 
 
 def as_overrides(name: str, variable: Variable, catalog: Catalog) -> list[Override]:
-    """What a variable sets, unless that depends on the command line."""
+    """Return the overrides that a variable stands for, or none if they depend on the command line."""
     if variable.key is None or variable.read_as == "samples_per_update":
         return []
     companions = [axis[0] for axis in parse_overrides(variable.also, catalog).axes] if variable.also else []
@@ -76,7 +79,7 @@ def as_overrides(name: str, variable: Variable, catalog: Catalog) -> list[Overri
 
 
 def minibatches(name: str, samples_per_step: int) -> Override:
-    """A batch size in samples, as the number of updates that it cuts a rollout into."""
+    """Convert a batch size in samples to the number of updates that it cuts a rollout into."""
     text = os.environ[name].strip()
     if not text.isdecimal() or int(text) == 0 or samples_per_step % int(text):
         message = (
@@ -97,7 +100,6 @@ def _declared(settings: Settings) -> dict[str, Entry]:
             found = validation.describe(
                 problem,
                 where=settings.where,
-                advice=lambda _: "",
                 siblings=lambda _: list(Entry.model_fields),
                 prefix=f"from_env.{name}.",
             )
@@ -108,7 +110,7 @@ def _declared(settings: Settings) -> dict[str, Entry]:
 def _read(name: str, key: str, variable: Variable, catalog: Catalog) -> list[Override]:
     text = os.environ[name]
     if variable.read_as == "env_file":
-        env = Path(text).stem if Path(text).stem in variable.envs else OWN_ENV
+        env = Path(text).stem if Path(text).stem in variable.envs else NATIVE_ENV
         return [Override("env", env, is_group=True), Override(key, text)]
     if variable.read_as == "switch":
         return [Override(key, text == "1")]
@@ -126,14 +128,14 @@ def _read(name: str, key: str, variable: Variable, catalog: Catalog) -> list[Ove
 
 
 def _updated_json(preset: str, update: Mapping[str, Any]) -> str:
-    """The preset's interpolations stay live, and the update is taken literally."""
+    """Merge `update`, taken literally, into the preset's JSON object, whose interpolations still resolve."""
     members = {name: json.dumps(value) for name, value in json.loads(preset).items()}
     members |= {name: literal(json.dumps(value)) for name, value in update.items()}
     return "{" + ", ".join(f"{json.dumps(name)}: {value}" for name, value in members.items()) + "}"
 
 
 def _json_object(name: str, key: str) -> dict[str, Any]:
-    """A variable that holds more variables. Any of them may be a secret, so no message repeats it."""
+    """Parse a variable that holds more variables. Any of them may be a secret, so no message repeats it."""
     fix = 'Write it like {"NAME": "value"}.'
     try:
         found = json.loads(os.environ[name])
@@ -149,7 +151,7 @@ def _json_object(name: str, key: str) -> dict[str, Any]:
 
 
 def _layout(presets: Settings) -> dict[str, int]:
-    """The keys of the `layout` variables. A script counts the nodes that train, and `hardware.nodes` all of them."""
+    """Return the keys that the `layout` variables set. A script counts training nodes, and `hardware.nodes` all."""
     nodes, per_node, separate = "hardware.nodes", "hardware.gpus_per_node", "rollout.separate_gpus"
     layout: dict[str, int] = {key: presets.get(key) for key in (nodes, per_node, separate)}
 

@@ -1,4 +1,4 @@
-"""Dotted keys: which exist, and the way between them and nested data."""
+"""Dotted keys: which exist, their marks, and conversion to and from nested data."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 @cache
 def path(key: str) -> tuple[str, ...]:
-    """The levels of a key. The last level of an open section keeps its dots."""
+    """Split a key into its levels. The last level of an open section keeps its dots."""
     return tuple(key.split(".") if key in FIELDS else key.split(".", 2))
 
 
@@ -103,7 +103,7 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def holding(text: str, values: Mapping[str, Any]) -> list[str]:
-    """The keys whose value has this text in it."""
+    """Return the keys whose value contains `text`."""
     return [
         key
         for key, value in values.items()
@@ -112,7 +112,7 @@ def holding(text: str, values: Mapping[str, Any]) -> list[str]:
 
 
 def suggest_key(key: str, groups: Iterable[str] = ()) -> str:
-    """A sentence that offers the nearest key, which may be the same name in another section."""
+    """Return a sentence that offers the nearest key, which may be the same name in another section."""
     section, _, name = key.rpartition(".")
     names = {known: known.rpartition(".")[2] for known in FIELDS}
     if same_name := [known for known in FIELDS if names[known] == name.replace("-", "_")]:

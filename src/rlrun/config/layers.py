@@ -14,11 +14,14 @@ from rlrun.findings import Finding, did_you_mean, error
 REMOVED = object()
 """The value of `~key`."""
 
-_LENGTH_RIVALS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
+_CONFLICTING_KEYS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
+GPU_MEMORY_GIB = {"h100": 80, "h800": 80, "h200": 140, "h20": 95, "b200": 179, "l40s": 45, "l4": 22, "a10g": 22}
+"""What CUDA can use. Kinds that come in several sizes, such as the A100, are left out."""
+_LORA_DEFAULTS = ("optim.lr", "model.lora.alpha")
 
 
 class Rank(enum.IntEnum):
-    """A higher rank wins."""
+    """A layer's precedence. A higher rank wins."""
 
     PACKAGED = enum.auto()
     USER = enum.auto()
@@ -29,6 +32,8 @@ class Rank(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """The values from one source: a config file, the site file, a variable or the command line."""
+
     rank: Rank
     where: str
     """Completes a sentence, as in "on the command line"."""
@@ -38,14 +43,14 @@ class Layer:
     base: Path = Path()
     """What relative paths in it start from."""
     left_behind: Mapping[str, Any] = field(default_factory=dict)
-    """What it says of its own backend, when another was chosen."""
+    """The `backend.*` values that were dropped from it, because another backend was chosen."""
 
     @property
     def backend_keys(self) -> list[str]:
         return [] if self.group in ("backend", "") else [key for key in self.values if key.startswith("backend.")]
 
-    def moved(self) -> Layer:
-        """An experiment's entry point, version and variables were written for the backend that it chose."""
+    def without_backend_keys(self) -> Layer:
+        """Drop an experiment's entry point, version and variables, which were written for another backend."""
         dropped = self.backend_keys
         values = {key: value for key, value in self.values.items() if key not in dropped}
         return replace(self, values=values, left_behind={key: self.values[key] for key in dropped})
@@ -53,16 +58,18 @@ class Layer:
 
 @dataclass
 class Settings:
+    """Merged, unresolved values, each with the layer that set it."""
+
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Layer] = field(default_factory=dict)
     left_behind: dict[str, Any] = field(default_factory=dict)
-    outvoted: dict[str, Any] = field(default_factory=dict)
-    """What an option that the user named says of its own section, where an experiment says otherwise."""
+    overridden: dict[str, Any] = field(default_factory=dict)
+    """The values that the user's options set in their own sections, and that an experiment overrides."""
     files: Sequence[Layer] = ()
     """The config files that these began from."""
 
     def copy(self) -> Settings:
-        return Settings(dict(self.values), dict(self.origins), dict(self.left_behind), self.outvoted, self.files)
+        return Settings(dict(self.values), dict(self.origins), dict(self.left_behind), self.overridden, self.files)
 
     def get(self, key: str) -> Any:
         return self.values.get(key, keys.DEFAULTS.get(key))
@@ -71,20 +78,20 @@ class Settings:
         return bool(self._at_or_under(key))
 
     def where(self, key: str) -> str:
-        """A parenthesis, with its leading space, that says where a key was set."""
+        """Return a parenthesis, with its leading space, that says where a key was set."""
         return f" ({self.origins[key].where})" if key in self.origins else ""
 
     def apply(self, layer: Layer) -> None:
         self.left_behind |= layer.left_behind
         for key, value in layer.values.items():
-            # Free-form keys have no null: it takes back what an earlier layer set.
+            # Free-form keys have no null: it removes what an earlier layer set.
             if value is REMOVED or (value is None and key not in keys.FIELDS):
                 self.remove(key)
                 continue
             self.values[key], self.origins[key] = value, layer
-            rival = _LENGTH_RIVALS.get(key)
-            if rival and value is not None and rival not in layer.values:
-                self.remove(rival)
+            conflicting = _CONFLICTING_KEYS.get(key)
+            if conflicting and value is not None and conflicting not in layer.values:
+                self.remove(conflicting)
 
     def remove(self, key: str) -> None:
         for name in self._at_or_under(key):
@@ -98,12 +105,12 @@ class Settings:
 
 
 def replaces(later: str, earlier: str) -> bool:
-    """Whether an override of one key leaves nothing of another."""
-    return later in (earlier, _LENGTH_RIVALS.get(earlier)) or earlier.startswith(f"{later}.")
+    """Tell whether an override of the key `later` cancels an override of the key `earlier`."""
+    return later in (earlier, _CONFLICTING_KEYS.get(earlier)) or earlier.startswith(f"{later}.")
 
 
 def unknown_keys(layer: Layer, groups: Iterable[str]) -> Iterator[Finding]:
-    """Checked layer by layer, so that a typo is found even where a later layer hides it."""
+    """Report a layer's unknown keys. Each layer is checked, so a typo is found even if a later one hides it."""
     for key, value in layer.values.items():
         if keys.is_known(key) or (keys.is_section(key) and value is REMOVED):
             continue
@@ -126,15 +133,16 @@ def unknown_keys(layer: Layer, groups: Iterable[str]) -> Iterator[Finding]:
 
 
 def misplaced_keys(layer: Layer, below: Settings, backends: Sequence[str]) -> Iterator[Finding]:
-    """Keys that exist, but cannot be set like this."""
+    """Report the keys that exist, but that this layer cannot set."""
     where = f" ({layer.where})"
     for key, value in layer.values.items():
         section, _, rest = key.partition(".")
+        backend = rest.partition(".")[0]
+        names_an_option = key in ("backend.name", "launcher.name") and layer.group != section
+        is_removal = value is REMOVED or (value is None and layer.rank > Rank.USER)
         if value is not REMOVED and (leak := secrets.refusal(key, value, where)):
             yield leak
-        elif (
-            key in ("backend.name", "launcher.name") and layer.group != section and below.get(key) not in (None, value)
-        ):
+        elif names_an_option and below.get(key) not in (None, value):
             message = f"{key} cannot be set{where}: its option's other settings would be missed."
             choice = (
                 f"{section}={value}" if layer.rank > Rank.USER else f"`- override /{section}: {value}` in `defaults`"
@@ -145,27 +153,18 @@ def misplaced_keys(layer: Layer, below: Settings, backends: Sequence[str]) -> It
             yield error("unknown-key", f"{key} is not a value that these presets read{where}.{hint}", key)
         elif section == "from_env" and layer.rank > Rank.USER:
             yield error("not-a-value", f"{key} can only be set in a file. Did you mean --from-env?", key)
-        elif section == "native" and rest and (backend := rest.partition(".")[0]) not in backends:
+        elif section == "native" and rest and backend not in backends:
             hint = did_you_mean(backend, backends) or f" The backends are {', '.join(backends)}."
             yield error("unknown-key", f"{key}{where} is for {backend}, which is not a backend.{hint}", key)
-        elif (
-            (value is REMOVED or (value is None and layer.rank > Rank.USER))
-            and key not in keys.FIELDS
-            and keys.is_known(key)
-            and not below.has(key)
-        ):
+        elif is_removal and key not in keys.FIELDS and keys.is_known(key) and not below.has(key):
             hint = did_you_mean(key, below.values, "~")
             yield error("unknown-key", f"~{key} removes nothing: no preset sets it.{hint}", key)
 
 
-GPU_MEMORY_GIB = {"h100": 80, "h800": 80, "h200": 140, "h20": 95, "b200": 179, "l40s": 45, "l4": 22, "a10g": 22}
-"""What CUDA can use. Kinds that come in several sizes, such as the A100, are left out."""
-_OF_LORA = ("optim.lr", "model.lora.alpha")
-
-
 def update_dependent_defaults(settings: Settings) -> None:
+    """Update the defaults that depend on another key: LoRA's on its rank, and a GPU's memory on its kind."""
     if str(settings.get("model.lora.rank")) == "0":
-        for key in _OF_LORA:
+        for key in _LORA_DEFAULTS:
             if key in settings.origins and is_preset_for_lora(settings.origins[key]):
                 settings.remove(key)
     gpu, key = settings.get("hardware.gpu"), "hardware.gpu_memory_gib"

@@ -23,28 +23,46 @@ from rlrun.findings import Finding, RlrunError, error, note
 MAX_POINTS = 100_000
 TYPED = "on the command line"
 _TAGS = {"log", "random"}
+_SUBMITIT_LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local"}
+_SUBMITIT_KEYS = {
+    **{name: f"launcher.{name}" for name in ("account", "partition", "qos", "constraint", "setup")},
+    **{name: f"launcher.sbatch.{name}" for name in ("comment", "exclude", "nodelist", "gres", "mem_per_gpu")},
+    "nodes": "hardware.nodes",
+    "gpus_per_node": "hardware.gpus_per_node",
+    "timeout_min": "launcher.time",
+    "array_parallelism": "launcher.max_parallel",
+    "cpus_per_task": "launcher.cpus_per_node",
+    "max_num_timeout": "launcher.retries",
+    "srun_args": "launcher.srun",
+    "mem_gb": "launcher.memory",
+    "signal_delay_s": "launcher.save_margin",
+    "additional_parameters": "launcher.sbatch",
+}
+_SUBMITIT_UNITS = {"mem_gb": "G", "signal_delay_s": "s"}
 
 
 @dataclass(frozen=True)
 class Override:
+    """One `KEY=VALUE`, or one choice of a group's option."""
+
     key: str
     value: Any
     is_group: bool = False
     is_swept: bool = False
     where: str = TYPED
-    """Or in which sweep's file."""
-    takes_back: bool = False
+    """Where it was given: on the command line, or in a sweep's file."""
+    undoes_earlier: bool = False
     """It removes a key that an earlier override had set, as a pasted fix does."""
 
     @property
     def text(self) -> str:
-        """As it would be typed."""
+        """The override as it would be typed."""
         return f"~{self.key}" if self.value is REMOVED else f"{self.key}={format_value(self.value)}"
 
 
 @dataclass(frozen=True)
 class Repeat:
-    """The value of a seed that is counted from the presets' own. Not every backend takes 0."""
+    """A seed, as an offset from the presets' seed. Not every backend accepts 0."""
 
     number: int
 
@@ -54,13 +72,15 @@ Axis = list[Override]
 
 
 @dataclass(frozen=True)
-class Typed:
+class ParsedOverrides:
+    """A command line's overrides, as one axis for each key."""
+
     axes: Sequence[Axis]
     findings: Sequence[Finding] = ()
 
 
 def format_value(value: Any) -> str:
-    """A value in the override grammar."""
+    """Write a value in the override grammar."""
     if isinstance(value, list):
         return f"[{','.join(map(format_value, value))}]"
     if isinstance(value, dict):
@@ -72,7 +92,7 @@ def format_value(value: Any) -> str:
 
 
 def literal(value: Any) -> Any:
-    """OmegaConf would interpolate `${`, unless an odd number of backslashes precedes it."""
+    """Escape `${`, which OmegaConf interpolates unless an odd number of backslashes precedes it."""
     if isinstance(value, list):
         return [literal(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
@@ -88,7 +108,7 @@ def removal(key: str) -> str:
     return f"~{key}"
 
 
-def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) -> Typed:
+def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) -> ParsedOverrides:
     axes: dict[str, Axis] = {}
     findings, problems = [], list[Finding]()
     for text in texts:
@@ -100,15 +120,15 @@ def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = 
         for axis in found:
             key = axis[0].key
             earlier = axes.pop(key, None)
-            if earlier and axis[0].value is REMOVED and (earlier[0].takes_back or earlier[0].value is not REMOVED):
-                axes[key] = [replace(axis[0], takes_back=True)]
+            if earlier and axis[0].value is REMOVED and (earlier[0].undoes_earlier or earlier[0].value is not REMOVED):
+                axes[key] = [replace(axis[0], undoes_earlier=True)]
                 continue
             if earlier not in (None, axis):
                 findings.append(note("repeated-key", f"{key} is given twice; the last one counts.", key))
             axes[key] = axis
     if problems:
         raise RlrunError(*problems)
-    return Typed(list(axes.values()), findings)
+    return ParsedOverrides(list(axes.values()), findings)
 
 
 def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: str = TYPED) -> Axis:
@@ -117,7 +137,8 @@ def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: st
     key = name.lstrip("+~")
 
     def refuse(problem: str) -> RlrunError:
-        return RlrunError(error("bad-override", f"{text}{'' if where == TYPED else f' ({where})'} {problem}", key))
+        place = "" if where == TYPED else f" ({where})"
+        return RlrunError(error("bad-override", f"{text}{place} {problem}", key))
 
     if leak := secrets.refusal(key, typed or None, f" ({where})"):
         raise RlrunError(leak)
@@ -125,13 +146,13 @@ def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: st
         raise refuse("is not an override. Write KEY=VALUE, with no spaces around the `=`.")
     if key.startswith(("native.", "launcher.sbatch.")) and ".-" in key:
         raise refuse(f"names a flag with its dashes. Write {re.sub(r'[.]-+', '.', key)}.")
-    blank = Override(key, None, catalog.is_group(key), where=where)
+    template = Override(key, None, catalog.is_group(key), where=where)
     try:
         parsed = OverridesParser.create().parse_override(text)
     except (HydraException, RecursionError) as problem:
         # Hydra wants quotes around `~`, accents and brackets, but in a path or a name they can only be text.
-        if (keys.takes_text(key) or blank.is_group) and not re.search(r"""^["'\[{]|,|\$\{""", typed):
-            return [replace(blank, value=typed)]
+        if (keys.takes_text(key) or template.is_group) and not re.search(r"""^["'\[{]|,|\$\{""", typed):
+            return [replace(template, value=typed)]
         cause = f": {str(problem).splitlines()[0]}" if str(problem).strip() else ""
         raise refuse(
             f'does not parse{cause}. If the value is text, quote it: "{name}={format_value(typed)}"'
@@ -139,30 +160,30 @@ def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: st
     if parsed.package is not None:
         raise refuse("moves a group to another package, which rlrun does not do.")
     if parsed.is_delete():
-        if blank.is_group:
+        if template.is_group:
             raise refuse(f"would leave no {key}. Choose another with {key}=NAME.")
-        return [replace(blank, value=REMOVED)]
+        return [replace(template, value=REMOVED)]
     if not parsed.is_sweep_override():
-        return [_with_value(blank, parsed.value(), typed)]
+        return [_with_value(template, parsed.value(), typed)]
     if not multirun:
         raise refuse(
             f'has several values. Add -m to sweep over them, or quote one text: "{name}={format_value(typed)}"'
         )
     try:
-        return _swept(parsed, typed, replace(blank, is_swept=True), catalog)
+        return _swept(parsed, typed, replace(template, is_swept=True), catalog)
     except ValueError as problem:
         raise refuse(str(problem)) from problem
 
 
 def drawn_from(axis: Axis) -> Axis:
-    """An axis whose values are chosen among at random, and not taken in turn."""
+    """Turn an axis of listed values into a random choice among them."""
     if isinstance(axis[0].value, Distribution):
         return axis
     return [replace(axis[0], value=Choice([override.value for override in axis]), is_swept=True)]
 
 
 def too_large(sizes: Mapping[str, int], places: Iterable[str]) -> RlrunError:
-    """`sizes` has the number of values on each axis."""
+    """Build the error for a sweep with too many points. `sizes` has the number of values on each axis."""
     total = math.prod(sizes.values())
     factors = " x ".join(f"{size:,} of {name}" for name, size in sizes.items()) if total < 10**30 else ", ".join(sizes)
     message = (
@@ -172,34 +193,46 @@ def too_large(sizes: Mapping[str, int], places: Iterable[str]) -> RlrunError:
     return RlrunError(error("sweep-too-large", message, *(key for name in sizes for key in name.split(" with "))))
 
 
+def from_submitit(override: str) -> str:
+    """Translate an override for Hydra's submitit launcher. Any other is returned unchanged."""
+    key, equals, value = override.lstrip("+").partition("=")
+    if key == "hydra/launcher" and equals:
+        return f"launcher={_SUBMITIT_LAUNCHERS.get(value, value)}"
+    if not (key.startswith("hydra.launcher.") and equals):
+        return override
+    name, dot, inner = key.removeprefix("hydra.launcher.").partition(".")
+    unit = _SUBMITIT_UNITS.get(name, "") if value.isdigit() else ""
+    return f"{_SUBMITIT_KEYS.get(name, f'launcher.{name}')}{dot}{inner}={value}{unit}"
+
+
 def _split(axis: Axis) -> list[Axis]:
-    """`optim={lr:1,adam_eps:2}` is two overrides, which replace no others of `optim`."""
+    """Split `optim={lr:1,adam_eps:2}` into two overrides, which leave the other keys of `optim` alone."""
     first = axis[0]
     if first.is_swept or not isinstance(first.value, dict):
         return [axis]
     return [[Override(key, value)] for key, value in keys.flatten(first.value, first.key)]
 
 
-def _swept(parsed: hydra_types.Override, typed: str, blank: Override, catalog: Catalog) -> Axis:
-    """A ValueError completes a sentence that starts with the override."""
+def _swept(parsed: hydra_types.Override, typed: str, template: Override, catalog: Catalog) -> Axis:
+    """Return a swept override's axis. Raises a ValueError whose text follows the override in a sentence."""
     sweep = parsed.value()
     if isinstance(sweep, hydra_types.IntervalSweep):
-        return [replace(blank, value=_interval(sweep, blank))]
+        return [replace(template, value=_interval(sweep, template))]
     tags = sweep.tags if isinstance(sweep, hydra_types.Sweep) else set()
     if "log" in tags:
         raise ValueError("has the tag `log`, which only an interval takes, as in tag(log,interval(1e-6,1e-4)).")
     if isinstance(sweep, hydra_types.RangeSweep) and (size := _range_size(sweep)) > MAX_POINTS:
-        raise too_large({blank.key: size}, [blank.where])
+        raise too_large({template.key: size}, [template.where])
     values = (
-        sweep.filter(catalog.options(blank.key)) if isinstance(sweep, hydra_types.Glob) else parsed.sweep_iterator()
+        sweep.filter(catalog.options(template.key)) if isinstance(sweep, hydra_types.Glob) else parsed.sweep_iterator()
     )
     listed = [hydra_types.Override._convert_value(value) for value in itertools.islice(values, MAX_POINTS + 1)]
     if not listed:
         raise ValueError("has no values.")
-    # A plain list keeps each value's own spelling, which matters where `1.10` is text.
+    # A plain list keeps each value as it was typed, which matters where `1.10` is text.
     words = typed.split(",")
-    spellings = words if len(words) == len(listed) and "(" not in typed else [None] * len(listed)
-    axis = [_with_value(blank, *pair) for pair in zip(listed, spellings, strict=True)]
+    texts = words if len(words) == len(listed) and "(" not in typed else [None] * len(listed)
+    axis = [_with_value(template, *pair) for pair in zip(listed, texts, strict=True)]
     return drawn_from(axis) if "random" in tags else axis
 
 
@@ -209,14 +242,14 @@ def _range_size(sweep: hydra_types.RangeSweep) -> int:
     try:
         start, stop, step = (Fraction(str(number)) for number in (sweep.start, sweep.stop, sweep.step))
     except ValueError as problem:
-        raise ValueError("has no end of values. Give it finite numbers.") from problem
+        raise ValueError("has infinitely many values. Give it finite numbers.") from problem
     return math.ceil((stop - start) / step)
 
 
-def _interval(sweep: hydra_types.IntervalSweep, blank: Override) -> Interval:
+def _interval(sweep: hydra_types.IntervalSweep, template: Override) -> Interval:
     assert sweep.start is not None
     assert sweep.end is not None
-    if blank.is_group or (keys.takes_text(blank.key) and blank.key in keys.FIELDS):
+    if template.is_group or (keys.takes_text(template.key) and template.key in keys.FIELDS):
         raise ValueError("would draw numbers for a name. List the names.")
     if unknown := sorted(sweep.tags - _TAGS):
         raise ValueError(f"has the tag `{unknown[0]}`. An interval is uniform, or log-uniform with the tag `log`.")
@@ -224,19 +257,19 @@ def _interval(sweep: hydra_types.IntervalSweep, blank: Override) -> Interval:
         raise ValueError("must go from a lower number to a higher one, both finite.")
     if "log" in sweep.tags and sweep.start <= 0:
         raise ValueError("is log-uniform, so it must start above 0.")
-    if keys.takes_whole_number(blank.key):
+    if keys.takes_whole_number(template.key):
         if math.ceil(sweep.start) == math.ceil(sweep.end):
             raise ValueError("holds no whole number.")
         return Interval(math.ceil(sweep.start), math.ceil(sweep.end), "log" in sweep.tags)
     return Interval(sweep.start, sweep.end, "log" in sweep.tags)
 
 
-def _with_value(blank: Override, value: Any, typed: str | None) -> Override:
-    is_group = blank.is_group and not isinstance(value, dict)
-    if not isinstance(value, str) and (is_group or (keys.takes_text(blank.key) and isinstance(value, int | float))):
+def _with_value(template: Override, value: Any, typed: str | None) -> Override:
+    is_group = template.is_group and not isinstance(value, dict)
+    if not isinstance(value, str) and (is_group or (keys.takes_text(template.key) and isinstance(value, int | float))):
         value = format_value(value) if typed is None else typed.strip()
     value = re.sub(r"\.ya?ml$", "", value) if is_group else value
-    return Override(blank.key, value, is_group, blank.is_swept, blank.where)
+    return Override(template.key, value, is_group, template.is_swept, template.where)
 
 
 def _reads_as_non_text(word: str) -> bool:
@@ -245,33 +278,3 @@ def _reads_as_non_text(word: str) -> bool:
     except ValueError:
         return word.lower() in ("true", "false", "null")
     return True
-
-
-_LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local"}
-_KEYS = {
-    **{name: f"launcher.{name}" for name in ("account", "partition", "qos", "constraint", "setup")},
-    **{name: f"launcher.sbatch.{name}" for name in ("comment", "exclude", "nodelist", "gres", "mem_per_gpu")},
-    "nodes": "hardware.nodes",
-    "gpus_per_node": "hardware.gpus_per_node",
-    "timeout_min": "launcher.time",
-    "array_parallelism": "launcher.max_parallel",
-    "cpus_per_task": "launcher.cpus_per_node",
-    "max_num_timeout": "launcher.retries",
-    "srun_args": "launcher.srun",
-    "mem_gb": "launcher.memory",
-    "signal_delay_s": "launcher.save_margin",
-    "additional_parameters": "launcher.sbatch",
-}
-_UNITS = {"mem_gb": "G", "signal_delay_s": "s"}
-
-
-def from_submitit(override: str) -> str:
-    """Any other override is returned as it is."""
-    key, equals, value = override.lstrip("+").partition("=")
-    if key == "hydra/launcher" and equals:
-        return f"launcher={_LAUNCHERS.get(value, value)}"
-    if not (key.startswith("hydra.launcher.") and equals):
-        return override
-    name, dot, inner = key.removeprefix("hydra.launcher.").partition(".")
-    unit = _UNITS.get(name, "") if value.isdigit() else ""
-    return f"{_KEYS.get(name, f'launcher.{name}')}{dot}{inner}={value}{unit}"

@@ -18,25 +18,25 @@ from rlrun.config.schema import Run
 from rlrun.config.types import Mark
 from rlrun.findings import RlrunError, error
 
-_OF_A_SITE = (
+_SITE_KEYS = (
     "site.",
     *(f"{key}." if key in keys.SECTIONS else key for key, marks in keys.MARKS.items() if Mark.NO_REPLAY in marks),
 )
 _ORDER = ("", "launcher", "backend", "hardware", "env", "model", *OVERLAYS, "algorithm", "experiment")
-"""That of the packaged config.yaml."""
+"""The order of the groups in the packaged config.yaml."""
 
 
-def is_of_a_site(key: str) -> bool:
-    return key.startswith(_OF_A_SITE)
+def is_site_key(key: str) -> bool:
+    return key.startswith(_SITE_KEYS)
 
 
 def is_foreign(key: str, run: Run) -> bool:
-    """Whether it is a native key of another backend than the run's."""
+    """Tell whether a key is a native key of another backend than the run's."""
     return key.startswith("native.") and key.split(".")[1] != run.backend.name
 
 
 def composition(layers: Iterable[Layer], overrides: Iterable[Override], from_site: Iterable[str]) -> dict[str, Any]:
-    """What `run.json` keeps, beside the overrides, for a replay."""
+    """Return what `run.json` keeps, beside the overrides, for a replay."""
     files = [
         {"group": layer.group, "is_packaged": layer.rank == Rank.PACKAGED, "values": values}
         for layer in layers
@@ -47,27 +47,29 @@ def composition(layers: Iterable[Layer], overrides: Iterable[Override], from_sit
 
 
 def portable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A file's `site.*` keys stay, since they say what it needs of a site."""
+    """Drop the values that belong to a site. A file's `site.*` keys stay, since they say what it needs of one."""
     return {
         key: value
         for key, value in values.items()
-        if key.startswith("site.") or not (is_of_a_site(key) or key.startswith("from_env."))
+        if key.startswith("site.") or not (is_site_key(key) or key.startswith("from_env."))
     }
 
 
 @dataclass(frozen=True)
 class Replay:
+    """A recorded run, as the overrides and files to compose it from again."""
+
     id: str
     name: str
     run: Run
     steps: int
     digests: Mapping[str, str | None]
     folder: Path
-    """Where its record lies now."""
+    """Where its record is now."""
     where: str
     overrides: Sequence[Override]
     files: Sequence[Layer]
-    """The options' names come first."""
+    """Its config files, after a layer with the options' names."""
     from_site: Sequence[str]
     """The keys whose values its site gave."""
     unfamiliar: Mapping[str, Any]
@@ -78,7 +80,7 @@ class Replay:
         return Path(self.run.run.root, self.id)
 
     def under(self, typed: Sequence[Override]) -> list[Override]:
-        """The recorded overrides, and then the new ones. Another option of a group also takes that group's inputs."""
+        """Return the recorded overrides, then the new ones. Choosing another option drops that group's overrides."""
         chosen = {override.key: override.value for override in typed if override.is_group}
         if "experiment" in self._changed(chosen):
             message = f"experiment= is a whole experiment, and so is the one {self.where}. Use only one of the two."
@@ -90,13 +92,14 @@ class Replay:
         return [*kept, *typed]
 
     def layers(self, catalog: Catalog, choices: Mapping[str, str]) -> list[Layer]:
-        """The recorded files, but this site's for the launcher and for each group that now has another option."""
+        """Return the recorded files, but this site's for the launcher and for each group whose option changed."""
         changed = self._changed(choices)
         options = {group: choices[group] for group in changed}
-        for group in ("model", "env", "hardware", *(() if "hardware" in changed else ("launcher",))):
+        groups = ("model", "env", "hardware") if "hardware" in changed else ("model", "env", "hardware", "launcher")
+        for group in groups:
             if (name := self.run.value(f"{group}.name")) in catalog.options(group):
                 options.setdefault(group, name)
-        own = {"launcher", *changed, *(name for name, groups in OVERLAYS.items() if changed.intersection(groups))}
+        own = {"launcher", *changed, *(name for name, pair in OVERLAYS.items() if changed.intersection(pair))}
         labels, *found = catalog.layers(options)
         recorded_labels, *recorded = self.files
         names = {key: name for key, name in labels.values.items() if key.partition(".")[0] in own}
@@ -114,10 +117,10 @@ class Replay:
         return {group for group, option in choices.items() if group == "launcher" or recorded.get(group) != option}
 
     def _on_backend(self, layer: Layer, changed: set[str]) -> Layer:
-        """What the original left behind, with its author's consent, is not brought up again."""
+        """Drop the native keys that the recorded run left behind, since its author has accepted that."""
         values = {key: value for key, value in layer.values.items() if not is_foreign(key, self.run)}
         layer = layer if layer.group == "env" else replace(layer, values=values)
-        return layer.moved() if "backend" in changed else layer
+        return layer.without_backend_keys() if "backend" in changed else layer
 
 
 def _top(layer: Layer) -> str:

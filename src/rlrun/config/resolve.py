@@ -15,7 +15,7 @@ from rlrun.config import keys, secrets, validation
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
-from rlrun.config.types import Mark
+from rlrun.config.types import Mark, is_placeholder
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.secrets import secret_values
 
@@ -29,10 +29,18 @@ _VARIABLES = ("backend.variables.", "env.variables.")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){1,2}|\w[\w.-]*/\w([\w-]|\.(?=\d))*", re.ASCII)
 """With a split, or with nothing that looks like a file's suffix."""
+MAX_CHARACTERS = 100_000
+_NAMED_KEY = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w-]+(?:\.[\w-]+)*)")
+_SHELL_LINES = "launcher.setup"
+"""Its `${` is the shell's."""
+_REFERENCE = re.compile(r"\$\{(?!oc\.env:|rlrun\.percent:)([^{}]*)")
+"""What follows each `${`, but for the resolvers that read no key by themselves."""
+
+OmegaConf.register_new_resolver("rlrun.percent", lambda percent, whole: int(whole) * int(percent) // 100, replace=True)
 
 
 def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | None = None) -> Run:
-    """`presets` holds the values to propose in place of bad ones."""
+    """Interpolate and validate the settings. `presets` holds the values to suggest in place of bad ones."""
     values = {key: value for key, value in settings.values.items() if not key.startswith("from_env.")}
     values |= {key: f"<{key}>" for key in missing_site_values(settings)}
     if unset := [key for key, value in values.items() if value == MISSING and not key.startswith("site.")]:
@@ -40,44 +48,36 @@ def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | 
             *(error("missing-value", f"{key} needs a value{settings.where(key)}: add {key}=...", key) for key in unset)
         )
     resolved = (interpolator or Interpolator()).resolve(values, settings, RUN_DIR)
-    if leaks := [leak for key, value in resolved.items() if (leak := secrets.refusal(key, value, settings.where(key)))]:
+    refusals = (secrets.refusal(key, value, settings.where(key)) for key, value in resolved.items())
+    if leaks := list(filter(None, refusals)):
         raise RlrunError(*leaks)
     values |= resolved
     values = {key: value for key, value in values.items() if not key.startswith("site.")}
     values |= {key: _as_number(value) for key, value in values.items() if isinstance(value, str) and key in _NOT_TEXT}
     values |= _absolute_paths(values, settings)
 
-    def advice(key: str) -> str:
+    def fix(key: str) -> list[str]:
         usual = presets.get(key)
         if settings.origins.get(key) is presets.origins.get(key):
             usual = keys.DEFAULTS.get(key)
-        return f" Try {key}={format_value(usual)}." if key in keys.DEFAULTS else ""
+        return [f"{key}={format_value(usual)}"] if key in keys.DEFAULTS else []
 
     try:
         run = Run.model_validate(keys.nest(values))
     except ValidationError as problem:
-        raise RlrunError(*validation.describe(problem, where=settings.where, advice=advice)) from problem
-    for key in keys.holding("\0", values):
-        raise RlrunError(error("bad-value", f"{key} holds a NUL character{settings.where(key)}.", key))
-    for name, secret in secret_values(run.run.secrets).items() if run.run.secrets else ():
-        if name in run.run.secrets and (holders := [key for key, value in values.items() if secret in str(value)]):
-            message = f"{holders[0]} holds the value of the secret {name}{settings.where(holders[0])}. Remove it."
-            raise RlrunError(error("secret-in-config", message, holders[0]))
-    for key in values:
-        if key.startswith(_VARIABLES) and not _VARIABLE_NAME.fullmatch(keys.path(key)[-1]):
-            message = f"{key} is not a variable's name{settings.where(key)}. Use letters, digits and `_`."
-            raise RlrunError(error("unknown-key", message, key))
+        raise RlrunError(*validation.describe(problem, where=settings.where, fix=fix)) from problem
+    _check_texts(run, values, settings)
     return run
 
 
 def missing_site_values(settings: Settings) -> list[str]:
-    """The `site.*` keys that a preset left open, that nothing has filled in, and that something reads."""
-    open_keys = [key for key, value in settings.values.items() if value == MISSING and key.startswith("site.")]
-    return [key for key in open_keys if any(f"${{{key}}}" in str(value) for value in settings.values.values())]
+    """Return the `site.*` keys that a preset declares, that nothing has filled in, and that something reads."""
+    unset = [key for key, value in settings.values.items() if value == MISSING and key.startswith("site.")]
+    return [key for key in unset if any(f"${{{key}}}" in str(value) for value in settings.values.values())]
 
 
 def with_run_dir(run: Run, run_dir: str) -> Run:
-    """`${run.dir}` may stand in native keys and variables."""
+    """Fill in `${run.dir}`, which native keys and variables may hold."""
 
     def fill(values: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -95,8 +95,44 @@ def with_run_dir(run: Run, run_dir: str) -> Run:
     return run.model_copy(update={**filled, "native": {name: fill(native) for name, native in run.native.items()}})
 
 
+class Interpolator:
+    """Resolves `${...}` with a cache. Use one for each plan, during which environment variables do not change."""
+
+    def __init__(self) -> None:
+        self._resolved: dict[str, dict[str, Any]] = {}
+
+    def resolve(self, values: Mapping[str, Any], settings: Settings, run_dir: str) -> Mapping[str, Any]:
+        """Return the resolved value of each key that has an interpolation."""
+        pending = [key for key in keys.holding("${", values) if key != _SHELL_LINES]
+        if not pending:
+            return {}
+        whole = {**keys.DEFAULTS, **values, _SHELL_LINES: keys.DEFAULTS[_SHELL_LINES], "run.dir": run_dir}
+        named = [name for key in pending for name in _REFERENCE.findall(str(values[key]))]
+        if not all(name in whole for name in named):  # A section, a relative or computed key, or another resolver.
+            return _resolved(pending, whole, settings)
+        needed = {key: whole[key] for key in (*pending, *named)}
+        if (cache_key := repr(needed)) not in self._resolved:  # As text, 1 is not 1.0 or true.
+            self._resolved[cache_key] = _resolved(pending, needed, settings)
+        return self._resolved[cache_key]
+
+
+def _check_texts(run: Run, values: Mapping[str, Any], settings: Settings) -> None:
+    for key in keys.holding("\0", values):
+        raise RlrunError(error("bad-value", f"{key} holds a NUL character{settings.where(key)}.", key))
+    known_secrets = secret_values(run.run.secrets) if run.run.secrets else {}
+    for name, secret in known_secrets.items():
+        holders = [key for key, value in values.items() if secret in str(value)]
+        if holders and name in run.run.secrets:
+            message = f"{holders[0]} holds the value of the secret {name}{settings.where(holders[0])}. Remove it."
+            raise RlrunError(error("secret-in-config", message, holders[0]))
+    for key in values:
+        if key.startswith(_VARIABLES) and not _VARIABLE_NAME.fullmatch(keys.path(key)[-1]):
+            message = f"{key} is not a variable's name{settings.where(key)}. Use letters, digits and `_`."
+            raise RlrunError(error("unknown-key", message, key))
+
+
 def _as_number(value: Any) -> Any:
-    """A quoted number is text, and so is what `${oc.env:NAME}` gives."""
+    """Convert text to a number if it is one. A quoted number is text, and so is what `${oc.env:NAME}` gives."""
     if isinstance(value, str):
         for kind in (int, float):
             try:
@@ -107,24 +143,24 @@ def _as_number(value: Any) -> Any:
 
 
 def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """The trainer starts in another folder. Links are kept: resolving a venv's python would leave the venv."""
+    """Make paths absolute, as the trainer starts elsewhere. Links stay: a resolved python would leave its venv."""
 
     def absolute(key: str, text: Any) -> Any:
-        if not text or not isinstance(text, str) or text.startswith("<site."):
+        if not text or not isinstance(text, str) or is_placeholder(text):
             return text
         base = settings.origins[key].base if key in settings.origins else ""
         return os.path.abspath(os.path.join(base, os.path.expanduser(text)))
 
     paths: dict[str, Any] = {}
-    if isinstance(reward := values.get("env.reward"), str) and re.search(r"\.py(:|$)", reward):
+    reward = values.get("env.reward")
+    if isinstance(reward, str) and re.search(r"\.py(:|$)", reward):
         paths["env.reward"] = absolute("env.reward", reward)
     if include := values.get("env.include"):
-        paths["env.include"] = [
-            absolute("env.include", one) for one in (include if isinstance(include, list) else [include])
-        ]
+        included = include if isinstance(include, list) else [include]
+        paths["env.include"] = [absolute("env.include", one) for one in included]
     for key in (*_PATHS, *_PATHS_OR_NAMES, "backend.python", "backend.container"):
         text = values.get(key, keys.DEFAULTS[key])
-        if not text or not isinstance(text, str) or text.startswith("<site."):
+        if not text or not isinstance(text, str) or is_placeholder(text):
             continue
         path = absolute(key, text)
         if key.startswith("env."):
@@ -140,39 +176,8 @@ def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, Any
     return paths
 
 
-MOST_CHARACTERS = 100_000
-_NAMED_KEY = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w-]+(?:\.[\w-]+)*)")
-_SHELL_LINES = "launcher.setup"
-"""Its `${` is the shell's."""
-_REFERENCE = re.compile(r"\$\{(?!oc\.env:|rlrun\.percent:)([^{}]*)")
-"""What follows each `${`, but for the resolvers that read no key by themselves."""
-
-OmegaConf.register_new_resolver("rlrun.percent", lambda percent, whole: int(whole) * int(percent) // 100, replace=True)
-
-
-class Interpolator:
-    """One for a plan, within which the environment's variables stay as they are."""
-
-    def __init__(self) -> None:
-        self._resolved: dict[str, dict[str, Any]] = {}
-
-    def resolve(self, values: Mapping[str, Any], settings: Settings, run_dir: str) -> Mapping[str, Any]:
-        """What each value with an interpolation comes to."""
-        pending = [key for key in keys.holding("${", values) if key != _SHELL_LINES]
-        if not pending:
-            return {}
-        whole = {**keys.DEFAULTS, **values, _SHELL_LINES: keys.DEFAULTS[_SHELL_LINES], "run.dir": run_dir}
-        named = [name for key in pending for name in _REFERENCE.findall(str(values[key]))]
-        if not all(name in whole for name in named):  # A section, a relative or computed key, or another resolver.
-            return _resolved(pending, whole, settings)
-        needed = {key: whole[key] for key in (*pending, *named)}
-        if (spelling := repr(needed)) not in self._resolved:  # As text, 1 is not 1.0 or true.
-            self._resolved[spelling] = _resolved(pending, needed, settings)
-        return self._resolved[spelling]
-
-
 def _expanded_size(key: str, values: Mapping[str, Any], sizes: dict[str, int]) -> int:
-    """Of all the text that resolving it reads. OmegaConf resolves a key anew each time that it is named."""
+    """Count the characters that resolving a key reads. OmegaConf resolves a key anew each time that it is named."""
     if key not in sizes:
         text = str(values[key])
         sizes[key] = size = len(text)  # For a key that names itself, which OmegaConf reports.
@@ -188,8 +193,8 @@ def _resolved(pending: Sequence[str], values: Mapping[str, Any], settings: Setti
     key, sizes = pending[0], dict[str, int]()
     try:
         for key in pending:
-            if _expanded_size(key, values, sizes) > MOST_CHARACTERS:
-                message = f"{key}{settings.where(key)} would expand to over {MOST_CHARACTERS:,} characters. Nest less."
+            if _expanded_size(key, values, sizes) > MAX_CHARACTERS:
+                message = f"{key}{settings.where(key)} would expand to over {MAX_CHARACTERS:,} characters. Nest less."
                 raise RlrunError(error("bad-interpolation", message, key))
         tree = OmegaConf.create(keys.nest(values))
         resolved = {}

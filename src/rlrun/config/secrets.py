@@ -16,14 +16,14 @@ _ASSIGNMENT = re.compile(r"""(?<![\w$])(?<!\$\{)([A-Z][A-Z0-9_]*)\\?["']?\s*[:=]
 
 
 def refusal(key: str, value: object, where: str) -> Finding | None:
-    """The error for a setting that looks like a secret. It never repeats the value."""
+    """Return an error if a setting looks like a secret. The error never repeats the value."""
     if value is None or isinstance(value, bool):
         return None
     if key == "run.secrets":
-        return _names_only(value, where)
+        return _check_secret_names(value, where)
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
     read = _VARIABLE_READ.findall(text)
-    if not (_holds_one(key, text) or any(is_secret(name, os.environ.get(name) or "unset") for name in read)):
+    if not (_holds_secret(key, text) or any(is_secret(name, os.environ.get(name) or "unset") for name in read)):
         return None
     message = (
         f"{key} would put a secret in the plan and the run folder{where}. "
@@ -33,7 +33,7 @@ def refusal(key: str, value: object, where: str) -> Finding | None:
 
 
 @lru_cache(maxsize=4096)
-def _holds_one(key: str, text: str) -> bool:
+def _holds_secret(key: str, text: str) -> bool:
     if has_shape(text) or is_secret(key, text.strip("'\"")):
         return True
     assigned = _ASSIGNMENT.findall(text) if key not in _PROSE else []
@@ -45,8 +45,8 @@ def _holds_one(key: str, text: str) -> bool:
     return any(is_secret(name, value) for name, value in assigned)
 
 
-def _names_only(value: object, where: str) -> Finding | None:
+def _check_secret_names(value: object, where: str) -> Finding | None:
     if all(re.fullmatch(r"[A-Z_][A-Z0-9_]*", word) for word in re.findall(r"""[^][,'"\s]+""", str(value))):
         return None
-    message = f"run.secrets{where} takes the names of variables, in capitals, and never their values."
-    return error("secret-in-config", f"{message} Try run.secrets=[HF_TOKEN].", "run.secrets")
+    message = f"run.secrets{where} takes variables' names, in capitals, never their values: run.secrets=[HF_TOKEN]."
+    return error("secret-in-config", message, "run.secrets")

@@ -24,11 +24,15 @@ TEMPLATE = Path(__file__).with_name("site_template.yaml")
 
 
 class DataPaths(Section):
+    """One env's files, in a framework's layout."""
+
     train_data: Text | None = None
     eval_data: Text | None = None
 
 
 class Install(Section):
+    """Where a framework is installed."""
+
     python: Text | None = None
     checkout: Text | None = None
     variables: Variables = {}
@@ -38,26 +42,36 @@ class Install(Section):
 
 
 class Installs(Install):
+    """A backend's default install, its installs by version, and its data by env."""
+
     versions: dict[Text, Install] = {}
     data: dict[Text, DataPaths] = {}
 
 
 class ModelPaths(Section):
+    """Where one model is stored, in each format."""
+
     path: Text | None = None
     megatron_checkpoint: Text | None = None
     tokenizer: Text | None = None
 
 
 class SiteRun(Section):
+    """The `run` keys that a site may set."""
+
     root: Text | None = None
     secrets: Texts | None = None
 
 
 class Limits(Section):
+    """What a command may ask for without `--yes`."""
+
     gpu_hours: Positive | None = None
 
 
 class SiteContent(Section):
+    """The schema of the site file."""
+
     offline: bool = False
     run: SiteRun = SiteRun()
     launchers: dict[Text, dict[str, Any]] = {}
@@ -89,6 +103,8 @@ def write_template() -> Path:
 
 @dataclass(frozen=True)
 class Site:
+    """A validated site file, which is empty if there is none."""
+
     path: Path
     content: SiteContent
 
@@ -106,7 +122,7 @@ class Site:
         try:
             content = SiteContent.model_validate(data)
         except ValidationError as problem:
-            found = validation.describe(problem, where=lambda _: where, advice=lambda _: "", siblings=_siblings)
+            found = validation.describe(problem, where=lambda _: where, siblings=_siblings)
             raise RlrunError(*found) from problem
         unknown = [
             *_unknown_names("backend", content.backends, backends, where),
@@ -120,7 +136,7 @@ class Site:
         return cls(path, content)
 
     def misspelt_models(self, options: Sequence[str]) -> Iterator[Finding]:
-        """An entry may be for a model in a config folder that is not in use now, so only a near miss counts."""
+        """Warn of entries that nearly match a model. Any other may be for a config folder that is not in use."""
         for name in self.content.models.keys() - options:
             digits = re.findall(r"\d+", name)  # Another size is another model.
             alike = [option for option in options if re.findall(r"\d+", option) == digits]
@@ -130,7 +146,7 @@ class Site:
                 )
 
     def layer(self, settings: Settings) -> Layer:
-        """What the site says about this model, this env and this version of this backend."""
+        """Return the site's values for this model, this env and this version of this backend."""
         model, env, backend, version = (
             str(settings.get(key)) for key in ("model.name", "env.name", "backend.name", "backend.version")
         )
@@ -170,7 +186,7 @@ def _unknown_names(group: str, given: Iterable[str], options: Sequence[str], whe
 
 
 def _unknown_keys(heading: str, section: str, given: Iterable[str], where: str) -> Iterator[Finding]:
-    """For a heading that holds a section of the Run. Its values are checked when they are used."""
+    """Check the names under a heading that holds a section of the Run. Values are checked when they are used."""
     every = (key.partition(".") for key in (*keys.FIELDS, *keys.OPEN_SECTIONS))
     names = [name for start, _, name in every if start == section and name != "name"]
     for name in given:
@@ -180,7 +196,7 @@ def _unknown_keys(heading: str, section: str, given: Iterable[str], where: str) 
 
 
 def _without_nulls(value: Any) -> Any:
-    """A heading whose lines are still commented out reads as null."""
+    """Drop nulls at any depth. A heading whose lines are still commented out reads as null."""
     if not isinstance(value, Mapping):
         return value
     return {str(name): _without_nulls(inner) for name, inner in value.items() if inner is not None}

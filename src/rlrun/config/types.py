@@ -82,6 +82,8 @@ NativeValue = NativeScalar | list[NativeScalar]
 
 
 class Section(BaseModel):
+    """A frozen, strictly typed group of keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
 

@@ -1,4 +1,4 @@
-"""pydantic's complaints as findings: the key, the value, the rule and a fix."""
+"""pydantic's errors as findings: the key, the value, the rule and a fix."""
 
 from __future__ import annotations
 
@@ -32,11 +32,15 @@ def describe(
     problem: ValidationError,
     *,
     where: Callable[[str], str],
-    advice: Callable[[str], str],
+    advice: Callable[[str], str] = lambda key: "",
+    fix: Callable[[str], list[str]] = lambda key: [],
     siblings: Callable[[str], list[str]] = lambda key: [],
     prefix: str = "",
 ) -> list[Finding]:
-    """`where`, `advice` and `siblings` give a key's origin, a value to try, and the names beside it."""
+    """Convert a validation error to findings.
+
+    The callables give a key's origin, a closing sentence, the overrides that repair it, and the names beside it.
+    """
     findings = {}
     for details in problem.errors():
         path = details["loc"][:3] if details["loc"][0] == "native" else details["loc"]
@@ -52,7 +56,7 @@ def describe(
             rule, hint = _rule(details)
             shown = "a section" if isinstance(details["input"], dict) else format_value(details["input"])
             message = f"{key} is {shown}{where(key)}, but must be {rule}.{hint or advice(key)}"
-            findings[key] = error("bad-value", message, key)
+            findings[key] = error("bad-value", message, key, fix=() if hint else fix(key))
     return list(findings.values())
 
 

@@ -14,12 +14,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlrun.findings import RlrunError, error
 
-MOST_REPEATED_VALUES = 10_000
+MAX_REPEATED_VALUES = 10_000
 _Loader = get_yaml_loader()
-"""That of `OmegaConf.load`, which would parse the text again: it reads 1e-6 as a number, and refuses a repeated key."""
+"""It reads 1e-6 as a number, and refuses a repeated key. `OmegaConf.load` uses it, but would parse the text again."""
 
 
 class YamlFile(NamedTuple):
+    """A parsed config file."""
+
     content: DictConfig
     package: str | None
     """From a `# @package` line."""
@@ -43,22 +45,22 @@ def read_yaml(path: Path) -> YamlFile:
         root = loader.get_single_node()
         if not (root is None or isinstance(root, yaml.MappingNode) or root.tag.endswith(":null")):
             raise refuse("must hold `key: value` lines, with a space after each colon.")
-        if _repeated_by_aliases(root) > MOST_REPEATED_VALUES:
-            raise refuse(f"repeats over {MOST_REPEATED_VALUES:,} values through its aliases. Use fewer.")
+        if _repeated_by_aliases(root) > MAX_REPEATED_VALUES:
+            raise refuse(f"repeats over {MAX_REPEATED_VALUES:,} values through its aliases. Use fewer.")
         _keep_lookalikes_as_text(root)
         content = OmegaConf.create((root and loader.construct_document(root)) or {})
     except yaml.MarkedYAMLError as problem:
         raise refuse(_describe(problem, text)) from problem
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as problem:
         key = getattr(problem, "full_key", None)
-        cause = str(problem).partition("\n")[0]
-        raise refuse(f"is not valid YAML{f' at {key}' if key else ''}: {cause}") from problem
+        place, cause = f" at {key}" if key else "", str(problem).partition("\n")[0]
+        raise refuse(f"is not valid YAML{place}: {cause}") from problem
     assert isinstance(content, DictConfig)
     return YamlFile(content, _package(text))
 
 
 def not_utf8(problem: UnicodeDecodeError) -> str:
-    """What follows a file's name."""
+    """Describe a decoding error, in words that follow the file's name."""
     line = problem.object.count(b"\n", 0, problem.start) + 1
     return f"is not UTF-8, at line {line}. Save it as UTF-8, or convert it with `iconv -f ITS_ENCODING -t utf-8`."
 
@@ -77,7 +79,7 @@ def _repeated_by_aliases(root: yaml.Node | None) -> int:
 
 
 def _keep_lookalikes_as_text(root: yaml.Node | None) -> None:
-    """YAML reads `010` as 8, `4:00:00` as 14400 and the key `0.20` as 0.2. Nobody means that."""
+    """Stop YAML from reading `010` as 8, `4:00:00` as 14400 and the key `0.20` as 0.2."""
     seen, nodes = set(), [(root, False)]
     while nodes:
         node, is_key = nodes.pop()
@@ -93,7 +95,7 @@ def _keep_lookalikes_as_text(root: yaml.Node | None) -> None:
 
 
 def _package(text: str) -> str | None:
-    """Hydra overlooks the line if a comment or `---` precedes it, and then misplaces every key."""
+    """Find the `# @package` line. Hydra overlooks it after a comment or `---`, and then misplaces every key."""
     for line in map(str.strip, text.splitlines()):
         if directive := re.match(r"#\s*@package\s+(\S+)", line):
             return directive[1]

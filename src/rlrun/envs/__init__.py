@@ -15,7 +15,7 @@ REWARDS = {
     for name, file in {"countdown": "countdown.py", "exact_match": "exact_match.py", "math": "same_maths.py"}.items()
 }
 REWARD_VERSIONS = {"countdown": 1, "exact_match": 1, "math": 2}
-"""Raise one whenever its scores change. It is in the id."""
+"""Increase a reward's version whenever its scores change. It is in the id."""
 
 __all__ = ["DATA_SETS", "REWARDS", "REWARD_VERSIONS", "DataSet", "Problem", "load"]
 

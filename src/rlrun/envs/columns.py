@@ -15,7 +15,7 @@ from rlrun.envs.data import Message, Problem
 from rlrun.envs.files import BadDataError, Row, Rows
 from rlrun.findings import did_you_mean
 
-SYNONYMS = {
+ALIASES = {
     "prompt": (("prompt",), ("messages", "question", "problem", "query", "instruction", "input"), ("text",)),
     "answer": (
         ("reward_model.ground_truth", "reward_spec.ground_truth"),  # verl's and SkyRL's.
@@ -32,24 +32,24 @@ _ABSENT = object()
 
 @dataclass(frozen=True)
 class Columns:
-    """Those that the user named."""
+    """The prompt and answer columns that the user named. None finds one by its aliases."""
 
     prompt: str | None = None
     answer: str | None = None
 
     def is_header(self, cells: Iterable[str]) -> bool:
         row = _in_lower_case(dict.fromkeys(cells, ""))
-        return all(self._candidates(kind, row) for kind in SYNONYMS)
+        return all(self._candidates(kind, row) for kind in ALIASES)
 
     def problems(self, rows: Rows, *, are_cells: bool) -> Iterator[tuple[str, Problem]]:
-        """The first row decides which columns are read."""
+        """Yield each row's place and problem. The first row decides which columns are read."""
         prompt_column = answer_column = ""
         for place, given in rows:
             row = _in_lower_case(given)
             if not prompt_column:
-                prompt_column, answer_column = (self._choose(kind, row, place) for kind in SYNONYMS)
-            prompt = _prompt(_filled(row, prompt_column, place), place)
-            answer = _answer(_filled(row, answer_column, place))
+                prompt_column, answer_column = (self._choose(kind, row, place) for kind in ALIASES)
+            prompt = _prompt(_required(row, prompt_column, place), place)
+            answer = _answer(_required(row, answer_column, place))
             answer = _from_cell(answer) if are_cells else answer
             if answer_column in row:
                 row[answer_column] = answer
@@ -60,9 +60,10 @@ class Columns:
 
     def _candidates(self, kind: str, row: Row) -> list[str]:
         named = getattr(self, kind)
-        spellings = {re.sub(r"[ -]", "_", column): column for column in row} if named is None else {}
-        for tier in SYNONYMS[kind] if named is None else ([named.strip()], [named.strip().lower()]):
-            columns = (spellings.get(name, name) for name in tier)
+        normalised = {re.sub(r"[ -]", "_", column): column for column in row} if named is None else {}
+        tiers = ALIASES[kind] if named is None else ([named.strip()], [named.strip().lower()])
+        for tier in tiers:
+            columns = (normalised.get(name, name) for name in tier)
             if found := [column for column in columns if _value(row, column) is not _ABSENT]:
                 return found
         return []
@@ -78,13 +79,13 @@ class Columns:
 
 
 def _in_lower_case(row: Row) -> Row:
-    """And in order, so that neither changes a run's id."""
-    return {lower: row[name] for lower, name in _spellings(tuple(row))}
+    """Lower-case and sort a row's columns, so that neither case nor order changes a run's id."""
+    return {lower: row[name] for lower, name in _lower_case_names(tuple(row))}
 
 
 @lru_cache(maxsize=256)
-def _spellings(names: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Names that differ only in case keep it."""
+def _lower_case_names(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Pair each lower-cased name with its original, sorted. Names that differ only in case keep it."""
     lower = [name.strip().lower() for name in names]
     return sorted((low if lower.count(low) == 1 else name, name) for low, name in zip(lower, names, strict=True))
 
@@ -100,7 +101,7 @@ def _value(row: Row, column: str) -> Any:
     return value
 
 
-def _filled(row: Row, column: str, place: str) -> Any:
+def _required(row: Row, column: str, place: str) -> Any:
     value = _value(row, column)
     if value is _ABSENT:
         raise BadDataError(place, f"has no {column}, which the rows before it have. Add it, or remove the row")
@@ -110,7 +111,7 @@ def _filled(row: Row, column: str, place: str) -> Any:
 
 
 def _answer(value: Any) -> Any:
-    """One answer is text, whichever type the format gave it: 42, 42.0 and "42" are all "42"."""
+    """Convert a single answer to text, whichever type the format gave it: 42, 42.0 and "42" all become "42"."""
     if isinstance(value, str | list | dict):
         return value
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
@@ -119,7 +120,7 @@ def _answer(value: Any) -> Any:
 
 
 def _from_cell(text: str) -> str:
-    """A spreadsheet hides a cell's outer spaces, and pandas writes 42 as 42.0. Either would fail every comparison."""
+    """Strip the outer spaces that a spreadsheet hides, and pandas' `.0`. Either would fail every comparison."""
     return re.sub(r"^(-?[1-9][0-9]*|0)\.0$", r"\1", text.strip())
 
 
@@ -135,7 +136,7 @@ def _prompt(value: Any, place: str) -> str | tuple[Message, ...]:
 
 
 def _parsed_chat(text: str, place: str) -> Any:
-    """A cell of a table holds a chat as JSON, or as pandas prints it."""
+    """Parse a chat from a table's cell, which holds it as JSON or as pandas prints it."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text.strip())

@@ -16,11 +16,15 @@ to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=st
 
 
 class Message(NamedTuple):
+    """One turn of a chat."""
+
     role: str
     content: str
 
 
 class Problem(NamedTuple):
+    """A prompt and its answer."""
+
     prompt: tuple[Message, ...]
     answer: Any
     """Text, or a list or a mapping where the data has one."""
@@ -37,14 +41,14 @@ class Problem(NamedTuple):
 
 
 def for_reward(text: str, messages: Sequence[Mapping[str, str]]) -> str:
-    """`Problem.as_text` and the last user turn. As one string they pass through any framework's schema unchanged."""
+    """Join `Problem.as_text` and the last user turn into one string, which any framework's schema lets through."""
     prompt = next((one["content"] for one in reversed(messages) if one["role"] == "user"), "")
     return f"{text[:-1]},{to_json(prompt)}]"
 
 
 @dataclass(frozen=True)
 class DataSet:
-    """One that is small enough to be held whole."""
+    """A data set that is small enough to be held in memory."""
 
     train: tuple[Problem, ...]
     held_out: tuple[Problem, ...]
@@ -56,5 +60,5 @@ class DataSet:
 
 
 def shuffled(items: Iterable[T], seed: str) -> list[T]:
-    """A shuffle that is the same on every Python version, which `random.shuffle` does not promise."""
+    """Shuffle in the same way on every Python version, which `random.shuffle` does not promise."""
     return sorted(items, key=lambda item: hashlib.sha256(f"{seed} {item}".encode()).digest())

@@ -25,14 +25,14 @@ _SPACE = re.compile(r"\s*")
 
 
 class BadDataError(Exception):
-    """`problem` completes a sentence whose subject is the file, or the place in it."""
+    """A fault in a data file. `problem` completes a sentence whose subject is the file, or the place in it."""
 
     def __init__(self, place: str | None, problem: str) -> None:
         super().__init__(f", {place}, {problem}" if place else f" {problem}")
 
 
 def read_rows(path: Path, is_header: IsHeader) -> Rows:
-    """`is_header` tells a table's header from the title above it."""
+    """Yield each row with its place in the file. `is_header` tells a table's header from a title above it."""
     suffix = _suffix(path)
     try:
         if suffix in (".parquet", ".pq"):
@@ -63,7 +63,7 @@ def _lines(path: Path) -> Iterator[str]:
                 raise BadDataError(f"line {number}", "is not UTF-8. Save the file as UTF-8")
             if "\0" in line:
                 raise BadDataError(f"line {number}", "has a NUL character. Remove it, or save the file as UTF-8")
-            yield line.removeprefix("\ufeff")  # Files that were joined have a mark each.
+            yield line.removeprefix("\ufeff")  # Concatenated files have a byte order mark each.
 
 
 def is_unicode(text: str) -> bool:
@@ -92,7 +92,7 @@ def _json(lines: Iterator[str], *, is_one_a_line: bool) -> Rows:
 
 
 def _in_blocks(lines: Iterator[str]) -> Iterator[str]:
-    """Millions of short lines take several times the memory of their text."""
+    """Join lines into blocks, since millions of short strings take several times the memory of their text."""
     return iter(lambda: "".join(islice(lines, 10_000)), "")
 
 
@@ -106,21 +106,26 @@ def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _json_document(text: str) -> Iterator[tuple[int, Any]]:
-    """A list, objects one after another, or an object around one list. Items are parsed singly, to save memory."""
+    """Parse a list, consecutive objects, or an object around one list. Items are parsed singly, to save memory."""
     decode, line, counted = json.JSONDecoder().raw_decode, 1, 0
 
     def skip(position: int) -> int:
         return _SPACE.match(text, position).end()  # type: ignore[union-attr]
 
+    def is_at_end(position: int) -> bool:
+        return text.startswith("]", position) if in_list else position >= len(text)
+
     first = at = skip(0)
-    if in_list := text.startswith("[", at):
+    in_list = text.startswith("[", at)
+    if in_list:
         at = skip(at + 1)
     try:
-        while not text.startswith("]", at) if in_list else at < len(text):
+        while not is_at_end(at):
             line, counted = line + text.count("\n", counted, at), at
             value, end = decode(text, at)
             at = skip(end)
-            if counted == first and at == len(text) and (inner := _only_list(value)):
+            is_whole_file = counted == first and at == len(text)
+            if is_whole_file and (inner := _only_list(value)):
                 yield from ((line, item) for item in inner)
                 return
             yield line, value
@@ -135,7 +140,7 @@ def _json_document(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _only_list(value: Any) -> list[Any] | None:
-    """The rows of `{"data": [...]}`. A list of messages is a row's prompt instead."""
+    """Return the rows of `{"data": [...]}`, or None. A list of messages is a row's prompt instead."""
     parts = value.values() if isinstance(value, dict) else ()
     lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
     return lists[0] if len(lists) == 1 and "role" not in lists[0][0] else None
@@ -152,7 +157,7 @@ def _table(lines: Iterator[str], is_header: IsHeader) -> Rows:
     if not any(line.strip() for line in start):
         return
     above, delimiter = _find_header(start, is_header)
-    # Only a header can tell whether a space after the delimiter is the file's habit, or a part of the text.
+    # Only a header can tell whether a space after the delimiter is the file's style, or a part of the text.
     is_spaced = f"{delimiter} " in start[above]
     reader = csv.reader(chain(start[above:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     place = f"line {above + 1}"
@@ -175,7 +180,7 @@ def _table(lines: Iterator[str], is_header: IsHeader) -> Rows:
 
 
 def _find_header(start: list[str], is_header: IsHeader) -> tuple[int, str]:
-    """Failing that, the likeliest line, so that the error can list the columns that there are."""
+    """Return the header's line and delimiter, or else the likeliest, so that an error can list the columns."""
     splits = [
         (number, delimiter, [cell for cell in cells if cell.strip()])
         for number, line in enumerate(start)

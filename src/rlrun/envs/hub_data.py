@@ -15,12 +15,12 @@ def cached_file(name: str) -> Path:
 
 
 def with_split(name: str, key: str) -> str:
-    """`key` is the one that names it."""
+    """Add the default split for the Run key `key`, unless the name has one."""
     return name if ":" in name else f"{name}:{'test' if key == 'env.eval_data' else 'train'}"
 
 
 def download(name: str, key: str | None = None) -> None:
-    """`name` is `OWNER/NAME[:CONFIG]:SPLIT`, and `key` the one that names it."""
+    """Fetch `OWNER/NAME[:CONFIG]:SPLIT` into the cache. `key` is the Run key that names it."""
     import datasets
 
     repository, *config, split = name.split(":")

@@ -14,6 +14,8 @@ Split = Literal["train", "eval"]
 
 
 class Example(NamedTuple):
+    """One problem, ready for a backend to turn into a row."""
+
     messages: list[dict[str, str]]
     problem: str
     """To be handed to the reward runner as it is."""
@@ -23,6 +25,8 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The file format and row format in which a backend reads data."""
+
     format: Literal["jsonl", "parquet"]
     row: Callable[[Example], dict[str, Any]]
     """A pure function, which gives every row the same keys and types."""

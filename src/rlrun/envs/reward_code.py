@@ -21,23 +21,38 @@ _NEVER_COPIED = re.compile(
     r"__pycache__|\.(git|ipynb_checkpoints|DS_Store|venv)"
     r"|.*\.env|\.env[._-].*|\.(envrc|netrc|git-credentials|pypirc|ssh|aws)"  # These hold secrets.
 )
+_UNNAMED_PACKAGE = "_reward_package"
+_INIT = "__init__.py"
 
 
 class CodeFile(NamedTuple):
+    """One file of a reward's copy."""
+
     name: str
     """Its path in the copy."""
     path: Path
     digest: str
 
 
+class Imports(NamedTuple):
+    """What a reward imports from its own folder."""
+
+    package: str = ""
+    """The name under which the reward's folder must be importable, if the reward takes it for a package."""
+    left_out: tuple[Path, ...] = ()
+    """The files and folders beside the reward that it imports, and that its copy lacks."""
+
+
 @dataclass(frozen=True)
 class RewardCode:
+    """A reward function and the files that are copied with it."""
+
     function: str
     files: tuple[CodeFile, ...]
     """The one with the function comes first."""
     imports: Imports
     version: int = 0
-    """Of a built-in one."""
+    """A built-in reward's version; 0 for a user's."""
 
     @property
     def is_built_in(self) -> bool:
@@ -53,14 +68,14 @@ class RewardCode:
 
 
 def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCode:
-    """`run_root` is never copied, though it may lie in an included folder."""
+    """Find and hash a reward's files. `run_root` is never copied, though it may be in an included folder."""
     if reward in envs.REWARDS:
         if include:
-            message = f"env.reward={reward} is built in, so env.include would be ignored. Use env.include=[]."
-            raise RlrunError(error("conflict", message, "env.include", "env.reward"))
+            message = f"env.reward={reward} is built in, so env.include would be ignored."
+            raise RlrunError(error("conflict", message, "env.include", "env.reward", fix=["env.include=[]"]))
         path = envs.REWARDS[reward]
-        files_of_built_in = (_file(path.name, path, "env.reward"),)
-        return RewardCode(DEFAULT_FUNCTION, files_of_built_in, Imports(), envs.REWARD_VERSIONS[reward])
+        built_in = (_file(path.name, path, "env.reward"),)
+        return RewardCode(DEFAULT_FUNCTION, built_in, Imports(), envs.REWARD_VERSIONS[reward])
     file, _, function = (f"{reward}:{DEFAULT_FUNCTION}" if reward.endswith(".py") else reward).rpartition(":")
     if not (file.endswith(".py") and function.isidentifier()):
         message = (
@@ -74,18 +89,18 @@ def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCod
         if files.setdefault(name, _file(name, path, "env.include")).path != path:
             message = f"{path} and {files[name].path} would both be copied as {name}. Rename one."
             raise RlrunError(error("conflict", message, "env.include"))
-    imports = follow_imports(main, {name: one.path for name, one in files.items()})
+    imports = _follow_imports(main, {name: one.path for name, one in files.items()})
     return RewardCode(function, tuple(files.values()), imports)
 
 
 def check_source(code: RewardCode, *, runs_in_this_python: bool) -> Iterator[Finding]:
-    """What can be told without running it."""
+    """Check a reward's syntax, and that it defines its function, without running it."""
     path = code.files[0].path
     try:
         source = path.read_text(encoding="utf-8-sig", errors="replace")
         table = symtable.symtable(source, str(path), "exec")
     except (SyntaxError, ValueError) as problem:
-        if runs_in_this_python:  # Another may be newer.
+        if runs_in_this_python:  # Another interpreter may accept newer syntax.
             where, why = getattr(problem, "lineno", None) or 1, getattr(problem, "msg", problem)
             yield error("bad-reward", f"{path}, line {where}, is not Python: {why}.", "env.reward")
         return
@@ -96,8 +111,13 @@ def check_source(code: RewardCode, *, runs_in_this_python: bool) -> Iterator[Fin
         yield error("bad-reward", f"{path} has no function {code.function}.{hint} {fix}", "env.reward")
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _included(paths: Iterator[Path], home: Path, run_root: str) -> Iterator[tuple[str, Path]]:
-    """What lies below the reward's folder keeps its place there, and anything else goes beside the reward."""
+    """Yield each included file with its name in the copy: its path below the reward's folder, or beside the reward."""
     for path in paths:
         base = home if path.is_relative_to(home) else path.parent
         if not os.path.isdir(path):
@@ -106,11 +126,6 @@ def _included(paths: Iterator[Path], home: Path, run_root: str) -> Iterator[tupl
             folders[:] = [one for one in folders if not _NEVER_COPIED.fullmatch(one) and f"{folder}/{one}" != run_root]
             files = (Path(folder, name) for name in names if not _NEVER_COPIED.fullmatch(name))
             yield from ((str(file.relative_to(base)), file) for file in files)
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _file(name: str, path: Path, key: str) -> CodeFile:
@@ -123,19 +138,8 @@ def _file(name: str, path: Path, key: str) -> CodeFile:
     raise RlrunError(needs("missing-path", f"{key} names {path}, which {problem}.", key))
 
 
-_UNNAMED_PACKAGE = "_reward_package"
-_INIT = "__init__.py"
-
-
-class Imports(NamedTuple):
-    package: str = ""
-    """The name under which the reward's folder must be importable, if the reward takes it for a package."""
-    left_out: tuple[Path, ...] = ()
-    """The files and folders beside the reward that it imports, and that its copy lacks."""
-
-
-def follow_imports(main: Path, copied: Mapping[str, Path]) -> Imports:
-    """`copied` has each file of the copy, under its name there."""
+def _follow_imports(main: Path, copied: Mapping[str, Path]) -> Imports:
+    """Trace a reward's imports from its folder. `copied` has each file of the copy, under its name there."""
     home = main.parent
 
     def files_of(module: Sequence[str]) -> list[str]:
@@ -152,20 +156,24 @@ def follow_imports(main: Path, copied: Mapping[str, Path]) -> Imports:
                 found = files_of([*folders[: len(folders) + 1 - level], *module]) if level <= len(folders) + 1 else []
             elif module[0] in sys.stdlib_module_names:
                 continue
-            elif not (found := files_of(module)) and module[0] == home.name:
-                found = [_INIT] * (_INIT in copied) + files_of(module[1:])
-                found = found or [_INIT] * os.path.isfile(home / _INIT)
+            elif module[0] == home.name and not files_of(module):
+                found = files_of(module[1:])
+                if _INIT in copied or (not found and os.path.isfile(home / _INIT)):
+                    found.insert(0, _INIT)
                 is_named |= bool(found)
+            else:
+                found = files_of(module)
             left_out.update(home / one.partition("/")[0] for one in found if one not in copied)
             # A folder that was left out may be a whole framework's checkout, and is not read.
             names += [one for one in found if one not in names and (one in copied or "/" not in one)]
     # A part of a package would hide the whole of it, where that is installed.
-    package = home.name if is_named and not left_out else _UNNAMED_PACKAGE if is_relative else ""
-    return Imports(package, tuple(sorted(left_out)))
+    if is_named and not left_out:
+        return Imports(home.name)
+    return Imports(_UNNAMED_PACKAGE if is_relative else "", tuple(sorted(left_out)))
 
 
 def _imports(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each one's leading dots, and its dotted name."""
+    """Yield the number of leading dots and the dotted name of each import in a file."""
     try:
         tree = ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):  # The check of its source, or the trial, reports that.

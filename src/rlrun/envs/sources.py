@@ -18,11 +18,13 @@ from rlrun.envs.layout import Example, Split
 from rlrun.findings import RlrunError, error
 
 PROMPT_PLACE = "{prompt}"
-_MOST_HELD_OUT, _HELD_OUT_ONE_IN = 500, 10
+_MAX_HELD_OUT, _HELD_OUT_ONE_IN = 500, 10
 
 
 @dataclass(frozen=True)
 class Source:
+    """Where one split's problems come from, and how their prompts are built."""
+
     split: Split
     origin: Path | str
     """A file, or a built-in data set's name."""
@@ -35,7 +37,7 @@ class Source:
         return f"env.{self.split}_data"
 
     def read(self) -> Iterator[tuple[Problem, list[dict[str, str]], str]]:
-        """Each problem, with its final prompt and its text."""
+        """Yield each problem, with its final prompt and its text."""
         is_empty = True
         try:
             for place, problem in self._problems():
@@ -46,8 +48,8 @@ class Source:
             if is_empty:
                 raise BadDataError(None, "has no rows. Each needs a prompt and an answer")
         except BadDataError as bad:
-            message = f"{self.origin}{bad}"
-            raise RlrunError(error("bad-data", message + "." * (message[-1] not in ".?"), self.key)) from bad
+            ending = "" if str(bad).endswith((".", "?")) else "."
+            raise RlrunError(error("bad-data", f"{self.origin}{bad}{ending}", self.key)) from bad
 
     def _problems(self) -> Iterator[tuple[str, Problem]]:
         if isinstance(self.origin, Path):
@@ -67,19 +69,19 @@ class Source:
 
 @dataclass(frozen=True)
 class Scan:
-    """What one reading of a source found."""
+    """The counts and digests from one pass over a source."""
 
     source: Source
     digest: str
-    """Of its problems, so that the way in which the file was saved does not count."""
+    """A hash of its problems, so that the file's format does not count."""
     rows: int
     first: str
-    """The first problem, as the reward is told of it."""
+    """The first problem, as it is passed to the reward."""
     longest_prompt: int
     """In characters."""
     longest_prompt_bytes: int
     rows_digest: str
-    """Whichever template words them."""
+    """A hash of its rows, which no prompt template changes."""
     prompts: frozenset[int]
     """The hashes of held-out prompts: of all in an eval source, and in a training source of those that it has too."""
 
@@ -95,10 +97,12 @@ class Scan:
 
 @dataclass(frozen=True)
 class Data:
+    """An env's training and evaluation data."""
+
     train: Scan
     eval: Scan | None
     held_out: frozenset[int] = frozenset()
-    """Without eval data: the lots of the training prompts that take its place."""
+    """Without eval data: the split ranks of the training prompts that take its place."""
     held_out_rows: int = 0
     seed: int = 0
 
@@ -117,7 +121,7 @@ class Data:
 
     @property
     def held_out_digest(self) -> str:
-        """Of the rows that a run is scored on."""
+        """A hash of the rows that a run is evaluated on."""
         if self.eval:
             return self.eval.rows_digest
         return hashlib.sha256(f"{self.train.rows_digest} {sorted(self.held_out)}".encode()).hexdigest()
@@ -126,15 +130,15 @@ class Data:
         indices = {"train": count(), "eval": count()}
         for scanned in filter(None, [self.train, self.eval]):
             for problem, messages, text in scanned.read_again():
-                is_held_out = self.held_out and _lot(problem, self.seed) in self.held_out
+                is_held_out = self.held_out and _split_rank(problem, self.seed) in self.held_out
                 split: Split = "eval" if is_held_out else scanned.source.split
                 yield Example(messages, for_reward(text, messages), next(indices[split]), split)
 
 
 def scan(
-    source: Source, held_out: frozenset[int] = frozenset(), lots: Counter[int] | None = None, seed: int = 0
+    source: Source, held_out: frozenset[int] = frozenset(), ranks: Counter[int] | None = None, seed: int = 0
 ) -> Scan:
-    """`held_out` is the eval source's `prompts`. `lots` receives the number of rows that draw each lot."""
+    """Read a source once. `held_out` is the eval source's `prompts`; `ranks` receives the rows of each split rank."""
     digest, rows_digest, rows, first, longest, most_bytes = hashlib.sha256(), hashlib.sha256(), 0, "", 0, 0
     prompts = set()
     for problem, messages, text in source.read():
@@ -146,22 +150,22 @@ def scan(
         prompt = hash(tuple(message.content.strip() for message in problem.prompt))
         if source.split == "eval" or prompt in held_out:
             prompts.add(prompt)
-        if lots is not None:
-            lots[_lot(problem, seed)] += 1
+        if ranks is not None:
+            ranks[_split_rank(problem, seed)] += 1
     return Scan(
         source, digest.hexdigest(), rows, first, longest, most_bytes, rows_digest.hexdigest(), frozenset(prompts)
     )
 
 
 def hold_out(source: Source, prompts: int | None, seed: int) -> Data:
-    """The prompts with the lowest lots. A prompt's copies share its lot, so none of them is trained on."""
-    lots: Counter[int] = Counter()
-    scanned = scan(source, lots=lots, seed=seed)
-    chosen = heapq.nsmallest(prompts or max(1, min(_MOST_HELD_OUT, len(lots) // _HELD_OUT_ONE_IN)), lots)
-    return Data(scanned, None, frozenset(chosen), sum(lots[lot] for lot in chosen), seed)
+    """Hold out the prompts with the lowest split ranks. A prompt's copies share its rank, so none is trained on."""
+    ranks: Counter[int] = Counter()
+    scanned = scan(source, ranks=ranks, seed=seed)
+    chosen = heapq.nsmallest(prompts or max(1, min(_MAX_HELD_OUT, len(ranks) // _HELD_OUT_ONE_IN)), ranks)
+    return Data(scanned, None, frozenset(chosen), sum(ranks[rank] for rank in chosen), seed)
 
 
-def _lot(problem: Problem, seed: int) -> int:
+def _split_rank(problem: Problem, seed: int) -> int:
     text = "\0".join([str(seed), *(message.content for message in problem.prompt)])
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 

@@ -18,6 +18,8 @@ _ADAPTER_GRADIENT, _ADAPTER_MOMENTS = FP32, 2 * FP32
 
 @dataclass(frozen=True)
 class Estimate:
+    """A run's estimated memory, in bytes."""
+
     parameters: int
     trained_parameters: int
     is_counted_exactly: bool
@@ -25,11 +27,11 @@ class Estimate:
     generating: Parts
     pass_tokens: int
     capacity: int | None
-    """Of one GPU, if it is known."""
+    """One GPU's memory, if it is known."""
     engine_need: int
     """The engine's weights, its workspace and the cache of one longest sample."""
     engine_room: int | None
-    """What it may take."""
+    """The most that the engine may take."""
     host_bytes: int
     """On the fullest node. On a CPU it is the whole peak."""
     checkpoint_bytes: int
@@ -44,7 +46,7 @@ class Estimate:
 
     @property
     def loads(self) -> dict[str, float]:
-        """Each demand as a part of the room for it."""
+        """Each demand as a fraction of the memory available to it."""
         demands = {
             "training": (self.training_bytes, self.capacity),
             "generating": (self.generating_bytes, self.capacity),
@@ -78,6 +80,8 @@ class Estimate:
 
 
 class _Stage(NamedTuple):
+    """One pipeline stage."""
+
     layers: int
     body: Block
     outer_weights: int
@@ -86,6 +90,8 @@ class _Stage(NamedTuple):
 
 
 class _Gpu(NamedTuple):
+    """The memory of one GPU of a stage, and of its process on the host."""
+
     training: Parts
     generating: Parts
     host_bytes: int
@@ -127,7 +133,7 @@ def estimate(usage: Usage) -> Estimate:
 
 @lru_cache(maxsize=256)
 def _stages(shape: Architecture, count: int, ends: tuple[int | None, ...]) -> tuple[_Stage, ...]:
-    """The stages that can be the fullest: the first, the one with the most passes in flight after it, and the last."""
+    """Return the stages that can be the fullest: the first, the second (most passes in flight), and the last."""
     sizes = sizes_of(shape)
     layers = sizes.layers
     if count == 1:
@@ -144,7 +150,7 @@ def _gpu(usage: Usage, sizes: Sizes, stage: _Stage, engine: Parts) -> _Gpu:
     layout, state = usage.layout, usage.state
     kept = dict(_state(usage, stage))
     freed = held(gradients=state.frees_gradients)
-    away = state.offloaded | (state.parked - freed)
+    on_host = state.offloaded | (state.parked - freed)
     local = _share(usage, stage, is_sharded="weights" in state.sharded)
     copies = state.working_copies * _share(usage, stage._replace(outer_weights=0), is_sharded=False)
     training: dict[str, float] = {part: 0 if part in state.offloaded else size for part, size in kept.items()}
@@ -154,7 +160,7 @@ def _gpu(usage: Usage, sizes: Sizes, stage: _Stage, engine: Parts) -> _Gpu:
         training |= engine
     generating: dict[str, float] = {}
     if layout.colocated:
-        generating |= {part: 0 if part in away | freed else size for part, size in kept.items()}
+        generating |= {part: 0 if part in on_host | freed else size for part, size in kept.items()}
         generating["working_copies"] = 0 if usage.engine.has_own_weights else copies
     generating |= engine
     training["runtime"] = generating["runtime"] = usage.runtime_bytes
@@ -162,17 +168,17 @@ def _gpu(usage: Usage, sizes: Sizes, stage: _Stage, engine: Parts) -> _Gpu:
         excess = max(sum(generating.values()) - layout.capacity, 0)
         generating["kv_cache"] = max(generating["kv_cache"] - excess, _sample_cache(usage, sizes))
 
-    host = sum(kept[part] for part in away) + state.host_copies * local
+    host = sum(kept[part] for part in on_host) + state.host_copies * local
     host += engine["engine_weights"] if usage.engine.sleeps_on_host and layout.colocated else 0
-    return _Gpu(_whole(training), _whole(generating), int(host))
+    return _Gpu(_as_ints(training), _as_ints(generating), int(host))
 
 
-def _whole(parts: Mapping[str, float]) -> Parts:
+def _as_ints(parts: Mapping[str, float]) -> Parts:
     return {name: int(size) for name, size in parts.items()}
 
 
 def _share(usage: Usage, stage: _Stage, *, is_sharded: bool) -> float:
-    """How many of a stage's weights one GPU holds."""
+    """Count the weights of a stage that one GPU holds."""
     layout, parallel = usage.layout, usage.layout.parallel
     dense, experts = stage.body.weights + stage.outer_weights, stage.body.expert_weights
     if is_sharded:
@@ -185,19 +191,19 @@ def _state(usage: Usage, stage: _Stage) -> Iterator[tuple[Held, float]]:
     state, adapters = usage.state, usage.layout.lora_rank * stage.body.adapter_weights
     adapted = stage._replace(body=Block(weights=adapters), outer_weights=0)
     # Bytes for each of the model's own weights, and for each of the adapters'.
-    prices: dict[Held, tuple[int, int]] = {
+    bytes_per_weight: dict[Held, tuple[int, int]] = {
         "weights": (state.weights, FP32),
         "gradients": (0 if adapters else state.gradients, _ADAPTER_GRADIENT),
         "optimizer": (0 if adapters else state.optimizer, _ADAPTER_MOMENTS),
         "reference": (state.reference, 0),
     }
-    for part, (own, added) in prices.items():
+    for part, (own, added) in bytes_per_weight.items():
         split = part in state.sharded
         yield part, own * _share(usage, stage, is_sharded=split) + added * _share(usage, adapted, is_sharded=split)
 
 
 def _gathered(usage: Usage, sizes: Sizes) -> int:
-    """FSDP holds the outer weights and two layers whole, in bf16, and the gradients of the outer ones and one layer."""
+    """Count what FSDP holds whole in bf16: outer weights and two layers, and gradients of outer weights and one."""
     if "weights" not in usage.state.sharded:
         return 0
     layer = max(one.all_weights for one in set(sizes.layers))
@@ -214,14 +220,14 @@ def _pass(usage: Usage, sizes: Sizes, stage: _Stage) -> dict[str, float]:
     wasted = largest.waste * computed
     if layout.recompute:
         inputs = stage.passes_in_flight * stage.layers * layout.shape.hidden_size * largest.number_bytes
-        # A recomputed layer is held with its gradients, but in the room of the freed logits, or in the heap's holes.
+        # A recomputed layer is held with its gradients, but in the room of the freed logits, or in the allocator's waste.
         layer = 2 * max(one.activations for one in set(sizes.layers)) * largest.activation_bytes
         kept = on_gpu * inputs + max(on_gpu * layer - logits - wasted, 0)
     return {"activations": kept + wasted, "logits": logits}
 
 
 def _sample_cache(usage: Usage, sizes: Sizes) -> float:
-    """Key and value heads are copied, not cut, where an engine has more GPUs than the model has of them."""
+    """Return one sample's cache on one GPU. KV heads are replicated where an engine has more GPUs than heads."""
     engine = usage.engine
     tokens = engine.window_tokens or usage.sample_tokens
     keys = tokens * sizes.body.cached * engine.number_bytes / min(engine.gpus, usage.layout.shape.kv_heads)
@@ -229,11 +235,11 @@ def _sample_cache(usage: Usage, sizes: Sizes) -> float:
 
 
 def _engine(usage: Usage, sizes: Sizes) -> tuple[Parts, int, int | None]:
-    """Its parts on one GPU, the least that it needs, and the most that it may take."""
+    """Return the engine's parts on one GPU, the least that it needs, and the most that it may take."""
     engine, capacity = usage.engine, usage.layout.capacity
     weights = sizes.parameters * engine.number_bytes / engine.gpus if engine.has_own_weights else 0
     fixed, sample = weights + engine.workspace_bytes, _sample_cache(usage, sizes)
     room = max(int(capacity * engine.fraction), 1) if capacity and engine.fraction else None
     cache = max(room - fixed if room else engine.cache_bytes, sample)
     parts = {"engine_weights": weights, "engine_workspace": engine.workspace_bytes, "kv_cache": cache}
-    return _whole(parts), int(fixed + sample), room
+    return _as_ints(parts), int(fixed + sample), room

@@ -17,22 +17,118 @@ Part = TypeVar("Part", bound=BaseModel)
 Choice = tuple[int, ...]
 """How many steps each knob is turned."""
 
-MOST_PROPOSALS, MOST_TRIES = 3, 1500
+MAX_PROPOSALS, MAX_TRIES = 3, 1500
 _TRIES_FOR_ALTERNATIVES = 150
-_PULL = 6
-"""How much nearer a choice counts for halving what does not fit. It makes the search go deep before it goes wide."""
-_MOST_FURTHER = 6
+_EXCESS_WEIGHT = 6
+"""The cost that halving the excess memory is worth. It makes the search go deep before it goes wide."""
+_MAX_EXTRA_COST = 6
 """An alternative that costs this much more than the best is not worth reading."""
-_GPUS_A_NODE, _LORA_RANK = 8, 32
+_GPUS_PER_NODE, _LORA_RANK = 8, 32
 
 
 class Knob(NamedTuple):
+    """One way to save memory, as a series of ever stronger settings."""
+
     cost: float
-    """Of each step. Speed is cheap, and hardware is dear."""
+    """The cost of each step. Losing speed is cheap, and more hardware is expensive."""
     steps: Sequence[Remedy]
 
 
-def changed(run: Run, remedy: Remedy) -> Run:
+def nearest_fits(
+    run: Run, describe: Callable[[Run], Usage | None], accepts: Callable[[Run], bool], allows: Callable[[str], bool]
+) -> list[Remedy]:
+    """Return up to three sets of overrides under which the run fits, cheapest first. None has a needless step.
+
+    `allows` says whether the backend has a key at all, and `accepts` whether it would take a run.
+    """
+
+    def works(one: Run) -> bool:
+        its_usage = describe(one)
+        return its_usage is not None and bool(estimate(its_usage).fits) and accepts(one)
+
+    usage = describe(run)
+    knobs = [knob for knob in _knobs(run, usage) if knob.steps and allows(knob.steps[0][0][0])] if usage else []
+    found = _Search(run, knobs, describe, accepts).best()
+    # LoRA makes it another experiment, so it comes last, and only where the others take more hardware.
+    needs_hardware = not found or any(key.startswith("hardware.") for key, _ in found[0])
+    if needs_hardware and not run.model.lora.rank and allows("model.lora.rank"):
+        adapters: Remedy = (("model.lora.rank", _LORA_RANK),)
+        adapted = _Search(_apply(run, adapters), knobs, describe, accepts).best()
+        if adapted and not works(_apply(run, adapted[0])):
+            found[MAX_PROPOSALS - 1 :] = [(*adapters, *adapted[0])]
+    return found
+
+
+class _Search:
+    """A best-first search over how far each knob is turned."""
+
+    def __init__(
+        self, run: Run, knobs: Sequence[Knob], describe: Callable[[Run], Usage | None], accepts: Callable[[Run], bool]
+    ) -> None:
+        self._run, self._knobs, self._describe, self._accepts = run, knobs, describe, accepts
+        self._excesses: dict[Choice, float] = {}
+        self._results: dict[Choice, bool] = {}
+
+    def best(self) -> list[Remedy]:
+        start: Choice = (0,) * len(self._knobs)
+        queue, seen, tries = [(0.0, start)], {start}, MAX_TRIES
+        weight = _EXCESS_WEIGHT * max(self._excess(start), 1)
+        found: set[Choice] = set()
+        while queue and len(self._excesses) < tries:
+            choice = heapq.heappop(queue)[1]
+            if any(all(step or not other for step, other in zip(choice, one, strict=True)) for one in found):
+                continue
+            if self._works(choice):
+                found.add(self._minimal(choice))
+                tries = min(tries, len(self._excesses) + _TRIES_FOR_ALTERNATIVES)
+                continue
+            for further in self._one_step_further(choice):
+                # A step that saves nothing may still be the way to one that does, or to a split that divides.
+                if further not in seen and self._excess(further) <= self._excess(choice) + 0.5:
+                    seen.add(further)
+                    heapq.heappush(queue, (self._cost(further) + weight * self._excess(further), further))
+        ranked = sorted(found, key=lambda one: (self._cost(one), one))[:MAX_PROPOSALS]
+        return [self._remedy(one) for one in ranked if self._cost(one) <= self._cost(ranked[0]) + _MAX_EXTRA_COST]
+
+    def _one_step_further(self, choice: Choice) -> Iterator[Choice]:
+        for place, (knob, step) in enumerate(zip(self._knobs, choice, strict=True)):
+            if step < len(knob.steps):
+                yield (*choice[:place], step + 1, *choice[place + 1 :])
+
+    def _fewer_steps(self, choice: Choice) -> Iterator[Choice]:
+        for place, step in enumerate(choice):
+            yield from ((*choice[:place], fewer, *choice[place + 1 :]) for fewer in range(step))
+
+    def _minimal(self, choice: Choice) -> Choice:
+        while nearer := next(filter(self._works, sorted(self._fewer_steps(choice), key=self._cost)), None):
+            choice = nearer
+        return choice
+
+    def _cost(self, choice: Choice) -> float:
+        return sum(knob.cost * step for knob, step in zip(self._knobs, choice, strict=True))
+
+    def _remedy(self, choice: Choice) -> Remedy:
+        turned = (knob.steps[step - 1] for knob, step in zip(self._knobs, choice, strict=True) if step)
+        return tuple(override for remedy in turned for override in remedy)
+
+    def _excess(self, choice: Choice) -> float:
+        """Return how many times the demands that do not fit would have to be halved."""
+        if choice not in self._excesses:
+            run = _apply(self._run, self._remedy(choice))
+            has_engine = run.rollout.engine_gpus <= run.generating_gpus
+            usage = self._describe(run) if has_engine else None
+            loads = estimate(usage).loads.values() if usage else [math.inf]
+            self._excesses[choice] = sum(math.log2(load) for load in loads if load > 1)
+        return self._excesses[choice]
+
+    def _works(self, choice: Choice) -> bool:
+        if choice not in self._results:
+            fits = self._excess(choice) == 0
+            self._results[choice] = fits and self._accepts(_apply(self._run, self._remedy(choice)))
+        return self._results[choice]
+
+
+def _apply(run: Run, remedy: Remedy) -> Run:
     for key, value in remedy:
         if key.startswith("native."):
             _, backend, name = key.split(".", 2)
@@ -48,125 +144,31 @@ def _with_value(section: Part, key: str, value: object) -> Part:
     return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
 
 
-def nearest_fits(
-    run: Run, describe: Callable[[Run], Usage | None], accepts: Callable[[Run], bool], allows: Callable[[str], bool]
-) -> list[Remedy]:
-    """Up to three, the nearest first. None has a step that it could do without.
-
-    `allows` says whether the backend has a key at all, and `accepts` whether it would take a run.
-    """
-
-    def works(one: Run) -> bool:
-        return (its_usage := describe(one)) is not None and bool(estimate(its_usage).fits) and accepts(one)
-
-    usage = describe(run)
-    knobs = [knob for knob in _knobs(run, usage) if knob.steps and allows(knob.steps[0][0][0])] if usage else []
-    found = _Search(run, knobs, describe, accepts).best()
-    # LoRA makes it another experiment, so it comes last, and only where the others take more hardware.
-    needs_hardware = not found or any(key.startswith("hardware.") for key, _ in found[0])
-    if needs_hardware and not run.model.lora.rank and allows("model.lora.rank"):
-        adapters: Remedy = (("model.lora.rank", _LORA_RANK),)
-        adapted = _Search(changed(run, adapters), knobs, describe, accepts).best()
-        if adapted and not works(changed(run, adapted[0])):
-            found[MOST_PROPOSALS - 1 :] = [(*adapters, *adapted[0])]
-    return found
-
-
-class _Search:
-    def __init__(
-        self, run: Run, knobs: Sequence[Knob], describe: Callable[[Run], Usage | None], accepts: Callable[[Run], bool]
-    ) -> None:
-        self._run, self._knobs, self._describe, self._accepts = run, knobs, describe, accepts
-        self._excesses: dict[Choice, float] = {}
-        self._verdicts: dict[Choice, bool] = {}
-
-    def best(self) -> list[Remedy]:
-        start: Choice = (0,) * len(self._knobs)
-        queue, seen, tries = [(0.0, start)], {start}, MOST_TRIES
-        pull = _PULL * max(self._excess(start), 1)
-        found: set[Choice] = set()
-        while queue and len(self._excesses) < tries:
-            choice = heapq.heappop(queue)[1]
-            if any(all(step or not other for step, other in zip(choice, one, strict=True)) for one in found):
-                continue
-            if self._works(choice):
-                found.add(self._tightened(choice))
-                tries = min(tries, len(self._excesses) + _TRIES_FOR_ALTERNATIVES)
-                continue
-            for further in self._turned_on(choice):
-                # A step that saves nothing may still be the way to one that does, or to a split that divides.
-                if further not in seen and self._excess(further) <= self._excess(choice) + 0.5:
-                    seen.add(further)
-                    heapq.heappush(queue, (self._cost(further) + pull * self._excess(further), further))
-        ranked = sorted(found, key=lambda one: (self._cost(one), one))[:MOST_PROPOSALS]
-        return [self._remedy(one) for one in ranked if self._cost(one) <= self._cost(ranked[0]) + _MOST_FURTHER]
-
-    def _turned_on(self, choice: Choice) -> Iterator[Choice]:
-        for place, (knob, step) in enumerate(zip(self._knobs, choice, strict=True)):
-            if step < len(knob.steps):
-                yield (*choice[:place], step + 1, *choice[place + 1 :])
-
-    def _turned_back(self, choice: Choice) -> Iterator[Choice]:
-        for place, step in enumerate(choice):
-            yield from ((*choice[:place], fewer, *choice[place + 1 :]) for fewer in range(step))
-
-    def _tightened(self, choice: Choice) -> Choice:
-        while nearer := next(filter(self._works, sorted(self._turned_back(choice), key=self._cost)), None):
-            choice = nearer
-        return choice
-
-    def _cost(self, choice: Choice) -> float:
-        return sum(knob.cost * step for knob, step in zip(self._knobs, choice, strict=True))
-
-    def _remedy(self, choice: Choice) -> Remedy:
-        turned = (knob.steps[step - 1] for knob, step in zip(self._knobs, choice, strict=True) if step)
-        return tuple(override for remedy in turned for override in remedy)
-
-    def _excess(self, choice: Choice) -> float:
-        """How many times what does not fit would have to be halved."""
-        if choice not in self._excesses:
-            run = changed(self._run, self._remedy(choice))
-            has_engine = run.rollout.engine_gpus <= run.generating_gpus
-            usage = self._describe(run) if has_engine else None
-            loads = estimate(usage).loads.values() if usage else [math.inf]
-            self._excesses[choice] = sum(math.log2(load) for load in loads if load > 1)
-        return self._excesses[choice]
-
-    def _works(self, choice: Choice) -> bool:
-        if choice not in self._verdicts:
-            fits = self._excess(choice) == 0
-            self._verdicts[choice] = fits and self._accepts(changed(self._run, self._remedy(choice)))
-        return self._verdicts[choice]
-
-
 def _knobs(run: Run, usage: Usage) -> Iterator[Knob]:
     own = {remedy[0][0]: remedy for remedy in usage.remedies}
-    for key, (cost, values) in _general(run, usage).items():
+    for key, (cost, values) in _common_knobs(run, usage).items():
         companions = own.pop(key, ())[1:]
         yield Knob(cost, [((key, value), *companions) for value in values])
     yield from (Knob(1.5, [remedy]) for remedy in own.values())
 
 
-def _general(run: Run, usage: Usage) -> Mapping[str, tuple[float, Sequence[Any]]]:
+def _common_knobs(run: Run, usage: Usage) -> Mapping[str, tuple[float, Sequence[Any]]]:
     model, hardware, shape = run.model, run.hardware, usage.layout.shape
     parallel = model.parallel
-    widest = max(hardware.gpus_per_node, _GPUS_A_NODE)
+    widest = max(hardware.gpus_per_node, _GPUS_PER_NODE)
 
     def doubled(size: int, most: int) -> list[int]:
         return [size * 2**times for times in range(1, 7) if size * 2**times <= most]
 
     def halved(size: int, least: int) -> list[int]:
-        return sorted({max(size >> times, least) for times in range(1, 7)} - {size}, reverse=True) * (size > least)
+        return sorted({max(size >> times, least) for times in range(1, 7) if size > least}, reverse=True)
 
     tokens = run.optim.micro_batch_tokens or usage.largest_pass.tokens // parallel.context
-    samples = run.optim.micro_batch_size
+    samples, least_tokens = run.optim.micro_batch_size, -(-usage.sample_tokens // parallel.context)
     return {
         "model.recompute": (1, [] if model.recompute else [True]),
         "optim.micro_batch_size": (0.8, halved(samples or 1, 1)),
-        "optim.micro_batch_tokens": (
-            0.8,
-            [] if samples else halved(tokens, -(-usage.sample_tokens // parallel.context)),
-        ),
+        "optim.micro_batch_tokens": (0.8, [] if samples else halved(tokens, least_tokens)),
         "rollout.engine_gpus": (1.1, doubled(run.rollout.engine_gpus, widest)),
         "rollout.engine_memory_fraction": (0.6, _other_fractions(usage)),
         "optim.offload": (2, [] if run.optim.offload else [True]),
@@ -180,7 +182,7 @@ def _general(run: Run, usage: Usage) -> Mapping[str, tuple[float, Sequence[Any]]
 
 
 def _other_fractions(usage: Usage) -> list[float]:
-    """Larger ones for an engine that has too little, and otherwise smaller ones, which leave more to the trainer."""
+    """Return larger memory fractions if the engine has too little, and else smaller ones, to help the trainer."""
     fraction, tenths = usage.engine.fraction, [count / 10 for count in range(1, 10)]
     if fraction is None:
         return []

@@ -21,7 +21,7 @@ _DELTA_HEAD, _DELTA_KEY_HEADS, _DELTA_PERIOD = 128, 16, 4
 
 
 class Block(NamedTuple):
-    """A part of a layer, a layer, or several."""
+    """The sizes of a part of a layer, of a layer, or of several."""
 
     weights: int = 0
     """Outside the experts."""
@@ -41,6 +41,8 @@ class Block(NamedTuple):
 
 
 class Sizes(NamedTuple):
+    """The sizes of a whole model."""
+
     layers: tuple[Block, ...]
     vocabulary: int
     embedding: int
@@ -83,7 +85,7 @@ def _layers(shape: Architecture) -> tuple[Block, ...]:
 
 
 def _block(shape: Architecture, linears: list[tuple[int, int]], activations: int, more_weights: int = 0) -> Block:
-    """A norm, whose input and output are both kept, and then these linear layers."""
+    """Count a norm, whose input and output are both kept, followed by these linear layers."""
     return Block(
         weights=shape.hidden_size + sum(rows * columns for rows, columns in linears) + more_weights,
         adapter_weights=sum(rows + columns for rows, columns in linears),
@@ -129,7 +131,7 @@ def _mamba(shape: Architecture) -> Block:
 
 
 def _gated_delta_net(shape: Architecture) -> Block:
-    """Its values are as wide as the attention layers' queries."""
+    """Count a Gated DeltaNet layer, whose values are as wide as the attention layers' queries."""
     width, values = shape.hidden_size, shape.attention_heads * shape.head_dim
     heads, convolved = values // _DELTA_HEAD, values + 2 * _DELTA_KEY_HEADS * _DELTA_HEAD
     linears = [(width, convolved), (width, values), (width, heads), (width, heads), (values, width)]

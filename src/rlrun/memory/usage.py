@@ -16,7 +16,7 @@ EAGER = 1.4
 """transformers' layers keep this many times the activations of fused ones: the steps of norms, rope and gates."""
 _SCRATCH_VOCABULARY = 256
 """A model from scratch has the env's words."""
-_MOST_LAYERS = 10_000
+_MAX_LAYERS = 10_000
 
 Held = Literal["weights", "gradients", "optimizer", "reference"]
 EVERYTHING: frozenset[Held] = frozenset({"weights", "gradients", "optimizer", "reference"})
@@ -32,7 +32,7 @@ class State:
     weights: int
     gradients: int
     optimizer: int
-    """With the fp32 copy of weights that are kept in less."""
+    """Includes the fp32 master copy of lower-precision weights."""
     reference: int = 0
     working_copies: int = 0
     """The weights again, as the forward pass reads them."""
@@ -62,7 +62,7 @@ class Pass:
     likely_tokens: int
     """With one sample at its limit and the others at half, where that makes the pass smaller."""
     logit_bytes: float
-    """Of one logit on one GPU, over all the copies that are alive at once."""
+    """The bytes of one logit on one GPU, over all the copies that are alive at once."""
     is_fused: bool = False
     """Whether its layers are fused kernels, and not transformers' own."""
     number_bytes: int = BF16
@@ -78,7 +78,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Engine:
-    """What generates. It takes a fraction of each GPU, or else has a cache of a fixed size."""
+    """The inference engine. It takes a fraction of each GPU, or else has a cache of a fixed size."""
 
     gpus: int = 1
     fraction: float | None = None
@@ -98,7 +98,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class Parallelism:
-    """What a Run says that bears on memory alike on every backend."""
+    """The model's shape and its split over GPUs, which mean the same on every backend."""
 
     shape: Architecture
     is_counted_exactly: bool
@@ -113,11 +113,11 @@ class Parallelism:
 
     @classmethod
     def of(cls, run: Run) -> Parallelism | None:
-        """None if the model's shape is not known, or the GPUs make no whole replicas of it."""
+        """Read it from a Run. Return None if the shape is unknown, or the GPUs make no whole replicas."""
         model, hardware = run.model, run.hardware
         gpus = run.training_gpus if hardware.gpus else 1
         shape = model.architecture
-        if shape is None or shape.layers > _MOST_LAYERS or gpus < 1 or gpus % model.parallel.gpus_per_replica:
+        if shape is None or shape.layers > _MAX_LAYERS or gpus < 1 or gpus % model.parallel.gpus_per_replica:
             return None
         if model.from_scratch:
             shape = shape.model_copy(update={"vocab_size": _SCRATCH_VOCABULARY})
@@ -142,6 +142,8 @@ class Parallelism:
 
 @dataclass(frozen=True)
 class Usage:
+    """A backend's description of how one run uses memory."""
+
     layout: Parallelism
     state: State
     largest_pass: Pass
@@ -155,16 +157,16 @@ class Usage:
     end_stages: tuple[int | None, ...] = (None, None)
     """Layers of the first and of the last pipeline stage, where they are not an equal share."""
     remedies: tuple[Remedy, ...] = ()
-    """The backend's own. One that starts with a key which rlrun tries anyway is tried in its place."""
+    """The backend's ways to save memory. One that starts with a key which rlrun tries anyway is tried in its place."""
 
 
 def held(**parts: object) -> frozenset[Held]:
-    """The parts that are given a true value, as in `held(optimizer=run.optim.offload)`."""
+    """Return the parts that are given a true value, as in `held(optimizer=run.optim.offload)`."""
     return frozenset(part for part in EVERYTHING if parts.get(part))
 
 
 def unpadded_tokens(run: Run, layout: Parallelism, sample_tokens: int, budget: int | None) -> tuple[int, int]:
-    """A pass's `tokens` and `likely_tokens`, for a trainer that fills it up to a budget, or else counts samples."""
+    """Return a pass's `tokens` and `likely_tokens`, for a trainer that packs to a budget or counts samples."""
     samples = max(run.algorithm.samples_per_update // layout.replicas, 1)
     if budget is None:
         samples = min(samples, run.optim.micro_batch_size or 1)

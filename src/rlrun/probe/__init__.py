@@ -1,1 +1,1 @@
-"""Every look at the machine that planning takes. Each answer is cached, so a sweep asks once."""
+"""Every query of this machine that planning makes. Each answer is cached, so a sweep asks once."""

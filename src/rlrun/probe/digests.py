@@ -18,7 +18,7 @@ _MODEL_FILES = (
 
 
 def digest(path: Path) -> str | None:
-    """Of a file, or of a model's or a tokenizer's folder. None if it cannot be read."""
+    """Hash a file, or a model's or a tokenizer's folder. Return None if it cannot be read."""
     try:
         if not path.is_dir():
             with path.open("rb") as file:

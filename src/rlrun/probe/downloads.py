@@ -37,7 +37,7 @@ _MOVE_THE_CACHE = "Export HF_HOME=FOLDER, on a disk that has room and that the n
 
 
 def needed_files(names: Iterable[str], *, weights: bool) -> list[str]:
-    """Of a model's top folder. Those that make it count as cached come last, as a download may be cut short."""
+    """Choose the files to download. Those that make a model count as cached come last, in case of interruption."""
     names = sorted(names)
     forms = ([name for name in names if fnmatchcase(name, form)] for form in _WEIGHT_FORMS)
     shards = next(filter(None, forms), []) if weights else []
@@ -79,7 +79,7 @@ def _require_room(need: Pretrained, cache: hub.Cache, size: int) -> None:
 
 
 def _why_not_written(problem: Exception, cache: hub.Cache) -> str | None:
-    """The hub's transfer library is not Python, and gives only the text of an error."""
+    """Explain a failure to write the cache. The hub's transfer library is not Python, and gives only text."""
     for number in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR):
         if os.strerror(number) in str(problem):
             return f"{cache.models} cannot be written to ({os.strerror(number)}). {_MOVE_THE_CACHE}"
@@ -92,7 +92,7 @@ def _refusal(need: Pretrained, why: str) -> RlrunError:
 
 
 def download_dataset(need: HubDataset, pythons: Iterable[str], folder: str, variables: Mapping[str, str]) -> None:
-    """In the first of `pythons` that has `datasets`, whose older versions cannot read what a newer has prepared."""
+    """Download with the first of `pythons` that has `datasets`: an older version cannot read a newer's cache."""
     for python in dict.fromkeys(filter(shutil.which, [*pythons, sys.executable])):
         command = [python, "-c", _LOAD_DATASET, need.name, *filter(None, [need.config])]
         ran = subprocess.run(

@@ -26,13 +26,13 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "
 
 
 def missing_parts(folder: Path, *, weights: bool, tokenizer: bool) -> list[str]:
-    """What a model folder lacks, in words."""
+    """Name the parts that a model's folder lacks."""
     wanted = {"config.json": ("config.json",), "weights": _WEIGHTS} if weights else {}
     wanted |= {"tokenizer": _TOKENIZERS} if tokenizer else {}
     missing = [
         part
         for part, patterns in wanted.items()
-        if not any(_is_there(file) for pattern in patterns for file in folder.glob(pattern))
+        if not any(_is_present(file) for pattern in patterns for file in folder.glob(pattern))
     ]
     return missing or (_missing_shards(folder)[:1] if weights else [])
 
@@ -41,8 +41,8 @@ def is_vocabulary(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in _TOKENIZERS)
 
 
-def _is_there(file: Path) -> bool:
-    """A copy of the cache may have links to nothing, and a clone without Git LFS has a pointer for a large file."""
+def _is_present(file: Path) -> bool:
+    """Tell whether a file has its contents, and is not a broken link or the pointer of a clone without Git LFS."""
     try:
         with file.open("rb") as stream:
             return stream.read(len(_LFS_POINTER)) != _LFS_POINTER
@@ -51,13 +51,13 @@ def _is_there(file: Path) -> bool:
 
 
 def _missing_shards(folder: Path) -> list[str]:
-    """What an interrupted download or copy has left out of the first form of the weights that is there."""
+    """Return the shards that an interrupted download or copy left out, of the first weight format present."""
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if _is_there(folder / name):
+        if _is_present(folder / name):
             break
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             shards = set(json.loads((folder / f"{name}.index.json").read_bytes())["weight_map"].values())
-            missing = [shard for shard in sorted(shards) if not _is_there(folder / shard)]
+            missing = [shard for shard in sorted(shards) if not _is_present(folder / shard)]
             # The index of a form that was not downloaded at all says nothing about the other.
             if len(missing) < len(shards):
                 return missing
@@ -66,7 +66,7 @@ def _missing_shards(folder: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class Cache:
-    """Where Hugging Face's libraries keep things. Importing them to ask would be slow."""
+    """The cache folders of Hugging Face's libraries. Importing the libraries to ask would be slow."""
 
     home: Path
     models: Path
@@ -75,7 +75,7 @@ class Cache:
 
     @classmethod
     def of(cls, run_variables: Mapping[str, str] | None = None) -> Cache:
-        """As the trainer would find it: a run's own variables beat the shell's."""
+        """Locate the cache as the trainer would: a run's variables override the shell's."""
         own = run_variables or {}
         return _cache(*(own.get(name, os.environ.get(name)) for name in CACHE_VARIABLES), os.getcwd())
 
@@ -84,7 +84,7 @@ class Cache:
         return dict(zip(CACHE_VARIABLES, map(str, places), strict=False))
 
     def model(self, name: str) -> Path | None:
-        """The folder of its main branch."""
+        """Return the folder of a model's main branch, or None if it is not cached."""
         try:
             return self.snapshot(name, (self._repository(name) / "refs" / "main").read_text().strip())
         except (OSError, ValueError):
@@ -101,13 +101,13 @@ class Cache:
         return folder is not None and not missing_parts(folder, weights=weights, tokenizer=tokenizer)
 
     def dataset(self, name: str) -> Path:
-        """`datasets` writes the name in snake case, but not the owner."""
-        owner, slash, own = name.rpartition("/")
+        """Return a data set's folder. `datasets` writes the name in snake case, but not the owner."""
+        owner, _, own = name.rpartition("/")
         snake = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", own).lower()
-        return self.datasets / f"{owner}{'___' * bool(slash)}{snake}"
+        return self.datasets / (f"{owner}___{snake}" if "/" in name else snake)
 
     def has_dataset(self, name: str, config: str | None) -> bool:
-        """Prepared, which is the only form that `load_dataset` can read without a network."""
+        """Tell whether a data set is prepared, the only form that `load_dataset` can read without a network."""
         infos = self.dataset(name).glob(f"{glob.escape(config) if config else '*'}/*/*/dataset_info.json")
         return any(info.parent.suffix != ".incomplete" for info in infos)
 
@@ -129,7 +129,7 @@ def is_cached(name: str, *, weights: bool, tokenizer: bool) -> bool:
 
 
 def read_config(source: str, cache: Cache | None = None) -> dict[str, Any]:
-    """The config.json of a folder or of a cached model; empty if there is none to read."""
+    """Read the config.json of a folder or of a cached model. The result is empty if there is none to read."""
     folder = Path(source) if os.path.isabs(source) else (cache or Cache.of()).model(source)
     try:
         config = json.loads((folder / "config.json").read_bytes()) if folder else {}
@@ -139,7 +139,7 @@ def read_config(source: str, cache: Cache | None = None) -> dict[str, Any]:
 
 
 def download_obstacle(name: str, filename: str, endpoint: str | None) -> str | None:
-    """Why a file of this model cannot be downloaded now, or None if it can."""
+    """Return why a file of this model cannot be downloaded now, or None if it can."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -151,7 +151,7 @@ def download_obstacle(name: str, filename: str, endpoint: str | None) -> str | N
 
 
 def obstacle(problem: BaseException, endpoint: str | None) -> str:
-    """An exception of the hub's client, as a clause."""
+    """Describe an exception of the hub's client, as a clause."""
     from huggingface_hub import constants, errors
 
     if isinstance(problem, errors.LocalEntryNotFoundError) and problem.__cause__:
@@ -167,11 +167,11 @@ def obstacle(problem: BaseException, endpoint: str | None) -> str:
         if status in (401, 403, 404):
             return f"the hub has no such model, or none that you may read (HTTP {status})"
         return f"the hub answered HTTP {status}"
-    said = str(problem) or type(problem).__name__
-    return f"{endpoint or constants.ENDPOINT} cannot be reached ({said}), so there may be no network"
+    reason = str(problem) or type(problem).__name__
+    return f"{endpoint or constants.ENDPOINT} cannot be reached ({reason}), so there may be no network"
 
 
 def absolute_caches() -> dict[str, str]:
-    """The variables that place the download cache, for a trainer that starts in another folder."""
+    """Return the cache's variables as absolute paths, for a trainer that starts in another folder."""
     names = (name for name in ("HF_HOME", "HF_HUB_CACHE") if os.environ.get(name))
     return {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in names}

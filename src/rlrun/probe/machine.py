@@ -26,7 +26,7 @@ def memory_gib() -> float:
 
 @cache
 def has_bf16() -> bool:
-    """Whether the processor has instructions for it."""
+    """Tell whether the CPU has bf16 instructions."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         flags = next((line for line in lines if line.startswith("flags")), "").split()
         return "avx512_bf16" in flags or "amx_bf16" in flags
@@ -42,7 +42,7 @@ def cuda_gpus() -> int:
 
 
 def cuda_gpu_ids() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES takes them."""
+    """Return the visible GPUs, as CUDA_VISIBLE_DEVICES names them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return [str(index) for index in range(_installed_gpus())]

@@ -14,15 +14,18 @@ from typing import Protocol
 from rlrun.findings import Finding, count, needs, note
 from rlrun.probe import hub, machine
 
+_SITE_PLACEHOLDER = "<site."
+"""What `config.types.is_placeholder` looks for. This layer may not import `config`."""
+
 
 class Need(Protocol):
-    """Hashable, so that a sweep checks each need once."""
+    """Something that a run requires of this machine. It is hashable, so that a sweep checks each need once."""
 
     def check(self, *, use_network: bool) -> Finding | None: ...
 
 
 def placeholder(key: str) -> str:
-    """What stands in a command for a value that is missing."""
+    """Return what stands in a command for a missing value."""
     return f"<{key}>"
 
 
@@ -39,7 +42,7 @@ class SitePath:
     is_program: bool = False
 
     def check(self, *, use_network: bool) -> Finding | None:
-        if self.value and "<site." in self.value:
+        if self.value and _SITE_PLACEHOLDER in self.value:
             return None  # The site value that it is built from is reported instead.
         if self.value is None:
             problem = "is not set"
@@ -57,6 +60,8 @@ class SitePath:
 
 @dataclass(frozen=True)
 class File:
+    """A file that a Run key names."""
+
     key: str
     path: str
     what: str
@@ -105,22 +110,18 @@ class Pretrained:
         subject = f"{self.key} is {self.source}"
         if os.path.isabs(self.source):
             return self._check_folder(subject)
-        if "<site." in self.source or self.is_in(self.cache or hub.Cache.of()):
+        if _SITE_PLACEHOLDER in self.source or self.is_in(self.cache or hub.Cache.of()):
             return None
         if not use_network:
-            return note(
-                "will-download", f"{subject}, which is not in the download cache; a launch fetches it.", self.key
-            )
+            message = f"{subject}, which is not in the download cache; a launch fetches it."
+            return note("will-download", message, self.key)
         filename = "config.json" if self.weights else "tokenizer_config.json"
         obstacle = hub.download_obstacle(self.source, filename, self.endpoint)
         if obstacle is None:
             return note("will-download", f"{subject}, which is downloaded first.", self.key)
         fix = f"Give a copy with {self.key}=FOLDER, or try `train model=tiny env=copy`, which downloads nothing."
-        return needs(
-            "missing-model",
-            f"{subject}, which is no folder and is not in the download cache, and {obstacle}. {fix}",
-            self.key,
-        )
+        message = f"{subject}, which is no folder and is not in the download cache, and {obstacle}. {fix}"
+        return needs("missing-model", message, self.key)
 
     def _check_folder(self, subject: str) -> Finding | None:
         if self.weights and os.path.exists(f"{self.source}/adapter_config.json") and not hub.read_config(self.source):
@@ -140,14 +141,14 @@ class Pretrained:
 
 @dataclass(frozen=True)
 class HubDataset:
-    """One that a framework's own code reads, by `datasets.load_dataset(name, config)`. A launch downloads it first."""
+    """A data set that a framework reads by `datasets.load_dataset(name, config)`. A launch downloads it first."""
 
     key: str
     """The Run key that leads to it."""
     name: str
     config: str | None = None
     cache: hub.Cache | None = None
-    """The launcher fills in the run's."""
+    """The launcher fills in the run's cache."""
 
     def is_in(self, cache: hub.Cache) -> bool:
         return cache.has_dataset(self.name, self.config)
@@ -172,33 +173,26 @@ class LocalHardware:
     device: str
 
     def check(self, *, use_network: bool) -> Finding | None:
-        found = {"cuda": machine.cuda_gpus, "mps": machine.has_mps}.get(self.device, int)()
-        here = f"this machine has {count(int(found), 'Apple GPU' if self.device == 'mps' else 'CUDA GPU')}"
+        found = machine.cuda_gpus() if self.device == "cuda" else int(self.device == "mps" and machine.has_mps())
+        here = f"this machine has {count(found, 'Apple GPU' if self.device == 'mps' else 'CUDA GPU')}"
         if self.nodes > 1:
             message = (
                 f"The run takes {self.nodes} nodes x {count(self.gpus_per_node, 'GPU')}, but launcher=local uses one "
                 f"machine, and {here}."
             )
-            return needs(
-                "missing-nodes",
-                message,
-                "hardware.nodes",
-                "launcher.name",
-                fix=["launcher=slurm"],
-                otherwise="launcher=ray, or choose hardware with one node",
-            )
+            keys, otherwise = ("hardware.nodes", "launcher.name"), "launcher=ray, or hardware with one node"
+            return needs("missing-nodes", message, *keys, fix=["launcher=slurm"], otherwise=otherwise)
         if found < self.gpus_per_node:
-            fix = "Run it where they are, add launcher=slurm, or choose other hardware: `rlrun list hardware`."
-            return needs(
-                "missing-gpus",
-                f"The run takes {count(self.gpus_per_node, 'GPU')}, but {here}. {fix}",
-                "hardware.gpus_per_node",
-            )
+            message = f"The run takes {count(self.gpus_per_node, 'GPU')}, but {here}."
+            otherwise = "other hardware (`rlrun list hardware`), or run it where the GPUs are"
+            return needs("missing-gpus", message, "hardware.gpus_per_node", fix=["launcher=slurm"], otherwise=otherwise)
         return None
 
 
 @dataclass(frozen=True)
 class Program:
+    """An executable on the PATH."""
+
     name: str
     key: str
     fix: str
@@ -211,6 +205,8 @@ class Program:
 
 @dataclass(frozen=True)
 class Secret:
+    """An environment variable that `run.secrets` names."""
+
     name: str
 
     def check(self, *, use_network: bool) -> Finding | None:
@@ -222,17 +218,20 @@ class Secret:
 
 @dataclass(frozen=True)
 class RayAddress:
+    """The URL of a Ray cluster's dashboard."""
+
     given: str | None
 
     def url(self) -> str | None:
-        """$RAY_ADDRESS more often names the head's own port, which is not the dashboard's."""
+        """Return the dashboard's URL. $RAY_ADDRESS counts only as a URL: it more often names the head's own port."""
         inherited = os.environ.get("RAY_ADDRESS", "")
         address = self.given or os.environ.get("RAY_API_SERVER_ADDRESS")
         address = address or (inherited if inherited.startswith(("http://", "https://")) else None)
         return address and (address if "://" in address else f"http://{address}").rstrip("/")
 
     def check(self, *, use_network: bool) -> Finding | None:
-        if (url := self.url()) and url.startswith(("http://", "https://")):
+        url = self.url()
+        if url and url.startswith(("http://", "https://")):
             return None
         problem = f"is {url}, which is not the dashboard's URL" if url else "is not set"
         fix = "Set launchers.ray.address in the site file (`rlrun init`), or add launcher.address=http://HOST:8265."
@@ -241,6 +240,8 @@ class RayAddress:
 
 @dataclass(frozen=True)
 class WritableRoot:
+    """A `run.root` in which run folders can be made."""
+
     root: str
 
     def check(self, *, use_network: bool) -> Finding | None:

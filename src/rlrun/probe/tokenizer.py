@@ -20,18 +20,18 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 class UnreadableError(Exception):
-    """The files are broken, or need more than a plan has. The trainer is then the judge."""
+    """The tokenizer's files are broken, or need more than a plan has. The check is then left to the trainer."""
 
 
 class Tokenizer:
-    """Each part is loaded on first use, as a vocabulary takes as long to load as a plan takes to make."""
+    """A chat template and a vocabulary, each loaded on first use: a vocabulary takes as long as a whole plan."""
 
     def __init__(self, folder: Path | None, template_kwargs: Mapping[str, Any] | None = None) -> None:
-        """Without a folder, it makes a token of each word, as that of `model.from_scratch` does."""
+        """Use the files in `folder`. Without one, each word is a token, as with `model.from_scratch`."""
         self._folder, self._template_kwargs = folder, template_kwargs or {}
 
     def render(self, chat: Chat) -> str:
-        """The text that the model continues. Without a template, the turns are plain lines."""
+        """Return the text that the model continues. Without a template, the turns are plain lines."""
         try:
             if self._template is None:
                 return "".join(f"{message['content']}\n" for message in chat)
@@ -44,7 +44,7 @@ class Tokenizer:
         return self.render([{"role": user["role"], "content": f"{system['content']}\n\n{user['content']}"}, *rest])
 
     def lengths(self, chats: Sequence[Chat]) -> list[int]:
-        """The number of tokens in each prompt."""
+        """Count the tokens in each prompt."""
         texts = [self.render(chat) for chat in chats]
         try:
             encodings = self._vocabulary.encode_batch_fast(texts, add_special_tokens=self._template is None)
@@ -63,7 +63,7 @@ class Tokenizer:
         return ending.rfind("<think>") > ending.rfind("</think>") and self._shows("</think>")
 
     def _shows(self, text: str) -> bool:
-        """Whether a reward would see it. It sees no special token."""
+        """Tell whether a reward would see `text` in a response. It sees no special token."""
         try:
             return text in self._vocabulary.decode(self._vocabulary.encode(text).ids).replace(" ", "")
         except Exception:  # The library raises no narrower kind.
@@ -106,7 +106,7 @@ WORDS = Tokenizer(None)
 
 
 def find(source: str | None, cache: hub.Cache, template_kwargs: Mapping[str, Any] | None = None) -> Tokenizer | None:
-    """That of a folder, or of a hub name in the download cache. It is the same object while its files stay the same."""
+    """Return the tokenizer of a folder or a cached hub name. It is the same object while its files are unchanged."""
     if not source:
         return None
     folder = Path(source) if os.path.isabs(source) else cache.model(source)
@@ -117,7 +117,7 @@ def find(source: str | None, cache: hub.Cache, template_kwargs: Mapping[str, Any
 
 
 def opens_thought(source: str | None, cache: hub.Cache, template_kwargs: Mapping[str, Any] | None = None) -> bool:
-    """Whether the generation prompt ends inside an open `<think>`. False where the tokenizer is not at hand."""
+    """Tell whether the generation prompt ends inside an open `<think>`. False if the tokenizer is not here."""
     tokenizer = find(source, cache, template_kwargs)
     return tokenizer is not None and tokenizer.opens_thought
 
@@ -139,7 +139,7 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def _compile(source: str) -> Any:
-    """In the environment that transformers gives a template: utils/chat_template_utils.py."""
+    """Compile a chat template in the environment that transformers gives it: utils/chat_template_utils.py."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def raise_exception(message: str) -> None:

@@ -16,7 +16,7 @@ from rlrun.config import keys
 from rlrun.config.catalog import Catalog
 from rlrun.config.layers import REMOVED, Layer, Rank, is_preset_for_lora
 from rlrun.config.overrides import Override, literal, parse_axis
-from rlrun.config.replay import Replay, is_foreign, is_of_a_site, portable
+from rlrun.config.replay import Replay, is_foreign, is_site_key, portable
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.envs.reward_code import find_reward
 from rlrun.findings import RlrunError
@@ -91,7 +91,7 @@ def _overrides(saved: _Saved, record: Record, catalog: Catalog, where: str) -> I
         for key, value in keys.flatten(override.value, override.key):
             is_group = override.is_group or (key in saved.composition.groups and isinstance(value, str))
             is_unknown_launcher = key == "launcher" and value not in catalog.options(key)
-            if not (is_of_a_site(key) or is_foreign(key, record.run) or is_unknown_launcher):
+            if not (is_site_key(key) or is_foreign(key, record.run) or is_unknown_launcher):
                 yield replace(override, key=key, value=value, is_group=is_group)
 
 
@@ -115,7 +115,7 @@ def _pins(record: Record, written: Mapping[str, Any], from_site: Sequence[str]) 
     """The values that were worked out from the author's shell and working folder."""
     resolved = dict(keys.flatten(record.run.model_dump()))
     for key, value in written.items():
-        if key in from_site or key not in resolved or is_of_a_site(key) or key.startswith("backend.variables."):
+        if key in from_site or key not in resolved or is_site_key(key) or key.startswith("backend.variables."):
             continue
         is_relative = key in _INPUTS and value != resolved[key] and os.path.isabs(resolved[key] or "")
         if (is_relative and os.path.exists(resolved[key])) or re.search(r"\$\{\s*oc\.env", str(value)):

@@ -72,9 +72,8 @@ class Run(Section):
     @property
     def training_engine(self) -> Literal["fsdp", "megatron"]:
         parallel = self.model.parallel
-        return self.backend.engine or (
-            "megatron" if parallel.tensor * parallel.pipeline * parallel.expert > 1 else "fsdp"
-        )
+        needs_megatron = parallel.tensor * parallel.pipeline * parallel.expert > 1
+        return self.backend.engine or ("megatron" if needs_megatron else "fsdp")
 
     @property
     def overlong_buffer_tokens(self) -> int:
@@ -86,5 +85,5 @@ class Run(Section):
         return self.backend.variables | self.env.variables
 
     def value(self, key: str) -> Any:
-        """The value at a dotted key, such as `optim.lr`."""
+        """Return the value at a dotted key, such as `optim.lr`."""
         return _getter(key)(self)

@@ -10,6 +10,8 @@ from rlrun.config.types import Count, CountOrZero, Mark, Section, Text, Texts, V
 
 
 class Env(Section):
+    """The task: its data and its reward."""
+
     name: Annotated[Text, Mark.BOOKKEEPING]
     """A label; it changes nothing."""
     train_data: Annotated[Text | None, Mark.BY_CONTENT | Mark.PATH_OR_NAME] = None

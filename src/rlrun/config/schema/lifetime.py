@@ -10,6 +10,8 @@ from rlrun.config.types import Count, CountOrZero, Mark, Section, Text, Texts
 
 
 class RunSettings(Section):
+    """A run's length, seed, checkpoints and folder."""
+
     steps: Annotated[CountOrZero | None, Mark.NO_ID] = None
     """The run's length in rollouts; 0 only evaluates. Setting it clears an earlier `run.epochs`."""
     epochs: Annotated[Count | None, Mark.NO_ID] = None
@@ -41,6 +43,8 @@ class RunSettings(Section):
 
 
 class Wandb(Section):
+    """Logging to Weights & Biases."""
+
     project: Text | None = None
     """The Weights & Biases project to log to; null logs nothing there."""
     entity: Text | None = None

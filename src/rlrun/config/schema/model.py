@@ -9,6 +9,8 @@ from rlrun.config.types import Count, CountOrZero, Mark, Positive, Section, Text
 
 
 class Lora(Section):
+    """Low-rank adapters."""
+
     rank: CountOrZero = 0
     """Rank of the adapters on all linear layers; 0 trains every weight instead."""
     alpha: Positive = 16.0
@@ -16,6 +18,8 @@ class Lora(Section):
 
 
 class Parallel(Section):
+    """How one replica of the model is split over GPUs."""
+
     tensor: Count = 1
     """GPUs that share each layer."""
     pipeline: Count = 1
@@ -31,6 +35,8 @@ class Parallel(Section):
 
 
 class Model(Section):
+    """The policy: its weights, its shape and how it is trained."""
+
     name: Annotated[Text, Mark.NO_CELL]
     """Which model this is: its entry in the site file, and part of the run's id."""
     path: Annotated[Text | None, Mark.NO_CELL | Mark.PATH_OR_NAME] = None

@@ -10,6 +10,8 @@ from rlrun.findings import RlrunError, error
 
 
 class Hardware(Section):
+    """The nodes and GPUs of a run."""
+
     name: Annotated[Text, Mark.BOOKKEEPING]
     """A label; it changes nothing."""
     nodes: Annotated[Count, Mark.PLACEMENT] = 1
@@ -33,6 +35,8 @@ class Hardware(Section):
 
 
 class BackendSettings(Section):
+    """The trainer, and where it is installed."""
+
     name: Annotated[Text, Mark.PLACEMENT]
     """Which trainer runs. Choose it with `backend=`."""
     version: Annotated[Text | None, Mark.PLACEMENT] = None
@@ -110,6 +114,8 @@ def launcher_properties(name: str) -> LauncherProperties:
 
 
 class LauncherSettings(Section):
+    """How a run is started and restarted."""
+
     name: Text
     """What starts the run. Choose it with `launcher=`."""
     max_parallel: Count | None = None

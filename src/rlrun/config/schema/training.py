@@ -10,6 +10,8 @@ from rlrun.config.types import Count, CountOrZero, Mark, NonNegative, Positive, 
 
 
 class Algorithm(Section):
+    """The loss, the advantages and the batch sizes."""
+
     name: Annotated[Text, Mark.BOOKKEEPING]
     """A label; it changes nothing."""
     policy_loss: Literal["ppo", "gspo", "cispo"] = "ppo"
@@ -71,6 +73,8 @@ class Algorithm(Section):
 
 
 class Rollout(Section):
+    """Sampling, and the inference engine."""
+
     temperature: Positive = 1.0
     """Sampling temperature."""
     top_p: Share = 1.0
@@ -100,10 +104,12 @@ class Rollout(Section):
     asynchronous: bool = False
     """Generate while training, with weights that may be some updates old."""
     partial: bool = False
-    """Let an unfinished sample go on under newer weights."""
+    """Let an unfinished sample continue under newer weights."""
 
 
 class Optim(Section):
+    """The optimiser, its schedule and its micro-batches."""
+
     lr: Positive = 1e-6
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "cosine", "linear"] = "constant"

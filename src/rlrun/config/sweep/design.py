@@ -20,6 +20,8 @@ Table = list[Row]
 
 @dataclass(frozen=True)
 class Design:
+    """An unexpanded sweep: its tables, its axes and how it samples."""
+
     tables: Sequence[Table] = ()
     axes: Sequence[str] = ()
     """The keys that tell points apart, in the order of a run's name. A pinned one is still among them."""
@@ -36,17 +38,20 @@ class Design:
         return {key: first for table in self.tables for key, first in table[0].items() if is_drawn(first)}
 
     def under(self, top: Design) -> Design:
-        """A key of `top` is taken out of this design, wherever it stands, and does what `top` says."""
+        """Merge `top` over this design. Each key of `top` is removed from this design, wherever it is."""
         given = {key: override for table in top.tables for row in table for key, override in row.items()}
         tables: list[Table] = []
         findings = [*self.findings, *top.findings]
         for table in self.tables:
-            taken = [key for key in columns(table) if any(_replaces(other, key) for other in given.values())]
-            rest = _without(table, taken) if taken else table
-            tables += [rest] if any(rest) else []
-            if taken and len(table) > 1 and len(columns(table)) > 1:
-                findings += _unpaired(table, rest, taken, top)
-        tables += [[_undoing(row, self) for row in table] if len(table) == 1 else table for table in top.tables]
+            replaced = [key for key in columns(table) if any(_replaces(other, key) for other in given.values())]
+            rest = _without(table, replaced) if replaced else table
+            if any(rest):
+                tables.append(rest)
+            if replaced and len(table) > 1 and len(columns(table)) > 1:
+                findings += _unpaired(table, rest, replaced, top)
+        tables += [
+            [_mark_removals_as_swept(row, self) for row in table] if len(table) == 1 else table for table in top.tables
+        ]
         # Repeats of one setting stay together.
         axes = sorted(dict.fromkeys([*self.axes, *top.axes]), key=lambda key: key == SEED)
         place = {key: number for number, key in enumerate(axes)}
@@ -63,7 +68,7 @@ def is_drawn(override: Override) -> bool:
 
 
 def row_of(overrides: Iterable[Override]) -> Row:
-    """A mapping, as in `optim={lr:1,adam_eps:2}`, stands for the keys in it."""
+    """Index overrides by key. A mapping, as in `optim={lr:1,adam_eps:2}`, stands for the keys in it."""
     row: Row = {}
     for override in overrides:
         if isinstance(override.value, dict) and override.value:
@@ -79,7 +84,7 @@ def crossed(axis: Axis) -> Table:
 
 
 def paired(axes: Sequence[Axis]) -> Table:
-    """The first values together, then the second, and so on."""
+    """Zip axes into one table: the first values together, then the second, and so on."""
     names, where = [axis[0].key for axis in axes], axes[0][0].where
     if drawn := [axis[0].key for axis in axes if is_drawn(axis[0])]:
         message = f"{drawn[0]} is drawn at random, so it cannot be paired ({where}). List its values."
@@ -92,7 +97,7 @@ def paired(axes: Sequence[Axis]) -> Table:
 
 
 def seeds(axis: Axis) -> Axis:
-    """One number says how many seeds there are; anything else lists them."""
+    """Return the axis of `run.seed`. One number says how many seeds there are; anything else lists them."""
     first = axis[0]
     if first.is_swept:
         values = [override.value for override in axis]
@@ -111,37 +116,38 @@ def whole_number(axis: Axis, *, least: int) -> int:
         value = int(value)
     if len(axis) > 1 or type(value) is not int or value < least:
         shown = "random" if is_drawn(axis[0]) else ",".join(override.text.partition("=")[2] for override in axis[:4])
-        message = f"{key} is {shown} ({axis[0].where}), but must be one whole number, at least {least}. Try 3."
+        message = f"{key} is {shown} ({axis[0].where}), but must be one whole number, at least {least}, such as 3."
         raise RlrunError(error("bad-sweep", message, key))
     return value
 
 
 def _replaces(override: Override, key: str) -> bool:
-    """An option, as in `model=tiny`, replaces none of the keys of its section."""
+    """Tell whether an override cancels `key`. An option, as in `model=tiny`, cancels no key of its section."""
     return override.key == key if override.is_group else replaces(override.key, key)
 
 
-def _undoing(row: Row, below: Design) -> Row:
-    """A `~KEY` of a key that only the sweep sets is a part of the sweep, and no misspelt removal."""
+def _mark_removals_as_swept(row: Row, below: Design) -> Row:
+    """Mark a `~KEY` as swept if the sweep below sets that key, so that it is not reported as a typo."""
     own = {key for table in below.tables for key in columns(table)}
     undone = {key for key, override in row.items() if key in own and override.value in (None, REMOVED)}
     return row | {key: replace(row[key], is_swept=True) for key in undone}
 
 
-def _without(table: Table, taken: Sequence[str]) -> Table:
-    rows = ({key: override for key, override in row.items() if key not in taken} for row in table)
+def _without(table: Table, replaced: Sequence[str]) -> Table:
+    rows = ({key: override for key, override in row.items() if key not in replaced} for row in table)
     return list({frozenset(override.text for override in row.values()): row for row in rows}.values())
 
 
-def _unpaired(table: Table, rest: Table, taken: Sequence[str], top: Design) -> list[Finding]:
+def _unpaired(table: Table, rest: Table, replaced: Sequence[str], top: Design) -> list[Finding]:
     together = columns(table)
     if any(set(together) <= set(columns(other)) for other in top.tables):
         return []
     where = next(override.where for row in table for override in row.values())
-    message = f"{', '.join(together)} go together {where}, but {' and '.join(taken)} now "
-    message += "goes by itself." if len(taken) == 1 else "go by themselves."
+    message = f"{', '.join(together)} go together {where}, but {' and '.join(replaced)} now "
+    message += "goes by itself." if len(replaced) == 1 else "go by themselves."
     if any(rest):
-        message += f" Of the {len(table)} combinations there, {len(rest)} still differ{'s' * (len(rest) == 1)}."
-    if any(key in top.axes for key in taken):
+        verb = "differs" if len(rest) == 1 else "differ"
+        message += f" Of the {len(table)} combinations there, {len(rest)} still {verb}."
+    if any(key in top.axes for key in replaced):
         message += f" For new pairs, give each of these keys its values, and add sweep.paired={','.join(together)}."
-    return [note("pairing-replaced", message, *taken)]
+    return [note("pairing-replaced", message, *replaced)]

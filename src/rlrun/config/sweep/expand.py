@@ -21,17 +21,19 @@ SETTINGS = tuple(f"{SWEEP}.{name}" for name in ("paired", "seeds", *SAMPLING))
 
 @dataclass(frozen=True)
 class Sweep:
+    """An expanded sweep, whose points are the product of its tables."""
+
     name: str | None
     """The option of `sweep=`."""
     tables: Sequence[Table]
     axes: Sequence[str]
     """The keys that a run is named after."""
     varied: Sequence[str]
-    """Those of them that are not the same at every point."""
+    """The axes that are not the same at every point."""
     findings: Sequence[Finding]
 
     def points(self) -> Iterator[list[Override]]:
-        """The last table changes fastest."""
+        """Yield each point's overrides. The last table changes fastest."""
         for rows in itertools.product(*self.tables):
             yield [override for row in rows for override in row.values()]
 
@@ -86,7 +88,7 @@ def _typed_design(axes: dict[str, Axis], findings: Sequence[Finding]) -> Design:
 
 
 def _paired_keys(listed: Axis, axes: dict[str, Axis]) -> list[str]:
-    """With or without brackets."""
+    """Return the keys that `sweep.paired` lists, with or without brackets."""
     names = [str(name) for one in listed for name in (one.value if isinstance(one.value, list) else [one.value])]
     for name in names:
         if name not in axes:
@@ -99,16 +101,15 @@ def _paired_keys(listed: Axis, axes: dict[str, Axis]) -> list[str]:
 
 
 def _with_samples(design: Design) -> tuple[list[Table], list[Finding]]:
-    """The tables, with one of samples in place of the distributions. Too many points are refused first."""
+    """Return the tables, with one of samples in place of the distributions. Refuses too many points first."""
     drawn, findings = design.distributions(), list(design.findings)
     tables = [table for table in design.tables if drawn.keys().isdisjoint(table[0])]
     sizes = {" with ".join(columns(table)): len(table) for table in tables if len(table) > 1}
     if drawn and "samples" not in design.sampling:
         first = next(iter(drawn.values()))
         message = f"{first.key} is drawn at random ({first.where}), but nothing says how often."
-        raise RlrunError(
-            error("bad-override", message, first.key, fix=[f"{SWEEP}.samples=8"], otherwise="list its values")
-        )
+        fix = [f"{SWEEP}.samples=8"]
+        raise RlrunError(error("bad-override", message, first.key, fix=fix, otherwise="list its values"))
     wanted = whole_number(design.sampling["samples"], least=1) if drawn else 1
     if math.prod(map(len, tables)) * wanted > MAX_POINTS:
         places = (one.where for table in design.tables for one in table[0].values() if one.is_swept)
@@ -130,11 +131,12 @@ def _with_samples(design: Design) -> tuple[list[Table], list[Finding]]:
 
 
 def _rounding_errors(tables: Sequence[Table]) -> Iterator[Finding]:
-    """Hydra's `range` adds binary fractions up, and 0.30000000000000004 is another run than 0.3."""
+    """Report the rounding errors of Hydra's `range`: 0.30000000000000004 is another run than 0.3."""
     for table in tables:
         swept = (one for row in table for one in row.values() if one.is_swept and isinstance(one.value, float))
         for override in swept:
-            if override.value != (meant := float(f"{override.value:.12g}")) == float(f"{override.value:.15g}"):
+            meant = float(f"{override.value:.12g}")
+            if meant != override.value and meant == float(f"{override.value:.15g}"):
                 message = (
                     f"{override.text} ({override.where}) is not the same run as {meant}. A range of fractions "
                     "gathers rounding errors, and may reach its end. List the values instead."

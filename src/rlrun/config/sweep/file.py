@@ -37,6 +37,8 @@ def read_sweep(name: str, catalog: Catalog, extended_by: Sequence[Path] = ()) ->
 
 
 class _SweepFile:
+    """One parsed sweep file, without the sweeps that it extends."""
+
     def __init__(self, path: Path, catalog: Catalog) -> None:
         self._path, self._where, self._catalog = path, f"in {path}", catalog
         self._tables: list[Table] = []
@@ -70,7 +72,7 @@ class _SweepFile:
         if heading == "grid":
             self._tables += [crossed(self._axis(key, values)) for key, values in self._lines(heading, body)]
         elif heading == "paired":
-            for block in body if isinstance(body, list) else [body]:
+            for block in _as_list(body):
                 axes = [self._axis(key, values) for key, values in self._lines(heading, block)]
                 if len(axes) < 2:
                     raise self._refuse("pairs fewer than two keys. Put them together under `paired:`, with no dashes.")
@@ -87,7 +89,7 @@ class _SweepFile:
         elif heading == "fixed":
             self._fixed += [self._override(key, value) for key, value in self._lines(heading, body)]
         elif heading == "defaults":
-            for entry in body if isinstance(body, list) else [body]:
+            for entry in _as_list(body):
                 self._read_default(entry)
         else:
             self._read_hydra_form(heading, body)
@@ -98,11 +100,13 @@ class _SweepFile:
         for point in body:
             lines = self._lines("points", point or {})
             self._points.append(row_of(self._override(key, value, is_swept=True) for key, value in lines))
-        self._tables += [self._points] if any(self._points) else []
+        if any(self._points):
+            self._tables.append(self._points)
 
     def _read_default(self, entry: Any) -> None:
         if not isinstance(entry, dict):
-            self.parents += [] if entry == "_self_" else [str(entry).removeprefix(f"/{SWEEP}/")]
+            if entry != "_self_":
+                self.parents.append(str(entry).removeprefix(f"/{SWEEP}/"))
             return
         for key, option in entry.items():
             group = str(key).rpartition(" ")[2].lstrip("/")
@@ -112,7 +116,7 @@ class _SweepFile:
                 self._fixed.append(self._override(group, option))
 
     def _read_hydra_form(self, heading: str, body: Any) -> None:
-        """The axes lie under `hydra.sweeper.params`, and any key of a run is a fixed setting."""
+        """Read Hydra's form, where axes are under `hydra.sweeper.params` and any key of a run is fixed."""
         start = heading.partition(".")[0]
         if not (start == "hydra" or keys.is_section(start) or self._catalog.is_group(start)):
             hint = did_you_mean(heading, HEADINGS) or f" The headings are {', '.join(HEADINGS)}."
@@ -161,7 +165,7 @@ class _SweepFile:
         return Override(key, value, is_swept=is_swept, where=self._where)
 
     def _check(self, overrides: Sequence[Override]) -> None:
-        """Once for the file, and not for each point."""
+        """Check the keys and options once for the file, rather than for each point."""
         if any(override.key.partition(".")[0] == SWEEP for override in overrides):
             raise self._refuse("sets `sweep`. To extend another sweep, name it under `defaults:`.")
         values = {override.key: override.value for override in overrides if not override.is_group}
@@ -175,3 +179,7 @@ class _SweepFile:
 
     def _refuse(self, problem: str, *about: str) -> RlrunError:
         return RlrunError(error("bad-sweep", f"{self._path} {problem}", *about))
+
+
+def _as_list(body: Any) -> list[Any]:
+    return body if isinstance(body, list) else [body]

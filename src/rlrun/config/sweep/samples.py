@@ -16,40 +16,44 @@ from decimal import Decimal
 from typing import Any
 
 _ARITHMETIC = decimal.Context(prec=28, rounding=decimal.ROUND_HALF_EVEN)
-_PATIENCE = 30
+_MAX_REPEATS = 30
 """After this many repeats in a row for each sample found, the chance that another is left is under e^-30."""
 
 
 class Distribution(ABC):
+    """The values that a random axis draws from."""
+
     @abstractmethod
-    def at(self, share: Decimal) -> Any:
-        """The value that has this share of the distribution below it."""
+    def at(self, quantile: Decimal) -> Any:
+        """Return the value at a quantile in [0, 1)."""
 
 
 @dataclass(frozen=True)
 class Choice(Distribution):
+    """A uniform choice among listed values."""
+
     values: Sequence[Any]
 
-    def at(self, share: Decimal) -> Any:
-        return self.values[int(share * len(self.values))]
+    def at(self, quantile: Decimal) -> Any:
+        return self.values[int(quantile * len(self.values))]
 
 
 @dataclass(frozen=True)
 class Interval(Distribution):
-    """From `low` up to, but without, `high`. Between two ints it holds only ints."""
+    """A uniform or log-uniform distribution over [low, high). Between two ints it holds only ints."""
 
     low: float
     high: float
     is_log: bool = False
 
-    def at(self, share: Decimal) -> float:
+    def at(self, quantile: Decimal) -> float:
         low, high = Decimal(repr(self.low)), Decimal(repr(self.high))
         if self.is_log:
             span = (high / low).ln()
-            value = low * (share * span).exp()
+            value = low * (quantile * span).exp()
             width = value * span
         else:
-            value, width = low + share * (high - low), high - low
+            value, width = low + quantile * (high - low), high - low
         if isinstance(self.low, int):
             return int(value.to_integral_value(decimal.ROUND_FLOOR))
         # Digits below a thousandth of the width would only make names and tables harder to read.
@@ -58,20 +62,22 @@ class Interval(Distribution):
 
 
 def distinct_samples(distributions: Mapping[str, Distribution], seed: int) -> Iterator[dict[str, Any]]:
-    """A value for each key, never the same twice. It ends when there are no more."""
+    """Yield distinct samples, each with a value for every key, until there are no more."""
     seen: set[str] = set()
     repeats = 0
     for number in itertools.count():
         with decimal.localcontext(_ARITHMETIC):
-            sample = {key: source.at(_share(seed, key, number)) for key, source in distributions.items()}
+            sample = {key: source.at(_uniform(seed, key, number)) for key, source in distributions.items()}
         if repr(sample) not in seen:
             seen.add(repr(sample))
             repeats = 0
             yield sample
-        elif (repeats := repeats + 1) > _PATIENCE * len(seen):
-            return
+        else:
+            repeats += 1
+            if repeats > _MAX_REPEATS * len(seen):
+                return
 
 
-def _share(seed: int, key: str, number: int) -> Decimal:
+def _uniform(seed: int, key: str, number: int) -> Decimal:
     digest = hashlib.sha256(f"{seed} {key} {number}".encode(errors="backslashreplace")).digest()
     return Decimal(int.from_bytes(digest[:8], "big")) / 2**64
