@@ -112,7 +112,7 @@ def test_a_bad_flag_or_folder_is_refused(train):
 def test_json_is_printed_when_refusing_too(train, arguments):
     result = train("--json", "--dry-run", *arguments)
     assert (result.status, result.json["runs"], result.err) == (2, [], "")
-    assert [set(finding) for finding in result.json["findings"]] == [{"level", "code", "keys", "message"}]
+    assert [set(finding) for finding in result.json["findings"]] == [{"level", "code", "keys", "message", "fix"}]
 
 
 @pytest.mark.parametrize(
@@ -187,3 +187,8 @@ def test_no_override_gives_a_traceback(samples):
 @pytest.mark.parametrize("override", ["model.architecture.experts=4", "model.architecture.kv_heads=3"])
 def test_a_shape_that_the_tiny_model_cannot_take_is_refused(override):
     assert the_error(*TINY, override).keys == (override.partition("=")[0],)
+
+
+def test_a_bad_values_fix_is_the_value_that_it_replaced(train):
+    (finding,) = train("--json", "--dry-run", "rollout.top_p=2").json["findings"]
+    assert (finding["code"], finding["fix"]) == ("bad-value", ["rollout.top_p=1.0"])

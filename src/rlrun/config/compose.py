@@ -150,7 +150,8 @@ class Composer:
                 self._presets[choices] = presets, from_env.declared_and_set(presets)
             except RlrunError as problem:
                 self._presets[choices] = problem
-        if isinstance(selected := self._presets[choices], RlrunError):
+        selected = self._presets[choices]
+        if isinstance(selected, RlrunError):
             raise RlrunError(*selected.findings)
         return selected
 

@@ -38,9 +38,9 @@ def is_foreign(key: str, run: Run) -> bool:
 def composition(layers: Iterable[Layer], overrides: Iterable[Override], from_site: Iterable[str]) -> dict[str, Any]:
     """Return what `run.json` keeps, beside the overrides, for a replay."""
     files = [
-        {"group": layer.group, "is_packaged": layer.rank == Rank.PACKAGED, "values": values}
+        {"group": layer.group, "is_packaged": layer.rank == Rank.PACKAGED, "values": portable(layer.values)}
         for layer in layers
-        if layer.group != "launcher" and (values := portable(layer.values))
+        if layer.group != "launcher" and portable(layer.values)
     ]
     groups = [override.key for override in overrides if override.is_group]
     return {"files": files, "groups": groups, "from_site": list(from_site)}

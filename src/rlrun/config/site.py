@@ -167,7 +167,8 @@ class Site:
                 values.update(keys.flatten(part.model_dump(exclude_none=True, exclude={"versions", "data"}), section))
         values.update(keys.flatten(self.content.launchers.get(settings.get("launcher.name"), {}), "launcher"))
         values.update(keys.flatten(self.content.wandb, "wandb"))
-        if "run.secrets" in values and isinstance(named := settings.get("run.secrets"), list | str):
+        named = settings.get("run.secrets")
+        if "run.secrets" in values and isinstance(named, list | str):
             values["run.secrets"] += [named] if isinstance(named, str) else named
         path = settings.origins.get("model.path")
         if path and path.rank > Rank.SITE and settings.get("model.path"):

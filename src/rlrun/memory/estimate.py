@@ -220,14 +220,14 @@ def _pass(usage: Usage, sizes: Sizes, stage: _Stage) -> dict[str, float]:
     wasted = largest.waste * computed
     if layout.recompute:
         inputs = stage.passes_in_flight * stage.layers * layout.shape.hidden_size * largest.number_bytes
-        # A recomputed layer is held with its gradients, but in the room of the freed logits, or in the allocator's waste.
+        # A recomputed layer is held with its gradients, but in the room of the freed logits or the allocator's waste.
         layer = 2 * max(one.activations for one in set(sizes.layers)) * largest.activation_bytes
         kept = on_gpu * inputs + max(on_gpu * layer - logits - wasted, 0)
     return {"activations": kept + wasted, "logits": logits}
 
 
 def _sample_cache(usage: Usage, sizes: Sizes) -> float:
-    """Return one sample's cache on one GPU. KV heads are replicated where an engine has more GPUs than heads."""
+    """Return one sample's cache on one GPU. KV heads are copied if the engine has more GPUs than heads."""
     engine = usage.engine
     tokens = engine.window_tokens or usage.sample_tokens
     keys = tokens * sizes.body.cached * engine.number_bytes / min(engine.gpus, usage.layout.shape.kv_heads)
