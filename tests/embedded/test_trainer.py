@@ -137,7 +137,7 @@ def test_top_p_reaches_the_sampler(trainer):
     ("overrides", "part"), [("rollout.max_prompt_tokens=3", "Only 0 of 800"), ("optim.lr=1e30", "diverged")]
 )
 def test_a_run_that_cannot_train_says_why(trainer, overrides, part, monkeypatch):
-    monkeypatch.setattr("rlrun.plan.prompt_lengths._count", lambda *_: None)  # As if the plan had no tokenizer.
+    monkeypatch.setattr("rlrun.plan.probe._count", lambda *_: None)  # As if the plan had no tokenizer.
     with pytest.raises(RlrunError, match=part):
         trainer(overrides).train()
 

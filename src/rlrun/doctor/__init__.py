@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rlrun.doctor import frameworks, machine, paths, schedulers
+from rlrun.doctor import frameworks, site
 from rlrun.doctor.checkup import Check, Checkup
 
 __all__ = ["Check", "examine"]
@@ -14,7 +14,7 @@ def examine(config_dirs: Sequence[str], backends: Sequence[str] = ()) -> Iterato
     """One by one, since a framework is slow to import. With `backends`, only their installs."""
     checkup = Checkup(config_dirs)
     if not backends:
-        yield from machine.checks(checkup)
-        yield from paths.checks(checkup)
-        yield from schedulers.checks(checkup)
+        yield from site.check_machine(checkup)
+        yield from site.check_paths(checkup)
+        yield from site.check_schedulers(checkup)
     yield from frameworks.checks(checkup, backends)

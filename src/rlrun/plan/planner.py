@@ -19,8 +19,8 @@ from rlrun.config.schema import Run
 from rlrun.config.sweep.expand import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
-from rlrun.plan import branching, identity, native_env, prompt_lengths
-from rlrun.plan.checks import config, no_effect, site, wandb
+from rlrun.plan import branching, identity, native_env
+from rlrun.plan.checks import config, env, no_effect, site, wandb
 from rlrun.plan.checks.memory import Advisor
 from rlrun.plan.checks.resume import History
 from rlrun.plan.probe import Probe
@@ -167,7 +167,7 @@ def plan_point(composed: Composed, sweep: Sweep, probe: Probe, advisor: Advisor,
             *shortages,
             *probe.shape_mismatch(run),
             *probe.envs.check(run, backend),
-            *prompt_lengths.check(run, facts),
+            *env.check_prompt_lengths(run, facts),
             *launch.check(run, command, facts),
             *wandb.check(run, backend),
             *probe.unmet([*launch.needs(run, start.needs(backend.needs(run))), *wandb.needs(run)]),

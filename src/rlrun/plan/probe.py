@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from rlrun.backends.base import Backend, Facts
+from rlrun.backends.base import Backend, Facts, TooLong
 from rlrun.config.architecture import differing_size, from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error
+from rlrun.envs.sources import Data
+from rlrun.findings import Finding, RlrunError, error
 from rlrun.plan.branching import Origin, find_origin
 from rlrun.plan.checks import resume, site
 from rlrun.plan.env_probe import EnvProbe, stand_ins
 from rlrun.plan.identity import why_length_decides
-from rlrun.plan.prompt_lengths import PromptCounter
-from rlrun.probe import digests, hub, installs
-from rlrun.probe.needs import HubDataset, Need
+from rlrun.probe import digests, downloads, hub, installs, tokenizer
+from rlrun.probe.hub import Cache
+from rlrun.probe.needs import HubDataset, Need, Pretrained
+from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job
 
 
@@ -106,3 +111,56 @@ def install_of(run: Run) -> installs.Install:
 def _fresh_record(install: installs.Install) -> installs.Installed | None:
     installed = installs.recall(install)
     return None if installed is None or installed.is_stale else installed
+
+
+_TEMPLATE_TOKENS = 400
+"""More than a chat template adds. Beyond that, a token is at least a byte, so short prompts need no tokenizer."""
+_BATCH = 1024
+
+
+class PromptCounter:
+    """Once for all the points of a sweep that share their data, tokenizer and limit."""
+
+    def __init__(self, *, may_download: bool) -> None:
+        self._may_download = may_download
+        self._count, self._download = cache(_count), cache(_download)
+
+    def too_long(self, run: Run, backend: Backend, data: Data) -> TooLong | None:
+        """None where the tokenizer is not at hand."""
+        context = run.model.architecture and run.model.architecture.context_tokens
+        limit = min(filter(None, [backend.prompt_limit(run), context - 1 if context else None]), default=None)
+        longest = max(scan.longest_prompt_bytes for scan in (data.train, data.eval) if scan)
+        if limit is None or longest + _TEMPLATE_TOKENS <= limit:
+            return TooLong(0, 0, limit or 0, 0)
+        found = tokenizer.WORDS if run.model.from_scratch else self._tokenizer(run, backend)
+        return self._count(data, found, limit) if found else None
+
+    def _tokenizer(self, run: Run, backend: Backend) -> tokenizer.Tokenizer | None:
+        source, variables = run.model.tokenizer or run.model.path, run.backend.variables
+        if source and self._may_download and (shared := cache_of(run)):
+            self._download(source, shared, variables.get("HF_ENDPOINT"))
+        return tokenizer.find(source, Cache.of(variables), backend.template_kwargs(run))
+
+
+def _count(data: Data, found: tokenizer.Tokenizer, limit: int) -> TooLong | None:
+    over, longest = Counter[str](), 0
+    doubtful = (
+        example
+        for example in data.examples()
+        if sum(len(message["content"].encode()) for message in example.messages) + _TEMPLATE_TOKENS > limit
+    )
+    try:
+        while batch := list(itertools.islice(doubtful, _BATCH)):
+            lengths = found.lengths([example.messages for example in batch])
+            over.update(example.split for example, length in zip(batch, lengths, strict=True) if length > limit)
+            longest = max(longest, *lengths)
+    except tokenizer.UnreadableError:
+        return None
+    return TooLong(over["train"], over["eval"], limit, longest)
+
+
+def _download(source: str, shared: Cache, endpoint: str | None) -> None:
+    need = Pretrained("model.tokenizer", source, weights=False, tokenizer=True)
+    if need.is_on_the_hub and not need.is_in(shared):
+        with contextlib.suppress(RlrunError):  # The check of the model itself says why.
+            downloads.download_model(need, shared, endpoint)
