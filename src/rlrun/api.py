@@ -33,7 +33,7 @@ def dry_run(
     from_run: PathName | Row | None = None,
     allow_changed_code: bool = False,
 ) -> dict[str, Any]:
-    """The plan that `train --dry-run --json` prints. It writes nothing, and raises `RlrunError` if it is refused.
+    """Return the plan that `train --dry-run --json` prints. Write nothing, and raise `RlrunError` if it is refused.
 
     An override is a word of the command line, or a dict of keys and Python values. `grid` gives each swept key
     its values. `from_run` is `--from`: a `run.json`, or a run as `load_runs` takes it. The other arguments are
@@ -105,7 +105,7 @@ def train(
 
 
 def load_runs(runs: Runs | None = None, *, root: PathName | None = None) -> list[Row]:
-    """One dict a run: `id`, `name`, `dir`, `state`, `step`, `steps`, `seed`, what varied, and the last metrics.
+    """Return a dict for each run: `id`, `name`, `dir`, `state`, `step`, `steps`, `seed`, what varied, the last metrics.
 
     `runs` is one or more of: an id, a name, a sweep, a folder, or a dict that `train` or this function returned.
     None is every run under `root`, which by default is that of a bare `train`.
@@ -115,7 +115,10 @@ def load_runs(runs: Runs | None = None, *, root: PathName | None = None) -> list
 
 
 def load_steps(runs: Runs | None = None, *, root: PathName | None = None) -> list[Row]:
-    """One dict a step: `id`, `name`, `seed`, what varied, `step`, and each metric, or None. See `load_runs`."""
+    """Return a dict for each step: `id`, `name`, `seed`, what varied, `step`, and each metric, or None.
+
+    `runs` and `root` select the runs as they do for `load_runs`.
+    """
     results = _load(runs, root)
     return results.step_rows() if results else []
 
@@ -128,7 +131,7 @@ def _accepted_plan(request: Request, *, launching: bool, strict: bool) -> Plan:
 
 
 def _load(runs: Runs | None, root: PathName | None) -> report.Results | None:
-    """None for an empty selection, which must not mean every run."""
+    """Load the runs. Return None for an empty selection, which must not mean every run."""
     references = [] if runs is None else [_reference(run) for run in _listed(runs)]
     if runs is not None and not references:
         return None
@@ -145,7 +148,7 @@ def _reference(run: object) -> str:
 
 
 def _warn(findings: Iterable[Finding], depth: int) -> None:
-    """`depth` counts the calls since the user's own line, which is the one to show."""
+    """Issue Python warnings. `depth` counts the calls since the user's own line, which is the one to show."""
     for finding in findings:
         if finding.level == "warning":
             warnings.warn(f"{finding.code}: {finding.message}", stacklevel=depth + 2)
@@ -167,14 +170,15 @@ def _words(overrides: Iterable[Overrides], grid: Grid | None) -> list[str]:
             message = f'An override is "KEY=VALUE" or a dict, not {kind}. To unpack a list, write *list.'
             raise RlrunError(error("bad-override", message))
     for key, given in (grid or {}).items():
-        if not (values := _listed(given)):
+        values = _listed(given)
+        if not values:
             raise RlrunError(error("bad-override", f"The grid has no values for {key}. Give it at least one.", key))
         words.append(f"{key}={','.join(format_value(_plain(key, value)) for value in values)}")
     return words
 
 
 def _plain(key: str, value: Any) -> Any:
-    """A Python value as one that the override grammar has. Text stays text: `${` in it is not interpolated."""
+    """Convert a Python value to one of the override grammar. Text stays text: `${` in it is not interpolated."""
     if hasattr(value, "tolist"):  # A NumPy number or array.
         value = value.tolist()
     if isinstance(value, str | os.PathLike):
@@ -192,5 +196,5 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def _listed(given: Any) -> list[Any]:
-    """One value stands for a list of one."""
+    """Return `given` as a list; a single value becomes a list of one."""
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]

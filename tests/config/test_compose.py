@@ -114,7 +114,7 @@ def test_every_packaged_option_composes_and_is_described(group):
 
 
 def test_composition_equals_hydras_own(samples, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlrun.plan.native_env.settle", lambda composed, backend: composed)
+    monkeypatch.setattr("rlrun.plan.native_env.choose_env", lambda composed, backend: composed)
     conf = tmp_path / "flat"
     conf.mkdir()
     for entry in [*(ROOT / "conf").iterdir(), ROOT / "launchers"]:

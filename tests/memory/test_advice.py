@@ -76,8 +76,8 @@ def test_every_proposal_fits_is_accepted_and_has_nothing_to_spare(samples):
         if planned.runs[0].memory.fits or planned.is_refused(launching=False):
             continue
         (message,) = [one.message for one in planned.all_findings() if one.code in ("memory", "memory-tight")]
-        assert " Try " in message, run
-        for proposal in message.partition(" Try ")[2].removesuffix(".").split(", or "):
+        assert " Use " in message, run
+        for proposal in message.partition(" Use ")[2].removesuffix(".").split(", or "):
             words, tried = shlex.split(proposal), tried + 1
             after = plan(*run, *words)
             assert after.runs[0].memory.fits, (run, words)

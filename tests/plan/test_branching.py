@@ -191,7 +191,7 @@ def test_a_longer_run_under_a_decaying_schedule_says_that_it_starts_anew():
     assert not findings(*TINY, "optim.schedule=cosine", "run.steps=10", "run.seed=1")
 
 
-def test_so_does_one_whose_framework_cannot_go_on(monkeypatch):
+def test_a_longer_run_starts_anew_where_the_framework_cannot_resume(monkeypatch):
     monkeypatch.setattr(backends.get("embedded"), "why_not_extend", lambda run: "its loader refuses")
     stored()
     assert "its loader refuses" in fixed("starts-anew", *TINY, "run.steps=10").message

@@ -45,7 +45,7 @@ def test_what_is_offered_for_an_unsupported_algorithm_works(backend, algorithm):
 
 
 @pytest.mark.parametrize(
-    ("backend", "overrides", "is_inert"),
+    ("backend", "overrides", "has_no_effect"),
     [
         ("verl", "rollout.asynchronous=true rollout.partial=true rollout.separate_gpus=4 algorithm.tis_cap=2", True),
         ("megatron", "rollout.asynchronous=true rollout.partial=true algorithm.tis_cap=2", True),
@@ -58,15 +58,15 @@ def test_what_is_offered_for_an_unsupported_algorithm_works(backend, algorithm):
         ("skyrl", "model.lora.rank=8 native.skyrl.trainer.policy.model.lora.dropout=0.1", False),
     ],
 )
-def test_one_update_can_clamp_where_the_ratio_is_not_to_the_trainers_own_pass(backend, overrides, is_inert):
+def test_one_update_can_clamp_where_the_ratio_is_not_to_the_trainers_own_pass(backend, overrides, has_no_effect):
     sweep = (*QWEN, f"backend={backend}", "algorithm.minibatches=1", *overrides.split(), UPPER)
-    assert bool(findings(*sweep, multirun=True, code="inert-axis")) == is_inert
+    assert bool(findings(*sweep, multirun=True, code="inert-axis")) == has_no_effect
 
 
 @pytest.mark.parametrize(
     ("backend", "key"), [("verl", "algorithm.gamma"), ("skyrl", "trainer.algorithm.gamma"), ("slime", "gamma")]
 )
-def test_a_sweep_of_a_native_key_that_is_never_read_is_inert(backend, key):
+def test_a_sweep_of_a_native_key_that_is_never_read_has_no_effect(backend, key):
     axis = f"native.{backend}.{key}"
     (finding,) = findings(*QWEN, f"backend={backend}", f"{axis}=0.9,1.0", multirun=True, code="inert-axis")
     assert finding.keys[0] == axis
@@ -77,11 +77,11 @@ def test_a_run_that_only_evaluates_is_told_nothing_about_training():
     assert not codes & {"group-of-one", "clamp-has-no-effect"}
 
 
-def test_the_headline_sweep_of_the_clamp_is_inert_until_there_are_several_updates():
+def test_the_headline_sweep_of_the_clamp_has_no_effect_until_there_are_several_updates():
     finding = fixed("inert-axis", *HEADLINE, UPPER, multirun=True)
     assert finding.level == "warning"
     assert "1 run would only repeat another, wasting 16 GPU-hours for each hour" in finding.message
-    assert finding.message.endswith("Add algorithm.minibatches=4.")
+    assert finding.message.endswith("Use algorithm.minibatches=4.")
 
 
 def test_the_waste_is_that_of_all_but_one_run_of_each_kind():
@@ -103,7 +103,7 @@ def test_the_waste_is_that_of_all_but_one_run_of_each_kind():
         "rollout.eval_top_p=0.9,1",
     ],
 )
-def test_other_inert_axes(axis):
+def test_other_axes_without_effect(axis):
     assert fixed("inert-axis", *ONE_UPDATE, axis, multirun=True).keys[0] == axis.partition("=")[0]
 
 

@@ -17,7 +17,7 @@ from tests.store.saving import stored
 def test_extending_without_the_key_that_kept_checkpoints_is_refused(kept_by, lost, chosen):
     stored(kept_by, saved=(2, 4, 6, 8))
     message = fixed("would-prune", *TINY, "run.steps=10").message
-    assert f"{lost} Add {kept_by} to keep them, or {chosen} to" in message
+    assert f"{lost} Use {kept_by}, or {chosen} to delete them" in message
     assert not findings(*TINY, "run.steps=10", chosen)
     assert not findings(*TINY, "run.steps=10", fresh=True)
     assert not findings(*TINY, "run.steps=8")

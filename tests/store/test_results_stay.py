@@ -112,7 +112,7 @@ def test_a_run_goes_back_from_a_damaged_checkpoint_and_cleaning_spares_the_good_
     folder = trained(*run, status=1, CRASH_AT="5")
     damage(folder.path / "checkpoints/step_000004/trainer.pt")
     assert (rlrun("clean", "--yes").status, steps_of(folder)) == (0, [3])
-    assert "goes on from step 3" in findings(*run, code="missing-checkpoint")[0].message
+    assert "resumes from step 3" in findings(*run, code="missing-checkpoint")[0].message
     trained(*run)
     assert folder.log().read_text().splitlines()[-1] == "from 3"
     assert len(list(folder.path.glob("checkpoints/.damaged-step_000004*/model.safetensors"))) == 1

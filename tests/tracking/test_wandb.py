@@ -227,7 +227,7 @@ def test_the_plan_refuses_the_names_that_wandb_would(samples):
             assert [finding.keys for finding in refused] == [(f"wandb.{key}",)]
         else:
             assert refused == []
-    assert "Try wandb.project=team-lab" in the_error(*TINY, "wandb.project=team/lab").message
+    assert "Use wandb.project=team-lab" in the_error(*TINY, "wandb.project=team/lab").message
 
 
 def test_the_plan_warns_of_a_missing_login():

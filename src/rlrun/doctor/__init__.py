@@ -11,10 +11,10 @@ __all__ = ["Check", "examine"]
 
 
 def examine(config_dirs: Sequence[str], backends: Sequence[str] = ()) -> Iterator[Check]:
-    """One by one, since a framework is slow to import. With `backends`, only their installs."""
+    """Yield the checks one by one, since a framework is slow to import. With `backends`, check only their installs."""
     checkup = Checkup(config_dirs)
     if not backends:
         yield from site.check_machine(checkup)
         yield from site.check_paths(checkup)
         yield from site.check_schedulers(checkup)
-    yield from frameworks.checks(checkup, backends)
+    yield from frameworks.check_installs(checkup, backends)

@@ -1,4 +1,4 @@
-"""The site is examined through small plans, so that the doctor sees each value as a launch would."""
+"""What the doctor's checks share."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlrun.config.compose import Composer
-from rlrun.config.overrides import format_value, literal
 from rlrun.config.schema import Run
 from rlrun.config.sweep.expand import expand
 from rlrun.findings import Finding
 from rlrun.plan.planner import PlannedRun, Request, open_catalog, plan_one
 
-_NEEDING_NOTHING = ("model=tiny", "env=copy")
+_MINIMAL_RUN = ("model=tiny", "env=copy")
 
 
 @dataclass(frozen=True)
 class Check:
+    """One line of `rlrun doctor`, with its findings."""
+
     subject: str
     summary: str
     findings: Sequence[Finding] = ()
@@ -32,23 +33,21 @@ class Check:
 
 
 class Checkup:
+    """The site, examined through small plans so that the doctor sees each value as a launch would."""
+
     def __init__(self, config_dirs: Sequence[str]) -> None:
         self._config_dirs, self._catalog = config_dirs, open_catalog(config_dirs)
         self._composer = Composer(self._catalog)
         self.site, self.site_findings = self._composer.site, self._composer.findings
 
     def plan(self, *overrides: str) -> PlannedRun:
-        return plan_one(Request(overrides=[*_NEEDING_NOTHING, *overrides], config_dirs=self._config_dirs))
+        return plan_one(Request(overrides=[*_MINIMAL_RUN, *overrides], config_dirs=self._config_dirs))
 
     def compose(self, *overrides: str) -> Run:
-        (point,) = expand([*_NEEDING_NOTHING, *overrides], self._catalog).points()
+        (point,) = expand([*_MINIMAL_RUN, *overrides], self._catalog).points()
         return self._composer.compose(point).run
 
 
-def override(key: str, text: str) -> str:
-    return f"{key}={format_value(literal(text))}"
-
-
 def about(planned: PlannedRun, *prefixes: str) -> list[Finding]:
-    """Those of a plan's findings that concern these keys."""
+    """Return the findings whose first key starts with one of `prefixes`."""
     return [found for found in planned.findings if found.keys and found.keys[0].startswith(prefixes)]

@@ -1,4 +1,4 @@
-"""Each installed framework: its interpreter, checkout, container and version, and its keys, which are kept."""
+"""Checks of each framework's install: its interpreter, checkout, container and version. Its keys are cached."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlrun import backends
+from rlrun.config.overrides import assignment
 from rlrun.config.site import Installs
-from rlrun.doctor.checkup import Check, Checkup, about, override
+from rlrun.doctor.checkup import Check, Checkup, about
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, note, warning
 from rlrun.plan import deep
 from rlrun.plan.probe import install_of
@@ -17,7 +18,7 @@ from rlrun.runtime.files import stamp
 from rlrun.store.job import Job
 
 
-def checks(checkup: Checkup, chosen: Sequence[str]) -> Iterator[Check]:
+def check_installs(checkup: Checkup, chosen: Sequence[str]) -> Iterator[Check]:
     in_site = checkup.site.content.backends
     askable = [name for name in backends.names() if backends.get(name).inspector or name in in_site]
     if unknown := next((name for name in chosen if name not in askable), None):
@@ -37,8 +38,9 @@ def checks(checkup: Checkup, chosen: Sequence[str]) -> Iterator[Check]:
 
 def _check(checkup: Checkup, name: str, version: str | None) -> Check:
     subject = f"{name} {version}" if version else name
+    overrides = [assignment("backend.version", version)] if version else []
     try:
-        planned = checkup.plan(f"backend={name}", *([override("backend.version", version)] if version else []))
+        planned = checkup.plan(f"backend={name}", *overrides)
     except RlrunError as problem:
         return Check(subject, "cannot be read", problem.findings)
     job, settings = planned.job, planned.job.run.backend
@@ -47,7 +49,7 @@ def _check(checkup: Checkup, name: str, version: str | None) -> Check:
     inspector = backends.get(name).inspector
     if inspector is None or any(finding.level == "needs" for finding in findings):
         return Check(subject, place or "not in the site file", findings)
-    if reason := deep.obstacle(job):
+    if reason := deep.why_unreachable(job):
         message = f"{subject} was not asked for its version and keys, as {reason}. rlrun's own table stands in."
         return Check(subject, place, [*findings, note("install-not-read", message)])
     try:
@@ -65,18 +67,18 @@ def _read(job: Job, inspector: Path) -> tuple[str | None, list[Finding]]:
     answer = deep.ask(job, inspector, {"version": settings.version, "checkout": settings.checkout})
     version = answer.get("version")
     sources = {path: stamp(path) for path in filter(None, [*answer.get("sources", ()), settings.container])}
-    dialect = answer.get("dialect") or _nearest(version, list(filter(None, backend.support)))
-    if dialect and dialect != settings.version and settings.version in backend.support:
+    key_version = answer.get("dialect") or _nearest(version, list(filter(None, backend.support)))
+    if key_version and key_version != settings.version and settings.version in backend.support:
         message = (
-            f"This is {backend.title} {version}, whose keys are those of {dialect}, but runs are planned for "
-            f'{settings.version}. List it under backends.{settings.name}.versions as "{dialect}", and add '
-            f"backend.version={dialect} to its runs."
+            f"This is {backend.title} {version}, whose keys are those of {key_version}, but runs are planned for "
+            f'{settings.version}. List it under backends.{settings.name}.versions as "{key_version}", and add '
+            f"backend.version={key_version} to its runs."
         )
         findings = [warning("other-dialect", message, "backend.version")]
     elif version and _numbers(version) != _numbers(settings.version or ""):
         message = (
             f"This is {backend.title} {version}. Native keys are now checked against its own table, but the maths was "
-            f"checked on {dialect}."
+            f"checked on {key_version}."
         )
         findings = [note("unverified-version", message, "backend.version")]
     else:
@@ -89,11 +91,11 @@ def _read(job: Job, inspector: Path) -> tuple[str | None, list[Finding]]:
     return version, findings
 
 
-def _nearest(version: str | None, dialects: Sequence[str]) -> str | None:
-    """The newest that is not newer, or else the oldest."""
-    if not version or not dialects:
+def _nearest(version: str | None, known: Sequence[str]) -> str | None:
+    """Return the newest known version that is not newer than `version`, or else the oldest."""
+    if not version or not known:
         return None
-    in_order = sorted(dialects, key=_numbers)
+    in_order = sorted(known, key=_numbers)
     return next((one for one in reversed(in_order) if _numbers(one) <= _numbers(version)), in_order[0])
 
 

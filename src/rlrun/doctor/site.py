@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun import __version__, launch
+from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
-from rlrun.doctor.checkup import Check, Checkup, about, override
+from rlrun.doctor.checkup import Check, Checkup, about
 from rlrun.findings import Finding, RlrunError, count, warning
 from rlrun.launch.base import Scheduler
 from rlrun.plan.checks.site import without_downloads
@@ -24,15 +25,45 @@ def check_machine(checkup: Checkup) -> Iterator[Check]:
     yield Check("rlrun", f"{__version__} on Python {platform.python_version()}; extras: {', '.join(present) or 'none'}")
     hardware = f"{count(len(machine.core_ids()), 'core')}, {machine.memory_gib():.0f} GiB"
     yield Check("machine", f"{hardware}, {count(machine.cuda_gpus(), 'CUDA GPU')}")
-    state = ", offline" * site.content.offline if site.path.exists() else ", not written yet: `rlrun init`"
+    state = ", offline" if site.content.offline else ""
+    if not site.path.exists():
+        state = ", not written yet: `rlrun init`"
     yield Check("site file", f"{site.path}{state}", checkup.site_findings)
-    yield Check("run root", _with_room(Path(planned.job.run.run.root)), about(planned, "run.root"))
-    yield Check("downloads", _with_room(hub.cache()))
+    yield Check("run root", _with_free_space(Path(planned.job.run.run.root)), about(planned, "run.root"))
+    yield Check("downloads", _with_free_space(hub.cache()))
     secrets = ", ".join(planned.job.run.run.secrets) or "none"
     yield Check("variables", f"secrets: {secrets}", [*about(planned, "run.secrets"), *_surprising_variables(checkup)])
 
 
-def _with_room(folder: Path) -> str:
+def check_paths(checkup: Checkup) -> Iterator[Check]:
+    content = checkup.site.content
+    for name, paths in content.models.items():
+        keys = [f"model.{key}" for key in paths.model_dump(exclude_none=True)]
+        yield from _check_entry(checkup, f"models.{name}", keys, assignment("model.name", name))
+    for backend, installs in content.backends.items():
+        for env, files in installs.data.items():
+            keys = [f"env.{key}" for key in files.model_dump(exclude_none=True)]
+            choices = (f"backend={backend}", "env=native", assignment("env.name", env))
+            yield from _check_entry(checkup, f"backends.{backend}.data.{env}", keys, *choices)
+    for name, value in content.values.items():
+        if value.startswith(("/", "~")) and "${" not in value:
+            need = SitePath(f"site.{name}", os.path.expanduser(value), "a value for presets", f"values.{name}")
+            yield Check(f"values.{name}", value, list(filter(None, [need.check(use_network=False)])))
+
+
+def check_schedulers(checkup: Checkup) -> Iterator[Check]:
+    for name, scheduler in launch.SCHEDULERS.items():
+        try:
+            check = _check_scheduler(checkup, name, scheduler)
+        except RlrunError as problem:
+            check = Check(scheduler.title, "takes no job", problem.findings)
+        if check.is_ok or checkup.site.content.launchers.get(name):
+            yield check
+        else:
+            yield Check(scheduler.title, f"{check.summary}, and is not in the site file")
+
+
+def _with_free_space(folder: Path) -> str:
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     return f"{folder} ({shutil.disk_usage(nearest).free / 2**30:,.0f} GiB free)"
 
@@ -46,23 +77,7 @@ def _surprising_variables(checkup: Checkup) -> Iterator[Finding]:
         yield warning("surprising-variable", f"{message} Write `offline: true` in the site file.")
 
 
-def check_paths(checkup: Checkup) -> Iterator[Check]:
-    content = checkup.site.content
-    for name, paths in content.models.items():
-        keys = [f"model.{key}" for key in paths.model_dump(exclude_none=True)]
-        yield from _entry(checkup, f"models.{name}", keys, override("model.name", name))
-    for backend, installs in content.backends.items():
-        for env, files in installs.data.items():
-            keys = [f"env.{key}" for key in files.model_dump(exclude_none=True)]
-            choices = (f"backend={backend}", "env=native", override("env.name", env))
-            yield from _entry(checkup, f"backends.{backend}.data.{env}", keys, *choices)
-    for name, value in content.values.items():
-        if value.startswith(("/", "~")) and "${" not in value:
-            need = SitePath(f"site.{name}", os.path.expanduser(value), "a value for presets", f"values.{name}")
-            yield Check(f"values.{name}", value, list(filter(None, [need.check(use_network=False)])))
-
-
-def _entry(checkup: Checkup, heading: str, keys: list[str], *overrides: str) -> Iterator[Check]:
+def _check_entry(checkup: Checkup, heading: str, keys: list[str], *overrides: str) -> Iterator[Check]:
     if not keys:
         return
     try:
@@ -85,24 +100,11 @@ def _need(run: Run, key: str, heading: str) -> Need:
     return SitePath(key, value, f"under {heading}", f"{heading}.{key.partition('.')[2]}")
 
 
-def check_schedulers(checkup: Checkup) -> Iterator[Check]:
-    for name, scheduler in launch.SCHEDULERS.items():
-        try:
-            check = _check(checkup, name, scheduler)
-        except RlrunError as problem:
-            check = Check(scheduler.title, "takes no job", problem.findings)
-        is_wanted = checkup.site.content.launchers.get(name)
-        yield (
-            check
-            if check.is_ok or is_wanted
-            else Check(scheduler.title, f"{check.summary}, and is not in the site file")
-        )
-
-
-def _check(checkup: Checkup, name: str, scheduler: Scheduler) -> Check:
+def _check_scheduler(checkup: Checkup, name: str, scheduler: Scheduler) -> Check:
     planned = checkup.plan(f"launcher={name}")
     findings = about(planned, "launcher.")
-    if not (unusable := Check(scheduler.title, "is not set up", findings)).is_ok:
+    unusable = Check(scheduler.title, "is not set up", findings)
+    if not unusable.is_ok:
         return unusable
     # Some partitions take only jobs with GPUs, and some clusters have none.
     try:

@@ -14,7 +14,7 @@ from rlrun.backends.weights import WeightsKey
 from rlrun.config.architecture import differing_size
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
-from rlrun.config.overrides import format_value
+from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error, needs, note, warning
 from rlrun.plan.identity import ID_LENGTH
@@ -24,7 +24,7 @@ from rlrun.store.branch import can_convert, has_inherited
 from rlrun.store.checkpoints import Source, choose_checkpoint, split_reference
 from rlrun.store.folder import Record, RunFolder
 from rlrun.store.layout import shown_id
-from rlrun.store.parent import Parent, as_trained, read_parent
+from rlrun.store.parent import Parent, read_parent
 from rlrun.store.select import select_run
 
 KEY = "run.init_from"
@@ -33,14 +33,14 @@ _FULL_ID = re.compile(rf"[0-9a-f]{{{ID_LENGTH}}}(\.old[0-9]+)?")
 
 @dataclass(frozen=True)
 class Origin:
-    """What `run.init_from` names."""
+    """The run and the step that `run.init_from` names."""
 
     id: str
     step: int
     found: tuple[RunFolder, Record] | None
     """None if it is not under this root. An id and a step still give the branch its id."""
     chosen_as: str | None = None
-    """`newest` or `best`, where the step was left open."""
+    """`newest` or `best`, where no step was given."""
 
     @property
     def reference(self) -> str:
@@ -56,22 +56,15 @@ class Start:
     """The checkpoint to take, unless the branch has it already."""
     findings: Sequence[Finding] = ()
 
-    def as_trained(self, run: Run, run_dir: Path) -> Run:
-        return as_trained(run, self.parent, run_dir)
-
     def needs(self, of_backend: Iterable[Need]) -> Iterator[Need]:
-        """All but the weights, which the launch puts in place."""
+        """Return the backend's needs but for the weights, which the launch puts in place."""
         return (need for need in of_backend if not (self.parent and getattr(need, "key", "") == self.parent.key))
 
 
 def find_origin(reference: str, root: str) -> Origin:
     name, step = split_reference(os.path.expanduser(reference))
-    if (
-        isinstance(step, int)
-        and step
-        and _FULL_ID.fullmatch(name)
-        and not (os.path.exists(name) or os.path.exists(Path(root, name)))
-    ):
+    is_here = os.path.exists(name) or os.path.exists(Path(root, name))
+    if isinstance(step, int) and step and _FULL_ID.fullmatch(name) and not is_here:
         return Origin(name, step, None)
     try:
         folder = select_run(name, lambda: Path(root))
@@ -79,13 +72,12 @@ def find_origin(reference: str, root: str) -> Origin:
         saved = step if step and isinstance(step, int) else choose_checkpoint(folder, record, step, KEY).step
     except RlrunError as problem:
         raise RlrunError(*(replace(finding, keys=(KEY,)) for finding in problem.findings)) from problem
-    return Origin(
-        shown_id(folder.path, record.id), saved, (folder, record), None if isinstance(step, int) else step or "newest"
-    )
+    chosen_as = None if isinstance(step, int) else step or "newest"
+    return Origin(shown_id(folder.path, record.id), saved, (folder, record), chosen_as)
 
 
 def with_origin(composed: Composed, origin: Origin | None) -> Composed:
-    """However the parent was named, the run holds its id and step: they, and no path, go into the branch's id."""
+    """Replace `run.init_from` with the parent's id and step: they, and no path, go into the branch's id."""
     if origin is None:
         return composed
     settings = composed.run.run.model_copy(update={"init_from": origin.reference})
@@ -93,7 +85,7 @@ def with_origin(composed: Composed, origin: Origin | None) -> Composed:
 
 
 def labels(run: Run, axes: Sequence[str]) -> Iterator[str]:
-    """For a default name, which must not be the parent's: that may be how the parent is named."""
+    """Yield the labels that keep a default name apart from the parent's, by which the parent may be referred to."""
     if run.run.init_from and KEY not in axes:
         yield f"from-{run.run.init_from.replace('@', '-')}"
     if run.evaluates_only and "run.steps" not in axes:
@@ -104,33 +96,33 @@ def plan_start(origin: Origin | None, composed: Composed, facts: Facts, run_dir:
     if origin is None:
         return Start()
     run, backend = composed.run, backends.get(composed.run.backend.name)
-    findings = [*_other_model(origin, composed, facts), *_notes(origin, run)]
+    findings = [*_check_model(origin, composed, facts), *_notes(origin, run)]
     recorded = read_parent(run_dir) if has_inherited(run_dir) and not fresh else None
-    findings += _started_over(origin, recorded)
+    findings += _check_retrained(origin, recorded)
     if recorded and recorded.weights(run_dir).exists():
         return Start(recorded, None, findings)
     try:
-        parent, source = _take(origin, run, backend, run_dir)
+        parent, source = _parent_checkpoint(origin, run, backend, run_dir)
     except RlrunError as problem:
         if recorded and can_convert(run_dir):
             return Start(recorded, None, findings)
-        stand_in = Parent(origin.id, origin.step, origin.id, "", backend.starts_from[0])
-        return Start(stand_in, None, [*findings, *problem.findings])
+        placeholder = Parent(origin.id, origin.step, origin.id, "", backend.starts_from[0])
+        return Start(placeholder, None, [*findings, *problem.findings])
     return Start(replace(parent, training=recorded.training) if recorded else parent, source, findings)
 
 
-def _started_over(origin: Origin, recorded: Parent | None) -> Iterator[Finding]:
-    """After the parent's --fresh, as with mended code, the same id and step stand for other weights."""
+def _check_retrained(origin: Origin, recorded: Parent | None) -> Iterator[Finding]:
+    """Warn if the parent was retrained, as by --fresh, so that the same id and step stand for other weights."""
     trainings = {recorded.training, origin.found[1].training} if recorded and origin.found else set()
     if len(trainings - {None}) > 1:
         message = (
-            f"{origin.id} has been trained anew since this run took its weights, which are still the earlier ones. "
+            f"{origin.id} has been retrained since this run took its weights, which are still the earlier ones. "
             "Add --fresh to start from the new ones."
         )
         yield warning("parent-started-over", message, KEY)
 
 
-def _take(origin: Origin, run: Run, backend: Backend, run_dir: Path) -> tuple[Parent, Source]:
+def _parent_checkpoint(origin: Origin, run: Run, backend: Backend, run_dir: Path) -> tuple[Parent, Source]:
     if origin.found is None:
         message = (
             f"{KEY} is {origin.reference}, but {run.run.root} has no run {origin.id}. Copy its folder there, "
@@ -139,13 +131,13 @@ def _take(origin: Origin, run: Run, backend: Backend, run_dir: Path) -> tuple[Pa
         raise RlrunError(needs("missing-parent", message, KEY))
     folder, record = origin.found
     source = Source.of(folder, origin.step, KEY)
-    key = _format(origin, backends.get(record.run.backend.name), backend)
+    key = _weights_key(origin, backends.get(record.run.backend.name), backend)
     if key == "model.path":
         source = _convertible(source, run, run_dir)
     return Parent(origin.id, origin.step, record.name, str(folder.path), key, record.training), source
 
 
-def _format(origin: Origin, theirs: Backend, ours: Backend) -> WeightsKey:
+def _weights_key(origin: Origin, theirs: Backend, ours: Backend) -> WeightsKey:
     if theirs.saves_as and theirs.saves_as in ours.starts_from:
         return theirs.saves_as
     if "model.path" in ours.starts_from:
@@ -160,9 +152,9 @@ def _format(origin: Origin, theirs: Backend, ours: Backend) -> WeightsKey:
 
 
 def _convertible(source: Source, run: Run, run_dir: Path) -> Source:
-    """Where the install that trained the parent is gone, the branch's own may be of the same framework."""
+    """Find an install that converts the checkpoint: the parent's, or else the branch's if of the same framework."""
     theirs = source.run.backend
-    if not source.has_its_interpreter() and run.launcher.name != "ray":
+    if not source.has_its_interpreter() and not run.launcher.properties.install_is_remote:
         if theirs.name != run.backend.name:
             message = (
                 f"Converting the checkpoint of {source.run_dir.name} takes its backend's install, "
@@ -180,23 +172,22 @@ def _convertible(source: Source, run: Run, run_dir: Path) -> Source:
     return source
 
 
-def _other_model(origin: Origin, composed: Composed, facts: Facts) -> Iterator[Finding]:
-    """The checks, and some frameworks, go by the branch's own description of the model."""
+def _check_model(origin: Origin, composed: Composed, facts: Facts) -> Iterator[Finding]:
+    """Check that the branch describes its parent's model, since the checks and some frameworks go by that."""
     if origin.found is None:
         return
     record = origin.found[1]
     ours, theirs = composed.run.model, record.run.model
     digest, layer = facts.digests.get("model.path"), composed.settings.origins.get("model.path")
-    has_same_weights = (ours.path and ours.path == theirs.path) or (
-        digest and digest == record.digests.get("model.path")
-    )
+    has_same_path = ours.path and ours.path == theirs.path
+    has_same_digest = digest and digest == record.digests.get("model.path")
     is_same_preset = ours.name == theirs.name and (layer is None or layer.rank in (Rank.PACKAGED, Rank.SITE))
-    if not (has_same_weights or is_same_preset):
-        path = f" model.path={format_value(theirs.path)}" if theirs.path else ""
+    if not (has_same_path or has_same_digest or is_same_preset):
+        fix = [f"model={theirs.name}"]
+        if theirs.path:
+            fix.append(assignment("model.path", theirs.path))
         message = f"{origin.id} trained {theirs.path or theirs.name}, but this run describes {ours.path or ours.name}."
-        yield error(
-            "parent-is-another-model", message, KEY, "model.name", "model.path", fix=[f"model={theirs.name}{path}"]
-        )
+        yield error("parent-is-another-model", message, KEY, "model.name", "model.path", fix=fix)
     elif size := differing_size(ours.architecture, theirs.architecture):
         key, value = f"model.architecture.{size}", getattr(theirs.architecture, size)
         message = f"{key} is {composed.run.value(key)}, but {value} in the weights of {origin.id}."

@@ -20,21 +20,68 @@ from rlrun.runtime.reward import one_safe_line
 from rlrun.store.job import Job
 from rlrun.store.launch_spec import apptainer_command, container_runtime
 
+_START_SECONDS, _SECONDS_A_CASE = 600, 10
+
+
+class NoAnswerError(Exception):
+    """A failure to ask a framework. Its text completes "The framework could not be asked: ..."."""
+
 
 def check(jobs: Sequence[Job]) -> dict[str, list[Finding]]:
-    """By run id."""
+    """Check each job with its framework's parser, in one process for each install. Return the findings by run id."""
     by_install = defaultdict(list)
     for job in jobs:
         by_install[install_of(job.run), job.command.variables.get("PYTHONPATH")].append(job)
     found = {}
-    for alike in by_install.values():
-        for job, verdict in zip(alike, _verdicts(alike), strict=True):
+    for group in by_install.values():
+        for job, verdict in zip(group, _verdicts(group), strict=True):
             found[job.id] = list(_findings(job, verdict))
     return found
 
 
+def why_unreachable(job: Job) -> str | None:
+    """Say why the framework cannot be run on this machine, or return None if it can."""
+    settings = job.run.backend
+    if container_runtime(job.run) == "pyxis":
+        return f"{settings.container} runs only in a SLURM job"
+    if settings.container and not shutil.which("apptainer"):
+        return "apptainer is not on this machine"
+    if settings.python is None:
+        return "backend.python is not set"
+    if not settings.container and not shutil.which(settings.python):
+        return f"{settings.python} is not on this machine"
+    return None
+
+
+def ask(job: Job, inspector: Path, question: Mapping[str, Any]) -> dict[str, Any]:
+    if reason := why_unreachable(job):
+        raise NoAnswerError(reason)
+    with tempfile.TemporaryDirectory(prefix="rlrun-") as temporary:
+        folder = Path(temporary)
+        # A container then needs to see only this one folder of rlrun's.
+        code = shutil.copytree(inspector.parent, folder / "code", ignore=shutil.ignore_patterns("__pycache__"))
+        driver = shutil.copy(inspection.__file__, folder)
+        asked, answered, empty = folder / "question.json", folder / "answer.json", folder / "work"
+        asked.write_text(json.dumps(question))
+        empty.mkdir()
+        seconds = _START_SECONDS + _SECONDS_A_CASE * len(question.get("cases", ()))
+        output = _call(job, [str(driver), str(code / inspector.name), str(asked), str(answered)], empty, seconds)
+        try:
+            answer: dict[str, Any] = json.loads(answered.read_bytes())
+        except (OSError, ValueError):
+            answer = {"problem": output}
+    if "problem" in answer:
+        raise NoAnswerError(in_one_line(answer["problem"], job))
+    return answer
+
+
+def in_one_line(text: str, job: Job) -> str:
+    return one_safe_line(text, job.run.run.secrets).rstrip(".")
+
+
 def _verdicts(jobs: Sequence[Job]) -> list[Mapping[str, Any] | None]:
-    if (inspector := backends.get(jobs[0].run.backend.name).inspector) is None:
+    inspector = backends.get(jobs[0].run.backend.name).inspector
+    if inspector is None:
         return [None] * len(jobs)
     try:
         return list(ask(jobs[0], inspector, {"cases": [_case(job) for job in jobs]})["verdicts"])
@@ -74,61 +121,14 @@ def _findings(job: Job, verdict: Mapping[str, Any] | None) -> Iterator[Finding]:
         yield note("deep-passed", f"Your {title}'s own parser accepts the command.")
 
 
-_START_SECONDS, _SECONDS_A_CASE = 600, 10
-
-
-class NoAnswerError(Exception):
-    """Its text completes "The framework could not be asked: ..."."""
-
-
-def obstacle(job: Job) -> str | None:
-    """Why the framework is out of this machine's reach."""
-    settings = job.run.backend
-    if container_runtime(job.run) == "pyxis":
-        return f"{settings.container} runs only in a SLURM job"
-    if settings.container and not shutil.which("apptainer"):
-        return "apptainer is not on this machine"
-    if settings.python is None:
-        return "backend.python is not set"
-    if not settings.container and not shutil.which(settings.python):
-        return f"{settings.python} is not on this machine"
-    return None
-
-
-def ask(job: Job, inspector: Path, question: Mapping[str, Any]) -> dict[str, Any]:
-    if reason := obstacle(job):
-        raise NoAnswerError(reason)
-    with tempfile.TemporaryDirectory(prefix="rlrun-") as temporary:
-        folder = Path(temporary)
-        # A container then needs to see only this one folder of rlrun's.
-        code = shutil.copytree(inspector.parent, folder / "code", ignore=shutil.ignore_patterns("__pycache__"))
-        driver = shutil.copy(inspection.__file__, folder)
-        asked, answered, empty = folder / "question.json", folder / "answer.json", folder / "work"
-        asked.write_text(json.dumps(question))
-        empty.mkdir()
-        seconds = _START_SECONDS + _SECONDS_A_CASE * len(question.get("cases", ()))
-        output = _call(job, [str(driver), str(code / inspector.name), str(asked), str(answered)], empty, seconds)
-        try:
-            answer: dict[str, Any] = json.loads(answered.read_bytes())
-        except (OSError, ValueError):
-            answer = {"problem": output}
-    if "problem" in answer:
-        raise NoAnswerError(in_one_line(answer["problem"], job))
-    return answer
-
-
-def in_one_line(text: str, job: Job) -> str:
-    return one_safe_line(text, job.run.run.secrets).rstrip(".")
-
-
 def _call(job: Job, arguments: list[str], directory: Path, seconds: int) -> str:
-    """How it ended, for when it leaves no answer."""
+    """Run the framework's interpreter, and say how it ended, in case it leaves no answer."""
     python = str(job.run.backend.python)
     variables = {**os.environ, **environment.activation(python), **job.command.variables, "HF_HUB_OFFLINE": "1"}
     # A pipe would stay open for as long as any process that the framework leaves behind.
-    complaints = directory.parent / "stderr"
+    stderr_file = directory.parent / "stderr"
     try:
-        with complaints.open("wb") as stderr:
+        with stderr_file.open("wb") as stderr:
             status = subprocess.call(
                 [*apptainer_command(job.run, directory.parent), python, *arguments],
                 cwd=directory,
@@ -142,5 +142,6 @@ def _call(job: Job, arguments: list[str], directory: Path, seconds: int) -> str:
         return f"it gave no answer in {seconds} s"
     except OSError as problem:
         return f"{python} cannot be run ({problem.strerror})"
-    last_words = complaints.read_text(errors="replace").strip().rpartition("\n")[2]
-    return f"{python} exited with status {status}{': ' * bool(last_words)}{last_words}"
+    last_line = stderr_file.read_text(errors="replace").strip().rpartition("\n")[2]
+    ending = f"{python} exited with status {status}"
+    return f"{ending}: {last_line}" if last_line else ending

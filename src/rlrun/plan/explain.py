@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from rlrun import backends
 from rlrun.config import keys
 from rlrun.config.schema import Run
-from rlrun.plan.planner import PlannedRun
+from rlrun.plan.types import PlannedRun
 
 
 class Explanation(NamedTuple):
+    """One line of `rlrun explain`."""
+
     key: str
     value: Any
     source: str
@@ -22,7 +24,7 @@ class Explanation(NamedTuple):
 
 
 def flat_values(run: Run) -> dict[str, Any]:
-    """Every value by its key, without the native keys of backends that will not run."""
+    """Return every value by its key, without the native keys of backends that will not run."""
     own = run.model_copy(update={"native": {run.backend.name: run.native_args}})
     return {key: value for key, value in keys.flatten(own.model_dump()) if keys.is_known(key)}
 
@@ -34,8 +36,10 @@ def explain(planned: PlannedRun) -> Iterator[Explanation]:
     for key, value in flat_values(run).items():
         if key in origins:
             source = origins[key].where
+        elif shape_was_read and key.startswith("model.architecture."):
+            source = "from config.json"
         else:
-            source = "from config.json" if shape_was_read and key.startswith("model.architecture.") else "by default"
+            source = "by default"
         arguments = [argument.words for argument in planned.job.command.arguments if key in argument.keys]
         cell = table.get(key)
         support = ": ".join(filter(None, [cell.level, cell.note])) if cell and cell.level != "exact" else None

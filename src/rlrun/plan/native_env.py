@@ -16,7 +16,7 @@ PORTABLE_KEYS = keys.marked(Mark.PORTABLE)
 _REPLACED = ("env.train_data", "env.eval_data", "env.reward", *PORTABLE_KEYS)
 
 
-def settle(composed: Composed, backend: Backend) -> Composed:
+def choose_env(composed: Composed, backend: Backend) -> Composed:
     """Keep either the preset's data and reward, or its native keys."""
     run, origins = composed.run, composed.settings.origins
     preset = next(filter(_has_twins, origins.values()), None)

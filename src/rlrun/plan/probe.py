@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 from rlrun.backends.base import Backend, Facts, TooLong
-from rlrun.config.architecture import differing_size, from_hf_config
+from rlrun.config.architecture import from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
+from rlrun.config.schema.model import Architecture
 from rlrun.envs.sources import Data
-from rlrun.findings import Finding, RlrunError, error
+from rlrun.findings import Finding, RlrunError
 from rlrun.plan.branching import Origin, find_origin
-from rlrun.plan.checks import resume, site
-from rlrun.plan.env_probe import EnvProbe, stand_ins
-from rlrun.plan.identity import why_length_decides
+from rlrun.plan.checks import site
+from rlrun.plan.env_probe import EnvProbe, placeholder_digests
 from rlrun.probe import digests, downloads, hub, installs, tokenizer
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import HubDataset, Need, Pretrained
 from rlrun.store.hub_cache import cache_of
-from rlrun.store.job import Job
+
+_TEMPLATE_TOKENS = 400
+"""More than a chat template adds. Beyond that, a token is at least a byte, so short prompts need no tokenizer."""
+_BATCH = 1024
 
 
 class Probe:
+    """A cache of what planning reads from this machine: inputs, models, installs and parent runs."""
+
     def __init__(self, *, use_network: bool, is_offline: bool = False) -> None:
         self._use_network, self.is_offline = use_network and not is_offline, is_offline
         self.envs = EnvProbe(launching=use_network)
@@ -35,11 +39,11 @@ class Probe:
         self._checked: dict[Need, Finding | None] = {}
         self._installed = cache(_fresh_record)
         self._origin = cache(find_origin)
-        self._stored_lengths = cache(resume.stored_lengths)
         self._digest = cache(digests.digest)
         self._shape = cache(lambda source, downloads: from_hf_config(hub.read_config(source, downloads)))
 
     def unmet(self, needs: Iterable[Need]) -> list[Finding]:
+        """Return the finding of each need that this machine does not meet."""
         found = []
         for need in needs:
             if need not in self._checked:
@@ -51,82 +55,49 @@ class Probe:
         return [finding for finding in found if finding]
 
     def origin(self, run: Run) -> Origin | None:
-        """The points of a sweep branch from one checkpoint, even if the parent saves another meanwhile."""
+        """Find what `run.init_from` names, once, so that a sweep branches from one checkpoint as more are saved."""
         return self._origin(run.run.init_from, run.run.root) if run.run.init_from else None
 
-    def length_findings(self, composed: Composed, backend: Backend, job: Job, *, fresh: bool) -> Iterator[Finding]:
-        yield from resume.check_evaluation(job.run, backend)
-        if not fresh:
-            yield from resume.check_checkpoint(job, backend)
-        if why_length_decides(job.run, backend) and not os.path.exists(job.directory):
-            yield from resume.check_shorter_twin(composed, backend, job.facts, self._stored_lengths(job.run.run.root))
+    def shape(self, run: Run) -> Architecture | None:
+        """Read the model's shape from its config.json, if that is on this machine."""
+        return self._shape(run.model.path, Cache.of(run.backend.variables)) if run.model.path else None
 
-    def described(self, run: Run) -> Run:
-        """The run with the model's shape read from its config.json, where no preset gives it."""
+    def with_shape(self, run: Run) -> Run:
+        """Fill in the model's shape from its config.json, where no preset gives it."""
         if run.model.architecture or not run.model.path:
             return run
-        shape = self._shape(run.model.path, hub.Cache.of(run.backend.variables))
-        return run.model_copy(update={"model": run.model.model_copy(update={"architecture": shape})})
-
-    def shape_mismatch(self, run: Run) -> Iterator[Finding]:
-        """Megatron would build the preset's shape, and fail to load these weights into it."""
-        stated = run.model.architecture
-        found = self._shape(run.model.path, hub.Cache.of(run.backend.variables)) if run.model.path else None
-        if name := differing_size(stated, found):
-            message = (
-                f"model.architecture.{name} is {getattr(stated, name)}, but {getattr(found, name)} in the config.json "
-                f"of {run.model.path}. Use model=hf for a model that no preset describes."
-            )
-            yield error("shape-mismatch", message, f"model.architecture.{name}", "model.path")
+        return run.model_copy(update={"model": run.model.model_copy(update={"architecture": self.shape(run)})})
 
     def facts(self, composed: Composed, backend: Backend) -> Facts:
-        run, env = composed.run, composed.run.env
-        files = dict(backend.input_files(run))
-        # The site's copy of a model is that model; any other folder is known only by what is in it.
-        for key in ("model.path", "model.tokenizer", "model.megatron_checkpoint"):
-            if (path := run.value(key)) and Path(path).is_absolute() and key not in composed.before_site:
-                files[key] = path
-        found = {key: self._digest(Path(path)) for key, path in files.items()}
-        contents = None
-        if env.is_portable:
-            contents = self.envs.contents(run)
-            found |= contents.digests if contents else stand_ins(env)
+        run = composed.run
+        found = {key: self._digest(Path(path)) for key, path in _input_files(composed, backend).items()}
+        contents = self.envs.contents(run) if run.env.is_portable else None
+        problems, too_long = None, None
+        if contents:
+            found |= contents.digests
+            too_long = self._prompts.too_long(self.with_shape(run), backend, contents.data)
+            problems = contents.data.train_rows - (too_long.train if too_long else 0)
+        elif run.env.is_portable:
+            found |= placeholder_digests(run.env)
         elif backend.reads_data_files:
             for key in ("env.train_data", "env.eval_data"):
                 path = run.value(key)
                 # While a file is missing, its typed path or else the env's name keeps a sweep's points apart.
-                stand_in = path if path and key not in composed.before_site else env.name
-                found[key] = (path and self._digest(Path(path))) or stand_in
-        too_long = self._prompts.too_long(self.described(run), backend, contents.data) if contents else None
-        problems = contents.data.train_rows - (too_long.train if too_long else 0) if contents else None
+                placeholder = path if path and key not in composed.before_site else run.env.name
+                found[key] = (path and self._digest(Path(path))) or placeholder
         steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)
         return Facts(steps, problems, found, contents, self._installed(install_of(run)), too_long)
 
 
-def install_of(run: Run) -> installs.Install:
-    backend = run.backend
-    return installs.Install(backend.name, backend.version, backend.python, backend.checkout, backend.container)
-
-
-def _fresh_record(install: installs.Install) -> installs.Installed | None:
-    installed = installs.recall(install)
-    return None if installed is None or installed.is_stale else installed
-
-
-_TEMPLATE_TOKENS = 400
-"""More than a chat template adds. Beyond that, a token is at least a byte, so short prompts need no tokenizer."""
-_BATCH = 1024
-
-
 class PromptCounter:
-    """Once for all the points of a sweep that share their data, tokenizer and limit."""
+    """Counts the prompts that the trainer would leave out as too long, once for each data, tokenizer and limit."""
 
     def __init__(self, *, may_download: bool) -> None:
         self._may_download = may_download
         self._count, self._download = cache(_count), cache(_download)
 
     def too_long(self, run: Run, backend: Backend, data: Data) -> TooLong | None:
-        """None where the tokenizer is not at hand."""
+        """Count the prompts over the limit, or return None if the tokenizer is not available."""
         context = run.model.architecture and run.model.architecture.context_tokens
         limit = min(filter(None, [backend.prompt_limit(run), context - 1 if context else None]), default=None)
         longest = max(scan.longest_prompt_bytes for scan in (data.train, data.eval) if scan)
@@ -137,20 +108,41 @@ class PromptCounter:
 
     def _tokenizer(self, run: Run, backend: Backend) -> tokenizer.Tokenizer | None:
         source, variables = run.model.tokenizer or run.model.path, run.backend.variables
-        if source and self._may_download and (shared := cache_of(run)):
+        shared = cache_of(run) if source and self._may_download else None
+        if source and shared:
             self._download(source, shared, variables.get("HF_ENDPOINT"))
         return tokenizer.find(source, Cache.of(variables), backend.template_kwargs(run))
 
 
+def install_of(run: Run) -> installs.Install:
+    backend = run.backend
+    return installs.Install(backend.name, backend.version, backend.python, backend.checkout, backend.container)
+
+
+def _input_files(composed: Composed, backend: Backend) -> dict[str, str]:
+    files = dict(backend.input_files(composed.run))
+    # The site's copy of a model is that model; any other folder is known only by what is in it.
+    for key in ("model.path", "model.tokenizer", "model.megatron_checkpoint"):
+        path = composed.run.value(key)
+        if path and Path(path).is_absolute() and key not in composed.before_site:
+            files[key] = path
+    return files
+
+
+def _fresh_record(install: installs.Install) -> installs.Installed | None:
+    installed = installs.recall(install)
+    return None if installed is None or installed.is_stale else installed
+
+
 def _count(data: Data, found: tokenizer.Tokenizer, limit: int) -> TooLong | None:
     over, longest = Counter[str](), 0
-    doubtful = (
+    candidates = (
         example
         for example in data.examples()
         if sum(len(message["content"].encode()) for message in example.messages) + _TEMPLATE_TOKENS > limit
     )
     try:
-        while batch := list(itertools.islice(doubtful, _BATCH)):
+        while batch := list(itertools.islice(candidates, _BATCH)):
             lengths = found.lengths([example.messages for example in batch])
             over.update(example.split for example, length in zip(batch, lengths, strict=True) if length > limit)
             longest = max(longest, *lengths)

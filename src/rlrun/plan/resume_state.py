@@ -16,6 +16,8 @@ Action = Literal["start", "resume", "retry", "skip"]
 
 
 class ResumeState(NamedTuple):
+    """What a launch would do with a run, given its folder."""
+
     action: Action = "start"
     state: Phase | None = None
     """None for a run that has no folder yet."""
@@ -26,14 +28,14 @@ NEW = ResumeState()
 
 
 def resume_states(jobs: Sequence[Job], *, fresh: bool, ask_schedulers: bool) -> list[ResumeState]:
-    """Only its scheduler knows of a job that ended without a word."""
+    """Return each job's resume state. Only its scheduler knows of a job that ended without recording it."""
     folders = [RunFolder(job.directory) for job in jobs if os.path.isdir(job.directory)]
     states = launch.states(folders) if ask_schedulers else [folder.state() for folder in folders]
     found = {folder.path: state.state for folder, state in zip(folders, states, strict=True)}
-    return [_standing(job, found[job.directory], fresh) if job.directory in found else NEW for job in jobs]
+    return [_resume_state(job, found[job.directory], fresh=fresh) if job.directory in found else NEW for job in jobs]
 
 
-def _standing(job: Job, state: Phase, fresh: bool) -> ResumeState:
+def _resume_state(job: Job, state: Phase, *, fresh: bool) -> ResumeState:
     saved = job.command.marker.saved_step(job.directory)
     if fresh:
         return ResumeState("start", state, saved)
@@ -41,4 +43,6 @@ def _standing(job: Job, state: Phase, fresh: bool) -> ResumeState:
         return ResumeState("skip", state, saved)
     if has_reached_its_end(job):
         return ResumeState("skip", "done", saved)
-    return ResumeState("retry" if state == "failed" else "resume" if saved else "start", state, saved)
+    if state == "failed":
+        return ResumeState("retry", state, saved)
+    return ResumeState("resume" if saved else "start", state, saved)

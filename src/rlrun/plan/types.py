@@ -1,9 +1,9 @@
-"""What is asked of the planner, and what it answers."""
+"""The planner's input and output."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlrun.config.compose import Composed
@@ -30,7 +30,7 @@ class Request:
     yes: bool = False
     """Go over the site's limit on GPU-hours."""
     deep: bool = False
-    """Put each run before its framework's own parser."""
+    """Check each run with its framework's own parser."""
     original: str | None = None
     """The run, or its `run.json`, that the overrides are applied to."""
     allow_changed_code: bool = False
@@ -38,6 +38,8 @@ class Request:
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """One run of a plan: the job to launch, and what the checks found."""
+
     job: Job
     composed: Composed
     varied: Sequence[Override]
@@ -51,12 +53,20 @@ class PlannedRun:
         return any(finding.level == "error" for finding in self.findings)
 
     @property
+    def silenced_codes(self) -> set[str]:
+        settings = self.job.run.run
+        return set(settings.silence)
+
+    @property
     def cost(self) -> site.Cost:
         saved = 0 if self.resume_state.action == "start" else self.resume_state.saved_step
         return site.Cost.of(self.job.run, self.job.facts.steps, saved)
 
+    def with_findings(self, findings: Iterable[Finding]) -> PlannedRun:
+        added = list(findings)
+        return replace(self, findings=by_severity([*self.findings, *added])) if added else self
+
     def to_json(self) -> dict[str, Any]:
-        findings = [finding.to_json() for finding in self.findings]
         return {
             **self.job.to_json(),
             "dir": str(self.job.directory),
@@ -64,12 +74,14 @@ class PlannedRun:
             "action": self.resume_state.action,
             "memory": self.memory and self.memory.to_json(),
             "gpu_hours": self.cost.gpu_hours if self.job.run.launcher.time else None,
-            "findings": findings,
+            "findings": [finding.to_json() for finding in self.findings],
         }
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The distinct runs of a request, checked and ready to launch unless a finding refuses them."""
+
     runs: Sequence[PlannedRun] = ()
     findings: Sequence[Finding] = ()
     """Those of the whole sweep or command line."""
@@ -79,7 +91,7 @@ class Plan:
         return self.runs[0].job.sweep if self.runs else None
 
     def to_train(self) -> list[Job]:
-        """The runs that are neither finished nor under way."""
+        """Return the jobs that are neither finished nor under way."""
         return [run.job for run in self.runs if run.resume_state.action != "skip"]
 
     def costs(self) -> list[site.Cost]:
@@ -97,7 +109,7 @@ class Plan:
         return document | {"runs": list(document["runs"])}
 
     def to_lazy_json(self) -> dict[str, Any]:
-        """Its runs are an iterator: as JSON, a sweep takes more memory than its plan."""
+        """Return the JSON with the runs as an iterator: in JSON a sweep takes more memory than its plan."""
         return {
             "runs": (run.to_json() for run in self.runs),
             "findings": [finding.to_json() for finding in self.findings],

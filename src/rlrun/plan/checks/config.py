@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rlrun import backends, envs
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.config import keys
+from rlrun.config.architecture import differing_size
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
+from rlrun.config.schema.model import Architecture
 from rlrun.findings import Finding, error, note, warning
 from rlrun.plan.checks import no_effect
 from rlrun.plan.native_env import PORTABLE_KEYS
@@ -33,6 +35,69 @@ def check(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
     yield from _combinations(run)
     yield from _token_limits(run)
     yield from no_effect.check(run, facts)
+
+
+def without_covered(general: Iterable[Finding], of_backend: Sequence[Finding]) -> Iterator[Finding]:
+    """Drop each general warning or note for which the backend has its own, more exact finding."""
+    covered = {(finding.code, finding.keys[:1]) for finding in of_backend}
+    return (one for one in general if one.level == "error" or (one.code, one.keys[:1]) not in covered)
+
+
+def check_shape(run: Run, in_config_json: Architecture | None) -> Iterator[Finding]:
+    """Refuse weights of another shape than the preset's, which Megatron would build and fail to load them into."""
+    stated = run.model.architecture
+    if name := differing_size(stated, in_config_json):
+        key = f"model.architecture.{name}"
+        message = (
+            f"{key} is {getattr(stated, name)}, but {getattr(in_config_json, name)} in the config.json of "
+            f"{run.model.path}, so the preset does not describe this model."
+        )
+        yield error("shape-mismatch", message, key, "model.path", fix=["model=hf"])
+
+
+def check_evaluation(run: Run, backend: Backend) -> Iterator[Finding]:
+    if run.evaluates_only and (why := backend.why_not_evaluate(run)):
+        message = f"run.steps=0 only evaluates, which {backend.title} cannot do here: {why}."
+        yield error("cannot-evaluate", message, "run.steps", fix=["run.steps=1"])
+
+
+def check_unused_weights(composed: Composed, command: Command) -> Iterator[Finding]:
+    """Refuse a typed checkpoint that the backend would ignore. A site may list a model in every format."""
+    key, run = "model.megatron_checkpoint", composed.run
+    is_used = any(key in argument.keys for argument in command.arguments)
+    if run.model.megatron_checkpoint and not is_used and composed.settings.origins[key].rank > Rank.SITE:
+        message = f"backend={run.backend.name} would ignore {key}, and start from model.path."
+        yield error("unsupported", message, key, fix=[f"{key}=null"])
+
+
+def check_left_behind(composed: Composed, *, allow_left_behind: bool) -> Iterator[Finding]:
+    """Report the entry point and native keys of another backend, which this run's backend would not get."""
+    run, settings = composed.run, composed.settings
+    backend_is_swept = any(override.key == "backend" and override.is_swept for override in composed.overrides)
+    harmless = [key for key in settings.left_behind if key != "backend.entrypoint"]
+    deciding = [key for key in settings.left_behind if key == "backend.entrypoint"]
+    for other in sorted(run.native.keys() - {run.backend.name}):
+        for name in run.native[other]:
+            key = f"native.{other}.{name}"
+            origin = settings.origins[key]
+            if origin.rank == Rank.COMMAND_LINE and not backend_is_swept:
+                message = f"{key} would be ignored, as the backend is {run.backend.name}."
+                fix = [f"backend={other}"]
+                yield error("native-key-for-other-backend", message, key, fix=fix, otherwise="remove the key")
+            elif origin.rank == Rank.COMMAND_LINE or backends.get(other).leaves_maths_alone(name):
+                harmless.append(key)
+            else:
+                deciding.append(key)
+
+    moved = f"backend={run.backend.name} leaves behind"
+    if deciding:
+        message = f"{moved} what may change the result: {_listing(deciding, composed)}."
+        if allow_left_behind:
+            yield note("left-behind-allowed", message, *deciding)
+        else:
+            yield error("left-behind", f"{message} Add --allow-left-behind to run without them.", *deciding)
+    if harmless:
+        yield note("left-behind", f"{moved}: {_listing(harmless, composed)}.", *harmless)
 
 
 def _version(run: Run, backend: Backend) -> Iterator[Finding]:
@@ -104,34 +169,29 @@ def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
             )
             yield error("env-not-portable", message, key, "env.reward")
     elif backend.reads_data_files and backend.layout_for(run) is None:
-        message = (
-            f"{backend.title} has no adapter for env.reward, and reads only files in its own layout. "
-            "Use env=gsm8k, env=dapo or env=native."
-        )
-        yield error("env-not-portable", message, "env.train_data", "env.reward")
-    if facts.env and (data := facts.env.data).train_rows < run.algorithm.prompts_per_step:
-        fix = f"Try algorithm.prompts_per_step={data.train_rows}" if data.train_rows else "Add rows"
+        message = f"{backend.title} has no adapter for env.reward, and reads only files in its own layout."
+        about = ("env.train_data", "env.reward")
+        yield error("env-not-portable", message, *about, fix=["env=gsm8k"], otherwise="env=dapo, or env=native")
+    if facts.env and facts.env.data.train_rows < run.algorithm.prompts_per_step:
+        data = facts.env.data
         held_out = f", after {data.eval_rows:,} held out" if data.held_out else ""
         message = (
             f"A step takes {run.algorithm.prompts_per_step} prompts, but {env.train_data} has {data.train_rows:,} to "
-            f"train on{held_out}. {fix}{', or give env.eval_data' if data.held_out else ''}."
+            f"train on{held_out}."
         )
-        yield error("too-few-prompts", message, "algorithm.prompts_per_step", "env.train_data")
+        about = ("algorithm.prompts_per_step", "env.train_data")
+        fix = [f"algorithm.prompts_per_step={data.train_rows}"] if data.train_rows else []
+        otherwise = "more rows, or env.eval_data=FILE" if data.held_out else "more rows"
+        yield error("too-few-prompts", message, *about, fix=fix, otherwise=otherwise)
 
 
 def _length(run: Run) -> Iterator[Finding]:
+    about = ("run.steps", "run.epochs")
     if run.run.steps is None and run.run.epochs is None:
-        yield error(
-            "no-length",
-            "The run has no length.",
-            "run.steps",
-            "run.epochs",
-            fix=["run.steps=100"],
-            otherwise="run.epochs=1",
-        )
+        yield error("no-length", "The run has no length.", *about, fix=["run.steps=100"], otherwise="run.epochs=1")
     elif run.run.steps is not None and run.run.epochs:
         message = f"run.steps={run.run.steps} and run.epochs={run.run.epochs} both give the length."
-        yield error("two-lengths", message, "run.steps", "run.epochs", fix=["run.epochs=null"])
+        yield error("two-lengths", message, *about, fix=["run.epochs=null"])
 
 
 def _algorithm(run: Run) -> Iterator[Finding]:
@@ -142,126 +202,56 @@ def _algorithm(run: Run) -> Iterator[Finding]:
             f"{algorithm.prompts_per_step} prompts x {algorithm.group_size} samples = {samples} cannot be cut into "
             f"{algorithm.minibatches} equal mini-batches."
         )
-        yield error(
-            "batch-not-divisible",
-            message,
-            "algorithm.minibatches",
-            "algorithm.prompts_per_step",
-            "algorithm.group_size",
-            fix=[f"algorithm.minibatches={nearest}"],
-        )
+        about = ["algorithm.minibatches", "algorithm.prompts_per_step", "algorithm.group_size"]
+        yield error("batch-not-divisible", message, *about, fix=[f"algorithm.minibatches={nearest}"])
     if algorithm.loss_aggregation == "constant" and algorithm.loss_divisor is None:
         usual = run.rollout.max_response_tokens or run.rollout.max_total_tokens or 1024
         message = "algorithm.loss_aggregation=constant needs its constant."
-        yield error(
-            "missing-value",
-            message,
-            "algorithm.loss_divisor",
-            "algorithm.loss_aggregation",
-            fix=[f"algorithm.loss_divisor={usual}"],
-        )
+        about = ["algorithm.loss_divisor", "algorithm.loss_aggregation"]
+        yield error("missing-value", message, *about, fix=[f"algorithm.loss_divisor={usual}"])
 
 
 def _combinations(run: Run) -> Iterator[Finding]:
     algorithm, rollout, optim = run.algorithm, run.rollout, run.optim
     if algorithm.dual_clip and algorithm.policy_loss != "ppo":
         message = f"algorithm.policy_loss={algorithm.policy_loss} has no dual clip."
-        yield error(
-            "conflict", message, "algorithm.dual_clip", "algorithm.policy_loss", fix=["algorithm.dual_clip=null"]
-        )
+        about = ("algorithm.dual_clip", "algorithm.policy_loss")
+        yield error("conflict", message, *about, fix=["algorithm.dual_clip=null"])
     if algorithm.baseline == "leave_one_out" and (algorithm.normalize_by_std or algorithm.group_size == 1):
-        message = "algorithm.baseline=leave_one_out takes groups of 2 or more, and is not divided by their spread."
-        yield error(
-            "conflict",
-            message,
-            "algorithm.baseline",
-            "algorithm.normalize_by_std",
-            fix=["algorithm.normalize_by_std=false", f"algorithm.group_size={max(2, algorithm.group_size)}"],
-        )
+        message = "algorithm.baseline=leave_one_out takes groups of 2 or more, and is not normalised by their std."
+        fix = ["algorithm.normalize_by_std=false", f"algorithm.group_size={max(2, algorithm.group_size)}"]
+        yield error("conflict", message, "algorithm.baseline", "algorithm.normalize_by_std", fix=fix)
     if algorithm.dynamic_sampling and algorithm.group_size == 1:
         message = "Dynamic sampling would drop every group of one."
-        yield error(
-            "conflict", message, "algorithm.dynamic_sampling", "algorithm.group_size", fix=["algorithm.group_size=8"]
-        )
+        about = ("algorithm.dynamic_sampling", "algorithm.group_size")
+        yield error("conflict", message, *about, fix=["algorithm.group_size=8"])
     if algorithm.overlong_fraction and rollout.max_response_tokens is None:
         message = "The overlong penalty needs rollout.max_response_tokens."
-        yield error(
-            "conflict",
-            message,
-            "algorithm.overlong_fraction",
-            "rollout.max_response_tokens",
-            fix=["algorithm.overlong_fraction=0"],
-        )
+        about = ("algorithm.overlong_fraction", "rollout.max_response_tokens")
+        yield error("conflict", message, *about, fix=["algorithm.overlong_fraction=0"])
     if optim.micro_batch_size and optim.micro_batch_tokens:
         message = "optim.micro_batch_size and optim.micro_batch_tokens both size a forward pass."
-        yield error(
-            "conflict",
-            message,
-            "optim.micro_batch_size",
-            "optim.micro_batch_tokens",
-            fix=["optim.micro_batch_size=null"],
-        )
+        about = ("optim.micro_batch_size", "optim.micro_batch_tokens")
+        yield error("conflict", message, *about, fix=["optim.micro_batch_size=null"])
     if rollout.separate_gpus and run.training_gpus < 1:
         message = f"rollout.separate_gpus={rollout.separate_gpus} leaves none of the {run.hardware.gpus} GPUs to train."
-        yield error(
-            "conflict",
-            message,
-            "rollout.separate_gpus",
-            "hardware.nodes",
-            fix=[f"rollout.separate_gpus={run.hardware.gpus // 2}"],
-        )
+        about = ("rollout.separate_gpus", "hardware.nodes")
+        yield error("conflict", message, *about, fix=[f"rollout.separate_gpus={run.hardware.gpus // 2}"])
 
 
 def _token_limits(run: Run) -> Iterator[Finding]:
-    rollout, total = run.rollout, run.rollout.max_total_tokens
-    longest = total or (rollout.max_prompt_tokens or 0) + (rollout.max_response_tokens or 0)
-    if (shape := run.model.architecture) and shape.context_tokens and longest > shape.context_tokens:
+    rollout, shape = run.rollout, run.model.architecture
+    longest = rollout.max_total_tokens or (rollout.max_prompt_tokens or 0) + (rollout.max_response_tokens or 0)
+    if shape and shape.context_tokens and longest > shape.context_tokens:
         limits = {key: run.value(key) for key in _TOKEN_LIMITS if run.value(key)}
-        fix = " ".join(f"{key}={max(1, value * shape.context_tokens // longest)}" for key, value in limits.items())
-        message = f"Samples may reach {longest} tokens, but the model was made for {shape.context_tokens}. Try {fix}."
-        yield warning("longer-than-context", message, "rollout.max_prompt_tokens", "rollout.max_response_tokens")
-
-
-def unused_weights(composed: Composed, command: Command) -> Iterator[Finding]:
-    """A site lists a model in every format, but whoever types a path expects those weights to be trained."""
-    key, run = "model.megatron_checkpoint", composed.run
-    is_used = any(key in argument.keys for argument in command.arguments)
-    if run.model.megatron_checkpoint and not is_used and composed.settings.origins[key].rank > Rank.SITE:
-        message = f"backend={run.backend.name} would ignore {key}, and start from model.path."
-        yield error("unsupported", message, key, fix=[f"{key}=null"])
-
-
-def check_left_behind(composed: Composed, *, allow_left_behind: bool) -> Iterator[Finding]:
-    run, settings = composed.run, composed.settings
-    backend_is_swept = any(override.key == "backend" and override.is_swept for override in composed.overrides)
-    harmless = [key for key in settings.left_behind if key != "backend.entrypoint"]
-    deciding = [key for key in settings.left_behind if key == "backend.entrypoint"]
-    for other in sorted(run.native.keys() - {run.backend.name}):
-        for name in run.native[other]:
-            key = f"native.{other}.{name}"
-            origin = settings.origins[key]
-            if origin.rank == Rank.COMMAND_LINE and not backend_is_swept:
-                message = (
-                    f"{key} would be ignored, as the backend is {run.backend.name}. Remove it, or add backend={other}."
-                )
-                yield error("native-key-for-other-backend", message, key)
-            elif origin.rank == Rank.COMMAND_LINE or backends.get(other).leaves_maths_alone(name):
-                harmless.append(key)
-            else:
-                deciding.append(key)
-
-    moved = f"backend={run.backend.name} leaves behind"
-    if deciding:
-        message = f"{moved} what may change the result: {_listing(deciding, composed)}."
-        if allow_left_behind:
-            yield note("left-behind-allowed", message, *deciding)
-        else:
-            yield error("left-behind", f"{message} Add --allow-left-behind to run without them.", *deciding)
-    if harmless:
-        yield note("left-behind", f"{moved}: {_listing(harmless, composed)}.", *harmless)
+        fix = [f"{key}={max(1, value * shape.context_tokens // longest)}" for key, value in limits.items()]
+        message = f"Samples may reach {longest} tokens, but the model was made for {shape.context_tokens}."
+        about = ("rollout.max_prompt_tokens", "rollout.max_response_tokens")
+        yield warning("longer-than-context", message, *about, fix=fix)
 
 
 def _listing(keys: list[str], composed: Composed) -> str:
     entrypoint = composed.settings.left_behind.get("backend.entrypoint")
-    names = {"backend.entrypoint": f"the entry point {format_value(entrypoint)}"}
-    return ", ".join(names.get(key) or (key.split(".", 2)[2] if key.startswith("native.") else key) for key in keys)
+    names = {key: key.split(".", 2)[2] for key in keys if key.startswith("native.")}
+    names["backend.entrypoint"] = f"the entry point {format_value(entrypoint)}"
+    return ", ".join(names.get(key, key) for key in keys)

@@ -1,16 +1,15 @@
-"""The memory estimate of each run, and what there is to say when it does not fit."""
+"""Checks of a run's memory estimate, with the nearest settings that fit."""
 
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from rlrun.backends.base import Backend, Facts
-from rlrun.config.overrides import format_value
+from rlrun.config.overrides import assignment, removal
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, note, warning
+from rlrun.findings import Finding, note, shell_words, warning
 from rlrun.memory.estimate import Estimate, Parts, estimate
 from rlrun.memory.search import nearest_fits
 from rlrun.memory.usage import GIB, Remedy, Usage
@@ -25,22 +24,24 @@ _SLURM_UNITS = {"K": 2**10, "": 2**20, "M": 2**20, "G": 2**30, "T": 2**40}
 
 def in_gib(size: float) -> str:
     gib = size / GIB
-    return f"{gib:,.0f}" if gib >= 100 else f"{gib:.1f}".removesuffix(".0") if gib >= 0.095 else f"{gib:.1g}"
+    if gib >= 100:
+        return f"{gib:,.0f}"
+    return f"{gib:.1f}".removesuffix(".0") if gib >= 0.095 else f"{gib:.1g}"
 
 
 def itemised(parts: Parts, most: int) -> str:
-    """The largest parts by name, and the others together."""
+    """List the largest parts by name, and the others together."""
     ranked = sorted(((size, name) for name, size in parts.items() if size), reverse=True)
     if len(ranked) > most + 1:
         ranked[most:] = [(sum(size for size, _ in ranked[most:]), "other")]
     return ", ".join(f"{_NAMES.get(name, name.replace('_', ' '))} {in_gib(size)}" for size, name in ranked)
 
 
-class Advisor:
-    """One for a plan, so that the points of a sweep share its searches."""
+class MemoryAdvisor:
+    """Estimates each run of a plan. The points of a sweep share its searches for settings that fit."""
 
     def __init__(self) -> None:
-        self._fixes: dict[Hashable, str] = {}
+        self._searches: dict[Hashable, list[list[str]]] = {}
 
     def assess(self, run: Run, backend: Backend, facts: Facts) -> tuple[Estimate | None, Sequence[Finding]]:
         try:
@@ -54,27 +55,32 @@ class Advisor:
         yield from _host_memory(run, found)
         if found.fits is not False:
             return
-        problem, fix = " ".join(_problems(found)), self._fix(run, backend, facts, usage)
-        largest = usage.largest_pass
-        if estimate(replace(usage, largest_pass=replace(largest, tokens=largest.likely_tokens))).fits:
-            message = (
-                f"{problem} That is if every sample of a pass reaches its limit; it fits if most reach half. {fix}"
-            )
-            yield note("memory-tight", message, "hardware.gpu_memory_gib")
+        message, largest = " ".join(_problems(found)), usage.largest_pass
+        is_tight = estimate(replace(usage, largest_pass=replace(largest, tokens=largest.likely_tokens))).fits
+        if is_tight:
+            message += " That is if every sample of a pass reaches its limit; it fits if most reach half."
+        fixes = self._fixes(run, backend, facts, usage)
+        if fixes is None:
+            message += " Plan this point alone to see the nearest settings that fit."
+        elif not fixes:
+            message += " No nearby settings fit: it takes shorter samples, a smaller model or GPUs with more memory."
+        fix, *others = fixes or [[]]
+        key, otherwise = "hardware.gpu_memory_gib", ", or ".join(map(shell_words, others))
+        if is_tight:
+            yield note("memory-tight", message, key, fix=fix, otherwise=otherwise)
         else:
-            yield warning("memory", f"{problem} {fix}", "hardware.gpu_memory_gib")
+            yield warning("memory", message, key, fix=fix, otherwise=otherwise)
 
-    def _fix(self, run: Run, backend: Backend, facts: Facts, usage: Usage) -> str:
+    def _fixes(self, run: Run, backend: Backend, facts: Facts, usage: Usage) -> list[list[str]] | None:
+        """Return the sets of overrides that fit, best first, or None once the plan has used up its searches."""
         algorithm = run.algorithm
         batch = (algorithm.prompts_per_step, algorithm.group_size, algorithm.minibatches, algorithm.loss_aggregation)
         sizing = (run.optim.micro_batch_size, run.optim.micro_batch_tokens, run.optim.offload, run.rollout.engine_gpus)
         trainer = (run.backend.name, run.backend.version, run.backend.engine, repr(run.native_args), run.launcher.name)
         key = (usage, batch, sizing, trainer, run.rollout.separate_gpus)
-        if key not in self._fixes:
-            if len(self._fixes) >= MOST_SEARCHES:
-                return "Plan this point alone to see the nearest settings that fit."
-            self._fixes[key] = _fix(run, backend, facts)
-        return self._fixes[key]
+        if key not in self._searches and len(self._searches) < MOST_SEARCHES:
+            self._searches[key] = _search(run, backend, facts)
+        return self._searches.get(key)
 
 
 def _problems(found: Estimate) -> Iterator[str]:
@@ -93,7 +99,7 @@ def _problems(found: Estimate) -> Iterator[str]:
         )
 
 
-def _fix(run: Run, backend: Backend, facts: Facts) -> str:
+def _search(run: Run, backend: Backend, facts: Facts) -> list[list[str]]:
     def objections(one: Run) -> set[tuple[str, tuple[str, ...]]]:
         found = (*config.check(one, backend, facts), *backend.check(one, facts))
         return {(finding.code, finding.keys) for finding in found if finding.level in ("error", "warning")}
@@ -105,16 +111,14 @@ def _fix(run: Run, backend: Backend, facts: Facts) -> str:
         accepts=lambda one: objections(one) <= already,
         allows=lambda key: key not in support or support[key].allowed(key) is None,
     )
-    if not remedies:
-        return "No nearby settings fit: it takes shorter samples, a smaller model or GPUs with more memory."
-    return f"Try {', or '.join(_as_typed(remedy, run) for remedy in remedies)}."
+    return [_overrides(remedy, run) for remedy in remedies]
 
 
-def _as_typed(remedy: Remedy, run: Run) -> str:
-    words = [f"~{key}" if value is None else f"{key}={format_value(value)}" for key, value in remedy]
-    if run.launcher.name == "local" and "hardware.nodes" in dict(remedy):
-        words.append("launcher=slurm")
-    return shlex.join(words)
+def _overrides(remedy: Remedy, run: Run) -> list[str]:
+    overrides = [removal(key) if value is None else assignment(key, value) for key, value in remedy]
+    if "hardware.nodes" in dict(remedy) and not run.launcher.properties.is_multi_node:
+        overrides.append("launcher=slurm")
+    return overrides
 
 
 def _host_memory(run: Run, found: Estimate) -> Iterator[Finding]:
@@ -122,6 +126,6 @@ def _host_memory(run: Run, found: Estimate) -> Iterator[Finding]:
     if asked and 0 < int(asked[1]) * _SLURM_UNITS[asked[2]] < found.host_bytes:
         message = (
             f"A node needs an estimated {in_gib(found.host_bytes)} GiB of host memory or more, but "
-            f"launcher.memory={run.launcher.memory}. Use launcher.memory=0, which asks for all that it has."
+            f"launcher.memory={run.launcher.memory}. A value of 0 asks for all that it has."
         )
-        yield warning("host-memory", message, "launcher.memory")
+        yield warning("host-memory", message, "launcher.memory", fix=["launcher.memory=0"])

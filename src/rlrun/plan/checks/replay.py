@@ -1,10 +1,9 @@
-"""What to know of a `train --from`: whether it is the recorded experiment, and what else the record brings."""
+"""Checks of a `train --from`: whether it is the recorded experiment, and what else the record brings."""
 
 from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.config.compose import Composed
 from rlrun.config.keys import flatten
-from rlrun.config.overrides import format_value
+from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.replay import Replay
-from rlrun.findings import Finding, note, warning
+from rlrun.findings import Finding, note, shell_words, warning
 from rlrun.plan.identity import deciding_values
 from rlrun.store.job import Job
 
@@ -25,8 +24,8 @@ _OF_A_MACHINE = re.compile(r"""(?:^|[\s'"\[=,:])(?:~/|/[\w.-])|^\w+://|oc\.env""
 """A path, an address, or the reading of a variable."""
 
 
-def brought_along(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:
-    """A launch prints no command, so these would otherwise take effect unseen."""
+def check_foreign_values(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:
+    """Warn of the record's paths, variables and entry point. A launch prints no command, so they would go unseen."""
     if replay.folder == replay.home == job.directory.with_name(replay.id):
         return  # It was planned for this very root.
 
@@ -35,23 +34,21 @@ def brought_along(job: Job, composed: Composed, replay: Replay) -> Iterator[Find
         leads_search_path = str(composed.settings.get(key)).startswith(f"{value}{os.pathsep}")
         return origin is not None and (origin.where == replay.where or leads_search_path)
 
-    brought = {
+    foreign = {
         key: value
         for key, value in replay.unfamiliar.items()
         if key.startswith(_OF_THE_PROCESS) or (key not in _KNOWN_BY_CONTENTS and _OF_A_MACHINE.search(str(value)))
         if is_in_effect(key, value)
     }
-    if brought:
-        listed = ", ".join(f"{key}={format_value(value)}" for key, value in brought.items())
-        message = (
-            f"The record brings its author's paths, variables or entry point: {listed}. "
-            f"Add {shlex.join(f'~{key}' for key in brought)} to go without them, or type the values that you want."
-        )
-        yield warning("from-another-machine", message, *brought)
+    if foreign:
+        listed = ", ".join(f"{key}={format_value(value)}" for key, value in foreign.items())
+        message = f"The record brings its author's paths, variables or entry point: {listed}."
+        fix = map(removal, foreign)
+        yield warning("from-another-machine", message, *foreign, fix=fix, otherwise="the values that you want")
 
 
-def departures(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:
-    """Where the run that `--from` plans is not the one that its record describes."""
+def check_differences(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:
+    """Report where the run that `--from` plans is not the one that its record describes."""
     digests = job.facts.digests
     contents = [key for key, digest in digests.items() if digest != replay.digests.get(key)]
     if not all(is_digest(digests[key]) for key in contents):
@@ -59,27 +56,37 @@ def departures(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding
     typed = {override.key for override in composed.overrides if override.where != replay.where}
     values = _other_values(job, composed, replay)
     if job.id == replay.id:
-        if edited := {key: theirs for key, (theirs, _) in values.items() if not typed & {key, "run.epochs"}}:
-            fix = shlex.join(f"{key}={format_value(value)}" for key, value in edited.items())
-            message = f"The `config` {replay.where} has been edited, which changes nothing. Add {fix} instead."
-            yield warning("not-the-original", message, *edited)
+        edited = {key: theirs for key, (theirs, _) in values.items() if not typed & {key, "run.epochs"}}
+        if edited:
+            message = f"The `config` {replay.where} has been edited, which changes nothing: only overrides do."
+            fix = [assignment(key, value) for key, value in edited.items()]
+            yield warning("not-the-original", message, *edited, fix=fix)
         return
-    fixes = {key: format_value(theirs) for key, (theirs, _) in values.items()} | dict.fromkeys(contents, "PATH")
+    fixes = {key: assignment(key, theirs) for key, (theirs, _) in values.items()}
+    fixes |= {key: f"{key}=PATH" for key in contents}
+    if not fixes:
+        return
     listed = [
         f"{key} ({format_value(theirs)} there, {format_value(ours)} here)" for key, (theirs, ours) in values.items()
     ]
     listed += (f"the contents of {key}" for key in contents)
     message = f"This is another experiment than {replay.id}: it differs in {', '.join(listed)}."
     asked = {key.partition(".")[0] for key in typed} - {"launcher", "wandb"}
-    if fixes and asked and all(asked & {key.partition(".")[0], "backend"} for key in contents):
+    if asked and all(asked & {key.partition(".")[0], "backend"} for key in contents):
         yield note("not-the-original", message, *fixes)
-    elif fixes:
-        fix = shlex.join(f"{key}={value}" for key, value in fixes.items())
-        yield warning("not-the-original", f"{message} Add {fix} for the same one.", *fixes)
+    elif contents:  # Only the user knows each PATH.
+        yield warning("not-the-original", message, *fixes, otherwise=f"{shell_words(fixes.values())} for the same one")
+    else:
+        yield warning("not-the-original", message, *fixes, fix=fixes.values())
+
+
+def is_digest(text: str | None) -> bool:
+    """Tell a digest from the placeholder of a file that cannot be read yet."""
+    return re.fullmatch(r"[0-9a-f]{32,}", text or "") is not None
 
 
 def _other_values(job: Job, composed: Composed, replay: Replay) -> dict[str, tuple[Any, Any]]:
-    """The recorded and the planned value of each key that decides the result, and that no site gave."""
+    """Return the recorded and the planned value of each key that decides the result, and that no site gave."""
     deciding = {"run.steps"}
     for run, facts in ((job.run, job.facts), (replay.run, Facts(replay.steps, None, replay.digests))):
         found = deciding_values(run, backends.get(job.run.backend.name), facts, {})
@@ -94,8 +101,3 @@ def _other_values(job: Job, composed: Composed, replay: Replay) -> dict[str, tup
 
 def _without_folder(value: Any, run_dir: Path) -> Any:
     return value.replace(str(run_dir), "") if isinstance(value, str) else value
-
-
-def is_digest(text: str | None) -> bool:
-    """And not a stand-in for a file that cannot be read yet."""
-    return re.fullmatch(r"[0-9a-f]{32,}", text or "") is not None

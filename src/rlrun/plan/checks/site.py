@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
 from rlrun.envs import hub_data
-from rlrun.findings import Finding, count, needs, note, warning
+from rlrun.findings import Finding, Level, count, finding, needs, note
 from rlrun.probe import hub
 from rlrun.probe.needs import HubDataset
 from rlrun.runtime.duration import seconds_in
@@ -19,6 +19,8 @@ _HOUR = 3_600
 
 
 class Cost(NamedTuple):
+    """What a run asks of a cluster."""
+
     run: Run
     allocations: int
     """Those that are planned. A run that meets its time limit takes more."""
@@ -31,7 +33,7 @@ class Cost(NamedTuple):
 
     @property
     def gpu_hours(self) -> float:
-        """A run that has no time limit counts for nothing."""
+        """The GPU-hours that it asks for, or 0 if it has no time limit."""
         return self.allocations * self.run.hardware.gpus * (seconds_in(self.run.launcher.time or "") or 0) / _HOUR
 
 
@@ -48,29 +50,32 @@ def in_words(costs: Sequence[Cost]) -> str:
 
 
 def check_gpu_hours(costs: Sequence[Cost], site: Site, *, yes: bool) -> Iterator[Finding]:
-    """`costs` are those of the runs that are still to train."""
+    """Check the costs of the runs that are still to train against the site's limit."""
     limit = site.content.limits.gpu_hours
     if limit is None:
         return
     rule = f"the limit of {in_figures(limit)} GPU-hours (limits.gpu_hours in {site.path})"
     timed = [cost for cost in costs if cost.gpu_hours]
-    if (asked := sum(cost.gpu_hours for cost in timed)) > limit:
+    untimed = [cost.run for cost in costs if cost.run.hardware.gpus and not cost.run.launcher.time]
+    asked = sum(cost.gpu_hours for cost in timed)
+    if asked > limit:
         shapes = {f" of {count(cost.run.hardware.gpus, 'GPU')} for {cost.run.launcher.time}" for cost in timed}
         each = shapes.pop() if len(shapes) == 1 else ""
         message = f"{count(len(timed), 'run')}{each} would ask for {in_words(timed)}, over {rule}."
         if yes:
             yield note("over-gpu-hours", f"{message} --yes allows it.", "launcher.time")
         else:
-            fix = "Add --yes to go ahead, or ask for fewer runs or a shorter launcher.time."
-            yield needs("over-gpu-hours", f"{message} {fix}", "launcher.time")
-    elif untimed := [cost.run for cost in costs if cost.run.hardware.gpus and not cost.run.launcher.time]:
+            advice = "Add --yes to go ahead, or ask for fewer runs or a shorter launcher.time."
+            yield needs("over-gpu-hours", f"{message} {advice}", "launcher.time")
+    elif untimed:
         gpus = sum(run.hardware.gpus for run in untimed)
         message = (
             f"Without launcher.time, {count(len(untimed), 'run')} on {count(gpus, 'GPU')} in all cannot be held to "
-            f"{rule}, which {in_figures((limit - asked) / gpus)} hours each would reach. Add launcher.time=4h, or "
-            "however long a run needs."
+            f"{rule}, which {in_figures((limit - asked) / gpus)} hours each would reach."
         )
-        yield (note if yes else warning)("gpu-hours-unknown", message, "launcher.time")
+        level: Level = "note" if yes else "warning"
+        key = "launcher.time"
+        yield finding(level, "gpu-hours-unknown", message, key, fix=[f"{key}=4h"], otherwise="however long a run needs")
 
 
 def missing_dataset(need: HubDataset) -> Finding:
@@ -79,10 +84,11 @@ def missing_dataset(need: HubDataset) -> Finding:
     return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {need.by_hand()}", need.key)
 
 
-def without_downloads(finding: Finding, run: Run) -> Finding:
-    if finding.code != "will-download":
-        return finding
-    (key,) = finding.keys
+def without_downloads(found: Finding, run: Run) -> Finding:
+    """Turn the note of a download into a need, for a site that is offline."""
+    if found.code != "will-download":
+        return found
+    (key,) = found.keys
     name = run.value(key)
     problem = f"{key} is {name}, which is not in the download cache, and the site is offline."
     if key.startswith("env."):

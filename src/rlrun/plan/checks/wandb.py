@@ -1,4 +1,4 @@
-"""Sending a run's metrics to Weights & Biases, from a process beside its trainer."""
+"""The command of the process that sends a run's metrics to Weights & Biases, and the checks of its settings."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlrun.backends.base import Backend
-from rlrun.config.overrides import format_value
+from rlrun.config.overrides import assignment, format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 from rlrun.probe import extras
@@ -53,7 +53,7 @@ def _is_online(run: Run) -> bool:
 
 @dataclass(frozen=True)
 class _AcceptedNames:
-    """W&B would refuse the run only once it trains, where nobody sees it."""
+    """The need for a project and tags that W&B accepts. It would refuse them only in training, where nobody sees it."""
 
     project: str
     tags: tuple[str, ...]
@@ -63,9 +63,9 @@ class _AcceptedNames:
         if accepted != self.project:
             message = (
                 f"wandb.project is {format_value(self.project)}, but W&B takes at most {_LONGEST_PROJECT} characters, "
-                f"and none of / \\ # ? % :. Try wandb.project={format_value(accepted)}; a team goes in wandb.entity."
+                "and none of / \\ # ? % :. A team goes in wandb.entity."
             )
-            return error("bad-value", message, "wandb.project")
+            return error("bad-value", message, "wandb.project", fix=[assignment("wandb.project", accepted)])
         if long := [tag for tag in self.tags if len(tag) > _LONGEST_TAG]:
             message = (
                 f"wandb.tags has {format_value(long[0])}, but W&B takes at most {_LONGEST_TAG} characters. Shorten it."
@@ -76,18 +76,20 @@ class _AcceptedNames:
 
 @dataclass(frozen=True)
 class _Login:
+    """The need for a W&B key on this machine."""
+
     def check(self, *, use_network: bool) -> Finding | None:
         if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or _has_logged_in():
             return None
         message = (
             "W&B has no key here, so the metrics would only be kept for `wandb sync`. "
-            "Run `wandb login`, export WANDB_API_KEY, or add wandb.mode=offline."
+            "`wandb login` or WANDB_API_KEY gives it one."
         )
-        return warning("no-wandb-login", message, "wandb.mode")
+        return warning("no-wandb-login", message, "wandb.mode", fix=["wandb.mode=offline"], otherwise="log in")
 
 
 def _has_logged_in() -> bool:
-    """`wandb login` files its key under the login `user`, whatever the server's name."""
+    """Look in the netrc file, where `wandb login` keeps its key under the login `user`, whatever the server."""
     try:
         hosts = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts
     except (OSError, ValueError, netrc.NetrcParseError):
