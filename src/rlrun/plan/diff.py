@@ -1,4 +1,4 @@
-"""Two runs side by side, by what they mean and not by how their frameworks spell it."""
+"""Two runs side by side, by what they mean and not by their frameworks' names for it."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _ALWAYS_MATHS = set(keys.marked(Mark.ALWAYS_MATHS))
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two runs, planned or stored."""
+
     id: str
     name: str
     directory: Path
@@ -33,6 +35,8 @@ class Side:
 
 
 class Difference(NamedTuple):
+    """A key whose value differs between the two runs."""
+
     key: str
     first: Any
     second: Any
@@ -42,6 +46,8 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `rlrun diff` shows."""
+
     values: list[Difference]
     only_first: list[Finding]
     """How the first run's backend departs from the settings' meaning, where the second's does not."""
@@ -57,7 +63,7 @@ def compare(first: Side, second: Side) -> Comparison:
         maths -= _usual_native_keys(first, left) | _usual_native_keys(second, right)
     differing = [key for key in left | right if left.get(key) != right.get(key)]
     values = [Difference(key, left.get(key), right.get(key), key in maths) for key in differing]
-    ours, theirs = _departures(first, second), _departures(second, first)
+    ours, theirs = _backend_differences(first, second), _backend_differences(second, first)
     return Comparison(values, [one for one in ours if one not in theirs], [one for one in theirs if one not in ours])
 
 
@@ -75,25 +81,25 @@ def _maths_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
     backend, prefix = backends.get(run.backend.name), f"native.{run.backend.name}."
     deciding = deciding_values(run, backend, side.facts, {}).keys()
     found = {key for key in deciding if key in _MATHS or key.startswith("env.variables.")}
-    found |= {"optim.micro_batch_size", "optim.micro_batch_tokens"} if backend.averages_by_micro_batch(run) else set()
+    if backend.averages_by_micro_batch(run):
+        found |= {"optim.micro_batch_size", "optim.micro_batch_tokens"}
     found |= {prefix + name for name in backend.deciding_native(run) if not backend.leaves_maths_alone(name)}
     return found | _ALWAYS_MATHS | {key for key in values if key.startswith("contents of ")}
 
 
 def _usual_native_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
-    """What a backend's own file sets only makes it mean the same as the others."""
+    """Return the native keys from the backend's own preset, which only make it behave as the others do."""
     layers = open_catalog().layers({"backend": side.run.backend.name})
     usual = (pair for layer in layers if layer.group == "backend" for pair in layer.values.items())
     return {key for key, value in usual if key.startswith("native.") and values.get(key) == value}
 
 
-def _departures(side: Side, other: Side) -> list[Finding]:
+def _backend_differences(side: Side, other: Side) -> list[Finding]:
     run = side.run
     backend = backends.get(run.backend.name)
     findings = [*config.check(run, backend, side.facts), *backend.check(run, side.facts)]
     found = [finding for finding in findings if finding.is_difference or finding.code == "unsupported"]
     if run.env.reward is None and run.backend.name != other.run.backend.name:
-        found.append(
-            difference("reward-differs", f"env={run.env.name} is graded by {backend.title}'s own code.", "env.reward")
-        )
+        message = f"env={run.env.name} is graded by {backend.title}'s own code."
+        found.append(difference("reward-differs", message, "env.reward"))
     return found

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlrun import envs
+from rlrun.config import keys
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Env, Run
-from rlrun.config.types import is_placeholder
+from rlrun.config.types import Mark, is_placeholder
 from rlrun.envs import hub_data
 from rlrun.envs.columns import Columns
 from rlrun.envs.contents import Contents
@@ -22,17 +23,16 @@ from rlrun.envs.layout import Split
 from rlrun.envs.reward_code import RewardCode, find_reward
 from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
 from rlrun.findings import RlrunError, did_you_mean, error, needs, note
-from rlrun.plan.identity import PATIENCE
 from rlrun.probe.needs import Extra
 
 T = TypeVar("T")
+_NOT_IN_THE_DIGEST = {"name", "variables", *(key.removeprefix("env.") for key in keys.marked(Mark.REWARD_LIMIT))}
 
 
 def placeholder_digests(env: Env) -> dict[str, str]:
     """Return digests for an env that cannot be read yet, which keep a sweep's points apart."""
-    patience = (key.removeprefix("env.") for key in PATIENCE)
-    reading = env.model_dump(exclude_defaults=True, exclude={"name", "variables", *patience})
-    return {"env.train_data": f"unread/{hashlib.sha256(json.dumps(reading).encode()).hexdigest()[:12]}"}
+    settings = env.model_dump(exclude_defaults=True, exclude=_NOT_IN_THE_DIGEST)
+    return {"env.train_data": f"unread/{hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]}"}
 
 
 class EnvProbe:

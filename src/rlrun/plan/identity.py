@@ -25,24 +25,30 @@ from rlrun.store.layout import CODE_FOLDER
 
 ID_LENGTH = 12
 
-PATIENCE = keys.marked(Mark.REWARD_LIMIT)
 DECIDING_KEYS = keys.unmarked(Mark.NO_ID)
 
 
-def run_id(run: Run, backend: Backend, facts: Facts, before_site: Mapping[str, Any], *, as_spelt: bool = False) -> str:
-    """`as_spelt` gives the id under which format 1 first stored a run that restates a backend's default."""
-    values = deciding_values(run, backend, facts, before_site) | (restated_defaults(run, backend) if as_spelt else {})
+def run_id(
+    run: Run, backend: Backend, facts: Facts, before_site: Mapping[str, Any], *, with_defaults: bool = False
+) -> str:
+    """Hash the values that decide the result.
+
+    `with_defaults` gives the id under which format 1 first stored a run that sets a key to the backend's default.
+    """
+    values = deciding_values(run, backend, facts, before_site) | (
+        _explicit_defaults(run, backend) if with_defaults else {}
+    )
     text = json.dumps(values, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:ID_LENGTH]
 
 
 def deciding_values(run: Run, backend: Backend, facts: Facts, before_site: Mapping[str, Any]) -> dict[str, Any]:
-    """Neutral values are left out, so that a new key changes no existing id."""
-    idle, restated = _idle_keys(run), restated_defaults(run, backend)
+    """Return what decides the result, by key. Neutral values are left out, so a new key changes no existing id."""
+    unused, explicit = _unused_keys(run), _explicit_defaults(run, backend)
     values = {
         key: before_site[key] if key in before_site else run.value(key)
         for key in DECIDING_KEYS
-        if not key.startswith(idle) and key not in restated
+        if not key.startswith(unused) and key not in explicit
     }
     deciding = {key: value for key, value in values.items() if value != keys.DEFAULTS.get(key)}
     if run.optim.micro_batch_tokens and backend.averages_by_micro_batch(run):
@@ -62,53 +68,41 @@ def deciding_values(run: Run, backend: Backend, facts: Facts, before_site: Mappi
     return deciding
 
 
-def restated_defaults(run: Run, backend: Backend) -> dict[str, Any]:
-    """The keys that are set to what their null would mean."""
-    restated: dict[str, Any] = {}
+def _explicit_defaults(run: Run, backend: Backend) -> dict[str, Any]:
+    """Return the keys that are set to what their null would mean."""
+    explicit: dict[str, Any] = {}
     if run.rollout.engine and run.rollout.engine == backend.usual_engine:
-        restated["rollout.engine"] = run.rollout.engine
+        explicit["rollout.engine"] = run.rollout.engine
     if run.backend.engine:
         unset = run.model_copy(update={"backend": run.backend.model_copy(update={"engine": None})})
-        restated |= {"backend.engine": run.backend.engine} if unset.training_engine == run.backend.engine else {}
-    return restated
+        if unset.training_engine == run.backend.engine:
+            explicit["backend.engine"] = run.backend.engine
+    return explicit
 
 
 def why_length_decides(run: Run, backend: Backend) -> str | None:
-    """Why a longer run is another run, as a clause. None where it continues a shorter one."""
+    """Say, as a clause, why a longer run is another run. Return None where it continues a shorter one."""
     if run.optim.schedule != "constant":
         return f"under optim.schedule={run.optim.schedule} every step's learning rate depends on the length"
     return backend.why_not_extend(run)
 
 
-def _idle_keys(run: Run) -> tuple[str, ...]:
-    """Keys, or sections, that another setting has switched off."""
-    is_idle = {
-        "algorithm.kl_estimator": run.algorithm.kl_beta == 0,
-        "algorithm.loss_divisor": run.algorithm.loss_aggregation != "constant",
-        "algorithm.overlong_penalty": run.algorithm.overlong_fraction == 0,
-        "model.lora.alpha": run.model.lora.rank == 0,
-        "model.architecture.": run.model.architecture is None,
-    }
-    if run.evaluates_only:  # A framework's evaluation may include the overlong penalty.
-        is_idle |= {
-            key: True for key in DECIDING_KEYS if key.startswith(("optim.", "algorithm.")) and "overlong" not in key
-        }
-    return tuple(key for key, idle in is_idle.items() if idle)
-
-
 def identify(composed: Composed, backend: Backend, facts: Facts, *, fresh: bool) -> tuple[str, Facts]:
-    """The id, and the facts with the version of a built-in reward that the run began with."""
+    """Return the id, and the facts with the version of a built-in reward that the run began with."""
     run, before_site = composed.run, composed.before_site
     identity = run_id(run, backend, facts, before_site)
     versions = [facts, *_earlier_rewards(facts)]
-    spellings = [False, True] if restated_defaults(run, backend) else [False]
-    if fresh or len(versions) == len(spellings) == 1 or os.path.exists(Path(run.run.root, identity)):
+    forms = [False, True] if _explicit_defaults(run, backend) else [False]
+    if fresh or len(versions) == len(forms) == 1 or os.path.exists(Path(run.run.root, identity)):
         return identity, facts
     for candidate in versions:
-        for as_spelt in spellings:
-            folder = Path(run.run.root, run_id(run, backend, candidate, before_site, as_spelt=as_spelt))
+        for with_defaults in forms:
+            folder = Path(run.run.root, run_id(run, backend, candidate, before_site, with_defaults=with_defaults))
             has_begun = os.path.isdir(folder) and (read_state(folder).attempt or read_submission(folder))
-            if has_begun and (begun := facts if candidate is facts else _with_frozen_reward(candidate, folder)):
+            if not has_begun:
+                continue
+            begun = facts if candidate is facts else _with_frozen_reward(candidate, folder)
+            if begun:
                 return folder.name, begun
     return identity, facts
 
@@ -117,13 +111,30 @@ def check_earlier_reward(reward: str | None, newest: Facts, begun: Facts) -> Ite
     if begun is not newest:
         message = (
             f"This run keeps the earlier version of the reward {reward} that it began with, whose scores do not "
-            "compare with today's. --fresh trains it anew with today's, under another id."
+            "compare with today's. --fresh retrains it with today's, under another id."
         )
         yield warning("earlier-grader", message, "env.reward")
 
 
+def _unused_keys(run: Run) -> tuple[str, ...]:
+    """Return the keys, or sections, that another setting has switched off."""
+    is_unused = {
+        "algorithm.kl_estimator": run.algorithm.kl_beta == 0,
+        "algorithm.loss_divisor": run.algorithm.loss_aggregation != "constant",
+        "algorithm.overlong_penalty": run.algorithm.overlong_fraction == 0,
+        "model.lora.alpha": run.model.lora.rank == 0,
+        "model.architecture.": run.model.architecture is None,
+    }
+    if run.evaluates_only:  # A framework's evaluation may include the overlong penalty.
+        is_unused |= {
+            key: True for key in DECIDING_KEYS if key.startswith(("optim.", "algorithm.")) and "overlong" not in key
+        }
+    return tuple(key for key, unused in is_unused.items() if unused)
+
+
 def _earlier_rewards(facts: Facts) -> Iterator[Facts]:
-    if (env := facts.env) is None:
+    env = facts.env
+    if env is None:
         return
     for version in reversed(range(1, env.reward.version)):
         earlier = replace(env, reward=replace(env.reward, version=version))

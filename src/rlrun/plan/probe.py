@@ -10,10 +10,9 @@ from functools import cache
 from pathlib import Path
 
 from rlrun.backends.base import Backend, Facts, TooLong
-from rlrun.config.architecture import from_hf_config
+from rlrun.config.architecture import Architecture, from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.schema import Run
-from rlrun.config.schema.model import Architecture
 from rlrun.envs.sources import Data
 from rlrun.findings import Finding, RlrunError
 from rlrun.plan.branching import Origin, find_origin

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from rlrun import backends, envs
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.config import keys
-from rlrun.config.architecture import differing_size
+from rlrun.config.architecture import Architecture, differing_size
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
-from rlrun.config.schema.model import Architecture
 from rlrun.findings import Finding, error, note, warning
 from rlrun.plan.checks import no_effect
 from rlrun.plan.native_env import PORTABLE_KEYS
