@@ -145,7 +145,7 @@ def test_an_edit_of_the_recorded_config_is_not_lost_in_silence():
     saved = json.loads(Path(record).read_text())
     saved["config"]["optim"]["lr"] = 0.5
     Path(record).write_text(json.dumps(saved))
-    assert "Add optim.lr=0.5" in fixed("not-the-original", original=record).message
+    assert "Use optim.lr=0.5" in fixed("not-the-original", original=record).message
 
 
 def test_a_branch_has_its_id_where_its_parent_is_absent():

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
+import json
+import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any, TypeVar
 
+from rlrun import envs
 from rlrun.backends.base import Backend, Facts, TooLong
+from rlrun.config import keys
 from rlrun.config.architecture import Architecture, from_hf_config
 from rlrun.config.compose import Composed
-from rlrun.config.schema import Run
-from rlrun.envs.sources import Data
-from rlrun.findings import Finding, RlrunError
+from rlrun.config.overrides import format_value
+from rlrun.config.schema import Env, Run
+from rlrun.config.types import Mark, is_placeholder
+from rlrun.envs import hub_data
+from rlrun.envs.columns import Columns
+from rlrun.envs.contents import Contents
+from rlrun.envs.layout import Split
+from rlrun.envs.reward_code import RewardCode, find_reward
+from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
+from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, note
 from rlrun.plan.branching import Origin, find_origin
 from rlrun.plan.checks import site
-from rlrun.plan.env_probe import EnvProbe, placeholder_digests
 from rlrun.probe import digests, downloads, hub, installs, tokenizer
 from rlrun.probe.hub import Cache
-from rlrun.probe.needs import HubDataset, Need, Pretrained
+from rlrun.probe.needs import Extra, HubDataset, Need, Pretrained
 from rlrun.store.hub_cache import cache_of
 
+T = TypeVar("T")
+_NOT_IN_THE_DIGEST = {"name", "variables", *(key.removeprefix("env.") for key in keys.marked(Mark.REWARD_LIMIT))}
 _TEMPLATE_TOKENS = 400
 """More than a chat template adds. Beyond that, a token is at least a byte, so short prompts need no tokenizer."""
 _BATCH = 1024
@@ -77,7 +92,7 @@ class Probe:
             too_long = self._prompts.too_long(self.with_shape(run), backend, contents.data)
             problems = contents.data.train_rows - (too_long.train if too_long else 0)
         elif run.env.is_portable:
-            found |= placeholder_digests(run.env)
+            found |= _placeholder_digests(run.env)
         elif backend.reads_data_files:
             for key in ("env.train_data", "env.eval_data"):
                 path = run.value(key)
@@ -86,6 +101,103 @@ class Probe:
                 found[key] = (path and self._digest(Path(path))) or placeholder
         steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)
         return Facts(steps, problems, found, contents, self._installed(install_of(run)), too_long)
+
+
+class EnvProbe:
+    """A cache of data and rewards. `data` and `reward` raise `RlrunError` for what cannot be read."""
+
+    def __init__(self, *, launching: bool) -> None:
+        self.is_launching = launching
+        self.unfetched: dict[str, str] = {}
+        """Hub data sets that are not on this machine, each with the key that names it."""
+        self._results: dict[tuple[Any, ...], Any] = {}
+        self.missing_extra = cache(lambda module: Extra("data", (module,)).check(use_network=launching))
+
+    def contents(self, run: Run) -> Contents | None:
+        try:
+            return Contents(self.data(run.env), self.reward(run))
+        except RlrunError:
+            return None
+
+    def reward(self, run: Run) -> RewardCode:
+        return self.cached(find_reward, run.env.reward, tuple(run.env.include), run.run.root)
+
+    def data(self, env: Env) -> Data:
+        if env.prompt_template and PROMPT_PLACE not in env.prompt_template:
+            message = (
+                f"env.prompt_template is {format_value(env.prompt_template)}, which has no {PROMPT_PLACE}. Add it."
+            )
+            raise RlrunError(error("bad-value", message, "env.prompt_template"))
+        if env.train_data is None:
+            message = f"env.reward={env.reward} has no data to grade. Add env.train_data=FILE."
+            raise RlrunError(error("missing-value", message, "env.train_data"))
+        columns = Columns(env.prompt_column, env.answer_column)
+        self._locate_both(env.train_data, env.eval_data)
+        train = Source("train", self._origin("train", env.train_data), columns, env.prompt_template, env.system_prompt)
+        if env.eval_data is None and isinstance(train.origin, Path):
+            return self.cached(hold_out, train, env.held_out, env.split_seed)
+        held_out = replace(train, split="eval", origin=self._origin("eval", env.eval_data or env.train_data))
+        scanned = self.cached(scan, held_out)
+        return Data(self.cached(scan, train, scanned.prompts), scanned)
+
+    def cached(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function` once for these arguments. Unlike `functools.cache`, remember an `RlrunError` too."""
+        call = (function, *arguments)
+        if call not in self._results:
+            try:
+                self._results[call] = function(*arguments)
+            except RlrunError as problem:
+                self._results[call] = problem
+        result: T | RlrunError = self._results[call]
+        if isinstance(result, RlrunError):
+            raise RlrunError(*result.findings)
+        return result
+
+    def _locate_both(self, train: str, held_out: str | None) -> None:
+        """Locate both splits before raising, so that one refusal names both files and one round fetches both."""
+        names: dict[Split, str] = {"train": train, "eval": held_out} if held_out else {"train": train}
+        problems = []
+        for split, name in names.items():
+            try:
+                self._origin(split, name)
+            except RlrunError as problem:
+                problems.append(problem)
+        if problems:
+            raise RlrunError(*(finding for problem in problems for finding in problem.findings))
+
+    def _origin(self, split: Split, name: str) -> Path | str:
+        return name if name in envs.DATA_SETS else self.cached(self._file, split, name)
+
+    def _file(self, split: Split, name: str) -> Path:
+        key = f"env.{split}_data"
+        if is_placeholder(name):
+            raise RlrunError  # The site value that it is built from is reported instead.
+        if name.isidentifier():
+            message = (
+                f"{key} is {name}, which is not built in; rlrun has {', '.join(envs.DATA_SETS)}."
+                f"{did_you_mean(name, envs.DATA_SETS) or ' A file needs its suffix, and a hub name its owner.'}"
+            )
+            raise RlrunError(error("bad-value", message, key))
+        path = Path(name) if os.path.isabs(name) else self._from_hub(hub_data.with_split(name, key), key)
+        if not os.path.isfile(path):  # A pipe could not be read twice.
+            problem = "is not a file" if os.path.exists(path) else "does not exist"
+            raise RlrunError(needs("missing-path", f"{key} is {path}, which {problem}. Add {key}=FILE.", key))
+        if path.suffix.lower() in (".parquet", ".pq"):
+            self._require("pyarrow")
+        return path
+
+    def _from_hub(self, name: str, key: str) -> Path:
+        path = hub_data.cached_file(name)
+        if not os.path.exists(path):
+            self._require("datasets")
+            self.unfetched[name] = key
+            message = f"{key} is {name}, which a launch fetches from the hub. Its rows will decide the run's id."
+            raise RlrunError(note("will-download", message, key))
+        return path
+
+    def _require(self, module: str) -> None:
+        if missing := self.missing_extra(module):
+            raise RlrunError(missing)
 
 
 class PromptCounter:
@@ -126,6 +238,12 @@ def _input_files(composed: Composed, backend: Backend) -> dict[str, str]:
         if path and Path(path).is_absolute() and key not in composed.before_site:
             files[key] = path
     return files
+
+
+def _placeholder_digests(env: Env) -> dict[str, str]:
+    """Return digests for an env that cannot be read yet, which keep a sweep's points apart."""
+    settings = env.model_dump(exclude_defaults=True, exclude=_NOT_IN_THE_DIGEST)
+    return {"env.train_data": f"unread/{hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]}"}
 
 
 def _fresh_record(install: installs.Install) -> installs.Installed | None:

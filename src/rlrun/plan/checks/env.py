@@ -20,7 +20,7 @@ from rlrun.config.schema import Run
 from rlrun.envs.contents import Contents
 from rlrun.envs.reward_code import RewardCode, check_source
 from rlrun.findings import Finding, Level, RlrunError, error, finding, needs, note, warning
-from rlrun.plan.env_probe import EnvProbe
+from rlrun.plan.probe import EnvProbe
 from rlrun.store.env import copy_reward
 
 _LOAD_SECONDS = 120.0
