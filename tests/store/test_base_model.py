@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rlrun.launch.pinning import pin
+from rlrun.launch.inputs import pin
 from rlrun.probe.hub import Cache
 from rlrun.runtime.state import State, write_state
 from rlrun.store.checkpoints import Source

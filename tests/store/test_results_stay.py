@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from rlrun.runtime.checkpoints import is_truncated
 from rlrun.runtime.metrics import read_rows
-from rlrun.runtime.truncation import is_truncated
 from rlrun.store.checkpoints import whole_checkpoints
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze

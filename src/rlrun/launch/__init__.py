@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 from rlrun.launch import cluster
 from rlrun.launch.checks import check, needs
-from rlrun.launch.downloading import download
+from rlrun.launch.inputs import download, pin
 from rlrun.launch.local.launcher import train_here
-from rlrun.launch.pinning import pin
 from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
 from rlrun.launch.status import cancel, states

@@ -15,6 +15,8 @@ from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.submissions import is_being_submitted, writing_to
 
+PATIENCE_SECONDS = 60.0
+
 
 def states(folders: Sequence[RunFolder]) -> list[State]:
     """Each scheduler is asked once, and only of runs that have not recorded their end."""
@@ -29,6 +31,29 @@ def states(folders: Sequence[RunFolder]) -> list[State]:
             for folder, sighting in zip(own, scheduler.look(list(own.values())), strict=True):
                 found[folder] = _judge(folder, own[folder], scheduler, sighting)
     return [found[folder] for folder in folders]
+
+
+def cancel(folders: Sequence[RunFolder]) -> list[RunFolder]:
+    """Waits a while for them to stop, and returns those that have not."""
+    live = {folder: state for folder, state in zip(folders, states(folders), strict=True) if state.is_live}
+    submissions = {folder: read_submission(folder.path) for folder in live}
+    try:
+        for folder in live:
+            with writing_to(folder.path):
+                (folder.path / CANCEL_FILE).touch()
+    finally:  # A full disk must not keep a job on its GPUs.
+        for name, scheduler in SCHEDULERS.items():
+            if own := {folder.path: each for folder, each in submissions.items() if each and each.launcher == name}:
+                scheduler.cancel(own)
+    for folder, state in live.items():
+        if state.state == "pending":
+            folder.settle(replace(state, state="cancelled", reason=None), submissions[folder])
+    waiting, deadline = list(live), time.monotonic() + PATIENCE_SECONDS
+    while waiting and time.monotonic() < deadline:
+        time.sleep(0.5)
+        stopping = zip(waiting, states(waiting), strict=True)
+        waiting = [folder for folder, state in stopping if state.is_live or folder.is_owned()]
+    return waiting
 
 
 def _judge(folder: RunFolder, submission: Submission, scheduler: Scheduler, sighting: JobStatus) -> State:
@@ -61,29 +86,3 @@ def _judge(folder: RunFolder, submission: Submission, scheduler: Scheduler, sigh
         ending = replace(state, state="failed", reason=f"{job} {sighting.detail}")
     folder.settle(ending, submission)  # Without accounting, SLURM forgets a job in five minutes.
     return ending
-
-
-PATIENCE_SECONDS = 60.0
-
-
-def cancel(folders: Sequence[RunFolder]) -> list[RunFolder]:
-    """Waits a while for them to stop, and returns those that have not."""
-    live = {folder: state for folder, state in zip(folders, states(folders), strict=True) if state.is_live}
-    submissions = {folder: read_submission(folder.path) for folder in live}
-    try:
-        for folder in live:
-            with writing_to(folder.path):
-                (folder.path / CANCEL_FILE).touch()
-    finally:  # A full disk must not keep a job on its GPUs.
-        for name, scheduler in SCHEDULERS.items():
-            if own := {folder.path: each for folder, each in submissions.items() if each and each.launcher == name}:
-                scheduler.cancel(own)
-    for folder, state in live.items():
-        if state.state == "pending":
-            folder.settle(replace(state, state="cancelled", reason=None), submissions[folder])
-    waiting, deadline = list(live), time.monotonic() + PATIENCE_SECONDS
-    while waiting and time.monotonic() < deadline:
-        time.sleep(0.5)
-        stopping = zip(waiting, states(waiting), strict=True)
-        waiting = [folder for folder, state in stopping if state.is_live or folder.is_owned()]
-    return waiting

@@ -20,9 +20,9 @@ from rlrun.findings import Finding, RlrunError, error, needs, note, warning
 from rlrun.plan.identity import ID_LENGTH
 from rlrun.probe.needs import Need
 from rlrun.runtime import inheritance
-from rlrun.store.branch import can_convert, has_inherited
 from rlrun.store.checkpoints import Source, choose_checkpoint, split_reference
 from rlrun.store.folder import Record, RunFolder
+from rlrun.store.inheritance import can_convert, has_inherited
 from rlrun.store.layout import shown_id
 from rlrun.store.parent import Parent, read_parent
 from rlrun.store.select import select_run

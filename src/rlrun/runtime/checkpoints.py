@@ -1,21 +1,23 @@
-"""Where a run's checkpoints lie, which of them are whole, and how one is removed."""
+"""Finding a run's checkpoints, telling the complete ones from the truncated, and removing them."""
 
 from __future__ import annotations
 
 import glob
+import json
 import os
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from rlrun.runtime.state import SaveMarker
-from rlrun.runtime.truncation import is_truncated
 
 _DISCARDED, _SHELTER = ".discarded-", ".kept"
+_ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
+_LONGEST_HEADER = 100_000_000
 
 
 class Checkpoint(NamedTuple):
@@ -125,3 +127,35 @@ def discard(folder: Path) -> None:
     shutil.rmtree(aside, ignore_errors=True)
     folder.rename(aside)
     shutil.rmtree(aside, ignore_errors=True)
+
+
+def is_truncated(path: Path, namesakes: Iterable[Path]) -> bool:
+    """False for a format that cannot tell. `namesakes` are the same file in the run's other checkpoints."""
+    if not path.name.endswith((".safetensors", ".pt", ".bin", ".distcp", ".json", ".metadata")):
+        return False
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if not size:
+            return any(map(os.path.getsize, namesakes))  # A rank may never have anything to write.
+        if path.suffix == ".safetensors":
+            return _lacks_tensors(file, size)
+        if path.suffix == ".json":
+            is_object = file.read(1) == b"{"
+            file.seek(max(0, size - 64))
+            return is_object and not file.read().rstrip().endswith(b"}")
+        if file.read(len(_ZIP_START)) != _ZIP_START:
+            return False
+        file.seek(max(0, size - _ZIP_END_BYTES))  # torch.save writes an archive, whose index comes last.
+        return file.read(len(_ZIP_END)) != _ZIP_END
+
+
+def _lacks_tensors(file: BinaryIO, size: int) -> bool:
+    header_bytes = int.from_bytes(file.read(8), "little")
+    if header_bytes > _LONGEST_HEADER:
+        return False
+    try:
+        tensors = json.loads(file.read(header_bytes))
+        end = max((tensor["data_offsets"][1] for name, tensor in tensors.items() if name != "__metadata__"), default=0)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return True
+    return bool(size < 8 + header_bytes + end)

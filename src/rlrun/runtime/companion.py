@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlrun.runtime import processes
 from rlrun.runtime.launch_spec import LaunchSpec
-from rlrun.runtime.relay import Relay
+from rlrun.runtime.processes import Relay
 from rlrun.runtime.secrets import secret_values
 
 LOG_FILE = "companion.log"

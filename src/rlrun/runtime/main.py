@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from rlrun.runtime import ray_worker
+from rlrun.runtime import ray_cluster
 from rlrun.runtime.node import Node
 from rlrun.runtime.supervisor import Supervisor
 
@@ -24,7 +24,7 @@ def main() -> None:
     run_dir = Path(own.run_dir)
     try:
         if own.worker:
-            ray_worker.become(run_dir, int(own.attempt), command)
+            ray_cluster.exec_worker(run_dir, int(own.attempt), command)
         elif own.node:
             Node(run_dir, int(own.attempt), command, under_srun=own.under_srun).run(int(own.save_every or 0))
         else:

@@ -1,13 +1,18 @@
-"""Where other nodes reach this one."""
+"""This node's addresses and free ports, and keeping a site's proxy out of the traffic within a run."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 import socket
 import struct
+from collections.abc import Iterable
 
 _SIOCGIFADDR = 0x8915
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+_EXCEPTIONS = ("no_proxy", "NO_PROXY")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 def own_address(interface: str | None) -> str:
@@ -35,6 +40,17 @@ def free_ports(number: int) -> list[int]:
         for unbound in sockets:
             unbound.bind(("", 0))
         return [bound.getsockname()[1] for bound in sockets]
+
+
+def has_proxy() -> bool:
+    return any(value for name, value in os.environ.items() if name.lower() in _PROXIES)
+
+
+def bypass_proxy(hosts: Iterable[str]) -> None:
+    """Libraries differ in which of the two variables they read, so both get all."""
+    given = [host.strip() for name in _EXCEPTIONS for host in os.environ.get(name, "").split(",")]
+    listed = "*" if "*" in given else ",".join(dict.fromkeys(filter(None, [*given, *_LOOPBACK, *hosts])))
+    os.environ.update(dict.fromkeys(_EXCEPTIONS, listed))
 
 
 def _addresses() -> dict[str, str]:

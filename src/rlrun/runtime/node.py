@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rlrun.runtime import environment, network, processes, proxies, ray_worker
+from rlrun.runtime import environment, network, processes, ray_cluster
 from rlrun.runtime.launch_spec import FIRST_NODE, read_launch_spec
 from rlrun.runtime.mailbox import HALT, HEAD, SAVE, Mailbox, Outcome
-from rlrun.runtime.private_ray import PrivateRay
-from rlrun.runtime.relay import Relay
+from rlrun.runtime.processes import Relay
+from rlrun.runtime.ray_cluster import PrivateRay
 from rlrun.runtime.secrets import Redactor, hub_token, secret_values
 from rlrun.runtime.state import log_path
 
@@ -65,15 +65,15 @@ class Node:
 
     def _train(self) -> Outcome:
         environment.prepare(self._command[0], self._recipe.variables)
-        if proxies.is_set():
-            proxies.bypass(self._hosts())
+        if network.has_proxy():
+            network.bypass_proxy(self._hosts())
         elif self._recipe.nodes > 1:
             self._board.introduce(self._index, [])  # Another node may have a proxy, and would wait.
         command, starts = self._command, self._recipe.starts
         if starts == "torchrun" and self._recipe.nodes > 1:
             command = self._with_rendezvous(command)
         elif starts == "ray" and self._recipe.launcher == "ray":
-            ray_worker.equip(self._run_dir, self._attempt)
+            ray_cluster.route_workers(self._run_dir, self._attempt)
         elif starts == "ray" and not self._has_own_ray():
             self._form_ray()
         if starts == "ray" and self._index > 0:
@@ -125,7 +125,7 @@ class Node:
         """The addresses and names of all the run's nodes."""
         recipe, hosts = self._recipe, network.own_hosts()
         if recipe.starts == "ray" and (recipe.launcher == "ray" or self._has_own_ray()):
-            hosts += ray_worker.cluster_hosts(self._command[0], recipe.startup_seconds)
+            hosts += ray_cluster.cluster_hosts(self._command[0], recipe.startup_seconds)
         self._board.introduce(self._index, hosts)
         if self._under_srun:
             self._await(lambda: len(self._board.introductions()) >= recipe.nodes, "not all nodes started")

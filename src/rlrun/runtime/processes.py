@@ -1,4 +1,4 @@
-"""Start children so that neither they nor anything that they start outlives this process."""
+"""Child processes: starting them so that no descendant outlives this process, and logging their output."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
+
+from rlrun.runtime.secrets import Redactor
 
 GRACE_SECONDS = 10.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 Process = subprocess.Popen[bytes]
+_TAIL_BYTES = 65_536
+_DRAIN_SECONDS = 5.0
 
 
 def start(
@@ -98,6 +103,33 @@ class StopSignals:
 
     def _note(self, *_: object) -> None:
         self.received = True
+
+
+class Relay:
+    def __init__(self, log: BinaryIO, secrets: Iterable[str]) -> None:
+        self._log, self._redactor = log, Redactor(secrets)
+        self._source, self.inlet = os.pipe()
+        self.tail = b""
+        self._thread = threading.Thread(target=self._carry, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Once the writers are dead."""
+        os.close(self.inlet)
+        self._thread.join(_DRAIN_SECONDS)
+
+    def _carry(self) -> None:
+        while chunk := os.read(self._source, _TAIL_BYTES):
+            self._write(self._redactor.feed(chunk))
+        self._write(self._redactor.feed(b""))
+        os.close(self._source)
+
+    def _write(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-_TAIL_BYTES:]
+        # If the log cannot be written the pipe is still emptied, or the trainer would hang on it.
+        with contextlib.suppress(OSError, ValueError):
+            self._log.write(data)
+            self._log.flush()
 
 
 def _signal_group(group: int, number: int) -> None:

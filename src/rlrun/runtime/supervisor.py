@@ -1,9 +1,10 @@
-"""Starts a trainer as often as it takes for the run to reach its end, and keeps the run's state true."""
+"""The supervisor: it starts the trainer as often as it takes to finish the run, and records the run's state."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Collection
@@ -11,17 +12,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime import fallback, gradient, inheritance, metrics, processes
-from rlrun.runtime.allocation import Allocation, JobOutcome, has_scontrol
-from rlrun.runtime.attempt import Attempt
+from rlrun.runtime import fallback, inheritance, metrics, processes
 from rlrun.runtime.base_model import digests_of
 from rlrun.runtime.code import admit
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
 from rlrun.runtime.duration import as_slurm_time
 from rlrun.runtime.files import try_lock
-from rlrun.runtime.launch_spec import read_launch_spec
-from rlrun.runtime.mailbox import Outcome
+from rlrun.runtime.job_environment import Allocation, JobOutcome, has_scontrol
+from rlrun.runtime.launch_spec import SCRIPT_FILE, LaunchSpec, read_launch_spec
+from rlrun.runtime.mailbox import HALT, SAVE, Mailbox, Outcome
 from rlrun.runtime.pace import Pace
 from rlrun.runtime.retention import Pruner
 from rlrun.runtime.reward_failures import forget_stop, why_stop
@@ -32,6 +32,7 @@ from rlrun.runtime.state import (
     LOCK_FILE,
     STATE_FILE,
     Phase,
+    State,
     break_stale_lock,
     log_path,
     read_state,
@@ -40,6 +41,7 @@ from rlrun.runtime.state import (
 from rlrun.runtime.submission import read_submission, write_submission
 
 EXIT_STATUS = {"done": 0, "failed": 1, "pending": 75, "cancelled": 130}
+_SMOKE_TEST_STEPS = 4
 
 
 class Supervisor:
@@ -115,7 +117,7 @@ class Supervisor:
         recipe = self._recipe
         is_trained = 0 < recipe.steps <= self._saved() and fallback.is_whole(self._run_dir, recipe)
         if is_trained and not self._lacks_closing_evaluation():
-            return gradient.ending(self._run_dir)
+            return _final_state(self._run_dir)
         if self._is_cancelled():
             return "cancelled", None
         if refusal := self._changed_model():
@@ -190,7 +192,7 @@ class Supervisor:
         has_progressed, is_clean = saved > before, outcome.status == 0
         is_exhausted = not has_progressed and self._state.tries > recipe.retries
         if is_clean and saved >= recipe.steps:
-            return gradient.ending(self._run_dir)
+            return _final_state(self._run_dir)
         if self._is_cancelled():
             return "cancelled", None
         if self._is_leaving():
@@ -320,3 +322,68 @@ class Supervisor:
             self._last_beat = time.monotonic()
             with contextlib.suppress(OSError):
                 os.utime(self._run_dir / STATE_FILE)
+
+
+class Attempt:
+    def __init__(self, run_dir: Path, state: State, recipe: LaunchSpec, lock: BinaryIO, *, use_srun: bool) -> None:
+        number = state.attempt
+        self._board, self._use_srun, self._asked_to_save = Mailbox(run_dir, number), use_srun, False
+        self._run_dir = run_dir
+        self._board.open()
+        command = [*recipe.container, "sh", str(run_dir / SCRIPT_FILE), "--node", f"--attempt={number}"]
+        command += [f"--save-every={state.save_every}"] if state.save_every else []
+        command = [*recipe.srun, *command, "--under-srun"] if use_srun else command
+        log = log_path(run_dir, number)
+        log.parent.mkdir(exist_ok=True)
+        with log.open("ab") as output:
+            # The node shares the lock, so the run has an owner for as long as anything writes to it.
+            self._process = processes.start([*inheritance.preparation(run_dir), *command], output, keep=[lock.fileno()])
+
+    def has_ended(self, within_seconds: float) -> bool:
+        return processes.wait(self._process, within_seconds)
+
+    def ask_to_save(self) -> None:
+        if not self._asked_to_save:
+            self._asked_to_save = True
+            self._post(SAVE)
+
+    def finish(self, spared: Collection[int]) -> Outcome:
+        """End it if it is still going, and say how it went."""
+        if not self.has_ended(0):
+            self._post(HALT)
+            if not self._use_srun:  # srun would answer with SIGKILL.
+                self._process.terminate()
+            self.has_ended(3 * processes.GRACE_SECONDS)
+        processes.stop(self._process)
+        processes.kill_descendants(spared)
+        outcomes, status = self._board.outcomes(), self._process.returncode
+        self._board.close()
+        if outcomes and (outcomes[0].status or not status):
+            return outcomes[0]
+        if status and (weights := next(iter(inheritance.unconverted(self._run_dir)), None)):
+            return Outcome.of(f"the converter of {weights}", status)
+        if self._use_srun and 128 < status < 128 + signal.NSIG:
+            status = 128 - status
+        # With no status at all, a node was told to stop by someone else.
+        return Outcome.of("srun" if self._use_srun else SCRIPT_FILE, status or -signal.SIGTERM)
+
+    def _post(self, order: str) -> None:
+        with contextlib.suppress(OSError):  # On a full disk, signals have to do.
+            self._board.post(order)
+
+
+def _final_state(run_dir: Path) -> tuple[Phase, str | None]:
+    """A few steps may lack a gradient by chance, and are mostly a test of the set-up."""
+    rows = [row for row in metrics.read_rows(run_dir) if row["step"] > 0]
+
+    def is_always_zero(metric: str) -> bool:
+        return {row[metric] for row in rows if metric in row} == {0}
+
+    if is_always_zero("reward"):
+        cause = "the reward was 0 at every step"
+    elif is_always_zero("grad_norm"):
+        cause = "all samples of each prompt had the same reward"
+    else:
+        return "done", None
+    reason = f"it learnt nothing, as no step had a gradient from the reward: {cause}. Check env.reward and the limits"
+    return "failed" if len(rows) > _SMOKE_TEST_STEPS else "done", reason

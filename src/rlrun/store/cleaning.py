@@ -101,6 +101,23 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
     )
 
 
+def clean(found: Survey) -> None:
+    """The user may have taken long to agree, so the run is locked and looked at again."""
+    run_dir = found.folder.path
+    try:
+        with try_lock(run_dir / LOCK_FILE) or contextlib.nullcontext() as lock:
+            if lock is None or stamp(run_dir / STATE_FILE) != found.state_stamp:
+                message = f"{run_dir} has been started since it was listed, and is spared."
+                raise RlrunError(error("not-cleaned", message))
+            for path in filter(os.path.lexists, found.removed):
+                (shutil.rmtree if path.name.startswith(".") else discard)(path)
+                for stubborn in path.parent.glob(f".discarded-{path.name}"):
+                    shutil.rmtree(stubborn)  # For the reason why it is still there.
+    except OSError as problem:
+        message = f"{run_dir} was not cleaned to the end: {problem.strerror}. Its newest checkpoint is whole."
+        raise RlrunError(error("not-cleaned", message)) from problem
+
+
 def _may_be_live(run_dir: Path) -> bool:
     """A cluster's file system may hide the lock, and the checkpoint being written would then pass for a torn one."""
     says_running = read_state(run_dir).state == "running" and not read_submission(run_dir)
@@ -118,23 +135,6 @@ def _removable(run_dir: Path, record: Record, layout: CheckpointLayout, policy: 
     paths = [one.path for one in (*older, *torn)]
     paths += (path for pattern in _LEFTOVERS for path in (run_dir / marker.file).parent.glob(pattern))
     return [path for path in paths if path.is_dir() and not path.is_symlink()]
-
-
-def clean(found: Survey) -> None:
-    """The user may have taken long to agree, so the run is locked and looked at again."""
-    run_dir = found.folder.path
-    try:
-        with try_lock(run_dir / LOCK_FILE) or contextlib.nullcontext() as lock:
-            if lock is None or stamp(run_dir / STATE_FILE) != found.state_stamp:
-                message = f"{run_dir} has been started since it was listed, and is spared."
-                raise RlrunError(error("not-cleaned", message))
-            for path in filter(os.path.lexists, found.removed):
-                (shutil.rmtree if path.name.startswith(".") else discard)(path)
-                for stubborn in path.parent.glob(f".discarded-{path.name}"):
-                    shutil.rmtree(stubborn)  # For the reason why it is still there.
-    except OSError as problem:
-        message = f"{run_dir} was not cleaned to the end: {problem.strerror}. Its newest checkpoint is whole."
-        raise RlrunError(error("not-cleaned", message)) from problem
 
 
 def _freed_bytes(folders: Collection[Path]) -> int:

@@ -30,6 +30,11 @@ from rlrun.store.layout import CODE_FOLDER
 _RUNNER_PACKAGE = "rlrun_reward"
 _RUNNER_MODULES = ("reward", "reward_pool", "reward_worker", "reward_failures", "files", "secrets", "secret_detection")
 _RUNNER_INIT = "from .reward import Failure, Result, score, score_async, settle\n"
+DATA_FOLDER = ".data"
+_SPLITS: tuple[Split, ...] = ("train", "eval")
+_PARQUET_GROUP_ROWS = 4096
+
+Write = Callable[[dict[str, Any]], object]
 
 
 def write_env(job: Job) -> None:
@@ -67,13 +72,6 @@ def write_reward(job: Job, contents: Contents) -> None:
     _write(folder / SPEC_FILE, json.dumps(asdict(spec), indent=1) + "\n")
 
 
-def _starts_in_thought(job: Job) -> bool:
-    """Whether the chat template opens a thought, so that a response which never closes one was cut off in it."""
-    run = pinned(job.run, job.pins)
-    template_kwargs = backends.get(run.backend.name).template_kwargs(run)
-    return opens_thought(run.model.tokenizer or run.model.path, Cache.of(run.backend.variables), template_kwargs)
-
-
 def copy_reward(code: RewardCode, folder: Path) -> Path:
     """Returns the copy of the file that has the function."""
     for name, path, digest in code.files:
@@ -87,18 +85,6 @@ def copy_reward(code: RewardCode, folder: Path) -> Path:
         copy.unlink(missing_ok=True)
         copy_file(path, copy)
     return folder / code.files[0].name
-
-
-def _write(path: Path, content: str | bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, content)
-
-
-DATA_FOLDER = ".data"
-_SPLITS: tuple[Split, ...] = ("train", "eval")
-_PARQUET_GROUP_ROWS = 4096
-
-Write = Callable[[dict[str, Any]], object]
 
 
 def link_data(data: Data, layout: Layout, run_dir: Path) -> None:
@@ -116,6 +102,18 @@ def link_data(data: Data, layout: Layout, run_dir: Path) -> None:
             os.link(shared / name, own)
         except OSError:  # Some cluster file systems have none.
             own.symlink_to(os.path.relpath(shared / name, own.parent))
+
+
+def _starts_in_thought(job: Job) -> bool:
+    """Whether the chat template opens a thought, so that a response which never closes one was cut off in it."""
+    run = pinned(job.run, job.pins)
+    template_kwargs = backends.get(run.backend.name).template_kwargs(run)
+    return opens_thought(run.model.tokenizer or run.model.path, Cache.of(run.backend.variables), template_kwargs)
+
+
+def _write(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
 
 
 def _mode(scan: Scan, folder: Path) -> int:

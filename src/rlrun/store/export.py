@@ -23,6 +23,28 @@ from rlrun.store.launch_spec import container_runtime, pyxis_options, shared_pat
 
 _STANDARD_ERROR = 2
 _MODEL, _HELD = "model", "checkpoints"
+_SCRIPT_FILE = "convert.sh"
+_PREPARE = """\
+# Converts weights, unless another run has done so, and then runs its arguments.
+set -e
+convert() {{
+  flock -n 9 2>/dev/null || [ $? != 1 ] || echo "Waiting for the run that is converting the same weights."
+  # Without locks, each run converts for itself, and what looks left over may be another's work.
+  if flock 9 2>/dev/null; then rm -rf {unfinished}*; fi
+  [ ! -d {result} ] || return 0
+  echo {announcement}
+  rm -rf {partial}
+  {command}
+  [ -f {partial}/{proof} ] || {{ echo "The converter wrote no {proof}." >&2; exit 1; }}
+  chmod -R +r {partial} || true  # As far as the umask allows: safetensors writes for its owner alone.
+  find {partial} -type f -exec sync {{}} + || true
+  [ -d {result} ] || mv {partial} {result}
+}}
+mkdir -p {home}
+convert 9>>{lock}
+rm -rf {spent}
+exec "$@"
+"""
 
 
 class ConversionError(RlrunError):
@@ -54,6 +76,41 @@ def export(source: Source, target: Path, *, merge_lora: bool = True) -> None:
     except OSError as problem:
         message = f"{target} cannot be written: {problem.strerror}. Use another folder."
         raise RlrunError(error("unwritable-target", message)) from problem
+
+
+def preparation_script(
+    command: Sequence[str], weights: str, partial: Path, result: Path, proof: str, spent: Sequence[Path] = ()
+) -> str:
+    """For a job's first attempt. The command fills `partial`, which must then hold the file `proof`.
+
+    That folder lies beside the result, and its name begins with a dot and the result's. `spent` goes afterwards.
+    """
+    paths = {"partial": partial, "result": result, "home": result.parent, "lock": result.with_suffix(".lock")}
+    paths["unfinished"] = result.with_name(f".{result.name}")
+    return _PREPARE.format(
+        announcement=shlex.quote(f"Converting the weights of {weights}."),
+        command=shlex.join(command),
+        proof=proof,
+        spent=shlex.join(map(str, [partial, *spent])),
+        **{name: shlex.quote(str(path)) for name, path in paths.items()},
+    )
+
+
+def write_conversion(
+    run: Run, converter: Converter, work: Path, folders: Sequence[Path], *, in_allocation: bool
+) -> list[str]:
+    """Put a converter's files in the folder `work`, and return the command that runs it. It also sees `folders`."""
+    entrypoint = converter.entrypoint
+    if isinstance(entrypoint, Path):
+        write_atomically(work / entrypoint.name, entrypoint.read_bytes())
+        entrypoint = str(work / entrypoint.name)
+    lines = ["set -e", f"cd {shlex.quote(converter.directory or str(work))}"]
+    if os.path.isabs(python := converter.runner[0]):  # Frameworks call `ninja` and `nvcc` by name.
+        lines.append(f'export PATH={shlex.quote(os.path.dirname(python))}:"$PATH"')
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in converter.variables.items()]
+    lines.append(f"exec {shlex.join([*converter.runner, entrypoint, *converter.args])}")
+    write_atomically(work / _SCRIPT_FILE, "\n".join(lines) + "\n")
+    return [*_container(run, [*folders, work], in_allocation), "sh", str(work / _SCRIPT_FILE)]
 
 
 def _check(source: Source, target: Path, merge_lora: bool) -> None:
@@ -112,65 +169,6 @@ def _fault_of(folder: Path, merge_lora: bool) -> str | None:
     else:
         missing = [name for name in ("adapter_config.json", "adapter_model.*") if not any(folder.glob(name))]
     return f"the converter wrote no {' and no '.join(missing)}" if missing else None
-
-
-_SCRIPT_FILE = "convert.sh"
-_PREPARE = """\
-# Converts weights, unless another run has done so, and then runs its arguments.
-set -e
-convert() {{
-  flock -n 9 2>/dev/null || [ $? != 1 ] || echo "Waiting for the run that is converting the same weights."
-  # Without locks, each run converts for itself, and what looks left over may be another's work.
-  if flock 9 2>/dev/null; then rm -rf {unfinished}*; fi
-  [ ! -d {result} ] || return 0
-  echo {announcement}
-  rm -rf {partial}
-  {command}
-  [ -f {partial}/{proof} ] || {{ echo "The converter wrote no {proof}." >&2; exit 1; }}
-  chmod -R +r {partial} || true  # As far as the umask allows: safetensors writes for its owner alone.
-  find {partial} -type f -exec sync {{}} + || true
-  [ -d {result} ] || mv {partial} {result}
-}}
-mkdir -p {home}
-convert 9>>{lock}
-rm -rf {spent}
-exec "$@"
-"""
-
-
-def preparation_script(
-    command: Sequence[str], weights: str, partial: Path, result: Path, proof: str, spent: Sequence[Path] = ()
-) -> str:
-    """For a job's first attempt. The command fills `partial`, which must then hold the file `proof`.
-
-    That folder lies beside the result, and its name begins with a dot and the result's. `spent` goes afterwards.
-    """
-    paths = {"partial": partial, "result": result, "home": result.parent, "lock": result.with_suffix(".lock")}
-    paths["unfinished"] = result.with_name(f".{result.name}")
-    return _PREPARE.format(
-        announcement=shlex.quote(f"Converting the weights of {weights}."),
-        command=shlex.join(command),
-        proof=proof,
-        spent=shlex.join(map(str, [partial, *spent])),
-        **{name: shlex.quote(str(path)) for name, path in paths.items()},
-    )
-
-
-def write_conversion(
-    run: Run, converter: Converter, work: Path, folders: Sequence[Path], *, in_allocation: bool
-) -> list[str]:
-    """Put a converter's files in the folder `work`, and return the command that runs it. It also sees `folders`."""
-    entrypoint = converter.entrypoint
-    if isinstance(entrypoint, Path):
-        write_atomically(work / entrypoint.name, entrypoint.read_bytes())
-        entrypoint = str(work / entrypoint.name)
-    lines = ["set -e", f"cd {shlex.quote(converter.directory or str(work))}"]
-    if os.path.isabs(python := converter.runner[0]):  # Frameworks call `ninja` and `nvcc` by name.
-        lines.append(f'export PATH={shlex.quote(os.path.dirname(python))}:"$PATH"')
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in converter.variables.items()]
-    lines.append(f"exec {shlex.join([*converter.runner, entrypoint, *converter.args])}")
-    write_atomically(work / _SCRIPT_FILE, "\n".join(lines) + "\n")
-    return [*_container(run, [*folders, work], in_allocation), "sh", str(work / _SCRIPT_FILE)]
 
 
 def _container(run: Run, folders: Sequence[Path], in_allocation: bool) -> list[str]:

@@ -27,11 +27,10 @@ from rlrun.runtime.launch_spec import LAUNCH_SPEC_FILE, SCRIPT_FILE
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write_state
 from rlrun.runtime.submission import Submission, write_submission
-from rlrun.store.branch import has_inherited, inherit
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, HeldOut, RunFolder
 from rlrun.store.hub_cache import cache_of
-from rlrun.store.importing import arrange_import
+from rlrun.store.inheritance import arrange_import, has_inherited, inherit
 from rlrun.store.job import Job
 from rlrun.store.json_text import indented
 from rlrun.store.launch_spec import launch_spec_of
@@ -41,6 +40,34 @@ from rlrun.store.submissions import QUEUE_FILE, writing_to
 from rlrun.store.sweeps import join_sweep
 
 _RECORDED_PACKAGES = ("hydra-core", "torch", "transformers", "peft")
+RUNTIME_FILE = "runtime.pyz"
+
+_SUPERVISOR = """\
+#!/bin/sh
+# Trains run {id}, going on from its last checkpoint. The output goes to logs/.
+set -e
+rlrun_dir={folder}
+if ! [ "$(dirname "$0")" -ef "$rlrun_dir" ]; then
+  echo "This run folder was moved or copied, and its command names the old place. Repeat its train command." >&2
+  exit 2
+fi
+[ ! -f "$rlrun_dir/{secrets}" ] || . "$rlrun_dir/{secrets}"
+{cache}# Any Python from 3.10 on will do, and a node may lack the first.
+rlrun_python=$({find_python} || echo python3)
+case $1 in
+  --node | --python) ;;
+  *) exec "$rlrun_python" -I "$rlrun_dir/{runtime}" --run-dir="$rlrun_dir" "$@" ;;
+esac
+
+# The supervisor comes back here on each node, for each attempt.
+"""
+_RAY_WORKER = """\
+# So do Ray's workers, for these variables.
+if [ "$1" = --python ]; then
+  rlrun_attempt=--attempt=$2; shift 2
+  exec "$rlrun_python" -I "$rlrun_dir/{runtime}" --run-dir="$rlrun_dir" --worker "$rlrun_attempt" -- {python} "$@"
+fi
+"""
 
 
 def freeze(
@@ -94,31 +121,6 @@ def hand_over_secrets(job: Job) -> None:
             write_atomically(job.directory / SECRETS_FILE, lines, mode=0o600)
 
 
-def _record(job: Job) -> dict[str, Any]:
-    env, too_long = job.facts.env, job.facts.too_long
-    return {
-        "format_version": FORMAT_VERSION,
-        **job.to_json(),
-        "composition": job.composition(),
-        "marker": asdict(job.command.marker),
-        "digests": dict(job.facts.digests),
-        "pins": {key: asdict(pin) for key, pin in job.pins.items()},
-        "held_out": env and asdict(HeldOut(env.data.held_out_digest, too_long.eval if too_long else None)),
-        "finished": list(job.finished),
-        "frozen": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        "training": _training(job),
-        "versions": _versions(),
-        "git": _git_state(Path.cwd()),
-    }
-
-
-def _training(job: Job) -> str | None:
-    try:
-        return RunFolder(job.directory).read().training
-    except RlrunError:
-        return None if job.command.marker.saved_step(job.directory) else uuid.uuid4().hex
-
-
 def finished_lengths(run_dir: Path) -> list[int]:
     """Those at which the run has been done, whether or not its checkpoints are still there."""
     try:
@@ -145,6 +147,89 @@ def has_reached_its_end(job: Job) -> bool:
     if not steps:  # Only the framework can count its epochs.
         return is_done and (frozen.run.run.epochs or 0) >= (job.run.run.epochs or 1)
     return is_done or frozen.steps > steps
+
+
+def script(job: Job) -> str:
+    command, python = job.command, shlex.quote(job.command.runner[0])
+    pythons = dict.fromkeys(filter(None, [sys.executable, job.run.backend.python]))
+    text = _SUPERVISOR.format(
+        id=job.id,
+        folder=shlex.quote(str(job.directory)),
+        find_python=" || ".join(f"command -v {shlex.quote(path)}" for path in pythons),
+        secrets=SECRETS_FILE,
+        cache=_cache(job),
+        runtime=RUNTIME_FILE,
+    )
+    text += f"cd {shlex.quote(command.directory)}\n"
+    text += "".join(f"export {name}={shlex.quote(value)}\n" for name, value in command.variables.items())
+    if command.starts == "ray" and job.run.launcher.name == "ray":
+        text += _RAY_WORKER.format(python=python, runtime=RUNTIME_FILE)
+    node_python = python if job.run.backend.container else '"$rlrun_python"'
+    lines = [
+        f'exec {node_python} -I "$rlrun_dir/{RUNTIME_FILE}" --run-dir="$rlrun_dir" "$@" --',
+        shlex.join([*command.runner, command.entrypoint]),
+        *(shlex.join(argument.words) for argument in command.arguments),
+    ]
+    return text + " \\\n  ".join(lines) + "\n"
+
+
+def load_job(folder: RunFolder) -> Job:
+    record = folder.read()
+    saved, home = record.saved, Path(record.run.run.root, record.id)
+    if not (os.path.exists(home) and home.samefile(folder.path)):
+        message = (
+            f"{folder.path} was frozen as {home}, and its command names that place. "
+            "Move it back, or repeat its `train` command with run.root=PATH."
+        )
+        raise RlrunError(error("moved-run-folder", message))
+    command = Command(
+        runner=saved["command"][: -len(saved["args"]) - 1],
+        entrypoint=saved["entrypoint"],
+        arguments=[Argument(tuple(saved["args"]))],
+        variables=saved["variables"],
+        directory=saved["workdir"],
+        marker=record.marker,
+        starts=saved["starts"],
+    )
+    facts = Facts(record.steps, None, record.digests)
+    overrides, parent = saved["overrides"], read_parent(home)
+    return Job(
+        record.id,
+        record.name,
+        home,
+        record.run,
+        facts,
+        command,
+        overrides,
+        is_frozen=True,
+        parent=parent,
+        pins=record.pins,
+    )
+
+
+def _record(job: Job) -> dict[str, Any]:
+    env, too_long = job.facts.env, job.facts.too_long
+    return {
+        "format_version": FORMAT_VERSION,
+        **job.to_json(),
+        "composition": job.composition(),
+        "marker": asdict(job.command.marker),
+        "digests": dict(job.facts.digests),
+        "pins": {key: asdict(pin) for key, pin in job.pins.items()},
+        "held_out": env and asdict(HeldOut(env.data.held_out_digest, too_long.eval if too_long else None)),
+        "finished": list(job.finished),
+        "frozen": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "training": _training(job),
+        "versions": _versions(),
+        "git": _git_state(Path.cwd()),
+    }
+
+
+def _training(job: Job) -> str | None:
+    try:
+        return RunFolder(job.directory).read().training
+    except RlrunError:
+        return None if job.command.marker.saved_step(job.directory) else uuid.uuid4().hex
 
 
 @cache
@@ -182,60 +267,6 @@ def _git_state(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-RUNTIME_FILE = "runtime.pyz"
-
-_SUPERVISOR = """\
-#!/bin/sh
-# Trains run {id}, going on from its last checkpoint. The output goes to logs/.
-set -e
-rlrun_dir={folder}
-if ! [ "$(dirname "$0")" -ef "$rlrun_dir" ]; then
-  echo "This run folder was moved or copied, and its command names the old place. Repeat its train command." >&2
-  exit 2
-fi
-[ ! -f "$rlrun_dir/{secrets}" ] || . "$rlrun_dir/{secrets}"
-{cache}# Any Python from 3.10 on will do, and a node may lack the first.
-rlrun_python=$({find_python} || echo python3)
-case $1 in
-  --node | --python) ;;
-  *) exec "$rlrun_python" -I "$rlrun_dir/{runtime}" --run-dir="$rlrun_dir" "$@" ;;
-esac
-
-# The supervisor comes back here on each node, for each attempt.
-"""
-_RAY_WORKER = """\
-# So do Ray's workers, for these variables.
-if [ "$1" = --python ]; then
-  rlrun_attempt=--attempt=$2; shift 2
-  exec "$rlrun_python" -I "$rlrun_dir/{runtime}" --run-dir="$rlrun_dir" --worker "$rlrun_attempt" -- {python} "$@"
-fi
-"""
-
-
-def script(job: Job) -> str:
-    command, python = job.command, shlex.quote(job.command.runner[0])
-    pythons = dict.fromkeys(filter(None, [sys.executable, job.run.backend.python]))
-    text = _SUPERVISOR.format(
-        id=job.id,
-        folder=shlex.quote(str(job.directory)),
-        find_python=" || ".join(f"command -v {shlex.quote(path)}" for path in pythons),
-        secrets=SECRETS_FILE,
-        cache=_cache(job),
-        runtime=RUNTIME_FILE,
-    )
-    text += f"cd {shlex.quote(command.directory)}\n"
-    text += "".join(f"export {name}={shlex.quote(value)}\n" for name, value in command.variables.items())
-    if command.starts == "ray" and job.run.launcher.name == "ray":
-        text += _RAY_WORKER.format(python=python, runtime=RUNTIME_FILE)
-    node_python = python if job.run.backend.container else '"$rlrun_python"'
-    lines = [
-        f'exec {node_python} -I "$rlrun_dir/{RUNTIME_FILE}" --run-dir="$rlrun_dir" "$@" --',
-        shlex.join([*command.runner, command.entrypoint]),
-        *(shlex.join(argument.words) for argument in command.arguments),
-    ]
-    return text + " \\\n  ".join(lines) + "\n"
-
-
 def _cache(job: Job) -> str:
     """A container, and a job under `--export=NONE`, would look elsewhere than the launch has downloaded to."""
     if (cache := cache_of(job.run)) is None:
@@ -247,37 +278,3 @@ def _cache(job: Job) -> str:
         test = f'[ -z "$HF_HOME$HF_HUB_CACHE" ] && [ -w {shlex.quote(str(cache.models))} ]'
     exports = " ".join(f"{name}={shlex.quote(path)}" for name, path in places.items())
     return f"# The download cache of the run's launch, {whose}.\nif {test}; then\n  export {exports}\nfi\n"
-
-
-def load_job(folder: RunFolder) -> Job:
-    record = folder.read()
-    saved, home = record.saved, Path(record.run.run.root, record.id)
-    if not (os.path.exists(home) and home.samefile(folder.path)):
-        message = (
-            f"{folder.path} was frozen as {home}, and its command names that place. "
-            "Move it back, or repeat its `train` command with run.root=PATH."
-        )
-        raise RlrunError(error("moved-run-folder", message))
-    command = Command(
-        runner=saved["command"][: -len(saved["args"]) - 1],
-        entrypoint=saved["entrypoint"],
-        arguments=[Argument(tuple(saved["args"]))],
-        variables=saved["variables"],
-        directory=saved["workdir"],
-        marker=record.marker,
-        starts=saved["starts"],
-    )
-    facts = Facts(record.steps, None, record.digests)
-    overrides, parent = saved["overrides"], read_parent(home)
-    return Job(
-        record.id,
-        record.name,
-        home,
-        record.run,
-        facts,
-        command,
-        overrides,
-        is_frozen=True,
-        parent=parent,
-        pins=record.pins,
-    )

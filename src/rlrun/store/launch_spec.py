@@ -1,9 +1,11 @@
-"""What the runtime is told of a job."""
+"""Building a job's launch spec, with the srun and container commands and the mounts that they need."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rlrun import backends
@@ -15,10 +17,10 @@ from rlrun.runtime.retention import Retention
 from rlrun.store.base_model import pinned
 from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job
-from rlrun.store.mounts import outermost, with_link_targets
 
 _MODEL = ("model.path", "model.megatron_checkpoint", "model.tokenizer")
 _DATA = ("env.train_data", "env.eval_data")
+_MOST_LINKS = 8
 
 
 def launch_spec_of(job: Job) -> LaunchSpec:
@@ -50,25 +52,6 @@ def launch_spec_of(job: Job) -> LaunchSpec:
     )
 
 
-def _save_flag(job: Job) -> str | None:
-    """What precedes the interval in the command, if that has one which is plainly `run.save_every`."""
-    interval = str((job.run.run.save_every or job.facts.steps) * job.command.marker.units_per_step)
-    for words, keys in job.command.arguments:
-        if keys[:1] == ("run.save_every",):
-            if words[1:] == (interval,):
-                return words[0]
-            if len(words) == 1 and words[0].endswith(f"={interval}"):
-                return words[0].removesuffix(interval)
-    return None
-
-
-def _retention(job: Job) -> Retention | None:
-    layout, settings = backends.get(job.run.backend.name).checkpoint_layout(job.run), job.run.run
-    if layout is None:
-        return None
-    return Retention(layout, settings.keep_checkpoints, settings.keep_every, settings.keep_best, job.finished)
-
-
 def container_runtime(run: Run) -> str | None:
     backend = run.backend
     if backend.container is None:
@@ -87,6 +70,68 @@ def shared_paths(run: Run) -> list[str]:
     linked = (path for given in filter(_is_here, inputs) for path in with_link_targets(given))
     paths = [*filter(_is_here, [run.backend.checkout or "", *caches]), *linked]
     return list(dict.fromkeys([run.run.root, *outermost(paths)]))
+
+
+def pyxis_options(run: Run, mounts: Sequence[str]) -> list[str]:
+    """By default an image is read-only and has no home, so kernels could not be compiled into `~/.triton`."""
+    writable = [] if "--container-readonly" in run.launcher.srun else ["--container-writable"]
+    return [*writable, f"--container-image={run.backend.container}", f"--container-mounts={','.join(mounts)}"]
+
+
+def apptainer_command(run: Run, root: Path | None = None) -> list[str]:
+    """What precedes a command. With `root` it is no trainer: it has no GPU, and sees that folder, not the run's."""
+    if container_runtime(run) != "apptainer":
+        return []
+    gpus = ["--nv"] if run.hardware.gpus and root is None else []
+    binds = (f"--bind={mount}" for mount in _mounts(run, root))
+    return ["apptainer", "exec", *gpus, *binds, str(run.backend.container)]
+
+
+def with_link_targets(folder: str) -> list[str]:
+    """The folder, and where the links in it lead. In the hub's cache, a model's files are all links."""
+    links = _links_in(folder)
+    if all(_leads_as_it_reads(link) for link in links):
+        ways = [folder]
+    else:  # `..` is relative to where the folder really is, so the link to the folder has to stay a link.
+        link = next(filter(os.path.islink, [folder, *map(str, Path(folder).parents)]), folder)
+        real = os.path.realpath(folder)
+        ways, links = [os.path.dirname(link), os.path.realpath(link), real], _links_in(real)
+    targets = [hop for link in links for hop in _hops(link)]
+    shared = Counter(os.path.dirname(target) for target in set(targets) if os.path.isfile(target))
+    return [*ways, *(os.path.dirname(target) if shared[os.path.dirname(target)] > 1 else target for target in targets)]
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    """Without those that another shows already. One that is a link inside another is replaced by where it leads."""
+    distinct = [path for path in dict.fromkeys(paths) if path != os.sep]
+
+    def is_inside(path: str) -> bool:
+        return any(path.startswith(f"{other}/") for other in distinct)
+
+    def is_shown(path: str) -> bool:
+        return any(os.path.realpath(path).startswith(f"{os.path.realpath(other)}/") for other in distinct)
+
+    kept = (path for path in distinct if not (is_inside(path) and is_shown(path)))
+    return list(dict.fromkeys(os.path.realpath(path) if is_inside(path) else path for path in kept))
+
+
+def _save_flag(job: Job) -> str | None:
+    """What precedes the interval in the command, if that has one which is plainly `run.save_every`."""
+    interval = str((job.run.run.save_every or job.facts.steps) * job.command.marker.units_per_step)
+    for words, keys in job.command.arguments:
+        if keys[:1] == ("run.save_every",):
+            if words[1:] == (interval,):
+                return words[0]
+            if len(words) == 1 and words[0].endswith(f"={interval}"):
+                return words[0].removesuffix(interval)
+    return None
+
+
+def _retention(job: Job) -> Retention | None:
+    layout, settings = backends.get(job.run.backend.name).checkpoint_layout(job.run), job.run.run
+    if layout is None:
+        return None
+    return Retention(layout, settings.keep_checkpoints, settings.keep_every, settings.keep_best, job.finished)
 
 
 def _is_here(path: str) -> bool:
@@ -108,16 +153,21 @@ def _srun(run: Run) -> list[str]:
     return [*words, *run.launcher.srun]
 
 
-def pyxis_options(run: Run, mounts: Sequence[str]) -> list[str]:
-    """By default an image is read-only and has no home, so kernels could not be compiled into `~/.triton`."""
-    writable = [] if "--container-readonly" in run.launcher.srun else ["--container-writable"]
-    return [*writable, f"--container-image={run.backend.container}", f"--container-mounts={','.join(mounts)}"]
+def _links_in(folder: str) -> list[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return sorted(entry.path for entry in entries if entry.is_symlink() and os.path.exists(entry))
+    return []
 
 
-def apptainer_command(run: Run, root: Path | None = None) -> list[str]:
-    """What precedes a command. With `root` it is no trainer: it has no GPU, and sees that folder, not the run's."""
-    if container_runtime(run) != "apptainer":
-        return []
-    gpus = ["--nv"] if run.hardware.gpus and root is None else []
-    binds = (f"--bind={mount}" for mount in _mounts(run, root))
-    return ["apptainer", "exec", *gpus, *binds, str(run.backend.container)]
+def _target(link: str) -> str:
+    return os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
+
+
+def _leads_as_it_reads(link: str) -> bool:
+    return os.path.exists(_target(link)) and os.path.samefile(link, _target(link))
+
+
+def _hops(link: str) -> Iterator[str]:
+    for _ in range(_MOST_LINKS):
+        if os.path.islink(link) and os.path.exists(link := _target(link)):
+            yield link

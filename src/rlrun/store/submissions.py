@@ -64,15 +64,6 @@ def is_abandoned(run_dir: Path) -> bool:
         return False
 
 
-def _create(root: Path) -> None:
-    folder = root / SUBMISSIONS_FOLDER
-    if not (folder / _LOCK_FILE).exists():
-        make_shared_folder(folder)
-        (folder / _LOCK_FILE).touch()
-        with contextlib.suppress(OSError):
-            (folder / _LOCK_FILE).chmod(root.stat().st_mode & 0o666)
-
-
 def is_being_submitted(root: Path) -> bool:
     """By another process."""
     return root not in _held and is_locked(root / SUBMISSIONS_FOLDER / _LOCK_FILE)
@@ -85,3 +76,12 @@ def writing_to(folder: Path) -> Iterator[None]:
     except OSError as problem:
         message = f"{folder} cannot be written: {problem.strerror}. Free some space, or add run.root=PATH."
         raise RlrunError(error("unwritable-root", message, "run.root")) from problem
+
+
+def _create(root: Path) -> None:
+    folder = root / SUBMISSIONS_FOLDER
+    if not (folder / _LOCK_FILE).exists():
+        make_shared_folder(folder)
+        (folder / _LOCK_FILE).touch()
+        with contextlib.suppress(OSError):
+            (folder / _LOCK_FILE).chmod(root.stat().st_mode & 0o666)

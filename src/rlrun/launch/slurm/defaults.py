@@ -1,25 +1,89 @@
-"""The memory and the time that a job asks for when its run does not say. A cluster's own defaults suit small jobs."""
+"""The memory and time that a job requests when its run sets none. The partitions' own defaults suit small jobs."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from rlrun import backends
+from rlrun.launch.slurm import client
 from rlrun.launch.slurm.options import CPUS_PER_GPU, Options, options_of
-from rlrun.launch.slurm.partitions import Partitions
 from rlrun.memory.estimate import estimate
 from rlrun.memory.usage import GIB
-from rlrun.runtime.duration import as_slurm_time
+from rlrun.runtime.duration import as_slurm_time, seconds_in
 from rlrun.store.job import Job
 
+_IN_SERVICE = ("idle", "mix", "alloc", "comp", "plnd")
+_NODE = re.compile(r"^(.+?)\|(\d+)\|(\d+)\|(.*?)\|(.*?)\|(.*)", re.MULTILINE)
 ALL_MEMORY = "0"
 _GPUS_OF_A_WHOLE_NODE = 8
 _HEADROOM, _GIB_A_GPU, _GIB_WITHOUT_GPUS = 1.25, 32, 8
 """The estimate counts tensors, and not the processes around them."""
 _SECONDS_WITH_GPUS = 4 * 3600
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: int
+    memory_mib: int
+    gpus: int
+    is_in_service: bool
+
+
+@dataclass(frozen=True)
+class Partitions:
+    settings: Sequence[Mapping[str, str]]
+    """Each one's, as `scontrol` names them."""
+    cluster: client.Cluster
+
+    @classmethod
+    def named(cls, names: str | None, cluster: client.Cluster) -> Partitions:
+        wanted = (names or os.environ.get("SBATCH_PARTITION") or "").split(",")
+        lines = client.call(["scontrol", "--oneliner", "--all", "show", "partition"]).splitlines()
+        every = [dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line)) for line in lines]
+        chosen = (
+            one for one in every if (one.get("PartitionName") in wanted if any(wanted) else one.get("Default") == "YES")
+        )
+        return cls(list(chosen), cluster)
+
+    @property
+    def longest_seconds(self) -> float:
+        return max((seconds_in(one.get("MaxTime", "")) or math.inf for one in self.settings), default=math.inf)
+
+    @property
+    def default_seconds(self) -> float:
+        times = (seconds_in(one.get("DefaultTime", "")) for one in self.settings)
+        return min(filter(None, times), default=self.longest_seconds)
+
+    def default_memory_mib(self, cpus: int, gpus: int) -> float:
+        """For each node. A default for each GPU beats the others, and a partition's beats the cluster's."""
+        counts = {"GPU": gpus, "CPU": cpus, "Node": 1}
+
+        def of(settings: Mapping[str, str]) -> float:
+            own = " ".join(f"{name}={value}" for name, value in settings.items())
+            texts = (own, self.cluster.config)
+            order = [("GPU", text) for text in texts] + [(unit, text) for text in texts for unit in ("CPU", "Node")]
+            for unit, text in order:
+                if counts[unit] and (size := re.search(rf"\bDefMemPer{unit} *= *([1-9]\d*)", text)):
+                    return int(size[1]) * counts[unit]
+            return math.inf
+
+        return min(map(of, self.settings), default=math.inf)
+
+    def nodes(self) -> list[Node]:
+        if not (names := ",".join(one["PartitionName"] for one in self.settings)):
+            return []
+        listing = client.call(["sinfo", "--noheader", "--Node", f"--partition={names}", "--format=%N|%c|%m|%t|%a|%G"])
+        found = {}
+        for name, cpus, memory, state, up, gres in _NODE.findall(listing):
+            gpus = sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", gres.strip())))
+            is_in_service = up == "up" and state.startswith(_IN_SERVICE) and not state.endswith(("*", "$"))
+            found[name] = Node(int(cpus), int(memory), gpus, is_in_service)
+        return list(found.values())
 
 
 def memory(jobs: Sequence[Job]) -> Options:
@@ -50,6 +114,10 @@ def cpus_of(job: Job) -> int:
     return int(asked) if asked.isdecimal() else 0
 
 
+def has_a_time(job: Job) -> bool:
+    return bool(job.run.launcher.time or os.environ.get("SBATCH_TIMELIMIT"))
+
+
 def _memories(jobs: Sequence[Job], partitions: Partitions) -> list[Options]:
     if not (wanted := memory(jobs)):
         return [{}]
@@ -67,10 +135,6 @@ def _times(job: Job, partitions: Partitions) -> list[Options]:
     if has_a_time(job) or not job.run.hardware.gpus or partitions.default_seconds >= wanted:
         return [{}]
     return [{"time": as_slurm_time(wanted)}, {}]
-
-
-def has_a_time(job: Job) -> bool:
-    return bool(job.run.launcher.time or os.environ.get("SBATCH_TIMELIMIT"))
 
 
 def _needed_gib(jobs: Sequence[Job]) -> int:

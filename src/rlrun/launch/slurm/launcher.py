@@ -13,7 +13,7 @@ from rlrun.backends.base import Command
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
 from rlrun.launch.base import Batch, JobStatus, Scheduler
-from rlrun.launch.slurm import client, defaults, options, queue, trial
+from rlrun.launch.slurm import client, defaults, options, trial
 from rlrun.launch.slurm.array import Array, by_shape
 from rlrun.probe.needs import Need, Program
 from rlrun.runtime.files import write_atomically
@@ -70,7 +70,7 @@ class SlurmLauncher(Scheduler):
         return "ALL" in exported.upper().split(",")
 
     def look(self, submissions: Sequence[Submission]) -> list[JobStatus]:
-        return queue.look(submissions)
+        return client.query(submissions)
 
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:
         live = (seen.job_id for seen in self.look(list(submissions.values())) if seen.phase in ("pending", "running"))

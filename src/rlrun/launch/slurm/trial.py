@@ -10,8 +10,8 @@ from dataclasses import replace
 from rlrun.findings import RlrunError, error
 from rlrun.launch.slurm import client, defaults
 from rlrun.launch.slurm.array import Array
+from rlrun.launch.slurm.defaults import Partitions
 from rlrun.launch.slurm.options import Options, options_of
-from rlrun.launch.slurm.partitions import Partitions
 from rlrun.runtime.duration import as_slurm_time, seconds_in
 
 _NO_NODES = re.compile(r"node configuration is not available|Required node not available", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""The SLURM job that a supervisor runs in: how long it has left, what SLURM has done to it, and requeueing it."""
+"""What a run needs from its launcher while it trains: its nodes, its deadline, its job's outcome, and requeueing."""
 
 from __future__ import annotations
 

@@ -1,19 +1,23 @@
-"""A Ray cluster for one attempt, with its own ports, token and temp folder, so that it can share a node."""
+"""Ray for one attempt: a private cluster that rlrun starts, or the workers of a cluster that exists already."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import secrets
+import shlex
 import shutil
 import socket
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from rlrun.runtime import network, processes
+from rlrun.runtime import environment, network, processes
 from rlrun.runtime.files import read_end, write_atomically
-from rlrun.runtime.launch_spec import LaunchSpec
+from rlrun.runtime.launch_spec import SCRIPT_FILE, LaunchSpec, read_launch_spec
 from rlrun.runtime.mailbox import HEAD, Mailbox
 from rlrun.runtime.secrets import Redactor
 
@@ -32,6 +36,12 @@ ray.init(log_to_driver=False, logging_level="error")
 nodes, gpus = map(int, sys.argv[1:])
 while sum(node["Alive"] for node in ray.nodes()) < nodes or ray.cluster_resources().get("GPU", 0) < gpus:
     time.sleep(0.5)
+"""
+_LIST_NODES = """\
+import ray
+ray.init(log_to_driver=False, logging_level="error")
+for node in ray.nodes():
+    print("rlrun-node", node["NodeManagerAddress"], node["NodeManagerHostname"])
 """
 
 
@@ -119,3 +129,28 @@ class PrivateRay:
     def _spawn(self, arguments: list[str]) -> processes.Process:
         with (self._temp / _OUTPUT_FILE).open("ab") as output:
             return processes.start([self._python, *arguments], output)
+
+
+def route_workers(run_dir: Path, attempt: int) -> None:
+    """In the driver. A runtime env's variables are shown to every token holder, and expanded; run.sh sets them."""
+    config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+    python = shlex.join(["sh", str(run_dir / SCRIPT_FILE), "--python", str(attempt)])
+    config["runtime_env"] = {**(config.get("runtime_env") or {}), "py_executable": python}
+    os.environ.update(RAY_JOB_CONFIG_JSON_ENV_VAR=json.dumps(config), RAY_OVERRIDE_JOB_RUNTIME_ENV="1")
+
+
+def cluster_hosts(python: str, seconds: float) -> list[str]:
+    """The addresses and names of the cluster's nodes. If Ray cannot be asked, the trainer will say why."""
+    try:
+        listing = subprocess.run([python, "-c", _LIST_NODES], capture_output=True, errors="replace", timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return []
+    lines = (line.split() for line in listing.stdout.splitlines())
+    return [host for words in lines if words[:1] == ["rlrun-node"] for host in words[1:]]
+
+
+def exec_worker(run_dir: Path, attempt: int, command: Sequence[str]) -> NoReturn:
+    environment.prepare(command[0], read_launch_spec(run_dir).variables)
+    if network.has_proxy():
+        network.bypass_proxy([*network.own_hosts(), *Mailbox(run_dir, attempt).hosts()])
+    os.execvp(command[0], list(command))

@@ -1,23 +1,58 @@
-"""Converting `model.path` for a trainer that cannot read it, once for all the runs under a root."""
+"""Preparing the weights that a run starts from: a branch's copy of its parent's, or a converted `model.path`."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import os
+import shlex
+import shutil
 from pathlib import Path
 
 from rlrun import backends
 from rlrun.config.schema import Run
+from rlrun.findings import RlrunError, error
 from rlrun.probe import hub
 from rlrun.probe.digests import digest
 from rlrun.runtime import inheritance
 from rlrun.runtime.files import make_shared_folder, write_atomically
+from rlrun.store.checkpoints import Source
 from rlrun.store.export import preparation_script, write_conversion
 from rlrun.store.job import Job
 
 SHARED_FOLDER = ".converted"
 """Under the root. A run whose weights have been removed from there converts them again."""
+
+
+def has_inherited(run_dir: Path) -> bool:
+    return any((run_dir / name).is_dir() for name in (inheritance.MODEL, inheritance.CHECKPOINTS))
+
+
+def can_convert(run_dir: Path) -> bool:
+    """Whether the script that is there will do. That of a moved folder names the old place."""
+    try:
+        script = os.fsdecode((run_dir / inheritance.SCRIPT).read_bytes())
+    except OSError:
+        return False
+    return f" {shlex.quote(str(run_dir / inheritance.MODEL))}\n" in script
+
+
+def inherit(job: Job) -> None:
+    """Converting takes time and memory, so it is left to the job's first attempt."""
+    parent, source, run_dir = job.parent, job.source, job.directory
+    if parent is None or source is None or parent.weights(run_dir).exists():
+        return
+    work, model, copies = (run_dir / name for name in (inheritance.FOLDER, inheritance.MODEL, inheritance.CHECKPOINTS))
+    work.mkdir(exist_ok=True)
+    if parent.key == "model.path":
+        partial = model.with_name(f".{model.name}")
+        converter = source.converter(partial, copy=copies / source.checkpoint.path.name)
+        in_allocation = job.run.launcher.name == "slurm"
+        command = write_conversion(source.run, converter, work, [source.run_dir], in_allocation=in_allocation)
+        text = preparation_script(command, parent.reference, partial, model, "config.json", spent=[copies])
+        write_atomically(run_dir / inheritance.SCRIPT, text)
+    if not copies.exists():
+        _copy_checkpoint(source, copies, with_optimizer=parent.key != "model.path")
 
 
 def arrange_import(job: Job) -> None:
@@ -46,6 +81,17 @@ def arrange_import(job: Job) -> None:
     write_atomically(script, preparation_script(command, str(run.model.path), partial, result, proof))
     link.unlink(missing_ok=True)
     link.symlink_to(os.path.relpath(result, link.parent))
+
+
+def _copy_checkpoint(source: Source, folder: Path, *, with_optimizer: bool) -> None:
+    partial = folder.with_name(f".{folder.name}")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        source.copy_into(partial, with_optimizer=with_optimizer)
+    except OSError as problem:
+        message = f"The checkpoint {source.checkpoint.path} could not be taken: {problem.strerror}. Launch it again."
+        raise RlrunError(error("input-changed", message, "run.init_from")) from problem
+    partial.rename(folder)
 
 
 def _name(job: Job, run: Run) -> str:

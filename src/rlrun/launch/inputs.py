@@ -1,15 +1,23 @@
-"""What runs read from the hub is downloaded once, before any of them is started or queued."""
+"""Preparing jobs' inputs before they are frozen: downloading from the hub once, and pinning their base weights."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 
 from rlrun import backends
+from rlrun.findings import RlrunError
 from rlrun.launch import registry
 from rlrun.probe import downloads
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import HubDataset, Pretrained
+from rlrun.runtime.base_model import Pin
+from rlrun.store import base_model
+from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import has_reached_its_end
 from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job
@@ -38,6 +46,24 @@ def download(jobs: Sequence[Job], *, fresh: bool) -> None:
             _download(need, cache, job)
 
 
+def pin(jobs: Sequence[Job], *, fresh: bool) -> list[Job]:
+    read, is_used, pinned = cache(base_model.read_digests), dict[Cache, bool](), []
+    for job in jobs:
+        if job.is_frozen or (not fresh and has_reached_its_end(job)):
+            pinned.append(job)
+            continue
+        run, downloads = job.as_trained(), cache_of(job.run)
+        names = (source for key in base_model.KEYS if (source := run.value(key)) and not os.path.isabs(source))
+        if downloads and downloads not in is_used and any(map(downloads.model, names)):
+            is_used[downloads] = registry.get(run.launcher.name).uses_cache(job, downloads)
+        shared = downloads if downloads and is_used.get(downloads, True) else None
+        pins = base_model.pins_of(run, job.directory, {} if fresh else _recorded(job), shared, read)
+        if missing := list(base_model.missing_revisions(run, pins)):
+            raise RlrunError(*missing)
+        pinned.append(_translated(replace(job, pins=pins)))
+    return pinned
+
+
 def _from_the_hub(job: Job) -> Iterator[Pretrained | HubDataset]:
     for need in backends.get(job.run.backend.name).needs(job.run):
         if isinstance(need, Pretrained):
@@ -55,3 +81,19 @@ def _download(need: Pretrained | HubDataset, cache: Cache, job: Job) -> None:
     else:
         pythons = [] if job.run.backend.container else [job.command.runner[0]]
         downloads.download_dataset(need, pythons, job.command.directory, cache.variables() | variables)
+
+
+def _recorded(job: Job) -> dict[str, Pin]:
+    """A run that has saved nothing starts over anyway."""
+    with contextlib.suppress(RlrunError):
+        if job.command.marker.saved_step(job.directory):
+            return RunFolder(job.directory).read().pins
+    return {}
+
+
+def _translated(job: Job) -> Job:
+    if not any(one.revision for one in job.pins.values()):
+        return job
+    return replace(
+        job, command=backends.get(job.run.backend.name).translate(job.as_trained(), job.facts, job.directory)
+    )

@@ -1,6 +1,6 @@
 import time
 
-from rlrun.runtime.allocation import Allocation
+from rlrun.runtime.job_environment import Allocation
 
 
 def test_without_scontrol_nothing_waits_and_the_deadline_is_still_known(monkeypatch, tmp_path):
