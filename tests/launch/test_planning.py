@@ -5,12 +5,16 @@ import os
 import random
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from rlrun import launch
+from rlrun.config.schema.placement import LAUNCHER_PROPERTIES
+from rlrun.launch.registry import LAUNCHERS
 from rlrun.launch.slurm.options import options_of
 from rlrun.runtime.duration import as_slurm_time, seconds_in
+from rlrun.runtime.job_environment import JOB_ENVIRONMENTS
 from rlrun.runtime.state import State, write_state
 from rlrun.runtime.submission import Submission
 from rlrun.store.folder import RunFolder
@@ -20,6 +24,15 @@ from tests.helpers import HEADLINE, TINY, findings, job, plan, the_error, write,
 from tests.launch.cluster import SECRET
 
 ON_SLURM = (*TINY, "launcher=slurm")
+
+
+def test_every_table_names_the_same_launchers():
+    files = {file.stem for file in (Path(__file__).parents[2] / "launchers").glob("*.yaml")}
+    assert set(LAUNCHERS) == set(LAUNCHER_PROPERTIES) == set(JOB_ENVIRONMENTS) == files
+    for name in files:
+        run = job(*TINY, f"launcher={name}").run
+        runtime_joins_ray = JOB_ENVIRONMENTS[name].joins_ray_cluster
+        assert (run.launcher.name, run.launcher.properties.has_ray_cluster) == (name, runtime_joins_ray)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +205,7 @@ def test_away_from_its_cluster_a_run_is_judged_by_its_heartbeat(monkeypatch):
     assert launch.states([folder])[0].state == "running"
     os.utime(planned.directory / "state.json", (time.time() - 3600,) * 2)
     (state,) = launch.states([folder])
-    assert (state.state, state.reason.partition(";")[0]) == ("failed", "no word from it for 60 min")
+    assert (state.state, state.reason.partition(";")[0]) == ("failed", "no heartbeat for 60 min")
 
 
 def test_a_finished_run_whose_epochs_only_the_framework_counts_is_not_trained_again():

@@ -84,13 +84,13 @@ def test_a_run_that_cannot_reach_a_checkpoint_stops_at_once_with_an_interval_tha
 def test_a_trainer_that_cannot_be_asked_to_save_is_started_again_with_an_interval_that_fits(slurm):
     (run,) = slurm.submit(*ON_SLURM, *SLOW, *variables(SECONDS_A_STEP=1), HELD)
     # The counter takes its interval as a framework does, once the command has one.
-    script, recipe = Path(run["dir"], "run.sh"), Path(run["dir"], "launch.json")
+    script, spec = Path(run["dir"], "run.sh"), Path(run["dir"], "launch.json")
     script.write_text(script.read_text().rstrip() + " --save-interval 200\n")
-    recipe.write_text(recipe.read_text().replace('"flag": null', '"flag": "--save-interval"'))
+    spec.write_text(spec.read_text().replace('"flag": null', '"flag": "--save-interval"'))
     slurm.ask("scontrol", "release", run["job"])
     second = wait_until(lambda: starts(run["dir"])[1:])[0]
     assert (200 % second["save_every"], second["save_every"] <= 30) == (0, True)
-    assert f"goes on with run.save_every={second['save_every']}." in slurm.rlrun("logs", run["id"]).out
+    assert f"continues with run.save_every={second['save_every']}." in slurm.rlrun("logs", run["id"]).out
 
 
 @pytest.mark.slow

@@ -255,7 +255,10 @@ def test_a_run_whose_node_died_without_a_word_reads_failed(slurm):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("accounting", "states", "why"),
-    [(True, ["failed", "cancelled", "cancelled"], "lost a node"), (False, ["failed"] * 3, "is gone, and left no word")],
+    [
+        (True, ["failed", "cancelled", "cancelled"], "lost a node"),
+        (False, ["failed"] * 3, "is gone, and recorded no result"),
+    ],
 )
 def test_state_is_true_after_squeue_has_forgotten(accounting, states, why):
     with contextlib.closing(Cluster(accounting=accounting)) as slurm:

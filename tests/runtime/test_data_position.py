@@ -40,9 +40,9 @@ for rollout in range(start + 1, 6, 2):
 @pytest.mark.parametrize(
     ("step", "how", "resumed", "said"),
     [
-        (4, "absent", 2, "goes on from step 2"),
-        (4, "torn", 2, "goes on from step 2"),
-        (2, "absent", 0, "goes on from step 0"),
+        (4, "absent", 2, "resumes from step 2"),
+        (4, "torn", 2, "resumes from step 2"),
+        (2, "absent", 0, "resumes from step 0"),
         (4, "never", 4, "the data starts again"),
     ],
 )

@@ -72,5 +72,5 @@ def test_the_next_save(saving, steps, due):
 )
 def test_a_shortened_interval_gives_the_command_that_would_have_been_planned(overrides):
     given, wanted = (job(*overrides, "run.steps=100", f"run.save_every={every}") for every in (20, 5))
-    recipe = launch_spec_of(given)
-    assert recipe.saving.command_with(given.command.argv, 5 * recipe.marker.units_per_step) == wanted.command.argv
+    spec = launch_spec_of(given)
+    assert spec.saving.command_with(given.command.argv, 5 * spec.marker.units_per_step) == wanted.command.argv

@@ -1,4 +1,4 @@
-"""A run goes on with the weights that it began with, or not at all."""
+"""A run resumes with the weights that it began with, or not at all."""
 
 import json
 import shutil

@@ -61,8 +61,8 @@ def test_only_older_checkpoints_go(rlrun, backend):
 def test_a_frozen_run_keeps_what_its_keys_say(backend, keep, every, steps):
     overrides = ("run.save_every=1", f"run.keep_checkpoints={keep}", f"run.keep_every={every}")
     planned, _ = trained(*overrides, base=ON_EACH_BACKEND[backend], steps=())
-    recipe = read_launch_spec(planned.directory)
-    pruner = Pruner(planned.directory, recipe.marker, recipe.retention)
+    spec = read_launch_spec(planned.directory)
+    pruner = Pruner(planned.directory, spec.marker, spec.retention)
     for step in range(1, 6):
         checkpoint(planned, step)
         pruner.poll()

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import io
+import itertools
+import json
 import os
 import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from rlrun.findings import Finding
-from rlrun.store import json_text
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
@@ -32,8 +33,19 @@ def width() -> int:
 
 
 def print_json(value: Any) -> None:
-    sys.stdout.writelines(json_text.pieces(value))
-    print()
+    """Print a value as JSON. If its `runs` are an iterator, they are written one at a time and never held whole."""
+    if not (isinstance(value, dict) and isinstance(value.get("runs"), Iterator)):
+        print(json.dumps(value, indent=1))
+        return
+    first = list(itertools.islice(value["runs"], 2))
+    if len(first) < 2:
+        print_json({**value, "runs": first})
+        return
+    # A sweep gets one line a run, since `indent` turns off json's fast encoder.
+    for number, run in enumerate(itertools.chain(first, value["runs"])):
+        print("," if number else '{\n "runs": [', json.dumps(run), sep="\n  ", end="")
+    others = (f",\n {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items() if key != "runs")
+    print("\n ]", *others, "\n}", sep="")
 
 
 def print_runs_json(runs: list[dict[str, Any]], findings: Iterable[Finding]) -> None:

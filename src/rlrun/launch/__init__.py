@@ -37,17 +37,19 @@ def launch(
 ) -> list[Progress]:
     """Local jobs are always followed to their end, and a cluster's only with `wait`."""
     checkouts = Checkouts()
-    for job in jobs if allow_changed_code and not fresh else ():
-        checkouts.allow(job)
+    if allow_changed_code and not fresh:
+        for job in jobs:
+            checkouts.allow(job)
     launched = [Progress(job) for job in pin(jobs, fresh=fresh)]
     remote = [progress for progress in launched if is_on_a_cluster(progress.job)]
     if remote:
         cluster.submit(remote, fresh=fresh)
-        for progress in remote if wait else ():
+    if wait:
+        for progress in remote:
             watcher(progress)
     train_here([progress for progress in launched if not is_on_a_cluster(progress.job)], watcher, fresh=fresh)
     if wait:
-        with contextlib.suppress(KeyboardInterrupt):  # The jobs go on, and the caller is told where they stand.
+        with contextlib.suppress(KeyboardInterrupt):  # The jobs keep running, and the caller gets their status.
             cluster.follow(remote, watcher)
     return launched
 

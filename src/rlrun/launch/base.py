@@ -71,7 +71,7 @@ class Scheduler(Launcher):
         """Whether the job gets the submitter's variables, and so its secrets."""
 
     @abstractmethod
-    def look(self, submissions: Sequence[Submission]) -> list[JobStatus]: ...
+    def query(self, submissions: Sequence[Submission]) -> list[JobStatus]: ...
 
     @abstractmethod
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:

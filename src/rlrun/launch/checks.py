@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rlrun.backends.base import Command, Facts
 from rlrun.config import keys
-from rlrun.config.overrides import format_value
+from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 from rlrun.findings import needs as lacks
@@ -29,27 +29,27 @@ def check(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
 
 def needs(run: Run, of_backend: Iterable[Need]) -> Iterator[Need]:
     """All that must be on this machine. An install inside an image, or on a Ray cluster, need not be."""
-    is_elsewhere = run.backend.container or run.launcher.name == "ray"
-    yield from (
-        _as_the_run_sees(need, run) for need in of_backend if not (is_elsewhere and _is_of_the_install(need, run))
-    )
+    is_elsewhere = run.backend.container or run.launcher.properties.install_is_remote
+    for need in of_backend:
+        if not (is_elsewhere and _belongs_to_install(need, run)):
+            yield _with_run_cache(need, run)
     yield from registry.get(run.launcher.name).needs(run)
     yield WritableRoot(run.run.root)
     yield from map(Secret, run.run.secrets)
     if (image := run.backend.container) and image.startswith("/"):
         yield SitePath("backend.container", image, "the image", f"backends.{run.backend.name}.container")
-    if container_runtime(run) == "apptainer" and run.launcher.name == "local":
+    if container_runtime(run) == "apptainer" and not run.launcher.properties.is_multi_node:
         yield Program("apptainer", "backend.container", "Install it, or use backend.container=null.")
 
 
-def _as_the_run_sees(need: Need, run: Run) -> Need:
+def _with_run_cache(need: Need, run: Run) -> Need:
     own = run.backend.variables
     if isinstance(need, Pretrained) and need.is_on_the_hub:
         return replace(need, cache=Cache.of(own), endpoint=own.get("HF_ENDPOINT"))
     return replace(need, cache=Cache.of(own)) if isinstance(need, HubDataset) else need
 
 
-def _is_of_the_install(need: Need, run: Run) -> bool:
+def _belongs_to_install(need: Need, run: Run) -> bool:
     if isinstance(need, File) and need.path.startswith(f"{run.backend.checkout}/"):
         return True
     return getattr(need, "key", "").startswith("backend.") and getattr(need, "value", "") is not None
@@ -58,33 +58,27 @@ def _is_of_the_install(need: Need, run: Run) -> bool:
 def _keys_of_other_launchers(run: Run) -> Iterator[Finding]:
     own = run.launcher.name
     for name, launcher in registry.LAUNCHERS.items():
-        for key in (f"launcher.{key}" for key in launcher.own_keys if name != own):
-            if (value := run.value(key)) and value != keys.DEFAULTS.get(key):
+        if name == own:
+            continue
+        for key in (f"launcher.{key}" for key in launcher.own_keys):
+            value = run.value(key)
+            if value and value != keys.DEFAULTS.get(key):
                 message = f"{key} is for launcher={name}, so launcher={own} would ignore it."
-                yield error(
-                    "key-of-another-launcher", f"{message}", key, fix=[f"launcher={name}"], otherwise=f"'~{key}'"
-                )
+                fix, otherwise = [f"launcher={name}"], f"'{removal(key)}'"
+                yield error("key-of-another-launcher", message, key, fix=fix, otherwise=otherwise)
 
 
 def _container(run: Run) -> Iterator[Finding]:
     backend, runtime = run.backend, container_runtime(run)
     if runtime is None:
         return
-    if runtime == "pyxis" and run.launcher.name != "slurm":
-        message = "pyxis is a part of SLURM."
-        yield error(
-            "conflict",
-            message,
-            "backend.container_runtime",
-            "launcher.name",
-            fix=["launcher=slurm"],
-            otherwise="backend.container_runtime=apptainer",
-        )
+    if runtime == "pyxis" and not run.launcher.properties.has_slurm_allocation:
+        blamed, otherwise = ("backend.container_runtime", "launcher.name"), "backend.container_runtime=apptainer"
+        yield error("conflict", "pyxis is a part of SLURM.", *blamed, fix=["launcher=slurm"], otherwise=otherwise)
     if backend.python is None:
-        fix = f"Set backends.{backend.name}.python in the site file, or add backend.python=python3."
-        yield lacks(
-            "missing-path", f"backend.python, the interpreter in the image, is not set. {fix}", "backend.python"
-        )
+        message = "backend.python, the interpreter in the image, is not set."
+        otherwise = f"backends.{backend.name}.python in the site file"
+        yield lacks("missing-path", message, "backend.python", fix=["backend.python=python3"], otherwise=otherwise)
     for path in shared_paths(run):
         if re.search(r'[,:"\n]', path):
             message = (

@@ -29,13 +29,15 @@ def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
     """Raises only while nothing has been submitted."""
     with submitting({progress.job.directory.parent for progress in launched}):
         current = states([RunFolder(progress.job.directory) for progress in launched])
-        wanted = [progress for progress, state in zip(launched, current, strict=True) if _wants(progress, state, fresh)]
-        batches = [
-            batch
-            for name, scheduler in SCHEDULERS.items()
-            if (jobs := [progress.job for progress in wanted if progress.job.run.launcher.name == name])
-            for batch in scheduler.batches(jobs)
+        wanted = [
+            progress
+            for progress, state in zip(launched, current, strict=True)
+            if _should_submit(progress, state, fresh)
         ]
+        batches = []
+        for name, scheduler in SCHEDULERS.items():
+            if jobs := [progress.job for progress in wanted if progress.job.run.launcher.name == name]:
+                batches += scheduler.batches(jobs)
         for progress in launched:
             enrol(progress.job)
         by_folder = {progress.job.directory: progress for progress in wanted}
@@ -54,7 +56,7 @@ def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
                 return
 
 
-def _wants(progress: Progress, state: State, fresh: bool) -> bool:
+def _should_submit(progress: Progress, state: State, fresh: bool) -> bool:
     job, folder = progress.job, RunFolder(progress.job.directory)
     if folder.is_taken(state.state):
         if fresh:
@@ -75,12 +77,12 @@ def _wants(progress: Progress, state: State, fresh: bool) -> bool:
 
 def _freeze(progress: Progress, submission: Submission, fresh: bool) -> None:
     """If another process has taken the run meanwhile, the job finds that it has no ticket, and stands down."""
-    job, patience = progress.job, time.monotonic() + FINISH_SECONDS
+    job, deadline = progress.job, time.monotonic() + FINISH_SECONDS
     if read_submission(job.directory) and RunFolder(job.directory).is_owned():
         break_stale_lock(job.directory)
     # A supervisor keeps the lock for a moment after it has recorded the end.
     while (outcome := freeze(job, fresh=fresh, submission=submission)) == "busy":
-        if RunFolder(job.directory).state().is_live or time.monotonic() > patience:
+        if RunFolder(job.directory).state().is_live or time.monotonic() > deadline:
             progress.state, progress.remark = "running", "another process is training it"
             return
         time.sleep(POLL_SECONDS)
@@ -111,28 +113,29 @@ def _send(batch: Batch, launched: Sequence[Progress]) -> None:
 def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
     """Folders are read often, and the scheduler, which everyone shares, less and less."""
     live = [progress for progress in launched if progress.is_live]
-    last_look, next_query, interval = time.monotonic(), 0.0, 1.0
+    last_poll, next_query, interval = time.monotonic(), 0.0, 1.0
     recorded: dict[Progress, State] = {}
     left_out = [progress for progress in launched if progress.awaits_room]
     room = max(1, len(live))
     while live or left_out:
         now, folders = time.monotonic(), [RunFolder(progress.job.directory) for progress in live]
-        if is_query := now >= next_query:
+        is_query = now >= next_query
+        if is_query:
             next_query, interval = now + interval, min(interval * 1.5, LONGEST_SECONDS_BETWEEN_QUERIES)
         on_file = [folder.state() for folder in folders]
         for progress, filed, state in zip(live, on_file, states(folders) if is_query else on_file, strict=True):
-            progress.seconds += now - last_look if progress.state == "running" else 0
-            has_news = progress.refresh()
+            progress.seconds += now - last_poll if progress.state == "running" else 0
+            has_changed = progress.refresh()
             if is_query or recorded.get(progress) != filed:
-                has_news |= (progress.state, progress.remark) != (state.state, state.reason)
+                has_changed |= (progress.state, progress.remark) != (state.state, state.reason)
                 progress.state, progress.remark, recorded[progress] = state.state, state.reason, filed
-            if has_news:
+            if has_changed:
                 watcher(progress)
-        going_on = [progress for progress in live if progress.is_live]
-        if left_out and is_query and len(going_on) < room:
-            going_on += _submit_more(left_out[: room - len(going_on)])
+        still_live = [progress for progress in live if progress.is_live]
+        if left_out and is_query and len(still_live) < room:
+            still_live += _submit_more(left_out[: room - len(still_live)])
             left_out = [progress for progress in left_out if progress.awaits_room]
-        live, last_look = going_on, now
+        live, last_poll = still_live, now
         time.sleep(max(POLL_SECONDS, len(live) / 200) if live or left_out else 0)
 
 

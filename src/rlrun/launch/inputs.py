@@ -29,7 +29,8 @@ def download(jobs: Sequence[Job], *, fresh: bool) -> None:
     missing: dict[tuple[Pretrained | HubDataset, Cache], Job] = {}
     for job in jobs:
         # A run that is resumed as it was frozen has no plan to refuse it on an offline site.
-        if (cache := cache_of(job.run)) and not (job.is_frozen and job.command.variables.get(_OFFLINE)):
+        cache = cache_of(job.run)
+        if cache and not (job.is_frozen and job.command.variables.get(_OFFLINE)):
             for need in _from_the_hub(job):
                 is_new = (need, cache) not in missing and not need.is_in(cache)
                 if is_new and (fresh or not has_reached_its_end(job)):
@@ -53,7 +54,7 @@ def pin(jobs: Sequence[Job], *, fresh: bool) -> list[Job]:
             pinned.append(job)
             continue
         run, downloads = job.as_trained(), cache_of(job.run)
-        names = (source for key in base_model.KEYS if (source := run.value(key)) and not os.path.isabs(source))
+        names = (source for source in map(run.value, base_model.KEYS) if source and not os.path.isabs(source))
         if downloads and downloads not in is_used and any(map(downloads.model, names)):
             is_used[downloads] = registry.get(run.launcher.name).uses_cache(job, downloads)
         shared = downloads if downloads and is_used.get(downloads, True) else None

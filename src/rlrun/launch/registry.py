@@ -1,8 +1,8 @@
-"""The launchers by name. Only this table names them."""
+"""The launchers by name. `LAUNCHER_PROPERTIES`, `JOB_ENVIRONMENTS` and `launchers/` list the same names."""
 
 from __future__ import annotations
 
-from rlrun.findings import RlrunError, error
+from rlrun.config.schema.placement import launcher_properties
 from rlrun.launch.base import Launcher, Scheduler
 from rlrun.launch.local.resources import LocalLauncher
 from rlrun.launch.ray.launcher import RayLauncher
@@ -13,7 +13,5 @@ LAUNCHERS: dict[str, Launcher] = {"local": LocalLauncher(), **SCHEDULERS}
 
 
 def get(name: str) -> Launcher:
-    if name not in LAUNCHERS:
-        message = f"launcher.name is {name}, but must be one of {', '.join(LAUNCHERS)}. Extend one in `defaults`."
-        raise RlrunError(error("bad-value", message, "launcher.name"))
+    launcher_properties(name)  # Refuses an unknown name.
     return LAUNCHERS[name]

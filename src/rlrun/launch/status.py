@@ -15,21 +15,18 @@ from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.submissions import is_being_submitted, writing_to
 
-PATIENCE_SECONDS = 60.0
+CANCEL_TIMEOUT_SECONDS = 60.0
 
 
 def states(folders: Sequence[RunFolder]) -> list[State]:
     """Each scheduler is asked once, and only of runs that have not recorded their end."""
     found = {folder: folder.state() for folder in folders}
-    submitted = {
-        folder: submission
-        for folder, state in found.items()
-        if state.is_live and (submission := read_submission(folder.path))
-    }
+    live = {folder: read_submission(folder.path) for folder, state in found.items() if state.is_live}
+    submitted = {folder: submission for folder, submission in live.items() if submission}
     for name, scheduler in SCHEDULERS.items():
         if own := {folder: submission for folder, submission in submitted.items() if submission.launcher == name}:
-            for folder, sighting in zip(own, scheduler.look(list(own.values())), strict=True):
-                found[folder] = _judge(folder, own[folder], scheduler, sighting)
+            for folder, status in zip(own, scheduler.query(list(own.values())), strict=True):
+                found[folder] = _next_state(folder, own[folder], scheduler, status)
     return [found[folder] for folder in folders]
 
 
@@ -48,7 +45,7 @@ def cancel(folders: Sequence[RunFolder]) -> list[RunFolder]:
     for folder, state in live.items():
         if state.state == "pending":
             folder.settle(replace(state, state="cancelled", reason=None), submissions[folder])
-    waiting, deadline = list(live), time.monotonic() + PATIENCE_SECONDS
+    waiting, deadline = list(live), time.monotonic() + CANCEL_TIMEOUT_SECONDS
     while waiting and time.monotonic() < deadline:
         time.sleep(0.5)
         stopping = zip(waiting, states(waiting), strict=True)
@@ -56,33 +53,33 @@ def cancel(folders: Sequence[RunFolder]) -> list[RunFolder]:
     return waiting
 
 
-def _judge(folder: RunFolder, submission: Submission, scheduler: Scheduler, sighting: JobStatus) -> State:
+def _next_state(folder: RunFolder, submission: Submission, scheduler: Scheduler, status: JobStatus) -> State:
     with contextlib.suppress(OSError):
-        os.listdir(folder.path)  # It makes NFS look again.
-    state, job = read_state(folder.path), f"{scheduler.title} job {sighting.job_id or submission.job_id or ''}".strip()
+        os.listdir(folder.path)  # This refreshes NFS's cache.
+    state, job = read_state(folder.path), f"{scheduler.title} job {status.job_id or submission.job_id or ''}".strip()
     if not state.is_live or read_submission(folder.path) != submission:
         return state  # It ended, or was submitted, while the scheduler was asked.
     silence = seconds_of_silence(folder.path) if state.state == "running" else 0
-    silent = f"no word from it for {silence / 60:.0f} min" if silence > SILENT_SECONDS else None
-    if sighting.phase == "running":
+    silent = f"no heartbeat for {silence / 60:.0f} min" if silence > SILENT_SECONDS else None
+    if status.phase == "running":
         return replace(state, reason=silent or state.reason)
-    if sighting.phase == "pending":
-        return replace(state, state="pending", reason="; ".join(filter(None, [state.reason, sighting.detail])) or None)
+    if status.phase == "pending":
+        return replace(state, state="pending", reason="; ".join(filter(None, [state.reason, status.detail])) or None)
     if folder.is_asked_to_cancel():
         return replace(state, state="cancelled", reason=None)
-    if sighting.phase == "unreachable":
-        reason = "; ".join(filter(None, [silent, sighting.detail]))
+    if status.phase == "unreachable":
+        reason = "; ".join(filter(None, [silent, status.detail]))
         return replace(state, state="failed" if silent else state.state, reason=reason)
-    if sighting.phase == "gone":
+    if status.phase == "gone":
         if submission.job_id is not None:
             folder.forget_secrets()
-            return replace(state, state="failed", reason=f"{job} is gone, and left no word")
+            return replace(state, state="failed", reason=f"{job} is gone, and recorded no result")
         if is_being_submitted(folder.path.parent):
             return replace(state, reason="being submitted")
         return replace(state, state="failed", reason="its submission was cut short")
-    if sighting.phase == "cancelled":
+    if status.phase == "cancelled":
         ending = replace(state, state="cancelled", reason=None)
     else:
-        ending = replace(state, state="failed", reason=f"{job} {sighting.detail}")
+        ending = replace(state, state="failed", reason=f"{job} {status.detail}")
     folder.settle(ending, submission)  # Without accounting, SLURM forgets a job in five minutes.
     return ending

@@ -57,12 +57,14 @@ class CheckpointLayout:
         return [one for one in self.found(run_dir, marker) if 0 < one.step <= saved and self.is_complete(one.path)]
 
     def is_complete(self, folder: Path) -> bool:
-        def namesakes(path: Path) -> Iterator[Path]:
+        def counterparts(path: Path) -> Iterator[Path]:
             yield from folder.parent.glob(f"{self.prefix}*/{glob.escape(str(path.relative_to(folder)))}")
 
         try:
             has_all = all(any(folder.glob(pattern)) for pattern in self.holding)
-            return has_all and not any(is_truncated(one, namesakes(one)) for one in folder.rglob("*") if one.is_file())
+            return has_all and not any(
+                is_truncated(one, counterparts(one)) for one in folder.rglob("*") if one.is_file()
+            )
         except PermissionError:  # Another user's, whose weights cannot be read from here.
             return True
         except OSError:
@@ -87,7 +89,8 @@ class CheckpointLayout:
         for one in wanted:
             first = shelter.parent / one.path.name
             if not (shelter / one.path.name).exists() and not first.is_symlink():
-                shutil.rmtree(partial := shelter / ".partial", ignore_errors=True)
+                partial = shelter / ".partial"
+                shutil.rmtree(partial, ignore_errors=True)
                 shutil.copytree(first, partial, symlinks=True, copy_function=os.link)
                 partial.rename(shelter / one.path.name)
 
@@ -129,14 +132,14 @@ def discard(folder: Path) -> None:
     shutil.rmtree(aside, ignore_errors=True)
 
 
-def is_truncated(path: Path, namesakes: Iterable[Path]) -> bool:
-    """False for a format that cannot tell. `namesakes` are the same file in the run's other checkpoints."""
+def is_truncated(path: Path, counterparts: Iterable[Path]) -> bool:
+    """False for a format that cannot tell. `counterparts` are the same file in the run's other checkpoints."""
     if not path.name.endswith((".safetensors", ".pt", ".bin", ".distcp", ".json", ".metadata")):
         return False
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         if not size:
-            return any(map(os.path.getsize, namesakes))  # A rank may never have anything to write.
+            return any(map(os.path.getsize, counterparts))  # A rank may never have anything to write.
         if path.suffix == ".safetensors":
             return _lacks_tensors(file, size)
         if path.suffix == ".json":

@@ -14,8 +14,8 @@ from rlrun.runtime.files import write_atomically
 
 CODE_FILE = "code.jsonl"
 ALLOWED_FILE = "allowed_code.json"
-"""The code that the user has agreed to go on with, until an attempt has recorded it."""
-_PATIENCE_SECONDS = 60
+"""The code that the user has agreed to resume with, until an attempt has recorded it."""
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,11 @@ def admit(run_dir: Path, attempt: int, checkout: str | None, *, has_trained: boo
     if checkout is None:
         return None
     present = code_in(checkout)
-    if has_trained and (before := replaced_code(run_dir, present)) and not is_allowed(run_dir, present):
+    before = replaced_code(run_dir, present) if has_trained else None
+    if before and not is_allowed(run_dir, present):
         return (
             f"{checkout} has changed from {before} to {present}. Use `rlrun resume --allow-changed-code` "
-            "to go on with the new code, or `train --fresh` to start over"
+            "to resume with the new code, or `train --fresh` to start over"
         )
     _record(run_dir, attempt, checkout, present)
     return None
@@ -124,6 +125,6 @@ def _git(folder: Path, *arguments: str) -> str:
     command = ["git", "--no-optional-locks", *arguments]
     return os.fsdecode(
         subprocess.run(
-            command, cwd=folder, env=variables, capture_output=True, check=True, timeout=_PATIENCE_SECONDS
+            command, cwd=folder, env=variables, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS
         ).stdout
     )

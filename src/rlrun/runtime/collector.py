@@ -32,17 +32,17 @@ class Collector:
         """The reward's failures up to when each row was first written."""
         self._values: dict[int, dict[str, dict[int, list[float]]]] = defaultdict(dict)
         """By step, metric and feed."""
-        self._whole_up_to = from_step if from_step else -1
+        self._complete_up_to = from_step if from_step else -1
         self._rows, self._unmerged = dict(self._kept), set[int]()
         self._written: list[Row] | None = None
-        self._has_news = bool(feeds)
+        self._has_changes = bool(feeds)
 
     @classmethod
     def begin(cls, run_dir: Path, feeds: Sequence[Feed], attempt: int, from_step: int) -> Collector:
         """Before the trainer starts: forget the steps that it will train again."""
         collector = cls(run_dir, feeds, attempt, from_step, is_begun=False)
         if feeds:
-            collector._put_files_away()
+            collector._archive_feeds()
             write_atomically(run_dir / _BOOKMARK_FILE, json.dumps([attempt, from_step]))
             collector.poll()
         return collector
@@ -57,7 +57,7 @@ class Collector:
         cls(run_dir, feeds, attempt, from_step, is_begun=True).finish(saved_step)
 
     def poll(self) -> None:
-        with contextlib.suppress(OSError):  # A full disk must not stop training, and the next look tries again.
+        with contextlib.suppress(OSError):  # A full disk must not stop training, and the next poll tries again.
             self._read()
             self._write()
 
@@ -69,14 +69,14 @@ class Collector:
             self._read()
             if saved_step > self._from_step:  # It will not be trained again, even if it was never reported.
                 self._rows.setdefault(saved_step, {"step": saved_step})
-            self._whole_up_to, self._has_news = max([self._whole_up_to, saved_step, *self._values]), True
+            self._complete_up_to, self._has_changes = max([self._complete_up_to, saved_step, *self._values]), True
             self._write()
             (self._run_dir / _BOOKMARK_FILE).unlink(missing_ok=True)
-            self._put_files_away()
+            self._archive_feeds()
 
     def has_reported(self, step: int) -> bool:
         """Frameworks save a step before they report it, so a trainer that is stopped in between leaves a gap."""
-        return not self._feeds or step <= self._whole_up_to
+        return not self._feeds or step <= self._complete_up_to
 
     def newest_step(self) -> int:
         """The newest of which anything has been reported."""
@@ -87,7 +87,7 @@ class Collector:
     def _path_of(self, feed: Feed) -> Path:
         return self._run_dir / feed.file if feed.file else log_path(self._run_dir, self._attempt)
 
-    def _put_files_away(self) -> None:
+    def _archive_feeds(self) -> None:
         """The next attempt would truncate them, or add to them. They hold far more than the metrics do."""
         log = log_path(self._run_dir, self._attempt)
         log.parent.mkdir(exist_ok=True)
@@ -101,16 +101,17 @@ class Collector:
             feeds = [(rank, feed) for rank, feed in enumerate(self._feeds) if feed.file == file]
             for line in tail.new_lines():
                 for rank, feed in feeds:
-                    if (record := feed.read(line)) and record[1]:
+                    record = feed.read(line)
+                    if record and record[1]:
                         self._take(*record, rank)
 
     def _take(self, step: int, row: Row, rank: int) -> None:
         step = step or self._from_step  # A trainer that only evaluates its checkpoint may count from 0.
         for metric, value in row.items():
             self._values[step].setdefault(metric, {}).setdefault(rank, []).append(value)
-        self._whole_up_to = max(self._whole_up_to, step if self._feeds[rank].ends_step else step - 1)
+        self._complete_up_to = max(self._complete_up_to, step if self._feeds[rank].ends_step else step - 1)
         self._unmerged.add(step)
-        self._has_news = True
+        self._has_changes = True
 
     def _merged(self, step: int) -> Row:
         """The first feed that has a metric gives it. A resumed trainer evaluates its checkpoint a second time."""
@@ -122,13 +123,13 @@ class Collector:
         return {**self._rows[step], _FAILURES: failures} if failures else self._rows[step]
 
     def _write(self) -> None:
-        if not self._has_news:
+        if not self._has_changes:
             return
         while self._unmerged:
             step = self._unmerged.pop()
             self._rows[step] = self._merged(step)
         failures = reward_failures.read_failures(self._run_dir).total
-        steps = [step for step in sorted(self._rows) if step <= self._whole_up_to]
+        steps = [step for step in sorted(self._rows) if step <= self._complete_up_to]
         rows = [self._with_failures(step, failures) for step in steps]
         written, self._written = self._written, None  # If writing fails half way, the whole file is written next.
         if written is not None and rows[: len(written)] == written:
@@ -136,4 +137,4 @@ class Collector:
                 metrics.append_row(self._run_dir, row)
         else:
             metrics.write_rows(self._run_dir, rows)
-        self._written, self._has_news = rows, False
+        self._written, self._has_changes = rows, False

@@ -18,16 +18,16 @@ FINISH_SECONDS = 60.0
 
 
 @contextlib.contextmanager
-def accompanied(run_dir: Path, recipe: LaunchSpec) -> Iterator[list[int]]:
+def accompanied(run_dir: Path, spec: LaunchSpec) -> Iterator[list[int]]:
     """Yields its process id, if it has one. The end of its input tells it to finish."""
     with contextlib.ExitStack() as stack:
         pids = []
-        if recipe.companion:
+        if spec.companion:
             try:
                 log = stack.enter_context((run_dir / LOG_FILE).open("ab"))
-                relay = stack.enter_context(contextlib.closing(Relay(log, secret_values(recipe.secrets).values())))
+                relay = stack.enter_context(contextlib.closing(Relay(log, secret_values(spec.secrets).values())))
                 companion = subprocess.Popen(
-                    recipe.companion,
+                    spec.companion,
                     stdin=subprocess.PIPE,
                     stdout=relay.inlet,
                     stderr=relay.inlet,
@@ -37,7 +37,7 @@ def accompanied(run_dir: Path, recipe: LaunchSpec) -> Iterator[list[int]]:
                 stack.callback(_finish, companion)
                 pids.append(companion.pid)
             except OSError as problem:
-                print(f"{recipe.companion[0]} could not be started: {problem}", file=sys.stderr)
+                print(f"{spec.companion[0]} could not be started: {problem}", file=sys.stderr)
         yield pids
 
 

@@ -10,36 +10,36 @@ from rlrun.runtime.launch_spec import LaunchSpec
 DAMAGED = ".damaged-"
 
 
-def has_position(run_dir: Path, recipe: LaunchSpec, step: int) -> bool:
-    return recipe.retention is None or recipe.retention.layout.has_position(run_dir, recipe.marker, step)
+def has_position(run_dir: Path, spec: LaunchSpec, step: int) -> bool:
+    return spec.retention is None or spec.retention.layout.has_position(run_dir, spec.marker, step)
 
 
-def is_whole(run_dir: Path, recipe: LaunchSpec) -> bool:
+def is_whole(run_dir: Path, spec: LaunchSpec) -> bool:
     """Whether the marker's checkpoint is. With none to go back to, it is given the benefit of the doubt."""
-    whole = recipe.retention.layout.whole(run_dir, recipe.marker) if recipe.retention else []
-    return not whole or whole[-1].step == recipe.marker.saved_step(run_dir)
+    whole = spec.retention.layout.whole(run_dir, spec.marker) if spec.retention else []
+    return not whole or whole[-1].step == spec.marker.saved_step(run_dir)
 
 
-def rewind(run_dir: Path, recipe: LaunchSpec, first_save: int | None) -> str | None:
+def rewind(run_dir: Path, spec: LaunchSpec, first_save: int | None) -> str | None:
     """Point the marker at the newest checkpoint that the run can resume from. Returns what the user should be told."""
-    saved = recipe.marker.saved_step(run_dir)
-    if recipe.retention is None or not saved:
+    saved = spec.marker.saved_step(run_dir)
+    if spec.retention is None or not saved:
         return None
-    layout = recipe.retention.layout
-    layout.unshelter(run_dir, recipe.marker)
-    whole = [one.step for one in layout.whole(run_dir, recipe.marker)]
+    layout = spec.retention.layout
+    layout.unshelter(run_dir, spec.marker)
+    whole = [one.step for one in layout.whole(run_dir, spec.marker)]
     if whole and saved not in whole:
-        earlier = max((step for step in whole if has_position(run_dir, recipe, step)), default=whole[-1])
-        for one in layout.found(run_dir, recipe.marker):
+        earlier = max((step for step in whole if has_position(run_dir, spec, step)), default=whole[-1])
+        for one in layout.found(run_dir, spec.marker):
             if one.step > earlier:  # SkyRL would refuse the folder. The weights in it may still be of use.
                 one.path.rename(one.path.with_name(f"{DAMAGED}{one.path.name}-{int(time.time())}"))
-        recipe.marker.rewind(run_dir, earlier)
-        return f"The checkpoint of step {saved} is damaged or gone, so the run goes on from step {earlier}."
-    if has_position(run_dir, recipe, saved):
+        spec.marker.rewind(run_dir, earlier)
+        return f"The checkpoint of step {saved} is damaged or gone, so the run resumes from step {earlier}."
+    if has_position(run_dir, spec, saved):
         return None
-    earlier = max((step for step in whole if has_position(run_dir, recipe, step)), default=0)
+    earlier = max((step for step in whole if has_position(run_dir, spec, step)), default=0)
     problem = f"The checkpoint of step {saved} lacks its place in the data"
     if not earlier and saved != first_save:  # A fork may keep it elsewhere, and its training must not be undone.
         return f"{problem}, as do all others, so the data starts again from its first row."
-    recipe.marker.rewind(run_dir, earlier)
-    return f"{problem}, so the run goes on from step {earlier}."
+    spec.marker.rewind(run_dir, earlier)
+    return f"{problem}, so the run resumes from step {earlier}."

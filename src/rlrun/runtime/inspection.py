@@ -27,39 +27,39 @@ def main(inspector: str, question_file: str, answer_file: str) -> None:
         module = importlib.import_module(os.path.basename(inspector).removesuffix(".py"))
         if "cases" in question:
             # A real file, and one for all cases: an import may hand stderr to faulthandler, or to a logger.
-            with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as complaints:
-                answer = {"verdicts": [_verdict(module, case, complaints) for case in question["cases"]]}
+            with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as stderr:
+                answer = {"verdicts": [_verdict(module, case, stderr) for case in question["cases"]]}
         else:
             answer = module.describe(question)
     except (Exception, SystemExit) as problem:
-        answer = {"problem": _in_words(problem)}
+        answer = {"problem": _describe(problem)}
     with open(answer_file, "w", encoding="utf-8") as file:
         json.dump(answer, file, default=str)
 
 
-def _verdict(module: ModuleType, case: dict[str, Any], complaints: IO[str]) -> dict[str, Any]:
+def _verdict(module: ModuleType, case: dict[str, Any], stderr: IO[str]) -> dict[str, Any]:
     before = dict(os.environ)
-    complaints.seek(0)
-    complaints.truncate()
+    stderr.seek(0)
+    stderr.truncate()
     os.environ.update(case["variables"])
     try:
-        with contextlib.redirect_stderr(complaints):
+        with contextlib.redirect_stderr(stderr):
             return {"remarks": list(module.parse(case) or ())}
     except NotImplementedError as problem:
         return {"unchecked": str(problem)}
     except ImportError as problem:  # A login node may lack what only a GPU node has.
-        return {"unchecked": _in_words(problem)}
+        return {"unchecked": _describe(problem)}
     except SystemExit as problem:  # argparse says why on its way out.
-        complaints.seek(0)
-        return {"refused": complaints.read().strip().rpartition("\n")[2] or _in_words(problem)}
+        stderr.seek(0)
+        return {"refused": stderr.read().strip().rpartition("\n")[2] or _describe(problem)}
     except Exception as problem:
-        return {"refused": _in_words(problem)}
+        return {"refused": _describe(problem)}
     finally:
         os.environ.clear()
         os.environ.update(before)
 
 
-def _in_words(problem: BaseException) -> str:
+def _describe(problem: BaseException) -> str:
     """A bare `assert` has only its line to show."""
     frames = traceback.extract_tb(problem.__traceback__)
     where = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""

@@ -55,7 +55,7 @@ class Mailbox:
         write_atomically(self.path / name, json.dumps(value))
 
     def names(self) -> list[str]:
-        """NFS remembers that a file was missing, but a listing is fresh. A board that was closed says to halt."""
+        """NFS remembers that a file was missing, but a listing is fresh. A mailbox that was closed says to halt."""
         with contextlib.suppress(OSError):
             names, self._last_seen = os.listdir(self.path), time.monotonic()
             return names

@@ -12,7 +12,7 @@ from rlrun.runtime.supervisor import Supervisor
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("run.sh", description="Trains this run, going on from its last checkpoint.")
+    parser = argparse.ArgumentParser("run.sh", description="Trains this run, resuming from its last checkpoint.")
     parser.add_argument("--parent", type=int, help="cancel the run if this process dies")
     for internal in ("--run-dir", "--ticket", "--attempt", "--save-every"):
         parser.add_argument(internal, help=argparse.SUPPRESS)

@@ -28,7 +28,7 @@ def read_rows(run_dir: Path) -> list[Row]:
         lines = (run_dir / METRICS_FILE).read_bytes().splitlines()
     except FileNotFoundError:
         return []
-    return [row for line in lines if (row := _parse(line))]
+    return list(filter(None, map(_parse, lines)))
 
 
 def last_row(run_dir: Path) -> Row | None:

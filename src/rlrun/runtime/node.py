@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlrun.runtime import environment, network, processes, ray_cluster
+from rlrun.runtime.job_environment import job_environment
 from rlrun.runtime.launch_spec import FIRST_NODE, read_launch_spec
 from rlrun.runtime.mailbox import HALT, HEAD, SAVE, Mailbox, Outcome
 from rlrun.runtime.processes import Relay
@@ -27,7 +28,7 @@ _RAY_LOST_A_PROCESS = re.compile(rb"ActorDiedError|ActorUnavailableError|WorkerC
 """A driver turns the death of any worker into an exception, and so exits with 1."""
 
 
-class _OverError(Exception):
+class _AttemptOverError(Exception):
     def __init__(self, outcome: Outcome | None = None) -> None:
         self.outcome = outcome
 
@@ -35,28 +36,29 @@ class _OverError(Exception):
 class Node:
     def __init__(self, run_dir: Path, attempt: int, command: Sequence[str], *, under_srun: bool) -> None:
         self._run_dir, self._attempt, self._command, self._under_srun = run_dir, attempt, command, under_srun
-        self._recipe, self._board = read_launch_spec(run_dir), Mailbox(run_dir, attempt)
-        self._index = int(os.environ["SLURM_PROCID"]) if under_srun else 0
-        self._where = f" on {socket.gethostname()}" if self._recipe.nodes > 1 else ""
+        self._spec, self._mailbox = read_launch_spec(run_dir), Mailbox(run_dir, attempt)
+        self._job = job_environment(self._spec)
+        self._index = self._job.node_index() if under_srun else 0
+        self._where = f" on {socket.gethostname()}" if self._spec.nodes > 1 else ""
         self._signals = processes.StopSignals()
-        self._secrets = [*secret_values(self._recipe.secrets).values(), *hub_token()]
+        self._secrets = [*secret_values(self._spec.secrets).values(), *hub_token()]
         self._relay = Relay(sys.stdout.buffer, self._secrets)
-        self._deadline = time.monotonic() + self._recipe.startup_seconds
+        self._deadline = time.monotonic() + self._spec.startup_seconds
         self._trainer: processes.Process | None = None
         self._ray: PrivateRay | None = None
         self._daemon: processes.Process | None = None
 
     def run(self, save_every: int) -> None:
-        """A failure goes to the board and not into the exit status: srun would kill the others in mid clean-up."""
+        """A failure goes to the mailbox and not into the exit status: srun would kill the others in mid clean-up."""
         outcome = None
         try:
             if save_every:
-                interval = save_every * self._recipe.marker.units_per_step
-                self._command = self._recipe.saving.command_with(self._command, interval)
-            if 0 < self._recipe.steps <= self._recipe.marker.saved_step(self._run_dir):
-                self._command = [*self._command, *(self._recipe.closing_evaluation or ())]
+                interval = save_every * self._spec.marker.units_per_step
+                self._command = self._spec.saving.command_with(self._command, interval)
+            if 0 < self._spec.steps <= self._spec.marker.saved_step(self._run_dir):
+                self._command = [*self._command, *(self._spec.closing_evaluation or ())]
             outcome = self._train()
-        except _OverError as over:
+        except _AttemptOverError as over:
             outcome = over.outcome
         except OSError as problem:
             outcome = Outcome(1, f"the trainer could not be started{self._where}: {problem}")
@@ -64,23 +66,23 @@ class Node:
             self._clean_up(outcome)
 
     def _train(self) -> Outcome:
-        environment.prepare(self._command[0], self._recipe.variables)
+        environment.prepare(self._command[0], self._spec.variables)
         if network.has_proxy():
             network.bypass_proxy(self._hosts())
-        elif self._recipe.nodes > 1:
-            self._board.introduce(self._index, [])  # Another node may have a proxy, and would wait.
-        command, starts = self._command, self._recipe.starts
-        if starts == "torchrun" and self._recipe.nodes > 1:
+        elif self._spec.nodes > 1:
+            self._mailbox.introduce(self._index, [])  # Another node may have a proxy, and would wait.
+        command, starts = self._command, self._spec.starts
+        if starts == "torchrun" and self._spec.nodes > 1:
             command = self._with_rendezvous(command)
-        elif starts == "ray" and self._recipe.launcher == "ray":
+        elif starts == "ray" and self._job.joins_ray_cluster:
             ray_cluster.route_workers(self._run_dir, self._attempt)
-        elif starts == "ray" and not self._has_own_ray():
+        elif starts == "ray" and not self._has_external_ray():
             self._form_ray()
         if starts == "ray" and self._index > 0:
-            while not self._board.outcomes():
+            while not self._mailbox.outcomes():
                 self._pause()
-            raise _OverError
-        # torchrun must live to end its ranks; any other trainer must not go on saving beside its successor.
+            raise _AttemptOverError
+        # torchrun must live to end its ranks; any other trainer must not keep saving beside its successor.
         if_orphaned = signal.SIGTERM if starts == "torchrun" else signal.SIGKILL
         self._trainer = processes.start(command, self._relay.inlet, if_orphaned=if_orphaned)
         return self._watch(self._trainer)
@@ -88,10 +90,10 @@ class Node:
     def _watch(self, trainer: processes.Process) -> Outcome:
         asked = False
         while trainer.poll() is None:
-            if self._recipe.saves_on_sigterm and not asked and (self._signals.received or SAVE in self._board.names()):
+            if self._spec.saves_on_sigterm and not asked and (self._signals.received or SAVE in self._mailbox.names()):
                 asked = True
                 # torchrun would give its ranks only 30 s, and take the rendezvous down with it.
-                ranks = processes.children_of(trainer.pid) if self._recipe.starts == "torchrun" else []
+                ranks = processes.children_of(trainer.pid) if self._spec.starts == "torchrun" else []
                 for pid in ranks or [trainer.pid]:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGTERM)
@@ -101,10 +103,10 @@ class Node:
     def _pause(self) -> None:
         """Let a moment pass, and raise if the attempt is over."""
         # When SLURM signals, it also sets the time by which all must be gone; until then a save may finish.
-        may_save = self._under_srun and self._trainer is not None and self._recipe.saves_on_sigterm
-        failed = self._recipe.nodes > 1 and any(outcome.status for outcome in self._board.outcomes())
-        if failed or HALT in self._board.names() or (self._signals.received and not may_save):
-            raise _OverError
+        may_save = self._under_srun and self._trainer is not None and self._spec.saves_on_sigterm
+        failed = self._spec.nodes > 1 and any(outcome.status for outcome in self._mailbox.outcomes())
+        if failed or HALT in self._mailbox.names() or (self._signals.received and not may_save):
+            raise _AttemptOverError
         if self._ray and self._daemon and self._daemon.poll() is not None:
             raise self._ray_failure(Outcome.of(f"Ray{self._where}", self._daemon.returncode or 1))
         seconds = 0.5 if self._under_srun else 0.1
@@ -117,55 +119,55 @@ class Node:
     def _await(self, condition: Callable[[], bool], what: str) -> None:
         while not condition():
             if time.monotonic() > self._deadline:
-                seconds = self._recipe.startup_seconds
+                seconds = self._spec.startup_seconds
                 raise self._ray_failure(Outcome(1, f"{what} within launcher.startup_time ({seconds} s)"))
             self._pause()
 
     def _hosts(self) -> list[str]:
         """The addresses and names of all the run's nodes."""
-        recipe, hosts = self._recipe, network.own_hosts()
-        if recipe.starts == "ray" and (recipe.launcher == "ray" or self._has_own_ray()):
-            hosts += ray_cluster.cluster_hosts(self._command[0], recipe.startup_seconds)
-        self._board.introduce(self._index, hosts)
+        spec, hosts = self._spec, network.own_hosts()
+        if spec.starts == "ray" and (self._job.joins_ray_cluster or self._has_external_ray()):
+            hosts += ray_cluster.cluster_hosts(self._command[0], spec.startup_seconds)
+        self._mailbox.introduce(self._index, hosts)
         if self._under_srun:
-            self._await(lambda: len(self._board.introductions()) >= recipe.nodes, "not all nodes started")
-        return self._board.hosts()
+            self._await(lambda: len(self._mailbox.introductions()) >= spec.nodes, "not all nodes started")
+        return self._mailbox.hosts()
 
     def _with_rendezvous(self, command: Sequence[str]) -> list[str]:
-        address = network.own_address(self._recipe.interface)
+        address = network.own_address(self._spec.interface)
         if self._index == 0:
-            self._board.post(HEAD, f"{address}:{network.free_ports(1)[0]}")
-        self._await(lambda: HEAD in self._board.names(), "the first node did not start")
+            self._mailbox.post(HEAD, f"{address}:{network.free_ports(1)[0]}")
+        self._await(lambda: HEAD in self._mailbox.names(), "the first node did not start")
         at = next(at for at, word in enumerate(command) if word.startswith(f"--rdzv-endpoint={FIRST_NODE}"))
-        seconds = self._recipe.startup_seconds
+        seconds = self._spec.startup_seconds
         settings = f"is_host={int(self._index == 0)},join_timeout={seconds},read_timeout={seconds}"
-        meeting = [f"--rdzv-endpoint={self._board.read(HEAD)}", f"--rdzv-conf={settings}", f"--local-addr={address}"]
+        meeting = [f"--rdzv-endpoint={self._mailbox.read(HEAD)}", f"--rdzv-conf={settings}", f"--local-addr={address}"]
         return [*command[:at], *meeting, *command[at + 1 :]]
 
-    def _has_own_ray(self) -> bool:
+    def _has_external_ray(self) -> bool:
         """Whether the user has pointed the run at a cluster. A job inherits its submitter's shell by accident."""
         if self._under_srun:
-            return "RAY_ADDRESS" in self._recipe.variables and os.environ["RAY_ADDRESS"] != "auto"
+            return "RAY_ADDRESS" in self._spec.variables and os.environ["RAY_ADDRESS"] != "auto"
         return "RAY_ADDRESS" in os.environ
 
     def _form_ray(self) -> None:
-        self._ray = ray = PrivateRay(self._command[0], self._recipe, self._board)
+        self._ray = ray = PrivateRay(self._command[0], self._spec, self._mailbox)
         if self._index > 0:
-            self._await(lambda: HEAD in self._board.names(), "Ray's head did not start")
+            self._await(lambda: HEAD in self._mailbox.names(), "Ray's head did not start")
             self._daemon = ray.join()
             return
         self._daemon = ray.start_head()
         self._await(ray.is_listening, "Ray's head did not start")
         ray.announce()
-        roll_call, gpus = ray.start_roll_call(), self._recipe.nodes * self._recipe.gpus_per_node
-        self._await(lambda: roll_call.poll() is not None, f"not all {gpus} GPUs registered with Ray")
-        if roll_call.returncode:
-            raise self._ray_failure(Outcome.of("the first connection to Ray", roll_call.returncode))
+        readiness, gpus = ray.start_readiness_check(), self._spec.nodes * self._spec.gpus_per_node
+        self._await(lambda: readiness.poll() is not None, f"not all {gpus} GPUs registered with Ray")
+        if readiness.returncode:
+            raise self._ray_failure(Outcome.of("the first connection to Ray", readiness.returncode))
 
-    def _ray_failure(self, outcome: Outcome) -> _OverError:
+    def _ray_failure(self, outcome: Outcome) -> _AttemptOverError:
         if self._ray:
             os.write(self._relay.inlet, self._ray.output())
-        return _OverError(outcome)
+        return _AttemptOverError(outcome)
 
     def _clean_up(self, outcome: Outcome | None) -> None:
         if self._trainer:
@@ -174,7 +176,7 @@ class Node:
             processes.stop(self._daemon, grace_seconds=0)  # It has nothing to save, and drains for half a minute.
         processes.kill_descendants()
         self._relay.close()
-        if self._recipe.starts == "torchrun" and (rank := _RANK_FAILED.search(self._relay.tail)):
+        if self._spec.starts == "torchrun" and (rank := _RANK_FAILED.search(self._relay.tail)):
             outcome = Outcome.of(f"local rank {int(rank[2])}{self._where}", int(rank[1]))
         elif outcome and outcome.status and _RAY_LOST_A_PROCESS.search(self._relay.tail):
             outcome = replace(outcome, lost_a_process=True)
@@ -183,7 +185,7 @@ class Node:
                 logs = log_path(self._run_dir, self._attempt).with_suffix(f".ray{self._index}")
                 self._ray.keep_logs(logs, Redactor(self._secrets))
             if outcome:
-                self._board.report(self._index, outcome)
+                self._mailbox.report(self._index, outcome)
         finally:
             if self._ray:
                 self._ray.remove()

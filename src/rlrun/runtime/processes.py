@@ -66,7 +66,10 @@ def wait(child: Process, seconds: float) -> bool:
 def kill_descendants(spared: Collection[int] = ()) -> None:
     """The children of each one killed become ours, and go in the next round."""
     deadline = time.monotonic() + GRACE_SECONDS
-    while (orphans := [pid for pid in children_of(os.getpid()) if pid not in spared]) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        orphans = [pid for pid in children_of(os.getpid()) if pid not in spared]
+        if not orphans:
+            return
         for pid in orphans:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)

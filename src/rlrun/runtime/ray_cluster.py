@@ -48,23 +48,23 @@ for node in ray.nodes():
 class PrivateRay:
     """This node's part of it."""
 
-    def __init__(self, python: str, recipe: LaunchSpec, board: Mailbox) -> None:
-        self._python, self._recipe, self._board = python, recipe, board
+    def __init__(self, python: str, spec: LaunchSpec, mailbox: Mailbox) -> None:
+        self._python, self._spec, self._mailbox = python, spec, mailbox
         # With one node Ray is left to choose, as it would under the framework's own `ray.init`.
-        self._host = network.own_address(recipe.interface) if recipe.nodes > 1 or recipe.interface else None
+        self._host = network.own_address(spec.interface) if spec.nodes > 1 or spec.interface else None
         self._port = 0
         # A socket's path has room for 107 bytes, and Ray takes 60; a job's $TMPDIR is often too long.
         self._temp = Path(tempfile.mkdtemp(prefix="ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp"))
         self._folders = [self._temp]
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ.pop("RAY_API_SERVER_ADDRESS", None)
-        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(board.path / "token"))
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(mailbox.path / "token"))
         # Otherwise Ray starts a worker for each of its logical CPUs at once, and times out on a small allocation.
         for name in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
             os.environ.setdefault(name, "0")
 
     def start_head(self) -> processes.Process:
-        write_atomically(self._board.path / "token", secrets.token_hex(32), mode=0o600)
+        write_atomically(self._mailbox.path / "token", secrets.token_hex(32), mode=0o600)
         if subprocess.run([self._python, "-c", _HAS_TOKENS], stderr=subprocess.DEVNULL).returncode == 3:
             self._do_without_a_token()
         self._port, dashboard, client = network.free_ports(3)
@@ -81,10 +81,10 @@ class PrivateRay:
         return False
 
     def announce(self) -> None:
-        self._board.post(HEAD, {"address": os.environ["RAY_ADDRESS"], "temp": str(self._temp)})
+        self._mailbox.post(HEAD, {"address": os.environ["RAY_ADDRESS"], "temp": str(self._temp)})
 
     def join(self) -> processes.Process:
-        head = self._board.read(HEAD)
+        head = self._mailbox.read(HEAD)
         os.environ["RAY_ADDRESS"] = head["address"]
         # Every node uses the head's folder name.
         with contextlib.suppress(FileExistsError):
@@ -92,10 +92,10 @@ class PrivateRay:
             self._folders.append(Path(head["temp"]))
         return self._start(f"--address={head['address']}")
 
-    def start_roll_call(self) -> processes.Process:
+    def start_readiness_check(self) -> processes.Process:
         """It exits once every node and GPU has registered."""
-        recipe = self._recipe
-        return self._spawn(["-c", _UNTIL_COMPLETE, str(recipe.nodes), str(recipe.nodes * recipe.gpus_per_node)])
+        spec = self._spec
+        return self._spawn(["-c", _UNTIL_COMPLETE, str(spec.nodes), str(spec.nodes * spec.gpus_per_node)])
 
     def output(self) -> bytes:
         return read_end(self._temp / _OUTPUT_FILE, 4096)
@@ -117,13 +117,13 @@ class PrivateRay:
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
     def _start(self, *role: str) -> processes.Process:
-        gpus = self._recipe.gpus_per_node
+        gpus = self._spec.gpus_per_node
         # Frameworks reserve several logical CPUs beside each GPU, and wait for ever if there are too few.
         cpus = max(int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 1), 4 * gpus + 16)
         options = ["--block", "--disable-usage-stats", f"--num-gpus={gpus}", f"--num-cpus={cpus}"]
         options += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
         options += [f"--node-ip-address={self._host}"] if self._host else []
-        options += [word for word in self._recipe.ray_start if "--head" in role or not word.startswith(_HEAD_ONLY)]
+        options += [word for word in self._spec.ray_start if "--head" in role or not word.startswith(_HEAD_ONLY)]
         return self._spawn(["-m", "ray.scripts.scripts", "start", *role, *options])
 
     def _spawn(self, arguments: list[str]) -> processes.Process:

@@ -37,7 +37,7 @@ class Retention:
 def best_of(run_dir: Path, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     """The one with the highest held-out reward; of equals, the newest."""
     scores = {row["step"]: row.get("eval_reward") for row in metrics.read_rows(run_dir)}
-    scored = [(score, one) for one in checkpoints if isinstance(score := scores.get(one.step), int | float)]
+    scored = [(scores[one.step], one) for one in checkpoints if isinstance(scores.get(one.step), int | float)]
     return max(scored)[1] if scored else None
 
 

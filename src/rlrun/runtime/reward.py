@@ -128,10 +128,9 @@ class Grader:
         graded = [result for result in results if not result.failure]
         score = min([0.0, *(result.score for result in graded)])
         reward = min([0.0, *(result.reward for result in graded)])
+        failed_score = score if graded else math.nan
         return [
-            replace(one, score=score if graded else math.nan, reward=min(reward, score - one.failure.penalty))
-            if one.failure
-            else one
+            replace(one, score=failed_score, reward=min(reward, score - one.failure.penalty)) if one.failure else one
             for one in results
         ]
 

@@ -21,7 +21,7 @@ Reply = dict[str, Any]
 _SCRIPT = Path(__file__).with_name("reward_worker.py")
 _GRACE_SECONDS = 5.0
 """A worker ends itself at its time limit. After this much more, it is killed."""
-_PATIENCE_SECONDS = 0.1
+_WAIT_SECONDS = 0.1
 """How long a call waits for a free worker before another is started."""
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 """SLURM sends this to every process of a job that it preempts, while the trainer still has a step to finish."""
@@ -132,7 +132,8 @@ class Pool:
         """A worker that was ended from outside says nothing of the sample, and all of them may be gone at once."""
         for _ in range(self._limit):
             with contextlib.suppress(_EndedWhileLoadingError):
-                if not (reply := self._call_once(response, problem)).get("was_terminated"):
+                reply = self._call_once(response, problem)
+                if not reply.get("was_terminated"):
                     return reply
         return self._call_once(response, problem)
 
@@ -142,8 +143,10 @@ class Pool:
 
     def _call_once(self, response: str, problem: str) -> Reply:
         # Any of its calls may have brought a shared worker down, so each is then tried alone.
-        if (shared := self._shared_worker()) and not (reply := shared.call(response, problem)).get("is_lost"):
-            return reply
+        if shared := self._shared_worker():
+            reply = shared.call(response, problem)
+            if not reply.get("is_lost"):
+                return reply
         worker = self._take()
         reply = worker.call(response, problem)
         self._idle.put(worker)
@@ -165,14 +168,15 @@ class Pool:
     def _take(self) -> Worker:
         while True:
             with contextlib.suppress(queue.Empty):
-                if (worker := self._idle.get(timeout=_PATIENCE_SECONDS)).is_alive:
+                worker = self._idle.get(timeout=_WAIT_SECONDS)
+                if worker.is_alive:
                     return worker
                 worker.close()
             if self._starting.acquire(blocking=False):
                 try:
                     self._workers = [worker for worker in self._workers if worker.is_alive]
                     if len(self._workers) < self._limit:
-                        self._workers.append(worker := self._start())
-                        return worker
+                        self._workers.append(self._start())
+                        return self._workers[-1]
                 finally:
                     self._starting.release()

@@ -79,7 +79,8 @@ def _load(path: str, package: str) -> Any:
     folder, stem = os.path.split(path.removesuffix(".py"))
     if not package:
         return _execute(f"{stem}_reward" if stem in sys.modules else stem, path)
-    if os.path.isfile(init := os.path.join(folder, "__init__.py")):
+    init = os.path.join(folder, "__init__.py")
+    if os.path.isfile(init):
         _execute(package, init)
     else:
         spec = importlib.machinery.ModuleSpec(package, None)
@@ -172,7 +173,8 @@ async def _serve_together(reward: Reward, requests: TextIO, send: Callable[[Repl
 
     tasks = {asyncio.create_task(end_if_blocked())}
     while line := await asyncio.to_thread(requests.readline):
-        tasks.add(task := asyncio.create_task(serve(line)))
+        task = asyncio.create_task(serve(line))
+        tasks.add(task)
         task.add_done_callback(tasks.discard)
 
 
@@ -183,7 +185,8 @@ def _parse(line: str) -> tuple[int, list[Any]]:
 
 def _scored(value: object) -> Reply:
     parts = value if isinstance(value, Mapping) else {"score": value}
-    numbers = {str(name): number for name, part in parts.items() if (number := _finite(part)) is not None}
+    converted = ((str(name), _finite(part)) for name, part in parts.items())
+    numbers = {name: number for name, number in converted if number is not None}
     if "score" not in numbers:
         return {"failure": "not_a_number", "message": f"returned {value!r}"}
     return {"score": numbers.pop("score"), "extras": numbers}

@@ -13,7 +13,7 @@ _NAMES_ITS_PLACE = re.compile(r"_(FILE|PATH|DIR|VAR|ENV|NAME)$", re.IGNORECASE)
 _LIKELY = re.compile(r"(^|_)(TOKEN|PASS|PWD|PAT|CREDENTIALS?)$")
 """A variable with such a name is a secret whatever its value, unless that is plainly a number, a path or a tag."""
 _POSSIBLE = re.compile(r"(^|_)(TOKENS?|KEYS?|PASS|PWD|PAT|CREDENTIALS?|AUTH|AUTHORIZATION|COOKIE)(_|$)", re.IGNORECASE)
-_OF_THE_TRADE = re.compile(
+_ML_TERMS = re.compile(
     r"(^|_)(EOS|BOS|EOT|PAD|UNK|SEP|CLS|MASK|STOP|END|START|BEGIN|THINK|THINKING|ANSWER|IMAGE|SPECIAL|PER|NEXT|LAST"
     r"|FIRST|SECOND|FORWARD|BACKWARD|SINGLE|MULTI|YES|NO|SORT|INPUT|LABEL|PROMPT|METRIC|CACHE)_(TOKEN|PASS|KEY)$"
 )
@@ -51,7 +51,8 @@ def masked(text: str, mark: str) -> str:
 
 def logins(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The variable and the value of the secret in a command such as `wandb login KEY`."""
-    if (name := _LOGINS.get(words[0].rpartition("/")[2])) and "login" in words:
+    name = _LOGINS.get(words[0].rpartition("/")[2])
+    if name and "login" in words:
         yield from ((name, word) for word in words[1:] if re.fullmatch(r"\w[\w-]{15,}", word))
 
 
@@ -66,7 +67,7 @@ def is_secret(name: str, value: str) -> bool:
     if names_a_credential(name) or _SHAPED.fullmatch(value):
         return True
     last = _last(name)
-    if _OF_THE_TRADE.search(last.upper()) or _NAMES_ITS_PLACE.search(last):
+    if _ML_TERMS.search(last.upper()) or _NAMES_ITS_PLACE.search(last):
         return False
     if _LIKELY.search(last):
         return not re.fullmatch(r"\d{1,5}|[~.]*/.*|<.*>|\[.*\]", value)

@@ -31,7 +31,8 @@ def secret_values(named: Collection[str]) -> dict[str, str]:
 def hub_token() -> list[str]:
     """That of `hf auth login`, if there is one. The trainer reads it from the same file."""
     with contextlib.suppress(KeyError, OSError, ValueError):
-        if len(token := Path(os.environ["HF_TOKEN_PATH"]).read_text().strip()) >= _SHORTEST_GUESSED:
+        token = Path(os.environ["HF_TOKEN_PATH"]).read_text().strip()
+        if len(token) >= _SHORTEST_GUESSED:
             return [token]
     return []
 

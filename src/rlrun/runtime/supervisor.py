@@ -19,7 +19,7 @@ from rlrun.runtime.collector import Collector
 from rlrun.runtime.companion import accompanied
 from rlrun.runtime.duration import as_slurm_time
 from rlrun.runtime.files import try_lock
-from rlrun.runtime.job_environment import Allocation, JobOutcome, has_scontrol
+from rlrun.runtime.job_environment import JobEnvironment, JobOutcome, job_environment
 from rlrun.runtime.launch_spec import SCRIPT_FILE, LaunchSpec, read_launch_spec
 from rlrun.runtime.mailbox import HALT, SAVE, Mailbox, Outcome
 from rlrun.runtime.pace import Pace
@@ -50,25 +50,24 @@ class Supervisor:
         self._run_dir, self._parent, self._ticket = run_dir, parent, ticket
         self._signals = processes.StopSignals()
         self._poll_seconds = 0.5 if ticket else 0.1
-        self._recipe, self._state = read_launch_spec(run_dir), read_state(run_dir)
-        self._use_srun = self._recipe.launcher == "slurm" and "SLURM_JOB_ID" in os.environ
-        self._allocation = Allocation(self._recipe.save_margin_seconds) if self._use_srun and ticket else None
-        self._fate: JobOutcome = "running"
+        self._spec, self._state = read_launch_spec(run_dir), read_state(run_dir)
+        self._job = job_environment(self._spec, is_submitted=bool(ticket))
+        self._job_outcome: JobOutcome = "running"
         self._failure_status = 1
         self._last_beat = time.monotonic()
         self._has_whole_allocation = True
         self._notices: list[str] = []
 
     def run(self) -> int:
-        if self._recipe.nodes > 1 and not self._use_srun and not self._ticket:
-            sys.exit(f"This run takes {self._recipe.nodes} nodes. Use `rlrun resume`, or start it inside `salloc`.")
+        if self._spec.nodes > 1 and not self._job.node_runner and not self._ticket:
+            sys.exit(f"This run takes {self._spec.nodes} nodes. Use `rlrun resume`, or start it inside `salloc`.")
         if (lock := self._await_lock()) is None:
-            return EXIT_STATUS["cancelled"] if self._is_the_runs_job() else 0
+            return EXIT_STATUS["cancelled"] if self._holds_ticket() else 0
         with lock:
-            self._recipe, self._state = read_launch_spec(self._run_dir), read_state(self._run_dir)
+            self._spec, self._state = read_launch_spec(self._run_dir), read_state(self._run_dir)
             if not self._ticket and not self._parent:
                 self._take_over_by_hand()
-            Collector.catch_up(self._run_dir, self._recipe.feeds, self._saved())
+            Collector.catch_up(self._run_dir, self._spec.feeds, self._saved())
             self._train_or_requeue(lock)
             if self._state.state != "pending":
                 (self._run_dir / SECRETS_FILE).unlink(missing_ok=True)
@@ -76,17 +75,17 @@ class Supervisor:
         return self._failure_status if has_failed_on_cluster else EXIT_STATUS[self._state.state]
 
     def _await_lock(self) -> BinaryIO | None:
-        since, has_said = time.monotonic(), False
+        since, has_warned = time.monotonic(), False
         while not (self._signals.received or self._is_orphaned()):
             lock = try_lock(self._run_dir / LOCK_FILE)
-            if not self._is_the_runs_job():
+            if not self._holds_ticket():
                 print("This run has been handed to another job since.", file=sys.stderr)
                 return None
             if lock:
                 return lock
             if time.monotonic() - since > 2 * HEARTBEAT_SECONDS:
-                if not has_said:
-                    has_said = True
+                if not has_warned:
+                    has_warned = True
                     print(f"Waiting for whoever holds {self._run_dir / LOCK_FILE}.", file=sys.stderr)
                 if self._ticket:
                     break_stale_lock(self._run_dir)
@@ -100,22 +99,21 @@ class Supervisor:
 
     def _train_or_requeue(self, lock: BinaryIO) -> None:
         while True:
-            with accompanied(self._run_dir, self._recipe) as companions:
+            with accompanied(self._run_dir, self._spec) as companions:
                 while (ending := self._next_attempt(lock, companions)) is None:
                     pass
                 self._record(*ending)
-            if self._state.state != "pending" or self._allocation is None or self._allocation.requeue():
+            if self._state.state != "pending" or not self._job.is_allocation or self._job.requeue():
                 return
             # Where requeueing is forbidden, the job's remaining time is still good for training.
             if not self._is_cancelled() and self._is_leaving():
-                why = "SLURM refused to requeue it" if has_scontrol() else "its node has no scontrol to requeue it"
-                self._record("failed", f"{self._state.reason}, and {why}")
+                self._record("failed", f"{self._state.reason}, and {self._job.why_not_requeued()}")
                 return
 
     def _next_attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Phase, str | None] | None:
         """The state to end in, or None to start the trainer again here. `pending` asks for a requeue."""
-        recipe = self._recipe
-        is_trained = 0 < recipe.steps <= self._saved() and fallback.is_whole(self._run_dir, recipe)
+        spec = self._spec
+        is_trained = 0 < spec.steps <= self._saved() and fallback.is_whole(self._run_dir, spec)
         if is_trained and not self._lacks_closing_evaluation():
             return _final_state(self._run_dir)
         if self._is_cancelled():
@@ -123,15 +121,15 @@ class Supervisor:
         if refusal := self._changed_model():
             return "failed", refusal
         if is_trained:
-            self._say("The last step was saved but not evaluated, so it is evaluated now.")
-        elif notice := fallback.rewind(self._run_dir, recipe, self._next_save(0, steps=0)):
-            self._say(notice)
+            self._notify("The last step was saved but not evaluated, so it is evaluated now.")
+        elif notice := fallback.rewind(self._run_dir, spec, self._next_save(0, steps=0)):
+            self._notify(notice)
         before = self._saved()
         tries = self._state.tries if self._state.from_step == before else 0
-        if tries > recipe.retries:
-            return self._giving_up("the last was cut short")
-        if refusal := admit(self._run_dir, self._state.attempt + 1, recipe.checkout, has_trained=before > 0):
-            print(f"Not going on: {refusal}.", file=sys.stderr)
+        if tries > spec.retries:
+            return self._give_up("the last was cut short")
+        if refusal := admit(self._run_dir, self._state.attempt + 1, spec.checkout, has_trained=before > 0):
+            print(f"Not resuming: {refusal}.", file=sys.stderr)
             return "failed", refusal
         self._state = replace(self._state, attempt=self._state.attempt + 1, from_step=before, tries=tries + 1)
         self._record("running")
@@ -141,75 +139,76 @@ class Supervisor:
             outcome, pace, is_too_slow = self._attempt(lock, companions)
         except OSError as problem:
             return "failed", f"the trainer could not be started: {problem}"
-        if (why := why_stop(self._run_dir)) and not self._is_cancelled():
+        why = why_stop(self._run_dir)
+        if why and not self._is_cancelled():
             return "failed", why.rstrip(".")
-        if outcome.status and self._allocation and self._fate == "running":
-            fate = self._allocation.fate()  # SLURM's signal may reach the trainer first, or only the trainer.
-            self._fate = "running" if fate == "unknown" else fate
-        if is_too_slow and self._allocation and not self._is_cancelled():
+        if outcome.status and self._job.is_allocation and self._job_outcome == "running":
+            job_outcome = self._job.outcome()  # SLURM's signal may reach the trainer first, or only the trainer.
+            self._job_outcome = "running" if job_outcome == "unknown" else job_outcome
+        if is_too_slow and not self._is_cancelled():
             is_typical &= preparation == inheritance.preparation(self._run_dir)  # Weights are converted only once.
-            if is_typical and self._fate != "requeued" and self._allocation.limit and self._saved() == before:
-                return self._save_sooner(self._allocation, self._allocation.limit, pace)
-            self._allocation.close()
-        return self._judge(outcome, before)
+            if is_typical and self._job_outcome != "requeued" and self._job.limit and self._saved() == before:
+                return self._save_sooner(self._job.limit, pace)
+            self._job.close()
+        return self._next_state(outcome, before)
 
     def _lacks_closing_evaluation(self) -> bool:
         last = metrics.last_row(self._run_dir) or {}
-        return self._recipe.closing_evaluation is not None and "eval_reward" not in last
+        return self._spec.closing_evaluation is not None and "eval_reward" not in last
 
     def _changed_model(self) -> str | None:
-        for pin in self._recipe.pins:
+        for pin in self._spec.pins:
             now = digests_of(Path(pin.path), weights="weights" in pin.digests) if pin.digests else {}
             if parts := pin.changed_parts(now):
                 return f"the {parts} files in {pin.path} changed after the launch. Put them back, or use --fresh"
         return None
 
-    def _save_sooner(self, allocation: Allocation, limit: int, pace: Pace) -> tuple[Phase, str] | None:
+    def _save_sooner(self, limit: int, pace: Pace) -> tuple[Phase, str] | None:
         """After an attempt that a whole allocation was too short for. Another like it would save nothing either."""
-        recipe, before, allowed = self._recipe, self._state.from_step, f"a time limit of {as_slurm_time(limit)}"
+        spec, before, allowed = self._spec, self._state.from_step, f"a time limit of {as_slurm_time(limit)}"
         if pace.step is None:
             fix = "If it did not hang, raise launcher.time, or lower run.save_every"
             return "failed", f"the trainer reported no step and saved nothing within {allowed}. {fix}"
-        every = self._state.save_every or recipe.saving.every or recipe.steps
-        fitting = pace.interval_for(limit, every, is_spent=allocation.is_over())
+        every = self._state.save_every or spec.saving.every or spec.steps
+        fitting = pace.interval_for(limit, every, is_spent=self._job.is_over())
         speed = f" at {as_slurm_time(round(pace.step_seconds))} a step" if pace.step_seconds else ""
         problem = f"no checkpoint can be reached within {allowed}{speed}"
-        if self._next_save(before, recipe.steps) == before + 1:
+        if self._next_save(before, spec.steps) == before + 1:
             return "failed", f"{problem}. Raise launcher.time"
-        if not (recipe.saving.flag and every):
+        if not (spec.saving.flag and every):
             return "failed", f"{problem}. Use run.save_every={fitting}, or raise launcher.time"
-        self._say(f"With run.save_every={every}, {problem}, so the run goes on with run.save_every={fitting}.")
+        self._notify(f"With run.save_every={every}, {problem}, so the run continues with run.save_every={fitting}.")
         # The interval only ever shrinks, so this try need not count.
         self._state = replace(self._state, save_every=fitting, tries=0)
         first_save = time.monotonic() + pace.start_up + fitting * (pace.step_seconds or 0)
-        if self._is_leaving() or allocation.ends_before(first_save):
-            allocation.close()
-            return "pending", f"it goes on with run.save_every={fitting}, which fits its time limit"
+        if self._is_leaving() or self._job.ends_before(first_save):
+            self._job.close()
+            return "pending", f"it resumes with run.save_every={fitting}, which fits its time limit"
         return None
 
-    def _judge(self, outcome: Outcome, before: int) -> tuple[Phase, str | None] | None:
-        recipe, saved = self._recipe, self._saved()
+    def _next_state(self, outcome: Outcome, before: int) -> tuple[Phase, str | None] | None:
+        spec, saved = self._spec, self._saved()
         has_progressed, is_clean = saved > before, outcome.status == 0
-        is_exhausted = not has_progressed and self._state.tries > recipe.retries
-        if is_clean and saved >= recipe.steps:
+        is_exhausted = not has_progressed and self._state.tries > spec.retries
+        if is_clean and saved >= spec.steps:
             return _final_state(self._run_dir)
         if self._is_cancelled():
             return "cancelled", None
         if self._is_leaving():
-            why = "it was preempted or requeued" if self._fate == "requeued" else "its allocation ended"
-            return self._giving_up(f"{why} before a checkpoint") if is_exhausted else ("pending", why)
+            why = "it was preempted or requeued" if self._job_outcome == "requeued" else "its allocation ended"
+            return self._give_up(f"{why} before a checkpoint") if is_exhausted else ("pending", why)
         if is_clean and not has_progressed:
-            return "failed", f"the trainer exited at step {before} of {recipe.steps} without saving a checkpoint"
+            return "failed", f"the trainer exited at step {before} of {spec.steps} without saving a checkpoint"
         if is_clean:
-            return ("pending", f"the trainer left after step {saved}") if self._allocation else None
+            return ("pending", f"the trainer left after step {saved}") if self._job.is_allocation else None
         # An error in a run that has never saved would only come again.
-        if recipe.retries and not is_exhausted and (saved or outcome.lost_a_process):
+        if spec.retries and not is_exhausted and (saved or outcome.lost_a_process):
             print(f"Starting again: {outcome.reason}.", file=sys.stderr)
             return None
         self._failure_status = outcome.status if outcome.status > 0 else 128 - outcome.status
         return "failed", outcome.reason
 
-    def _giving_up(self, why: str) -> tuple[Phase, str]:
+    def _give_up(self, why: str) -> tuple[Phase, str]:
         tries, step = self._state.tries, self._state.from_step
         return "failed", f"it saved nothing after step {step} in {tries} {'try' if tries == 1 else 'tries'}: {why}"
 
@@ -220,13 +219,13 @@ class Supervisor:
             print(f"Logging to {log}", file=sys.stderr)
         log.parent.mkdir(exist_ok=True)
         metrics.set_aside_after(self._run_dir, self._state.from_step, log.with_suffix(".retrained.jsonl"))
-        collector = Collector.begin(self._run_dir, self._recipe.feeds, self._state.attempt, self._state.from_step)
+        collector = Collector.begin(self._run_dir, self._spec.feeds, self._state.attempt, self._state.from_step)
         forget_stop(self._run_dir)
         pace = Pace(time.monotonic(), self._state.from_step, collector.newest_step())
         self._log_notices(log)
-        pruner = Pruner(self._run_dir, self._recipe.marker, self._recipe.retention)
+        pruner = Pruner(self._run_dir, self._spec.marker, self._spec.retention)
         pruner.poll()
-        attempt = Attempt(self._run_dir, self._state, self._recipe, lock, use_srun=self._use_srun)
+        attempt = Attempt(self._run_dir, self._state, self._spec, self._job, lock)
         try:
             is_too_slow = self._watch(attempt, collector, pruner, pace)
         finally:
@@ -237,45 +236,45 @@ class Supervisor:
 
     def _watch(self, attempt: Attempt, collector: Collector, pruner: Pruner, pace: Pace) -> bool:
         """Whether the allocation would end before the attempt's next checkpoint."""
-        recipe, allocation, saved_at_warning = self._recipe, self._allocation, None
+        spec, saved_at_warning = self._spec, None
         while not attempt.has_ended(self._poll_seconds):
-            self._beat()
+            self._heartbeat()
             collector.poll()
             pruner.poll()
             if self._is_cancelled():
-                if allocation:
+                if self._job.is_allocation:
                     self._record("cancelled")  # SLURM's SIGKILL may come before the clean-up is over.
                 return False
             if why_stop(self._run_dir):
                 return False
-            if allocation is None:
+            if not self._job.is_allocation:
                 continue
             saved, now = self._saved(), time.monotonic()
             pace.observe(now, collector.newest_step(), saved)
-            is_past_saving = (pace.step or 0) > saved or fallback.has_position(self._run_dir, recipe, saved)
-            is_settled = is_past_saving and collector.has_reported(saved)
-            if recipe.saves_on_sigterm:
-                allocation.is_closing(pace.notice(now))
-            elif is_settled and allocation.ends_before(pace.soonest(self._next_save(saved, recipe.steps) or 0)):
+            has_finished_save = (pace.step or 0) > saved or fallback.has_position(self._run_dir, spec, saved)
+            is_settled = has_finished_save and collector.has_reported(saved)
+            if spec.saves_on_sigterm:
+                self._job.is_closing(pace.notice(now))
+            elif is_settled and self._job.ends_before(pace.soonest(self._next_save(saved, spec.steps) or 0)):
                 return True
             if not self._is_leaving():
                 continue
-            if self._fate == "evicted" and allocation.requeue():
-                self._fate = "requeued"
+            if self._job_outcome == "evicted" and self._job.requeue():
+                self._job_outcome = "requeued"
             attempt.ask_to_save()
             # A trainer that cannot be asked is left to reach its next checkpoint, if it can.
             saved_at_warning = saved if saved_at_warning is None else saved_at_warning
-            if saved_at_warning < saved < recipe.steps and is_settled and not recipe.saves_on_sigterm:
+            if saved_at_warning < saved < spec.steps and is_settled and not spec.saves_on_sigterm:
                 return False
-            if allocation.is_over():
+            if self._job.is_over():
                 return True
         return False
 
     def _next_save(self, step: int, steps: int) -> int | None:
-        saving = self._recipe.saving
+        saving = self._spec.saving
         return replace(saving, every=self._state.save_every or saving.every).next_after(step, steps)
 
-    def _say(self, notice: str) -> None:
+    def _notify(self, notice: str) -> None:
         print(notice, file=sys.stderr)
         self._notices.append(notice)
 
@@ -285,7 +284,7 @@ class Supervisor:
             file.writelines(f"rlrun: {notice}\n" for notice in self._notices)
         self._notices.clear()
 
-    def _is_the_runs_job(self) -> bool:
+    def _holds_ticket(self) -> bool:
         if self._ticket is None:
             return True
         for _ in range(10):  # A network file system may fail a read, or be late.
@@ -295,29 +294,29 @@ class Supervisor:
         return False
 
     def _is_cancelled(self) -> bool:
-        if self._signals.received and self._fate == "running":
-            fate = self._allocation.fate() if self._allocation else "cancelled"
+        if self._signals.received and self._job_outcome == "running":
+            job_outcome = self._job.outcome() if self._job.is_allocation else "cancelled"
             # scancel changes the job's state first, so this signal is the node's: it is shutting down, perhaps.
-            self._fate = "evicted" if fate == "running" else fate
+            self._job_outcome = "evicted" if job_outcome == "running" else job_outcome
         with contextlib.suppress(OSError):
             if CANCEL_FILE in os.listdir(self._run_dir):
                 return True
-        return self._fate == "cancelled" or self._is_orphaned()
+        return self._job_outcome == "cancelled" or self._is_orphaned()
 
     def _is_orphaned(self) -> bool:
         return self._parent not in (None, os.getppid())
 
     def _is_leaving(self) -> bool:
-        return self._allocation is not None and (self._fate != "running" or self._allocation.is_closing())
+        return self._job.is_allocation and (self._job_outcome != "running" or self._job.is_closing())
 
     def _saved(self) -> int:
-        return self._recipe.marker.saved_step(self._run_dir)
+        return self._spec.marker.saved_step(self._run_dir)
 
     def _record(self, phase: Phase, reason: str | None = None) -> None:
         self._state = replace(self._state, state=phase, reason=reason)
         write_state(self._run_dir, self._state)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         if time.monotonic() - self._last_beat > HEARTBEAT_SECONDS:
             self._last_beat = time.monotonic()
             with contextlib.suppress(OSError):
@@ -325,14 +324,14 @@ class Supervisor:
 
 
 class Attempt:
-    def __init__(self, run_dir: Path, state: State, recipe: LaunchSpec, lock: BinaryIO, *, use_srun: bool) -> None:
+    def __init__(self, run_dir: Path, state: State, spec: LaunchSpec, job: JobEnvironment, lock: BinaryIO) -> None:
         number = state.attempt
-        self._board, self._use_srun, self._asked_to_save = Mailbox(run_dir, number), use_srun, False
+        self._mailbox, self._runner, self._asked_to_save = Mailbox(run_dir, number), job.node_runner, False
         self._run_dir = run_dir
-        self._board.open()
-        command = [*recipe.container, "sh", str(run_dir / SCRIPT_FILE), "--node", f"--attempt={number}"]
+        self._mailbox.open()
+        command = [*spec.container, "sh", str(run_dir / SCRIPT_FILE), "--node", f"--attempt={number}"]
         command += [f"--save-every={state.save_every}"] if state.save_every else []
-        command = [*recipe.srun, *command, "--under-srun"] if use_srun else command
+        command = job.on_all_nodes([*command, "--under-srun"]) if job.node_runner else command
         log = log_path(run_dir, number)
         log.parent.mkdir(exist_ok=True)
         with log.open("ab") as output:
@@ -351,25 +350,25 @@ class Attempt:
         """End it if it is still going, and say how it went."""
         if not self.has_ended(0):
             self._post(HALT)
-            if not self._use_srun:  # srun would answer with SIGKILL.
+            if not self._runner:  # srun would answer with SIGKILL.
                 self._process.terminate()
             self.has_ended(3 * processes.GRACE_SECONDS)
         processes.stop(self._process)
         processes.kill_descendants(spared)
-        outcomes, status = self._board.outcomes(), self._process.returncode
-        self._board.close()
+        outcomes, status = self._mailbox.outcomes(), self._process.returncode
+        self._mailbox.close()
         if outcomes and (outcomes[0].status or not status):
             return outcomes[0]
-        if status and (weights := next(iter(inheritance.unconverted(self._run_dir)), None)):
-            return Outcome.of(f"the converter of {weights}", status)
-        if self._use_srun and 128 < status < 128 + signal.NSIG:
+        if status and (unconverted := list(inheritance.unconverted(self._run_dir))):
+            return Outcome.of(f"the converter of {unconverted[0]}", status)
+        if self._runner and 128 < status < 128 + signal.NSIG:
             status = 128 - status
         # With no status at all, a node was told to stop by someone else.
-        return Outcome.of("srun" if self._use_srun else SCRIPT_FILE, status or -signal.SIGTERM)
+        return Outcome.of(self._runner or SCRIPT_FILE, status or -signal.SIGTERM)
 
     def _post(self, order: str) -> None:
         with contextlib.suppress(OSError):  # On a full disk, signals have to do.
-            self._board.post(order)
+            self._mailbox.post(order)
 
 
 def _final_state(run_dir: Path) -> tuple[Phase, str | None]:

@@ -28,13 +28,17 @@ def pins_of(run: Run, run_dir: Path, earlier: Mapping[str, Pin], cache: Cache | 
     """`cache` is None where the nodes use another. A branch's own copy of its parent needs no pin."""
     pins = {}
     for key, source in _sources(run):
+        revision = earlier[key].revision if key in earlier else None
         if os.path.isabs(source):
-            if not Path(source).is_relative_to(run_dir) and (digests := read(key, source)):
+            digests = {} if Path(source).is_relative_to(run_dir) else read(key, source)
+            if digests:
                 pins[key] = Pin(source, digests=digests)
-        elif cache and key in earlier and (revision := earlier[key].revision):
+        elif cache and revision:
             pins[key] = Pin(str(cache.snapshot(source, revision)), revision)
-        elif cache and (folder := cache.model(source)) and folder.is_dir():
-            pins[key] = Pin(str(folder), folder.name)
+        elif cache:
+            folder = cache.model(source)
+            if folder and folder.is_dir():
+                pins[key] = Pin(str(folder), folder.name)
     return pins
 
 
@@ -88,4 +92,4 @@ def _snapshot(run: Run, name: str, pin: Pin) -> str:
 
 
 def _sources(run: Run) -> Iterator[tuple[str, str]]:
-    return ((key, source) for key in KEYS if (source := run.value(key)))
+    return ((key, run.value(key)) for key in KEYS if run.value(key))

@@ -15,6 +15,7 @@ from typing import Literal
 
 from rlrun import backends
 from rlrun.backends.weights import Converter, Export
+from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error
 from rlrun.runtime.checkpoints import Checkpoint, CheckpointLayout
@@ -67,8 +68,11 @@ def choose_checkpoint(folder: RunFolder, record: Record, step: Step, key: str | 
         nearest = min(whole, key=lambda one: abs(one.step - int(step or 0)))
         message = f"{name} has no whole checkpoint at step {step}, only at {listed_steps(whole)}."
         reference = name if folder.path == Path(record.run.run.root, name) else folder.path
-        fix = shlex.quote(f"{reference}@{nearest.step}")
-        message += f" Use {key}={fix}." if key else f" Use {fix}."
+        if key:
+            raise RlrunError(
+                error("missing-checkpoint", message, key, fix=[assignment(key, f"{reference}@{nearest.step}")])
+            )
+        message += f" Use {shlex.quote(f'{reference}@{nearest.step}')}."
     raise RlrunError(error("missing-checkpoint", message, *filter(None, [key])))
 
 
@@ -110,7 +114,8 @@ class Source:
         if run.model.path and any(word.endswith(run.model.path) for word in converter.args):
             advice = "Put the earlier ones back, or give `rlrun export` a copy of them as model.path=FOLDER."
             problems = [*base_model.check(self.run, self.record, advice)]
-            problems += base_model.missing_revisions(self.run, self.record.pins) if merge_lora else ()
+            if merge_lora:
+                problems += base_model.missing_revisions(self.run, self.record.pins)
             if problems := [problem for problem in problems if problem.keys == ("model.path",)]:
                 raise RlrunError(*problems)
         return converter

@@ -57,6 +57,7 @@ class Survey:
     spared: str | None
     """Why all of it stays."""
     best_step: int | None
+    """That of the best checkpoint, where anything is to be removed."""
 
 
 def branches_under(roots: Iterable[Path]) -> dict[str, list[Branch]]:
@@ -86,6 +87,7 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
         spared = "its checkpoints lie outside its folder"
     else:
         removed = _removable(folder.path, record, layout, policy, {child.step for child in children})
+    best = best_of(folder.path, whole) if removed else None
     return Survey(
         folder,
         record,
@@ -97,7 +99,7 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
         removed=removed,
         freed_bytes=_freed_bytes(removed),
         spared=spared,
-        best_step=best.step if (best := best_of(folder.path, whole)) else None,
+        best_step=best.step if best else None,
     )
 
 
@@ -110,9 +112,12 @@ def clean(found: Survey) -> None:
                 message = f"{run_dir} has been started since it was listed, and is spared."
                 raise RlrunError(error("not-cleaned", message))
             for path in filter(os.path.lexists, found.removed):
-                (shutil.rmtree if path.name.startswith(".") else discard)(path)
+                if path.name.startswith("."):
+                    shutil.rmtree(path)
+                else:
+                    discard(path)
                 for stubborn in path.parent.glob(f".discarded-{path.name}"):
-                    shutil.rmtree(stubborn)  # For the reason why it is still there.
+                    shutil.rmtree(stubborn)  # Raises the error that kept it there.
     except OSError as problem:
         message = f"{run_dir} was not cleaned to the end: {problem.strerror}. Its newest checkpoint is whole."
         raise RlrunError(error("not-cleaned", message)) from problem
@@ -127,9 +132,10 @@ def _may_be_live(run_dir: Path) -> bool:
 def _removable(run_dir: Path, record: Record, layout: CheckpointLayout, policy: Policy, wanted: set[int]) -> list[Path]:
     marker, every = record.marker, record.run.run.keep_every if policy.keep_every is None else policy.keep_every
     whole = [one for one in layout.whole(run_dir, marker) if not one.path.is_symlink()]
-    results = Retention(layout, None, None, True, record.finished).results(run_dir, whole) * policy.keeps_results
+    retention = Retention(layout, keep=None, keep_every=None, keep_best=True, finished=record.finished)
+    results = retention.results(run_dir, whole) if policy.keeps_results else []
     older = [one for one in surplus(whole, policy.keep, every, results) if one.step not in wanted]
-    # Without a whole one, the marker or the layout may be what is wrong. Nor is the marker's own doubted.
+    # Without a whole one, the marker or the layout may be what is wrong. The marker's own is never suspected.
     doubted = [one for one in layout.found(run_dir, marker) if whole and one.step != marker.saved_step(run_dir)]
     torn = [one for one in doubted if not layout.is_complete(one.path)]
     paths = [one.path for one in (*older, *torn)]

@@ -29,8 +29,8 @@ class Checkouts:
             fix = f"Nothing is started. Use {start_over} to train it anew with this code, once it has ended."
             return [warning("trained-with-other-code", f"{message} {fix}", "backend.checkout")]
         if allowed or code.is_allowed(job.directory, present):
-            return [note("goes-on-with-other-code", f"{message} It goes on with that.", "backend.checkout")]
-        fix = f"Add --allow-changed-code to go on with the new code, or {start_over} to start over."
+            return [note("goes-on-with-other-code", f"{message} It resumes with that.", "backend.checkout")]
+        fix = f"Add --allow-changed-code to resume with the new code, or {start_over} to start over."
         return [error("code-changed", f"{message} {fix}", "backend.checkout")]
 
     def compare(self, job: Job, original: Path) -> list[Finding]:

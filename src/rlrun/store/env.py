@@ -89,7 +89,8 @@ def copy_reward(code: RewardCode, folder: Path) -> Path:
 
 def link_data(data: Data, layout: Layout, run_dir: Path) -> None:
     """Hard links cost no space, and leave a run whole when it is copied or `.data` is deleted."""
-    make_shared_folder(home := run_dir.parent / DATA_FOLDER)
+    home = run_dir.parent / DATA_FOLDER
+    make_shared_folder(home)
     modes = {"train": _mode(data.train, home), "eval": _mode(data.eval or data.train, home)}
     shared = home / _address(data, layout, modes)
     if not all((shared / layout.file_name(split)).exists() for split in _SPLITS):
@@ -119,7 +120,7 @@ def _write(path: Path, content: str | bytes) -> None:
 def _mode(scan: Scan, folder: Path) -> int:
     """Nobody may write: an edit in one run would reach all the others."""
     origin = scan.source.origin
-    return 0o444 & (permissions_for_copy(origin, folder) | 0o400 if isinstance(origin, Path) else 0o444)
+    return 0o444 & (permissions_for_copy(origin, folder) | 0o400) if isinstance(origin, Path) else 0o444
 
 
 def _address(data: Data, layout: Layout, modes: Mapping[str, int]) -> str:

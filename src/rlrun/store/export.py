@@ -64,7 +64,7 @@ def export(source: Source, target: Path, *, merge_lora: bool = True) -> None:
             converter = source.converter(partial, copy=checkpoint, merge_lora=merge_lora)
             in_allocation = "SLURM_JOB_ID" in os.environ
             command = write_conversion(source.run, converter, work, [source.run_dir], in_allocation=in_allocation)
-            fault = _convert(command, lock) or _fault_of(partial, merge_lora)
+            fault = _convert(command, lock) or _missing_output(partial, merge_lora)
             if not source.layout.is_complete(checkpoint):
                 fault = "the checkpoint was removed meanwhile"
             if fault:
@@ -163,7 +163,7 @@ def _convert(command: list[str], lock: BinaryIO) -> str | None:
     return Outcome.of("the converter", status).reason if status else None
 
 
-def _fault_of(folder: Path, merge_lora: bool) -> str | None:
+def _missing_output(folder: Path, merge_lora: bool) -> str | None:
     if merge_lora:
         missing = hub.missing_parts(folder, weights=True, tokenizer=False)
     else:

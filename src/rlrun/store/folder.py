@@ -28,7 +28,7 @@ from rlrun.store.submissions import is_abandoned, job_log
 
 FORMAT_VERSION = 1
 _LOG_TAIL_BYTES = 262_144
-# Roots come before their consequences: when one rank runs out of memory, the others time out.
+# Root causes come before their consequences: when one rank runs out of memory, the others time out.
 _CAUSES = {
     r"No space left on device|Disk quota exceeded": "the disk is full",
     r"(?:ModuleNotFoundError|python[\d.]*): No module named '?([\w.]+)": "missing module {0}; check backend.python",
@@ -134,8 +134,10 @@ def damaged(file: Path, problem: Exception) -> RlrunError:
         why = f"it has no {key}" if first["type"] == "missing" else f"its {key} is not valid"
     elif isinstance(problem, json.JSONDecodeError):
         why = f"line {problem.lineno} is not JSON"
+    elif isinstance(problem, OSError):
+        why = problem.strerror or "it cannot be read"
     else:
-        why = problem.strerror or "it cannot be read" if isinstance(problem, OSError) else "it is no record of a run"
+        why = "it is not a run's record"
     message = f"{file} is missing or damaged: {why}. Repeating the run's `train` command writes it again."
     return RlrunError(error("damaged-run-folder", message))
 
@@ -151,7 +153,7 @@ class RunFolder:
         """The recorded state, unless its owner died without a word. For a cluster's job, ask `launch.states`."""
         state = read_state(self.path)
         if state.state == "running" and not read_submission(self.path) and not self.is_owned():
-            state = read_state(self.path)  # It may have ended between the two looks.
+            state = read_state(self.path)  # It may have ended between the two reads.
             if state.state == "running":
                 return replace(state, state="failed", reason="its supervisor was killed")
         if state.state == "pending" and not read_submission(self.path) and is_abandoned(self.path):
@@ -263,6 +265,6 @@ class LogReader:
             self._attempt, self._tail = self._attempt + 1, Tail(following)
             yield f"--- attempt {self._attempt} ---".encode()
         # A job that failed before its first attempt has only its own output.
-        if is_final and self.path != (latest := self._folder.log()):
-            self._tail = Tail(latest)
+        if is_final and self.path != self._folder.log():
+            self._tail = Tail(self._folder.log())
             yield from self._tail.new_lines(has_ended=True)

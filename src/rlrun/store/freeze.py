@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import io
+import json
 import os
 import platform
 import shlex
@@ -32,7 +33,6 @@ from rlrun.store.folder import FORMAT_VERSION, HeldOut, RunFolder
 from rlrun.store.hub_cache import cache_of
 from rlrun.store.inheritance import arrange_import, has_inherited, inherit
 from rlrun.store.job import Job
-from rlrun.store.json_text import indented
 from rlrun.store.launch_spec import launch_spec_of
 from rlrun.store.layout import RECORD_FILE, set_aside_name
 from rlrun.store.parent import read_parent
@@ -44,7 +44,7 @@ RUNTIME_FILE = "runtime.pyz"
 
 _SUPERVISOR = """\
 #!/bin/sh
-# Trains run {id}, going on from its last checkpoint. The output goes to logs/.
+# Trains run {id}, resuming from its last checkpoint. The output goes to logs/.
 set -e
 rlrun_dir={folder}
 if ! [ "$(dirname "$0")" -ef "$rlrun_dir" ]; then
@@ -99,9 +99,9 @@ def freeze(
                 write_env(job)
                 arrange_import(job)
                 write_atomically(folder / RUNTIME_FILE, _runtime_archive())
-                write_atomically(folder / LAUNCH_SPEC_FILE, indented(asdict(launch_spec_of(job))) + "\n")
+                write_atomically(folder / LAUNCH_SPEC_FILE, json.dumps(asdict(launch_spec_of(job)), indent=1) + "\n")
                 write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
-                write_atomically(folder / RECORD_FILE, indented(_record(job)) + "\n")
+                write_atomically(folder / RECORD_FILE, json.dumps(_record(job), indent=1) + "\n")
     return "ready"
 
 
@@ -128,7 +128,8 @@ def finished_lengths(run_dir: Path) -> list[int]:
     except RlrunError:
         return []
     length = record.marker.saved_step(run_dir) or record.steps
-    return sorted({*record.finished, *[length] * (length > 0 and read_state(run_dir).state == "done")})
+    is_done = length > 0 and read_state(run_dir).state == "done"
+    return sorted({*record.finished, length} if is_done else set(record.finished))
 
 
 def has_reached_its_end(job: Job) -> bool:
@@ -162,7 +163,7 @@ def script(job: Job) -> str:
     )
     text += f"cd {shlex.quote(command.directory)}\n"
     text += "".join(f"export {name}={shlex.quote(value)}\n" for name, value in command.variables.items())
-    if command.starts == "ray" and job.run.launcher.name == "ray":
+    if command.starts == "ray" and job.run.launcher.properties.has_ray_cluster:
         text += _RAY_WORKER.format(python=python, runtime=RUNTIME_FILE)
     node_python = python if job.run.backend.container else '"$rlrun_python"'
     lines = [
@@ -192,19 +193,8 @@ def load_job(folder: RunFolder) -> Job:
         starts=saved["starts"],
     )
     facts = Facts(record.steps, None, record.digests)
-    overrides, parent = saved["overrides"], read_parent(home)
-    return Job(
-        record.id,
-        record.name,
-        home,
-        record.run,
-        facts,
-        command,
-        overrides,
-        is_frozen=True,
-        parent=parent,
-        pins=record.pins,
-    )
+    fields = record.id, record.name, home, record.run, facts, command, saved["overrides"]
+    return Job(*fields, is_frozen=True, parent=read_parent(home), pins=record.pins)
 
 
 def _record(job: Job) -> dict[str, Any]:
@@ -272,7 +262,7 @@ def _cache(job: Job) -> str:
     if (cache := cache_of(job.run)) is None:
         return ""
     places, whose, test = cache.variables(), "unless someone else resumes it", '[ -O "$0" ]'
-    if job.run.launcher.name == "ray":
+    if job.run.launcher.properties.has_ray_cluster:
         del places["HF_HOME"], places["HF_TOKEN_PATH"]  # Ray's user may be another, who cannot read the token.
         whose = "unless this node has its own, or cannot use it"
         test = f'[ -z "$HF_HOME$HF_HUB_CACHE" ] && [ -w {shlex.quote(str(cache.models))} ]'

@@ -47,7 +47,7 @@ def inherit(job: Job) -> None:
     if parent.key == "model.path":
         partial = model.with_name(f".{model.name}")
         converter = source.converter(partial, copy=copies / source.checkpoint.path.name)
-        in_allocation = job.run.launcher.name == "slurm"
+        in_allocation = job.run.launcher.properties.has_slurm_allocation
         command = write_conversion(source.run, converter, work, [source.run_dir], in_allocation=in_allocation)
         text = preparation_script(command, parent.reference, partial, model, "config.json", spent=[copies])
         write_atomically(run_dir / inheritance.SCRIPT, text)
@@ -76,7 +76,8 @@ def arrange_import(job: Job) -> None:
         lock.touch()
         lock.chmod(shared.stat().st_mode & 0o666)
     link.parent.mkdir(exist_ok=True)
-    command = write_conversion(run, converter, link.parent, [run_dir], in_allocation=run.launcher.name == "slurm")
+    in_allocation = run.launcher.properties.has_slurm_allocation
+    command = write_conversion(run, converter, link.parent, [run_dir], in_allocation=in_allocation)
     proof = Path(job.command.marker.file).name
     write_atomically(script, preparation_script(command, str(run.model.path), partial, result, proof))
     link.unlink(missing_ok=True)
@@ -99,6 +100,8 @@ def _name(job: Job, run: Run) -> str:
     source = str(run.model.path)
     if job.parent:
         source = f"{job.parent.reference} {job.parent.training}"
-    elif folder := Path(source) if os.path.isabs(source) else hub.Cache.of(run.variables).model(source):
-        source = (folder.is_dir() and digest(folder)) or source
+    else:
+        folder = Path(source) if os.path.isabs(source) else hub.Cache.of(run.variables).model(source)
+        if folder and folder.is_dir():
+            source = digest(folder) or source
     return f"{run.backend.name}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:16]}"

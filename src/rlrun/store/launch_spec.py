@@ -14,12 +14,11 @@ from rlrun.runtime.duration import seconds_in
 from rlrun.runtime.launch_spec import LaunchSpec
 from rlrun.runtime.pace import Saving
 from rlrun.runtime.retention import Retention
-from rlrun.store.base_model import pinned
+from rlrun.store.base_model import KEYS, pinned
 from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job
 
-_MODEL = ("model.path", "model.megatron_checkpoint", "model.tokenizer")
-_DATA = ("env.train_data", "env.eval_data")
+DATA_KEYS = ("env.train_data", "env.eval_data")
 _MOST_LINKS = 8
 
 
@@ -56,17 +55,18 @@ def container_runtime(run: Run) -> str | None:
     backend = run.backend
     if backend.container is None:
         return None
-    suits_pyxis = run.launcher.name == "slurm" and not backend.container.endswith(".sif")
-    return backend.container_runtime or ("pyxis" if suits_pyxis else "apptainer")
+    default = "apptainer" if backend.container.endswith(".sif") else run.launcher.properties.default_container_runtime
+    return backend.container_runtime or default
 
 
 def shared_paths(run: Run) -> list[str]:
     """What a container must see. A path that is not on this machine is taken to be in the image."""
-    keys = _MODEL if run.env.is_portable else _MODEL + _DATA  # A portable env's data is in the run folder.
-    inputs, caches = [path for key in keys if (path := run.value(key))], []
+    keys = KEYS if run.env.is_portable else KEYS + DATA_KEYS  # A portable env's data is in the run folder.
+    inputs, caches = list(filter(None, map(run.value, keys))), []
     if cache := cache_of(run):
         caches = list(cache.variables().values())
-        inputs += [str(folder) for name in inputs if not os.path.isabs(name) and (folder := cache.model(name))]
+        folders = [cache.model(name) for name in inputs if not os.path.isabs(name)]
+        inputs += [str(folder) for folder in folders if folder]
     linked = (path for given in filter(_is_here, inputs) for path in with_link_targets(given))
     paths = [*filter(_is_here, [run.backend.checkout or "", *caches]), *linked]
     return list(dict.fromkeys([run.run.root, *outermost(paths)]))
@@ -90,7 +90,7 @@ def apptainer_command(run: Run, root: Path | None = None) -> list[str]:
 def with_link_targets(folder: str) -> list[str]:
     """The folder, and where the links in it lead. In the hub's cache, a model's files are all links."""
     links = _links_in(folder)
-    if all(_leads_as_it_reads(link) for link in links):
+    if all(_resolves_lexically(link) for link in links):
         ways = [folder]
     else:  # `..` is relative to where the folder really is, so the link to the folder has to stay a link.
         link = next(filter(os.path.islink, [folder, *map(str, Path(folder).parents)]), folder)
@@ -163,11 +163,14 @@ def _target(link: str) -> str:
     return os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
 
 
-def _leads_as_it_reads(link: str) -> bool:
+def _resolves_lexically(link: str) -> bool:
     return os.path.exists(_target(link)) and os.path.samefile(link, _target(link))
 
 
 def _hops(link: str) -> Iterator[str]:
     for _ in range(_MOST_LINKS):
-        if os.path.islink(link) and os.path.exists(link := _target(link)):
+        if not os.path.islink(link):
+            return
+        link = _target(link)
+        if os.path.exists(link):
             yield link

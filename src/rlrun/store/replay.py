@@ -20,11 +20,13 @@ from rlrun.config.replay import Replay, is_foreign, is_site_key, portable
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.envs.reward_code import find_reward
 from rlrun.findings import RlrunError
+from rlrun.store import base_model
 from rlrun.store.folder import Record, damaged, read_record
+from rlrun.store.launch_spec import DATA_KEYS
 from rlrun.store.layout import CODE_FOLDER, RECORD_FILE
 from rlrun.store.select import select_run
 
-_INPUTS = ("model.path", "model.tokenizer", "model.megatron_checkpoint", "env.train_data", "env.eval_data")
+_INPUTS = base_model.KEYS + DATA_KEYS
 
 
 class _File(BaseModel):
@@ -65,10 +67,12 @@ def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Pa
     written = {key: value for layer in files for key, value in layer.values.items()}
     written |= {key: override.value for key, override in overrides.items() if not override.is_group}
     pins = dict(_pins(record, written, saved.composition.from_site)) | _reward(record, file.parent)
-    pins |= {"run.init_from": record.run.run.init_from} if record.run.run.init_from else {}
+    if record.run.run.init_from:
+        pins["run.init_from"] = record.run.run.init_from
     # A record may be from before the rate followed the rank.
     rates = {layer.values.get("optim.lr") for layer in files if is_preset_for_lora(layer)}
-    pins |= {"optim.lr": record.run.optim.lr} if not record.run.model.lora.rank and record.run.optim.lr in rates else {}
+    if not record.run.model.lora.rank and record.run.optim.lr in rates:
+        pins["optim.lr"] = record.run.optim.lr
     overrides |= {key: Override(key, literal(value), where=where) for key, value in pins.items()}
     return Replay(
         record.id,

@@ -71,8 +71,10 @@ def _interruption() -> Iterator[threading.Event]:
     """Signals only set a flag, so that a second Ctrl-C cannot cut the clean-up short."""
     interrupted = threading.Event()
     numbers = [signal.SIGINT, signal.SIGTERM]
-    numbers += [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    numbers = numbers if threading.current_thread() is threading.main_thread() else []
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in numbers}
     try:
         yield interrupted
@@ -167,7 +169,7 @@ class _Child:
     def _conclude(self, status: int) -> None:
         progress = self.progress
         if status == 0 and progress.step < self.job.facts.steps:
-            progress.state, progress.remark = "failed", "another `train` shortened it; repeat this command to go on"
+            progress.state, progress.remark = "failed", "another `train` shortened it; repeat this command to resume"
         elif status == 0:
             progress.state, progress.caveat = "done", self._folder.state().reason
         elif status in (130, -signal.SIGTERM):

@@ -69,7 +69,9 @@ def _claim_gpus(run: Run) -> Share | None:
     place = f"{socket.gethostname()}-{os.environ.get('SLURM_JOB_ID', '')}"
     is_cuda, taken, share = run.hardware.device == "cuda", [], Share()
     chosen = run.variables.get("CUDA_VISIBLE_DEVICES")
-    gpus = (chosen.split(",") if chosen else machine.cuda_gpu_ids()) if is_cuda else ["mps"]
+    gpus = ["mps"]
+    if is_cuda:
+        gpus = chosen.split(",") if chosen else machine.cuda_gpu_ids()
     for gpu in gpus:
         if lock := try_lock(locks / quote(f"{place}-{gpu}", safe="")):
             share.held.enter_context(lock)

@@ -73,8 +73,8 @@ class JobsApi:
         return RayError(f"{self.address} is not Ray's Jobs API", fix)
 
     def _token(self) -> str:
-        if not self.token_file and (token := os.environ.get("RAY_AUTH_TOKEN")):
-            return token.strip()
+        if not self.token_file and os.environ.get("RAY_AUTH_TOKEN"):
+            return os.environ["RAY_AUTH_TOKEN"].strip()
         named = self.token_file or os.environ.get("RAY_AUTH_TOKEN_PATH")
         try:
             return Path(named or Path.home() / ".ray" / "auth_token").read_text("utf-8-sig", "replace").strip()

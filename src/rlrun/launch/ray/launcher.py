@@ -57,10 +57,10 @@ class RayLauncher(Scheduler):
     def check(self, run: Run, command: Command) -> Iterator[Finding]:
         if command.starts == "torchrun" and run.hardware.nodes > 1:
             message = f"launcher=ray starts one process, but torchrun needs one on each of {run.hardware.nodes} nodes."
-            yield error("conflict", f"{message}", "launcher.name", "hardware.nodes", fix=["launcher=slurm"])
+            yield error("conflict", message, "launcher.name", "hardware.nodes", fix=["launcher=slurm"])
         if run.backend.container and command.starts == "ray":
             message = "Under launcher=ray the workers run where the cluster does, and not in backend.container."
-            yield error("conflict", f"{message}", "backend.container", "launcher.name", fix=["backend.container=null"])
+            yield error("conflict", message, "backend.container", "launcher.name", fix=["backend.container=null"])
 
     def uses_cache(self, job: Job, cache: Cache) -> bool:
         named = any(job.command.variables.get(name) for name in ("HF_HOME", "HF_HUB_CACHE"))
@@ -79,17 +79,17 @@ class RayLauncher(Scheduler):
     def inherits_environment(self, run: Run) -> bool:
         return False
 
-    def look(self, submissions: Sequence[Submission]) -> list[JobStatus]:
+    def query(self, submissions: Sequence[Submission]) -> list[JobStatus]:
         unreachable: dict[str, JobStatus] = {}
 
         @cache
-        def sight(address: str, token_file: str | None, ticket: str) -> JobStatus:
+        def query_job(address: str, token_file: str | None, ticket: str) -> JobStatus:
             try:
-                return unreachable.get(address) or _sighting(JobsApi(address, token_file), _job_id(ticket))
+                return unreachable.get(address) or _job_status(JobsApi(address, token_file), _job_id(ticket))
             except RayError as problem:
                 return unreachable.setdefault(address, JobStatus("unreachable", problem.complaint))
 
-        return [sight(each.cluster, each.token_file, each.ticket) for each in submissions]
+        return [query_job(each.cluster, each.token_file, each.ticket) for each in submissions]
 
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:
         """A lane that still has other runs to train passes over the cancelled ones."""
@@ -161,7 +161,7 @@ def _job_id(ticket: str) -> str:
     return f"rlrun-{ticket}"
 
 
-def _sighting(api: JobsApi, job_id: str) -> JobStatus:
+def _job_status(api: JobsApi, job_id: str) -> JobStatus:
     if (info := api.info(job_id)) is None:
         return JobStatus("gone")
     status, said = info.get("status"), str(info.get("message")).partition("\n")[0].partition(", last available")[0]

@@ -18,7 +18,7 @@ from rlrun.findings import RlrunError, error
 from rlrun.launch.ray.client import JobsApi, RayError
 from rlrun.store.submissions import SUBMISSIONS_FOLDER, writing_to
 
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 _PROGRAM = """\
 import json, os, ray, sys
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
@@ -94,10 +94,10 @@ def _mark(root: Path) -> Iterator[Path]:
 
 
 def _await_end(api: JobsApi, job_id: str) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (api.info(job_id) or {}).get("status") in ("PENDING", "RUNNING"):
         if time.monotonic() > deadline:
             api.stop(job_id)
-            complaint = f"A test job did not end within {_PATIENCE_SECONDS} s on Ray at {api.address}"
+            complaint = f"A test job did not end within {_TIMEOUT_SECONDS} s on Ray at {api.address}"
             raise RayError(complaint, "See its dashboard.")
         time.sleep(0.5)

@@ -58,7 +58,7 @@ class Array:
             options["array"] = f"0-{(self.first or len(self.jobs)) - 1}" + (f"%{cap}" if cap else "")
         if after:
             options["dependency"] = ",".join(filter(None, [asked.get("dependency"), f"afterany:{after}"]))
-        log = self._log("%a") if self._suits_slurm() else os.devnull
+        log = self._log("%a") if self._is_valid_log_root() else os.devnull
         return {**options, "output": log, "open-mode": "append", "requeue": None}
 
     def arguments(self, after: str | None = None) -> list[str]:
@@ -68,7 +68,7 @@ class Array:
 
     def script(self, after: str | None = None) -> str:
         lines = ["#!/bin/bash", *(_directive(name, value) for name, value in self.options(after).items()), ""]
-        if not self._suits_slurm():
+        if not self._is_valid_log_root():
             lines += [f"exec >>{self._log('$SLURM_ARRAY_TASK_ID')} 2>&1"]
         if setup := self.jobs[0].run.launcher.setup:
             lines += [f"cd {_bash_word(os.getcwd())}"]
@@ -85,7 +85,7 @@ class Array:
         """Relative to --chdir."""
         return f"{SUBMISSIONS_FOLDER}/{self.ticket}/{task if self.is_array else 0}.log"
 
-    def _suits_slurm(self) -> bool:
+    def _is_valid_log_root(self) -> bool:
         """It reads these as a pattern even in the folder that the log's name is relative to."""
         return not {"%", "\\"} & set(str(self.root))
 

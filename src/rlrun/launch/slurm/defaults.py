@@ -45,10 +45,9 @@ class Partitions:
         wanted = (names or os.environ.get("SBATCH_PARTITION") or "").split(",")
         lines = client.call(["scontrol", "--oneliner", "--all", "show", "partition"]).splitlines()
         every = [dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line)) for line in lines]
-        chosen = (
-            one for one in every if (one.get("PartitionName") in wanted if any(wanted) else one.get("Default") == "YES")
-        )
-        return cls(list(chosen), cluster)
+        if any(wanted):
+            return cls([one for one in every if one.get("PartitionName") in wanted], cluster)
+        return cls([one for one in every if one.get("Default") == "YES"], cluster)
 
     @property
     def longest_seconds(self) -> float:
@@ -68,7 +67,8 @@ class Partitions:
             texts = (own, self.cluster.config)
             order = [("GPU", text) for text in texts] + [(unit, text) for text in texts for unit in ("CPU", "Node")]
             for unit, text in order:
-                if counts[unit] and (size := re.search(rf"\bDefMemPer{unit} *= *([1-9]\d*)", text)):
+                size = re.search(rf"\bDefMemPer{unit} *= *([1-9]\d*)", text)
+                if counts[unit] and size:
                     return int(size[1]) * counts[unit]
             return math.inf
 
@@ -127,7 +127,8 @@ def _memories(jobs: Sequence[Job], partitions: Partitions) -> list[Options]:
     if partitions.default_memory_mib(cpus_of(jobs[0]) or gpus * CPUS_PER_GPU, gpus) >= size:
         return [{}]
     is_too_much = all(node.memory_mib < size for node in partitions.nodes() if node.gpus >= gpus)
-    return [*([] if is_too_much else [wanted]), {"mem": ALL_MEMORY}, {}]
+    fallbacks: list[Options] = [{"mem": ALL_MEMORY}, {}]
+    return fallbacks if is_too_much else [wanted, *fallbacks]
 
 
 def _times(job: Job, partitions: Partitions) -> list[Options]:

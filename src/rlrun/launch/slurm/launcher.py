@@ -53,7 +53,7 @@ class SlurmLauncher(Scheduler):
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
         cluster, batches = client.cluster(), []
         for shape in by_shape(jobs):
-            chosen, remark = trial.settle(Array(shape, "trial"), cluster)
+            chosen, remark = trial.choose_defaults(Array(shape, "trial"), cluster)
             parts = (shape[start : start + cluster.array_limit] for start in range(0, len(shape), cluster.array_limit))
             arrays = [Array(part, secrets.token_hex(4), chosen) for part in parts]
             sent: list[str] = []
@@ -69,11 +69,11 @@ class SlurmLauncher(Scheduler):
         exported = options.options_of(run).get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
         return "ALL" in exported.upper().split(",")
 
-    def look(self, submissions: Sequence[Submission]) -> list[JobStatus]:
+    def query(self, submissions: Sequence[Submission]) -> list[JobStatus]:
         return client.query(submissions)
 
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:
-        live = (seen.job_id for seen in self.look(list(submissions.values())) if seen.phase in ("pending", "running"))
+        live = (seen.job_id for seen in self.query(list(submissions.values())) if seen.phase in ("pending", "running"))
         if job_ids := list(filter(None, live)):
             client.call(["scancel", "--quiet", *job_ids])
 

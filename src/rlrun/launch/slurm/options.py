@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from rlrun.config.overrides import format_value
+from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
 
@@ -34,7 +34,7 @@ def options_of(run: Run) -> Options:
         options["gpus-per-node"] = str(gpus)
     if not extra.keys() & {"exclusive", "cpus-per-gpu"}:
         options["cpus-per-task"] = str(gpus * CPUS_PER_GPU or CPUS_WITHOUT_GPUS)
-    options |= {name: str(value) for name, key in _FROM_KEYS.items() if (value := run.value(key)) is not None}
+    options |= {name: str(run.value(key)) for name, key in _FROM_KEYS.items() if run.value(key) is not None}
     # `false` takes back one of rlrun's own, such as the GPUs on a cluster that does not schedule them.
     dropped = {_long_name(name) for name, value in run.launcher.sbatch.items() if str(value).lower() == "false"}
     return {name: value for name, value in (options | extra).items() if name not in dropped}
@@ -46,11 +46,10 @@ def check(run: Run) -> Iterator[Finding]:
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
             yield error("unknown-key", f"{key} is not an option's long name, such as launcher.sbatch.exclude.", key)
         elif name in _FROM_KEYS:
-            yield error("sbatch-option-taken", f"{key} is decided by {_FROM_KEYS[name]}. Set only that.", key)
+            yield error("sbatch-option-taken", f"{key} is set by {_FROM_KEYS[name]}. Set only that.", key)
         elif name in _RESERVED:
-            yield error(
-                "sbatch-option-taken", f"{key} is rlrun's own way to follow and requeue a run.", key, fix=[f"~{key}"]
-            )
+            message = f"{key} is managed by rlrun, which needs it to follow and requeue a run."
+            yield error("sbatch-option-taken", message, key, fix=[removal(key)])
     for name, value in options_of(run).items():
         if value and not value.isprintable():
             key = _FROM_KEYS.get(name, f"launcher.sbatch.{name}")

@@ -18,7 +18,7 @@ _NO_NODES = re.compile(r"node configuration is not available|Required node not a
 _QUEUE_IS_FULL = re.compile(r"(Max|Grp)SubmitJob")
 
 
-def settle(array: Array, cluster: client.Cluster) -> tuple[Options, str | None]:
+def choose_defaults(array: Array, cluster: client.Cluster) -> tuple[Options, str | None]:
     """The defaults that the cluster takes for this shape, and what there is to say of the job."""
     job = array.jobs[0]
     partitions = Partitions.named(job.run.launcher.partition, cluster)
@@ -29,10 +29,10 @@ def settle(array: Array, cluster: client.Cluster) -> tuple[Options, str | None]:
         complaint = _complaint(single)
         would_wait = bool(complaint and _NO_NODES.search(complaint)) and _lacks_only_nodes(single, partitions)
         if complaint is None or would_wait or is_queue_full(complaint):
-            remarks = ["it waits for nodes that are down or drained"] * would_wait
+            remarks = ["it waits for nodes that are down or drained"] if would_wait else []
             if "mem" in candidates[0] and "mem" not in chosen:
                 remarks.append("SLURM refuses --mem, so it has the cluster's default memory")
-            remarks += filter(None, [_of_its_time(single, partitions)])
+            remarks += filter(None, [_time_remark(single, partitions)])
             return chosen, "; ".join(remarks) or None
     asked = " ".join(f"{name}={value}" for name, value in options_of(job.run).items() if value)
     message = (
@@ -65,11 +65,13 @@ def _lacks_only_nodes(array: Array, partitions: Partitions) -> bool:
     asked, hardware = array.options(), array.jobs[0].run.hardware
     gpus = hardware.gpus_per_node if any("gpu" in f"{name}{asked.get('gres')}" for name in asked) else 0
     cpus, memory = defaults.cpus_of(array.jobs[0]), defaults.mebibytes(asked.get("mem"))
-    apt = [node for node in partitions.nodes() if node.gpus >= gpus and node.cpus >= cpus and node.memory_mib >= memory]
-    return sum(node.is_in_service for node in apt) < hardware.nodes <= len(apt)
+    suitable = [
+        node for node in partitions.nodes() if node.gpus >= gpus and node.cpus >= cpus and node.memory_mib >= memory
+    ]
+    return sum(node.is_in_service for node in suitable) < hardware.nodes <= len(suitable)
 
 
-def _of_its_time(array: Array, partitions: Partitions) -> str | None:
+def _time_remark(array: Array, partitions: Partitions) -> str | None:
     asked, longest = seconds_in(array.options().get("time") or ""), partitions.longest_seconds
     if asked and asked > longest:  # The test lets this pass.
         return f"launcher.time is over the partition's {as_slurm_time(int(longest))}, so only a QOS can let it start"
