@@ -35,7 +35,7 @@ __all__ = [
 def launch(
     jobs: Sequence[Job], watcher: Watcher, *, fresh: bool, wait: bool, allow_changed_code: bool = False
 ) -> list[Progress]:
-    """Local jobs are always followed to their end, and a cluster's only with `wait`."""
+    """Freeze and start the jobs. Local ones are always followed to their end, and a cluster's only with `wait`."""
     checkouts = Checkouts()
     if allow_changed_code and not fresh:
         for job in jobs:

@@ -18,22 +18,24 @@ from rlrun.store.job import Job
 
 
 class Launcher(ABC):
+    """A way to start runs: what it needs, what it refuses, and what a dry run shows of it."""
+
     own_keys: tuple[str, ...] = ()
     """The `launcher.*` keys that no other launcher reads."""
 
     @abstractmethod
     def needs(self, run: Run) -> Iterable[Need]:
-        """What must be on this machine."""
+        """Return what must be on this machine."""
 
     def check(self, run: Run, command: Command) -> Iterable[Finding]:
         return ()
 
     def uses_cache(self, job: Job, cache: Cache) -> bool:
-        """Whether the job's nodes would find what this machine downloads."""
+        """Return whether the job's nodes would find what this machine downloads."""
         return True
 
     def preview(self, jobs: Sequence[Job]) -> list[str]:
-        """What a dry run shows of the launch."""
+        """Return what a dry run shows of the launch."""
         return []
 
 
@@ -64,15 +66,15 @@ class Scheduler(Launcher):
 
     @abstractmethod
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
-        """Asks the cluster whether it would take them, and raises if not. Nothing has been frozen yet."""
+        """Group jobs, none of them frozen yet, into batches. Raise if the cluster would not accept them."""
 
     @abstractmethod
     def inherits_environment(self, run: Run) -> bool:
-        """Whether the job gets the submitter's variables, and so its secrets."""
+        """Return whether the job gets the submitter's variables, and so its secrets."""
 
     @abstractmethod
     def query(self, submissions: Sequence[Submission]) -> list[JobStatus]: ...
 
     @abstractmethod
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:
-        """By run folder. Those folders already ask their supervisors to stop."""
+        """Cancel these jobs, given by run folder. The folders already ask their supervisors to stop."""

@@ -1,4 +1,4 @@
-"""What can be told of a launch before it is tried."""
+"""The checks of a launch that need no cluster, and what it needs on this machine."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def check(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
 
 
 def needs(run: Run, of_backend: Iterable[Need]) -> Iterator[Need]:
-    """All that must be on this machine. An install inside an image, or on a Ray cluster, need not be."""
+    """Yield all that must be on this machine. An install inside an image, or on a remote cluster, need not be."""
     is_elsewhere = run.backend.container or run.launcher.properties.install_is_remote
     for need in of_backend:
         if not (is_elsewhere and _belongs_to_install(need, run)):

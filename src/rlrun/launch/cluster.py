@@ -26,7 +26,7 @@ _NO_ROOM = "the queue takes no more of your jobs. Repeat the command once some h
 
 
 def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
-    """Raises only while nothing has been submitted."""
+    """Freeze the jobs and submit them. Raise only while nothing has been submitted."""
     with submitting({progress.job.directory.parent for progress in launched}):
         current = states([RunFolder(progress.job.directory) for progress in launched])
         wanted = [
@@ -76,7 +76,7 @@ def _should_submit(progress: Progress, state: State, fresh: bool) -> bool:
 
 
 def _freeze(progress: Progress, submission: Submission, fresh: bool) -> None:
-    """If another process has taken the run meanwhile, the job finds that it has no ticket, and stands down."""
+    # If another process has taken the run meanwhile, the job finds that it has no ticket, and stands down.
     job, deadline = progress.job, time.monotonic() + FINISH_SECONDS
     if read_submission(job.directory) and RunFolder(job.directory).is_owned():
         break_stale_lock(job.directory)
@@ -111,7 +111,7 @@ def _send(batch: Batch, launched: Sequence[Progress]) -> None:
 
 
 def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
-    """Folders are read often, and the scheduler, which everyone shares, less and less."""
+    """Follow jobs to their end, reading their folders often and querying the shared scheduler less and less."""
     live = [progress for progress in launched if progress.is_live]
     last_poll, next_query, interval = time.monotonic(), 0.0, 1.0
     recorded: dict[Progress, State] = {}
@@ -140,7 +140,7 @@ def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
 
 
 def _submit_more(chosen: Sequence[Progress]) -> list[Progress]:
-    """Returns those that are live now."""
+    """Submit jobs that the queue had no room for, and return those that are now live."""
     for progress in chosen:
         progress.state, progress.awaits_room = "pending", False
     submit(chosen, fresh=False)

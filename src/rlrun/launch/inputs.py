@@ -26,6 +26,7 @@ _OFFLINE = "HF_HUB_OFFLINE"
 
 
 def download(jobs: Sequence[Job], *, fresh: bool) -> None:
+    """Download what the jobs read from the hub, once, before any of them is started or queued."""
     missing: dict[tuple[Pretrained | HubDataset, Cache], Job] = {}
     for job in jobs:
         # A run that is resumed as it was frozen has no plan to refuse it on an offline site.
@@ -48,6 +49,7 @@ def download(jobs: Sequence[Job], *, fresh: bool) -> None:
 
 
 def pin(jobs: Sequence[Job], *, fresh: bool) -> list[Job]:
+    """Return the jobs with the weights that each starts from pinned. Those must have been downloaded."""
     read, is_used, pinned = cache(base_model.read_digests), dict[Cache, bool](), []
     for job in jobs:
         if job.is_frozen or (not fresh and has_reached_its_end(job)):
@@ -85,7 +87,7 @@ def _download(need: Pretrained | HubDataset, cache: Cache, job: Job) -> None:
 
 
 def _recorded(job: Job) -> dict[str, Pin]:
-    """A run that has saved nothing starts over anyway."""
+    # A run that has saved nothing starts over anyway.
     with contextlib.suppress(RlrunError):
         if job.command.marker.saved_step(job.directory):
             return RunFolder(job.directory).read().pins

@@ -1,4 +1,4 @@
-"""Where the jobs of a launch stand."""
+"""The progress of a launch's jobs."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from rlrun.store.job import Job
 
 @dataclass(eq=False)
 class Progress:
+    """One job's state, step and metrics during a launch."""
+
     job: Job
     state: Phase = "pending"
     first_step: int = 0
@@ -39,7 +41,7 @@ class Progress:
         return [row[metric] for row in self.rows if metric in row]
 
     def start_from_checkpoint(self) -> None:
-        """Until the trainer first writes, the metrics file still holds an earlier attempt's unsaved steps."""
+        """Begin at the saved step. Until the trainer writes, the metrics hold an earlier attempt's unsaved steps."""
         saved = self._saved()
         self.first_step = self.step = min(saved, self.job.facts.steps or saved)
         self._metrics_seen = self._metrics_version()
@@ -54,7 +56,7 @@ class Progress:
         self.state, self.remark = "done", f"already trained{further}"
 
     def refresh(self) -> bool:
-        """Read the folder's metrics and checkpoint. True if there is news."""
+        """Read the folder's metrics and checkpoint, and return whether they have changed."""
         before = self.step, len(self.rows)
         if (version := self._metrics_version()) != self._metrics_seen:
             self._metrics_seen, self.rows = version, metrics.read_rows(self.job.directory)

@@ -19,7 +19,7 @@ CANCEL_TIMEOUT_SECONDS = 60.0
 
 
 def states(folders: Sequence[RunFolder]) -> list[State]:
-    """Each scheduler is asked once, and only of runs that have not recorded their end."""
+    """Return each run's state. Each scheduler is queried once, and only for runs that have not recorded their end."""
     found = {folder: folder.state() for folder in folders}
     live = {folder: read_submission(folder.path) for folder, state in found.items() if state.is_live}
     submitted = {folder: submission for folder, submission in live.items() if submission}
@@ -31,7 +31,7 @@ def states(folders: Sequence[RunFolder]) -> list[State]:
 
 
 def cancel(folders: Sequence[RunFolder]) -> list[RunFolder]:
-    """Waits a while for them to stop, and returns those that have not."""
+    """Cancel runs, wait a while for them to stop, and return those that have not."""
     live = {folder: state for folder, state in zip(folders, states(folders), strict=True) if state.is_live}
     submissions = {folder: read_submission(folder.path) for folder in live}
     try:

@@ -20,19 +20,19 @@ _OTHER_PARTS = {
 
 @dataclass(frozen=True)
 class Pin:
-    """A hub model is known by its revision, and any other by the digests of its parts."""
+    """The recorded identity of a model: its revision if it is from the hub, and otherwise the digests of its parts."""
 
     path: str
     revision: str | None = None
     digests: Mapping[str, str] = field(default_factory=dict)
 
     def changed_parts(self, now: Mapping[str, str]) -> str:
-        """In words; empty if there are none."""
+        """Return the names of the parts whose digests differ from `now`, as a phrase; empty if none do."""
         return " and ".join(part for part, digest in self.digests.items() if now.get(part, digest) != digest)
 
 
 def digests_of(path: Path, *, weights: bool) -> dict[str, str]:
-    """Empty if it cannot be read: whoever needs it will say so."""
+    """Return a digest for each part of a model, or nothing if it cannot be read: its user will report that."""
     try:
         if not path.is_dir():
             return {"tokenizer": _digest(path, [path])}
@@ -46,7 +46,7 @@ def digests_of(path: Path, *, weights: bool) -> dict[str, str]:
 
 
 def sample(path: Path) -> bytes:
-    """Weights are too large to read at each launch, and training changes them throughout."""
+    """Hash spaced blocks of a file. Weights are too large to read whole, and training changes them throughout."""
     size = path.stat().st_size
     digest = hashlib.sha256(f"{path.name} {size}".encode())
     with path.open("rb") as file:

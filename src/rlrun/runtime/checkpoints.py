@@ -21,6 +21,8 @@ _LONGEST_HEADER = 100_000_000
 
 
 class Checkpoint(NamedTuple):
+    """One checkpoint's folder, and the step at which it was saved."""
+
     step: int
     path: Path
     number: int
@@ -29,7 +31,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckpointLayout:
-    """Each checkpoint is a folder beside the marker, named by the number that the marker held when it was saved."""
+    """How a trainer stores checkpoints: in folders beside the marker, each named by the number that it then held."""
 
     prefix: str
     """What precedes the number, such as `global_step_`."""
@@ -43,7 +45,7 @@ class CheckpointLayout:
     """A file of `torch.save` that the trainer writes after the marker, relative to it; `{}` is the marker's number."""
 
     def found(self, run_dir: Path, marker: SaveMarker) -> list[Checkpoint]:
-        """Every checkpoint's folder, whole or not, oldest first."""
+        """List every checkpoint's folder, complete or not, oldest first."""
         folder = (run_dir / marker.file).parent
         numbers = self._numbered(folder)
         for path, number in self._numbered(folder / _SHELTER).items():  # A trainer may be removing the first name.
@@ -52,7 +54,7 @@ class CheckpointLayout:
         return sorted(Checkpoint((n + marker.offset) // marker.units_per_step, path, n) for path, n in numbers.items())
 
     def whole(self, run_dir: Path, marker: SaveMarker) -> list[Checkpoint]:
-        """Those that can be loaded, oldest first. One beyond the marker is still being written, or never will be."""
+        """List the loadable checkpoints, oldest first. One beyond the marker is unfinished, and may stay so."""
         saved = marker.saved_step(run_dir)
         return [one for one in self.found(run_dir, marker) if 0 < one.step <= saved and self.is_complete(one.path)]
 
@@ -71,18 +73,18 @@ class CheckpointLayout:
             return False
 
     def has_position(self, run_dir: Path, marker: SaveMarker, step: int) -> bool:
-        """Whether a trainer that resumes from this step would find its place in the data."""
+        """Return whether a trainer that resumes from this step would find its place in the data."""
         if self.data_position is None or step == 0:
             return True
         name = self.data_position.format(step * marker.units_per_step - marker.offset)
         return zipfile.is_zipfile((run_dir / marker.file).parent / name)  # An archive's index is written last.
 
     def leftovers(self, run_dir: Path, marker: SaveMarker) -> list[Path]:
-        """What a kill left of checkpoints that were being removed."""
+        """List the remains of checkpoints whose removal was interrupted."""
         return list((run_dir / marker.file).parent.glob(f"{_DISCARDED}*"))
 
     def shelter(self, run_dir: Path, marker: SaveMarker, wanted: Sequence[Checkpoint]) -> None:
-        """Give these, and no others, a second name that a trainer's own pruning does not know. It takes no space."""
+        """Hard-link exactly these checkpoints under a second name, which the trainer's own pruning does not know."""
         shelter = (run_dir / marker.file).parent / _SHELTER
         for path in self._numbered(shelter).keys() - {shelter / one.path.name for one in wanted}:
             shutil.rmtree(path)
@@ -95,7 +97,7 @@ class CheckpointLayout:
                 partial.rename(shelter / one.path.name)
 
     def unshelter(self, run_dir: Path, marker: SaveMarker) -> None:
-        """While no trainer runs: put back what one has removed."""
+        """Restore the sheltered checkpoints that the trainer has removed. No trainer may be running."""
         folder = (run_dir / marker.file).parent
         for path in self._numbered(folder / _SHELTER):
             if not self.is_complete(folder / path.name) and self.is_complete(path):
@@ -113,14 +115,14 @@ class CheckpointLayout:
 
 
 def flush_to_disk(folder: Path) -> None:
-    """Before it is given the name that says that it is whole."""
+    """Sync a folder's files. Call it before the rename that marks the folder as complete."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
 
 
 def discard(folder: Path) -> None:
-    """Renamed first, so that a kill leaves no part of it under a checkpoint's name. A link is only unlinked."""
+    """Remove a checkpoint, renaming it first so that a kill leaves no partial one. A link is only unlinked."""
     if folder.is_symlink():
         folder.unlink()
         return
@@ -133,7 +135,10 @@ def discard(folder: Path) -> None:
 
 
 def is_truncated(path: Path, counterparts: Iterable[Path]) -> bool:
-    """False for a format that cannot tell. `counterparts` are the same file in the run's other checkpoints."""
+    """Return whether a file ends before its format says it does, as after a full disk or a node's crash.
+
+    It is false for a format that cannot tell. `counterparts` are the same file in the run's other checkpoints.
+    """
     if not path.name.endswith((".safetensors", ".pt", ".bin", ".distcp", ".json", ".metadata")):
         return False
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""`code.jsonl`: which code each attempt ran, so that no run goes on under other code unasked."""
+"""`code.jsonl`: which code each attempt ran, so that no run resumes with other code unless the user allows it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _TIMEOUT_SECONDS = 60
 
 @dataclass(frozen=True)
 class Code:
+    """The state of a git checkout."""
+
     commit: str
     diff: str | None
     """A hash of the uncommitted changes, if there are any."""
@@ -29,7 +31,7 @@ class Code:
 
 
 def code_in(checkout: str | None) -> Code | None:
-    """None where git cannot tell."""
+    """Return the state of a checkout, or None where git cannot tell."""
     if checkout is None:
         return None
     try:
@@ -39,7 +41,7 @@ def code_in(checkout: str | None) -> Code | None:
 
 
 def replaced_code(run_dir: Path, present: Code | None) -> Code | None:
-    """The code that the run last trained with, unless that is the present one."""
+    """Return the code that the run last trained with, unless that is the present one."""
     if present is None:
         return None
     recorded = _codes(run_dir / CODE_FILE)
@@ -90,7 +92,7 @@ def _codes(file: Path) -> list[Code]:
 
 
 def _code_in(checkout: Path) -> Code | None:
-    """Contents are hashed, and not git's diff, whose text depends on each machine's git and its settings."""
+    # Contents are hashed, and not git's diff, whose text depends on each machine's git and its settings.
     top = next((folder for folder in (checkout, *checkout.parents) if (folder / ".git").exists()), None)
     if top is None:
         return None
@@ -105,7 +107,7 @@ def _code_in(checkout: Path) -> Code | None:
 
 
 def _is_code(entry: str, top: Path) -> bool:
-    """Trainers write into their checkout, so of untracked files only Python ones outside run folders count."""
+    # Trainers write into their checkout, so of untracked files only Python ones outside run folders count.
     if not entry.startswith("??"):
         return True
     path = Path(entry[3:])

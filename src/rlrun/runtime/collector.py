@@ -21,7 +21,7 @@ _FAILURES = reward_failures.METRIC
 
 
 class Collector:
-    """One attempt's rows. They follow from its feeds alone, so reading those twice doubles nothing."""
+    """Builds one attempt's metric rows. They follow from its feeds alone, so reading those twice doubles nothing."""
 
     def __init__(self, run_dir: Path, feeds: Sequence[Feed], attempt: int, from_step: int, *, is_begun: bool) -> None:
         self._run_dir, self._feeds, self._attempt, self._from_step = run_dir, feeds, attempt, from_step
@@ -39,7 +39,7 @@ class Collector:
 
     @classmethod
     def begin(cls, run_dir: Path, feeds: Sequence[Feed], attempt: int, from_step: int) -> Collector:
-        """Before the trainer starts: forget the steps that it will train again."""
+        """Start collecting before the trainer starts, and drop the steps that it will train again."""
         collector = cls(run_dir, feeds, attempt, from_step, is_begun=False)
         if feeds:
             collector._archive_feeds()
@@ -62,7 +62,7 @@ class Collector:
             self._write()
 
     def finish(self, saved_step: int = 0) -> None:
-        """Once the trainer is gone."""
+        """Write the remaining rows, once the trainer has exited."""
         if not self._feeds:
             return
         with contextlib.suppress(OSError):  # The bookmark then stays, for `catch_up`.
@@ -75,11 +75,11 @@ class Collector:
             self._archive_feeds()
 
     def has_reported(self, step: int) -> bool:
-        """Frameworks save a step before they report it, so a trainer that is stopped in between leaves a gap."""
+        """Return whether a step's row is complete. Frameworks save first, so a stop before the report leaves a gap."""
         return not self._feeds or step <= self._complete_up_to
 
     def newest_step(self) -> int:
-        """The newest of which anything has been reported."""
+        """Return the newest step for which anything has been reported."""
         if self._feeds:
             return max(self._values, default=0)
         return int((metrics.last_row(self._run_dir) or {}).get("step", 0))
@@ -88,7 +88,7 @@ class Collector:
         return self._run_dir / feed.file if feed.file else log_path(self._run_dir, self._attempt)
 
     def _archive_feeds(self) -> None:
-        """The next attempt would truncate them, or add to them. They hold far more than the metrics do."""
+        """Move the feeds beside the log, or the next attempt would truncate or extend them. They hold much else."""
         log = log_path(self._run_dir, self._attempt)
         log.parent.mkdir(exist_ok=True)
         for path in {self._path_of(feed) for feed in self._feeds if feed.file}:
@@ -114,7 +114,7 @@ class Collector:
         self._has_changes = True
 
     def _merged(self, step: int) -> Row:
-        """The first feed that has a metric gives it. A resumed trainer evaluates its checkpoint a second time."""
+        # The first feed that has a metric gives it. A resumed trainer evaluates its checkpoint a second time.
         row = {metric: fmean(by_feed[min(by_feed)]) for metric, by_feed in self._values[step].items()}
         return {"step": step, **row, **self._kept.get(step, {})}
 

@@ -19,7 +19,7 @@ FINISH_SECONDS = 60.0
 
 @contextlib.contextmanager
 def accompanied(run_dir: Path, spec: LaunchSpec) -> Iterator[list[int]]:
-    """Yields its process id, if it has one. The end of its input tells it to finish."""
+    """Run the companion, if there is one, and yield its process id. Closing its input tells it to finish."""
     with contextlib.ExitStack() as stack:
         pids = []
         if spec.companion:

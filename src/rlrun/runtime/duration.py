@@ -11,7 +11,7 @@ _WITHOUT_DAYS = {1: (_MINUTE,), 2: (_MINUTE, 1), 3: (_HOUR, _MINUTE, 1)}
 
 
 def seconds_in(text: str) -> int | None:
-    """As sbatch reads it: a bare number is minutes, and `30:00` is half an hour. None if it is no time."""
+    """Parse a time as sbatch does: a bare number is minutes, and `30:00` is half an hour. Return None if invalid."""
     text = text.strip().lower()
     if re.fullmatch(f"(?:{_WITH_UNIT})+", text, re.ASCII):
         return round(sum(float(number) * _UNITS[unit] for number, unit in re.findall(_WITH_UNIT, text)))

@@ -24,7 +24,7 @@ def prepare(python: str, run_variables: Collection[str]) -> None:
 
 
 def _allow_open_files() -> None:
-    """Each sample in flight is a connection. SLURM passes the login shell's limit on, and `ray start` keeps it."""
+    # Each sample in flight is a connection. SLURM passes the login shell's limit on, and `ray start` keeps it.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -33,7 +33,10 @@ def _allow_open_files() -> None:
 
 
 def activation(python: str) -> dict[str, str]:
-    """Frameworks call `ninja` and `nvcc` by name, and conda packages set variables from scripts."""
+    """Return the variables that activate an interpreter's virtual or conda environment.
+
+    Frameworks call `ninja` and `nvcc` by name, and conda packages set variables from scripts.
+    """
     if not os.path.isabs(python):
         return {}
     programs = Path(python).parent

@@ -1,4 +1,4 @@
-"""Going back to an earlier checkpoint, where the newest is damaged or lacks the trainer's place in the data."""
+"""Falling back to an earlier checkpoint, where the newest is damaged or lacks the trainer's position in the data."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ def has_position(run_dir: Path, spec: LaunchSpec, step: int) -> bool:
 
 
 def is_whole(run_dir: Path, spec: LaunchSpec) -> bool:
-    """Whether the marker's checkpoint is. With none to go back to, it is given the benefit of the doubt."""
+    """Return whether the marker's checkpoint is complete. With no other to fall back to, it is assumed to be."""
     whole = spec.retention.layout.whole(run_dir, spec.marker) if spec.retention else []
     return not whole or whole[-1].step == spec.marker.saved_step(run_dir)
 
 
 def rewind(run_dir: Path, spec: LaunchSpec, first_save: int | None) -> str | None:
-    """Point the marker at the newest checkpoint that the run can resume from. Returns what the user should be told."""
+    """Point the marker at the newest checkpoint that the run can resume from, and return a notice for the user."""
     saved = spec.marker.saved_step(run_dir)
     if spec.retention is None or not saved:
         return None

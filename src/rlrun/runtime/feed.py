@@ -40,7 +40,7 @@ class Feed:
     """Whether nothing more comes for a step after this feed's record. Otherwise its row waits for the next step."""
 
     def read(self, line: bytes) -> tuple[int, Row] | None:
-        """The rollout step and its metrics, or None if the line is no record."""
+        """Return a line's rollout step and metrics, or None if the line is not a record."""
         try:
             found = _from_json(line) if self.file else self._from_text(line)
         except (ValueError, OverflowError, RecursionError):  # A log holds whatever the model wrote, too.
@@ -64,7 +64,7 @@ class Feed:
 
 
 def without_colour(text: str) -> str:
-    """Ray colours the prefix of each worker's line, even in a file."""
+    """Strip ANSI colours. Ray colours the prefix of each worker's line, even in a file."""
     return _COLOUR.sub("", text)
 
 

@@ -1,4 +1,4 @@
-"""Writes that a kill cannot tear, reads of growing files, and the lock that gives a run one owner."""
+"""Atomic writes, reads of growing files, and the lock that gives a run one owner."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
-    """Readers see the old content or the new, never a part of either."""
+    """Write a file so that readers see the old content or the new, never a part of either."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     try:
@@ -51,7 +51,7 @@ def is_locked(path: Path) -> bool:
 
 
 def read_end(path: Path, size: int) -> bytes:
-    """Empty if it cannot be read."""
+    """Return a file's last `size` bytes, or nothing if it cannot be read."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - size))
@@ -61,13 +61,13 @@ def read_end(path: Path, size: int) -> bytes:
 
 
 class Tail:
-    """The lines of a growing file, each once."""
+    """A reader that returns each line of a growing file once."""
 
     def __init__(self, path: Path, position: int = 0) -> None:
         self.path, self._position = path, position
 
     def new_lines(self, *, has_ended: bool = False) -> Iterator[bytes]:
-        """A line without its end is held back: it is still being written, or was torn in the middle of a number."""
+        """Yield the lines added since the last call. An unfinished one is held back: it may end within a number."""
         try:
             file = self.path.open("rb")  # Opened anew each time, or NFS would not show another node's writes.
         except FileNotFoundError:
@@ -82,7 +82,7 @@ class Tail:
 
 
 def make_shared_folder(folder: Path) -> None:
-    """Whoever may write to a team's root may write here too, whatever the first user's umask."""
+    """Create a folder with its parent's mode, so that a team can share it whatever the first user's umask."""
     if not folder.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):
@@ -90,7 +90,7 @@ def make_shared_folder(folder: Path) -> None:
 
 
 def permissions_for_copy(source: Path, folder: Path) -> int:
-    """The most that a copy in this folder may have. What the source grants its group, it grants no other."""
+    """Return the widest mode for a copy in `folder`. What the source grants its group, no other group gets."""
     status, home = source.stat(), folder.stat()
     group = home.st_gid if home.st_mode & stat.S_ISGID else os.getegid()
     others = status.st_mode & 0o007
@@ -98,14 +98,14 @@ def permissions_for_copy(source: Path, folder: Path) -> int:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """To a new file, which is no more open than the source, or than the umask allows."""
+    """Copy to a new file, whose mode is no wider than the source's, or than the umask allows."""
     mode = permissions_for_copy(source, target.parent) | stat.S_IRUSR
     with source.open("rb") as old, open(target, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as new:
         shutil.copyfileobj(old, new)
 
 
 def follow_umask(folder: Path) -> None:
-    """safetensors writes files that only their owner can read. The folder's own mode shows what the umask allows."""
+    """Give safetensors files, which are written owner-only, their folder's mode: it shows what the umask allows."""
     for path in folder.rglob("*.safetensors"):
         with contextlib.suppress(OSError):
             path.chmod(path.parent.stat().st_mode & 0o666)
@@ -116,7 +116,7 @@ def cache_folder() -> Path:
 
 
 def stamp(path: str | Path) -> str | None:
-    """It changes when the file does. None if the file is not on this machine."""
+    """Return a value that changes when the file does, or None if the file is not on this machine."""
     try:
         status = os.stat(path)
     except OSError:

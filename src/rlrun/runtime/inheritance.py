@@ -21,7 +21,7 @@ _STEPS = (("the parent's weights", SCRIPT, MODEL), ("model.path", IMPORT_SCRIPT,
 
 
 def unconverted(run_dir: Path) -> dict[str, Path]:
-    """The weights that are still to be converted, in order, each with its script."""
+    """Return the weights that are still to be converted, in order, each with its script."""
     return {
         weights: run_dir / script
         for weights, script, result in _STEPS
@@ -30,5 +30,5 @@ def unconverted(run_dir: Path) -> dict[str, Path]:
 
 
 def preparation(run_dir: Path) -> list[str]:
-    """What precedes an attempt's command for as long as the weights are not converted."""
+    """Return the prefix for an attempt's command that converts its weights, if any are still unconverted."""
     return [word for script in unconverted(run_dir).values() for word in ("sh", str(script))]

@@ -60,7 +60,7 @@ def _verdict(module: ModuleType, case: dict[str, Any], stderr: IO[str]) -> dict[
 
 
 def _describe(problem: BaseException) -> str:
-    """A bare `assert` has only its line to show."""
+    # A bare `assert` has only its line to show.
     frames = traceback.extract_tb(problem.__traceback__)
     where = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
     return f"{type(problem).__name__}: {str(problem) or (frames[-1].line if frames else '')}{where}"

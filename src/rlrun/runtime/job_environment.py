@@ -193,12 +193,12 @@ def _default_margin(limit_seconds: float) -> float:
 
 
 def _has_scontrol() -> bool:
-    """Some sites install it on their login nodes only."""
+    # Some sites install it on their login nodes only.
     return shutil.which("scontrol") is not None
 
 
 def _scontrol(*arguments: str) -> str | None:
-    """A busy controller times out now and then."""
+    # A busy controller times out now and then.
     if not _has_scontrol():
         return None
     for _ in range(3):

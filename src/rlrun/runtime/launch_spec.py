@@ -1,4 +1,4 @@
-"""`launch.json`: how a frozen run is to be started and kept going."""
+"""`launch.json`: how a frozen run is started and restarted."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ Starts = Literal["alone", "torchrun", "ray"]
 
 @dataclass(frozen=True)
 class LaunchSpec:
+    """Everything that the supervisor and the nodes know of a run."""
+
     steps: int
     """0 if only the trainer knows the length; its clean exit is then the end."""
     marker: SaveMarker

@@ -22,6 +22,8 @@ _OUTCOME, _HOSTS = "outcome-", "hosts-"
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a process of an attempt ended."""
+
     status: int
     """The exit status, or minus the signal."""
     reason: str
@@ -39,6 +41,8 @@ class Outcome:
 
 
 class Mailbox:
+    """The folder through which one attempt's supervisor and nodes exchange messages."""
+
     def __init__(self, run_dir: Path, attempt: int) -> None:
         self.path = run_dir / f".attempt-{attempt}"
         self._last_seen = time.monotonic()
@@ -55,7 +59,7 @@ class Mailbox:
         write_atomically(self.path / name, json.dumps(value))
 
     def names(self) -> list[str]:
-        """NFS remembers that a file was missing, but a listing is fresh. A mailbox that was closed says to halt."""
+        """List the messages, since NFS caches a missing file but not a listing. A closed mailbox says to halt."""
         with contextlib.suppress(OSError):
             names, self._last_seen = os.listdir(self.path), time.monotonic()
             return names
@@ -74,14 +78,14 @@ class Mailbox:
         return sorted(name for name in self.names() if name.startswith(_HOSTS))
 
     def hosts(self) -> list[str]:
-        """The addresses and names of the nodes that have introduced themselves."""
+        """Return the addresses and names of the nodes that have introduced themselves."""
         return [host for name in self.introductions() for host in self.read(name)]
 
     def report(self, node: int, outcome: Outcome) -> None:
         self.post(f"{_OUTCOME}{node}", asdict(outcome))
 
     def outcomes(self) -> list[Outcome]:
-        """The likeliest first cause first: ranks that lose a peer raise, and so exit with 1."""
+        """Return the nodes' outcomes, likeliest root cause first: ranks that lose a peer raise, and so exit with 1."""
         found = []
         for name in self.names():
             if name.startswith(_OUTCOME):

@@ -23,7 +23,7 @@ def append_row(run_dir: Path, row: Mapping[str, float]) -> None:
 
 
 def read_rows(run_dir: Path) -> list[Row]:
-    """Every whole row; a kill can leave the last line torn."""
+    """Return every complete row. A kill can leave the last line truncated."""
     try:
         lines = (run_dir / METRICS_FILE).read_bytes().splitlines()
     except FileNotFoundError:
@@ -32,13 +32,13 @@ def read_rows(run_dir: Path) -> list[Row]:
 
 
 def last_row(run_dir: Path) -> Row | None:
-    """Without reading a long file whole."""
+    """Return the last complete row, without reading the whole file."""
     lines = read_end(run_dir / METRICS_FILE, _TAIL_BYTES).splitlines()
     return next(filter(None, map(_parse, reversed(lines))), None)
 
 
 def drop_rows_from(run_dir: Path, step: int) -> None:
-    """Forget the steps that are about to be trained again."""
+    """Remove the rows of the steps that are about to be trained again."""
     write_rows(run_dir, [row for row in read_rows(run_dir) if row["step"] < step])
 
 

@@ -29,7 +29,7 @@ def own_address(interface: str | None) -> str:
 
 
 def own_hosts() -> list[str]:
-    """All that a framework may call this node by."""
+    """Return every address and name by which a framework may call this node."""
     name = socket.gethostname()
     return list(dict.fromkeys([*_addresses().values(), name, name.partition(".")[0], socket.getfqdn()]))
 
@@ -47,7 +47,10 @@ def has_proxy() -> bool:
 
 
 def bypass_proxy(hosts: Iterable[str]) -> None:
-    """Libraries differ in which of the two variables they read, so both get all."""
+    """Exempt these hosts from the proxy, through which slime would poll its engine for ever.
+
+    Libraries differ in which of the two variables they read, so both get all hosts.
+    """
     given = [host.strip() for name in _EXCEPTIONS for host in os.environ.get(name, "").split(",")]
     listed = "*" if "*" in given else ",".join(dict.fromkeys(filter(None, [*given, *_LOOPBACK, *hosts])))
     os.environ.update(dict.fromkeys(_EXCEPTIONS, listed))

@@ -29,11 +29,15 @@ _RAY_LOST_A_PROCESS = re.compile(rb"ActorDiedError|ActorUnavailableError|WorkerC
 
 
 class _AttemptOverError(Exception):
+    """Ends this node's part in the attempt, with the outcome to report if it has one."""
+
     def __init__(self, outcome: Outcome | None = None) -> None:
         self.outcome = outcome
 
 
 class Node:
+    """The process that runs the trainer on one node, for one attempt."""
+
     def __init__(self, run_dir: Path, attempt: int, command: Sequence[str], *, under_srun: bool) -> None:
         self._run_dir, self._attempt, self._command, self._under_srun = run_dir, attempt, command, under_srun
         self._spec, self._mailbox = read_launch_spec(run_dir), Mailbox(run_dir, attempt)
@@ -49,7 +53,7 @@ class Node:
         self._daemon: processes.Process | None = None
 
     def run(self, save_every: int) -> None:
-        """A failure goes to the mailbox and not into the exit status: srun would kill the others in mid clean-up."""
+        """Train, and report a failure to the mailbox: on a non-zero exit, srun would kill the others in clean-up."""
         outcome = None
         try:
             if save_every:
@@ -101,7 +105,7 @@ class Node:
         return Outcome.of(f"the trainer{self._where}", trainer.returncode)
 
     def _pause(self) -> None:
-        """Let a moment pass, and raise if the attempt is over."""
+        """Sleep briefly, and raise if the attempt is over."""
         # When SLURM signals, it also sets the time by which all must be gone; until then a save may finish.
         may_save = self._under_srun and self._trainer is not None and self._spec.saves_on_sigterm
         failed = self._spec.nodes > 1 and any(outcome.status for outcome in self._mailbox.outcomes())
@@ -124,7 +128,7 @@ class Node:
             self._pause()
 
     def _hosts(self) -> list[str]:
-        """The addresses and names of all the run's nodes."""
+        """Return the addresses and names of all the run's nodes."""
         spec, hosts = self._spec, network.own_hosts()
         if spec.starts == "ray" and (self._job.joins_ray_cluster or self._has_external_ray()):
             hosts += ray_cluster.cluster_hosts(self._command[0], spec.startup_seconds)
@@ -145,7 +149,7 @@ class Node:
         return [*command[:at], *meeting, *command[at + 1 :]]
 
     def _has_external_ray(self) -> bool:
-        """Whether the user has pointed the run at a cluster. A job inherits its submitter's shell by accident."""
+        """Return whether the user has named a Ray cluster. A job inherits its submitter's shell by accident."""
         if self._under_srun:
             return "RAY_ADDRESS" in self._spec.variables and os.environ["RAY_ADDRESS"] != "auto"
         return "RAY_ADDRESS" in os.environ

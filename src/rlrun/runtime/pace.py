@@ -32,7 +32,7 @@ class Saving:
 
 
 class Pace:
-    """A step is timed from its first report to the next step's. Times are in seconds, on any one clock."""
+    """Times an attempt's steps, from one's first report to the next's, and its saves, in seconds on any clock."""
 
     def __init__(self, now: float, from_step: int, reported: int) -> None:
         self._began = self._reported_at = now
@@ -60,13 +60,13 @@ class Pace:
         return sum(self._durations) / len(self._durations) if self._durations else None
 
     def notice(self, now: float) -> float:
-        """How long a trainer needs to end its step and save. A step takes at least as long as it has so far."""
+        """Estimate how long the trainer needs to end its step and save. A step takes at least its time so far."""
         if self.step is None:
             return 0.0
         return _SLACK * (max([now - self._reported_at, *self._durations]) + self._longest_save)
 
     def soonest(self, step: int) -> float:
-        """When this step can be reported at best, or minus infinity if there is no telling."""
+        """Return the earliest time at which this step can be reported, or minus infinity if that is unknown."""
         if self.step is None or not self._durations or step <= self.step:
             return -math.inf
         # The first step may have compiled kernels.
@@ -74,7 +74,7 @@ class Pace:
         return self._reported_at + (step - self.step) * fastest
 
     def interval_for(self, seconds: float, every: int, *, is_spent: bool) -> int:
-        """One that an allocation of this length holds twice. It divides `every`, so the same steps are saved too."""
+        """Return a save interval that fits twice in `seconds`. It divides `every`, so those steps are still saved."""
         most = int((seconds - self.start_up) / 2 / self.step_seconds) if self.step_seconds else 1
         if is_spent:  # It got no further than this, whatever its steps took until then.
             most = min(most, (self.step or 0) - self._from_step)

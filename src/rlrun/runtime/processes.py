@@ -32,7 +32,7 @@ def start(
     if_orphaned: int = signal.SIGTERM,
     adopts: bool = True,
 ) -> Process:
-    """`keep` holds descriptors for the child to inherit, and `if_orphaned` is the signal that our death sends it."""
+    """Start a child that inherits the descriptors in `keep`, and gets the signal `if_orphaned` if this process dies."""
     # torchrun and Ray put processes in sessions of their own; if their parents die they become ours, not init's.
     if adopts:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -57,14 +57,14 @@ def stop(child: Process, grace_seconds: float = GRACE_SECONDS) -> None:
 
 
 def wait(child: Process, seconds: float) -> bool:
-    """Whether it has ended."""
+    """Wait up to `seconds` for a child, and return whether it has ended."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(seconds)
     return child.returncode is not None
 
 
 def kill_descendants(spared: Collection[int] = ()) -> None:
-    """The children of each one killed become ours, and go in the next round."""
+    """Kill all descendants. The children of each one killed become ours, and are killed in the next round."""
     deadline = time.monotonic() + GRACE_SECONDS
     while time.monotonic() < deadline:
         orphans = [pid for pid in children_of(os.getpid()) if pid not in spared]
@@ -78,7 +78,7 @@ def kill_descendants(spared: Collection[int] = ()) -> None:
 
 
 def reap_orphans(own: Collection[int]) -> None:
-    """Over days, those that end would fill the process table."""
+    """Reap the adopted processes that have ended. Over days, they would fill the process table."""
     if sys.platform == "linux":
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid not in own:
@@ -95,7 +95,7 @@ def children_of(parent: int) -> list[int]:
 
 
 class StopSignals:
-    """Notes a request to stop, so that a second one cannot cut the clean-up short."""
+    """A record of whether a stop signal has come, so that a second one cannot cut the clean-up short."""
 
     def __init__(self) -> None:
         self.received = False
@@ -109,6 +109,8 @@ class StopSignals:
 
 
 class Relay:
+    """A pipe that copies a process's output to the log, with its secrets masked."""
+
     def __init__(self, log: BinaryIO, secrets: Iterable[str]) -> None:
         self._log, self._redactor = log, Redactor(secrets)
         self._source, self.inlet = os.pipe()
@@ -117,7 +119,7 @@ class Relay:
         self._thread.start()
 
     def close(self) -> None:
-        """Once the writers are dead."""
+        """Flush the remaining output. The writers must have exited."""
         os.close(self.inlet)
         self._thread.join(_DRAIN_SECONDS)
 

@@ -46,7 +46,7 @@ for node in ray.nodes():
 
 
 class PrivateRay:
-    """This node's part of it."""
+    """This node's part of an attempt's own Ray cluster, whose ports, token and temp folder let it share a node."""
 
     def __init__(self, python: str, spec: LaunchSpec, mailbox: Mailbox) -> None:
         self._python, self._spec, self._mailbox = python, spec, mailbox
@@ -93,7 +93,7 @@ class PrivateRay:
         return self._start(f"--address={head['address']}")
 
     def start_readiness_check(self) -> processes.Process:
-        """It exits once every node and GPU has registered."""
+        """Start a process that exits once every node and GPU has registered."""
         spec = self._spec
         return self._spawn(["-c", _UNTIL_COMPLETE, str(spec.nodes), str(spec.nodes * spec.gpus_per_node)])
 
@@ -101,7 +101,7 @@ class PrivateRay:
         return read_end(self._temp / _OUTPUT_FILE, 4096)
 
     def keep_logs(self, destination: Path, redactor: Redactor) -> None:
-        """The temp folder is on this node's own disk, and is about to go."""
+        """Copy Ray's logs out of the temp folder, which is on this node's own disk and is about to be removed."""
         destination.mkdir(parents=True, exist_ok=True)
         for log in (log for folder in self._folders for pattern in _KEPT_LOGS for log in folder.glob(pattern)):
             (destination / log.name).write_bytes(redactor.masked(read_end(log, _KEPT_BYTES)))
@@ -132,7 +132,10 @@ class PrivateRay:
 
 
 def route_workers(run_dir: Path, attempt: int) -> None:
-    """In the driver. A runtime env's variables are shown to every token holder, and expanded; run.sh sets them."""
+    """Make an existing cluster start this driver's workers through `run.sh`, so that they get its variables.
+
+    A runtime env's variables would be expanded, and shown to every token holder.
+    """
     config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
     python = shlex.join(["sh", str(run_dir / SCRIPT_FILE), "--python", str(attempt)])
     config["runtime_env"] = {**(config.get("runtime_env") or {}), "py_executable": python}
@@ -140,7 +143,7 @@ def route_workers(run_dir: Path, attempt: int) -> None:
 
 
 def cluster_hosts(python: str, seconds: float) -> list[str]:
-    """The addresses and names of the cluster's nodes. If Ray cannot be asked, the trainer will say why."""
+    """Return the addresses and names of the cluster's nodes. If Ray cannot be asked, the trainer will say why."""
     try:
         listing = subprocess.run([python, "-c", _LIST_NODES], capture_output=True, errors="replace", timeout=seconds)
     except subprocess.TimeoutExpired:

@@ -17,6 +17,8 @@ from rlrun.runtime.state import SaveMarker
 
 @dataclass(frozen=True)
 class Retention:
+    """A run's rules for which checkpoints to keep."""
+
     layout: CheckpointLayout
     keep: int | None
     keep_every: int | None
@@ -29,13 +31,13 @@ class Retention:
         return cls(**{**saved, "layout": CheckpointLayout(**saved["layout"])}) if saved else None
 
     def results(self, run_dir: Path, whole: Sequence[Checkpoint]) -> list[Checkpoint]:
-        """Those that stay however old they are."""
+        """Return the checkpoints that are kept however old they are: the best, and those of finished lengths."""
         best = best_of(run_dir, whole) if self.keep_best else None
         return [one for one in whole if one == best or one.step in self.finished]
 
 
 def best_of(run_dir: Path, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """The one with the highest held-out reward; of equals, the newest."""
+    """Return the checkpoint with the highest held-out reward; of equals, the newest."""
     scores = {row["step"]: row.get("eval_reward") for row in metrics.read_rows(run_dir)}
     scored = [(scores[one.step], one) for one in checkpoints if isinstance(scores.get(one.step), int | float)]
     return max(scored)[1] if scored else None
@@ -44,13 +46,13 @@ def best_of(run_dir: Path, checkpoints: Sequence[Checkpoint]) -> Checkpoint | No
 def surplus(
     whole: Sequence[Checkpoint], keep: int | None, keep_every: int | None, spared: Collection[Checkpoint] = ()
 ) -> list[Checkpoint]:
-    """Those that are neither among the newest `keep`, nor at a multiple of `keep_every`."""
+    """Return the checkpoints that are neither among the newest `keep`, nor at a multiple of `keep_every`."""
     older = whole[:-keep] if keep else []
     return [one for one in older if one not in spared and not (keep_every and one.step % keep_every == 0)]
 
 
 class Pruner:
-    """For one attempt: `poll` before the trainer starts and while it runs, and `finish` once it is gone."""
+    """Removes old checkpoints in one attempt. Call `poll` before and while the trainer runs, and `finish` after."""
 
     def __init__(self, run_dir: Path, marker: SaveMarker, retention: Retention | None) -> None:
         self._run_dir, self._marker = run_dir, marker

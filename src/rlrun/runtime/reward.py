@@ -34,6 +34,8 @@ _MESSAGE_LENGTH = 500
 
 @dataclass(frozen=True)
 class Spec:
+    """`reward.json`: a run's reward function, and its settings."""
+
     file: str
     """Relative to the env's folder."""
     function: str
@@ -51,7 +53,7 @@ class Spec:
     response_prefix: str = ""
 
     def penalty(self, response_tokens: int) -> float:
-        """It grows from 0 to its full size over the buffer, and no further."""
+        """Return the overlong penalty, which grows from 0 to its full size over the buffer, and no further."""
         buffer = self.overlong_buffer_tokens
         excess = min(buffer, response_tokens - (self.max_response_tokens - buffer))
         return self.overlong_penalty * excess / buffer if excess > 0 else 0.0
@@ -59,6 +61,8 @@ class Spec:
 
 @dataclass(frozen=True)
 class Result:
+    """The grade of one response."""
+
     score: float
     """What the function gave. For a failed call it is provisional until `Grader.settle` has seen the others."""
     reward: float
@@ -69,12 +73,12 @@ class Result:
 
     @classmethod
     def of(cls, score: float, reward: float, failure: Sequence[Any] | None) -> Result:
-        """From the plain values that travel with a framework's sample."""
+        """Build a result from the plain values that travel with a framework's sample."""
         return cls(score, reward, failure=Failure(*failure) if failure else None)
 
 
 class Failure(NamedTuple):
-    """With all that it takes to make the call again, in any process."""
+    """A failed call of the reward, with all that it takes to repeat the call in any process."""
 
     kind: str
     message: str
@@ -88,6 +92,8 @@ class RewardFailingError(RuntimeError):
 
 
 class Grader:
+    """Calls a run's reward in worker processes, and retries or scores the calls that fail."""
+
     def __init__(self, env_folder: Path) -> None:
         self._spec = spec = Spec(**json.loads((env_folder / SPEC_FILE).read_bytes()))
         function = Function(env_folder / spec.file, spec.function, spec.package)
@@ -99,7 +105,7 @@ class Grader:
         self._lowest, self._failed_in_a_row, self._lock = 0.0, list[Result](), threading.Lock()
 
     def score(self, response: str, problem: str, response_tokens: int = 0) -> Result:
-        """One sample, whose step must still go through `settle`. `problem` is the text that its row carries."""
+        """Grade one sample, whose step must still go through `settle`. `problem` is the text that its row carries."""
         result = self._counted(response, problem, self._spec.penalty(response_tokens))
         # Dynamic sampling drops groups that all fail, and would draw others for ever without ending the step.
         with self._lock:
@@ -116,12 +122,12 @@ class Grader:
         return await asyncio.wrap_future(self._threads.submit(self.score, response, problem, response_tokens))
 
     def score_all(self, responses: Sequence[str], problems: Sequence[str], tokens: Sequence[int] = ()) -> list[Result]:
-        """A whole step or evaluation, settled."""
+        """Grade a whole step or evaluation, and return its final results."""
         penalties = map(self._spec.penalty, tokens or [0] * len(responses))
         return self.settle(list(self._threads.map(self._counted, responses, problems, penalties)))
 
     def settle(self, results: Sequence[Result], expected: int = 0) -> list[Result]:
-        """The final results of a step or an evaluation. Give the number `expected` if more are to come."""
+        """Return the final results of a step or an evaluation. Give the number `expected` if more are to come."""
         results = self._retried(results, max(len(results), expected))
         if self._spec.failed_reward is not None:
             return results
@@ -135,11 +141,11 @@ class Grader:
         ]
 
     def close(self) -> None:
-        """Optional: workers also end with this process, and a later call starts new ones."""
+        """Stop the workers. This is optional: they also end with this process, and a later call starts new ones."""
         self._pool.close()
 
     def _retried(self, given: Sequence[Result], calls: int) -> list[Result]:
-        """Raises unless the failures come within the limit."""
+        """Retry failed calls until their rate is within the limit, and raise if it stays above."""
         results, spec = list(given), self._spec
         for pause in (*RETRY_PAUSES, None):
             failed = {index: result.failure for index, result in enumerate(results) if result.failure}
@@ -192,7 +198,7 @@ class Grader:
 
 
 def describe_failure(reply: Reply, timeout: float, secrets: Collection[str]) -> str:
-    """What completes "The reward ..."."""
+    """Return the phrase that completes "The reward ..."."""
     return one_safe_line(reply.get("message") or f"took over env.reward_timeout={timeout:g} seconds", secrets)
 
 
@@ -206,7 +212,7 @@ _lock = threading.Lock()
 
 
 def _own_grader() -> Grader:
-    """That of the run which holds this copy. A forked process must not share its parent's pipes."""
+    """Return the grader of the run that holds this copy. A forked process must not share its parent's pipes."""
     with _lock:
         if os.getpid() not in _graders:
             _graders[os.getpid()] = Grader(Path(os.path.abspath(__file__)).parents[1])

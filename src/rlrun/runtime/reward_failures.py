@@ -22,6 +22,8 @@ _STOP_FILE = f"{FAILURES_FOLDER}/stop.txt"
 
 @dataclass(frozen=True)
 class Failures:
+    """The counts of failed reward calls by kind, with one example."""
+
     counts: dict[str, int]
     example: str = ""
 
@@ -36,7 +38,7 @@ class Failures:
 
 
 def read_failures(run_dir: Path) -> Failures:
-    """Those of all processes, nodes and attempts."""
+    """Sum the failures of all processes, nodes and attempts."""
     counts: Counter[str] = Counter()
     example = ""
     for path in sorted((run_dir / FAILURES_FOLDER).glob("[!.]*.json")):
@@ -48,7 +50,7 @@ def read_failures(run_dir: Path) -> Failures:
 
 
 def request_stop(run_dir: Path, why: str) -> None:
-    """For the supervisor. verl takes any exception for one failed rollout, and may draw others for ever."""
+    """Ask the supervisor to stop. verl takes any exception for one failed rollout, and may draw others for ever."""
     with contextlib.suppress(OSError):
         (run_dir / FAILURES_FOLDER).mkdir(exist_ok=True)
         write_atomically(run_dir / _STOP_FILE, why)
@@ -66,6 +68,8 @@ def forget_stop(run_dir: Path) -> None:
 
 
 class Tally:
+    """One process's count of failed reward calls, which it keeps in a file of its own."""
+
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / FAILURES_FOLDER / f"{uuid.uuid4().hex}.json"
         self._counts: Counter[str] = Counter()

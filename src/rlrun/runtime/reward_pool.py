@@ -28,16 +28,20 @@ _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 class RewardNotLoadedError(RuntimeError):
+    """The reward function could not be loaded in a worker."""
+
     def __init__(self, message: str, lacks_module: bool = False) -> None:
         super().__init__(message)
         self.lacks_module = lacks_module
 
 
 class _EndedWhileLoadingError(RewardNotLoadedError):
-    pass
+    """The worker was terminated from outside while it loaded the reward."""
 
 
 class Function(NamedTuple):
+    """Where a reward function is defined."""
+
     file: Path
     name: str
     package: str
@@ -45,8 +49,10 @@ class Function(NamedTuple):
 
 
 class Worker:
+    """One child process that calls the reward. It has its own session, so it misses the trainer's save signal."""
+
     def __init__(self, python: str, function: Function, timeout: float, *, load_timeout: float, **options: Any) -> None:
-        """`options` are Popen's. In a session of its own, it misses the signal that asks the trainer to save."""
+        """Start the process, passing `options` to Popen, and wait until it has loaded the reward."""
         self._timeout, self._numbers, self._lock = timeout, itertools.count(1), threading.Lock()
         self._pending: dict[int, concurrent.futures.Future[Reply | None]] = {0: concurrent.futures.Future()}
         self.is_alive = True
@@ -77,7 +83,7 @@ class Worker:
         return self._await(number, self._timeout)
 
     def close(self) -> None:
-        """This also ends whatever the reward started."""
+        """Kill the worker, and whatever the reward started."""
         self.is_alive = False
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -119,7 +125,7 @@ class Worker:
 
 
 class Pool:
-    """A plain function has a worker for each call under way, up to a limit. An async one shares a single worker."""
+    """A reward's workers: one for each call under way, up to a limit, or a single shared one if it is async."""
 
     def __init__(self, start: Callable[[], Worker], limit: int) -> None:
         self._start, self._limit = start, limit
@@ -129,7 +135,7 @@ class Pool:
         self._shared: Worker | None = None
 
     def call(self, response: str, problem: str) -> Reply:
-        """A worker that was ended from outside says nothing of the sample, and all of them may be gone at once."""
+        """Call the reward, again if its worker was terminated from outside, as all of them may be at once."""
         for _ in range(self._limit):
             with contextlib.suppress(_EndedWhileLoadingError):
                 reply = self._call_once(response, problem)

@@ -36,7 +36,7 @@ _MEANINGS = {name: meaning for meaning, names in _NAMES.items() for name in name
 
 
 class Row(dict[str, Any]):
-    """Its columns are in lower case, and are found in any."""
+    """A dataset row whose columns are stored in lower case, and looked up in any case."""
 
     def __missing__(self, name: str) -> Any:
         if name not in self:
@@ -99,7 +99,7 @@ def _execute(name: str, path: str) -> Any:
 
 
 def _bind(function: Any, name: str) -> Reward:
-    """Gives each parameter what its name asks for. One with an unknown name gets what its place stands for."""
+    """Give each parameter what its name asks for. One with an unknown name gets what its position stands for."""
     signature = inspect.signature(function)
     kinds = inspect.Parameter
     parameters = [one for one in signature.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
@@ -200,7 +200,7 @@ def _finite(value: Any) -> float | None:
 
 
 def _raised(problem: BaseException) -> Reply:
-    """The place is the innermost one in the user's own files."""
+    """Describe an exception, with its innermost location in the user's own files."""
     places: list[tuple[str | None, int | None]] = [
         (frame.filename, frame.lineno) for frame in traceback.extract_tb(problem.__traceback__)
     ]

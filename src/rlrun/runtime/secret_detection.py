@@ -40,24 +40,24 @@ _LOGINS = {"wandb": "WANDB_API_KEY", "swanlab": "SWANLAB_API_KEY", "hf": "HF_TOK
 
 
 def has_shape(text: str) -> bool:
-    """Whether it holds a well-known token, a URL with a password, a webhook, or a labelled credential."""
+    """Return whether a text holds a well-known token, a URL with a password, a webhook, or a labelled credential."""
     return _SHAPED.search(text) is not None
 
 
 def masked(text: str, mark: str) -> str:
-    """With the mark in place of each secret that its shape gives away. A label stays."""
+    """Replace each secret that is recognisable by its shape with `mark`. A label stays."""
     return _SHAPED.sub(lambda found: found[0].removesuffix(found[found.lastindex or 0]) + mark, text)
 
 
 def logins(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The variable and the value of the secret in a command such as `wandb login KEY`."""
+    """Yield the variable and the value of the secret in a command such as `wandb login KEY`."""
     name = _LOGINS.get(words[0].rpartition("/")[2])
     if name and "login" in words:
         yield from ((name, word) for word in words[1:] if re.fullmatch(r"\w[\w-]{15,}", word))
 
 
 def names_a_credential(name: str) -> bool:
-    """`name` is a variable's, a flag's or a dotted key's."""
+    """Return whether the name of a variable, a flag or a dotted key is that of a credential."""
     return bool(_CREDENTIAL.search(_last(name))) and not _NAMES_ITS_PLACE.search(_last(name))
 
 

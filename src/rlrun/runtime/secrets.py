@@ -19,7 +19,7 @@ _SHORTEST_NAMED, _SHORTEST_GUESSED = 4, 12
 
 
 def secret_values(named: Collection[str]) -> dict[str, str]:
-    """The variables that a run names, and those whose names or shapes give them away."""
+    """Return the variables that a run names, and those whose names or shapes give them away."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -29,7 +29,7 @@ def secret_values(named: Collection[str]) -> dict[str, str]:
 
 
 def hub_token() -> list[str]:
-    """That of `hf auth login`, if there is one. The trainer reads it from the same file."""
+    """Return the token of `hf auth login`, if there is one. The trainer reads it from the same file."""
     with contextlib.suppress(KeyError, OSError, ValueError):
         token = Path(os.environ["HF_TOKEN_PATH"]).read_text().strip()
         if len(token) >= _SHORTEST_GUESSED:
@@ -38,7 +38,7 @@ def hub_token() -> list[str]:
 
 
 def _forms(secret: str) -> list[str]:
-    """As it is, and as it stands in a URL or in JSON."""
+    """Return a secret as it is, and as it is written in a URL or in JSON."""
     raw = os.fsencode(secret)
     return [secret, quote(raw), quote(raw, safe=""), quote_plus(raw), json.dumps(secret)[1:-1]]
 
@@ -52,7 +52,7 @@ class Redactor:
         self._held = b""
 
     def feed(self, chunk: bytes) -> bytes:
-        """An empty chunk ends the stream."""
+        """Return the masked text that is safe to write so far. An empty chunk ends the stream."""
         data = self._held + chunk
         cut = self._start_of_unfinished(data) if chunk else len(data)
         self._held = data[cut:]

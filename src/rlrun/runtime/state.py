@@ -24,6 +24,8 @@ SILENT_SECONDS = 300
 
 @dataclass(frozen=True)
 class State:
+    """`state.json`: a run's phase, and its attempts so far."""
+
     state: Phase = "pending"
     attempt: int = 0
     """How many times the trainer has been started; it names the log."""
@@ -64,7 +66,7 @@ def seconds_of_silence(run_dir: Path) -> float:
 
 
 def break_stale_lock(run_dir: Path) -> None:
-    """For a run whose last job is known to be over: a dead node's lock can outlive it on a network file system."""
+    """Remove the lock of a run whose last job is over. On a network file system it can outlive a dead node."""
     if seconds_of_silence(run_dir) > SILENT_SECONDS:
         (run_dir / LOCK_FILE).unlink(missing_ok=True)
 

@@ -17,6 +17,8 @@ SUBMISSION_FILE = "submission.json"
 
 @dataclass(frozen=True)
 class Submission:
+    """The cluster job that a run was handed to."""
+
     launcher: str
     ticket: str
     cluster: str

@@ -45,8 +45,10 @@ _SMOKE_TEST_STEPS = 4
 
 
 class Supervisor:
+    """The owner of a run: it holds the lock, starts each attempt, and decides whether to retry or requeue."""
+
     def __init__(self, run_dir: Path, *, parent: int | None, ticket: str | None) -> None:
-        """The death of `parent` cancels the run. A cluster job has a `ticket`."""
+        # The death of `parent` cancels the run. A cluster job has a `ticket`.
         self._run_dir, self._parent, self._ticket = run_dir, parent, ticket
         self._signals = processes.StopSignals()
         self._poll_seconds = 0.5 if ticket else 0.1
@@ -111,7 +113,7 @@ class Supervisor:
                 return
 
     def _next_attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Phase, str | None] | None:
-        """The state to end in, or None to start the trainer again here. `pending` asks for a requeue."""
+        """Run an attempt, and return the state to end in, or None to start another. `pending` asks for a requeue."""
         spec = self._spec
         is_trained = 0 < spec.steps <= self._saved() and fallback.is_whole(self._run_dir, spec)
         if is_trained and not self._lacks_closing_evaluation():
@@ -164,7 +166,7 @@ class Supervisor:
         return None
 
     def _save_sooner(self, limit: int, pace: Pace) -> tuple[Phase, str] | None:
-        """After an attempt that a whole allocation was too short for. Another like it would save nothing either."""
+        """Shorten the save interval, after a whole allocation was too short to reach a checkpoint."""
         spec, before, allowed = self._spec, self._state.from_step, f"a time limit of {as_slurm_time(limit)}"
         if pace.step is None:
             fix = "If it did not hang, raise launcher.time, or lower run.save_every"
@@ -213,7 +215,7 @@ class Supervisor:
         return "failed", f"it saved nothing after step {step} in {tries} {'try' if tries == 1 else 'tries'}: {why}"
 
     def _attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Outcome, Pace, bool]:
-        """Also returns whether it was stopped as too slow for its allocation."""
+        """Run the trainer once. The last result is whether it was stopped as too slow for its allocation."""
         log = log_path(self._run_dir, self._state.attempt)
         if self._parent is None:
             print(f"Logging to {log}", file=sys.stderr)
@@ -235,7 +237,7 @@ class Supervisor:
         return outcome, pace, is_too_slow
 
     def _watch(self, attempt: Attempt, collector: Collector, pruner: Pruner, pace: Pace) -> bool:
-        """Whether the allocation would end before the attempt's next checkpoint."""
+        """Follow an attempt, and return whether the allocation would end before its next checkpoint."""
         spec, saved_at_warning = self._spec, None
         while not attempt.has_ended(self._poll_seconds):
             self._heartbeat()
@@ -279,7 +281,7 @@ class Supervisor:
         self._notices.append(notice)
 
     def _log_notices(self, log: Path) -> None:
-        """At the head of the attempt's log, which is where people look."""
+        """Write the notices at the head of the attempt's log, which is where people look."""
         with log.open("a") as file:
             file.writelines(f"rlrun: {notice}\n" for notice in self._notices)
         self._notices.clear()
@@ -324,6 +326,8 @@ class Supervisor:
 
 
 class Attempt:
+    """One start of the trainer, as the supervisor sees it."""
+
     def __init__(self, run_dir: Path, state: State, spec: LaunchSpec, job: JobEnvironment, lock: BinaryIO) -> None:
         number = state.attempt
         self._mailbox, self._runner, self._asked_to_save = Mailbox(run_dir, number), job.node_runner, False
@@ -347,7 +351,7 @@ class Attempt:
             self._post(SAVE)
 
     def finish(self, spared: Collection[int]) -> Outcome:
-        """End it if it is still going, and say how it went."""
+        """Stop the attempt if it is still running, and return its outcome."""
         if not self.has_ended(0):
             self._post(HALT)
             if not self._runner:  # srun would answer with SIGKILL.
@@ -372,7 +376,10 @@ class Attempt:
 
 
 def _final_state(run_dir: Path) -> tuple[Phase, str | None]:
-    """A few steps may lack a gradient by chance, and are mostly a test of the set-up."""
+    """Return the state of a run that reached its end, which is failed if it never had anything to learn from.
+
+    A few steps may lack a gradient by chance, and are mostly a test of the set-up.
+    """
     rows = [row for row in metrics.read_rows(run_dir) if row["step"] > 0]
 
     def is_always_zero(metric: str) -> bool:

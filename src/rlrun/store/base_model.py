@@ -25,7 +25,7 @@ def read_digests(key: str, path: str) -> Mapping[str, str]:
 
 
 def pins_of(run: Run, run_dir: Path, earlier: Mapping[str, Pin], cache: Cache | None, read: Digests) -> dict[str, Pin]:
-    """`cache` is None where the nodes use another. A branch's own copy of its parent needs no pin."""
+    """Pin a run's models. `cache` is None where the nodes use another. A branch's copy of its parent needs no pin."""
     pins = {}
     for key, source in _sources(run):
         revision = earlier[key].revision if key in earlier else None
@@ -43,7 +43,7 @@ def pins_of(run: Run, run_dir: Path, earlier: Mapping[str, Pin], cache: Cache | 
 
 
 def pinned(run: Run, pins: Mapping[str, Pin]) -> Run:
-    """With each hub name replaced by its revision's folder. Given the name, a trainer would take the newest."""
+    """Replace each hub name by its revision's folder. Given the name, a trainer would take the newest revision."""
     folders = {
         key.removeprefix("model."): _snapshot(run, source, pins[key])
         for key, source in _sources(run)
@@ -53,7 +53,7 @@ def pinned(run: Run, pins: Mapping[str, Pin]) -> Run:
 
 
 def check(run: Run, record: Record, advice: str, read: Digests = read_digests) -> Iterator[Finding]:
-    """Whether what `run` names is what the recorded run began with."""
+    """Yield an error for each model that `run` names which is not the one that the recorded run began with."""
     for key, source in _sources(run):
         pin = record.pins.get(key)
         if os.path.isabs(source):
@@ -86,7 +86,7 @@ def _changed_parts(key: str, path: str, record: Record, read: Digests) -> str:
 
 
 def _snapshot(run: Run, name: str, pin: Pin) -> str:
-    """The run may have been moved to a machine with another cache."""
+    # The run may have been moved to a machine with another cache.
     here = Cache.of(run.backend.variables).snapshot(name, str(pin.revision))
     return str(here) if here.is_dir() else pin.path
 

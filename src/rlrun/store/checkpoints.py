@@ -33,13 +33,13 @@ Step = int | Literal["best"] | None
 
 
 def whole_checkpoints(folder: RunFolder, record: Record) -> list[Checkpoint]:
-    """Oldest first. There are none where the backend does not say how its checkpoints lie."""
+    """List a run's complete checkpoints, oldest first; none if the backend does not give their layout."""
     layout = backends.get(record.run.backend.name).checkpoint_layout(record.run)
     return layout.whole(folder.path, record.marker) if layout else []
 
 
 def split_reference(reference: str) -> tuple[str, Step]:
-    """A run's name or folder may hold an `@` too."""
+    """Split `RUN[@STEP]` into its parts. A run's name or folder may hold an `@` too."""
     match = re.fullmatch(r"(.+)@(?:best|([0-9]{1,18}))", reference, re.DOTALL)
     if match is None or os.path.exists(reference):
         return reference, None
@@ -47,7 +47,7 @@ def split_reference(reference: str) -> tuple[str, Step]:
 
 
 def choose_checkpoint(folder: RunFolder, record: Record, step: Step, key: str | None = None) -> Checkpoint:
-    """The newest, if no step is given. `key` is the one that named the run."""
+    """Return the checkpoint of `step`, or the newest if that is None. `key` is the one that named the run."""
     name, backend = folder.path.name, backends.get(record.run.backend.name)
     whole = whole_checkpoints(folder, record)
     if step == "best" and (best := best_of(folder.path, whole)):
@@ -95,7 +95,7 @@ class Source:
 
     @classmethod
     def of(cls, folder: RunFolder, step: Step, key: str | None = None) -> Source:
-        """The newest, if no step is given. `key` is the one that named the run."""
+        """Load the checkpoint of `step`, or the newest if that is None. `key` is the one that named the run."""
         record = folder.read()
         checkpoint = choose_checkpoint(folder, record, step, key)
         layout = backends.get(record.run.backend.name).checkpoint_layout(record.run)
@@ -104,7 +104,7 @@ class Source:
         return cls(folder.path, run, record.marker, layout, checkpoint, record)
 
     def converter(self, target: Path, *, copy: Path | None = None, merge_lora: bool = True) -> Converter:
-        """`copy` is read in place of the checkpoint."""
+        """Return the converter that exports the checkpoint to `target`. `copy` is read in place of the checkpoint."""
         export = Export(self.run_dir, copy or self.checkpoint.path, target, merge_lora)
         # Adapters alone name their base as the user did.
         run = base_model.pinned(self.run, self.record.pins) if merge_lora else self.run
@@ -136,7 +136,7 @@ class Source:
         return copy
 
     def has_its_interpreter(self) -> bool:
-        """Whether the install that trained it is on this machine. An image is taken to hold what it held."""
+        """Return whether the install that trained it is on this machine. An image is taken to hold what it held."""
         backend = self.run.backend
         if backend.container:
             return not os.path.isabs(backend.container) or os.path.exists(backend.container)
@@ -145,7 +145,7 @@ class Source:
 
 
 def _mirror(source: Path, target: Path, left_out: Sequence[str], place: Callable[[Path, Path], None]) -> None:
-    """Not `copytree`: the copies of a write-protected run's folders could not be removed again."""
+    # Not `copytree`: the copies of a write-protected run's folders could not be removed again.
     target.mkdir(parents=True)
     for path in source.iterdir():
         if any(fnmatch.fnmatch(path.name, pattern) for pattern in left_out):
@@ -157,7 +157,7 @@ def _mirror(source: Path, target: Path, left_out: Sequence[str], place: Callable
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
-    """A whole checkpoint is never written again, so a hard link is as good as a copy."""
+    # A whole checkpoint is never written again, so a hard link is as good as a copy.
     try:
         os.link(source, target)
     except OSError:  # Another file system, or another user's file.

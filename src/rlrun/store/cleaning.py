@@ -26,6 +26,8 @@ _LEFTOVERS = (".discarded-*", f"{DAMAGED}*", ".partial")
 
 
 class Policy(NamedTuple):
+    """Which checkpoints `rlrun clean` keeps."""
+
     keep: int
     """How many of the newest whole checkpoints stay: at least one."""
     keep_every: int | None
@@ -37,12 +39,16 @@ class Policy(NamedTuple):
 
 
 class Branch(NamedTuple):
+    """A run that was branched from another's checkpoint."""
+
     id: str
     step: int
 
 
 @dataclass(frozen=True)
 class Survey:
+    """What cleaning would remove from one run, and what it would keep."""
+
     folder: RunFolder
     record: Record
     state: State
@@ -61,7 +67,7 @@ class Survey:
 
 
 def branches_under(roots: Iterable[Path]) -> dict[str, list[Branch]]:
-    """By their parent's id."""
+    """Return the branches under these roots, by their parent's id."""
     branches = defaultdict(list)
     for folder in (folder for root in dict.fromkeys(roots) for folder in find_runs(root)):
         if parent := read_parent(folder.path):
@@ -104,7 +110,7 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
 
 
 def clean(found: Survey) -> None:
-    """The user may have taken long to agree, so the run is locked and looked at again."""
+    """Remove what a survey found. The user may have taken long to agree, so the run is locked and checked again."""
     run_dir = found.folder.path
     try:
         with try_lock(run_dir / LOCK_FILE) or contextlib.nullcontext() as lock:
@@ -124,7 +130,7 @@ def clean(found: Survey) -> None:
 
 
 def _may_be_live(run_dir: Path) -> bool:
-    """A cluster's file system may hide the lock, and the checkpoint being written would then pass for a torn one."""
+    # A cluster's file system may hide the lock, and the checkpoint being written would then pass for a torn one.
     says_running = read_state(run_dir).state == "running" and not read_submission(run_dir)
     return says_running and seconds_of_silence(run_dir) < SILENT_SECONDS
 
@@ -144,7 +150,7 @@ def _removable(run_dir: Path, record: Record, layout: CheckpointLayout, policy: 
 
 
 def _freed_bytes(folders: Collection[Path]) -> int:
-    """A file that also has a name elsewhere, as in a branch, frees nothing."""
+    # A file that also has a name elsewhere, as in a branch, frees nothing.
     files = [file for folder in folders for file in _files(folder)]
     names = Counter((file.st_dev, file.st_ino) for file in files)
     sizes = {(file.st_dev, file.st_ino): file for file in files}
@@ -152,7 +158,7 @@ def _freed_bytes(folders: Collection[Path]) -> int:
 
 
 def _files(folder: Path) -> Iterator[os.stat_result]:
-    """No link is followed."""
+    # No link is followed.
     for parent, _, names in os.walk(folder):
         for name in names:
             try:

@@ -1,4 +1,4 @@
-"""Whether the code that a run would go on with is the code that trained it."""
+"""Whether the code that a run would resume with is the code that trained it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from rlrun.store.submissions import writing_to
 
 
 class Checkouts:
-    """Each is looked at once, and only for a run that has a checkpoint or a result."""
+    """Compares checkouts with runs' records. Each is read once, and only for a run with a checkpoint or a result."""
 
     def __init__(self) -> None:
         self._code_in = cache(code.code_in)
@@ -34,7 +34,7 @@ class Checkouts:
         return [error("code-changed", f"{message} {fix}", "backend.checkout")]
 
     def compare(self, job: Job, original: Path) -> list[Finding]:
-        """The id says nothing of the code, so another site may have other code for the same experiment."""
+        """Warn if the original run had other code. The id says nothing of the code, which may differ between sites."""
         present = self._code_in(job.run.backend.checkout) if (original / code.CODE_FILE).exists() else None
         if (before := code.replaced_code(original, present)) is None:
             return []
@@ -45,7 +45,7 @@ class Checkouts:
         return [warning("trained-with-other-code", message, "backend.checkout")]
 
     def allow(self, job: Job) -> None:
-        """Only the code as it is now: an edit while the run is queued stops it again."""
+        """Allow resuming with the code as it is now. An edit while the run is queued stops it again."""
         if change := self._change(job):
             with writing_to(job.directory):
                 code.allow(job.directory, change[1])

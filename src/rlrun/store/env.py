@@ -73,7 +73,7 @@ def write_reward(job: Job, contents: Contents) -> None:
 
 
 def copy_reward(code: RewardCode, folder: Path) -> Path:
-    """Returns the copy of the file that has the function."""
+    """Copy a reward's files, and return the copy of the one that has the function."""
     for name, path, digest in code.files:
         copy = folder / name
         if os.path.isfile(copy) and file_digest(copy) == digest:
@@ -88,7 +88,7 @@ def copy_reward(code: RewardCode, folder: Path) -> Path:
 
 
 def link_data(data: Data, layout: Layout, run_dir: Path) -> None:
-    """Hard links cost no space, and leave a run whole when it is copied or `.data` is deleted."""
+    """Hard-link the converted data into a run. That costs no space, and survives copying it or deleting `.data`."""
     home = run_dir.parent / DATA_FOLDER
     make_shared_folder(home)
     modes = {"train": _mode(data.train, home), "eval": _mode(data.eval or data.train, home)}
@@ -106,7 +106,7 @@ def link_data(data: Data, layout: Layout, run_dir: Path) -> None:
 
 
 def _starts_in_thought(job: Job) -> bool:
-    """Whether the chat template opens a thought, so that a response which never closes one was cut off in it."""
+    """Return whether the chat template opens a thought, so that a response that never closes it was cut off."""
     run = pinned(job.run, job.pins)
     template_kwargs = backends.get(run.backend.name).template_kwargs(run)
     return opens_thought(run.model.tokenizer or run.model.path, Cache.of(run.backend.variables), template_kwargs)
@@ -118,13 +118,13 @@ def _write(path: Path, content: str | bytes) -> None:
 
 
 def _mode(scan: Scan, folder: Path) -> int:
-    """Nobody may write: an edit in one run would reach all the others."""
+    # Nobody may write: an edit in one run would reach all the others.
     origin = scan.source.origin
     return 0o444 & (permissions_for_copy(origin, folder) | 0o400) if isinstance(origin, Path) else 0o444
 
 
 def _address(data: Data, layout: Layout, modes: Mapping[str, int]) -> str:
-    """A layout is known by what it makes of a sample. A copy that not all may read is its owner's own."""
+    # A layout is known by what it makes of a sample. A copy that not all may read is its owner's own.
     messages = [{"role": "user", "content": "?"}]
     samples = [layout.row(Example(messages, for_reward("[0]", messages), 1, split)) for split in _SPLITS]
     readers = [modes, os.geteuid()] if set(modes.values()) != {0o444} else None
@@ -132,7 +132,7 @@ def _address(data: Data, layout: Layout, modes: Mapping[str, int]) -> str:
 
 
 def _convert(data: Data, layout: Layout, target: Path, modes: Mapping[str, int]) -> None:
-    """Each file appears whole, so two launches at once do no harm."""
+    # Each file appears whole, so two launches at once do no harm.
     partial = target.with_name(f".{uuid.uuid4().hex}")
     partial.mkdir(mode=0o700)
     writer = {"jsonl": _json_lines, "parquet": _parquet}[layout.format]

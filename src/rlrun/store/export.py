@@ -52,7 +52,7 @@ class ConversionError(RlrunError):
 
 
 def export(source: Source, target: Path, *, merge_lora: bool = True) -> None:
-    """The converter's output goes to standard error."""
+    """Export a checkpoint to `target`. The converter's output goes to standard error."""
     target = Path(os.path.realpath(target))
     _check(source, target, merge_lora)
     work = target.with_name(f".{target.name}.exporting")
@@ -81,9 +81,10 @@ def export(source: Source, target: Path, *, merge_lora: bool = True) -> None:
 def preparation_script(
     command: Sequence[str], weights: str, partial: Path, result: Path, proof: str, spent: Sequence[Path] = ()
 ) -> str:
-    """For a job's first attempt. The command fills `partial`, which must then hold the file `proof`.
+    """Return the script that converts weights before a job's first attempt.
 
-    That folder lies beside the result, and its name begins with a dot and the result's. `spent` goes afterwards.
+    The command fills `partial`, which must then hold the file `proof`. That folder lies beside the result, and its name
+    begins with a dot and the result's. `spent` is removed afterwards.
     """
     paths = {"partial": partial, "result": result, "home": result.parent, "lock": result.with_suffix(".lock")}
     paths["unfinished"] = result.with_name(f".{result.name}")
@@ -105,8 +106,8 @@ def write_conversion(
         write_atomically(work / entrypoint.name, entrypoint.read_bytes())
         entrypoint = str(work / entrypoint.name)
     lines = ["set -e", f"cd {shlex.quote(converter.directory or str(work))}"]
-    if os.path.isabs(python := converter.runner[0]):  # Frameworks call `ninja` and `nvcc` by name.
-        lines.append(f'export PATH={shlex.quote(os.path.dirname(python))}:"$PATH"')
+    if os.path.isabs(converter.runner[0]):  # Frameworks call `ninja` and `nvcc` by name.
+        lines.append(f'export PATH={shlex.quote(os.path.dirname(converter.runner[0]))}:"$PATH"')
     lines += [f"export {name}={shlex.quote(value)}" for name, value in converter.variables.items()]
     lines.append(f"exec {shlex.join([*converter.runner, entrypoint, *converter.args])}")
     write_atomically(work / _SCRIPT_FILE, "\n".join(lines) + "\n")
@@ -128,7 +129,7 @@ def _check(source: Source, target: Path, merge_lora: bool) -> None:
 
 @contextlib.contextmanager
 def _scratch_folder(work: Path, target: Path) -> Iterator[BinaryIO]:
-    """Beside the target, so that a rename ends the export. What a killed export left there goes first."""
+    """Lock and empty a work folder, which lies beside the target so that a rename ends the export."""
     work.mkdir(parents=True, exist_ok=True)
     if (lock := try_lock(work / "lock")) is None:
         raise RlrunError(error("target-exists", f"Another export is writing {target}. Use another folder, or wait."))
@@ -142,7 +143,7 @@ def _scratch_folder(work: Path, target: Path) -> Iterator[BinaryIO]:
 
 
 def _held(source: Source, folder: Path) -> Path:
-    """Hard links outlast a live run's pruning. Where none can be made, a copy would cost more than a second try."""
+    # Hard links outlast a live run's pruning. Where none can be made, a copy would cost more than a second try.
     try:
         return source.copy_into(folder, with_optimizer=False, only_links=True)
     except OSError:
@@ -150,7 +151,7 @@ def _held(source: Source, folder: Path) -> Path:
 
 
 def _convert(command: list[str], lock: BinaryIO) -> str | None:
-    """What went wrong, if anything."""
+    """Run the converter, and return why it failed, if it did."""
     try:
         # It shares the lock, so that no second export begins while anything of this one still writes.
         process = processes.start(command, _STANDARD_ERROR, keep=[lock.fileno()], adopts=False)

@@ -86,6 +86,8 @@ class Record:
 
 
 class _Saved(BaseModel, defer_build=True):
+    """The schema of the fields of `run.json` that a `Record` holds."""
+
     id: str
     name: str
     steps: int
@@ -116,7 +118,7 @@ def read_record(file: Path) -> Record:
 
 
 def migrated(saved: Any) -> Any:
-    """In place. Before `env.max_failure_rate`, a record held the default of `env.failed_reward` as 0."""
+    """Upgrade a record in place. Before `env.max_failure_rate`, it held the default of `env.failed_reward` as 0."""
     with contextlib.suppress(LookupError, TypeError):
         env = saved["config"]["env"]
         if "max_failure_rate" not in env and env["failed_reward"] == 0:
@@ -144,13 +146,15 @@ def damaged(file: Path, problem: Exception) -> RlrunError:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's folder: its record, state, metrics and logs."""
+
     path: Path
 
     def read(self) -> Record:
         return read_record(self.path / RECORD_FILE)
 
     def state(self) -> State:
-        """The recorded state, unless its owner died without a word. For a cluster's job, ask `launch.states`."""
+        """Return the recorded state, corrected if its owner was killed. For a cluster's job, use `launch.states`."""
         state = read_state(self.path)
         if state.state == "running" and not read_submission(self.path) and not self.is_owned():
             state = read_state(self.path)  # It may have ended between the two reads.
@@ -161,7 +165,7 @@ class RunFolder:
         return state
 
     def result(self, state: State, record: Record) -> tuple[State, int]:
-        """The state and the length to show. An extension that ended with nothing saved leaves the run done."""
+        """Return the state and the length to show. An extension that ended with nothing saved leaves the run done."""
         if state.state not in ("failed", "cancelled") or not record.finished:
             return state, record.steps
         length = max(record.finished)
@@ -183,7 +187,7 @@ class RunFolder:
             (self.path / SECRETS_FILE).unlink()
 
     def is_taken(self, phase: Phase) -> bool:
-        """Whether it trains or is queued. With no cluster job, a pending run is only one that nobody has started."""
+        """Return whether the run trains or is queued. A pending run without a cluster job is merely not started."""
         return phase == "running" or (phase == "pending" and read_submission(self.path) is not None)
 
     def is_owned(self) -> bool:
@@ -196,12 +200,12 @@ class RunFolder:
         return metrics.read_rows(self.path)
 
     def step(self, marker: SaveMarker) -> int:
-        """The last step trained. Not every trainer writes metrics, but each saves checkpoints."""
+        """Return the last step trained. Not every trainer writes metrics, but each saves checkpoints."""
         row = metrics.last_row(self.path)
         return int(row["step"]) if row else marker.saved_step(self.path)
 
     def log(self) -> Path:
-        """The latest attempt's, or the cluster job's own output if that job started no attempt."""
+        """Return the latest attempt's log, or the cluster job's own output if that job started no attempt."""
         attempt = log_path(self.path, read_state(self.path).attempt)
         if submission := read_submission(self.path):
             output = job_log(self.path.parent, submission)
@@ -220,7 +224,7 @@ class RunFolder:
 
 
 def find_runs(root: Path) -> list[RunFolder]:
-    """The run folders under a root, oldest first."""
+    """Return the run folders under a root, oldest first."""
     records = sorted(root.glob(f"*/{RECORD_FILE}"), key=lambda record: record.lstat().st_mtime)
     return [RunFolder(record.parent) for record in records]
 
@@ -236,6 +240,8 @@ def likely_cause(log_end: str) -> str | None:
 
 
 class LogReader:
+    """Follows a run's log from one attempt to the next."""
+
     def __init__(self, folder: RunFolder, *, every_attempt: bool) -> None:
         self._folder, self._attempt, self._every_attempt = folder, read_state(folder.path).attempt, every_attempt
         if every_attempt:
@@ -247,14 +253,14 @@ class LogReader:
         return self._tail.path
 
     def last_lines(self, number: int, *, is_final: bool) -> Iterator[bytes]:
-        """Without reading gigabytes for it."""
+        """Return the log's last lines, without reading all of it."""
         if not self._every_attempt:
             with contextlib.suppress(OSError):
                 self._tail = Tail(self.path, max(0, self.path.stat().st_size - _END_BYTES - number * 1000))
         return iter(deque(self.new_lines(is_final=is_final), maxlen=number))
 
     def new_lines(self, *, is_final: bool) -> Iterator[bytes]:
-        """A last line without its end is held back, unless nothing more will come."""
+        """Yield the lines added since the last call. An unfinished one is held back unless nothing more will come."""
         while True:
             # Looked for first, so that nothing can be added to this one once it has been read.
             following = log_path(self._folder.path, self._attempt + 1)

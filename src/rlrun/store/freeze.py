@@ -106,7 +106,7 @@ def freeze(
 
 
 def enrol(job: Job) -> None:
-    """A run that needs no training still belongs to the sweep that asked for it."""
+    """Create a job's folder and add it to its sweep, which it belongs to even if it needs no training."""
     with writing_to(job.directory):
         job.directory.mkdir(parents=True, exist_ok=True)
         if job.sweep:
@@ -114,7 +114,7 @@ def enrol(job: Job) -> None:
 
 
 def hand_over_secrets(job: Job) -> None:
-    """For a job that does not inherit this environment. The file goes when the run ends."""
+    """Write the secrets for a job that does not inherit this environment. The file is removed when the run ends."""
     if names := job.run.run.secrets:
         lines = "".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in names)
         with writing_to(job.directory):
@@ -122,7 +122,7 @@ def hand_over_secrets(job: Job) -> None:
 
 
 def finished_lengths(run_dir: Path) -> list[int]:
-    """Those at which the run has been done, whether or not its checkpoints are still there."""
+    """Return the lengths at which the run has been done, whether or not their checkpoints are still there."""
     try:
         record = RunFolder(run_dir).read()
     except RlrunError:
@@ -133,7 +133,7 @@ def finished_lengths(run_dir: Path) -> list[int]:
 
 
 def has_reached_its_end(job: Job) -> bool:
-    """A request for fewer steps than are saved leaves the longer run as it is."""
+    """Return whether the job needs no training. Asking for fewer steps than are saved keeps the longer run."""
     is_done, steps = read_state(job.directory).state == "done", job.facts.steps
     if job.is_frozen:
         return is_done
@@ -224,7 +224,7 @@ def _training(job: Job) -> str | None:
 
 @cache
 def _runtime_archive() -> bytes:
-    """The `runtime` package as a zip application, so that upgrading rlrun changes no frozen run."""
+    """Pack the `runtime` package as a zip application, so that upgrading rlrun changes no frozen run."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("__main__.py", "from rlrun.runtime.main import main\n\nmain()\n")
@@ -245,7 +245,7 @@ def _versions() -> dict[str, str]:
 
 @cache
 def _git_state(folder: Path) -> dict[str, Any] | None:
-    """Of the repository that `train` was started in, which holds the user's config files."""
+    """Return the state of the repository that `train` was started in, which holds the user's config files."""
 
     def git(*arguments: str) -> bytes:
         return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=True, timeout=10).stdout
@@ -258,7 +258,7 @@ def _git_state(folder: Path) -> dict[str, Any] | None:
 
 
 def _cache(job: Job) -> str:
-    """A container, and a job under `--export=NONE`, would look elsewhere than the launch has downloaded to."""
+    # A container, and a job under `--export=NONE`, would look elsewhere than the launch has downloaded to.
     if (cache := cache_of(job.run)) is None:
         return ""
     places, whose, test = cache.variables(), "unless someone else resumes it", '[ -O "$0" ]'

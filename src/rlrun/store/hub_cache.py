@@ -13,7 +13,7 @@ _PLACED = re.compile(rf"\b({'|'.join(_PLACES)})=")
 
 
 def cache_of(run: Run) -> Cache | None:
-    """None if the run gives its nodes one that this machine cannot fill."""
+    """Return the cache that a run's nodes use, or None if this machine cannot fill it."""
     own = run.backend.variables
     # A folder whose parent is not here either is taken to be in an image, or on the nodes' own disks.
     parents = (os.path.dirname(os.path.normpath(own[name])) for name in _PLACES if own.get(name))
@@ -23,6 +23,6 @@ def cache_of(run: Run) -> Cache | None:
 
 
 def placed_by_setup(run: Run) -> str | None:
-    """The variable with which `launcher.setup` moves the cache."""
+    """Return the variable with which `launcher.setup` moves the cache."""
     found = _PLACED.search("\n".join(run.launcher.setup))
     return found[1] if found else None

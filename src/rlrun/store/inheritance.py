@@ -29,7 +29,7 @@ def has_inherited(run_dir: Path) -> bool:
 
 
 def can_convert(run_dir: Path) -> bool:
-    """Whether the script that is there will do. That of a moved folder names the old place."""
+    """Return whether the folder's conversion script is usable. That of a moved folder names the old place."""
     try:
         script = os.fsdecode((run_dir / inheritance.SCRIPT).read_bytes())
     except OSError:
@@ -38,7 +38,10 @@ def can_convert(run_dir: Path) -> bool:
 
 
 def inherit(job: Job) -> None:
-    """Converting takes time and memory, so it is left to the job's first attempt."""
+    """Give a branch its own copy of its parent's weights, safe from the parent's pruning and cleaning.
+
+    Converting takes time and memory, so it is left to the job's first attempt.
+    """
     parent, source, run_dir = job.parent, job.source, job.directory
     if parent is None or source is None or parent.weights(run_dir).exists():
         return
@@ -56,7 +59,10 @@ def inherit(job: Job) -> None:
 
 
 def arrange_import(job: Job) -> None:
-    """Converting takes time and memory, so it is left to whichever job starts first."""
+    """Arrange to convert `model.path` for a trainer that cannot read it, once for all the runs under a root.
+
+    Converting takes time and memory, so it is left to whichever job starts first.
+    """
     run, run_dir = job.as_trained(), job.directory
     link, script = run_dir / inheritance.IMPORTED, run_dir / inheritance.IMPORT_SCRIPT
     backend, shared = backends.get(run.backend.name), run_dir.parent / SHARED_FOLDER
@@ -96,7 +102,7 @@ def _copy_checkpoint(source: Source, folder: Path, *, with_optimizer: bool) -> N
 
 
 def _name(job: Job, run: Run) -> str:
-    """By their contents, where those can be read: a folder may be given new weights."""
+    """Name converted weights by their contents, where those can be read: a folder may be given new weights."""
     source = str(run.model.path)
     if job.parent:
         source = f"{job.parent.reference} {job.parent.training}"

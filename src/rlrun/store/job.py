@@ -18,6 +18,8 @@ from rlrun.store.sweeps import SweepTag
 
 @dataclass(frozen=True)
 class Job:
+    """A planned run with its command and folder, ready to be frozen and launched."""
+
     id: str
     name: str
     directory: Path
@@ -44,7 +46,7 @@ class Job:
         return pinned(as_trained(self.run, self.parent, self.directory), self.pins)
 
     def to_json(self) -> dict[str, Any]:
-        """The part that the plan and `run.json` share."""
+        """Return the fields that the plan and `run.json` share."""
         return {
             "id": self.id,
             "name": self.name,

@@ -60,7 +60,7 @@ def container_runtime(run: Run) -> str | None:
 
 
 def shared_paths(run: Run) -> list[str]:
-    """What a container must see. A path that is not on this machine is taken to be in the image."""
+    """Return what a container must see. A path that is not on this machine is taken to be in the image."""
     keys = KEYS if run.env.is_portable else KEYS + DATA_KEYS  # A portable env's data is in the run folder.
     inputs, caches = list(filter(None, map(run.value, keys))), []
     if cache := cache_of(run):
@@ -73,13 +73,13 @@ def shared_paths(run: Run) -> list[str]:
 
 
 def pyxis_options(run: Run, mounts: Sequence[str]) -> list[str]:
-    """By default an image is read-only and has no home, so kernels could not be compiled into `~/.triton`."""
+    """Return srun's container options. A default image is read-only with no home, so `~/.triton` cannot be written."""
     writable = [] if "--container-readonly" in run.launcher.srun else ["--container-writable"]
     return [*writable, f"--container-image={run.backend.container}", f"--container-mounts={','.join(mounts)}"]
 
 
 def apptainer_command(run: Run, root: Path | None = None) -> list[str]:
-    """What precedes a command. With `root` it is no trainer: it has no GPU, and sees that folder, not the run's."""
+    """Return the command prefix. With `root` it is for no trainer: it has no GPU, and sees that, not `run.root`."""
     if container_runtime(run) != "apptainer":
         return []
     gpus = ["--nv"] if run.hardware.gpus and root is None else []
@@ -88,7 +88,7 @@ def apptainer_command(run: Run, root: Path | None = None) -> list[str]:
 
 
 def with_link_targets(folder: str) -> list[str]:
-    """The folder, and where the links in it lead. In the hub's cache, a model's files are all links."""
+    """Return the folder, and where the links in it lead. In the hub's cache, a model's files are all links."""
     links = _links_in(folder)
     if all(_resolves_lexically(link) for link in links):
         ways = [folder]
@@ -102,7 +102,7 @@ def with_link_targets(folder: str) -> list[str]:
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
-    """Without those that another shows already. One that is a link inside another is replaced by where it leads."""
+    """Drop the paths that another one contains. A link inside another is replaced by where it leads."""
     distinct = [path for path in dict.fromkeys(paths) if path != os.sep]
 
     def is_inside(path: str) -> bool:
@@ -116,7 +116,7 @@ def outermost(paths: Iterable[str]) -> list[str]:
 
 
 def _save_flag(job: Job) -> str | None:
-    """What precedes the interval in the command, if that has one which is plainly `run.save_every`."""
+    """Return what precedes the interval in the command, if that has one which is plainly `run.save_every`."""
     interval = str((job.run.run.save_every or job.facts.steps) * job.command.marker.units_per_step)
     for words, keys in job.command.arguments:
         if keys[:1] == ("run.save_every",):

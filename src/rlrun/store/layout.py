@@ -12,7 +12,7 @@ CODE_FOLDER = "code"
 
 
 def is_set_aside(folder: Path) -> bool:
-    """Whether `--fresh` renamed it, to make room for a new start."""
+    """Return whether `--fresh` renamed this folder, to make room for a new start."""
     return re.search(r"\.old\d+$", folder.name) is not None
 
 
@@ -22,5 +22,5 @@ def set_aside_name(folder: Path) -> Path:
 
 
 def shown_id(folder: Path, run_id: str) -> str:
-    """A folder that was set aside must not pass for the run that replaced it."""
+    """Return the id to show for a folder. One that was set aside must not pass for the run that replaced it."""
     return folder.name if is_set_aside(folder) or folder.name.startswith(f"{run_id}.") else run_id

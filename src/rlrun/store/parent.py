@@ -15,6 +15,8 @@ from rlrun.store.layout import RECORD_FILE
 
 @dataclass(frozen=True)
 class Parent:
+    """The run and the step that a branch starts from."""
+
     id: str
     """With the `.oldN` of a folder that --fresh set aside."""
     step: int
@@ -31,7 +33,7 @@ class Parent:
         return f"{self.id}@{self.step}"
 
     def weights(self, run_dir: Path) -> Path:
-        """The branch's own copy."""
+        """Return the path of the branch's own copy of the weights."""
         return run_dir / (MODEL if self.key == "model.path" else CHECKPOINTS)
 
     def to_json(self) -> dict[str, Any]:
@@ -39,7 +41,7 @@ class Parent:
 
 
 def read_parent(run_dir: Path) -> Parent | None:
-    """None for a run that is no branch, or whose record cannot be read."""
+    """Return a run's parent, or None if it is not a branch or its record cannot be read."""
     try:
         saved = json.loads((run_dir / RECORD_FILE).read_bytes())["parent"]
         return Parent(saved["id"], saved["step"], saved["name"], saved["dir"], saved["key"], saved["training"])
@@ -48,7 +50,7 @@ def read_parent(run_dir: Path) -> Parent | None:
 
 
 def as_trained(run: Run, parent: Parent | None, run_dir: Path) -> Run:
-    """The run as its backend sees it: a branch is a new run whose model is its copy of the parent's weights."""
+    """Return the run as its backend sees it: a branch is a new run whose model is its copy of the parent's weights."""
     if parent is None:
         return run
     weights = str(parent.weights(run_dir))

@@ -30,24 +30,30 @@ _INPUTS = base_model.KEYS + DATA_KEYS
 
 
 class _File(BaseModel):
+    """One config file, as `run.json` records it."""
+
     group: str
     is_packaged: bool
     values: dict[str, Any]
 
 
 class _Composition(BaseModel):
+    """The config files and groups that a run was composed from."""
+
     files: Annotated[list[_File], Field(min_length=1)]
     groups: list[str]
     from_site: list[str]
 
 
 class _Saved(BaseModel):
+    """The fields of `run.json` that a replay needs."""
+
     overrides: list[str]
     composition: _Composition
 
 
 def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Path]) -> Replay | None:
-    """`reference` is a record under any name, or whatever names a run."""
+    """Read the run to replay. `reference` is a record under any file name, or whatever names a run."""
     if reference is None:
         return None
     file = Path(os.path.expanduser(reference)).absolute()
@@ -102,7 +108,7 @@ def _overrides(saved: _Saved, record: Record, catalog: Catalog, where: str) -> I
 def _unfamiliar(
     written: Mapping[str, Any], overrides: Iterable[Override], record: Record, catalog: Catalog
 ) -> dict[str, Any]:
-    """The record's word that a file is a packaged one is not taken for it."""
+    """Return the values that no file here sets. A record's claim that a file is packaged is not trusted."""
     choices = {one.key: one.value for one in overrides if one.is_group and one.value in catalog.options(one.key)}
     try:
         layers = catalog.layers(choices | {"backend": record.run.backend.name})
@@ -116,7 +122,7 @@ def _unfamiliar(
 
 
 def _pins(record: Record, written: Mapping[str, Any], from_site: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """The values that were worked out from the author's shell and working folder."""
+    """Yield the values that were worked out from the author's shell and working folder."""
     resolved = dict(keys.flatten(record.run.model_dump()))
     for key, value in written.items():
         if key in from_site or key not in resolved or is_site_key(key) or key.startswith("backend.variables."):
@@ -127,7 +133,7 @@ def _pins(record: Record, written: Mapping[str, Any], from_site: Sequence[str]) 
 
 
 def _reward(record: Record, run_dir: Path) -> dict[str, Any]:
-    """The file that it named while that is unchanged, and otherwise the copy in its folder."""
+    """Return the reward's keys: the file that the run named while that is unchanged, or else the run's copy."""
     env, copies = record.run.env, run_dir / ENV_FOLDER / CODE_FOLDER
     if env.reward is None or "env.reward" not in record.digests:
         return {}

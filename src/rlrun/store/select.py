@@ -1,4 +1,4 @@
-"""From what a user calls some runs to their folders."""
+"""Resolving the names that a user gives for runs to their folders."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LISTED = 8
 
 
 def select_runs(references: Sequence[str], root: Callable[[], Path]) -> list[RunFolder]:
-    """Each reference is a folder, a `run.json`, a run's name, the start of its id, or a sweep. None is every run."""
+    """Resolve references: a folder, a `run.json`, a run's name, an id prefix, or a sweep. With none, select all."""
     if not references:
         return find_runs(root())
     index = _Index(root)
@@ -33,6 +33,8 @@ def select_run(reference: str, root: Callable[[], Path]) -> RunFolder:
 
 
 class _Index:
+    """The runs and sweeps under a root, read only when a reference needs them."""
+
     def __init__(self, root: Callable[[], Path]) -> None:
         self._root = root
 
@@ -42,7 +44,8 @@ class _Index:
             return [RunFolder(path.parent)]
         if reference and os.path.isfile(path / RECORD_FILE):
             return [RunFolder(path)]
-        if reference and os.path.isdir(path) and (inside := find_runs(path)):
+        inside = find_runs(path) if reference and os.path.isdir(path) else []
+        if inside:
             return inside
         if exact := [folder for folder in self._folders if folder.path.name == reference]:
             return exact

@@ -30,7 +30,7 @@ def job_log(root: Path, submission: Submission) -> Path:
 
 @contextlib.contextmanager
 def submitting(roots: Collection[Path]) -> Iterator[None]:
-    """One submitter at a time, so that the second sees the first one's jobs."""
+    """Hold the roots' submission locks, so that a second submitter sees the first one's jobs."""
     with contextlib.ExitStack() as held:
         for root in sorted(set(roots)):
             with writing_to(root):
@@ -45,7 +45,7 @@ def submitting(roots: Collection[Path]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def queueing(folders: Collection[Path]) -> Iterator[str]:
-    """For the local launcher. However it ends, the runs that it has not started then read as cancelled."""
+    """Hold a lock for a local launch. However that ends, the runs that it has not started then read as cancelled."""
     name = uuid.uuid4().hex
     with contextlib.ExitStack() as held:
         for root in {folder.parent for folder in folders}:
@@ -65,7 +65,7 @@ def is_abandoned(run_dir: Path) -> bool:
 
 
 def is_being_submitted(root: Path) -> bool:
-    """By another process."""
+    """Return whether another process is submitting runs under this root."""
     return root not in _held and is_locked(root / SUBMISSIONS_FOLDER / _LOCK_FILE)
 
 

@@ -18,6 +18,8 @@ SWEEPS_FOLDER = "sweeps"
 
 @dataclass(frozen=True)
 class SweepTag:
+    """The name, id and axes of a sweep, as each of its runs records them."""
+
     name: str
     """The option of `sweep=`, or "sweep"."""
     id: str

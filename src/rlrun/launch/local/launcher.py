@@ -68,7 +68,7 @@ def _run_all(waiting: list[_Child], interrupted: threading.Event) -> None:
 
 @contextlib.contextmanager
 def _interruption() -> Iterator[threading.Event]:
-    """Signals only set a flag, so that a second Ctrl-C cannot cut the clean-up short."""
+    # Signals only set a flag, so that a second Ctrl-C cannot cut the clean-up short.
     interrupted = threading.Event()
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
@@ -96,7 +96,7 @@ class _Child:
         self._is_frozen, self._queue = False, queue
 
     def freeze(self) -> bool:
-        """False while a cluster job or another process has the run, or if it needs no training."""
+        """Freeze the job. Return False while a cluster job or another process has it, or if it needs no training."""
         if read_submission(self.job.directory) and states([self._folder])[0].is_live:
             self._next_try = time.monotonic() + SECONDS_BETWEEN_QUERIES
             self.say("a cluster job has it; waiting")
@@ -150,7 +150,7 @@ class _Child:
         return True
 
     def poll(self) -> bool:
-        """Report what has changed. False once the run has ended."""
+        """Report what has changed, and return False once the run has ended."""
         status = self._process.poll()
         self.progress.seconds = time.monotonic() - self._started
         if self.progress.refresh():

@@ -22,12 +22,16 @@ GIB_PER_CPU_RUN = 4
 
 
 class LocalLauncher(Launcher):
+    """Runs jobs on this machine."""
+
     def needs(self, run: Run) -> Iterator[Need]:
         yield LocalHardware(run.hardware.nodes, run.hardware.gpus_per_node, run.hardware.device)
 
 
 @dataclass
 class Share:
+    """The GPUs or cores that one run holds."""
+
     variables: dict[str, str] = field(default_factory=dict)
     cores: Sequence[int] = ()
     """Empty for any."""
@@ -40,6 +44,8 @@ class Share:
 
 
 class Machine:
+    """Divides this machine's GPUs and cores among the runs of a launch."""
+
     def __init__(self, runs: Sequence[Run]) -> None:
         cores, on_cpu = machine.core_ids(), [run for run in runs if not run.hardware.gpus]
         room = max(1, min(len(cores), int(machine.memory_gib() // GIB_PER_CPU_RUN)))
@@ -50,7 +56,7 @@ class Machine:
         self._free_cores = [cores[slot * each : (slot + 1) * each] for slot in range(slots)]
 
     def claim(self, run: Run) -> Share | None:
-        """None while what it needs is in use."""
+        """Reserve what a run needs, or return None while that is in use."""
         if run.hardware.gpus:
             return _claim_gpus(run)
         if not self._free_cores:
@@ -62,7 +68,7 @@ class Machine:
 
 
 def _claim_gpus(run: Run) -> Share | None:
-    """A lock on each GPU also keeps this user's other `train` commands off it."""
+    # A lock on each GPU also keeps this user's other `train` commands off it.
     locks = Path(tempfile.gettempdir(), f"rlrun-gpus-{os.getuid()}")
     locks.mkdir(mode=0o700, exist_ok=True)
     # Nodes may share a temp folder, and each allocation numbers its own GPUs from 0.

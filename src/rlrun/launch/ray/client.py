@@ -14,6 +14,8 @@ _TIMEOUT_SECONDS = 60
 
 
 class RayError(RlrunError):
+    """Ray's dashboard could not be reached, or refused a request."""
+
     def __init__(self, complaint: str, fix: str, key: str = "launcher.address") -> None:
         self.complaint = complaint
         super().__init__(error("ray-failed", f"{complaint}. {fix}", key))
@@ -21,6 +23,8 @@ class RayError(RlrunError):
 
 @dataclass(frozen=True)
 class JobsApi:
+    """A client for one cluster's Jobs API."""
+
     address: str
     token_file: str | None
 
@@ -38,7 +42,7 @@ class JobsApi:
         self._request(f"{job_id}/stop", {})
 
     def _request(self, path: str, body: object = None) -> dict[str, Any] | None:
-        """None for what is not found."""
+        """Send a request and return its answer, or None for a 404."""
         import http.client
         import urllib.error
         import urllib.request

@@ -48,6 +48,8 @@ exit $worst
 
 
 class RayLauncher(Scheduler):
+    """Submits runs to an existing Ray cluster."""
+
     title = "Ray"
     own_keys = ("address", "token_file")
 
@@ -92,7 +94,7 @@ class RayLauncher(Scheduler):
         return [query_job(each.cluster, each.token_file, each.ticket) for each in submissions]
 
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:
-        """A lane that still has other runs to train passes over the cancelled ones."""
+        """Stop the lanes that have no other live run. One that has skips the cancelled runs."""
         for submission, root in {submission: folder.parent for folder, submission in submissions.items()}.items():
             api, job_id = JobsApi(submission.cluster, submission.token_file), _job_id(submission.ticket)
             with contextlib.suppress(RayError):
@@ -130,7 +132,7 @@ def _lanes(api: JobsApi, root: Path, jobs: Sequence[Job]) -> Iterator[Batch]:
 
 
 def _room(run: Run, capacity: Capacity) -> int:
-    """Runs that each got a part of their GPUs would wait for one another for ever."""
+    """Return how many runs fit at once. Runs that each got a part of their GPUs would deadlock."""
     fitting = max(1, capacity.gpus // run.hardware.gpus if run.hardware.gpus else capacity.cpus)
     return min(fitting, run.launcher.max_parallel or fitting)
 

@@ -39,7 +39,7 @@ print("rlrun-survey", json.dumps({"blind": blind, "gpus": int(free.get("GPU", 0)
 
 @dataclass(frozen=True)
 class Capacity:
-    """What is free now."""
+    """The GPUs and CPUs that are free on the cluster now."""
 
     gpus: int
     cpus: int
@@ -58,7 +58,7 @@ def survey(api: JobsApi, root: Path, pythons: Sequence[str]) -> Capacity:
 
 
 def uses_cache(api: JobsApi, pythons: Sequence[str], cache: Path, *, is_named_by_the_run: bool) -> bool:
-    """Unless the run names one, a node that has been given a cache of its own keeps it, as `run.sh` has it."""
+    """Return whether all nodes use this cache. As in `run.sh`, a node keeps its own unless the run names one."""
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=cache, prefix=".rlrun-") as mark:
@@ -68,7 +68,7 @@ def uses_cache(api: JobsApi, pythons: Sequence[str], cache: Path, *, is_named_by
 
 
 def _ask(api: JobsApi, pythons: Sequence[str], mark: Path, kind: str = "") -> Any:
-    """It runs in the first of `pythons` that has Ray."""
+    """Run the survey in the first of `pythons` that has Ray, and return its answer."""
     job_id = f"rlrun-survey-{secrets.token_hex(4)}"
     start = f'exec "$python" -c {shlex.quote(_PROGRAM)} {bytes(mark).hex()} {kind}'
     missing = "echo No interpreter here has Ray.; exit 1"

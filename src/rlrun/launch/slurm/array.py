@@ -31,7 +31,7 @@ exit $status
 
 @dataclass(frozen=True)
 class Array:
-    """With one run, it is a plain job."""
+    """A SLURM array of runs. With one run, it is a plain job."""
 
     jobs: Sequence[Job]
     ticket: str
@@ -62,7 +62,7 @@ class Array:
         return {**options, "output": log, "open-mode": "append", "requeue": None}
 
     def arguments(self, after: str | None = None) -> list[str]:
-        """The script's options again, since `SBATCH_*` variables beat its lines but not these."""
+        """Return the script's options as arguments, since `SBATCH_*` variables override its lines but not these."""
         flags = (f"--{name}" if value is None else f"--{name}={value}" for name, value in self.options(after).items())
         return [f"--chdir={self.root}", *flags]
 
@@ -82,11 +82,11 @@ class Array:
         return "\n".join([*lines, _START.format(script=SCRIPT_FILE, ticket=self.ticket, state=STATE_FILE, job=job)])
 
     def _log(self, task: str) -> str:
-        """Relative to --chdir."""
+        """Return a task's log file, relative to --chdir."""
         return f"{SUBMISSIONS_FOLDER}/{self.ticket}/{task if self.is_array else 0}.log"
 
     def _is_valid_log_root(self) -> bool:
-        """It reads these as a pattern even in the folder that the log's name is relative to."""
+        # SLURM reads these as a pattern even in the folder that the log's name is relative to.
         return not {"%", "\\"} & set(str(self.root))
 
 
@@ -99,7 +99,7 @@ def by_shape(jobs: Sequence[Job]) -> list[list[Job]]:
 
 
 def _directive(name: str, value: str | None) -> str:
-    """sbatch has quoting rules of its own: a backslash escapes, also between quotes."""
+    # sbatch has quoting rules of its own: a backslash escapes, also between quotes.
     if value is None:
         return f"#SBATCH --{name}"
     is_plain = re.fullmatch(r"[\w%+,./:=@-]+", value, re.ASCII)
@@ -107,7 +107,7 @@ def _directive(name: str, value: str | None) -> str:
 
 
 def _bash_word(text: str) -> str:
-    """sbatch refuses a script with a DOS line end in it, even between quotes."""
+    # sbatch refuses a script with a DOS line end in it, even between quotes.
     if text.isascii() and text.isprintable():
         return shlex.quote(text)
     escaped = re.sub(rb"[^\w/.-]", lambda byte: b"\\x%02x" % ord(byte[0]), os.fsencode(text))

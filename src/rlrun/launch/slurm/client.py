@@ -35,6 +35,8 @@ _ENDINGS = {
 
 
 class SlurmError(RlrunError):
+    """A SLURM command failed."""
+
     def __init__(self, complaint: str) -> None:
         self.complaint = "; ".join(line.strip().rstrip(".") for line in complaint.splitlines() if line.strip())
         super().__init__(error("slurm-failed", f"{self.complaint}.", "launcher.name"))
@@ -42,6 +44,8 @@ class SlurmError(RlrunError):
 
 @dataclass(frozen=True)
 class Cluster:
+    """The name, array limit and configuration of this machine's cluster."""
+
     name: str
     array_limit: int
     config: str
@@ -50,7 +54,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class OwnCluster:
-    """Jobs are submitted to, and looked for on, the cluster that this machine belongs to."""
+    """A check that no variable names another cluster: jobs go to, and are queried on, this machine's own."""
 
     def check(self, *, use_network: bool) -> Finding | None:
         if not (name := next(filter(os.environ.get, ("SBATCH_CLUSTERS", "SLURM_CLUSTERS")), None)):
@@ -63,7 +67,7 @@ class OwnCluster:
 
 
 def interfering_variables() -> list[str]:
-    """An enclosing allocation's would leak into the new job, and a user's defaults could filter a listing."""
+    """List the variables to unset: an enclosing job's would leak into the new one, and a user's could filter output."""
     return [name for name in os.environ if _INTERFERING.fullmatch(name) and name not in _TO_REACH_SLURM]
 
 
@@ -93,6 +97,7 @@ def cluster() -> Cluster:
 
 
 def query(submissions: Sequence[Submission]) -> list[JobStatus]:
+    """Return the jobs' statuses, from squeue while they are recent, and then from sacct where there is one."""
     try:
         by_id, by_ticket = _queue({submission.user for submission in submissions})
         here = cache(cluster)
@@ -122,7 +127,7 @@ def _queue(users: set[str]) -> tuple[dict[str, JobStatus], dict[tuple[str, int |
 
 
 def _accounts(job_ids: Sequence[str]) -> dict[str, JobStatus]:
-    """It lags behind the controller, so only an ending counts."""
+    """Query sacct. It lags behind the controller, so only an ending counts."""
     found: dict[str, JobStatus] = {}
     if job_ids:
         jobs = ",".join(dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids))
@@ -134,7 +139,7 @@ def _accounts(job_ids: Sequence[str]) -> dict[str, JobStatus]:
 
 
 def _tasks(ids: str) -> list[tuple[str, int | None]]:
-    """`7` is a job, `7_2` a task of an array, and `7_[0-2,5%4]` several that never started."""
+    """Expand ids: `7` is a job, `7_2` a task of an array, and `7_[0-2,5%4]` several that never started."""
     job, _, indices = ids.partition("_")
     ranges = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", indices.partition("%")[0])
     tasks = [task for low, high, step in ranges for task in range(int(low), int(high or low) + 1, int(step or 1))]

@@ -28,6 +28,8 @@ _SECONDS_WITH_GPUS = 4 * 3600
 
 @dataclass(frozen=True)
 class Node:
+    """One node's resources, as sinfo reports them."""
+
     cpus: int
     memory_mib: int
     gpus: int
@@ -36,6 +38,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Partitions:
+    """The partitions that a job may run in: their nodes, and what they give a job that does not ask."""
+
     settings: Sequence[Mapping[str, str]]
     """Each one's, as `scontrol` names them."""
     cluster: client.Cluster
@@ -59,7 +63,7 @@ class Partitions:
         return min(filter(None, times), default=self.longest_seconds)
 
     def default_memory_mib(self, cpus: int, gpus: int) -> float:
-        """For each node. A default for each GPU beats the others, and a partition's beats the cluster's."""
+        """Return a node's default memory. A per-GPU default beats the others, and a partition's the cluster's."""
         counts = {"GPU": gpus, "CPU": cpus, "Node": 1}
 
         def of(settings: Mapping[str, str]) -> float:
@@ -87,7 +91,7 @@ class Partitions:
 
 
 def memory(jobs: Sequence[Job]) -> Options:
-    """For jobs of one shape, as far as can be said without asking the cluster."""
+    """Return the memory option for jobs of one shape, as far as it is known without querying the cluster."""
     run = jobs[0].run
     asked, gpus = options_of(run), run.hardware.gpus_per_node
     if any(name.startswith(("mem-per-", "SBATCH_MEM_PER_")) for name in (*asked, *os.environ)) or "mem" in asked:
@@ -98,12 +102,12 @@ def memory(jobs: Sequence[Job]) -> Options:
 
 
 def candidates(jobs: Sequence[Job], partitions: Partitions) -> list[Options]:
-    """Best first. A site may forbid any of them, so the last asks for nothing."""
+    """Return the defaults to try, best first. A site may forbid any of them, so the last asks for nothing."""
     return [{**size, **time} for size in _memories(jobs, partitions) for time in _times(jobs[0], partitions)]
 
 
 def mebibytes(size: str | None) -> int:
-    """As sbatch reads it; 0 for all there is, or for what it cannot read."""
+    """Parse a size as sbatch does. Return 0 for all of a node's memory, or for an invalid size."""
     text = (size or "").upper().removesuffix("B")
     number, unit = (text[:-1], text[-1]) if text.endswith(("K", "M", "G", "T")) else (text, "M")
     return int(int(number) * 1024 ** ("KMGT".index(unit) - 1)) if number.isdecimal() else 0

@@ -16,7 +16,7 @@ from rlrun.probe.hub import absolute_caches
 
 
 class _ScriptExecutor(submitit.SlurmExecutor):
-    """Submitit's own script would run its unpickler under srun, and quotes for a shell where sbatch reads."""
+    """An executor for rlrun's script. Submitit's own runs its unpickler under srun, and misquotes sbatch lines."""
 
     def __init__(self, folder: str, script: Path, arguments: Sequence[str]) -> None:
         super().__init__(folder)
@@ -32,7 +32,7 @@ class _ScriptExecutor(submitit.SlurmExecutor):
 
 
 def submit(script: Path, arguments: Sequence[str]) -> str:
-    """Returns the job's id."""
+    """Submit a script, and return the job's id."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()) as complaint:
         try:
             return _ScriptExecutor(scratch, script, arguments).submit_script()

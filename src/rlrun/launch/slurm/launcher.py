@@ -26,6 +26,8 @@ _PREVIEWED_SHAPES, _PREVIEWED_IDS = 3, 6
 
 
 class SlurmLauncher(Scheduler):
+    """Submits runs to SLURM with sbatch."""
+
     title = "SLURM"
     own_keys = (
         *("account", "partition", "qos", "constraint", "time", "save_margin"),
@@ -89,7 +91,7 @@ def _send(array: Array, sent: list[str]) -> list[str]:
 
 
 def _submit(array: Array, sent: list[str]) -> list[str]:
-    """`sent` holds the earlier parts of the same shape. Each waits for the last, so the cap holds for all."""
+    """Submit an array. It waits for the last in `sent`, the earlier parts of its shape, so the cap holds for all."""
     from rlrun.launch.slurm import executor  # Submitit takes as long to import as a plan takes to make.
 
     after = sent[-1] if sent and array.jobs[0].run.launcher.max_parallel else None

@@ -19,7 +19,7 @@ _QUEUE_IS_FULL = re.compile(r"(Max|Grp)SubmitJob")
 
 
 def choose_defaults(array: Array, cluster: client.Cluster) -> tuple[Options, str | None]:
-    """The defaults that the cluster takes for this shape, and what there is to say of the job."""
+    """Return the first defaults that the cluster accepts for this shape, and a remark on the job."""
     job = array.jobs[0]
     partitions = Partitions.named(job.run.launcher.partition, cluster)
     candidates = defaults.candidates(array.jobs, partitions)
@@ -47,7 +47,7 @@ def is_queue_full(complaint: str) -> bool:
 
 
 def room_for(array: Array) -> int:
-    """How many of an array's tasks fit the limit on a user's queued jobs, where all of them do not."""
+    """Return how many tasks fit the limit on a user's queued jobs, for an array that does not fit whole."""
     sizes = range(1, len(array.jobs))
     return bisect.bisect(sizes, False, key=lambda size: is_queue_full(_complaint(replace(array, first=size)) or ""))
 
@@ -61,7 +61,7 @@ def _complaint(array: Array) -> str | None:
 
 
 def _lacks_only_nodes(array: Array, partitions: Partitions) -> bool:
-    """The test leaves out nodes that are down or drained, and so refuses a job that would only wait for them."""
+    # The test leaves out nodes that are down or drained, and so refuses a job that would only wait for them.
     asked, hardware = array.options(), array.jobs[0].run.hardware
     gpus = hardware.gpus_per_node if any("gpu" in f"{name}{asked.get('gres')}" for name in asked) else 0
     cpus, memory = defaults.cpus_of(array.jobs[0]), defaults.mebibytes(asked.get("mem"))
