@@ -12,7 +12,7 @@ import pytest
 
 from rlrun.config.overrides import format_value, literal
 from rlrun.plan.planner import Request, make_plan
-from rlrun.runtime.retention import Pruner, Retention
+from rlrun.runtime.checkpoints import Pruner, Retention
 
 ROOT = Path(__file__).parents[1]
 RIGS = ROOT / "tests" / "rigs"

@@ -12,7 +12,7 @@ import pytest
 from rlrun import launch
 from rlrun.config.schema.placement import LAUNCHER_PROPERTIES
 from rlrun.launch.registry import LAUNCHERS
-from rlrun.launch.slurm.options import options_of
+from rlrun.launch.slurm.array import options_of
 from rlrun.runtime.duration import as_slurm_time, seconds_in
 from rlrun.runtime.job_environment import JOB_ENVIRONMENTS
 from rlrun.runtime.state import State, write_state

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rlrun.backends.slime.checkpoints import MARKER, layout
-from rlrun.runtime.retention import Retention
+from rlrun.runtime.checkpoints import Retention
 from tests.helpers import job
 from tests.runtime.test_supervisor import frozen
 

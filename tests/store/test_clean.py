@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from rlrun.runtime.checkpoints import Pruner
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.launch_spec import read_launch_spec
-from rlrun.runtime.retention import Pruner
 from rlrun.runtime.state import State, write_state
 from rlrun.store.checkpoints import whole_checkpoints
 from rlrun.store.folder import RunFolder

@@ -9,9 +9,8 @@ from rlrun.launch import cluster
 from rlrun.launch.checks import check, needs
 from rlrun.launch.inputs import download, pin
 from rlrun.launch.local.launcher import train_here
-from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
-from rlrun.launch.status import cancel, states
+from rlrun.launch.status import Progress, Watcher, cancel, states
 from rlrun.store.code import Checkouts
 from rlrun.store.job import Job
 from rlrun.store.launch_spec import container_runtime

@@ -10,10 +10,9 @@ from itertools import zip_longest
 
 from rlrun.findings import RlrunError, error
 from rlrun.launch.base import Batch
-from rlrun.launch.progress import Progress, Watcher
 from rlrun.launch.registry import SCHEDULERS
-from rlrun.launch.status import states
-from rlrun.runtime.companion import FINISH_SECONDS
+from rlrun.launch.status import Progress, Watcher, states
+from rlrun.runtime.processes import FINISH_SECONDS
 from rlrun.runtime.state import State, break_stale_lock
 from rlrun.runtime.submission import Submission, read_submission, write_submission
 from rlrun.store.folder import RunFolder

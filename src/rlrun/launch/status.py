@@ -1,21 +1,26 @@
-"""A run's true state, from its folder and its scheduler, and cancelling it."""
+"""A run's true state, from its folder and its scheduler; its progress during a launch; and cancelling it."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from rlrun.launch.base import JobStatus, Scheduler
 from rlrun.launch.registry import SCHEDULERS
-from rlrun.runtime.state import CANCEL_FILE, SILENT_SECONDS, State, read_state, seconds_of_silence
+from rlrun.runtime import metrics
+from rlrun.runtime.state import CANCEL_FILE, SILENT_SECONDS, Phase, State, read_state, seconds_of_silence
 from rlrun.runtime.submission import Submission, read_submission
 from rlrun.store.folder import RunFolder
+from rlrun.store.job import Job
 from rlrun.store.submissions import is_being_submitted, writing_to
 
 CANCEL_TIMEOUT_SECONDS = 60.0
+Watcher = Callable[["Progress"], None]
+"""Called whenever a job's state, step or remark changes."""
 
 
 def states(folders: Sequence[RunFolder]) -> list[State]:
@@ -51,6 +56,69 @@ def cancel(folders: Sequence[RunFolder]) -> list[RunFolder]:
         stopping = zip(waiting, states(waiting), strict=True)
         waiting = [folder for folder, state in stopping if state.is_live or folder.is_owned()]
     return waiting
+
+
+@dataclass(eq=False)
+class Progress:
+    """One job's state, step and metrics during a launch."""
+
+    job: Job
+    state: Phase = "pending"
+    first_step: int = 0
+    """The checkpoint that this launch found."""
+    step: int = 0
+    rows: list[metrics.Row] = field(default_factory=list)
+    """Its metrics so far."""
+    seconds: float = 0.0
+    remark: str | None = None
+    """Why it failed, waits, or needed no training."""
+    caveat: str | None = None
+    """What is wrong with a run that is done."""
+    job_id: str | None = None
+    """The scheduler's id for it."""
+    awaits_room: bool = False
+    """Whether it was left out because the scheduler's queue takes no more of this user's jobs."""
+    _metrics_seen: tuple[int, int] | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running")
+
+    def values(self, metric: str) -> list[float]:
+        return [row[metric] for row in self.rows if metric in row]
+
+    def start_from_checkpoint(self) -> None:
+        """Begin at the saved step. Until the trainer writes, the metrics hold an earlier attempt's unsaved steps."""
+        saved = self._saved()
+        self.first_step = self.step = min(saved, self.job.facts.steps or saved)
+        self._metrics_seen = self._metrics_version()
+        self.rows = [row for row in metrics.read_rows(self.job.directory) if saved and row["step"] <= self.step]
+
+    def skip(self) -> None:
+        self.start_from_checkpoint()
+        if not self.step:  # It only evaluated, or its checkpoints have been removed.
+            self.first_step = self.step = self.job.facts.steps
+            self.rows = [row for row in metrics.read_rows(self.job.directory) if row["step"] <= (self.step or math.inf)]
+        further = f", up to step {self._saved()}" if self._saved() > self.step else ""
+        self.state, self.remark = "done", f"already trained{further}"
+
+    def refresh(self) -> bool:
+        """Read the folder's metrics and checkpoint, and return whether they have changed."""
+        before = self.step, len(self.rows)
+        if (version := self._metrics_version()) != self._metrics_seen:
+            self._metrics_seen, self.rows = version, metrics.read_rows(self.job.directory)
+        self.step = int(self.rows[-1]["step"]) if self.rows else self._saved()
+        return before != (self.step, len(self.rows))
+
+    def _saved(self) -> int:
+        return self.job.command.marker.saved_step(self.job.directory)
+
+    def _metrics_version(self) -> tuple[int, int] | None:
+        try:
+            file = (self.job.directory / metrics.METRICS_FILE).stat()
+        except OSError:
+            return None
+        return file.st_ino, file.st_size
 
 
 def _next_state(folder: RunFolder, submission: Submission, scheduler: Scheduler, status: JobStatus) -> State:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from rlrun.runtime.base_model import Pin
+from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.pace import Saving
-from rlrun.runtime.retention import Retention
 from rlrun.runtime.state import SaveMarker
 
 LAUNCH_SPEC_FILE = "launch.json"

@@ -1,4 +1,4 @@
-"""Child processes: starting them so that no descendant outlives this process, and logging their output."""
+"""Child processes, whose descendants never outlive this process, with their output and the trainer's companion."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime.secrets import Redactor
+from rlrun.runtime.launch_spec import LaunchSpec
+from rlrun.runtime.secrets import Redactor, secret_values
 
 GRACE_SECONDS = 10.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -22,6 +23,8 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 Process = subprocess.Popen[bytes]
 _TAIL_BYTES = 65_536
 _DRAIN_SECONDS = 5.0
+COMPANION_LOG_FILE = "companion.log"
+FINISH_SECONDS = 60.0
 
 
 def start(
@@ -137,6 +140,33 @@ class Relay:
             self._log.flush()
 
 
+@contextlib.contextmanager
+def accompanied(run_dir: Path, spec: LaunchSpec) -> Iterator[list[int]]:
+    """Run the companion, such as a metrics uploader, beside the trainer, and yield its process id if there is one.
+
+    Closing its input tells it to finish. Nothing that it does can stop training.
+    """
+    with contextlib.ExitStack() as stack:
+        pids = []
+        if spec.companion:
+            try:
+                log = stack.enter_context((run_dir / COMPANION_LOG_FILE).open("ab"))
+                relay = stack.enter_context(contextlib.closing(Relay(log, secret_values(spec.secrets).values())))
+                companion = subprocess.Popen(
+                    spec.companion,
+                    stdin=subprocess.PIPE,
+                    stdout=relay.inlet,
+                    stderr=relay.inlet,
+                    cwd=run_dir,
+                    start_new_session=True,
+                )
+                stack.callback(_finish, companion)
+                pids.append(companion.pid)
+            except OSError as problem:
+                print(f"{spec.companion[0]} could not be started: {problem}", file=sys.stderr)
+        yield pids
+
+
 def _signal_group(group: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)
@@ -145,3 +175,11 @@ def _signal_group(group: int, number: int) -> None:
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)
+
+
+def _finish(companion: Process) -> None:
+    assert companion.stdin is not None
+    companion.stdin.close()
+    wait(companion, FINISH_SECONDS)
+    stop(companion, grace_seconds=0)
+    kill_descendants()

@@ -14,16 +14,16 @@ from typing import BinaryIO
 
 from rlrun.runtime import fallback, inheritance, metrics, processes
 from rlrun.runtime.base_model import digests_of
+from rlrun.runtime.checkpoints import Pruner
 from rlrun.runtime.code import admit
 from rlrun.runtime.collector import Collector
-from rlrun.runtime.companion import accompanied
 from rlrun.runtime.duration import as_slurm_time
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.job_environment import JobEnvironment, JobOutcome, job_environment
 from rlrun.runtime.launch_spec import SCRIPT_FILE, LaunchSpec, read_launch_spec
 from rlrun.runtime.mailbox import HALT, SAVE, Mailbox, Outcome
 from rlrun.runtime.pace import Pace
-from rlrun.runtime.retention import Pruner
+from rlrun.runtime.processes import accompanied
 from rlrun.runtime.reward_failures import forget_stop, why_stop
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import (

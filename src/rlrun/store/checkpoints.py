@@ -18,9 +18,8 @@ from rlrun.backends.weights import Converter, Export
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error
-from rlrun.runtime.checkpoints import Checkpoint, CheckpointLayout
+from rlrun.runtime.checkpoints import Checkpoint, CheckpointLayout, best_of
 from rlrun.runtime.files import copy_file
-from rlrun.runtime.retention import best_of
 from rlrun.runtime.state import SaveMarker
 from rlrun.store import base_model
 from rlrun.store.folder import Record, RunFolder

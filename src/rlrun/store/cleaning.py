@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 from rlrun import backends
 from rlrun.findings import RlrunError, error
-from rlrun.runtime.checkpoints import CheckpointLayout, discard
+from rlrun.runtime.checkpoints import CheckpointLayout, Retention, best_of, discard, surplus
 from rlrun.runtime.fallback import DAMAGED
 from rlrun.runtime.files import stamp, try_lock
-from rlrun.runtime.retention import Retention, best_of, surplus
 from rlrun.runtime.state import LOCK_FILE, SILENT_SECONDS, STATE_FILE, State, read_state, seconds_of_silence
 from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import Record, RunFolder, find_runs

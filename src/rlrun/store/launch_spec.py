@@ -10,10 +10,10 @@ from pathlib import Path
 
 from rlrun import backends
 from rlrun.config.schema import Run
+from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.duration import seconds_in
 from rlrun.runtime.launch_spec import LaunchSpec
 from rlrun.runtime.pace import Saving
-from rlrun.runtime.retention import Retention
 from rlrun.store.base_model import KEYS, pinned
 from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job

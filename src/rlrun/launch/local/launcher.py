@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rlrun.launch.local.resources import Machine, Share
-from rlrun.launch.progress import Progress, Watcher
-from rlrun.launch.status import states
+from rlrun.launch.status import Progress, Watcher, states
 from rlrun.probe.hub import absolute_caches
 from rlrun.runtime.launch_spec import SCRIPT_FILE
 from rlrun.runtime.submission import read_submission

@@ -15,8 +15,7 @@ from rlrun.backends.base import Command
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, error
 from rlrun.launch.base import Batch, JobStatus, Scheduler
-from rlrun.launch.ray.client import JobsApi, RayError
-from rlrun.launch.ray.survey import Capacity, survey, uses_cache
+from rlrun.launch.ray.client import Capacity, JobsApi, RayError, survey, uses_cache
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Need, RayAddress
 from rlrun.runtime.files import write_atomically

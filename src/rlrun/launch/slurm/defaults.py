@@ -1,17 +1,22 @@
-"""The memory and time that a job requests when its run sets none. The partitions' own defaults suit small jobs."""
+"""Choosing the memory and time that a job requests when its run sets none: a partition's defaults suit small jobs.
+
+Each choice is tried with `sbatch --test-only`, since a real submission that can never run is accepted, and then waits.
+"""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlrun import backends
+from rlrun.findings import RlrunError, error
 from rlrun.launch.slurm import client
-from rlrun.launch.slurm.options import CPUS_PER_GPU, Options, options_of
+from rlrun.launch.slurm.array import CPUS_PER_GPU, Array, Options, options_of
 from rlrun.memory.estimate import estimate
 from rlrun.memory.usage import GIB
 from rlrun.runtime.duration import as_slurm_time, seconds_in
@@ -24,6 +29,8 @@ _GPUS_OF_A_WHOLE_NODE = 8
 _HEADROOM, _GIB_A_GPU, _GIB_WITHOUT_GPUS = 1.25, 32, 8
 """The estimate counts tensors, and not the processes around them."""
 _SECONDS_WITH_GPUS = 4 * 3600
+_NO_NODES = re.compile(r"node configuration is not available|Required node not available", re.IGNORECASE)
+_QUEUE_IS_FULL = re.compile(r"(Max|Grp)SubmitJob")
 
 
 @dataclass(frozen=True)
@@ -101,24 +108,58 @@ def memory(jobs: Sequence[Job]) -> Options:
     return {"mem": f"{_needed_gib(jobs)}G"}
 
 
-def candidates(jobs: Sequence[Job], partitions: Partitions) -> list[Options]:
+def choose_defaults(array: Array, cluster: client.Cluster) -> tuple[Options, str | None]:
+    """Return the first defaults that the cluster accepts for this shape, and a remark on the job."""
+    job = array.jobs[0]
+    partitions = Partitions.named(job.run.launcher.partition, cluster)
+    candidates = _candidates(array.jobs, partitions)
+    for chosen in candidates:
+        # One task stands for all, as the queue may have room for only some.
+        single = replace(array, jobs=[job], defaults=chosen)
+        complaint = _complaint(single)
+        would_wait = bool(complaint and _NO_NODES.search(complaint)) and _lacks_only_nodes(single, partitions)
+        if complaint is None or would_wait or is_queue_full(complaint):
+            remarks = ["it waits for nodes that are down or drained"] if would_wait else []
+            if "mem" in candidates[0] and "mem" not in chosen:
+                remarks.append("SLURM refuses --mem, so it has the cluster's default memory")
+            remarks += filter(None, [_time_remark(single, partitions)])
+            return chosen, "; ".join(remarks) or None
+    asked = " ".join(f"{name}={value}" for name, value in options_of(job.run).items() if value)
+    message = (
+        f"SLURM would not run a job with {asked}: {complaint}. Change the launcher.* keys, or "
+        "launchers.slurm in the site file; `sinfo` shows what there is."
+    )
+    raise RlrunError(error("slurm-refused", message, "launcher.name"))
+
+
+def is_queue_full(complaint: str) -> bool:
+    return bool(_QUEUE_IS_FULL.search(complaint))
+
+
+def room_for(array: Array) -> int:
+    """Return how many tasks fit the limit on a user's queued jobs, for an array that does not fit whole."""
+    sizes = range(1, len(array.jobs))
+    return bisect.bisect(sizes, False, key=lambda size: is_queue_full(_complaint(replace(array, first=size)) or ""))
+
+
+def _candidates(jobs: Sequence[Job], partitions: Partitions) -> list[Options]:
     """Return the defaults to try, best first. A site may forbid any of them, so the last asks for nothing."""
     return [{**size, **time} for size in _memories(jobs, partitions) for time in _times(jobs[0], partitions)]
 
 
-def mebibytes(size: str | None) -> int:
+def _mebibytes(size: str | None) -> int:
     """Parse a size as sbatch does. Return 0 for all of a node's memory, or for an invalid size."""
     text = (size or "").upper().removesuffix("B")
     number, unit = (text[:-1], text[-1]) if text.endswith(("K", "M", "G", "T")) else (text, "M")
     return int(int(number) * 1024 ** ("KMGT".index(unit) - 1)) if number.isdecimal() else 0
 
 
-def cpus_of(job: Job) -> int:
+def _cpus_of(job: Job) -> int:
     asked = options_of(job.run).get("cpus-per-task") or ""
     return int(asked) if asked.isdecimal() else 0
 
 
-def has_a_time(job: Job) -> bool:
+def _has_time_limit(job: Job) -> bool:
     return bool(job.run.launcher.time or os.environ.get("SBATCH_TIMELIMIT"))
 
 
@@ -127,8 +168,8 @@ def _memories(jobs: Sequence[Job], partitions: Partitions) -> list[Options]:
         return [{}]
     if wanted["mem"] == ALL_MEMORY:
         return [wanted, {"mem": f"{_needed_gib(jobs)}G"}, {}]
-    size, gpus = mebibytes(wanted["mem"]), jobs[0].run.hardware.gpus_per_node
-    if partitions.default_memory_mib(cpus_of(jobs[0]) or gpus * CPUS_PER_GPU, gpus) >= size:
+    size, gpus = _mebibytes(wanted["mem"]), jobs[0].run.hardware.gpus_per_node
+    if partitions.default_memory_mib(_cpus_of(jobs[0]) or gpus * CPUS_PER_GPU, gpus) >= size:
         return [{}]
     is_too_much = all(node.memory_mib < size for node in partitions.nodes() if node.gpus >= gpus)
     fallbacks: list[Options] = [{"mem": ALL_MEMORY}, {}]
@@ -137,7 +178,7 @@ def _memories(jobs: Sequence[Job], partitions: Partitions) -> list[Options]:
 
 def _times(job: Job, partitions: Partitions) -> list[Options]:
     wanted = int(min(_SECONDS_WITH_GPUS, partitions.longest_seconds))
-    if has_a_time(job) or not job.run.hardware.gpus or partitions.default_seconds >= wanted:
+    if _has_time_limit(job) or not job.run.hardware.gpus or partitions.default_seconds >= wanted:
         return [{}]
     return [{"time": as_slurm_time(wanted)}, {}]
 
@@ -152,3 +193,32 @@ def _host_bytes(job: Job) -> int:
         if usage := backends.get(job.run.backend.name).memory(job.run, job.facts):
             return estimate(usage).host_bytes
     return 0
+
+
+def _complaint(array: Array) -> str | None:
+    try:
+        client.call(["sbatch", "--test-only", *array.arguments()], array.script())
+    except client.SlurmError as problem:
+        return problem.complaint
+    return None
+
+
+def _lacks_only_nodes(array: Array, partitions: Partitions) -> bool:
+    # The test leaves out nodes that are down or drained, and so refuses a job that would only wait for them.
+    asked, hardware = array.options(), array.jobs[0].run.hardware
+    gpus = hardware.gpus_per_node if any("gpu" in f"{name}{asked.get('gres')}" for name in asked) else 0
+    cpus, memory = _cpus_of(array.jobs[0]), _mebibytes(asked.get("mem"))
+    suitable = [
+        node for node in partitions.nodes() if node.gpus >= gpus and node.cpus >= cpus and node.memory_mib >= memory
+    ]
+    return sum(node.is_in_service for node in suitable) < hardware.nodes <= len(suitable)
+
+
+def _time_remark(array: Array, partitions: Partitions) -> str | None:
+    asked, longest = seconds_in(array.options().get("time") or ""), partitions.longest_seconds
+    if asked and asked > longest:  # The test lets this pass.
+        return f"launcher.time is over the partition's {as_slurm_time(int(longest))}, so only a QOS can let it start"
+    limit = asked or partitions.default_seconds
+    if _has_time_limit(array.jobs[0]) or limit == math.inf:
+        return None
+    return f"launcher.time is not set, so an allocation lasts at most {as_slurm_time(int(limit))}"

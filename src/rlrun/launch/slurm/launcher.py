@@ -13,8 +13,8 @@ from rlrun.backends.base import Command
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
 from rlrun.launch.base import Batch, JobStatus, Scheduler
-from rlrun.launch.slurm import client, defaults, options, trial
-from rlrun.launch.slurm.array import Array, by_shape
+from rlrun.launch.slurm import client, defaults
+from rlrun.launch.slurm.array import Array, by_shape, check_options, options_of
 from rlrun.probe.needs import Need, Program
 from rlrun.runtime.files import write_atomically
 from rlrun.runtime.submission import Submission
@@ -39,7 +39,7 @@ class SlurmLauncher(Scheduler):
         yield client.OwnCluster()
 
     def check(self, run: Run, command: Command) -> Iterable[Finding]:
-        return options.check(run)
+        return check_options(run)
 
     def preview(self, jobs: Sequence[Job]) -> list[str]:
         shapes, lines = by_shape(jobs), []
@@ -55,7 +55,7 @@ class SlurmLauncher(Scheduler):
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
         cluster, batches = client.cluster(), []
         for shape in by_shape(jobs):
-            chosen, remark = trial.choose_defaults(Array(shape, "trial"), cluster)
+            chosen, remark = defaults.choose_defaults(Array(shape, "trial"), cluster)
             parts = (shape[start : start + cluster.array_limit] for start in range(0, len(shape), cluster.array_limit))
             arrays = [Array(part, secrets.token_hex(4), chosen) for part in parts]
             sent: list[str] = []
@@ -68,7 +68,7 @@ class SlurmLauncher(Scheduler):
         return batches
 
     def inherits_environment(self, run: Run) -> bool:
-        exported = options.options_of(run).get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
+        exported = options_of(run).get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
         return "ALL" in exported.upper().split(",")
 
     def query(self, submissions: Sequence[Submission]) -> list[JobStatus]:
@@ -84,9 +84,9 @@ def _send(array: Array, sent: list[str]) -> list[str]:
     try:
         return _submit(array, sent)
     except client.SlurmError as problem:
-        if not trial.is_queue_full(problem.complaint):
+        if not defaults.is_queue_full(problem.complaint):
             raise
-    room = trial.room_for(array)  # Each task counts as a job.
+    room = defaults.room_for(array)  # Each task counts as a job.
     return _submit(replace(array, first=room), sent) if room else []
 
 

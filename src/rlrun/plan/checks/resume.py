@@ -24,8 +24,7 @@ from rlrun.config.schema import RunSettings
 from rlrun.findings import Finding, Level, RlrunError, error, finding, note, shell_words, warning
 from rlrun.plan.identity import deciding_values, run_id, why_length_decides
 from rlrun.plan.resume_state import ResumeState
-from rlrun.runtime.checkpoints import Checkpoint
-from rlrun.runtime.retention import surplus
+from rlrun.runtime.checkpoints import Checkpoint, surplus
 from rlrun.store import base_model
 from rlrun.store.base_model import read_digests
 from rlrun.store.checkpoints import listed_steps, whole_checkpoints
