@@ -114,3 +114,8 @@ def count(number: int, noun: str) -> str:
     """`count(1, "node")` is "1 node", and `count(2, "node")` is "2 nodes"."""
     plural = "es" if noun.endswith(("s", "tch")) else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def is_placeholder(value: object) -> bool:
+    """Tell whether a value is built from a `site.*` key that nothing has filled in. That has a finding of its own."""
+    return isinstance(value, str) and "<site." in value

@@ -70,20 +70,9 @@ def described(version):
     return json.loads(output.splitlines()[-1])
 
 
-def key_listing(kinds):
-    sections = {}
-    for key, kind in kinds.items():
-        section, _, leaf = key.rpartition(".")
-        if kind == "closed":
-            sections.setdefault(key, [])
-        elif section:
-            sections.setdefault(section, []).append(f"{leaf}:{kind}")
-    lines = (" ".join([section, kinds.get(section, "open"), *keys]) for section, keys in sections.items())
-    title = "# The keys of verl's config, a section to a line. tests/rigs/verl_config.py writes this."
-    return "\n".join([title, *lines, ""])
-
-
 if __name__ == "__main__":
+    from rlrun.backends.native.table import format_entries
+
     for version in VERSIONS:
-        for engine, kinds in described(version)["tables"].items():
-            Path(sys.argv[1], f"{version}-{engine}.txt").write_text(key_listing(kinds))
+        for engine, entries in described(version)["tables"].items():
+            Path(sys.argv[1], f"{version}-{engine}.txt").write_text(format_entries(entries))

@@ -41,7 +41,7 @@ def get(name: str) -> Backend:
 
 
 def preset_folders() -> list[Path]:
-    """The `conf` folder beside the module of each backend from another package."""
+    """Return the `conf` folder beside the module of each backend from another package."""
     modules = (entry.module for entry in _sources().values() if not entry.module.startswith(f"{__name__}."))
     folders = []
     for module in modules:

@@ -7,10 +7,11 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlrun.backends.support import Support
+from rlrun.backends.support import VOCABULARY, Support, unsupported
 from rlrun.backends.weights import Converter, Export, WeightsKey
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
@@ -27,14 +28,27 @@ from rlrun.runtime.state import SaveMarker
 
 
 class Argument(NamedTuple):
+    """One argument of a trainer's command."""
+
     words: tuple[str, ...]
     """A flag with its values, or one `key=value`."""
     keys: tuple[str, ...] = ()
     """The Run keys that it came from."""
 
 
+class Setting(NamedTuple):
+    """One native key, and the Run keys that it came from, the chief one first."""
+
+    name: str
+    value: NativeValue | None
+    """None leaves it out of the command, yet it still belongs to its keys."""
+    keys: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Command:
+    """How to start a trainer, and where it leaves its checkpoints and metrics."""
+
     runner: Sequence[str]
     """The interpreter, and all else that precedes the entry point."""
     entrypoint: str
@@ -96,11 +110,15 @@ class Facts:
 
 
 class Backend(ABC):
-    """Its methods are pure: they touch no file, start no process and import no framework."""
+    """Turns a Run into one trainer's command.
+
+    Its methods are pure: they touch no file, start no process and import no framework.
+    """
 
     title: str
     support: Mapping[str | None, Mapping[str, Support]]
-    """For each `backend.version`, the default one first: how it treats each key of the vocabulary."""
+    """For each `backend.version`, the default one first: how it treats each key of the vocabulary.
+    A key without a cell is unsupported."""
     reads_data_files: bool = False
     """Whether an env of the framework's own takes `env.train_data` and `env.eval_data`, as files in its layout."""
     layout: Layout | None = None
@@ -118,35 +136,35 @@ class Backend(ABC):
 
     @abstractmethod
     def needs(self, run: Run) -> Iterable[Need]:
-        """What must be on this machine."""
+        """List what must be on this machine."""
 
     @abstractmethod
     def check(self, run: Run, facts: Facts) -> Iterable[Finding]:
-        """What would fail here, and what means something else: a note whose code ends in `-differs`."""
+        """Report what would fail here, and what means something else, which is a `findings.difference`."""
 
     @abstractmethod
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
-        """The command. A refused plan is shown too, so this also serves a run that `check` refuses."""
+        """Build the command. A refused plan is shown too, so this also serves a run that `check` refuses."""
 
     def layout_for(self, run: Run) -> Layout | None:
-        """For a framework whose versions read different formats."""
+        """Choose the data's layout, for a framework whose versions read different formats."""
         return self.layout
 
     def input_files(self, run: Run) -> Mapping[str, str]:
-        """Files that native keys name and whose contents decide the result, by key."""
+        """Return the files that native keys name and whose contents decide the result, by key."""
         return {}
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
-        """The native keys that belong in the run's id: all but those for logging."""
+        """Return the native keys that belong in the run's id: all but those for logging."""
         return run.native_args
 
     def prompt_limit(self, run: Run) -> int | None:
-        """The most tokens of a prompt that is not left out."""
+        """Return the most tokens of a prompt that is not left out."""
         total = run.rollout.max_total_tokens
         return min(filter(None, [run.rollout.max_prompt_tokens, total and total - 1]), default=None)
 
     def template_kwargs(self, run: Run) -> Mapping[str, Any]:
-        """What native keys hand to the chat template, such as `enable_thinking`."""
+        """Return what native keys hand to the chat template, such as `enable_thinking`."""
         found: dict[str, Any] = {}
         for name, value in run.native_args.items():
             _, is_one, variable = name.replace("-", "_").partition("chat_template_kwargs")
@@ -158,41 +176,61 @@ class Backend(ABC):
         return found
 
     def leaves_maths_alone(self, native_key: str) -> bool:
-        """Whether a native key is known to affect only memory, speed or logging, so that a move may drop it."""
+        """Tell whether a native key is known to affect only memory, speed or logging, so that a move may drop it."""
         return False
 
     def averages_by_micro_batch(self, run: Run) -> bool:
-        """Whether the size of a forward pass changes the loss."""
+        """Tell whether the size of a forward pass changes the loss."""
         return self.support_for(run.backend.version)["algorithm.loss_aggregation"].level == "differs"
 
     def ratio_moves_at_once(self, run: Run) -> bool:
-        """Whether the ratio is to an older policy than a rollout's first update has, so that one update can clamp."""
+        """Tell whether the ratio can differ from 1 in a rollout's first update, so that one update can clamp."""
         return False
 
     def memory(self, run: Run, facts: Facts) -> Usage | None:
-        """What it does with memory. Without this a plan has no estimate."""
+        """Describe what the trainer does with memory. Without this a plan has no estimate."""
         return None
 
     def checkpoint_layout(self, run: Run) -> CheckpointLayout | None:
-        """Without one, a run cannot be exported or branched from, and its checkpoints are never removed."""
+        """Describe a whole checkpoint. Without this, a run is never exported, branched from or pruned."""
         return None
 
     def converter(self, run: Run, export: Export) -> Converter | Finding:
-        """The command that writes a checkpoint as a Hugging Face model, or an error that says why there is none."""
+        """Return the command that writes a checkpoint as a Hugging Face model, or why there is none."""
         return error("cannot-export", f"rlrun knows no converter for the checkpoints of {self.title}.")
 
     def importer(self, run: Run, target: Path) -> Converter | None:
-        """For a trainer that cannot read this run's `model.path`: the command that writes it to the new folder
-        `target` as checkpoints, marker and all. The trainer finds them at `inheritance.IMPORTED` in the run folder."""
+        """Return the command that converts `model.path`, if the trainer cannot read it.
+
+        It writes checkpoints and their marker to the new folder `target`. The trainer finds them at
+        `inheritance.IMPORTED` in the run folder.
+        """
         return None
 
     def why_not_extend(self, run: Run) -> str | None:
-        """Why a longer run cannot go on from a shorter one, as a clause. The length is then part of the id."""
+        """Say, as a clause, why a longer run cannot resume a shorter one. The length is then part of the id."""
         return None
 
     def why_not_evaluate(self, run: Run) -> str | None:
-        """Why it cannot do `run.steps=0`, as a clause. If it can, it reports step 0, saves nothing and exits."""
+        """Say, as a clause, why it cannot do `run.steps=0`. If it can, it reports step 0, saves nothing and exits."""
         return "it cannot evaluate without training"
 
     def support_for(self, version: str | None) -> Mapping[str, Support]:
-        return self.support.get(version) or next(iter(self.support.values()))
+        """Return a version's support table, with a cell for every key of the vocabulary."""
+        return _complete_table(self, version)
+
+    def allowed_values(self, version: str | None) -> Mapping[str, tuple[object, ...]]:
+        """Return the values that a run may have, for each key that is limited to some."""
+        return _allowed_values(self, version)
+
+
+@cache
+def _complete_table(backend: Backend, version: str | None) -> Mapping[str, Support]:
+    table = backend.support.get(version) or next(iter(backend.support.values()))
+    return {**dict.fromkeys(VOCABULARY, unsupported()), **table}
+
+
+@cache
+def _allowed_values(backend: Backend, version: str | None) -> Mapping[str, tuple[object, ...]]:
+    allowed = {key: cell.allowed(key) for key, cell in backend.support_for(version).items()}
+    return {key: values for key, values in allowed.items() if values is not None}

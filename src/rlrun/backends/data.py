@@ -1,4 +1,4 @@
-"""A look at a data file in a framework's own layout, whose faults it would find only once the GPUs are taken."""
+"""Checks a data file in a framework's own layout, whose faults that would find only once the GPUs are taken."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from rlrun.envs.files import BadDataError, Row, read_rows
-from rlrun.findings import Finding, RlrunError, count, error, needs
+from rlrun.findings import Finding, Level, RlrunError, count, finding, needs
 
 ROWS_READ = 2000
 
@@ -32,11 +32,7 @@ class ChatRows:
         if not rows:
             return needs("data-format", f"{self.key} is {self.path}, which has no rows.", self.key)
         if len(rows) < self.least:
-            message = (
-                f"{self.title} takes {count(self.least, 'prompt')} at a time, but {self.path} has {len(rows):,}. "
-                f"Try algorithm.prompts_per_step={len(rows)}."
-            )
-            return error("too-few-prompts", message, "algorithm.prompts_per_step", self.key)
+            return too_few_prompts("error", self.key, self.path, len(rows), self.least)
         return None
 
     def fault(self, place: str, row: Row) -> Finding | None:
@@ -44,7 +40,11 @@ class ChatRows:
             return None
         message = (
             f"{self.key} is {self.path}, whose {place} has no list of messages as `{self.prompt_column}`, which "
-            f"{self.title}'s layout needs. For plain questions and answers, name a reward, and rlrun converts them. "
-            "Try env.reward=math."
+            f"{self.title}'s layout needs. For plain questions and answers, name a reward, and rlrun converts them."
         )
-        return needs("data-format", message, self.key)
+        return needs("data-format", message, self.key, fix=["env.reward=math"])
+
+
+def too_few_prompts(level: Level, key: str, path: str, rows: int, wanted: int) -> Finding:
+    message, step = f"A step takes {count(wanted, 'prompt')}, but {path} has {rows:,}.", "algorithm.prompts_per_step"
+    return finding(level, "too-few-prompts", message, step, key, fix=[f"{step}={rows}"])

@@ -8,44 +8,35 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter
 
 from rlrun import backends
-from rlrun.backends.mapping import Setting
+from rlrun.backends.base import Setting
+from rlrun.backends.framework import FrameworkBackend
+from rlrun.backends.native.syntax import NativeArg
+from rlrun.backends.native.version import Version, choose
 from rlrun.config import keys
+from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
-from rlrun.findings import Finding
+from rlrun.findings import Finding, warning
 
-UNKNOWN = re.compile(r"\0(\d+)\0")
-"""Inside a text, a part that the script does not settle."""
 USUAL_NODE_GPUS = 8
 
 
-class NativeArg(NamedTuple):
-    """One native argument."""
-
-    name: str
-    value: Any
-    at: int
-    """Which word of the command it starts at."""
-
-
-class BadArgumentError(Exception):
-    """Its arguments are the word's position, and a clause that says what is wrong with it."""
-
-
 class NotSettledError(Exception):
-    """Its argument is a text with a hole, or a clause that says what the user must work out."""
+    """A value that the script leaves open. The argument is a text with an unknown part, or a clause for the user."""
 
 
 class Remark(NamedTuple):
+    """Why rlrun writes a native key differently from the script, or not at all."""
+
     reason: str
     changes_run: bool
 
@@ -59,7 +50,7 @@ class ImportState:
     hints: Mapping[str, Any] = field(default_factory=dict)
     """The Run keys that the script's wrappers and #SBATCH lines give."""
     defaults: dict[str, Any] = field(default_factory=dict)
-    """The framework's, for the native keys that rlrun writes."""
+    """The framework's own values."""
     values: dict[str, Any] = field(default_factory=dict)
     unsettled: dict[str, str] = field(default_factory=dict)
     defaulted: set[str] = field(default_factory=set)
@@ -68,42 +59,57 @@ class ImportState:
     unmapped: set[str] = field(default_factory=set)
     """Native keys that went into a value which its Run key cannot have."""
     remarks: dict[str, Remark] = field(default_factory=dict)
-    """Why rlrun writes a native key otherwise, or not at all."""
     implicit: set[str] = field(default_factory=set)
     companions: dict[str, Any] = field(default_factory=dict)
-    """Native keys that the script's need, once the run saves and resumes as rlrun's do."""
+    """Extra native keys to add so that the imported run can save and resume."""
     findings: list[Finding] = field(default_factory=list)
+    key_name: Callable[[str], str] = str
+    """The script's version's name for a key. Methods take the newest names, and fields hold the script's."""
     _touched: set[str] = field(default_factory=set)
 
+    def begin(self, version: Version, defaults: Mapping[str, Any]) -> None:
+        self.key_name, self.defaults = version.key_name, dict(defaults)
+
     def __contains__(self, name: str) -> bool:
-        return self.given.get(name) is not None
+        return self.typed(name) is not None
 
     def __getitem__(self, name: str) -> Any:
-        """The script's value, or else the framework's default."""
-        if "\0" in "".join(map(str, value if isinstance(value := self.text(name), list) else [value])):
-            raise NotSettledError("".join(map(str, value)) if isinstance(value, list) else value)
+        """Return the script's value, or else the framework's default."""
+        value = self.text(name)
+        text = "".join(map(str, value)) if isinstance(value, list) else str(value)
+        if "\0" in text:
+            raise NotSettledError(text)
         return value
 
+    def typed(self, name: str) -> Any:
+        """Return the script's own value, or None if it gives none."""
+        return self.given.get(self.key_name(name))
+
+    def assume(self, name: str, value: Any) -> None:
+        """Set what the framework takes for a key that the script leaves out."""
+        self.defaults[self.key_name(name)] = value
+
     def text(self, name: str) -> Any:
-        """The same, for a key that takes text, where a hole can stay."""
+        """Return the script's value or the default, for a key that takes text, in which an unknown part can stay."""
+        name = self.key_name(name)
         self._touched.add(name)
         return self.given[name] if name in self.given else self.defaults.get(name)
 
     def first(self, *names: str) -> Any:
-        """Of the first spelling that the script gives, or else of the last."""
+        """Return the value of the first of these keys that the script gives, or else of the last."""
         return self[next((name for name in names if name in self), names[-1])]
 
     def positive(self, name: str) -> Any:
-        """None for the 0, -1 or infinity that turns a key off."""
+        """Return a number, or None for the 0, -1 or infinity that turns a key off."""
         value = self[name]
         return value if value is not None and 0 < value < math.inf else None
 
     def key_for(self, table: Mapping[str, str], name: str) -> str:
-        """The Run's word for a native key's value, from the table that translates it."""
+        """Look up the Run's word for a native key's value, in the table that translates it."""
         return {native: own for own, native in table.items()}[self[name]]
 
     def known(self, key: str) -> Any:
-        """A Run key that was derived before."""
+        """Return a Run key that was derived before."""
         if key in self.unsettled:
             raise NotSettledError(self.unsettled[key])
         return self.values.get(key, keys.DEFAULTS[key])
@@ -112,11 +118,12 @@ class ImportState:
         return key not in self.unsettled and self.known(key) == value
 
     def derive(self, key: str, value: Callable[[], Any]) -> None:
-        """If the Run's key cannot have the value, the native keys that `value` read stay native."""
+        """Set a Run key. If it cannot have the value, the native keys that `value` read stay native."""
         self._touched = set()
         self.defaulted.discard(key)
         try:
-            if (found := value()) == "":
+            found = value()
+            if found == "":
                 raise NotSettledError("is empty in the script")
             self.values[key] = _checker(key).validate_python(found)
         except NotSettledError as unsettled:
@@ -129,35 +136,42 @@ class ImportState:
             self.defaulted.add(key)
 
     def rename(self, table: Mapping[str, str]) -> None:
-        """A table of native key to Run key, as `mapping.renamed` reads it."""
+        """Copy values to the Run, by a table of native key to Run key."""
         for name, key in table.items():
-            is_set = name in self.given or self.defaults.get(name) is not None
+            is_set = self.key_name(name) in self.given or self.defaults.get(self.key_name(name)) is not None
             if is_set and (key not in self.values or (key in self.defaulted and name in self)):
                 self.derive(key, partial(self.text if keys.takes_text(key) else self.__getitem__, name))
 
     def mark_equivalent(self, reason: str, *names: str) -> None:
-        """rlrun writes these otherwise, or leaves them out, and the run stays the same."""
-        self.remarks |= dict.fromkeys(names, Remark(reason, changes_run=False))
+        """Record that rlrun writes these keys differently, or leaves them out, and that the run stays the same."""
+        self.remarks |= dict.fromkeys(map(self.key_name, names), Remark(reason, changes_run=False))
 
     def mark_changed(self, reason: str, *names: str) -> None:
-        """The same, but the run changes a little."""
-        self.remarks |= dict.fromkeys(names, Remark(reason, changes_run=True))
+        """Record that rlrun writes these keys differently, or leaves them out, and that this changes the run."""
+        self.remarks |= dict.fromkeys(map(self.key_name, names), Remark(reason, changes_run=True))
+
+    def suggest(self, code: str, problem: str, meant: Mapping[str, Any]) -> None:
+        """Warn that the script does not do what it seems to, and give the Run's values for what it may mean."""
+        fix = [assignment(key, value) for key, value in meant.items()]
+        message = f"{problem} The experiment does the same, which may not be meant."
+        self.findings.append(warning(code, message, *meant, fix=fix, otherwise="keep it so"))
 
     def implied(self, *names: str) -> None:
-        """Where the script leaves these out, the framework derives what rlrun writes."""
-        self.implicit.update(names)
+        """Record that the framework derives what rlrun writes for these keys, where the script leaves them out."""
+        self.implicit.update(map(self.key_name, names))
 
     def length_by_steps(self, steps: str, epochs: str) -> None:
-        """For a framework that stops at the nearer of two limits."""
+        """Drop the limit in epochs, for a framework that stops at the nearer of two limits."""
         most_steps, passes = self.text(steps), self.text(epochs)
         rows = "too few"
         if isinstance(most_steps, int) and isinstance(passes, int):
             if passes >= most_steps:
                 self.mark_equivalent(f"{steps} is reached first", epochs)
                 return
-            if passes > 0 and isinstance(prompts := self.values.get("algorithm.prompts_per_step"), int):
+            prompts = self.values.get("algorithm.prompts_per_step")
+            if passes > 0 and isinstance(prompts, int):
                 rows = f"under {math.ceil(most_steps / passes) * prompts:,}"
-        self.mark_changed(f"on {rows} prompts, the script would stop before {steps}, and the run goes on", epochs)
+        self.mark_changed(f"on {rows} prompts, the script would stop before {steps}, and the run does not", epochs)
 
     def resumes_itself(self, mode: str, path: str) -> None:
         self.mark_equivalent("a run resumes only from its own folder, and `train --fresh` starts over", mode)
@@ -167,12 +181,12 @@ class ImportState:
             self.mark_equivalent(f"it is not read with this {mode}", path)
 
     def relocated(self, path: str, absolute: str) -> str:
-        """A relative path, once it is known what it counts from."""
+        """Replace a relative path in the script's arguments with its absolute form."""
         self.given |= {name: absolute for name, value in self.given.items() if value == path}
         return absolute
 
     def one_file(self, key: str, name: str) -> None:
-        """A list of several files stays native."""
+        """Derive the Run key of a data file. A list of several files stays native."""
         files = self.text(name)
         if not isinstance(files, list) or len(files) == 1:
             self.derive(key, lambda: self.text(name)[0] if isinstance(files, list) else self.text(name))
@@ -180,7 +194,7 @@ class ImportState:
     def place(
         self, nodes: Callable[[], int], gpus: Callable[[], int], separate: Callable[[], int], width: int = 0
     ) -> None:
-        """The hardware, from the nodes that train, the GPUs of each, and the further GPUs that only generate."""
+        """Derive the hardware from the nodes that train, the GPUs of each, and the further GPUs that only generate."""
         width = width or self.hints.get("hardware.gpus_per_node") or USUAL_NODE_GPUS
 
         def share_a_node() -> bool:
@@ -199,6 +213,7 @@ class ImportState:
 
 
 def whole(dividend: int, divisor: int) -> int:
+    """Divide exactly, or raise ValueError."""
     if dividend % divisor:
         raise ValueError
     return dividend // divisor
@@ -213,6 +228,9 @@ def _checker(key: str) -> TypeAdapter[Any]:
 
 
 class Reader(ABC):
+    """Recognises one framework's command in a script, and derives a Run from its arguments."""
+
+    backend: FrameworkBackend
     starts_in_checkout: bool = False
     """Whether a relative path counts from the framework's source tree."""
     own_configs: Sequence[str] = ()
@@ -222,30 +240,31 @@ class Reader(ABC):
 
     @abstractmethod
     def recognises(self, entrypoint: str, words: Sequence[str]) -> bool:
-        """Whether a Python program with these arguments is this framework's trainer, or a fork's."""
+        """Tell whether a Python program with these arguments is this framework's trainer, or a fork's."""
 
     @abstractmethod
     def version(self, entrypoint: str, words: Sequence[str]) -> str:
-        """The dialect that fits best."""
+        """Choose the version that fits best."""
 
     @abstractmethod
+    def read(self, state: ImportState, version: str) -> None:
+        """Derive every Run key that the arguments or the framework's defaults decide."""
+
     def parse(self, words: Sequence[str], version: str) -> list[NativeArg]:
-        """As the framework's parser would, with any repeats."""
+        """Read the arguments as the framework's parser would, with any repeats."""
+        chosen = choose(self.backend.versions, version)
+        return chosen.syntax.parse(words, chosen.table())
 
-    @abstractmethod
-    def read(self, reading: ImportState, version: str) -> None:
-        """Derives every Run key that the arguments or the framework's defaults decide."""
-
-    @abstractmethod
     def managed(self, run: Run) -> Iterable[Setting]:
-        """The native keys that the Run's own decide."""
+        """List the native keys that the Run's own decide."""
+        return self.backend.version_of(run).own_settings(self.backend.managed_settings(run, run.run.steps or 1, Path()))
 
     def as_written(self, name: str) -> str:
-        """A native key as a script writes it."""
-        return name
+        """Return a native key as a script has it."""
+        return self.backend.versions[0].syntax.as_written(name)
 
     def without_command(self, variables: Mapping[str, str]) -> tuple[str, Sequence[str], Mapping[str, Any]] | None:
-        """For a file that only sets variables: the entry point, the variables that hold its arguments, and hints."""
+        """Read a file that only sets variables. Return its entry point, the variables with arguments, and hints."""
         return None
 
 

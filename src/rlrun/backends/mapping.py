@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
-from typing import NamedTuple
 
 from rlrun.backends.base import Argument
-from rlrun.backends.owners import Owners
+from rlrun.backends.base import Setting as Setting
+from rlrun.backends.native.fixes import ManagedKeys
+from rlrun.backends.native.syntax import Flags
+from rlrun.backends.native.table import KeyTable
 from rlrun.config.schema import Run
-from rlrun.config.types import NativeScalar, NativeValue
+from rlrun.config.types import NativeScalar
 from rlrun.findings import Finding
 from rlrun.probe.needs import Need, Pretrained, SitePath, placeholder
 
 UPDATE_KEYS = ("algorithm.minibatches", "algorithm.passes")
 LENGTH_KEYS = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
 
-shared_argument = lru_cache(maxsize=4096)(Argument)
-"""The points of a sweep have most of their arguments in common. Copies would be half of its memory."""
-
-
-class Setting(NamedTuple):
-    """One native key, and the Run keys that it came from, the chief one first."""
-
-    name: str
-    value: NativeValue | None
-    """None leaves it out of the command, yet it still belongs to its keys."""
-    keys: tuple[str, ...]
-
 
 def renamed(run: Run, table: Mapping[str, str]) -> Iterator[Setting]:
-    """The settings of a table of native key to Run key."""
+    """Copy the Run's values, by a table of native key to Run key."""
     return (Setting(name, run.value(key), (key,)) for name, key in table.items())
 
 
@@ -41,7 +29,7 @@ def native_settings(run: Run) -> Iterator[Setting]:
 
 
 def required(run: Run, key: str) -> str:
-    """A path, or what stands for it while it is missing."""
+    """Return a path, or a placeholder while it is missing."""
     return run.value(key) or placeholder(key)
 
 
@@ -50,69 +38,45 @@ def micro_batch_size(run: Run) -> int:
 
 
 def within_context(run: Run, tokens: int) -> int | None:
-    """For vLLM's `max_model_len`. Left unset it is the model's whole context, which the cache must then hold."""
+    """Choose vLLM's `max_model_len`. Left unset it is the model's whole context, which the cache must then hold."""
     context = run.model.architecture and run.model.architecture.context_tokens
     return None if context and tokens > context else tokens
 
 
 def eval_interval(run: Run) -> int | None:
-    """For a framework that evaluates before training only if it has an interval."""
+    """Choose the interval, for a framework that evaluates before training only if it has one."""
     return run.run.eval_every or (1 if run.evaluates_only else None)
 
 
 def several_files(run: Run, name: str, key: str) -> list[NativeScalar]:
-    """A Run names one data file. Where it names none, the native key may list several in the framework's layout."""
+    """Return the data files that the native key `name` lists. It may do so only where the Run's `key` names none."""
     files = run.native_args.get(name)
     is_free = not (run.env.is_portable or run.value(key))
     return files if is_free and isinstance(files, list) else []
 
 
 def listed_data(run: Run, names: Mapping[str, str]) -> dict[str, str]:
-    """Each of those files under a key of its own. `names` has the native key for each of the Run's."""
+    """Return each data file that a native key lists, under a key of its own. `names` maps Run keys to native ones."""
     lists = {name: several_files(run, name, key) for key, name in names.items()}
     prefix = f"native.{run.backend.name}"
     return {f"{prefix}.{name}[{at}]": str(file) for name, files in lists.items() for at, file in enumerate(files)}
 
 
 def as_flags(settings: Iterable[Setting]) -> list[Argument]:
-    """For argparse: true is a bare flag, false is none, and a list is several words."""
-    return [
-        shared_argument(_flag(name, value), keys) if isinstance(value, list) else _scalar_flag(name, value, keys)
-        for name, value, keys in settings
-        if value is not None and value is not False
-    ]
-
-
-@lru_cache(maxsize=4096, typed=True)  # 1, 1.0 and True are equal, and are spelt apart.
-def _scalar_flag(name: str, value: NativeValue, keys: tuple[str, ...]) -> Argument:
-    return Argument(_flag(name, value), keys)
-
-
-def _flag(name: str, value: NativeValue) -> tuple[str, ...]:
-    if value is True:
-        return (f"--{name}",)
-    if isinstance(value, list) and len(value) != 1:
-        return f"--{name}", *map(str, value)
-    word = str(value[0] if isinstance(value, list) else value)
-    # argparse would take a value that starts with a dash for another flag.
-    return (f"--{name}={word}",) if word.startswith("-") else (f"--{name}", word)
+    """Write settings for argparse: true is a bare flag, false is none, and a list is several words."""
+    return Flags().write(settings, KeyTable("", {}))
 
 
 def taken_native_keys(run: Run, settings: Iterable[Setting], rivals: Mapping[str, str]) -> Iterator[Finding]:
-    """Native keys that the Run decides. `rivals` are never emitted, but would restate or undo a Run key."""
+    """Refuse native keys that the Run decides. `rivals` are never written, but would restate or undo a Run key."""
     given = list(settings)
-    owners = Owners(run, lambda one: given if one is run else (), rivals)
-    for name in run.native_args:
-        if finding := owners.taken(name) or owners.taken(name, name.replace("_", "-")):
-            yield finding
+    managed = ManagedKeys(run, lambda one: given if one is run else (), rivals)
+    return filter(None, map(managed.check, run.native_args))
 
 
-def next_fitting_prompts(run: Run, samples_unit: int, prompts_unit: int = 1) -> int:
-    """The least `prompts_per_step` from the run's up, whose mini-batches hold whole units of both."""
-    algorithm = run.algorithm
-    samples = samples_unit * algorithm.minibatches
-    step = math.lcm(samples // math.gcd(samples, algorithm.group_size), prompts_unit)
-    return -(-algorithm.prompts_per_step // step) * step
+def only_if(is_read: object, *settings: Setting) -> Iterable[Setting]:
+    """Leave settings out of the command unless the framework reads them. They still belong to their Run keys."""
+    return settings if is_read else [setting._replace(value=None) for setting in settings]
 
 
 def interpreter_need(run: Run, what: str) -> Need:
@@ -128,6 +92,6 @@ def weights_need(run: Run) -> Need:
 
 
 def data_need(run: Run, key: str, layout: str) -> Need:
-    """`layout` describes the rows, as in "rows in verl's layout"."""
+    """Require a data file. `layout` describes the rows, as in "rows in verl's layout"."""
     site_key = f"backends.{run.backend.name}.data.{run.env.name}.{key.removeprefix('env.')}"
     return SitePath(key, run.value(key), layout, site_key)

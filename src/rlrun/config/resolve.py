@@ -15,8 +15,8 @@ from rlrun.config import keys, secrets, validation
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
-from rlrun.config.types import Mark, is_placeholder
-from rlrun.findings import RlrunError, error
+from rlrun.config.types import Mark
+from rlrun.findings import RlrunError, error, is_placeholder
 from rlrun.runtime.secrets import secret_values
 
 MISSING = "???"

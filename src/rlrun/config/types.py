@@ -85,8 +85,3 @@ class Section(BaseModel):
     """A frozen, strictly typed group of keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
-
-
-def is_placeholder(value: object) -> bool:
-    """Tell whether a value is built from a `site.*` key that nothing has filled in. That has a finding of its own."""
-    return isinstance(value, str) and "<site." in value

@@ -67,7 +67,7 @@ def _read(job: Job, inspector: Path) -> tuple[str | None, list[Finding]]:
     answer = deep.ask(job, inspector, {"version": settings.version, "checkout": settings.checkout})
     version = answer.get("version")
     sources = {path: stamp(path) for path in filter(None, [*answer.get("sources", ()), settings.container])}
-    key_version = answer.get("dialect") or _nearest(version, list(filter(None, backend.support)))
+    key_version = answer.get("keys_version") or _nearest(version, list(filter(None, backend.support)))
     if key_version and key_version != settings.version and settings.version in backend.support:
         message = (
             f"This is {backend.title} {version}, whose keys are those of {key_version}, but runs are planned for "

@@ -8,6 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ class BadDataError(Exception):
 def read_rows(path: Path, is_header: IsHeader) -> Rows:
     """Yield each row with its place in the file. `is_header` tells a table's header from a title above it."""
     suffix = _suffix(path)
-    try:
+    with _reading():
         if suffix in (".parquet", ".pq"):
             yield from _parquet(path)
         elif is_table(path):
@@ -43,6 +44,18 @@ def read_rows(path: Path, is_header: IsHeader) -> Rows:
             yield from _json(_lines(path), is_one_a_line=suffix != ".json")
         else:
             raise BadDataError(None, "is not a .jsonl, .json, .csv, .tsv or .parquet file. Save it as one of those")
+
+
+def read_json_lines(path: Path) -> Rows:
+    """Yield the rows of a file that must have one on each line, as for a framework that reads it itself."""
+    with _reading():
+        yield from _objects(_json_lines(_lines(path)))
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except (OSError, EOFError, zlib.error) as problem:
         raise BadDataError(None, f"cannot be read: {getattr(problem, 'strerror', None) or problem}") from problem
 
@@ -82,9 +95,11 @@ def _json(lines: Iterator[str], *, is_one_a_line: bool) -> Rows:
             break
     first = start[-1].strip() if start else ""
     if is_one_a_line and first != "{" and not first.startswith("["):
-        values = _json_lines(chain(start, lines))
-    else:
-        values = _json_document("".join(chain(start, _in_blocks(lines))))
+        return _objects(_json_lines(chain(start, lines)))
+    return _objects(_json_document("".join(chain(start, _in_blocks(lines)))))
+
+
+def _objects(values: Iterable[tuple[int, Any]]) -> Rows:
     for number, value in values:
         if not isinstance(value, dict):
             raise BadDataError(f"line {number}", 'is not an object, such as {"prompt": "...", "answer": "..."}')

@@ -12,8 +12,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rlrun.backends.importing import BadArgumentError, NativeArg, Reader
-from rlrun.backends.native.syntax import flattened
+from rlrun.backends.importing import Reader
+from rlrun.backends.native.syntax import BadArgumentError, NativeArg, flattened
 from rlrun.config import secrets
 from rlrun.config.overrides import format_value
 from rlrun.config.yaml_file import read_yaml

@@ -194,7 +194,9 @@ def _check(
 def _without_foreign_tokenizer(composed: Composed) -> Composed:
     """Drop a tokenizer that the site lists for another backend than this run's."""
     run, key = composed.run, "model.tokenizer"
-    if key not in composed.before_site or config.has(run.backend.name, key, run.model.tokenizer, run.backend.version):
+    if key not in composed.before_site or config.supports(
+        run.backend.name, key, run.model.tokenizer, run.backend.version
+    ):
         return composed
     model = run.model.model_copy(update={"tokenizer": composed.before_site[key]})
     return replace(composed, run=run.model_copy(update={"model": model}))

@@ -21,14 +21,14 @@ from rlrun.config.architecture import Architecture, from_hf_config
 from rlrun.config.compose import Composed
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Env, Run
-from rlrun.config.types import Mark, is_placeholder
+from rlrun.config.types import Mark
 from rlrun.envs import hub_data
 from rlrun.envs.columns import Columns
 from rlrun.envs.contents import Contents
 from rlrun.envs.layout import Split
 from rlrun.envs.reward_code import RewardCode, find_reward
 from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
-from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs, note
+from rlrun.findings import Finding, RlrunError, did_you_mean, error, is_placeholder, needs, note
 from rlrun.plan.branching import Origin, find_origin
 from rlrun.plan.checks import site
 from rlrun.probe import digests, downloads, hub, installs, tokenizer

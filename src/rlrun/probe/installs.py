@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 from rlrun.runtime.files import cache_folder, stamp, write_atomically
 
+_TABLE_FORMAT = 2
+"""Tables that were kept in another format are not found, until the doctor reads them again."""
+
 
 class Install(NamedTuple):
     """One copy of a framework."""
@@ -24,9 +27,11 @@ class Install(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Installed:
+    """What an inspector found in one install."""
+
     version: str | None
     tables: Mapping[str, Any]
-    """Its keys, in the form that the backend's inspector chose."""
+    """Its key table for each training engine, as its inspector reported them."""
     sources: Mapping[str, str | None] = field(default_factory=dict)
     """The files that they were read from, each with its stamp at the time."""
 
@@ -48,5 +53,5 @@ def recall(install: Install) -> Installed | None:
 
 
 def _file(install: Install) -> Path:
-    name = hashlib.sha256(json.dumps(install).encode()).hexdigest()[:16]
+    name = hashlib.sha256(json.dumps([_TABLE_FORMAT, install]).encode()).hexdigest()[:16]
     return cache_folder() / "installs" / f"{install.backend}-{name}.json"

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from rlrun.findings import Finding, count, needs, note
+from rlrun.findings import Finding, count, is_placeholder, needs, note
 from rlrun.probe import hub, machine
 
-_SITE_PLACEHOLDER = "<site."
 """What `config.types.is_placeholder` looks for. This layer may not import `config`."""
 
 
@@ -42,7 +41,7 @@ class SitePath:
     is_program: bool = False
 
     def check(self, *, use_network: bool) -> Finding | None:
-        if self.value and _SITE_PLACEHOLDER in self.value:
+        if is_placeholder(self.value):
             return None  # The site value that it is built from is reported instead.
         if self.value is None:
             problem = "is not set"
@@ -110,7 +109,7 @@ class Pretrained:
         subject = f"{self.key} is {self.source}"
         if os.path.isabs(self.source):
             return self._check_folder(subject)
-        if _SITE_PLACEHOLDER in self.source or self.is_in(self.cache or hub.Cache.of()):
+        if is_placeholder(self.source) or self.is_in(self.cache or hub.Cache.of()):
             return None
         if not use_network:
             message = f"{subject}, which is not in the download cache; a launch fetches it."

@@ -50,7 +50,7 @@ def usage(run: Run, facts: Facts) -> Usage | None:
 
 
 def _prompt_tokens(run: Run, facts: Facts) -> int:
-    """Planning loads no tokenizer, so the longest prompt is known only in characters."""
+    """Estimate the longest prompt. Planning loads no tokenizer, so it is known only in characters."""
     if facts.env is None:
         return run.rollout.max_prompt_tokens or _UNREAD_PROMPT_TOKENS
     return facts.env.data.train.longest_prompt // _CHARACTERS_A_TOKEN + _TEMPLATE_TOKENS

@@ -58,7 +58,7 @@ FEW_WEIGHTS = 5_000_000
 
 
 def uses_bf16(run: Run, weight_count: int = FEW_WEIGHTS, *, gpu_has_it: bool = True) -> bool:
-    """The defaults are for a caller that cannot tell: a model that is not tiny, and a recent GPU."""
+    """Tell whether to compute in bf16. The defaults are for the memory estimate: no tiny model, and a recent GPU."""
     precision = run.native_args.get("precision", "auto")
     if precision != "auto":
         return bool(precision == "bf16")

@@ -1,12 +1,14 @@
-"""Megatron-Core's flags as a Run's keys: the inverse of `settings`."""
+"""Megatron-Core's flags as a Run's keys: the inverse of `translate`."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from rlrun.backends.importing import ImportState, NotSettledError, whole
-from rlrun.backends.mcore.settings import FAMILIES, SHAPE_RENAMES, TRAINING_RENAMES
-from rlrun.findings import note
+from rlrun.backends.mcore.translate import FAMILIES, SHAPE_RENAMES, TRAINING_RENAMES
+from rlrun.findings import (
+    note,
+)
 
 DEFAULTS: dict[str, Any] = {
     "lr-decay-style": "linear",
@@ -31,76 +33,76 @@ _RECOMPUTE = {"recompute-granularity": "full", "recompute-method": "uniform", "r
 _OLD_ROPE = "use-rotary-position-embeddings"
 
 
-def training(given: ImportState) -> None:
-    given.rename(TRAINING_RENAMES)
-    given.derive("optim.grad_clip", lambda: given.positive("clip-grad"))
-    given.values["model.recompute"] = all(given.text(name) == value for name, value in _RECOMPUTE.items())
+def training(state: ImportState) -> None:
+    state.rename(TRAINING_RENAMES)
+    state.derive("optim.grad_clip", lambda: state.positive("clip-grad"))
+    state.values["model.recompute"] = all(state.text(name) == value for name, value in _RECOMPUTE.items())
     per_token = "calculate-per-token-loss"
-    given.derive("algorithm.loss_aggregation", lambda: "token_mean" if given[per_token] else "sequence_mean")
+    state.derive("algorithm.loss_aggregation", lambda: "token_mean" if state[per_token] else "sequence_mean")
     override = "override-opt-param-scheduler"
-    given.mark_equivalent(
+    state.mark_equivalent(
         "under a constant schedule, it lets a run be continued", override, override.replace("t-p", "t_p")
     )
 
 
-def in_rollouts(given: ImportState, name: str) -> int:
-    """A flag's count of optimiser updates, rounded up to whole rollouts."""
-    count = given[name]
-    each = given.known("algorithm.minibatches") * given.known("algorithm.passes") if count else 1
+def in_rollouts(state: ImportState, name: str) -> int:
+    """Return a flag's count of optimiser updates, rounded up to whole rollouts."""
+    count = state[name]
+    each = state.known("algorithm.minibatches") * state.known("algorithm.passes") if count else 1
     if count % each:
-        given.mark_changed(f"rlrun counts whole rollouts, of {each} updates each", name)
+        state.mark_changed(f"rlrun counts whole rollouts, of {each} updates each", name)
     return int(-(-count // each))
 
 
-def samples_per_step(given: ImportState) -> int:
-    return int(given.known("algorithm.prompts_per_step") * given.known("algorithm.group_size"))
+def samples_per_step(state: ImportState) -> int:
+    return int(state.known("algorithm.prompts_per_step") * state.known("algorithm.group_size"))
 
 
-def warmup(given: ImportState) -> None:
+def warmup(state: ImportState) -> None:
     def rollouts() -> int:
-        if "lr-warmup-fraction" in given:
-            if given.known("run.steps") is None:
-                raise NotSettledError(f"is {given['lr-warmup-fraction']} of the run's steps, which depend on the data")
-            return round(float(given["lr-warmup-fraction"] * given.known("run.steps")))
-        if given["lr-warmup-samples"]:
-            return -(-int(given["lr-warmup-samples"]) // samples_per_step(given))
-        return in_rollouts(given, "lr-warmup-iters")
+        if "lr-warmup-fraction" in state:
+            if state.known("run.steps") is None:
+                raise NotSettledError(f"is {state['lr-warmup-fraction']} of the run's steps, which depend on the data")
+            return round(float(state["lr-warmup-fraction"] * state.known("run.steps")))
+        if state["lr-warmup-samples"]:
+            return -(-int(state["lr-warmup-samples"]) // samples_per_step(state))
+        return in_rollouts(state, "lr-warmup-iters")
 
-    given.derive("optim.warmup_steps", rollouts)
-    given.mark_equivalent("rlrun writes it as --lr-warmup-iters", "lr-warmup-samples", "lr-warmup-fraction")
+    state.derive("optim.warmup_steps", rollouts)
+    state.mark_equivalent("rlrun writes it as --lr-warmup-iters", "lr-warmup-samples", "lr-warmup-fraction")
 
 
-def architecture(given: ImportState) -> None:
-    """The family is the one with the most flags that are all there. Other flags of the model stay native."""
-    flags = given.given | ({"position-embedding-type": "rope"} if _OLD_ROPE in given else {})
+def architecture(state: ImportState) -> None:
+    """Derive the model's shape. Its family is the largest whose flags are all there; other flags stay native."""
+    flags = state.given | ({"position-embedding-type": "rope"} if _OLD_ROPE in state else {})
     fitting = [name for name, own in FAMILIES.items() if all(flags.get(flag) == value for flag, value in own.items())]
-    if not (fitting and "hidden-size" in given):
+    if not (fitting and "hidden-size" in state):
         return
     family = max(fitting, key=lambda name: len(FAMILIES[name]))
-    given.values[f"{_SHAPE}.family"] = family
-    if "spec" in given and "spec" not in FAMILIES[family]:
+    state.values[f"{_SHAPE}.family"] = family
+    if "spec" in state and "spec" not in FAMILIES[family]:
         message = (
             f"--spec builds a model of its own. model.architecture.family={family} stands only for its other flags."
         )
-        given.findings.append(note("family-is-nearest", message, f"{_SHAPE}.family"))
-    if _OLD_ROPE in given:
-        given.defaults["position-embedding-type"] = "rope"
-        given.mark_equivalent("it is an older spelling of --position-embedding-type rope", _OLD_ROPE)
-    unread = {"rope-scaling-factor"} if "use-rope-scaling" not in given else set()
-    given.rename({name: f"{_SHAPE}.{field}" for name, field in SHAPE_RENAMES.items() if name not in unread})
-    pattern = str(given.text("hybrid-layer-pattern") or "")
-    given.derive(f"{_SHAPE}.layers", lambda: given["num-layers"] or len(pattern.replace("|", "")))
-    given.derive(f"{_SHAPE}.tied_embeddings", lambda: not given["untie-embeddings-and-output-weights"])
-    given.derive(f"{_SHAPE}.ffn_hidden_size", lambda: given["ffn-hidden-size"])
+        state.findings.append(note("family-is-nearest", message, f"{_SHAPE}.family"))
+    if _OLD_ROPE in state:
+        state.assume("position-embedding-type", "rope")
+        state.mark_equivalent("it is an older spelling of --position-embedding-type rope", _OLD_ROPE)
+    unused = {"rope-scaling-factor"} if "use-rope-scaling" not in state else set()
+    state.rename({name: f"{_SHAPE}.{field}" for name, field in SHAPE_RENAMES.items() if name not in unused})
+    pattern = str(state.text("hybrid-layer-pattern") or "")
+    state.derive(f"{_SHAPE}.layers", lambda: state["num-layers"] or len(pattern.replace("|", "")))
+    state.derive(f"{_SHAPE}.tied_embeddings", lambda: not state["untie-embeddings-and-output-weights"])
+    state.derive(f"{_SHAPE}.ffn_hidden_size", lambda: state["ffn-hidden-size"])
     heads = "num-attention-heads"
-    given.derive(f"{_SHAPE}.head_dim", lambda: given["kv-channels"] or whole(given["hidden-size"], given[heads]))
-    given.derive(f"{_SHAPE}.kv_heads", lambda: given["num-query-groups" if given["group-query-attention"] else heads])
-    if "use-rope-scaling" in given:
-        given.derive(f"{_SHAPE}.llama3_rope_factor", lambda: given["rope-scaling-factor"] or 8)
+    state.derive(f"{_SHAPE}.head_dim", lambda: state["kv-channels"] or whole(state["hidden-size"], state[heads]))
+    state.derive(f"{_SHAPE}.kv_heads", lambda: state["num-query-groups" if state["group-query-attention"] else heads])
+    if "use-rope-scaling" in state:
+        state.derive(f"{_SHAPE}.llama3_rope_factor", lambda: state["rope-scaling-factor"] or 8)
     for name, field in (
         ("kv-channels", "head_dim"),
         ("num-query-groups", "kv_heads"),
         ("rope-scaling-factor", "llama3_rope_factor"),
     ):
-        given.defaults[name] = given.values.get(f"{_SHAPE}.{field}")
-    given.defaults["group-query-attention"] = True  # With as many groups as heads, it changes nothing.
+        state.assume(name, state.values.get(f"{_SHAPE}.{field}"))
+    state.assume("group-query-attention", True)  # With as many groups as heads, it changes nothing.

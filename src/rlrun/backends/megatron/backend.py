@@ -3,47 +3,47 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 
-from rlrun.backends.base import Backend, Command, Facts
-from rlrun.backends.mapping import as_flags, interpreter_need
-from rlrun.backends.megatron import checkpoints, flags, metrics, own_agents, portable, rules, support
-from rlrun.backends.megatron.memory import usage
-from rlrun.backends.megatron.packages import package_needs
+from rlrun.backends.base import Command, Facts, Setting
+from rlrun.backends.framework import FrameworkBackend
+from rlrun.backends.mapping import (
+    interpreter_need,
+)
+from rlrun.backends.megatron import checkpoints, checks, env, memory, metrics, native, support, translate
+from rlrun.backends.megatron.versions import ENV_CONFIG, VERSIONS, key_of, version_of
+from rlrun.backends.native.version import Version
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.config.types import NativeValue
-from rlrun.findings import Finding
-from rlrun.memory.usage import Usage
+from rlrun.findings import (
+    Finding,
+)
+from rlrun.memory.usage import (
+    Usage,
+)
 from rlrun.probe.needs import File, Need, Pretrained, SitePath, placeholder
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.launch_spec import FIRST_NODE
 from rlrun.runtime.state import SaveMarker
 
-ENTRYPOINT = "train_rl.py"
 RENDEZVOUS_PORT = 29500
 """For a start by hand. A job takes a free one."""
 TRACKER = "latest_checkpointed_iteration.txt"
-_ENV_CONFIG_KEY = f"native.megatron.{flags.ENV_CONFIG}"
-_LOGGING_AND_TIME_LIMITS = re.compile(r"^(no-)?(log|wandb|tensorboard|timing|exit)-|straggler|-timeout-")
-_MEMORY_AND_SPEED = re.compile(
-    r"^(no-)?(overlap|ckpt|dist-ckpt|recompute|inference-dynamic-batching|rl-offload|rl-profile)\b|cuda-graph|-fusion$"
-    r"|^(async-save|use-persistent-ckpt-worker|use-distributed-optimizer|sequence-parallel|attention-backend"
-    r"|empty-unused-memory-level|inference-max-requests|decoder-(first|last)-pipeline-num-layers)$"
-)
+_ENV_CONFIG_KEY = key_of(ENV_CONFIG)
 
 
-class Megatron(Backend):
+class Megatron(FrameworkBackend):
+    """Megatron-LM's own GRPO loop."""
+
     title = "Megatron-RL"
-    support = {"0.21.0": support.TABLE}
-    layout = portable.LAYOUT
-    writes_metrics = True
+    versions = VERSIONS
+    cells = support.CELLS
+    native = native.SPEC
+    layout = env.LAYOUT
     starts_from = ("model.megatron_checkpoint", "model.path")
     saves_as = "model.megatron_checkpoint"
-    inspector = Path(__file__).with_name("adapter") / "rlrun_megatron_inspector.py"
+    inspector = env.ADAPTER_FOLDER / "rlrun_megatron_inspector.py"
 
     def needs(self, run: Run) -> Iterator[Need]:
         backend, model = run.backend, run.model
@@ -53,43 +53,53 @@ class Megatron(Backend):
             backend.checkout,
             "a clone of Megatron-LM",
             "backends.megatron.checkout",
-            holding=backend.entrypoint or ENTRYPOINT,
+            holding=self.entrypoint(run),
         )
-        key = flags.tokenizer_key(run)
-        if is_converted := flags.converts_weights(run):
+        key, is_converted = translate.tokenizer_key(run), translate.converts_weights(run)
+        if is_converted:
             yield Pretrained("model.path", str(model.path), weights=True, tokenizer=True)
         else:
             what = "the weights in Megatron's format (Hugging Face's go in model.path)"
             site_key = f"models.{model.name}.megatron_checkpoint"
             yield SitePath("model.megatron_checkpoint", model.megatron_checkpoint, what, site_key, holding=TRACKER)
-        if not (flags.has_hf_tokenizer(run) and run.value(key)):
+        if not (translate.has_hf_tokenizer(run) and run.value(key)):
             yield SitePath("model.tokenizer", model.tokenizer, "the tokenizer", f"models.{model.name}.tokenizer")
         elif not (is_converted and key == "model.path"):
             yield Pretrained(key, run.value(key), weights=False, tokenizer=True)
-        if (env_config := _env_config(run)) and (backend.checkout or os.path.isabs(env_config)):
+        env_config = _env_config(run)
+        if env_config and (backend.checkout or os.path.isabs(env_config)):
             yield File(_ENV_CONFIG_KEY, os.path.join(backend.checkout or "", env_config), "the env's file")
-        yield from own_agents.data_needs(run)
-        yield from package_needs(run)
+        yield from env.data_needs(run)
+        yield from checks.package_needs(run)
 
-    def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
-        yield from rules.check(run, facts)
+    def version_of(self, run: Run) -> Version:
+        return version_of(run)
+
+    def managed_settings(self, run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
+        return translate.managed_settings(run, steps, run_dir)
+
+    def check_run(self, run: Run, facts: Facts) -> Iterator[Finding]:
+        yield from env.check(run)
+        yield from checks.check(run, facts)
         yield from support.differences(run)
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         nodes = run.hardware.nodes
-        arguments = as_flags([*flags.run_flags(run, facts.steps, run_dir), *flags.native_flags(run)])
+        arguments = version_of(run).arguments(
+            run, [*self.settings(run, facts.steps, run_dir), *translate.native_flags(run)]
+        )
         return Command(
-            runner=[*_torchrun(run, run_dir), str(run_dir / portable.ENTRY_SCRIPT)],
-            entrypoint=run.backend.entrypoint or ENTRYPOINT,
+            runner=[*_torchrun(run, run_dir), str(run_dir / env.ENTRY_SCRIPT)],
+            entrypoint=self.entrypoint(run),
             arguments=arguments,
             variables=run.variables,
             directory=run.backend.checkout or placeholder("backend.checkout"),
             marker=SaveMarker(f"checkpoints/{TRACKER}", run.algorithm.updates_per_step),
             how_to_start=f"torchrun, on each of the {nodes} nodes" if nodes > 1 else "torchrun",
             starts="torchrun",
-            saves_on_sigterm=any(argument.words == (f"--{flags.SIGNAL_HANDLER}",) for argument in arguments),
+            saves_on_sigterm=any(argument.words == (f"--{translate.SIGNAL_HANDLER}",) for argument in arguments),
             metrics=tuple(metrics.feeds(run)),
-            files=portable.files(run, run_dir),
+            files=env.adapter_files(run, run_dir),
             closing_evaluation=(),  # At its last step already, it goes straight to that.
         )
 
@@ -107,37 +117,22 @@ class Megatron(Backend):
     def importer(self, run: Run, target: Path) -> Converter | None:
         return checkpoints.importer(run, target)
 
-    def why_not_evaluate(self, run: Run) -> None:
-        return None
-
     def input_files(self, run: Run) -> Mapping[str, str]:
         # A relative path is part of the checkout, which the id must not depend on.
         env_config = _env_config(run)
         return {_ENV_CONFIG_KEY: env_config} if os.path.isabs(env_config) else {}
 
-    def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
-        present = ((name, value) for name, value in run.native_args.items() if value is not False)
-        return {name: value for name, value in present if not _is_logging_or_time_limit(name)}
-
     def memory(self, run: Run, facts: Facts) -> Usage | None:
-        return usage(run)
-
-    def leaves_maths_alone(self, native_key: str) -> bool:
-        return _is_logging_or_time_limit(native_key) or bool(_MEMORY_AND_SPEED.search(native_key))
-
-
-@cache
-def _is_logging_or_time_limit(name: str) -> bool:
-    return bool(_LOGGING_AND_TIME_LIMITS.search(name))
+        return memory.usage(run)
 
 
 def _env_config(run: Run) -> str:
-    return str(run.native_args.get(flags.ENV_CONFIG, ""))
+    return str(run.native_args.get(ENV_CONFIG, ""))
 
 
 def _torchrun(run: Run, run_dir: Path) -> list[str]:
     hardware = run.hardware
-    words = [run.backend.python or placeholder("backend.python"), str(run_dir / portable.TORCHRUN_SCRIPT)]
+    words = [run.backend.python or placeholder("backend.python"), str(run_dir / env.TORCHRUN_SCRIPT)]
     words += ["-m", "torch.distributed.run", f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.gpus_per_node}"]
     if hardware.nodes == 1:
         return [*words, "--standalone"]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlrun.backends.mcore import MAMBA_GROUPS
+from rlrun.backends.mcore.checks import MAMBA_GROUPS
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 from rlrun.memory.usage import BF16, FP32, GIB, native_count
@@ -26,7 +26,7 @@ def buffer_bytes(run: Run) -> int:
 
 @dataclass(frozen=True)
 class Cache:
-    """Sizes are in bytes."""
+    """One GPU's buffer for keys, values and Mamba states. Sizes are in bytes."""
 
     buffer: int
     block: int
@@ -40,7 +40,7 @@ class Cache:
 
     @classmethod
     def of(cls, run: Run, tensor: int, length: int | None) -> Cache | None:
-        """For an engine whose layers are split over `tensor` GPUs, and samples of up to `length` tokens."""
+        """Size the buffer of an engine whose layers are split over `tensor` GPUs, for samples of `length` tokens."""
         shape, native = run.model.architecture, run.native_args
         if shape is None or length is None:
             return None
@@ -72,7 +72,7 @@ class Cache:
         return math.lcm(self.tensor, _REQUEST_UNIT)
 
     def blocks(self, requests: int | None) -> int:
-        """Less the engine's dummy. Without a number of requests, every block comes with a whole Mamba state."""
+        """Count the blocks, less the engine's dummy. Without a number of requests, each has a Mamba state."""
         if self.mamba_ratio:
             return int(self.buffer * (1 - self.mamba_ratio)) // self.block - 1
         if requests:
@@ -80,12 +80,12 @@ class Cache:
         return self.buffer // (self.block + self.state) - 1
 
     def fitting_requests(self) -> int:
-        """As many as fit with samples of full length, or for a model without states, with a block each."""
+        """Count the requests that fit at full length or, for a model without states, with a block each."""
         each = self.state + self.sample_blocks * self.block if self.state else self.block
         return max(min((self.buffer - self.block) // each, self.step_tokens) // self.unit, 1) * self.unit
 
     def default_requests(self) -> int | None:
-        """None where the engine's own choice will do."""
+        """Choose the number of requests, or None where the engine's own choice will do."""
         is_right = self.mamba_ratio or (not self.state and self.unit <= self.blocks(None) <= self.step_tokens)
         return None if is_right else self.fitting_requests()
 
@@ -94,21 +94,21 @@ def check(run: Run, cache: Cache) -> Iterator[Finding]:
     size, limit = (f"native.megatron.{name}" for name in (SIZE, REQUESTS))
     requests = native_count(run, REQUESTS) if REQUESTS in run.native_args else cache.default_requests()
     fitting = cache.fitting_requests()
-    blocks, fix = cache.blocks(requests), f"Try {limit}={fitting}."
+    blocks, fix = cache.blocks(requests), [f"{limit}={fitting}"]
     holds = f"Of its {cache.buffer / GIB:g} GiB, the engine's cache keeps {max(blocks, 0)} blocks for keys and values"
     if cache.blocks(fitting) < cache.sample_blocks:
         least = cache.unit * (cache.state + cache.sample_blocks * cache.block) + cache.block
         enough = math.ceil(100 * least / (1 - (cache.mamba_ratio or 0)) / GIB) / 100
-        message = f"{holds}, and one sample takes {cache.sample_blocks}. Try {size}={enough:g}."
-        yield error("engine-cache", message, size)
+        message = f"{holds}, and one sample takes {cache.sample_blocks}."
+        yield error("engine-cache", message, size, fix=[f"{size}={enough:g}"])
     elif blocks < cache.sample_blocks:
-        yield error("engine-cache", f"{holds}, and one sample takes {cache.sample_blocks}. {fix}", limit, size)
-    elif (requests % cache.tensor or requests > cache.step_tokens) if requests else blocks > cache.step_tokens:
+        yield error("engine-cache", f"{holds}, and one sample takes {cache.sample_blocks}.", limit, size, fix=fix)
+    elif (requests or 0) % cache.tensor or (requests or blocks) > cache.step_tokens:
         message = (
             f"The engine's requests must be a multiple of its {cache.tensor} GPUs, and at most {cache.step_tokens}."
         )
-        yield error("engine-cache", f"{message} {fix}", limit)
+        yield error("engine-cache", message, limit, fix=fix)
     elif requests != fitting and not cache.mamba_ratio and blocks * cache.block < _LEAST_SHARE_OF_KEYS * cache.buffer:
         samples = blocks // cache.sample_blocks
         message = f"{holds}, or {samples} whole samples: Mamba's states take the rest, and most requests would wait."
-        yield warning("engine-cache", f"{message} {fix}", limit)
+        yield warning("engine-cache", message, limit, fix=fix)

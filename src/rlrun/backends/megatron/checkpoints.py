@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rlrun.backends import entry
-from rlrun.backends.mapping import required
-from rlrun.backends.megatron import flags
+from rlrun.backends import framework
+from rlrun.backends.mapping import (
+    required,
+)
+from rlrun.backends.megatron import translate
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error
+from rlrun.findings import (
+    Finding,
+    error,
+)
 from rlrun.runtime.checkpoints import CheckpointLayout
 
 DISTRIBUTED = "torch_dist"
@@ -18,13 +23,13 @@ _WRITTEN_LAST = {DISTRIBUTED: (".metadata", "metadata.json"), "torch": ("mp_rank
 
 
 def layout(run: Run) -> CheckpointLayout:
-    """The optimiser's state lies in the same files as the weights."""
+    """Describe a whole checkpoint. The optimiser's state lies in the same files as the weights."""
     holding = _WRITTEN_LAST.get(_format(run), (".metadata",))
-    return CheckpointLayout("iter_", holding, pruned_by_rlrun=not flags.prunes_itself(run))
+    return CheckpointLayout("iter_", holding, pruned_by_rlrun=not translate.prunes_itself(run))
 
 
 def converter(run: Run, export: Export) -> Converter | Finding:
-    """Megatron-LM has no converter to Hugging Face's format for language models; NVIDIA's is Megatron Bridge."""
+    """Export through NVIDIA's Megatron Bridge, as Megatron-LM has no converter for language models."""
     if _format(run) != DISTRIBUTED:
         message = (
             f"Megatron Bridge, which converts Megatron's checkpoints, is given only those in the format {DISTRIBUTED}, "
@@ -42,11 +47,13 @@ def converter(run: Run, export: Export) -> Converter | Finding:
 
 
 def importer(run: Run, target: Path) -> Converter | None:
-    return _bridge(run, "import", str(run.model.path), str(target)) if flags.converts_weights(run) else None
+    return _bridge(run, "import", str(run.model.path), str(target)) if translate.converts_weights(run) else None
 
 
 def _bridge(run: Run, *args: str) -> Converter:
-    return Converter([required(run, "backend.python")], _BRIDGE, args, entry.variables(run, run.backend.checkout))
+    return Converter(
+        [required(run, "backend.python")], _BRIDGE, args, framework.variables_with_checkout(run, run.backend.checkout)
+    )
 
 
 def _format(run: Run) -> str:

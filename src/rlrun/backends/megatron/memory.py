@@ -4,12 +4,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rlrun.backends import mcore
-from rlrun.backends.mapping import micro_batch_size
-from rlrun.backends.megatron import cache, flags
+from rlrun.backends.mapping import (
+    micro_batch_size,
+)
+from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.megatron import cache, translate
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import BF16, FP32, Engine, Parallelism, Pass, Remedy, Usage, held, native_count
+from rlrun.memory.usage import (
+    BF16,
+    FP32,
+    Engine,
+    Parallelism,
+    Pass,
+    Remedy,
+    Usage,
+    held,
+    native_count,
+)
 
 _LOGIT_BYTES = 3 * BF16
 """get_logprobs gathers the whole vocabulary on each GPU. A log-softmax and two gradients are alive at once."""
@@ -22,7 +34,7 @@ _RULED_OUT_BY = {
 
 
 def usage(run: Run) -> Usage | None:
-    layout, longest, native = Parallelism.of(run), flags.sequence_length(run), run.native_args
+    layout, longest, native = Parallelism.of(run), translate.sequence_length(run), run.native_args
     if layout is None or longest is None:
         return None
     # train() copies the starting weights to the host whatever the KL's weight.
@@ -54,12 +66,12 @@ def usage(run: Run) -> Usage | None:
 
 
 def _engine(run: Run) -> Engine:
-    """It generates with the weights that it trains, unless it has its own layout, as under context parallelism."""
+    """Describe the engine. It uses the weights that train, unless it has its own layout, as with context splits."""
     native, tensor = run.native_args, run.model.parallel.tensor
-    has_own_weights = bool(flags.engine_tensor(run)) or run.model.parallel.context > 1
+    has_own_weights = bool(translate.engine_tensor(run)) or run.model.parallel.context > 1
     is_pageable = bool(native.get("inference-dynamic-batching-unified-memory-level"))
     return Engine(
-        gpus=flags.engine_tensor(run) or tensor,
+        gpus=translate.engine_tensor(run) or tensor,
         cache_bytes=cache.buffer_bytes(run),
         cache_is_pageable=is_pageable,
         has_own_weights=has_own_weights,

@@ -1,86 +1,192 @@
-"""Native keys against the flags of Megatron's parser: the recorded ones, or those that `rlrun doctor` read."""
+"""Megatron-RL's own flags, and the rules among them beyond those of all Megatron-Core.
+
+A rule without a source is one of its validators': `validate_args`, or that of a config class.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from functools import cache
-from pathlib import Path
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
-from rlrun.backends.flag_checks import Table, check_value, dashed, out_of_place
-from rlrun.backends.flag_table import Flag, read_table
-from rlrun.backends.megatron import flags
-from rlrun.backends.owners import Owners
-from rlrun.config.schema import Run
-from rlrun.findings import Finding, error, note
-from rlrun.probe.installs import Installed
+from rlrun.backends.mcore import native as mcore
+from rlrun.backends.megatron import translate
+from rlrun.backends.native.check import Limit, NativeSpec
+from rlrun.backends.native.conditions import (
+    Condition,
+    EffectiveConfig,
+    above,
+    among,
+    is_set,
+    on,
+)
+from rlrun.backends.native.rules import Rule, when
+from rlrun.findings import (
+    Finding,
+    error,
+    note,
+    warning,
+)
 
-RECORDED = "0.21.0"
-TABLE = Path(__file__).with_name(f"flags-{RECORDED}.txt")
-
-MOVED: Mapping[str, str | None] = {
-    "env-config": flags.ENV_CONFIG,
-    "rl-offload-inference-model-weights-when-idle": "rl-offload-inference-model-weights",
-    "no-rl-offload-inference-model-weights-when-idle": "no-rl-offload-inference-model-weights",
-    "hybrid-context-parallel": "dynamic-context-parallel",
-    "create-all-gather-group": "create-separate-param-all-gather-groups",
-    "initialize-socket-comms": None,
-    "tokenizer-hf-include-special-tokens": None,
-    "no-weight-decay-cond-type": None,
-}
-"""Flags of older versions and of Megatron's example scripts, with their names today; None where one is gone."""
-
-
-_SYNONYMS = {
-    name: flags.RIVALS[name]
+_LOGGING_AND_TIME_LIMITS = re.compile(r"(no-)?(log|wandb|tensorboard|timing|exit)-.*|.*(straggler|-timeout-).*")
+_MEMORY_AND_SPEED = re.compile(
+    r"(no-)?(overlap|ckpt|dist-ckpt|recompute|inference-dynamic-batching|rl-offload|rl-profile)\b.*"
+    r"|.*cuda-graph.*|.*-fusion|async-save|use-persistent-ckpt-worker|use-distributed-optimizer|sequence-parallel"
+    r"|attention-backend|empty-unused-memory-level|inference-max-requests|decoder-(first|last)-pipeline-num-layers"
+)
+_ALIASES = {
+    name: translate.CONFLICTING[name]
     for name in ("model-temperature", "temperature", "top_p", "model-parallel-size", "checkpoint-activations")
 }
+_AHEAD, _RUN_AHEAD = "rl-partial-rollouts", ["rollout.asynchronous=true"]
+_LAG, _IN_FLIGHT = "rl-generation-lag", "rl-max-inflight-requests"
+_GRAPHS = among("cuda-graph-impl", "local", "transformer_engine", "full_iteration")
+_OWN_LAYOUT = (
+    *(f"rl-inference-{kind}-model-parallel-size" for kind in ("tensor", "pipeline", "expert", "expert-tensor")),
+    "inference-shards",
+)
+_SWITCHED_ON_BY: Mapping[str, Condition | str] = {
+    "delay-wgrad-compute": "overlap-moe-expert-parallel-comm",
+    "ep-overlap-early-attn-memory-release": "overlap-moe-expert-parallel-comm",
+    "overlap-p2p-communication-warmup-flush": "num-layers-per-virtual-pipeline-stage",
+    "overlap-outer-communication": "use-megatron-fsdp",
+    "fine-grained-activation-offloading": "offload-modules",
+    "batch-invariant-mode": among("flash-attention-version", 3, 4),
+    "moe-ep-invariant-combine": "batch-invariant-mode",
+    "cross-entropy-mxfp8-grad": "fp8-output-proj",
+    "fp8-output-proj": among("fp8-recipe", "mxfp8"),
+    "moe-paged-stash": "moe-expert-rank-capacity-factor",
+    "moe-shortcut-connection": "num-experts",
+    "moe-shortcut-parallel": "moe-shortcut-connection",
+    "moe-shortcut-post-norm": "moe-shortcut-connection",
+    "moe-use-norm-before-up-proj": "moe-latent-size",
+    "moe-virtual-expert-load-balance": among("moe-token-dispatcher-type", "flex"),
+    "moe-training-matches-inference": among("transformer-impl", "inference_optimized"),
+    "inference-fuse-tp-communication": among("transformer-impl", "inference_optimized"),
+    "inference-disable-triton-nvls-kernels": among("transformer-impl", "inference_optimized"),
+    "inference-shortcut-moe-overlap": "inference-dynamic-batching",
+    "moe-router-padding-for-quantization": "fp8-format",
+    "use-te-activation-func": "no-bias-swiglu-fusion",
+    "mla-down-proj-fusion": "multi-latent-attention",
+    "dsa-fwd-use-dense-attn": among("experimental-attention-variant", "dsa"),
+    "dsa-reset-indexer-on-load": among("experimental-attention-variant", "dsa"),
+    "gdn-gated-output-norm-fusion": among("experimental-attention-variant", "gdn", "gated_delta_net"),
+    "gdn-pre-gated-delta-rule-fusion": among("experimental-attention-variant", "gdn", "gated_delta_net"),
+    "use-fused-mhc": "enable-mhc-connections",
+    "mhc-recompute-attn-cuda-graph-split": "enable-mhc-connections",
+    "wide-residual-learned-retention": "wide-residual",
+    "dynamic-context-parallel": "max-seqlen-per-dp-cp-rank",
+    "use-varlen-dataset": "max-seqlen-per-dp-cp-rank",
+    "replication": "replication-jump",
+    "stream-ckpt-dequant": "no-load-optim",
+}
+"""Options of a feature, which are refused without it."""
+_RULES: Sequence[Rule] = (
+    *mcore.RULES,
+    when("async-save").requires(on("use-persistent-ckpt-worker")),
+    when(among("rl-submission-granularity", "R", "G")).requires(_AHEAD, fix=_RUN_AHEAD),
+    when(above(_LAG, 0)).requires(_AHEAD, fix=_RUN_AHEAD),
+    when(among("rl-consumption-granularity", "G")).requires(among("rl-submission-granularity", "R", "G")),
+    when("rl-training-cuda-graphs").requires(_GRAPHS),
+    when("wandb-project").requires(is_set("wandb-exp-name", "rlrun")),  # _set_wandb_writer in global_vars.py
+    when("no-save-optim").requires(on("no-load-optim")),  # load_checkpoint exits at the first restart.
+    *(when(option).requires(feature) for option, feature in _SWITCHED_ON_BY.items()),
+    *(when(name).excludes(_GRAPHS) for name in ("enable-cuda-graph", "external-cuda-graph")),
+    *(
+        when(among(f"{part}-kv-cache-management-mode", "offload")).excludes(
+            among("inference-dynamic-batching-unified-memory-level", 1)
+        )
+        for part in ("inference", "rl")
+    ),
+    *(when(f"{part}data-path").excludes("mock-data") for part in ("", "train-", "valid-", "test-")),
+    when("fim-data").excludes("mock-data"),
+    when("rl-offload-optimizer-during-inference").excludes("skip-train"),
+    when(_IN_FLIGHT).excludes(_LAG),
+    when("rl-sequence-packing-algo").unused_unless(on(translate.PACKING)),
+    when("rl-sequence-packing-max-sequences-per-bin").unused_unless(on(translate.PACKING)),
+    when("recompute-modules").unused_unless(among("recompute-granularity", "selective")),
+    # Without these four the run is not the one that was asked for. See MegatronLocal.base_generate.
+    when("rl-default-top-k").ignored("it is never sent to the engine, as rollout.top_p is", level="error"),
+    when("top_k").ignored("only the inference examples do, while rollout.top_p reaches the engine", level="error"),
+    when("num-tokens-to-generate").ignored("rollout.max_total_tokens is the one limit", level="error"),
+    # init_num_microbatches_calculator
+    when("rampup-batch-size").ignored("the batch has one size throughout", level="error"),
+    # build_train_valid_test_data_loaders
+    *(when(name).ignored("the RL loop builds no data set") for name in ("per-split-data-args-path", "data-args-path")),
+    when("reuse-grad-buf-for-mxfp8-param-ag").ignored("it follows from --fp8-param-gather"),
+    when("reset-attention-mask").refused("train_rl.py asserts that it is off"),
+    when("yaml-cfg").refused("it would replace every other argument"),
+    when(among("refit-method", "nccl_m2n")).refused("the RL loop cannot use it"),
+    when("init-method-xavier-uniform").refused(
+        "the model's config fails on it, and the weights come from a checkpoint"
+    ),
+    *(
+        when(name).refused(
+            "the RL loop evaluates by generating, so it can only make the batch invalid", code="conflict"
+        )
+        for name in ("eval-global-batch-size", "eval-micro-batch-size")
+    ),
+)
+_LIMITS = (Limit(_LAG, bounds=(-1, math.inf)), Limit(_IN_FLIGHT, bounds=(1, math.inf)))
 
 
-def key_of(name: str) -> str:
-    return f"native.megatron.{name}"
+def _rules(config: EffectiveConfig) -> Iterator[Rule]:
+    yield from _RULES
+    yield when(above(_IN_FLIGHT, config.run.algorithm.samples_per_step)).requires(_AHEAD, fix=_RUN_AHEAD)
 
 
-@cache
-def known_flags(installed: Installed | None) -> Mapping[str, Flag]:
-    return read_table("\n".join(installed.tables["flags"]) if installed else TABLE.read_text())
+def _check_sizes(config: EffectiveConfig) -> Iterator[Finding]:
+    native, name = config.native, "inference-dynamic-batching-num-cuda-graphs"
+    graphs = config.number(name)
+    if config["cuda-graph-impl"] == "local" and graphs is not None and graphs < 1 and graphs != -1:
+        message = f"With local CUDA graphs, {config.shown(name)} must be above 0, or -1."
+        yield error("bad-value", message, native.key(name), fix=[native.assignment(name, 1)])
+    name = "inference-max-requests"
+    if is_set(name).holds(config):
+        better = native.key("inference-dynamic-batching-max-requests")
+        message = f"Nothing in Megatron reads {native.key(name)}; {better} limits the engine's requests."
+        yield note("ignored-key", message, native.key(name))
+    name, every = "log-memory-interval", config.number("log-interval") or 100
+    if (config.number(name) or 0) % every:
+        message, fix = (
+            f"{config.shown(name)} must be a multiple of --log-interval {every}.",
+            [native.assignment(name, every)],
+        )
+        yield error("conflict", message, native.key(name), native.key("log-interval"), fix=fix)
 
 
-def owners_of(run: Run, steps: int) -> Owners:
-    return Owners(run, lambda run: flags.run_flags(run, steps, Path()), flags.RIVALS, _SYNONYMS)
+def _check_offload(config: EffectiveConfig) -> Iterator[Finding]:
+    name = "rl-offload-inference-model-weights"
+    has_copy = any(is_set(layout).holds(config) for layout in _OWN_LAYOUT) or config.run.model.parallel.context > 1
+    if is_set(name).holds(config) and not has_copy:
+        message = (
+            f"Megatron refuses {config.shown(name)} where the training model generates, as there is no second copy."
+        )
+        yield error("conflict", message, config.source(name), "rollout.engine_gpus", fix=config.undo(name))
+    if not config.run.optim.offload:
+        return
+    name = "async-save"  # FileSystemWriterAsync.preload_tensors does not copy what is in host memory.
+    if config[name]:
+        message = (
+            "With optim.offload=true, an asynchronous save can read the optimiser's state while the next update "
+            "changes it."
+        )
+        yield warning("async-save-with-offload", message, "optim.offload", config.source(name), fix=config.undo(name))
+    name = "rl-offload-optimizer-during-inference"  # MegatronOptimizer.restore_from_cpu
+    if config[name]:
+        message = (
+            f"After each rollout, {config.shown(name)} moves all of the optimiser's state onto the GPU, which undoes "
+            "optim.offload=true."
+        )
+        yield warning("offload-undone", message, "optim.offload", config.source(name), fix=config.undo(name))
 
 
-def check(owners: Owners, installed: Installed | None) -> Iterator[Finding]:
-    run = owners.run
-    title = f"your Megatron {installed.version or ''}".strip() if installed else f"Megatron {RECORDED}"
-    table = Table(known_flags(installed), title, bool(installed) or run.backend.version == RECORDED)
-    for name, value in run.native_args.items():
-        if refusal := out_of_place(owners, name):
-            yield refusal
-        elif name in table.flags:
-            yield from check_value(table, key_of(name), table.flags[name], value)
-        # An older checkout need not have a flag that a preset leaves out, but a misspelt one would leave out nothing.
-        elif value is not False or name not in known_flags(None):
-            yield _unknown(owners, table, name, is_installed=bool(installed))
-    if installed and not run.backend.entrypoint:
-        yield from owners.lacking(title, f"Megatron {RECORDED}", lambda name: name not in table.flags)
-
-
-def _unknown(owners: Owners, table: Table, name: str, *, is_installed: bool) -> Finding:
-    key, meant, entrypoint = key_of(name), _meant(name, table), owners.run.backend.entrypoint
-    lacks = f"{key} is not a flag of {table.title}."
-    if meant:
-        lacks += f" It is now --{meant}." if name in MOVED else f" Did you mean {key_of(meant)}?"
-    # argparse cannot be given a name that has its dashes already.
-    if (entrypoint or not table.is_the_runs) and not name.startswith("-"):
-        return note("unverified-key", f"{lacks} Check that {entrypoint or 'your version'} has it.", key)
-    if name in MOVED:
-        return error("moved-key", f"{lacks} {owners.instead(name, meant)}", key)
-    doctor = "" if is_installed else " `rlrun doctor` reads the flags of a fork or another version."
-    return error("unknown-key", f"{lacks} Megatron would refuse it.{doctor} {owners.instead(name, meant)}", key)
-
-
-def _meant(name: str, table: Table) -> str | None:
-    if (spelt := dashed(name)) in MOVED:
-        return MOVED[spelt] if MOVED[spelt] in table.flags else None
-    # An older checkout has the old name.
-    return next((old for old, new in MOVED.items() if new == spelt and old in table.flags), None) or table.nearest(name)
+SPEC = NativeSpec(
+    logging=_LOGGING_AND_TIME_LIMITS,
+    memory_and_speed=_MEMORY_AND_SPEED,
+    conflicting=lambda run: translate.CONFLICTING,
+    aliases=_ALIASES,
+    limits=lambda run: _LIMITS,
+    rules=_rules,
+    extra_checks=(mcore.check, _check_sizes, _check_offload),
+)

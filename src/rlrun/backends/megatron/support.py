@@ -1,29 +1,32 @@
-"""How Megatron-RL treats each setting, and what to tell a run that one of its differences touches."""
+"""How Megatron-RL treats each setting, and the notes for runs on which it differs from the embedded trainer."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
 
-from rlrun.backends import mcore
-from rlrun.backends.megatron import flags
-from rlrun.backends.support import Support, differs, exact, trained, unsupported
+from rlrun.backends.checks import data_parallel
+from rlrun.backends.megatron import translate
+from rlrun.backends.megatron.env import EVALUATION_KEYS
+from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, difference, note
+from rlrun.findings import (
+    Finding,
+    difference,
+    note,
+)
 
-EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
-
-_CELLS: Mapping[str, Support] = {
+CELLS: Mapping[str, Support] = {
     "algorithm.policy_loss": exact("computed", only=("ppo",)),
     "algorithm.clamp_eps_lower": exact("computed"),
     "algorithm.clamp_eps_upper": exact("computed"),
     "algorithm.dual_clip": unsupported(),
     "algorithm.group_size": exact("parsed"),
     "algorithm.prompts_per_step": exact("parsed"),
-    "algorithm.minibatches": differs("read", "On several replicas, a group can span two"),
+    "algorithm.minibatches": differs("read", "On several replicas, a group can span two mini-batches"),
     "algorithm.passes": exact("parsed"),
     "algorithm.kl_beta": exact("computed"),
-    "algorithm.kl_estimator": differs("read", "No cap", only=("k3",)),
+    "algorithm.kl_estimator": differs("read", "Not capped at 10", only=("k3",)),
     "algorithm.kl_reward_beta": unsupported(),
     "algorithm.entropy_bonus": differs("parsed", "Of the sampled token only"),
     "algorithm.tis_cap": exact("computed"),
@@ -34,7 +37,7 @@ _CELLS: Mapping[str, Support] = {
     "algorithm.normalize_by_std": differs("read", "Population std", only=(True,)),
     "algorithm.loss_aggregation": exact("parsed", only=("token_mean", "sequence_mean")),
     "algorithm.loss_divisor": unsupported(),
-    "rollout.temperature": differs("parsed", "Sampling only"),
+    "rollout.temperature": differs("parsed", "Applied in sampling, not in training"),
     "rollout.top_p": exact("parsed"),
     "rollout.max_prompt_tokens": differs("parsed", "Only the sum is limited, without `env.reward`"),
     "rollout.max_response_tokens": differs("parsed", "Only the sum is limited, without `env.reward`"),
@@ -42,16 +45,16 @@ _CELLS: Mapping[str, Support] = {
     "rollout.max_turns": unsupported("An argument of its agents"),
     "rollout.eval_temperature": differs("read", "Training's, without `env.reward`"),
     "rollout.eval_top_p": differs("read", "Training's, without `env.reward`"),
-    "rollout.eval_samples": differs("read", "32 + 1, without `env.reward`"),
+    "rollout.eval_samples": differs("read", "Always 32, and one more, without `env.reward`"),
     "rollout.engine": unsupported("Its own engine"),
-    "rollout.engine_gpus": differs("parsed", "1 is the training layout"),
+    "rollout.engine_gpus": differs("parsed", "With 1, it generates in the training layout"),
     "rollout.engine_memory_fraction": unsupported("Sized in GB, by a native flag"),
     "rollout.separate_gpus": unsupported(),
-    "rollout.asynchronous": differs("parsed", "Also partial"),
-    "rollout.partial": differs("parsed", "Also asynchronous"),
+    "rollout.asynchronous": differs("parsed", "Also turns on partial rollouts"),
+    "rollout.partial": differs("parsed", "Also turns on asynchronous rollouts"),
     "optim.lr": exact("parsed"),
-    "optim.schedule": differs("parsed", "Moves after each update"),
-    "optim.warmup_steps": differs("parsed", "Moves after each update"),
+    "optim.schedule": differs("parsed", "The rate moves after each update"),
+    "optim.warmup_steps": differs("parsed", "The rate moves after each update"),
     "optim.weight_decay": differs("parsed", "Not on norms or biases"),
     "optim.grad_clip": exact("parsed"),
     "optim.adam_beta1": exact("parsed"),
@@ -74,7 +77,6 @@ _CELLS: Mapping[str, Support] = {
     "run.steps": exact("parsed"),
     "run.epochs": unsupported("Prompts are drawn with replacement"),
 }
-TABLE = trained(_CELLS)
 
 
 def differences(run: Run) -> Iterator[Finding]:
@@ -93,7 +95,7 @@ def _loss(run: Run) -> Iterator[Finding]:
             f"{size} its advantages are {math.sqrt(size / (size - 1)) - 1:.1%} larger than the embedded trainer's."
         )
         yield difference("advantage-differs", message, "algorithm.normalize_by_std")
-    replicas = mcore.data_parallel(run) or 1
+    replicas = data_parallel(run) or 1
     if run.algorithm.minibatches > 1 and replicas > 1 and run.algorithm.samples_per_update % (replicas * size):
         message = (
             f"Megatron deals the samples to its {replicas} replicas before it cuts mini-batches, so a group can span "
@@ -118,14 +120,14 @@ def _sampling(run: Run) -> Iterator[Finding]:
     if run.rollout.temperature != 1:
         message = f"Megatron samples at temperature {run.rollout.temperature:g}, but trains on the probabilities at 1."
         yield difference("temperature-differs", message, "rollout.temperature")
-    keys, length = flags.length_keys(run), flags.sequence_length(run)
+    keys, length = translate.length_keys(run), translate.sequence_length(run)
     if len(keys) > 1 and not run.env.is_portable:
         message = (
             f"Megatron limits only the sum, {length} tokens, so a short prompt's response may run longer, "
             "and a long prompt is kept."
         )
         yield difference("length-differs", message, *keys)
-    elif allowance := flags.prompt_allowance(run):
+    elif allowance := translate.prompt_allowance(run):
         message = (
             f"Megatron limits a prompt and its response together, to {length} tokens. That allows {allowance} for a "
             "prompt; rollout.max_prompt_tokens gives another number."
@@ -146,7 +148,7 @@ def _engine(run: Run) -> Iterator[Finding]:
         yield difference("engine-differs", message, "rollout.engine_gpus")
     if rollout.partial or rollout.asynchronous:
         message = (
-            "Megatron has one switch for both: it generates ahead of training, and unfinished samples go on under "
+            "Megatron has one switch for both: it generates ahead of training, and unfinished samples continue under "
             "newer weights. It runs as far ahead as the engine has room for, unless "
             "native.megatron.rl-generation-lag gives a number of rollouts."
         )
@@ -163,19 +165,19 @@ def _optimiser(run: Run) -> Iterator[Finding]:
 
 
 def _files(run: Run) -> Iterator[Finding]:
-    if flags.converts_weights(run):
+    if translate.converts_weights(run):
         message = (
             f"Megatron cannot load Hugging Face weights, so the first job has Megatron Bridge convert "
             f"{run.model.path}, once for all runs under this root."
         )
         yield note("will-convert", message, "model.path")
     elif run.model.path:
-        use = "gives only the tokenizer" if flags.tokenizer_key(run) == "model.path" else "is not read"
+        use = "gives only the tokenizer" if translate.tokenizer_key(run) == "model.path" else "is not read"
         message = (
             f"The run starts from model.megatron_checkpoint, so model.path={run.model.path} {use}. They have to be "
             "the same weights."
         )
         yield note("weights-not-read", message, "model.path", "model.megatron_checkpoint")
-    if flags.has_published_tokenizer(run):
+    if translate.has_published_tokenizer(run):
         message = "Without model.tokenizer, a file for TikTokenizer, the tokenizer is that of model.path."
         yield note("own-tokenizer", message, "native.megatron.tokenizer-type", "model.tokenizer")

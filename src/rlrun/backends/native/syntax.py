@@ -1,11 +1,14 @@
-"""Command lines as argparse, Hydra and OmegaConf read them."""
+"""Writing and parsing native keys on a command line: argparse's flags, Hydra's overrides and OmegaConf's dot list."""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,30 +16,244 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlrun.backends.flag_table import Flag
-from rlrun.backends.importing import UNKNOWN, BadArgumentError, NativeArg
+from rlrun.backends.base import Argument, Setting
+from rlrun.backends.native.table import Key, KeyTable
+from rlrun.config.overrides import format_value, literal
+from rlrun.config.types import NativeScalar, NativeValue
+from rlrun.findings import Finding, error
 
-_STAND_IN = re.compile(r"rlrunhole(\d+)x")
+UNKNOWN = re.compile(r"\0(\d+)\0")
+"""Inside a script's text, a part whose value is not known. No argument can hold a NUL, so no user's text matches."""
+
+_STAND_IN = re.compile(r"rlrununknown(\d+)x")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
 _HYDRAS_FLAGS = {"-cn": "--config-name", "-cp": "--config-path", "-cd": "--config-dir"}
+_YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off"}
+_shared_argument = lru_cache(maxsize=4096)(Argument)
+"""The points of a sweep have most of their arguments in common. Copies would be half of its memory."""
 
 
-def flags(words: Sequence[str], table: Mapping[str, Flag]) -> list[NativeArg]:
-    """A bare flag is true, and several values are a list."""
-    found: list[tuple[str, list[str], int]] = []
-    for at, word in enumerate(words):
-        if flag := re.fullmatch(r"--([^\s=]+)(?:=(.*))?", word, re.DOTALL):
-            found.append((flag[1], [] if flag[2] is None else [flag[2]], at))
-        elif found:
-            found[-1][1].append(word)
-        else:
-            raise BadArgumentError(at, "belongs to no flag")
-    given = []
-    for name, texts, at in found:
-        is_text = table.get(name, Flag()).kind in ("str", "json")
-        values = [text if is_text else _number_or_text(text) for text in texts]
-        given.append(NativeArg(name, values if len(values) > 1 else values[0] if values else True, at))
-    return given
+class NativeArg(NamedTuple):
+    """One argument of a script's command."""
+
+    name: str
+    value: Any
+    at: int
+    """Which word of the command it starts at."""
+
+
+class BadArgumentError(Exception):
+    """A word that the framework's parser would refuse. The arguments are its position, and the reason as a clause."""
+
+
+class Syntax(ABC):
+    """How a framework reads its command line."""
+
+    def write(self, settings: Iterable[Setting], table: KeyTable) -> list[Argument]:
+        written = (setting for setting in settings if setting.value is not None and not self.omits(setting.value))
+        return [self.argument(setting, table) for setting in written]
+
+    @abstractmethod
+    def argument(self, setting: Setting, table: KeyTable) -> Argument:
+        """Write one setting. Where the syntax has a null, None is written as that."""
+
+    @abstractmethod
+    def parse(self, words: Sequence[str], table: KeyTable) -> list[NativeArg]:
+        """Read a script's words as the framework's parser would, with any repeats."""
+
+    def omits(self, value: NativeValue) -> bool:
+        """Tell whether a value only leaves its key out of the command."""
+        return False
+
+    def objection(self, key: Key, value: NativeValue) -> str | None:
+        """Say what a key takes, if the framework would not read that from `value`."""
+        return key.objection(value)
+
+    def check_name(self, prefix: str, name: str) -> Finding | None:
+        """Refuse a name that no key can have."""
+        return None
+
+    def can_write(self, name: str) -> bool:
+        """Tell whether a fork could have a key of this name."""
+        return True
+
+    def usual_spelling(self, name: str) -> str:
+        return name
+
+    def as_written(self, name: str) -> str:
+        """Return a key as a script has it."""
+        return name
+
+    def lacks(self, installed: KeyTable, recorded: KeyTable, name: str) -> bool:
+        """Tell whether an install would not take a key as it is written for the recorded version."""
+        return recorded.find(name) is not None and installed.find(name) is None
+
+
+class Flags(Syntax):
+    """argparse's flags: true is a bare flag, false is none, and a list is several words."""
+
+    def argument(self, setting: Setting, table: KeyTable) -> Argument:
+        name, value, keys = setting
+        if isinstance(value, list):
+            return _shared_argument(_flag(name, value), keys)
+        return _scalar_flag(name, value, keys)
+
+    def parse(self, words: Sequence[str], table: KeyTable) -> list[NativeArg]:
+        found: list[tuple[str, list[str], int]] = []
+        for at, word in enumerate(words):
+            if flag := re.fullmatch(r"--([^\s=]+)(?:=(.*))?", word, re.DOTALL):
+                found.append((flag[1], [] if flag[2] is None else [flag[2]], at))
+            elif found:
+                found[-1][1].append(word)
+            else:
+                raise BadArgumentError(at, "belongs to no flag")
+        given = []
+        for name, texts, at in found:
+            is_text = (table.find(name) or Key()).types[0] in ("str", "json")
+            values = [text if is_text else _number_or_text(text) for text in texts]
+            given.append(NativeArg(name, _flag_value(values), at))
+        return given
+
+    def omits(self, value: NativeValue) -> bool:
+        return value is False
+
+    def objection(self, key: Key, value: NativeValue) -> str | None:
+        if value is False or key.types == ("any",):
+            return None
+        kind = key.types[0]
+        if kind == "bool" or value is True:
+            return key._replace(types=(kind,)).objection(value)
+        words = [str(item) for item in (value if isinstance(value, list) else [value])]
+        if len(words) > 1 and len(key.types) == 1:
+            return "one value"
+        if len(words) > 1 and kind == "str" and any(word.startswith("-") for word in words):
+            return "no item that starts with a dash"
+        # argparse converts each word by the flag's type, whatever the word was written from.
+        item = key._replace(types=(kind,))
+        if not words:
+            return item.objection(True)
+        return next(filter(None, (item.objection(_converted(word, kind)) for word in words)), None)
+
+    def check_name(self, prefix: str, name: str) -> Finding | None:
+        flag, dot, inner = name.partition(".")
+        if not dot:
+            return None
+        message = (
+            f"""{prefix}{flag} takes text, not a mapping. For JSON, quote it: {prefix}{flag}='{{"{inner}": ...}}'"""
+        )
+        return error("bad-value", message, prefix + name)
+
+    def can_write(self, name: str) -> bool:
+        return not name.startswith("-")
+
+    def usual_spelling(self, name: str) -> str:
+        return name.lstrip("-").lower().replace("_", "-")
+
+    def as_written(self, name: str) -> str:
+        return f"--{name}"
+
+    def lacks(self, installed: KeyTable, recorded: KeyTable, name: str) -> bool:
+        return installed.find(name) is None
+
+
+class _KeyValues(Syntax):
+    """Words of the form KEY=VALUE."""
+
+    @abstractmethod
+    def _read_value(self, text: str) -> Any: ...
+
+    def parse(self, words: Sequence[str], table: KeyTable) -> list[NativeArg]:
+        """Read the words. A mapping becomes dotted keys, and Hydra's own flags keep their dashes."""
+        given: list[NativeArg] = []
+        remaining = enumerate(words)
+        for at, word in remaining:
+            name, equals, text = word.partition("=")
+            name = _HYDRAS_FLAGS.get(name, name)
+            if name in _HYDRAS_FLAGS.values():
+                given.append(NativeArg(name, text if equals else next(remaining, (at, ""))[1], at))
+            elif name.startswith("~"):
+                raise BadArgumentError(at, "deletes a key from the config, which a native key cannot do")
+            elif name in ("-m", "--multirun"):
+                raise BadArgumentError(at, "starts Hydra's own sweep. Import one point, and sweep it with `train -m`")
+            elif not equals or not re.fullmatch(r"\+{0,2}[\w./@$-]+", name) or name.startswith("-"):
+                raise BadArgumentError(at, "is not KEY=VALUE, so the framework's parser would refuse it")
+            else:
+                try:
+                    value = _with_unknowns(self._read_value(UNKNOWN.sub(r"rlrununknown\1x", text)))
+                except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as problem:
+                    reason = (
+                        f"gives {name} a value that the framework's parser would refuse. Put it in two kinds of quotes"
+                    )
+                    raise BadArgumentError(at, reason) from problem
+                given += (NativeArg(key, inner, at) for key, inner in flattened(name.lstrip("+"), value))
+        return given
+
+
+class HydraOverrides(_KeyValues):
+    """Hydra's override grammar."""
+
+    def argument(self, setting: Setting, table: KeyTable) -> Argument:
+        # `++` adds a key to Hydra's config, and also overrides one that a fork has added.
+        prefix = "" if table.is_in_config(setting.name) else "++"
+        return _shared_argument((f"{prefix}{setting.name}={format_value(literal(setting.value))}",), setting.keys)
+
+    def lacks(self, installed: KeyTable, recorded: KeyTable, name: str) -> bool:
+        return recorded.is_in_config(name) and not installed.is_in_config(name)
+
+    def _read_value(self, text: str) -> Any:
+        return _hydra_value(text)
+
+
+class DotList(_KeyValues):
+    """OmegaConf's dot list, in which each value is YAML."""
+
+    def argument(self, setting: Setting, table: KeyTable) -> Argument:
+        return _shared_argument((f"{setting.name}={_as_yaml(literal(setting.value))}",), setting.keys)
+
+    def _read_value(self, text: str) -> Any:
+        return _yaml_value(text)
+
+
+@lru_cache(maxsize=4096, typed=True)  # 1, 1.0 and True are equal, but are written differently.
+def _scalar_flag(name: str, value: NativeValue, keys: tuple[str, ...]) -> Argument:
+    return Argument(_flag(name, value), keys)
+
+
+def _flag(name: str, value: NativeValue) -> tuple[str, ...]:
+    if value is True:
+        return (f"--{name}",)
+    if isinstance(value, list) and len(value) != 1:
+        return f"--{name}", *map(str, value)
+    word = str(value[0] if isinstance(value, list) else value)
+    # argparse would take a value that starts with a dash for another flag.
+    return (f"--{name}={word}",) if word.startswith("-") else (f"--{name}", word)
+
+
+def _flag_value(values: Sequence[NativeScalar]) -> NativeValue:
+    if not values:
+        return True
+    return values[0] if len(values) == 1 else list(values)
+
+
+def _converted(word: str, kind: str) -> NativeScalar:
+    with suppress(ValueError):
+        if kind == "int":
+            return int(word)
+        if kind == "float":
+            return float(word)
+    return word
+
+
+def _as_yaml(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_yaml, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if re.fullmatch(r"[A-Za-z/][\w/.-]*", value, re.ASCII) and value.lower() not in _YAML_WORDS:
+        return value
+    # JSON is YAML, but for its surrogate pairs and for some characters that YAML refuses or takes for line ends.
+    quoted = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in quoted)
 
 
 def _number_or_text(text: str) -> int | float | str:
@@ -45,38 +262,13 @@ def _number_or_text(text: str) -> int | float | str:
     return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
-def overrides(words: Sequence[str], read: Callable[[str], Any]) -> list[NativeArg]:
-    """KEY=VALUE words. A mapping becomes dotted keys, and Hydra's own flags keep their dashes."""
-    given: list[NativeArg] = []
-    remaining = enumerate(words)
-    for at, word in remaining:
-        name, equals, text = word.partition("=")
-        name = _HYDRAS_FLAGS.get(name, name)
-        if name in _HYDRAS_FLAGS.values():
-            given.append(NativeArg(name, text if equals else next(remaining, (at, ""))[1], at))
-        elif name.startswith("~"):
-            raise BadArgumentError(at, "deletes a key from the config, which a native key cannot do")
-        elif name in ("-m", "--multirun"):
-            raise BadArgumentError(at, "starts Hydra's own sweep. Import one point, and sweep it with `train -m`")
-        elif not equals or not re.fullmatch(r"\+{0,2}[\w./@$-]+", name) or name.startswith("-"):
-            raise BadArgumentError(at, "is not KEY=VALUE, so the framework's parser would refuse it")
-        else:
-            try:
-                value = _with_holes(read(UNKNOWN.sub(r"rlrunhole\1x", text)))
-            except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as problem:
-                reason = f"gives {name} a value that the framework's parser would refuse. Put it in two kinds of quotes"
-                raise BadArgumentError(at, reason) from problem
-            given += (NativeArg(key, inner, at) for key, inner in flattened(name.lstrip("+"), value))
-    return given
-
-
 @cache
 def _hydra() -> OverridesParser:
     return OverridesParser.create()
 
 
 @cache
-def hydra_value(text: str) -> Any:
+def _hydra_value(text: str) -> Any:
     override = _hydra().parse_override(f"key={text}")
     if override.is_sweep_override():
         raise ValueError
@@ -84,13 +276,14 @@ def hydra_value(text: str) -> Any:
 
 
 @cache
-def yaml_value(text: str) -> Any:
+def _yaml_value(text: str) -> Any:
     config = OmegaConf.to_container(OmegaConf.from_dotlist([f"key={text}"]))
     assert isinstance(config, dict)
     return config["key"]
 
 
 def flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Turn nested mappings into dotted keys."""
     if isinstance(value, dict) and value:
         for inner, item in value.items():
             yield from flattened(f"{name}.{inner}" if name else str(inner), item)
@@ -98,23 +291,24 @@ def flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _with_holes(value: Any) -> Any:
+def _with_unknowns(value: Any) -> Any:
     if isinstance(value, list):
-        return [_with_holes(item) for item in value]
+        return [_with_unknowns(item) for item in value]
     if isinstance(value, dict):
-        return {name: _with_holes(item) for name, item in value.items()}
-    if isinstance(value, bytes) or "\0" in (value if isinstance(value, str) else ""):
+        return {name: _with_unknowns(item) for name, item in value.items()}
+    if isinstance(value, bytes) or (isinstance(value, str) and "\0" in value):
         raise ValueError
     return _STAND_IN.sub("\0\\1\0", value) if isinstance(value, str) else value
 
 
 def resolve_references(given: dict[str, Any], defaults: Mapping[str, Any]) -> None:
-    """`${trainer.project_name}` would lose its meaning in another config, so it is replaced by what it names."""
+    """Replace a reference such as `${trainer.project_name}` by what it names. In another config it means nothing."""
     reference = re.compile(r"(?<!\\)\$\{([\w.]+)\}")
 
     def resolved(value: Any) -> Any:
         known = {**defaults, **given}
-        if (only := reference.fullmatch(value)) and only[1] in known:
+        only = reference.fullmatch(value)
+        if only and only[1] in known:
             return known[only[1]]
         return reference.sub(lambda match: str(known.get(match[1], match[0])), value) if len(value) < 4096 else value
 

@@ -1,15 +1,15 @@
-"""Plans SkyRL's `main_base`, or an entry point that takes the same keys, inside rlrun's adapter."""
+"""Plans SkyRL's entry point, inside rlrun's adapter."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rlrun.backends import entry
-from rlrun.backends.base import Backend, Command, Facts
+from rlrun.backends import framework
+from rlrun.backends.base import Argument, Command, Facts, Setting
 from rlrun.backends.data import ChatRows
+from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.mapping import (
     data_need,
     eval_interval,
@@ -19,49 +19,43 @@ from rlrun.backends.mapping import (
     several_files,
     weights_need,
 )
-from rlrun.backends.skyrl import checkpoints, differences, env, logger, metrics, rules, settings
-from rlrun.backends.skyrl.dialects import dialect_of
-from rlrun.backends.skyrl.memory import usage
+from rlrun.backends.skyrl import checkpoints, checks, env, memory, metrics, native, support, translate
+from rlrun.backends.skyrl.versions import (
+    ALGORITHM,
+    VERSIONS,
+    native_keys,
+    version_of,
+)
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.config.types import NativeValue
-from rlrun.findings import Finding
-from rlrun.memory.usage import Usage
+from rlrun.findings import (
+    Finding,
+)
+from rlrun.memory.usage import (
+    Usage,
+)
 from rlrun.probe.needs import File, Need
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 
-_LOGGING = re.compile(
-    r"trainer\.(logger|project_name|run_name|tags|hf_save_interval|enable_ray_gpu_monitor|dump_\w+|num_logger_\w+"
-    r"|(print|log)_example_interval|.*\.record_memory|.*\.torch_profiler_config\..+)"
-    r"|generator\.inference_engine\.enable_ray_prometheus_stats"
-)
-_MEMORY_AND_SPEED = re.compile(
-    r"data\.dataloader\..+|environment\.skyrl_gym\.max_env_workers"
-    r"|trainer\.(eval_batch_size|micro_forward_batch_size_per_gpu|flash_attn|remove_microbatch_padding"
-    r"|use_sample_packing|use_expandable_segments|gradient_checkpointing_use_reentrant|logprobs_chunk_size"
-    r"|placement\.colocate_policy_ref)"
-    r"|trainer\..+\.(cpu_offload|offload_after_step|reshard_after_forward|fsdp_size|use_torch_compile"
-    r"|empty_cuda_cache|overlap_\w+|recompute_(granularity|method|modules|num_layers))"
-    r"|generator\.(inference_engine\.)?(batched|async_engine|run_engines_locally|weight_sync_backend|enforce_eager"
-    r"|enable_prefix_caching|enable_chunked_prefill|max_num_seqs|max_num_batched_tokens|distributed_executor_backend)"
-)
 
+class SkyRL(FrameworkBackend):
+    """SkyRL's `main_base`, or an entry point that takes the same keys."""
 
-class SkyRL(Backend):
     title = "SkyRL"
     usual_engine = "vllm"
-    support = differences.SUPPORT
+    versions = VERSIONS
+    cells = support.CELLS
+    native = native.SPEC
     reads_data_files = True
-    writes_metrics = True
     layout = env.LAYOUT
-    inspector = env.SOURCES / "rlrun_skyrl_inspector.py"
+    inspector = env.ADAPTER_FOLDER / "rlrun_skyrl_inspector.py"
 
     def needs(self, run: Run) -> Iterator[Need]:
         yield interpreter_need(run, "the interpreter that has SkyRL")
-        yield from entry.source_needs(run, _entrypoint(run))
+        yield from framework.source_needs(run, self.entrypoint(run))
         yield weights_need(run)
-        yield from logger.needs(run)
+        yield from checks.logger_needs(run)
         if run.env.is_portable:
             return
         if not several_files(run, "data.train_data", "env.train_data"):
@@ -70,27 +64,43 @@ class SkyRL(Backend):
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
         yield from (File(key, path, "rows in SkyRL's layout") for key, path in self.input_files(run).items())
         # main_base.py, get_train_dataset, wants a step's prompts; dataset.py gives each to the chat template.
-        if not run.backend.entrypoint and os.path.isfile(path := run.env.train_data or ""):
+        path = run.env.train_data
+        if path and os.path.isfile(path) and not run.backend.entrypoint:
             yield ChatRows(self.title, "env.train_data", path, run.algorithm.prompts_per_step)
 
     def input_files(self, run: Run) -> Mapping[str, str]:
-        return {key: path for key, path in listed_data(run, settings.DATA).items() if os.path.isabs(path)}
+        return {key: path for key, path in listed_data(run, translate.DATA).items() if os.path.isabs(path)}
 
-    def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
-        yield from rules.check(run, facts)
-        yield from differences.notes(run)
+    def managed_settings(self, run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
+        return translate.managed_settings(run, steps, run_dir)
+
+    def default_settings(self, run: Run, run_dir: Path) -> Iterator[Setting]:
+        return translate.default_settings(run, run_dir)
+
+    def check_run(self, run: Run, facts: Facts) -> Iterator[Finding]:
+        yield from env.check(run)
+        yield from checks.check(run, facts)
+        yield from support.differences(run)
+
+    def arguments(self, run: Run, facts: Facts, run_dir: Path) -> list[Argument]:
+        version = version_of(run)
+        return [
+            *(Argument((word,), ("backend.version",)) for word in version.preamble),
+            *version.arguments(run, self.settings(run, facts.steps, run_dir)),
+            *(version.syntax.argument(null, version.table()) for null in version.own_settings(translate.nulls(run))),
+            *version.arguments(run, native_settings(run)),
+        ]
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
-        dialect, entrypoint = dialect_of(run), _entrypoint(run)
-        every = [*settings.decided(run, run_dir, facts.steps), *settings.proposed(run, run_dir), *native_settings(run)]
-        python, *options = entry.runner(run, entrypoint)
+        entrypoint = self.entrypoint(run)
+        python, *options = framework.runner(run, entrypoint)
         return Command(
             runner=[python, str(run_dir / env.STARTER), *options],
             entrypoint=entrypoint,
-            arguments=dialect.arguments(every),
+            arguments=self.arguments(run, facts, run_dir),
             variables={**_variables(run), **env.adapter_variables(run, facts.steps)},
             directory=run.backend.checkout or str(run_dir),
-            marker=SaveMarker(f"{settings.CHECKPOINTS}/latest_ckpt_global_step.txt"),
+            marker=SaveMarker(f"{translate.CHECKPOINTS}/latest_ckpt_global_step.txt"),
             starts="ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
@@ -98,11 +108,11 @@ class SkyRL(Backend):
         )
 
     def ratio_moves_at_once(self, run: Run) -> bool:
-        native = run.native_args
+        given = native_keys(run)
         # ppo_utils.py, compute_policy_loss_cispo
-        is_to_sampler = native.get(f"{settings.ALGORITHM}.cispo.cispo_anchor") == "rollout"
+        is_to_sampler = given.get(f"{ALGORITHM}.cispo.cispo_anchor") == "rollout"
         # worker.py takes the old probabilities in eval mode, and the new ones in training mode.
-        drops_out = run.model.lora.rank and native.get("trainer.policy.model.lora.dropout")
+        drops_out = run.model.lora.rank and given.get("trainer.policy.model.lora.dropout")
         return bool((is_to_sampler and run.algorithm.policy_loss == "cispo") or drops_out)
 
     def checkpoint_layout(self, run: Run) -> CheckpointLayout:
@@ -111,26 +121,13 @@ class SkyRL(Backend):
     def converter(self, run: Run, export: Export) -> Converter | Finding:
         return checkpoints.converter(run, export)
 
-    def why_not_evaluate(self, run: Run) -> None:
-        return None
-
-    def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
-        return {name: value for name, value in run.native_args.items() if not _LOGGING.fullmatch(name)}
-
     def memory(self, run: Run, facts: Facts) -> Usage | None:
-        return usage(run)
-
-    def leaves_maths_alone(self, native_key: str) -> bool:
-        return bool(_LOGGING.fullmatch(native_key) or _MEMORY_AND_SPEED.fullmatch(native_key))
-
-
-def _entrypoint(run: Run) -> str:
-    return run.backend.entrypoint or dialect_of(run).entrypoint
+        return memory.usage(run)
 
 
 def _variables(run: Run) -> Mapping[str, str]:
-    """SkyRL passes PYTHONPATH on to Ray's workers only when told to."""
-    variables = entry.variables(run, run.backend.checkout)
+    # SkyRL passes PYTHONPATH on to Ray's workers only when told to.
+    variables = framework.variables_with_checkout(run, run.backend.checkout)
     return {"SKYRL_PYTHONPATH_EXPORT": "1", **variables} if variables.get("PYTHONPATH") else variables
 
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from rlrun.backends import entry
-from rlrun.backends.mapping import required
-from rlrun.backends.skyrl import env, settings
-from rlrun.backends.skyrl.conditions import override
+from rlrun.backends import framework
+from rlrun.backends.mapping import (
+    required,
+)
+from rlrun.backends.skyrl import env, translate
+from rlrun.backends.skyrl.versions import (
+    native_keys,
+)
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error
+from rlrun.findings import (
+    Finding,
+    error,
+)
 from rlrun.runtime.checkpoints import CheckpointLayout
 
 
@@ -28,14 +35,17 @@ def converter(run: Run, export: Export) -> Converter | Finding:
     if run.training_engine == "megatron":
         message = (
             "SkyRL converts its Megatron engine's weights only on the GPUs, while it trains. With "
-            f"{override('trainer.hf_save_interval', settings.RARELY)}, which keeps a run's id, it writes them to "
-            f"{export.run_dir / settings.EXPORTS}/global_step_N/policy after each epoch and at the end. "
-            "model.path takes that folder."
+            f"{native_keys(run).assignment('trainer.hf_save_interval', translate.RARELY)}, which keeps a run's id, it "
+            f"writes them to {export.run_dir / translate.EXPORTS}/global_step_N/policy after each epoch and at the "
+            "end. model.path takes that folder."
         )
         return error("cannot-export", message, "backend.engine")
+    args = [str(export.checkpoint / "policy"), str(export.target)]
+    if not export.merge_lora:
+        args.append("--adapters-only")
     return Converter(
         runner=[required(run, "backend.python")],
-        entrypoint=env.SOURCES / "rlrun_skyrl_export.py",
-        args=[str(export.checkpoint / "policy"), str(export.target), *["--adapters-only"] * (not export.merge_lora)],
-        variables=entry.variables(run, run.backend.checkout),
+        entrypoint=env.ADAPTER_FOLDER / "rlrun_skyrl_export.py",
+        args=args,
+        variables=framework.variables_with_checkout(run, run.backend.checkout),
     )

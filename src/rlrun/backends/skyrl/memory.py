@@ -4,26 +4,37 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rlrun.backends.skyrl import sizes
+from rlrun.backends.skyrl import translate
+from rlrun.backends.skyrl.versions import (
+    native_keys,
+)
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import EVERYTHING, Engine, Parallelism, Pass, Usage, native_count, unpadded_tokens
+from rlrun.memory.usage import (
+    EVERYTHING,
+    Engine,
+    Parallelism,
+    Pass,
+    Usage,
+    unpadded_tokens,
+)
 
 USUAL_FRACTION = 0.8
 
 
 def usage(run: Run) -> Usage | None:
-    layout, lengths = Parallelism.of(run), sizes.lengths(run)
+    layout, lengths = Parallelism.of(run), translate.lengths(run)
     if layout is None or lengths.context is None or lengths.response is None:
         return None
     longest, on_megatron = lengths.context + lengths.response, run.training_engine == "megatron"
+    native = native_keys(run)
     has_reference, offloads = run.algorithm.uses_reference, run.optim.offload
     if on_megatron:
         state = engines.megatron(has_reference=has_reference, offloads_optimizer=offloads)
-        logit_bytes = 0 if run.native_args.get("trainer.fused_lm_head_logprob") else engines.split_logit_bytes(run)
+        logit_bytes = 0 if native.get("trainer.fused_lm_head_logprob") else engines.split_logit_bytes(run)
     else:
         # FSDPPolicyWorkerBase.init_model loads fp32 weights, under LoRA too.
-        shards = native_count(run, "trainer.policy.fsdp_config.fsdp_size")
+        shards = native.count("trainer.policy.fsdp_config.fsdp_size") or None
         state = engines.fsdp(has_reference=has_reference, offloads_all=offloads, shards=shards)
         logit_bytes = engines.whole_logit_bytes(run)
     tokens = unpadded_tokens(run, layout, longest, run.optim.micro_batch_tokens)
@@ -36,8 +47,8 @@ def usage(run: Run) -> Usage | None:
             gpus=run.rollout.engine_gpus,
             fraction=run.rollout.engine_memory_fraction or USUAL_FRACTION,
             sleeps_on_host=bool(run.model.lora.rank),
-            window_tokens=native_count(run, sizes.window_key(run)) or sizes.engine_window(run) or whole_context,
+            window_tokens=native.count(translate.WINDOW) or translate.engine_window(run) or whole_context,
         ),
         sample_tokens=longest,
-        expert_tensor=native_count(run, "trainer.policy.megatron_config.expert_tensor_parallel_size"),
+        expert_tensor=native.count("trainer.policy.megatron_config.expert_tensor_parallel_size") or None,
     )

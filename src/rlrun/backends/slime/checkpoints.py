@@ -5,12 +5,17 @@ from __future__ import annotations
 import os
 import shlex
 
-from rlrun.backends import entry
-from rlrun.backends.mapping import required
-from rlrun.backends.slime.flags import CHECKPOINTS
+from rlrun.backends import framework
+from rlrun.backends.mapping import (
+    required,
+)
+from rlrun.backends.slime.translate import CHECKPOINTS
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error
+from rlrun.findings import (
+    Finding,
+    error,
+)
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 
@@ -25,7 +30,7 @@ PARTLY_TRAINED_FAMILIES = ("qwen3_5",)
 
 
 def layout(run: Run) -> CheckpointLayout:
-    """The optimiser shares its files with the weights."""
+    """Describe a whole checkpoint. The optimiser shares its files with the weights."""
     written_last = "mp_rank_*/model_optim_rng.pt" if _format(run) == "torch" else ".metadata"
     has_other_data = any(run.native_args.get(flag) for flag in ("disable-rollout-global-dataset", "data-source-path"))
     position = None if has_other_data else DATA_POSITION
@@ -50,7 +55,9 @@ def converter(run: Run, export: Export) -> Converter | Finding:
     args = ["--input-dir", str(export.checkpoint), "--output-dir", str(export.target), "--origin-hf-dir", base]
     if shape and shape.family in PARTLY_TRAINED_FAMILIES:
         args.append("--add-missing-from-origin-hf")
-    return Converter(entry.runner(run, TOOL), TOOL, args, entry.variables(run, checkout), checkout)
+    return Converter(
+        framework.runner(run, TOOL), TOOL, args, framework.variables_with_checkout(run, checkout), checkout
+    )
 
 
 def _format(run: Run) -> str:

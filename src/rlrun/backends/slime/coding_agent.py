@@ -6,12 +6,20 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-from rlrun.backends.slime import flags
-from rlrun.backends.slime.inputs import is_unfilled, rows
+from rlrun.backends.slime import translate
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs
+from rlrun.envs.files import BadDataError, read_json_lines
+from rlrun.findings import (
+    Finding,
+    RlrunError,
+    did_you_mean,
+    error,
+    is_placeholder,
+    needs,
+)
 from rlrun.probe.needs import Need
 
 GENERATOR = "examples.coding_agent_rl.generate.generate"
@@ -35,14 +43,15 @@ AGENTS: Mapping[str, Archives] = {
 
 
 def needs_of(run: Run) -> Iterator[Need]:
-    if run.native_args.get(flags.GENERATOR) != GENERATOR:
+    if run.native_args.get(translate.GENERATOR) != GENERATOR:
         return
     variables = run.variables
     if EXTRA_VARIABLES in variables:
         yield JsonVariable(_key(run, EXTRA_VARIABLES), variables[EXTRA_VARIABLES])
     if variables.get("SWE_SANDBOX_PROVIDER") == "sunabako":
         yield from (_file(run, name, what) for name, what in SANDBOX_FILES.items())
-    if not (prompts := run.env.train_data):
+    prompts = run.env.train_data
+    if not prompts:
         return
     roster = Roster(
         prompts,
@@ -94,7 +103,7 @@ class FileVariable:
 
     def check(self, *, use_network: bool) -> Finding | None:
         path = os.path.join(self.directory, self.path)
-        if is_unfilled(self.path):
+        if is_placeholder(self.path):
             return None
         if not self.path:
             problem = "is not set"
@@ -117,11 +126,11 @@ class Roster:
     """The agent of a row that names none."""
     default_key: str
 
-    def first_lines(self) -> dict[str, int]:
-        """Where each is first asked for. A bad row is an RlrunError."""
-        found: dict[str, int] = {}
-        for number, row in rows(self.path, "env.train_data"):
-            where, metadata = f"{self.path}, line {number},", row.get(self.metadata_field) or {}
+    def first_lines(self) -> dict[str, str]:
+        """Return the line at which each is first asked for. A bad row is an RlrunError or a BadDataError."""
+        found: dict[str, str] = {}
+        for line, row in read_json_lines(Path(self.path)):
+            where, metadata = f"{self.path}, {line},", row.get(self.metadata_field) or {}
             if not isinstance(metadata, dict):
                 message = f'{where} has a {self.metadata_field} that is not an object, such as {{"agent": "codex"}}.'
                 raise RlrunError(error("bad-data", message, "env.train_data"))
@@ -130,7 +139,7 @@ class Roster:
                 asks = "names the agent" if "agent" in metadata else f"leaves its agent to {self.default_key}, which is"
                 message = f"{where} {asks} {agent}, but there are only {' and '.join(AGENTS)}."
                 raise RlrunError(error("bad-data", message + did_you_mean(agent, AGENTS), "env.train_data"))
-            found.setdefault(agent, number)
+            found.setdefault(agent, line)
         return found
 
 
@@ -148,14 +157,14 @@ class Agent:
             line = self.roster.first_lines().get(self.name) if self.roster.path.endswith(".jsonl") else None
         except RlrunError as problem:
             return problem.findings[0]
-        except OSError:
+        except BadDataError:
             return None  # The prompt file's own needs report that.
         if line is None:
             return None
         archives = (self.native,) if self.native.path else self.from_npm
         if not any(archive.path for archive in archives):
             message = (
-                f"{self.roster.path}, line {line}, asks for the agent {self.name}, which has no archive. Add "
+                f"{self.roster.path}, {line}, asks for the agent {self.name}, which has no archive. Add "
                 f"{self.native.key}=FILE, or {' and '.join(f'{archive.key}=FILE' for archive in archives)}. "
                 "In the site file they go under backends.slime.variables."
             )

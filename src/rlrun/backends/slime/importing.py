@@ -1,19 +1,21 @@
-"""slime's flags as a Run: the inverse of `flags`."""
+"""slime's flags as a Run: the inverse of `translate`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from rlrun.backends.importing import ImportState, NativeArg, NotSettledError, Reader, whole
-from rlrun.backends.mapping import Setting
+from rlrun.backends.importing import ImportState, NotSettledError, Reader, whole
 from rlrun.backends.mcore import importing as mcore
-from rlrun.backends.native import syntax
-from rlrun.backends.slime import dialects, flags, native
-from rlrun.config.schema import Run
-from rlrun.findings import warning
+from rlrun.backends.native.version import choose
+from rlrun.backends.slime import translate
+from rlrun.backends.slime.backend import BACKEND
+from rlrun.backends.slime.versions import (
+    ENTRYPOINT,
+    STEP_AHEAD_ENTRYPOINT,
+    VERSIONS,
+)
 
 DEFAULTS: dict[str, Any] = {
     "actor-num-nodes": 1,
@@ -43,6 +45,9 @@ _DERIVED = ("num-gpus-per-node", "num-epoch")
 
 
 class SlimeReader(Reader):
+    """Reads a call of any script that takes slime's flags."""
+
+    backend = BACKEND
     starts_in_checkout = True
     shape_list = "MODEL_ARGS"
 
@@ -50,131 +55,123 @@ class SlimeReader(Reader):
         return not {"--rollout-batch-size", "--n-samples-per-prompt"}.isdisjoint(word.split("=")[0] for word in words)
 
     def version(self, entrypoint: str, words: Sequence[str]) -> str:
-        is_newer = any(word.split("=")[0].removeprefix("--") in native.NEWER_FLAGS for word in words)
-        return dialects.UNVERIFIED if is_newer else dialects.RECORDED
+        names = {word.split("=")[0].removeprefix("--") for word in words}
+        return next((one.name for one in VERSIONS if not names.isdisjoint(one.known_keys)), VERSIONS[0].name)
 
-    def parse(self, words: Sequence[str], version: str) -> list[NativeArg]:
-        return syntax.flags(words, native.recorded_flags())
-
-    def managed(self, run: Run) -> Iterable[Setting]:
-        return flags.run_flags(run, Path())
-
-    def as_written(self, name: str) -> str:
-        return f"--{name}"
-
-    def read(self, reading: ImportState, version: str) -> None:
-        reading.defaults = mcore.DEFAULTS | DEFAULTS
-        reading.defaults["eps-clip-high"] = reading.text("eps-clip")
-        folder, script = os.path.split(reading.entrypoint)
-        is_own = script in (flags.ENTRY_POINT, flags.STEP_AHEAD_ENTRY_POINT) and folder.startswith(("/", "\0"))
+    def read(self, state: ImportState, version: str) -> None:
+        state.begin(choose(VERSIONS, version), mcore.DEFAULTS | DEFAULTS)
+        state.assume("eps-clip-high", state.text("eps-clip"))
+        folder, script = os.path.split(state.entrypoint)
+        is_own = script in (ENTRYPOINT, STEP_AHEAD_ENTRYPOINT) and folder.startswith(("/", "\0"))
         if is_own:
-            reading.values["backend.checkout"] = folder
-        if (entrypoint := script if is_own else reading.entrypoint) != flags.ENTRY_POINT:
-            reading.values["backend.entrypoint"] = entrypoint
-        idle = [name for name, switch in _SWITCHED.items() if switch not in reading]
-        reading.rename({name: key for name, key in flags.RENAMES.items() if name not in (*idle, *_DERIVED)})
-        for name in idle:
-            reading.mark_equivalent(f"slime does not read it without --{_SWITCHED[name]}", name)
-            if reading.given.get(name):
-                fix = f"If it is meant, add {flags.RENAMES[name]}={reading.text(name)}."
-                message = f"--{name} does nothing without --{_SWITCHED[name]}. {fix}"
-                reading.findings.append(warning("ignored-key", message, flags.RENAMES[name]))
-        mcore.training(reading)
-        mcore.architecture(reading)
-        _loss(reading)
-        _batches(reading)
-        _generation(reading)
-        _placement(reading)
-        _evaluation(reading)
-        _checkpoints(reading)
+            state.values["backend.checkout"] = folder
+        entrypoint = script if is_own else state.entrypoint
+        if entrypoint != ENTRYPOINT:
+            state.values["backend.entrypoint"] = entrypoint
+        unused = [name for name, switch in _SWITCHED.items() if switch not in state]
+        state.rename({name: key for name, key in translate.RENAMES.items() if name not in (*unused, *_DERIVED)})
+        for name in unused:
+            state.mark_equivalent(f"slime does not read it without --{_SWITCHED[name]}", name)
+            if state.typed(name):
+                message = f"--{name} does nothing without --{_SWITCHED[name]}."
+                state.suggest("ignored-key", message, {translate.RENAMES[name]: state.text(name)})
+        mcore.training(state)
+        mcore.architecture(state)
+        _loss(state)
+        _batches(state)
+        _generation(state)
+        _placement(state)
+        _evaluation(state)
+        _checkpoints(state)
 
 
-def _loss(given: ImportState) -> None:
-    given.derive("algorithm.policy_loss", lambda: given.key_for(flags.ADVANTAGE_ESTIMATORS, "advantage-estimator"))
-    given.derive("algorithm.normalize_by_std", lambda: not given["disable-grpo-std-normalization"])
-    if given.known_is("algorithm.kl_beta", 0):
-        given.mark_equivalent(
+def _loss(state: ImportState) -> None:
+    state.derive("algorithm.policy_loss", lambda: state.key_for(translate.ADVANTAGE_ESTIMATORS, "advantage-estimator"))
+    state.derive("algorithm.normalize_by_std", lambda: not state["disable-grpo-std-normalization"])
+    if state.known_is("algorithm.kl_beta", 0):
+        state.mark_equivalent(
             "with a coefficient of 0, the reference model is not loaded and its KL not logged", "use-kl-loss"
         )
-    elif given.text("kl-loss-type") == "k3":
-        given.values["algorithm.kl_estimator"] = "k3"
-        given.mark_changed("low_var_kl is k3 with a cap at 10", "kl-loss-type")
+    elif state.text("kl-loss-type") == "k3":
+        state.values["algorithm.kl_estimator"] = "k3"
+        state.mark_changed("low_var_kl is k3 with a cap at 10", "kl-loss-type")
     else:
-        given.derive("algorithm.kl_estimator", lambda: given.key_for(flags.KL_TYPES, "kl-loss-type"))
+        state.derive("algorithm.kl_estimator", lambda: state.key_for(translate.KL_TYPES, "kl-loss-type"))
 
 
-def _batches(given: ImportState) -> None:
+def _batches(state: ImportState) -> None:
     def minibatches() -> Any:
-        if "num-steps-per-rollout" in given:
-            return given["num-steps-per-rollout"]
-        if "global-batch-size" not in given:
+        if "num-steps-per-rollout" in state:
+            return state["num-steps-per-rollout"]
+        if "global-batch-size" not in state:
             raise NotSettledError("is the updates a rollout, which the script leaves to the number of GPUs")
-        return whole(mcore.samples_per_step(given), given["global-batch-size"])
+        return whole(mcore.samples_per_step(state), state["global-batch-size"])
 
-    given.derive("algorithm.minibatches", minibatches)
-    given.implied("num-steps-per-rollout", "global-batch-size")
-    if "use-dynamic-batch-size" in given:
-        given.mark_equivalent("slime does not read it with --use-dynamic-batch-size", "micro-batch-size")
+    state.derive("algorithm.minibatches", minibatches)
+    state.implied("num-steps-per-rollout", "global-batch-size")
+    if "use-dynamic-batch-size" in state:
+        state.mark_equivalent("slime does not read it with --use-dynamic-batch-size", "micro-batch-size")
     else:
-        given.rename({"micro-batch-size": "optim.micro_batch_size"})
-    if "num-rollout" not in given:
-        given.rename({"num-epoch": "run.epochs"})
-    mcore.warmup(given)
+        state.rename({"micro-batch-size": "optim.micro_batch_size"})
+    if "num-rollout" not in state:
+        state.rename({"num-epoch": "run.epochs"})
+    mcore.warmup(state)
 
 
-def _generation(given: ImportState) -> None:
-    given.rename({"rollout-max-response-len": "rollout.max_response_tokens"})
-    given.rename({"rollout-max-context-len": "rollout.max_total_tokens"})
-    given.values["algorithm.dynamic_sampling"] = (
-        given.text("dynamic-sampling-filter-path") == flags.UNEQUAL_REWARDS_FILTER
+def _generation(state: ImportState) -> None:
+    state.rename({"rollout-max-response-len": "rollout.max_response_tokens"})
+    state.rename({"rollout-max-context-len": "rollout.max_total_tokens"})
+    state.values["algorithm.dynamic_sampling"] = (
+        state.text("dynamic-sampling-filter-path") == translate.UNEQUAL_REWARDS_FILTER
     )
-    given.values["rollout.asynchronous"] = given.text(flags.ROLLOUT_FUNCTION) == flags.ASYNCHRONOUS_ROLLOUT
+    state.values["rollout.asynchronous"] = state.text(translate.ROLLOUT_FUNCTION) == translate.ASYNCHRONOUS_ROLLOUT
 
 
-def _placement(given: ImportState) -> None:
-    given.place(
-        lambda: given["actor-num-nodes"],
-        lambda: given["actor-num-gpus-per-node"],
-        lambda: 0 if given["colocate"] else int(given["rollout-num-gpus"]),
-        width if isinstance(width := given.given.get("num-gpus-per-node"), int) else 0,
+def _placement(state: ImportState) -> None:
+    width = state.typed("num-gpus-per-node")
+    state.place(
+        lambda: state["actor-num-nodes"],
+        lambda: state["actor-num-gpus-per-node"],
+        lambda: 0 if state["colocate"] else int(state["rollout-num-gpus"]),
+        width if isinstance(width, int) else 0,
     )
-    given.mark_equivalent("rlrun gives slime a Ray with just the GPUs that it uses", "num-gpus-per-node")
-    given.implied("rollout-num-gpus")
-    if "colocate" in given and "\0" in str(given.text("rollout-num-gpus")):
-        given.mark_changed("with --colocate, all of the GPUs generate", "rollout-num-gpus")
+    state.mark_equivalent("rlrun gives slime a Ray with just the GPUs that it uses", "num-gpus-per-node")
+    state.implied("rollout-num-gpus")
+    if "colocate" in state and "\0" in str(state.text("rollout-num-gpus")):
+        state.mark_changed("with --colocate, all of the GPUs generate", "rollout-num-gpus")
 
 
-def _evaluation(given: ImportState) -> None:
-    given.derive("run.eval_every", lambda: given["eval-interval"])
-    if "eval-interval" not in given:
-        given.mark_equivalent("slime does not evaluate without --eval-interval", *flags.EVALUATION_RENAMES)
+def _evaluation(state: ImportState) -> None:
+    state.derive("run.eval_every", lambda: state["eval-interval"])
+    if "eval-interval" not in state:
+        state.mark_equivalent("slime does not evaluate without --eval-interval", *translate.EVALUATION_RENAMES)
         return
-    given.defaults |= {f"eval-{name}": given.text(f"rollout-{name}") for name in ("temperature", "top-p")}
-    given.rename(flags.EVALUATION_RENAMES)
-    sets = given.text("eval-prompt-data")
+    state.defaults |= {f"eval-{name}": state.text(f"rollout-{name}") for name in ("temperature", "top-p")}
+    state.rename(translate.EVALUATION_RENAMES)
+    sets = state.text("eval-prompt-data")
     if isinstance(sets, str) or (isinstance(sets, list) and len(sets) == 2):
-        given.derive("env.eval_data", lambda: sets if isinstance(given.text("eval-prompt-data"), str) else sets[1])
-        given.mark_equivalent("rlrun names the one evaluation set held_out", "eval-prompt-data")
+        state.derive("env.eval_data", lambda: sets if isinstance(state.text("eval-prompt-data"), str) else sets[1])
+        state.mark_equivalent("rlrun names the one evaluation set held_out", "eval-prompt-data")
 
 
-def _checkpoints(given: ImportState) -> None:
-    given.derive("env.train_data", lambda: given.text("prompt-data"))
-    given.derive("model.path", lambda: given.text("hf-checkpoint"))
-    weights, reference, load, save = (given.text(name) for name in ("hf-checkpoint", "ref-load", "load", "save"))
+def _checkpoints(state: ImportState) -> None:
+    state.derive("env.train_data", lambda: state.text("prompt-data"))
+    state.derive("model.path", lambda: state.text("hf-checkpoint"))
+    weights, reference, load, save = (state.text(name) for name in ("hf-checkpoint", "ref-load", "load", "save"))
     starts_elsewhere = load not in (None, save, weights, reference)
     start = "load" if starts_elsewhere and not reference else "ref-load"
-    if given.text(start) not in (None, weights):
-        given.derive("model.megatron_checkpoint", lambda: given.text(start))
+    if state.text(start) not in (None, weights):
+        state.derive("model.megatron_checkpoint", lambda: state.text(start))
     if starts_elsewhere and reference:
-        given.mark_changed("the run starts from --ref-load, where the script would from a checkpoint here", "load")
-    given.implied("ref-load")
-    given.derive("run.save_every", lambda: given["save-interval"])
-    given.values["run.keep_checkpoints"] = None
-    if "no-save-optim" in given and "no-load-optim" not in given:
-        given.companions["no-load-optim"] = True
-        given.mark_equivalent("a checkpoint without the optimiser's state cannot be resumed otherwise", "no-load-optim")
-    if "save-interval" not in given:
-        given.mark_equivalent("rlrun saves once, at the end", "save-interval")
+        state.mark_changed("the run starts from --ref-load, where the script would from a checkpoint here", "load")
+    state.implied("ref-load")
+    state.derive("run.save_every", lambda: state["save-interval"])
+    state.values["run.keep_checkpoints"] = None
+    if "no-save-optim" in state and "no-load-optim" not in state:
+        state.companions["no-load-optim"] = True
+        state.mark_equivalent("a checkpoint without the optimiser's state cannot be resumed otherwise", "no-load-optim")
+    if "save-interval" not in state:
+        state.mark_equivalent("rlrun saves once, at the end", "save-interval")
 
 
 READER = SlimeReader()

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rlrun.backends import mcore
-from rlrun.backends.slime import flags
+from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.slime import translate
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import BF16, EVERYTHING, FP32, Engine, Parallelism, Pass, Usage, native_count, unpadded_tokens
+from rlrun.memory.usage import (
+    BF16,
+    EVERYTHING,
+    FP32,
+    Engine,
+    Parallelism,
+    Pass,
+    Usage,
+    native_count,
+    unpadded_tokens,
+)
 
 USUAL_FRACTION = 0.85
 """SGLang works its own out, and comes to about this on a large GPU."""
@@ -16,7 +26,7 @@ USUAL_FRACTION = 0.85
 
 def usage(run: Run) -> Usage | None:
     layout, rollout, native = Parallelism.of(run), run.rollout, run.native_args
-    longest = rollout.max_total_tokens or (rollout.max_prompt_tokens or 0) + (flags.response_tokens(run) or 0)
+    longest = rollout.max_total_tokens or (rollout.max_prompt_tokens or 0) + (translate.response_tokens(run) or 0)
     if layout is None or not longest:
         return None
     state = engines.megatron(has_reference=run.algorithm.uses_reference, offloads_optimizer=run.optim.offload)
@@ -33,7 +43,7 @@ def usage(run: Run) -> Usage | None:
         layout=layout,
         state=state,
         largest_pass=Pass(*tokens, engines.split_logit_bytes(run), is_fused=True),
-        engine=Engine(gpus=rollout.engine_gpus, fraction=flags.memory_fraction(run) or USUAL_FRACTION),
+        engine=Engine(gpus=rollout.engine_gpus, fraction=translate.memory_fraction(run) or USUAL_FRACTION),
         sample_tokens=longest,
         expert_tensor=native_count(run, "expert-tensor-parallel-size"),
         end_stages=tuple(native_count(run, name) for name in mcore.UNEVEN_STAGES),

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rlrun.backends.slime.versions import (
+    version_of,
+)
 from rlrun.config.schema import Run
 from rlrun.runtime.feed import Feed
 
@@ -18,26 +21,17 @@ VARIABLES = {"RAY_DEDUP_LOGS_ALLOW_REGEX": " - (rollout|step|eval) [0-9]+: "}
 
 _ROLLOUT = {"reward": "rollout/raw_reward", "response_tokens": "rollout/response_lengths"}
 """`rollout/rewards` is what is left after normalising each group."""
-_UPDATE = {
-    "loss": "train/loss",
-    "kl": "train/kl_loss",  # `train/ppo_kl` is to the sampling policy.
-    "entropy": "train/entropy_loss",
-    "clip_fraction": "train/pg_clipfrac",
-    "grad_norm": "train/grad_norm",
-    "lr": "train/lr-pg_0",
-    "logprob_gap": "train/train_rollout_logprob_abs_diff",
-}
 _EVALUATION = {"eval_reward": r"eval/(?!.*-(truncated_ratio|pass@\d+)$)[^/]+"}
 
 
 def records_evaluations(run: Run) -> bool:
-    """Whether the adapter does. slime's own envs keep their arguments unless the log would be ambiguous."""
+    """Tell whether the adapter records evaluations. In a native env it does so only if the log is ambiguous."""
     is_wanted = run.evaluates_only or (run.run.eval_every and (run.env.is_portable or run.run.eval_every == 1))
     return bool(is_wanted) and not run.native_args.get(EVALUATION_HOOK)
 
 
 def records_rates(run: Run) -> bool:
-    """Whether the adapter does. slime logs the next update's learning rate, which will do while it is constant."""
+    """Tell whether the adapter records the learning rate. slime logs the next update's, which is fine if constant."""
     moves = run.optim.warmup_steps or run.optim.schedule != "constant"
     return bool(moves) and not run.native_args.get(RATE_HOOK)
 
@@ -47,7 +41,7 @@ def evaluation_hook(run: Run) -> str:
 
 
 def closing_evaluation(run: Run, steps: int) -> tuple[str, ...] | None:
-    """slime evaluates only at multiples of its interval. With no rollouts it needs to be told the schedule's length."""
+    # slime evaluates only at multiples of its interval. With no rollouts it needs to be told the schedule's length.
     is_due = run.run.eval_every and steps % run.run.eval_every == 0 and _evaluates_first(run)
     updates = steps * run.algorithm.minibatches
     return ("--num-rollout", "0", "--no-load-optim", "--lr-decay-iters", str(updates)) if is_due and steps else None
@@ -59,7 +53,7 @@ def feeds(run: Run) -> Iterator[Feed]:
         yield Feed({"lr": "lr"}, file=RATE_FILE)
     yield Feed(_ROLLOUT, line=_line("rollout"), offset=1)
     is_last = updates == 1 and not run.run.eval_every
-    yield Feed(_UPDATE, line=_line("step"), offset=1, units_per_step=updates, ends_step=is_last)
+    yield Feed(version_of(run).metrics, line=_line("step"), offset=1, units_per_step=updates, ends_step=is_last)
     if records_evaluations(run):
         yield Feed({"eval_reward": "eval/.+"}, file=EVALUATION_FILE)
     elif run.run.eval_every or run.evaluates_only:
@@ -74,5 +68,5 @@ def _evaluates_first(run: Run) -> bool:
 
 
 def _line(kind: str, number: str = r"\d+") -> str:
-    """Only a line's first message counts, as slime also logs what the model wrote. A progress bar may precede it."""
+    """Match only a line's first message, as slime also logs what the model wrote. A progress bar may precede it."""
     return rf"^(?:(?!\.py:\d+ - ).)*\.py:\d+ - {kind} (?P<step>{number}): (?P<values>\{{.*\}})"

@@ -1,135 +1,236 @@
-"""Native keys against slime's flags. slime drops a flag that it does not know without a word."""
+"""slime's own flags: which the Run decides, which do nothing, and which need or exclude another.
+
+A rule without a source is from `slime_validate_args`, in slime's utils/arguments.py.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import cache
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 
-from rlrun.backends.base import Facts
-from rlrun.backends.fixes import removal
-from rlrun.backends.flag_checks import Table, check_value, dashed, out_of_place
-from rlrun.backends.flag_table import Flag, read_table
-from rlrun.backends.owners import Owners
-from rlrun.backends.slime import flags, replacements
-from rlrun.backends.slime.dialects import RECORDED, UNVERIFIED, is_recorded
-from rlrun.config.schema import Run
-from rlrun.findings import Finding, error, note, warning
-from rlrun.probe.installs import Installed
-
-TABLE = Path(__file__).with_name(f"flags-{RECORDED}.txt")
-
-NEWER_FLAGS = {
-    *("use-score-centering", "qwen-gdn-implementation", "fully-async-group-prefetch-factor", "flush-cache-interval"),
-    *("rollout-data-dir", "rollout-queue-online-gc", "rollout-storage-profile", "rollout-storage-declaration"),
-    *("pg-loss-type", "score-centering-top-k"),
-}
-"""Seen in scripts for a newer slime, and so not misspellings."""
-
-LOGGING = re.compile(
-    r"(use-|disable-)?wandb|use-tensorboard|tb-|tensorboard-|(sglang-|router-)?log-(?!probs)|timing-log-"
-    r"|custom-(eval-)?rollout-log-|save-debug-|dump-details|profile|memory-(snapshot|recorder)|record-memory-"
+from rlrun.backends.mcore import native as mcore
+from rlrun.backends.mcore.translate import TRAINING_RENAMES
+from rlrun.backends.native.check import NativeSpec
+from rlrun.backends.native.conditions import (
+    EffectiveConfig,
+    above,
+    among,
+    any_known,
+    is_set,
+    on,
+    one_of,
 )
-MEMORY_OR_SPEED = re.compile(
-    r"(no-)?offload|recompute-|overlap-|optimizer-offload-|use-(distributed|precision-aware)-optimizer"
+from rlrun.backends.native.rules import Rule, when
+from rlrun.backends.slime import translate
+from rlrun.backends.slime.versions import (
+    ENTRYPOINT,
+    VERSIONS,
+    entrypoint_of,
+    is_recorded,
+    key_of,
+)
+from rlrun.findings import (
+    Finding,
+    error,
+    note,
+)
+
+_LOGGING = re.compile(
+    r"((use-|disable-)?wandb|use-tensorboard|tb-|tensorboard-|(sglang-|router-)?log-(?!probs)|timing-log-"
+    r"|custom-(eval-)?rollout-log-|save-debug-|dump-details|profile|memory-(snapshot|recorder)|record-memory-).*"
+)
+_MEMORY_AND_SPEED = re.compile(
+    r"((no-)?offload|recompute-|overlap-|optimizer-offload-|use-(distributed|precision-aware)-optimizer"
     r"|sequence-parallel|decoder-(first|last)-pipeline-|expert-tensor-parallel-|attention-backend|qwen-gdn-"
     r"|log-probs-chunk-size|balance-(data|by-flops)|update-weight-|distributed-|async-save|no-(save|load)-optim"
     r"|rollout-(data-(transport|dir)|queue-|storage-|health-check-)|use-fault-tolerance|router-"
     r"|sglang-(router-|server-concurrency|max-running-|speculative-|mamba-(radix|full-memory)-|cuda-graph-"
-    r"|enable-hierarchical-cache|hicache-)"
+    r"|enable-hierarchical-cache|hicache-)).*"
+)
+_CONFLICTING = {
+    "train-iters": "run.steps",
+    "train-samples": "run.steps",
+    "lr-warmup-samples": "optim.warmup_steps",
+    "lr-warmup-fraction": "optim.warmup_steps",
+    "persistent-save-interval": "run.save_every",
+    "save-retain-interval": "run.keep_every",
+    "pretrained-checkpoint": "model.megatron_checkpoint",
+    "finetune": "model.megatron_checkpoint",
+    **translate.EVALUATION_RENAMES,
+}
+_RETIRED = {
+    "batch-size": "optim.micro_batch_size",
+    "checkpoint-activations": "model.recompute",
+    "model-parallel-size": "model.parallel.tensor",
+    "warmup": "optim.warmup_steps",
+}
+"""Flags that slime's Megatron still parses, only to refuse them in `validate_args`, and the Run's key for each."""
+_LOOK_ALIKES = {
+    "eps-clip-low": "algorithm.clamp_eps_lower",
+    "lora-rank": "model.lora.rank",
+    "lora-alpha": "model.lora.alpha",
+    "ppo-epochs": "algorithm.passes",
+    "sglang-tp-size": "rollout.engine_gpus",
+    "sglang-tensor-parallel-size": "rollout.engine_gpus",
+    "sglang-random-seed": "run.seed",
+    "sglang-model-path": "model.path",
+}
+_MEGATRON_RL = {
+    "grpo-clamp-eps-lower": "algorithm.clamp_eps_lower",
+    "grpo-clamp-eps-upper": "algorithm.clamp_eps_upper",
+    "grpo-entropy-term-weight": "algorithm.entropy_bonus",
+    "grpo-filter-groups-with-same-reward": "algorithm.dynamic_sampling",
+    "grpo-group-size": "algorithm.group_size",
+    "grpo-kl-beta": "algorithm.kl_beta",
+    "grpo-prompts-per-step": "algorithm.prompts_per_step",
+    "rl-default-temperature": "rollout.temperature",
+    "rl-default-top-p": "rollout.top_p",
+    "rl-importance-sampling-truncation-coef": "algorithm.tis_cap",
+    "rl-partial-rollouts": "rollout.partial",
+}
+_ALIASES = {
+    **translate.RENAMES,
+    **translate.EVALUATION_RENAMES,
+    **TRAINING_RENAMES,
+    "eval-interval": "run.eval_every",
+    translate.MEMORY_FRACTION: "rollout.engine_memory_fraction",
+    **_MEGATRON_RL,
+    **{name: _LOOK_ALIKES[name] for name in ("eps-clip-low", "sglang-tp-size", "sglang-tensor-parallel-size")},
+    **{name: _RETIRED[name] for name in ("checkpoint-activations", "model-parallel-size")},
+}
+_NEVER_READ: Mapping[str, str | None] = {
+    **_MEGATRON_RL,
+    "rl-default-top-k": "rollout-top-k",
+    "grpo-iterations": "algorithm.passes",
+    "skip-train": "run.steps",
+    **dict.fromkeys(("data-path", "train-data-path", "mock-data"), "env.train_data"),
+    **dict.fromkeys(("valid-data-path", "test-data-path"), "env.eval_data"),
+    "wandb-entity": "wandb-team",
+    "wandb-exp-name": "wandb-group",
+    "wandb-save-dir": "wandb-dir",
+    **dict.fromkeys(("log-probs-max-tokens-per-gpu", "http-proxy", "eval-iters", "perform-rl-step")),
+    **dict.fromkeys(("exit-interval", "exit-duration-in-mins", "exit-signal", "exit-signal-handler")),
+    # Only the critic and the estimators that rlrun does not choose read these: loss.py.
+    **dict.fromkeys(("gamma", "lambd", "value-clip", "num-critic-only-steps")),
+}
+"""Each with the Run's key or the flag that does its job, if any does. Most are for Megatron's own training loop."""
+_OF_MEGATRONS_OWN_LOOP = r"(no-)?(grpo|rl|langrl|inprocess|one-logger|inference-dynamic-batching)-.*"
+_DETERMINISTIC_REDUCTIONS = ("Tree", "Ring", "CollnetDirect", "CollnetChain", "^NVLS")
+_ON_DISK = among("update-weight-transport", "disk")
+_DELTA = among("update-weight-mode", "delta")
+_KL_LOSS = above("algorithm.kl_beta", 0, 0.001)
+
+_RULES: Sequence[Rule] = (
+    *mcore.RULES,
+    when("use-stateless-adam").requires(on("no-save-optim")),  # model.py, setup_model_and_optimizer
+    when("no-save-optim").requires(on("no-load-optim")),  # Megatron's load_checkpoint, at the first restart
+    when("use-wandb").requires(is_set("wandb-group", "rlrun")),  # wandb_utils.py, init_wandb_primary
+    when(among("loss-type", "custom_loss")).requires("custom-loss-function-path"),  # loss.py, loss_function
+    when(among("memory-recorder", "memray")).requires(is_set("memory-snapshot-num-steps", 1)),  # profile_utils.py
+    when("use-rollout-routing-replay").requires("num-experts"),  # actor.py, fill_routing_replay
+    when("balance-by-flops").requires(
+        "use-dynamic-batch-size", fix=["optim.micro_batch_size=null", "optim.micro_batch_tokens=16384"]
+    ),
+    when("get-mismatch-metrics").requires("custom-tis-function-path"),
+    when("enable-mtp-training").requires(is_set("mtp-num-layers", 1)),
+    when("use-opd").requires("opd-type"),
+    when("opd-teacher-load").requires(on("use-opd"), one_of("opd-type", "megatron")),
+    when(among("opd-type", "megatron"), "use-opd").requires("opd-teacher-load"),
+    when(_ON_DISK).requires("update-weight-disk-dir"),
+    when("release-train").requires(_ON_DISK),
+    when(_DELTA).requires(_ON_DISK, "update-weight-local-checkpoint-dir"),
+    # Megatron's validate_args
+    *(
+        when(f"{end}-weight-decay").requires(among("weight-decay-incr-style", "linear", "cosine"))
+        for end in ("start", "end")
+    ),
+    when("deterministic-mode").excludes("use-flash-attn", "cross-entropy-loss-fusion"),
+    when("use-rollout-logprobs").excludes("use-tis"),
+    when("use-stateless-adam").excludes(among("optimizer", "sgd")),  # model.py, setup_model_and_optimizer
+    # As a newer slime's own test has it.
+    when("use-score-centering").excludes(
+        among("advantage-estimator", "gspo", "cispo"), "use-opsm", "use-opd", "use-unbiased-kl"
+    ),
+    when("only-train-params-name-list").excludes("freeze-params-name-list"),
+    when("debug-rollout-only").excludes("debug-train-only", "load-debug-rollout-data"),
+    when("release-train").excludes("keep-old-actor", _DELTA),
+    when(_DELTA).excludes("colocate"),
+    when("disable-rollout-global-dataset").excludes("num-epoch"),
+    # _validate_allgather_cp_supported, for rlrun's families
+    when("allgather-cp").excludes(above("model.parallel.context", 1)),
+    # sglang_utils/arguments.py, validate_args
+    when("sglang-config").excludes("prefill-num-servers", "rollout-external-engine-addrs"),
+    when("prefill-num-servers").excludes("rollout-external-engine-addrs"),
+    # loss.py
+    when("use-unbiased-kl").unused_unless(_KL_LOSS),
+    when("opsm-delta").unused_unless(on("use-opsm")),
+    when("custom-loss-function-path").unused_unless(one_of("loss-type", "custom_loss")),
+    *(when(name).unused_unless("use-opd") for name in ("opd-type", "opd-kl-coef")),
+    *(
+        when(name).unused_unless(above("algorithm.tis_cap", 0, 2), "get-mismatch-metrics")
+        for name in ("tis-clip-low", "custom-tis-function-path")
+    ),
+    when("ref-update-interval").unused_unless(_KL_LOSS),  # actor.py, train_actor
+    when("mask-offpolicy-in-partial-rollout").unused_unless(on("rollout.partial")),  # sglang_rollout.py
+    when("wandb-project").unused_unless(on("use-wandb")),  # wandb_utils.py
+    when("moe-use-upcycling").refused("it is refused as the model is built"),  # model.py, setup_model_and_optimizer
+    when(among("optimizer", "muon", "dist_muon")).refused(
+        "slime always uses Megatron's distributed optimiser, which Muon excludes"
+    ),
+    when("overlap-grad-reduce").refused("an assertion fails at the second step"),  # model.py, train
+    when("rampup-batch-size").refused("every update gets the same number of samples"),  # utils/dp_schedule.py
+    # placement_group.py, and Megatron's _load_base_checkpoint
+    when("start-rollout-id").refused("each restart would go back to that rollout, whatever was saved"),
+    when("ckpt-step").refused("each restart would load that checkpoint, and not the newest"),
+    *(when(name).refused("Megatron has retired it", instead=key, code="moved-key") for name, key in _RETIRED.items()),
+)
+_IGNORED: Sequence[Rule] = (
+    *(when(name).ignored(instead=other, level="error" if other else "warning") for name, other in _NEVER_READ.items()),
+    when(any_known(_OF_MEGATRONS_OWN_LOOP)).ignored("it is for Megatron's own training loop"),
 )
 
 
-@cache
-def recorded_flags() -> Mapping[str, Flag]:
-    return read_table(TABLE.read_text())
+def _rules(config: EffectiveConfig) -> Iterator[Rule]:
+    run = config.run
+    yield from _RULES
+    if is_recorded(run):
+        yield from _IGNORED
+    if "TENSORBOARD_DIR" not in run.variables:  # tensorboard_utils.py
+        yield when("use-tensorboard").requires(is_set("tb-project-name", "rlrun"))
+    if not run.native_args.get(translate.ROLLOUT_FUNCTION):  # sglang_rollout.py, generate_rollout
+        yield when("disable-rollout-global-dataset").requires(translate.ROLLOUT_FUNCTION)
+    # train.py sends the weights after every rollout; only train_async.py waits.
+    if entrypoint_of(run) == ENTRYPOINT and config.number("update-weights-interval") != 1:
+        yield when("update-weights-interval").unused_unless("keep-old-actor")
 
 
-@cache
-def _installed_table(installed: Installed) -> Table:
-    whose = " ".join(filter(None, ["your slime", installed.version]))
-    return Table(read_table(installed.tables["flags"]), whose, is_the_runs=True)
-
-
-def key_of(name: str) -> str:
-    return f"native.slime.{name}"
-
-
-def check(run: Run, facts: Facts) -> Iterator[Finding]:
-    table = Table(recorded_flags(), f"slime {RECORDED}", is_recorded(run))
-    synonyms = flags.PLAIN_RENAMES | replacements.SYNONYMS
-    owners = Owners(run, lambda run: flags.run_flags(run, Path()), flags.RIVALS, synonyms)
-    is_slimes_own = flags.has_own_entry_point(run)
-    if facts.installed:
-        table = _installed_table(facts.installed)
-        # A fork's entry point may declare the flag, but one that does not drops it in silence.
-        for finding in owners.lacking(table.title, f"slime {RECORDED}", lambda name: name not in table.flags):
-            yield finding if is_slimes_own else replace(finding, level="note")
-    unverified = []
-    for name, value in run.native_args.items():
-        if refusal := out_of_place(owners, name):
-            yield refusal
-        elif name in table.flags:
-            yield from check_value(table, key_of(name), table.flags[name], value)
-            yield from _ignored(owners, name) if value is not False else ()
-        elif table.is_the_runs and is_slimes_own:
-            yield _unknown(owners, table, name, is_installed=bool(facts.installed))
-        else:
-            unverified.append(name)
-    if unverified:
-        yield _unverified(run, unverified, table)
-
-
-def _unknown(owners: Owners, table: Table, name: str, *, is_installed: bool) -> Finding:
-    key = key_of(name)
-    problem, outcome = f"{key} is not a flag of {table.title}.", "slime would drop it in silence."
-    if (new := replacements.MOVED.get(dashed(name))) and new in table.flags:
-        return error("moved-key", f"{problem} It is now --{new}. {outcome} {owners.instead(name, new)}", key)
-    if owner := replacements.LOOK_ALIKES.get(dashed(name)):
-        return error("unknown-key", f"{problem} {outcome} {owners.hand_over(name, owner, dashed(name))}", key, owner)
-    if not is_installed:
-        outcome += " `rlrun doctor` reads the flags of a fork or a newer slime."
-    if nearest := _nearest(name, table):
-        problem += f" Did you mean {key_of(nearest)}?"
-    may_be_newer = not (nearest or is_installed)
-    fix = f"Add backend.version={UNVERIFIED} or {removal(key)}." if may_be_newer else owners.instead(name, nearest)
-    return error("unknown-key", f"{problem} {outcome} {fix}", key)
-
-
-def _unverified(run: Run, names: list[str], table: Table) -> Finding:
-    hints = "".join(f" Did you mean {key_of(near)}?" for name in names if (near := _nearest(name, table)))
-    advice = "" if table.is_the_runs else " `rlrun doctor` reads your slime's flags."
-    message = (
-        f"There is no {', '.join(f'--{name}' for name in names)} in {table.title}. Check that "
-        f"{run.backend.entrypoint or 'yours'} has each: an unknown flag is dropped in silence.{advice}{hints}"
-    )
-    return note("unverified-key", message, *map(key_of, names))
-
-
-def _nearest(name: str, table: Table) -> str | None:
-    spelt = dashed(name)
-    # SGLang's flags are easily copied from its own manual, without slime's prefix.
-    exact = [one for one in (spelt, f"sglang-{spelt}", replacements.MOVED.get(spelt)) if one in table.flags]
-    if exact or name in NEWER_FLAGS:
-        return exact[0] if exact else None
-    return table.nearest(name)
-
-
-def _ignored(owners: Owners, name: str) -> Iterator[Finding]:
-    run, key, instead = owners.run, key_of(name), replacements.NEVER_READ.get(name)
-    if owner := replacements.RETIRED.get(name):
-        message = f"Megatron has retired --{name}, and refuses it. {owners.hand_over(name, owner)}"
-        yield error("moved-key", message, key, owner)
-    if not replacements.is_never_read(name):
+def _check_fork(config: EffectiveConfig) -> Iterator[Finding]:
+    """Note the flags that the recorded slime never reads, in a run whose slime may be another."""
+    if is_recorded(config.run) and not config.version.runs_users_code(config.run):
         return
-    problem = f"slime {RECORDED} accepts --{name}, but never reads it."
-    if not (is_recorded(run) and flags.has_own_entry_point(run)):
-        yield note("unverified-key", f"{problem} Check that yours does.", key)
-    elif instead is None:
-        yield warning("ignored-key", f"{problem} Use {removal(key)}.", key)
-    elif "." in instead:
-        yield error("ignored-key", f"{problem} {owners.hand_over(name, instead)}", key, instead)
-    else:
-        yield error("ignored-key", f"{problem} It reads --{instead}. {owners.instead(name, instead)}", key)
+    for name, value in config.given.items():
+        is_never_read = name in _NEVER_READ or re.fullmatch(_OF_MEGATRONS_OWN_LOOP, name)
+        if is_never_read and value is not False and config.table.find(name):
+            message = f"slime {VERSIONS[0].name} accepts --{name}, but never reads it. Check that yours does."
+            yield note("unverified-key", message, key_of(name))
+
+
+def _check_determinism(config: EffectiveConfig) -> Iterator[Finding]:
+    name, key = "deterministic-mode", "backend.variables.NCCL_ALGO"
+    if is_set(name).holds(config) and config.run.variables.get("NCCL_ALGO") not in _DETERMINISTIC_REDUCTIONS:
+        message = f"Megatron refuses {config.shown(name)} unless NCCL's method is fixed."
+        yield error("conflict", message, key_of(name), key, fix=[f"{key}=Ring"])
+
+
+SPEC = NativeSpec(
+    logging=_LOGGING,
+    memory_and_speed=_MEMORY_AND_SPEED,
+    conflicting=lambda run: _CONFLICTING,
+    aliases=_ALIASES,
+    look_alikes=_LOOK_ALIKES,
+    prefix="sglang-",
+    implied={"use-distributed-optimizer": True},  # megatron_utils/arguments.py, _set_default_megatron_args
+    rules=_rules,
+    extra_checks=(mcore.check, _check_fork, _check_determinism),
+    drops_unknown_keys=True,
+)

@@ -1,19 +1,49 @@
-"""A portable env on verl: its rows, and the reward function that verl is pointed at."""
+"""Envs on verl: a portable one's rows and adapters, and the files of a native one."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends.mapping import Setting
-from rlrun.backends.verl import layout, native
+from rlrun.backends import checks
+from rlrun.backends.base import Setting
+from rlrun.backends.data import ChatRows
+from rlrun.backends.mapping import (
+    native_settings,
+)
+from rlrun.backends.verl.versions import (
+    native_keys,
+    version_of,
+)
+from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
+from rlrun.envs.files import Row
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
-from rlrun.findings import Finding, error
+from rlrun.findings import (
+    Finding,
+    did_you_mean,
+    error,
+    is_placeholder,
+    warning,
+)
 
-_ADAPTER, _LEGACY_ADAPTER = "rlrun_verl.py", "rlrun_verl_manager.py"
+ADAPTER_FOLDER = Path(__file__).with_name("adapter")
+_REWARD, _REWARD_MANAGER = "rlrun_verl.py", "rlrun_verl_manager.py"
+_TRAINER, _BUFFER = "rlrun_verl_trainer.py", "rlrun_verl_buffer.py"
+_SAMPLER = "trainer.v1.sampler.custom_sampler"
+"""The one hook through which adapters extend the trainer, and settle its failed rewards."""
 _COLUMN_KEYS = ("data.prompt_key", "data.reward_fn_key")
+_NAMES_A_FILE = re.compile(r"(custom_reward_function|custom_cls)\.path$|\.(multi_turn|agent)\.\w+_path$")
+_OTHER_GRADERS = (
+    "custom_reward_function.path",
+    "reward_model.enable",
+    "reward_manager.module.path",
+    "loop_config_path",
+)
 
 
 def _row(example: Example) -> dict[str, Any]:
@@ -29,33 +59,131 @@ _JSON_LINES, _PARQUET = Layout("jsonl", _row), Layout("parquet", _row)
 
 
 def data_layout(run: Run) -> Layout:
-    return _PARQUET if layout.is_legacy(run) else _JSON_LINES
+    return _JSON_LINES if version_of(run).reads_jsonl else _PARQUET
 
 
-def files(run: Run) -> dict[str, Path]:
-    names = (_ADAPTER, _reward_file(run)) if run.env.is_portable else ()
-    return {f"{ENV_FOLDER}/{name}": Path(__file__).parent / "adapter" / name for name in names}
+def evaluates(run: Run) -> bool:
+    return bool(run.run.eval_every or run.evaluates_only)
 
 
-def _reward_file(run: Run) -> str:
-    return _LEGACY_ADAPTER if layout.is_legacy(run) else _ADAPTER
+def extends_trainer(run: Run) -> bool:
+    """Tell whether the adapter extends the trainer. It does so only for verl's own."""
+    return _hook_is_free(run) and not run.backend.entrypoint
 
 
-def settings(run: Run, run_dir: Path) -> Iterator[Setting]:
+def adapter_files(run: Run) -> dict[str, Path]:
+    names = [_REWARD, _reward_file(run)] if run.env.is_portable else []
+    return {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in (*names, *_hook_files(run))}
+
+
+def named_files(run: Run) -> dict[str, str]:
+    """Return the rewards, tools and data set classes that native keys name, by key."""
+    paths = {keys[0]: str(value) for name, value, keys in native_settings(run) if _NAMES_A_FILE.search(name)}
+    return {key: path for key, path in paths.items() if not (path.startswith("pkg://") or is_placeholder(path))}
+
+
+def managed_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     data, keys = data_layout(run), ("env.reward",)
     yield Setting("data.train_files", str(data.train(run_dir)), ("env.train_data",))
     yield Setting("data.val_files", str(data.eval(run_dir)), ("env.eval_data",))
-    section = "custom_reward_function" if layout.is_legacy(run) else "reward.custom_reward_function"
-    yield Setting(f"{section}.path", str(run_dir / ENV_FOLDER / _reward_file(run)), keys)
-    yield Setting(f"{section}.name", "compute_score", keys)
+    yield Setting("reward.custom_reward_function.path", str(run_dir / ENV_FOLDER / _reward_file(run)), keys)
+    yield Setting("reward.custom_reward_function.name", "compute_score", keys)
+
+
+def hook_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
+    if files := _hook_files(run):
+        name = "extended_replay_buffer" if len(files) > 1 else "replay_buffer"
+        yield Setting(f"{_SAMPLER}.path", str(run_dir / ENV_FOLDER / files[-1]), ("backend.name",))
+        yield Setting(f"{_SAMPLER}.name", name, ("backend.name",))
 
 
 def check(run: Run) -> Iterator[Finding]:
-    for name in run.native_args if run.env.is_portable else ():
+    native = native_keys(run)
+    if not run.env.is_portable:
+        yield from _check_formats(run)
+        return
+    for name in run.native_args:
         if name in _COLUMN_KEYS or "custom_reward_function.reward_kwargs" in name:
             key = f"native.verl.{name}"
             message = (
                 f"rlrun writes the data for env.reward={run.env.reward} and calls it, so {key} would not reach either. "
-                f"env.prompt_column names the prompts' column. Use {native.removal(name)}."
+                "env.prompt_column names the prompts' column."
             )
-            yield error("native-key-taken", message, key, "env.reward")
+            yield error("native-key-taken", message, key, "env.reward", fix=[removal(key)])
+    if version_of(run).has_v1_trainer:
+        if f"{_SAMPLER}.path" in native:
+            yield from checks.check_step_hook(run, native.key(f"{_SAMPLER}.path"))
+        if not native.get("trainer.use_v1", True):
+            yield from checks.check_step_hook(run, native.key("trainer.use_v1"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows(ChatRows):
+    """A need: rows in verl's own layout, each from a source that has a grader."""
+
+    source_column: str
+    graded: tuple[str, ...] | None
+    """The sources that have a grader; None if the user's code grades them."""
+    reward_key: str
+
+    def fault(self, place: str, row: Row) -> Finding | None:
+        if fault := super().fault(place, row):
+            return fault
+        where = f"{self.key} is {self.path}, whose {place}"
+        source = row.get(self.source_column)
+        if self.graded is None or source in self.graded or str(source).startswith("aime"):
+            return None
+        message = (
+            f"{where} has {self.source_column}={format_value(str(source or ''))}, for which verl has no grader, so it "
+            f"would fail on the first rollout.{did_you_mean(str(source), self.graded)}"
+        )
+        otherwise = f"name a function in verl's form with {self.reward_key}"
+        return error("no-grader", message, self.key, self.reward_key, fix=["env.reward=math"], otherwise=otherwise)
+
+
+def native_rows(run: Run) -> Iterator[Rows]:
+    """List the data files of a native env to check. verl finds their faults only after it has loaded the model."""
+    native = native_keys(run)
+    if run.backend.entrypoint or "data.custom_cls.path" in native:
+        return
+    # A checkout may have graders that the release has not.
+    has_grader = run.backend.checkout or any(name.endswith(_OTHER_GRADERS) for name in run.native_args)
+    # verl/trainer/ppo/v1/trainer_base.py, fit, divides by the steps of an epoch.
+    for key, least in {"env.train_data": run.algorithm.prompts_per_step, "env.eval_data": 1}.items():
+        path = run.value(key)
+        if path and os.path.isfile(path):
+            uses_builtin_reward = not has_grader and (key == "env.train_data" or evaluates(run))
+            yield Rows(
+                "verl",
+                key,
+                path,
+                least,
+                prompt_column=str(native.get("data.prompt_key", "prompt")),
+                source_column=str(native.get("data.reward_fn_key", "data_source")),
+                graded=version_of(run).reward_sources if uses_builtin_reward else None,
+                reward_key=native.key("reward.custom_reward_function.path"),
+            )
+
+
+def _check_formats(run: Run) -> Iterator[Finding]:
+    suffixes = (".parquet", ".json", ".jsonl") if version_of(run).reads_jsonl else (".parquet",)
+    for key in ("env.train_data", "env.eval_data"):
+        path = run.value(key)
+        if path and "/" in path and not path.endswith(suffixes):
+            message = f"{key} is {path}, but verl {run.backend.version} reads only {', '.join(suffixes)} files."
+            yield warning("data-format", f"{message} Convert it to Parquet.", key)
+
+
+def _reward_file(run: Run) -> str:
+    return _REWARD if version_of(run).awaits_reward else _REWARD_MANAGER
+
+
+def _hook_files(run: Run) -> list[str]:
+    files = [_TRAINER] if extends_trainer(run) else []
+    if _hook_is_free(run) and run.env.is_portable:
+        files.append(_BUFFER)
+    return files
+
+
+def _hook_is_free(run: Run) -> bool:
+    return version_of(run).has_v1_trainer and not any(name.startswith(_SAMPLER) for name in run.native_args)

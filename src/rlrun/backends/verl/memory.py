@@ -4,31 +4,48 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rlrun.backends.verl import layout
+from rlrun.backends.verl import translate
+from rlrun.backends.verl.versions import (
+    inference_engine,
+    native_keys,
+    on_megatron,
+    version_of,
+)
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import BF16, FP32, Engine, Parallelism, Pass, Remedy, Usage, held, native_count, unpadded_tokens
+from rlrun.memory.usage import (
+    BF16,
+    FP32,
+    Engine,
+    Parallelism,
+    Pass,
+    Remedy,
+    Usage,
+    held,
+    unpadded_tokens,
+)
 
 USUAL_FRACTION = 0.5
 _WORKERS = "actor_rollout_ref"
 
 
 def usage(run: Run) -> Usage | None:
-    common, lengths = Parallelism.of(run), layout.lengths(run)
+    common, lengths = Parallelism.of(run), translate.lengths(run)
     if common is None or lengths is None:
         return None
-    on_megatron, budget = layout.on_megatron(run), layout.token_budget(run)
-    section = "actor.megatron" if on_megatron else "actor.fsdp_config"
+    is_megatron, budget = on_megatron(run), translate.token_budget(run)
+    keys, has_servers = native_keys(run), version_of(run).has_agent_loop
+    section = "actor.megatron" if is_megatron else "actor.fsdp_config"
 
     def native(name: str, default: object = None) -> object:
-        return run.native_args.get(f"{_WORKERS}.{name}", default)
+        return keys.get(f"{_WORKERS}.{name}", default)
 
     parks_weights = native(f"{section}.param_offload")
     # BaseEngineCtx._context_switch: both offloads end when an update starts, so neither lowers its peak.
     parked = held(weights=parks_weights, gradients=parks_weights, optimizer=run.optim.offload)
     # With LoRA the reference is the policy without its adapters.
     has_reference = run.algorithm.uses_reference and not run.model.lora.rank
-    if on_megatron:
+    if is_megatron:
         state = engines.megatron(
             has_reference=has_reference,
             offloads_optimizer=bool(native("actor.optim.override_optimizer_config.optimizer_cpu_offload")),
@@ -41,26 +58,26 @@ def usage(run: Run) -> Usage | None:
         state = engines.fsdp(
             has_reference=has_reference,
             offloads_all=bool(native(f"{section}.offload_policy")) and native("actor.strategy") == "fsdp2",
-            shards=native_count(run, f"{_WORKERS}.{section}.fsdp_size"),
+            shards=keys.count(f"{_WORKERS}.{section}.fsdp_size") or None,
             weight_bytes=BF16 if native(f"{section}.model_dtype") in ("bf16", "bfloat16") else FP32,
         )
         logit_bytes = engines.whole_logit_bytes(run)
     tokens = unpadded_tokens(run, common, lengths.total, budget and budget * run.model.parallel.context)
-    is_vllm = layout.inference_engine(run) == "vllm"
+    is_vllm = inference_engine(run) == "vllm"
     engine = Engine(
         gpus=run.rollout.engine_gpus,
         fraction=run.rollout.engine_memory_fraction or USUAL_FRACTION,
-        stays=native("rollout.free_cache_engine") is False and not layout.is_legacy(run),
-        sleeps_on_host=bool(run.model.lora.rank) or layout.is_legacy(run),
-        window_tokens=native_count(run, f"{_WORKERS}.rollout.max_model_len") if is_vllm else None,
+        stays=native("rollout.free_cache_engine") is False and has_servers,
+        sleeps_on_host=bool(run.model.lora.rank) or not has_servers,
+        window_tokens=(keys.count(f"{_WORKERS}.rollout.max_model_len") or None) if is_vllm else None,
     )
-    remedies: tuple[Remedy, ...] = (((f"native.verl.{_WORKERS}.{section}.param_offload", True),),)
+    remedies: tuple[Remedy, ...] = (((keys.key(f"{_WORKERS}.{section}.param_offload"), True),),)
     return Usage(
         layout=common,
         state=replace(state, parked=parked),
-        largest_pass=Pass(*tokens, 0 if native("model.use_fused_kernels") else logit_bytes, is_fused=on_megatron),
+        largest_pass=Pass(*tokens, 0 if native("model.use_fused_kernels") else logit_bytes, is_fused=is_megatron),
         engine=engine,
         sample_tokens=lengths.total,
-        expert_tensor=native_count(run, f"{_WORKERS}.{section}.expert_tensor_parallel_size"),
+        expert_tensor=keys.count(f"{_WORKERS}.{section}.expert_tensor_parallel_size") or None,
         remedies=remedies,
     )

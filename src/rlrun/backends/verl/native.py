@@ -1,49 +1,307 @@
-"""What kind of thing each key under `native.verl` is."""
+"""verl's own keys: which the Run decides, what they take, and which do not go together."""
 
 from __future__ import annotations
 
+import math
+import os
 import re
+from collections.abc import Iterator
 
-from rlrun.backends import fixes
-from rlrun.backends.mapping import native_settings
-from rlrun.config.schema import Run
-from rlrun.config.types import NativeValue
-
-LOGGING = re.compile(
-    r"^trainer\.(logger|(project|experiment)_name|log_val_generations|(rollout|validation)_data_dir|val_before_train)$"
-    r"|^hydra\.|profiler\.|\.profile_steps$|nsight|timeline_json|\.(prometheus|trace)\.|log_stats$|(nccl|center)_timeout$"
+from rlrun.backends.mapping import (
+    native_settings,
 )
-MEMORY_AND_SPEED = re.compile(
-    r"_offload$|\.offload_policy$|workers$|^(ray_init|ray_kwargs|transfer_queue)\.|\.checkpoint_engine\.|\.recompute_"
-    r"|\.(val_batch_size|use_remove_padding|use_torch_compile|use_fused_kernels|use_liger|use_shm|fsdp_size"
+from rlrun.backends.native.check import Limit, NativeSpec
+from rlrun.backends.native.conditions import (
+    Condition,
+    EffectiveConfig,
+    above,
+    absent,
+    among,
+    any_known,
+    none_of,
+    nonempty,
+    on,
+    one_of,
+)
+from rlrun.backends.native.rules import Rule, when
+from rlrun.backends.verl import env, translate
+from rlrun.backends.verl.versions import (
+    ACTOR,
+    MODEL,
+    REF,
+    ROLLOUT,
+    inference_engine,
+    native_keys,
+    on_megatron,
+    version_of,
+)
+from rlrun.config.overrides import assignment, removal
+from rlrun.config.schema import Run
+from rlrun.findings import (
+    Finding,
+    error,
+    warning,
+)
+
+_LOGGING = re.compile(
+    r"trainer\.(logger|(project|experiment)_name|log_val_generations|(rollout|validation)_data_dir|val_before_train)"
+    r"|hydra\..*|.*(profiler\.|nsight|timeline_json|\.(prometheus|trace)\.).*"
+    r"|.*(\.profile_steps|log_stats|(nccl|center)_timeout)"
+)
+_MEMORY_AND_SPEED = re.compile(
+    r".*(_offload|\.offload_policy|workers)|(ray_init|ray_kwargs|transfer_queue)\..*"
+    r"|.*\.(checkpoint_engine\.|recompute_).*"
+    r"|.*\.(val_batch_size|use_remove_padding|use_torch_compile|use_fused_kernels|use_liger|use_shm|fsdp_size"
     r"|forward_prefetch|reshard_after_forward|max_num_batched_tokens|max_num_seqs|enforce_eager|free_cache_engine"
     r"|enable_chunked_prefill|enable_prefix_caching|layered_summon|load_format|log_prob_max_token_len_per_gpu"
-    r"|log_prob_micro_batch_size_per_gpu"
-    r"|entropy_checkpointing|entropy_from_logits_with_chunking)$"
+    r"|log_prob_micro_batch_size_per_gpu|entropy_checkpointing|entropy_from_logits_with_chunking)"
 )
-_FILE = re.compile(r"(custom_reward_function|custom_cls)\.path$|\.(multi_turn|agent)\.\w+_path$")
+_ALIASES = {
+    **translate.RENAMES,
+    **translate.MEGATRON_RENAMES,
+    **translate.FSDP_RENAMES,
+    f"{ACTOR}.ulysses_sequence_parallel_size": "model.parallel.context",
+    f"{ACTOR}.optim.warmup_style": "optim.schedule",
+    **dict.fromkeys([f"{ACTOR}.grad_clip", f"{ACTOR}.optim.grad_clip", f"{ACTOR}.optim.clip_grad"], "optim.grad_clip"),
+    f"{ACTOR}.clip_ratio": "algorithm.clamp_eps_lower algorithm.clamp_eps_upper",
+    f"{ACTOR}.clip_ratio_c": "algorithm.dual_clip",
+    f"{ACTOR}.kl_loss_coef": "algorithm.kl_beta",
+    f"{ACTOR}.optim.betas": "optim.adam_beta1 optim.adam_beta2",
+    f"{ACTOR}.optim.lr_warmup_steps": "optim.warmup_steps",
+    f"{ACTOR}.optim.total_training_steps": "run.steps",
+    f"{ACTOR}.ppo_max_token_len_per_gpu": "optim.micro_batch_tokens",
+    f"{ACTOR}.ppo_micro_batch_size_per_gpu": "optim.micro_batch_size",
+    "trainer.max_actor_ckpt_to_keep": "run.keep_checkpoints",
+    f"{ACTOR}.rollout_n": "algorithm.group_size",
+    f"{ROLLOUT}.name": "rollout.engine",
+    **dict.fromkeys([f"{ROLLOUT}.prompt_length", "data.max_prompt_length"], "rollout.max_prompt_tokens"),
+    **dict.fromkeys([f"{ROLLOUT}.response_length", "data.max_response_length"], "rollout.max_response_tokens"),
+    "trainer.nnodes": "hardware.nodes",
+    "trainer.n_gpus_per_node": "hardware.gpus_per_node",
+    "trainer.save_freq": "run.save_every",
+    "trainer.test_freq": "run.eval_every",
+    "trainer.total_epochs": "run.epochs",
+    "trainer.total_training_steps": "run.steps",
+    **dict.fromkeys(["data.seed", "trainer.seed"], "run.seed"),
+}
+"""Keys whose value means the same under these Run keys."""
+_CONFLICTING = {
+    **dict.fromkeys(
+        [
+            f"{ACTOR}.ppo_micro_batch_size",
+            *(f"{role}.log_prob_{name}" for role in (REF, ROLLOUT) for name in ("micro_batch_size", "use_dynamic_bsz")),
+        ],
+        "optim.micro_batch_size",
+    ),
+    f"{ACTOR}.optim.lr_warmup_steps_ratio": "optim.warmup_steps",
+    f"{ROLLOUT}.multi_turn.enable": "rollout.max_turns",
+    f"{ROLLOUT}.val_kwargs.do_sample": "rollout.eval_temperature",
+    f"{ROLLOUT}.nnodes": "rollout.separate_gpus",
+    "trainer.resume_from_path": "run.init_from",
+    "trainer.remove_previous_ckpt_in_save": "run.keep_checkpoints",
+}
+"""Keys that would undo a Run key, in the versions and engines where it does not become them."""
+_FORKS_MAY_SET = re.compile(r"^trainer\.seed$|\.(megatron|override_optimizer_config)\.")
+_COUNTS = Limit(
+    r".*((?<!dataloader_)num_workers|_parallel_size|\.(num_data_storage_units|max_num_seqs|max_num_batched_tokens"
+    r"|max_model_len|val_batch_size|gen_batch_size|log_prob_max_token_len_per_gpu|num_cpus))",
+    ("int",),
+    bounds=(1, math.inf),
+)
+_ANY_TYPE = Limit(r"trainer\.logger|.*(_name|_dtype|nsight_options.*)", ("any",))
+_TORCH_OPTIMIZERS = ("AdamW", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+"""Those that take the `eps` which rlrun passes: verl/workers/config/optimizer.py, build_optimizer."""
+_OWN_CODE = ("loop_config_path", "external_lib", "reward_manager.source", "manager_class")
+_NEVER_READ = {
+    f"{ROLLOUT}.do_sample": "rollout.temperature decides how it samples",
+    f"{ROLLOUT}.over_sample_rate": "it finishes every request",
+    f"{REF}.fsdp_config.param_offload": "it always offloads the reference model",
+    "data.truncation": "rlrun has it leave out the prompts over rollout.max_prompt_tokens",
+    "data.return_raw_input_ids": "its agent loop tokenizes the prompts",
+    "algorithm.gamma": "a group's baseline has no discount",
+    "algorithm.lam": "a group's baseline has no discount",
+}
+"""In verl/trainer/ppo/v1 and all that it calls, each of these is at most stored."""
+_NOT_READ_BY_V1 = {
+    "trainer.balance_batch": "its V1 trainer always balances a batch",
+    "algorithm.filter_groups.max_num_gen_batches": "its V1 trainer draws prompts until the batch is full",
+    "transfer_queue.enable": "its V1 trainer always uses the queue",
+}
+_OVERWRITTEN = {
+    f"{ACTOR}.fsdp_config.strategy": f"{ACTOR}.strategy",
+    f"{ACTOR}.use_remove_padding": f"{MODEL}.use_remove_padding",
+}
+"""verl/workers/config/actor.py, FSDPActorConfig.__post_init__, and verl/workers/engine_workers.py, init_model."""
 
 
-def files(run: Run) -> dict[str, str]:
-    """The rewards, tools and data set classes that native keys name, by key."""
-    named = (setting for setting in native_settings(run) if _FILE.search(setting.name))
-    return {keys[0]: str(value) for _, value, keys in named if not re.match(r"pkg://|<site\.", str(value))}
+def _conflicting(run: Run) -> dict[str, str]:
+    names = (name for name in _ALIASES if not (run.backend.entrypoint and _FORKS_MAY_SET.search(name)))
+    return {name: _ALIASES[name].split()[0] for name in names} | _CONFLICTING
 
 
-def key(name: str) -> str:
-    return f"native.verl.{name}"
+def _limits(run: Run) -> Iterator[Limit]:
+    """List what keys take. verl's dataclasses check no types, and most names are looked up only when first used."""
+    version = version_of(run)
+    if not run.backend.entrypoint:
+        yield from version.limits
+        is_torchs = native_keys(run).get(f"{ACTOR}.optim.optimizer_impl", "torch.optim") == "torch.optim"
+        if is_torchs and not on_megatron(run):
+            yield Limit(f"{ACTOR}.optim.optimizer", choices=_TORCH_OPTIMIZERS)
+        has_own_code = run.backend.checkout or "VERL_USE_EXTERNAL_MODULES" in run.variables
+        if not (has_own_code or any(name.endswith(_OWN_CODE) for name in run.native_args)):
+            yield from version.registered
+    yield from (_COUNTS, _ANY_TYPE)
 
 
-def count(run: Run, name: str, default: int = 0) -> int:
-    """A native key's value if it is a whole number above 0. Any other has a finding of its own."""
-    value = run.native_args.get(name)
-    return value if type(value) is int and value > 0 else default
+def _first_check(config: EffectiveConfig, name: str) -> Finding | None:
+    value, key = config.given[name], config.managed.key(name)
+    if name == f"{ACTOR}.strategy" and (value == "megatron") != on_megatron(config.run):
+        owner, meant = "backend.engine", "megatron" if value == "megatron" else "fsdp"
+    elif name == "trainer.val_only" and value is True:
+        owner, meant = "run.steps", "0"
+    else:
+        return None
+    return error(
+        "native-key-taken", f"{key} is decided by {owner}.", key, owner, fix=[removal(key), f"{owner}={meant}"]
+    )
 
 
-def setting(name: str, value: NativeValue) -> str:
-    """An override to paste."""
-    return fixes.assignment(key(name), value)
+def _other_reader(run: Run, name: str) -> str | None:
+    data_set = native_keys(run).get("data.custom_cls.path")
+    return str(data_set) if data_set and name.startswith("data.") else None
 
 
-def removal(name: str) -> str:
-    return fixes.removal(key(name))
+def _rules(config: EffectiveConfig) -> Iterator[Rule]:
+    run, native = config.run, config.native
+    # verl/trainer/ppo/v1/trainer_base.py, _load_checkpoint.
+    yield _conflict(
+        nonempty("trainer.del_local_ckpt_after_load"),
+        "it deletes the checkpoint that a run resumes from, which may be its only one",
+    )
+    # https://github.com/verl-project/verl/issues/7493
+    shards = f"{ACTOR}.fsdp_config.fsdp_size"
+    is_fsdp1 = native.get(f"{ACTOR}.strategy", "fsdp") == "fsdp" and not on_megatron(run)
+    if is_fsdp1 and run.training_gpus > 1 and native.count(shards) == 1:
+        yield _conflict(shards, "it keeps FSDP 1 from averaging gradients, so each GPU would train a model of its own")
+    if version_of(run).has_v1_trainer:
+        yield from _v1_conflicts(config)
+        if not run.backend.entrypoint:
+            yield from _ignored(config)
+            yield from _unused(config)
+
+
+def _conflict(subject: Condition | str, reason: str) -> Rule:
+    return when(subject).refused(reason, code="conflict")
+
+
+def _v1_conflicts(config: EffectiveConfig) -> Iterator[Rule]:
+    run, native, rollout = config.run, config.native, config.run.rollout
+    if run.algorithm.dynamic_sampling or rollout.asynchronous:
+        yield _conflict(among("trainer.use_v1", False), "that trainer neither filters groups nor runs asynchronously")
+    if not run.backend.entrypoint:
+        yield _conflict(
+            nonempty("critic.enable"), "it trains a critic, but the advantages come from each group's rewards"
+        )
+    # verl/trainer/ppo/v1/trainer_base.py, _save_checkpoint: only Megatron's manager marks such a checkpoint as whole.
+    if not on_megatron(run):
+        reason = "it keeps FSDP's checkpoints from being marked as whole, so the run could never resume"
+        yield _conflict(nonempty(f"{ACTOR}.checkpoint.async_save"), reason)
+    if rollout.separate_gpus:  # verl/trainer/ppo/v1/trainer_separate_async.py, __init__.
+        yield _conflict(
+            among(f"{ROLLOUT}.checkpoint_engine.backend", "naive"), "it cannot send weights to separate GPUs"
+        )
+        if not native.get("reward.reward_model.enable_resource_pool"):
+            reason = "the reward model shares the engines' GPUs, which separate ones never free"
+            yield _conflict(nonempty("reward.reward_model.enable"), reason)
+    # verl/workers/config/rollout.py, RolloutConfig.__post_init__.
+    experts, gpus = (
+        f"{ROLLOUT}.expert_parallel_size",
+        rollout.engine_gpus * native.count(f"{ROLLOUT}.data_parallel_size", 1),
+    )
+    if native.count(experts, 1) not in (1, gpus):
+        yield _conflict(
+            experts, f"it must be 1 or {gpus}, which is rollout.engine_gpus x the engine's data_parallel_size"
+        )
+    # verl/workers/config/engine.py, McoreEngineConfig.__post_init__.
+    for engine in (f"{ACTOR}.megatron", f"{REF}.megatron"):
+        yield when(on(f"{engine}.dynamic_context_parallel")).requires(above(f"{engine}.max_seqlen_per_dp_cp_rank", 0))
+    # verl/utils/config.py, _validate_router_replay_config: R2 records the routes in the pass that this skips.
+    yield when(on("algorithm.rollout_correction.bypass_mode")).excludes(
+        among(f"{ACTOR}.megatron.router_replay.mode", "R2")
+    )
+
+
+def _ignored(config: EffectiveConfig) -> Iterator[Rule]:
+    native = config.native
+    yield when(any_known(r"critic\.(?!enable$).*")).ignored("the run has no critic")
+    reasons = _NEVER_READ | (_NOT_READ_BY_V1 if native.get("trainer.use_v1", True) else {})
+    yield from (when(any_known(name)).ignored(reason) for name, reason in reasons.items() if name in native)
+    # verl/workers/engine/fsdp/transformer_impl.py reads `model.lora_*`, and its Megatron twin `model.lora.*`.
+    if on_megatron(config.run):
+        reason = f"the Megatron engine's adapters are set under {MODEL}.lora"
+        yield when(any_known(f"{MODEL}.(lora_alpha|target_modules|exclude_modules)")).ignored(reason)
+    else:
+        reason = f"the FSDP engine's adapters are set directly under {MODEL}"
+        yield when(any_known(rf"{MODEL}\.lora\.(?!merge$).*")).ignored(reason)
+    for name, read in _OVERWRITTEN.items():
+        if native.get(name) != native.get(read):
+            yield when(any_known(name)).ignored(f"it overwrites it with {read}", instead=read)
+
+
+def _unused(config: EffectiveConfig) -> Iterator[Rule]:
+    adapters = (above("model.lora.rank", 0, 32), f"{MODEL}.lora_adapter_path")
+    yield when(any_known(rf"{MODEL}\.(lora\.|(target|exclude)_modules).*")).unused_unless(*adapters)
+    decays = none_of("optim.schedule", "constant", example="cosine")
+    yield when(any_known(r".*\.optim\.(min_lr|num_cycles|lr_decay_steps).*")).unused_unless(decays)
+    reference = (above("algorithm.kl_beta", 0, 0.001), above("algorithm.kl_reward_beta", 0))
+    yield when(any_known(rf"{REF}\..*")).unused_unless(*reference)
+    yield when(any_known(".*log_prob_max_token_len.*")).unused_unless(absent("optim.micro_batch_size"))
+    yield when(any_known(r"algorithm\.filter_groups\..*")).unused_unless(on("algorithm.dynamic_sampling"))
+    if not any(name.startswith(f"{ROLLOUT}.agent.") and "loop" in name for name in config.given):
+        tools = any_known(r".*\.multi_turn\.(tool_config|function_tool)_path")
+        yield when(tools).unused_unless(above("rollout.max_turns", 1, 4))
+    yield when(any_known(f"{ACTOR}.fsdp_config.seed")).unused_unless(on(f"{ACTOR}.fsdp_config.full_determinism"))
+    fsdp2 = none_of(f"{ACTOR}.strategy", "fsdp", example="fsdp2")
+    yield when(any_known(r".*\.fsdp_config\.offload_policy")).unused_unless(fsdp2)
+    manager = none_of("reward.reward_manager.name", "naive", example="dapo")
+    yield when(any_known(r"reward\.reward_kwargs\.(overlong|max_resp).*")).unused_unless(manager)
+    other = "sglang" if inference_engine(config.run) == "vllm" else "vllm"
+    yield when(any_known(rf"{ROLLOUT}\.engine_kwargs\.{other}\..*")).unused_unless(one_of("rollout.engine", other))
+
+
+def _check_paths(config: EffectiveConfig) -> Iterator[Finding]:
+    if config.run.backend.checkout:
+        return
+    for key, path in env.named_files(config.run).items():
+        name = key.removeprefix(config.managed.key(""))
+        is_read = config.table.find(name) and not re.fullmatch(config.version.stale_keys, name)
+        if is_read and not (config.managed.owner(name) or os.path.isabs(path) or "${" in path):
+            message = f"{key} is {path}, but verl starts in the run's folder."
+            yield error("bad-value", message, key, fix=[assignment(key, os.path.abspath(path))])
+
+
+def _check_references(config: EffectiveConfig) -> Iterator[Finding]:
+    run = config.run
+    values = [(one.keys[0], one.value) for one in (*config.managed.settings.values(), *native_settings(run))]
+    for key, value in [("run.root", run.run.root), *values]:
+        if "${" in str(value):
+            message = (
+                f"{key} holds `${{`. verl's parser gets it as it is, but its trainer resolves the config a second "
+                "time, and then takes it for a reference to one of verl's keys. Unless it is one, use another name."
+            )
+            yield warning("resolved-twice", message, key)
+
+
+SPEC = NativeSpec(
+    logging=_LOGGING,
+    memory_and_speed=_MEMORY_AND_SPEED,
+    conflicting=_conflicting,
+    aliases=_ALIASES,
+    limits=_limits,
+    rules=_rules,
+    first_check=_first_check,
+    extra_checks=(_check_paths, _check_references),
+    other_reader=_other_reader,
+    checkout_may="look-up",
+    is_loosely_typed=True,
+)

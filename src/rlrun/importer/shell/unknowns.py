@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from rlrun.backends.importing import UNKNOWN
+from rlrun.backends.native.syntax import UNKNOWN
 from rlrun.importer.shell.source import Place
 from rlrun.runtime.secret_detection import masked, names_a_credential
 

@@ -10,14 +10,14 @@ from rlrun.config import keys
 from rlrun.config.architecture import Architecture, differing_size
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Rank
-from rlrun.config.overrides import format_value
+from rlrun.config.overrides import assignment, format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 from rlrun.plan.checks import no_effect
 from rlrun.plan.native_env import PORTABLE_KEYS
 
 _TOKEN_LIMITS = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
-_OTHER_LENGTH = {"run.steps": "run.steps=null run.epochs=1", "run.epochs": "run.epochs=null run.steps=100"}
+_OTHER_LENGTH = {"run.steps": ["run.steps=null", "run.epochs=1"], "run.epochs": ["run.epochs=null", "run.steps=100"]}
 _DEMANDED_BY = {
     "algorithm.loss_divisor": "algorithm.loss_aggregation",
     "algorithm.normalize_by_std": "algorithm.baseline",
@@ -109,51 +109,43 @@ def _version(run: Run, backend: Backend) -> Iterator[Finding]:
         if len(versions) == 1:
             yield warning("unverified-version", message, "backend.version")
         else:
-            yield error(
-                "unknown-version",
-                f"{message}",
-                "backend.version",
-                fix=[f"backend.version={versions[0]}"],
-                otherwise="another if it is nearer; `rlrun doctor` tells",
-            )
+            fix, otherwise = [f"backend.version={versions[0]}"], "another if it is nearer; `rlrun doctor` tells"
+            yield error("unknown-version", message, "backend.version", fix=fix, otherwise=otherwise)
 
 
 def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
     name, table = run.backend.name, backend.support_for(run.backend.version)
-    if not (instead := _refused(run, name, run.backend.version)):
+    fixes = _refused(run, name, run.backend.version)
+    if not fixes:
         return
-    versions = [version for version in backend.support if not _refused(run, name, version)]
-    elsewhere = "".join(f", or backend.version={version}" for version in versions)
+    elsewhere = [f"backend.version={version}" for version in backend.support if not _refused(run, name, version)]
     others = [other for other in backends.names() if other != name and not _refused(run, other)]
-    elsewhere += f", or backend={' or '.join(others)}" if others else ""
+    if others:
+        elsewhere.append(f"backend={' or '.join(others)}")
     trainer = " ".join(filter(None, [backend.title, run.backend.version]))
-    for key, support in table.items():
-        if key in instead:
-            fix = " ".join(instead[one] for one in (key, _DEMANDED_BY.get(key)) if one in instead)
-            why = f" ({support.note})" if support.note and support.level == "unsupported" else ""
-            partly = [
-                other for other in backends.names() if other not in (name, *others) and has(other, key, run.value(key))
-            ]
-            also = f" It is supported by {' and '.join(partly)}, but not with the rest of this run." if partly else ""
-            message = (
-                f"{key}={format_value(run.value(key))} is not supported by {trainer}{why}.{also} Use {fix}{elsewhere}."
-            )
-            yield error("unsupported", message, key)
+    for key, fix in fixes.items():
+        why = f" ({table[key].note})" if table[key].note and table[key].level == "unsupported" else ""
+        message = f"{key}={format_value(run.value(key))} is not supported by {trainer}{why}."
+        partly = [one for one in backends.names() if one not in (name, *others) and supports(one, key, run.value(key))]
+        if partly:
+            message += f" It is supported by {' and '.join(partly)}, but not with the rest of this run."
+        also = fixes.get(_DEMANDED_BY.get(key, ""), [])
+        yield error("unsupported", message, key, fix=[*fix, *also], otherwise=", or ".join(elsewhere))
 
 
-def _refused(run: Run, backend: str, version: str | None = None) -> dict[str, str]:
-    """For each key whose value the backend does not have, the override that gives the nearest that it has."""
+def _refused(run: Run, backend: str, version: str | None = None) -> dict[str, list[str]]:
+    """Return each key whose value the backend does not have, with the overrides that give the nearest that it has."""
     fixes = {}
-    for key, support in backends.get(backend).support_for(version).items():
-        if (allowed := support.allowed(key)) is not None and (value := run.value(key)) not in allowed:
+    for key, allowed in backends.get(backend).allowed_values(version).items():
+        value = run.value(key)
+        if value not in allowed:
             nearest = min(allowed, key=lambda one: abs(one - value) if type(one) is type(value) is int else 0)
-            fixes[key] = _OTHER_LENGTH.get(key) or f"{key}={format_value(nearest)}"
+            fixes[key] = _OTHER_LENGTH.get(key) or [assignment(key, nearest)]
     return fixes
 
 
-def has(backend: str, key: str, value: object, version: str | None = None) -> bool:
-    support = backends.get(backend).support_for(version).get(key)
-    allowed = support.allowed(key) if support else None
+def supports(backend: str, key: str, value: object, version: str | None = None) -> bool:
+    allowed = backends.get(backend).allowed_values(version).get(key)
     return allowed is None or value in allowed
 
 

@@ -39,11 +39,12 @@ def describe(install: Mapping[str, Any]) -> dict[str, Any]:
         rlrun_megatron.add_agent_hooks()
         rlrun_megatron_hooks.check()
     parser = _with_entry_flags(arguments.add_megatron_arguments(argparse.ArgumentParser(add_help=False)))
+    flags = parser._option_string_actions
     declaring = ("megatron.training.arguments", "megatron.training.config", _ENTRY_FLAGS, "_config")
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("megatron.")]
     return {
         "version": importlib.import_module("megatron.core").__version__.partition("+")[0],
-        "tables": {"flags": sorted(row for action in parser._actions for row in _rows(action))},
+        "tables": {"any": {flag[2:]: _entry(action) for flag, action in flags.items() if flag.startswith("--")}},
         "sources": [module.__file__ for module in modules if any(part in module.__name__ for part in declaring)],
     }
 
@@ -72,7 +73,7 @@ def parse(case: Mapping[str, Any]) -> list[str]:
 
 @functools.cache
 def load(checkout: str | None) -> Any:
-    """Megatron's `arguments` module."""
+    """Import Megatron's `arguments` module."""
     os.environ.update(NO_VCS_VERSION="1", WANDB_MODE="disabled", HF_HUB_OFFLINE="1")
     if checkout:
         sys.path.insert(0, checkout)
@@ -84,7 +85,7 @@ def load(checkout: str | None) -> Any:
 
 
 def resolve(words: list[str], world_size: int, *, ignore_unknown: bool = False) -> Any:
-    """The arguments as Megatron resolves them. The process groups are left in place, on a fake backend."""
+    """Resolve the arguments as Megatron does. The process groups are left in place, on a fake backend."""
     import torch
     from megatron.core import num_microbatches_calculator, parallel_state
     from megatron.training import argument_utils, arguments
@@ -131,8 +132,8 @@ def _with_entry_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
     return module.add_inference_args(parser) if module else parser
 
 
-def _rows(action: argparse.Action) -> list[str]:
-    kind = "switch" if action.nargs == 0 else _KINDS.get(action.type, "str")
-    kind += "" if action.nargs in (0, None, "?") else "..."
+def _entry(action: argparse.Action) -> list[Any]:
+    """Describe a flag as rlrun's key tables do."""
+    kind = "bool" if action.nargs == 0 else _KINDS.get(action.type, "str")
     choices = [choice.name if isinstance(choice, enum.Enum) else str(choice) for choice in action.choices or ()]
-    return [" ".join([option[2:], kind, *choices]) for option in action.option_strings if option.startswith("--")]
+    return [kind if action.nargs in (0, None, "?") else f"{kind}|list[{kind}]", None, choices]

@@ -22,10 +22,10 @@ ANY: Entry = ("any", None)
 _SCALARS = (bool, int, float, str)
 
 
-class Current:
+class SkyRL:
     """The package `skyrl`, whose config is a tree of dataclasses."""
 
-    dialect, distribution, package = "0.4.0", "skyrl", "skyrl.train"
+    version, distribution, package = "0.4.0", "skyrl", "skyrl.train"
 
     def parse(self, args: Sequence[str]) -> Any:
         return importlib.import_module("skyrl.train.config").SkyRLTrainConfig.from_cli_overrides(list(args))
@@ -41,13 +41,13 @@ class Current:
         return [inspect.getfile(type(self.parse([])))]
 
 
-class Legacy:
+class SkyRLTrain:
     """The package `skyrl-train`, whose config is Hydra's."""
 
-    dialect, distribution, package = "0.3.1", "skyrl-train", "skyrl_train"
+    version, distribution, package = "0.3.1", "skyrl-train", "skyrl_train"
 
     def parse(self, args: Sequence[str]) -> Any:
-        """Through `hydra.main`, as SkyRL does: it can fail where composition alone does not."""
+        """Parse through `hydra.main`, as SkyRL does: it can fail where composition alone does not."""
         configs: list[Any] = []
 
         def keep(config: Any) -> None:
@@ -86,17 +86,17 @@ class Legacy:
 def describe(install: Mapping[str, Any]) -> dict[str, Any]:
     declared, other = _declared_first(install["version"])
     skyrl = other if _is_installed(other.package) and not _is_installed(declared.package) else declared
-    tables = {skyrl.dialect: skyrl.keys()}
+    tables = {"any": skyrl.keys()}
     try:
         version = importlib.metadata.version(skyrl.distribution)
     except importlib.metadata.PackageNotFoundError:
         version = None
-    return {"version": version, "tables": tables, "sources": skyrl.sources(), "dialect": skyrl.dialect}
+    return {"version": version, "tables": tables, "sources": skyrl.sources(), "keys_version": skyrl.version}
 
 
 def parse(case: Mapping[str, Any]) -> None:
     skyrl, args = _declared_first(case["version"])[0], case["args"]
-    if isinstance(skyrl, Current) and case["entrypoint"] != f"{skyrl.package}.entrypoints.main_base":
+    if isinstance(skyrl, SkyRL) and case["entrypoint"] != f"{skyrl.package}.entrypoints.main_base":
         keys = skyrl.keys()
         args = [arg for arg in args if _is_among(arg.partition("=")[0], keys)]  # The entry point may declare more.
     # The plan reports a missing key itself, and knows where else the job may get one.
@@ -104,8 +104,8 @@ def parse(case: Mapping[str, Any]) -> None:
         skyrl.validate(skyrl.parse(args))
 
 
-def _declared_first(version: str | None) -> tuple[Current | Legacy, Current | Legacy]:
-    return (Legacy(), Current()) if version == Legacy.dialect else (Current(), Legacy())
+def _declared_first(version: str | None) -> tuple[SkyRL | SkyRLTrain, SkyRL | SkyRLTrain]:
+    return (SkyRLTrain(), SkyRL()) if version == SkyRLTrain.version else (SkyRL(), SkyRLTrain())
 
 
 def _is_installed(package: str) -> bool:
@@ -120,7 +120,7 @@ def _is_among(name: str, keys: Mapping[str, Entry]) -> bool:
 
 
 def _declared(section: Any, defaults: Any, prefix: str) -> Iterator[tuple[str, Entry]]:
-    """The keys of a dataclass. `defaults` is None for a section that is unset until one of its keys is given."""
+    """List the keys of a dataclass. `defaults` is None for a section that is unset until one of its keys is given."""
     hints = typing.get_type_hints(section)
     for field in dataclasses.fields(section):
         key, default, options = prefix + field.name, getattr(defaults, field.name, None), _options(hints[field.name])
@@ -147,7 +147,7 @@ def _kind(hint: Any) -> str:
 
 
 def _exemplified(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Entry]]:
-    """The keys of a YAML file, which shows a type only by its default."""
+    """List the keys of a YAML file, which shows a type only by its default."""
     for name, value in tree.items():
         key = prefix + name
         if name == "deepspeed_config":
@@ -162,5 +162,5 @@ def _exemplified(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, En
 
 
 def _portable(default: Any) -> Any:
-    """Without the paths, which are this machine's."""
+    """Leave out the paths, which are this machine's."""
     return default if type(default) in _SCALARS and "/" not in str(default) else None

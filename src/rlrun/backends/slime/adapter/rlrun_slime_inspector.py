@@ -49,8 +49,8 @@ def describe(install: Mapping[str, Any]) -> dict[str, Any]:
     modules = filter(None, map(sys.modules.get, FLAG_MODULES))
     return {
         "version": version,
-        "dialect": RECORDED_VERSION if is_recorded else "unverified",
-        "tables": {"flags": "".join(f"{_row(flag, actions[flag])}\n" for flag in sorted(actions))},
+        "keys_version": RECORDED_VERSION if is_recorded else "unverified",
+        "tables": {"any": {flag.removeprefix("--"): _entry(action) for flag, action in actions.items()}},
         "sources": [module.__file__ for module in modules],
     }
 
@@ -85,7 +85,7 @@ def _import_arguments() -> ModuleType:
 
 @contextlib.contextmanager
 def _watching(words: Sequence[str], stop_at: str | None = None) -> Iterator[dict[str, argparse.Action]]:
-    """Makes `words` the command line, and collects the flags of each parser that reads it."""
+    """Make `words` the command line, and collect the flags of each parser that reads it."""
     actions: dict[str, argparse.Action] = {}
     parse_known_args = argparse.ArgumentParser.parse_known_args
 
@@ -101,19 +101,18 @@ def _watching(words: Sequence[str], stop_at: str | None = None) -> Iterator[dict
         yield actions
 
 
-def _row(flag: str, action: argparse.Action) -> str:
-    """As in rlrun's record of slime's flags."""
-    name = flag.removeprefix("--")
+def _entry(action: argparse.Action) -> list[Any]:
+    """Describe a flag as rlrun's key tables do."""
     if action.nargs in (0, "?"):
-        return f"{name} switch" if action.nargs == 0 else name
-    kind = _KINDS.get(action.type, "str") + ("" if action.nargs in (None, 1) else "...")
+        return ["bool" if action.nargs == 0 else "any"]
+    kind = _KINDS.get(action.type, "str")
     choices = [choice.name if isinstance(choice, enum.Enum) else str(choice) for choice in action.choices or ()]
     are_words = all(choice.split() == [choice] for choice in choices)
-    return " ".join([name, kind, *(choices if are_words else ())])
+    return [kind if action.nargs in (None, 1) else f"{kind}|list[{kind}]", None, choices if are_words else []]
 
 
 def _version(root: Path) -> str | None:
-    """Of the source that is imported: a checkout comes before the installed copy."""
+    """Read the version of the source that is imported: a checkout comes before the installed copy."""
     with contextlib.suppress(OSError):
         if found := re.search(r"""\bversion=["']([^"']+)""", (root / "setup.py").read_text(encoding="utf-8")):
             return found[1]
@@ -121,7 +120,7 @@ def _version(root: Path) -> str | None:
 
 
 def _with_stand_in_paths(given: Sequence[str]) -> list[str]:
-    """A model that is missing is reported on its own account, and must not hide what else slime would refuse."""
+    """Replace the paths of a missing model, which has its own finding and must not hide what else slime refuses."""
     stand_ins = {"--hf-checkpoint": "", "--ref-load": os.curdir}
     return [
         stand_ins[before] if before in stand_ins and not os.path.isdir(word) else word

@@ -15,6 +15,7 @@ from typing import Any
 _ENTRYPOINT = "verl.trainer.main_ppo"
 _BUILT = re.compile(r"actor_rollout_ref\.(actor|ref|rollout|model)\b")
 """The sections that verl turns into dataclasses, which refuse any other key."""
+_HYDRAS_OWN: dict[str, list[Any]] = {"hydra.run.dir": ["str"], "model_engine": ["str"]}
 _PLAIN_TYPES = ("bool", "int", "float", "str", "list", "dict")
 
 
@@ -32,12 +33,12 @@ def parse(case: dict[str, Any]) -> None:
     args = case["args"]
     if case["entrypoint"] != _ENTRYPOINT:  # A fork may take its own keys out before verl's code sees them.
         known = _table([arg for arg in args if arg.startswith("model_engine=")])
-        args = [arg for arg in args if arg.lstrip("+").partition("=")[0] in {*known, "model_engine"}]
+        args = [arg for arg in args if arg.lstrip("+").partition("=")[0] in known]
     validate(_composed(args))
 
 
 def validate(config: Any) -> None:
-    """What `main_ppo` checks, and then what its workers build once they are up."""
+    """Run the checks of `main_ppo`, and then build what its workers build once they are up."""
     if "_target_" not in config.actor_rollout_ref.actor:
         from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
@@ -64,7 +65,7 @@ def validate(config: Any) -> None:
 
 
 def _as_an_actor(reference: Any) -> Any:
-    """The worker renames these before it builds the reference model."""
+    """Rename the reference model's keys, as the worker does before it builds that."""
     from omegaconf import open_dict
 
     reference = copy.deepcopy(reference)
@@ -102,29 +103,33 @@ def _composed(args: list[str]) -> Any:
         return compose("ppo_trainer", overrides=args)
 
 
-def _table(args: list[str]) -> dict[str, str]:
+def _table(args: list[str]) -> dict[str, list[Any]]:
     from omegaconf import OmegaConf
 
     config = _composed(args)
     tree: Any = OmegaConf.to_container(config, resolve=True)
-    return dict(_kinds(tree, OmegaConf.to_container(config)))
+    table = _HYDRAS_OWN | dict(_entries(tree, OmegaConf.to_container(config)))
+    takes_any_name = (name for name, (kind, *_) in table.items() if kind.removeprefix("+") in ("dict", "any"))
+    return table | {f"{name}.*": ["any"] for name in takes_any_name}
 
 
-def _kinds(tree: dict[str, Any], written: Any, section: str = "") -> Iterator[tuple[str, str]]:
-    """Each key of a resolved config with its type; `+` marks one that only a dataclass has, and `closed` a section."""
+def _entries(tree: dict[str, Any], written: Any, section: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """List each key of a resolved config with its type and default, as rlrun's key tables have them."""
     fields = _fields(tree, section)
     if fields:
-        yield section.rstrip("."), "closed"
+        yield section.rstrip("."), ["closed"]
     for name, value in tree.items():
         if isinstance(value, dict) and isinstance(written[name], str):
-            yield section + name, "str"  # It refers to another section, and Hydra sets nothing through it.
+            yield section + name, ["str"]  # It refers to another section, and Hydra sets nothing through it.
         elif value and isinstance(value, dict):
-            yield from _kinds(value, written[name], f"{section}{name}.")
+            yield from _entries(value, written[name], f"{section}{name}.")
         elif name != "_target_":
-            yield section + name, _kind(fields.get(name), value)
+            # A reference follows another key, so it is no default.
+            default = None if isinstance(value, dict) or "${" in str(written[name]) or value == "???" else value
+            yield section + name, [_kind(fields.get(name), value), default]
     for name, annotation in fields.items():
         if name not in tree and not name.startswith("_"):
-            yield section + name, f"+{_kind(annotation, None)}"
+            yield section + name, [f"+{_kind(annotation, None)}"]
 
 
 def _fields(tree: dict[str, Any], section: str) -> dict[str, Any]:

@@ -1,0 +1,122 @@
+"""What the backends of all four frameworks share: versions, native keys, and how an entry point is started."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from rlrun.backends.base import Argument, Backend, Facts, Setting
+from rlrun.backends.mapping import native_settings, required
+from rlrun.backends.native.check import NativeSpec, check_native_keys
+from rlrun.backends.native.conditions import EffectiveConfig
+from rlrun.backends.native.fixes import ManagedKeys
+from rlrun.backends.native.version import Version, choose
+from rlrun.backends.support import Support, with_evidence
+from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
+from rlrun.findings import Finding
+from rlrun.probe.needs import File, Need, SitePath
+
+
+class FrameworkBackend(Backend):
+    """A backend whose trainer is another project's, with releases and keys of its own."""
+
+    versions: Sequence[Version]
+    """The default one first."""
+    cells: Mapping[str, Support]
+    """The support table, which each version may override."""
+    native: NativeSpec
+    writes_metrics = True
+
+    def __init__(self) -> None:
+        self.support = {one.name: {**with_evidence(self.cells, one.evidence), **one.support} for one in self.versions}
+
+    @abstractmethod
+    def managed_settings(self, run: Run, steps: int, run_dir: Path) -> Iterable[Setting]:
+        """List every key that the Run's own keys decide, by its newest name. `steps` is 0 if it is not known."""
+
+    def default_settings(self, run: Run, run_dir: Path) -> Iterable[Setting]:
+        """List the keys that rlrun writes unless a native key does, by their newest names."""
+        return ()
+
+    @abstractmethod
+    def check_run(self, run: Run, facts: Facts) -> Iterable[Finding]:
+        """Do all of `check` but for the native keys."""
+
+    def version_of(self, run: Run) -> Version:
+        return choose(self.versions, run.backend.version)
+
+    def entrypoint(self, run: Run) -> str:
+        return run.backend.entrypoint or self.version_of(run).entrypoint
+
+    def settings(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
+        """List all that rlrun writes, by the names of the run's version."""
+        version = self.version_of(run)
+        defaults = version.own_settings(self.default_settings(run, run_dir))
+        managed = version.own_settings(self.managed_settings(run, steps, run_dir))
+        return [*managed, *(setting for setting in defaults if setting.name not in run.native_args)]
+
+    def arguments(self, run: Run, facts: Facts, run_dir: Path) -> list[Argument]:
+        return self.version_of(run).arguments(run, [*self.settings(run, facts.steps, run_dir), *native_settings(run)])
+
+    def effective_config(self, run: Run, facts: Facts) -> EffectiveConfig:
+        version = self.version_of(run)
+
+        def translate(other: Run) -> list[Setting]:
+            return version.own_settings(self.managed_settings(other, facts.steps, Path()))
+
+        managed = ManagedKeys(run, translate, self.native.conflicting(run), self.native.aliases)
+        defaults = {setting.name: setting for setting in version.own_settings(self.default_settings(run, Path()))}
+        table = version.table(version.engine_of(run), facts.installed)
+        return EffectiveConfig(run, version, table, managed, run.native_args, defaults, self.native.implied)
+
+    def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
+        yield from check_native_keys(self.native, self.versions, self.effective_config(run, facts))
+        yield from self.check_run(run, facts)
+
+    def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
+        omits = self.version_of(run).syntax.omits
+        return {name: value for name, value in run.native_args.items() if not (omits(value) or _logs(self, name))}
+
+    def leaves_maths_alone(self, native_key: str) -> bool:
+        return _logs(self, native_key) or bool(self.native.memory_and_speed.fullmatch(native_key))
+
+    def why_not_evaluate(self, run: Run) -> str | None:
+        return None
+
+
+@cache  # Each point of a sweep asks again.
+def _logs(backend: FrameworkBackend, name: str) -> bool:
+    return bool(backend.native.logging.fullmatch(name))
+
+
+def script_of(entrypoint: str) -> str | None:
+    return entrypoint if entrypoint.endswith(".py") else None
+
+
+def runner(run: Run, entrypoint: str) -> list[str]:
+    """Return the words that precede an entry point, which is a script or a module."""
+    python = required(run, "backend.python")
+    return [python] if script_of(entrypoint) else [python, "-m"]
+
+
+def variables_with_checkout(run: Run, checkout: str | None) -> dict[str, str]:
+    """Return the run's variables, with the checkout ahead of any installed copy of the framework."""
+    path = os.pathsep.join(filter(None, [checkout, run.variables.get("PYTHONPATH")]))
+    return run.variables | ({"PYTHONPATH": path} if path else {})
+
+
+def source_needs(run: Run, entrypoint: str) -> Iterator[Need]:
+    """List what the entry point needs of a framework that is usually installed, so that a checkout is optional."""
+    checkout, script = run.backend.checkout, script_of(entrypoint)
+    if script and os.path.isabs(script):
+        yield File("backend.entrypoint", script, "the script")
+        script = None
+    if checkout or script:
+        # A custom module may be installed elsewhere; without the framework's own, the checkout would go unused.
+        holding = script if run.backend.entrypoint else f"{entrypoint.replace('.', '/')}.py"
+        site_key = f"backends.{run.backend.name}.checkout"
+        yield SitePath("backend.checkout", checkout, "the source tree", site_key, holding=holding)

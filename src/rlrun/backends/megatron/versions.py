@@ -1,0 +1,56 @@
+"""The release of Megatron-LM whose flags rlrun writes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from rlrun.backends.native.syntax import Flags
+from rlrun.backends.native.version import Version
+from rlrun.config.schema import Run
+
+ENV_CONFIG = "langrl-env-config"
+_MOVES = {
+    "env-config": ENV_CONFIG,
+    "rl-offload-inference-model-weights-when-idle": "rl-offload-inference-model-weights",
+    "no-rl-offload-inference-model-weights-when-idle": "no-rl-offload-inference-model-weights",
+    "hybrid-context-parallel": "dynamic-context-parallel",
+    "create-all-gather-group": "create-separate-param-all-gather-groups",
+}
+"""Flags of older versions and of Megatron's example scripts, with their names today."""
+_REMOVED = "initialize-socket-comms|tokenizer-hf-include-special-tokens|no-weight-decay-cond-type"
+
+V0_21_0 = Version(
+    framework="Megatron",
+    name="0.21.0",
+    entrypoint="train_rl.py",
+    syntax=Flags(),
+    keys_folder=Path(__file__).with_name("keys"),
+    # An older checkout has the old names.
+    moved_keys=[*_MOVES.items(), *((new, old) for old, new in _MOVES.items())],
+    removed_keys={_REMOVED: "it has nothing in its place"},
+    evidence="trained",
+    # `rl/entropy_term` is left out: it is -p log p of the sampled token, and no entropy.
+    metrics={
+        "reward": "mean_reward",
+        "eval_reward": ".*_eval_mean_(reward|pass_at_1)",
+        "response_tokens": "response_tokens",
+        "logprob_gap": "logprob_gap",
+        "loss": "lm loss",
+        "kl": "rl/kl_term",
+        "clip_fraction": "rl/truncated_from_(above|below)",
+        "grad_norm": "grad-norm",
+        "lr": "learning-rate",
+    },
+)
+VERSIONS = (V0_21_0,)
+_UNRECORDED = replace(V0_21_0, nearest_recorded=V0_21_0.name)
+
+
+def version_of(run: Run) -> Version:
+    """Return the run's version. Megatron is used from any commit, so a plan only warns of one that is not recorded."""
+    return next((version for version in VERSIONS if version.name == run.backend.version), _UNRECORDED)
+
+
+def key_of(name: str) -> str:
+    return f"native.megatron.{name}"

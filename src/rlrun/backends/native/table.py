@@ -1,0 +1,158 @@
+"""The keys of one version of a framework, and the values that each takes.
+
+A table's file has a key to a line, with tabs between its name, its type, its default as JSON, and its choices. The
+last columns may be left out. An inspector reports an install's keys in the same columns.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rlrun.config.types import NativeValue
+
+Entries = Mapping[str, Sequence[Any]]
+"""Each key's type, default and choices, by its name. `SECTION.*` stands for a section that takes any name.
+
+A type is `bool`, `int`, `float`, `str`, `json`, `dict`, `any`, `list` or `list[TYPE]`, or several joined by `|`.
+`+TYPE` marks a key that Hydra's config lacks until it is given, and `closed` a section that refuses other names.
+"""
+
+_SCALARS: Mapping[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "str": (str,)}
+_TYPE_NAMES = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "json": "JSON",
+    "dict": "keys below it",
+}
+
+
+class Key(NamedTuple):
+    """What one native key takes."""
+
+    types: tuple[str, ...] = ("any",)
+    default: NativeValue | None = None
+    choices: tuple[str, ...] = ()
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    may_be_empty: bool = True
+
+    def objection(self, value: NativeValue) -> str | None:
+        """Say what the key takes, if that is not `value`."""
+        if not any(_is_of(kind, value) for kind in self.types):
+            return " or ".join(_TYPE_NAMES.get(kind, "a list") for kind in self.types)
+        items = value if isinstance(value, list) else [value]
+        has_other_item = any(str(item) not in self.choices for item in items)
+        if self.choices and (has_other_item or not (items or self.may_be_empty)):
+            return f"one of {', '.join(self.choices)}"
+        low, high = self.bounds
+        if all(low <= item <= high for item in items if isinstance(item, int | float)):
+            return None
+        if high == math.inf:
+            return f"{low:g} or more"
+        return f"{low:g}" if low == high else f"{low:g} to {high:g}"
+
+
+@dataclass(frozen=True, eq=False)
+class KeyTable:
+    """The keys of a release, or of the user's own install."""
+
+    title: str
+    entries: Entries
+    is_installed: bool = False
+    undeclared: str = ""
+    """A pattern of keys that the framework reads though it declares none. Its group `parent` must be a section."""
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The keys that take a value."""
+        return [name for name, (kind, *_) in self.entries.items() if kind != "closed" and not name.endswith(".*")]
+
+    @cached_property
+    def defaults(self) -> dict[str, NativeValue | None]:
+        return {name: _key(*self.entries[name]).default for name in self.names}
+
+    def find(self, name: str) -> Key | None:
+        """Return what a key takes, or None if the framework has no such key."""
+        if name in self.entries:
+            return None if self.entries[name][0] == "closed" else _key(*self.entries[name])
+        if any(f"{section}.*" in self.entries for section in _sections(name)):
+            return Key()
+        match = re.fullmatch(self.undeclared, name)
+        if match is None or self._is_in_closed_section(name):
+            return None
+        parent = match.groupdict().get("parent")
+        return Key() if parent is None or self.is_section(parent) else None
+
+    def is_in_config(self, name: str) -> bool:
+        """Tell whether Hydra takes an override of this key without a `+`."""
+        return name in self.entries and not self.entries[name][0].startswith("+")
+
+    def is_section(self, name: str) -> bool:
+        return name in self._all_sections
+
+    def refuses(self, name: str) -> bool:
+        """Tell whether Hydra, or a dataclass, fails on this unknown key. In other sections it is ignored."""
+        return self.is_section(name) or self._is_in_closed_section(name)
+
+    def _is_in_closed_section(self, name: str) -> bool:
+        innermost = next((one for one in _sections(name) if one in self.entries or self.is_section(one)), None)
+        return innermost in self.entries
+
+    @cached_property
+    def _all_sections(self) -> set[str]:
+        return {section for name in self.entries for section in _sections(name)}
+
+
+def parse_entries(text: str) -> Entries:
+    """Read a table's file."""
+    entries = {}
+    for line in text.splitlines():
+        if not line.startswith("#"):
+            name, kind, default, choices, *_ = [*line.split("\t"), "", "", ""]
+            entries[name] = [kind or "any", json.loads(default) if default else None, choices.split()]
+    return entries
+
+
+def format_entries(entries: Entries) -> str:
+    """Write a table's file."""
+    lines = []
+    for name, entry in sorted(entries.items()):
+        key = _key(*entry)
+        default = "" if key.default is None else json.dumps(key.default)
+        lines.append("\t".join([name, entry[0], default, " ".join(key.choices)]).rstrip("\t"))
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _key(kind: str, default: NativeValue | None = None, choices: Sequence[str] = ()) -> Key:
+    return Key(tuple(kind.removeprefix("+").split("|")), default, tuple(choices))
+
+
+def _sections(name: str) -> list[str]:
+    """List the sections that hold a key, innermost first."""
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts) - 1, 0, -1)]
+
+
+def _is_of(kind: str, value: NativeValue) -> bool:
+    if kind in _SCALARS:
+        return type(value) in _SCALARS[kind]
+    if kind.startswith("list"):
+        return isinstance(value, list) and all(_is_of(kind[5:-1] or "any", item) for item in value)
+    if kind == "json":
+        return isinstance(value, str) and _is_json(value)
+    return kind == "any"
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,163 @@
+"""A release of a framework, as data.
+
+The code of a backend names each key as its newest release does. A `Version` gives the name that another has for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlrun.backends.base import Argument, Setting
+from rlrun.backends.native.syntax import Syntax
+from rlrun.backends.native.table import KeyTable, parse_entries
+from rlrun.backends.support import Evidence, Support
+from rlrun.config import overrides
+from rlrun.config.schema import Run
+from rlrun.config.types import NativeValue
+from rlrun.probe.installs import Installed
+
+ANY_ENGINE = "any"
+"""The name of the key table of a framework that has only one."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Version:
+    """One release. A backend subclasses this to add the features in which its releases differ.
+
+    In `key_names` and `moved_keys`, a name that ends in a dot stands for a whole section, and the first match counts.
+    """
+
+    framework: str
+    name: str
+    entrypoint: str
+    other_entrypoints: Collection[str] = ()
+    """More of the framework's own, which take the same keys."""
+    syntax: Syntax
+    keys_folder: Path
+    """Holds `NAME.txt`, or `NAME-ENGINE.txt` for each of `engines`."""
+    engines: Sequence[str] = (ANY_ENGINE,)
+    """The training engines that have a key table each, the usual one first."""
+    nearest_recorded: str | None = None
+    """For a version whose keys are not recorded: the release whose table stands in."""
+    known_keys: Collection[str] = ()
+    """For the same: keys that it is known to have beyond that table."""
+    undeclared_keys: str = ""
+    """See `KeyTable.undeclared`."""
+    key_names: Mapping[str, str] = field(default_factory=dict)
+    """Its own name for each key that the newest release names otherwise."""
+    unwritten_keys: Collection[str] = ()
+    """Keys that rlrun writes for the newest release and not for this one. `support` refuses what needs them."""
+    moved_keys: Sequence[tuple[str, str]] = ()
+    """Names that users bring from other releases, each with its name in this one."""
+    removed_keys: Mapping[str, str] = field(default_factory=dict)
+    """Patterns of keys that it no longer has, each with the reason as a clause."""
+    stale_keys: str = ""
+    """A pattern of moved or removed keys that its config still accepts, though nothing reads them."""
+    support: Mapping[str, Support] = field(default_factory=dict)
+    """The cells in which it differs from the backend's table."""
+    evidence: Evidence
+    """The strongest that it has. The cells that it takes from the backend's table claim no more."""
+    metrics: Mapping[str, str] = field(default_factory=dict)
+    """Its name, or a pattern of names, for each of rlrun's metrics."""
+
+    def key_name(self, name: str) -> str:
+        """Return this release's name for a key of the newest."""
+        return _key_name(self, name) if self.key_names else name
+
+    def own_settings(self, settings: Iterable[Setting]) -> list[Setting]:
+        """Rename settings for this release, and drop those that it has no key for."""
+        if not (self.key_names or self.unwritten_keys):
+            return list(settings)
+        written = (setting for setting in settings if setting.name not in self.unwritten_keys)
+        return [Setting(self.key_name(name), value, keys) for name, value, keys in written]
+
+    def moved_to(self, name: str) -> Iterator[str]:
+        """List the names that a key of another release may have in this one."""
+        return _renamed(name, self.moved_keys)
+
+    def engine_of(self, run: Run) -> str:
+        return run.training_engine if run.training_engine in self.engines else self.engines[0]
+
+    def table(self, engine: str | None = None, installed: Installed | None = None) -> KeyTable:
+        """Return the keys that `rlrun doctor` read from the user's install, or else the recorded ones."""
+        engine = engine or self.engines[0]
+        if installed and engine in installed.tables:
+            return _installed_table(self, engine, installed)
+        return _recorded_table(self, engine)
+
+    def arguments(self, run: Run, settings: Iterable[Setting]) -> list[Argument]:
+        """Write settings, which have this release's names, for its command line."""
+        return self.syntax.write(settings, self.table(self.engine_of(run)))
+
+    def runs_users_code(self, run: Run) -> bool:
+        """Tell whether the entry point is a fork's, which may have any key."""
+        return run.backend.entrypoint is not None and run.backend.entrypoint not in self.other_entrypoints
+
+
+_V = TypeVar("_V", bound=Version)
+
+
+def choose(versions: Sequence[_V], name: str | None) -> _V:
+    """Return the version of this name. A plan refuses any other name, and shows its command for the first version."""
+    for version in versions:
+        if version.name == name:
+            return version
+    return versions[0]
+
+
+@dataclass(frozen=True)
+class NativeKeys:
+    """A run's native keys, by the names of the newest release."""
+
+    run: Run
+    version: Version
+
+    def __contains__(self, name: str) -> bool:
+        return self.version.key_name(name) in self.run.native_args
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.run.native_args.get(self.version.key_name(name), default)
+
+    def count(self, name: str, default: int = 0) -> int:
+        """Return a key's value if it is a whole number above 0. Any other value has a finding of its own."""
+        value = self.get(name)
+        return value if type(value) is int and value > 0 else default
+
+    def key(self, name: str) -> str:
+        """Return the key as the user types it."""
+        return f"native.{self.run.backend.name}.{self.version.key_name(name)}"
+
+    def assignment(self, name: str, value: NativeValue) -> str:
+        return overrides.assignment(self.key(name), value)
+
+    def removal(self, name: str) -> str:
+        return overrides.removal(self.key(name))
+
+
+@cache
+def _key_name(version: Version, name: str) -> str:
+    return next(_renamed(name, version.key_names.items()), name)
+
+
+def _renamed(name: str, pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
+    for old, new in pairs:
+        if name == old or (old.endswith(".") and name.startswith(old)):
+            yield new + name.removeprefix(old)
+
+
+@cache
+def _recorded_table(version: Version, engine: str) -> KeyTable:
+    release = version.nearest_recorded or version.name
+    stem = release if engine == ANY_ENGINE else f"{release}-{engine}"
+    entries = parse_entries((version.keys_folder / f"{stem}.txt").read_text(encoding="utf-8"))
+    return KeyTable(f"{version.framework} {release}", entries, undeclared=version.undeclared_keys)
+
+
+@cache
+def _installed_table(version: Version, engine: str, installed: Installed) -> KeyTable:
+    title = f"your {version.framework} {installed.version or ''}".rstrip()
+    return KeyTable(title, installed.tables[engine], is_installed=True, undeclared=version.undeclared_keys)

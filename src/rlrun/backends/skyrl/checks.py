@@ -1,0 +1,181 @@
+"""What SkyRL would refuse, fail on later, or ignore."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rlrun.backends import checks
+from rlrun.backends.base import Facts
+from rlrun.backends.checks import check_split, data_parallel
+from rlrun.backends.mapping import (
+    micro_batch_size,
+)
+from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.skyrl import translate
+from rlrun.backends.skyrl.versions import (
+    native_keys,
+    version_of,
+)
+from rlrun.config.keys import DEFAULTS
+from rlrun.config.overrides import format_value
+from rlrun.config.schema import Run
+from rlrun.findings import (
+    Finding,
+    error,
+    needs,
+)
+from rlrun.probe.needs import Need
+
+_WANDB_KEY = "WANDB_API_KEY"
+
+
+def check(run: Run, facts: Facts) -> Iterator[Finding]:
+    yield from _lengths(run)
+    yield from _training_engine(run, facts)
+    yield from _kl(run)
+    yield from _missing_features(run)
+    if version_of(run).has_inference_servers:
+        yield from _temperatures(run)
+    yield from checks.check_cuda(run, "SkyRL")
+    if run.hardware.device == "cuda" and run.training_gpus > 0:
+        yield from _layout(run)
+        yield from checks.check_batch(run, "SkyRL", micro_batch_size(run), whole_groups=True)
+
+
+def logger_needs(run: Run) -> Iterator[Need]:
+    native = native_keys(run)
+    is_provided = _WANDB_KEY in run.run.secrets or any(_WANDB_KEY in line for line in run.launcher.setup)
+    if native.get("trainer.logger") == "wandb" and not is_provided:
+        yield _WandbKey(native.key("trainer.logger"))
+
+
+@dataclass(frozen=True)
+class _WandbKey:
+    """A need: the key that SkyRL's own W&B logger insists on."""
+
+    logger_key: str
+
+    def check(self, *, use_network: bool) -> Finding | None:
+        if os.environ.get(_WANDB_KEY):
+            return None
+        message = (
+            f"SkyRL refuses {self.logger_key}=wandb without ${_WANDB_KEY}, even offline or after `wandb login`. "
+            "Export it, or let rlrun send the metrics."
+        )
+        return needs(
+            "missing-secret", message, self.logger_key, fix=[f"{self.logger_key}=console", "wandb.project=skyrl"]
+        )
+
+
+def _layout(run: Run) -> Iterator[Finding]:
+    parallel, heads = run.model.parallel, checks.heads(run)
+    if run.training_gpus > run.hardware.gpus_per_node:  # It also trains inside one node.
+        yield from checks.check_whole_nodes(run, "SkyRL")
+    yield from checks.check_engine_size(run, heads)
+    # Megatron lays the experts out over the same GPUs as the other layers, with their own third factor.
+    yield from checks.check_replicas(run, "expert" if data_parallel(run) else "context", heads)
+    if run.training_engine == "fsdp":  # apply_monkey_patch in ulysses/monkey_patch.py
+        yield from check_split("model.parallel.context", parallel.context, heads, gpus=run.training_gpus)
+        return
+    yield from check_split("model.parallel.tensor", parallel.tensor, heads, gpus=run.training_gpus)
+    yield from checks.check_experts(run)
+    if not mcore.has_own_stages(run):
+        yield from checks.check_layers(run)
+
+
+def _temperatures(run: Run) -> Iterator[Finding]:
+    for key in ("rollout.temperature", "rollout.eval_temperature"):
+        if run.value(key) > 2:  # vLLM 0.30.0, SamplingParams._verify_args
+            message = f"{key} is {run.value(key):g}, but SkyRL's vLLM refuses any over 2."
+            yield error("bad-value", message, key, fix=[f"{key}=2"])
+
+
+def _kl(run: Run) -> Iterator[Finding]:
+    if run.algorithm.kl_beta and run.algorithm.kl_reward_beta:
+        message = "SkyRL has the KL in the loss or in the reward, not both."
+        yield error(
+            "conflict", message, "algorithm.kl_beta", "algorithm.kl_reward_beta", fix=["algorithm.kl_reward_beta=0"]
+        )
+
+
+def _lengths(run: Run) -> Iterator[Finding]:
+    prompt, response, context = translate.lengths(run)
+    turns, total = run.rollout.max_turns, run.rollout.max_total_tokens
+    if prompt is None or response is None:
+        prompt = prompt or (total or 4096) // 4
+        response = response or (total or 4096) * 3 // 4
+        message = "SkyRL needs one limit for a prompt and one for a response."
+        yield error(
+            "no-length-limit",
+            message,
+            "rollout.max_prompt_tokens",
+            "rollout.max_response_tokens",
+            fix=[f"rollout.max_prompt_tokens={prompt}", f"rollout.max_response_tokens={response}"],
+        )
+    elif total and total < prompt + response:
+        message = (
+            f"SkyRL cannot cut a turn short at rollout.max_total_tokens={total}, which is less than a prompt's "
+            f"{prompt} + a response's {response}."
+        )
+        yield error(
+            "conflict",
+            message,
+            "rollout.max_total_tokens",
+            "rollout.max_response_tokens",
+            fix=[f"rollout.max_total_tokens={prompt + response}"],
+        )
+    elif context is None:
+        message = f"With rollout.max_turns={turns}, SkyRL needs a limit for the whole conversation."
+        yield error(
+            "no-length-limit",
+            message,
+            "rollout.max_total_tokens",
+            "rollout.max_turns",
+            fix=[f"rollout.max_total_tokens={prompt + turns * response}"],
+        )
+
+
+def _training_engine(run: Run, facts: Facts) -> Iterator[Finding]:
+    if run.training_engine == "fsdp":
+        for key in ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert", "optim.adam_eps"):
+            if run.value(key) != DEFAULTS[key]:
+                message = f"SkyRL's FSDP engine would ignore {key}={format_value(run.value(key))}."
+                yield error(
+                    "unsupported",
+                    message,
+                    key,
+                    "backend.engine",
+                    fix=[f"{key}={format_value(DEFAULTS[key])}"],
+                    otherwise="backend.engine=megatron",
+                )
+        return
+    # distributed/megatron/optimizer.py, get_megatron_optimizer_param_scheduler, for both.
+    yield from mcore.check_warmup(run, facts.steps)
+    if run.optim.schedule != "constant":
+        message = f"SkyRL's Megatron engine fails at start-up on optim.schedule={run.optim.schedule}."
+        yield error("unsupported", message, "optim.schedule", "backend.engine", fix=["optim.schedule=constant"])
+
+
+def _missing_features(run: Run) -> Iterator[Finding]:
+    algorithm, is_megatron, version = run.algorithm, run.training_engine == "megatron", version_of(run)
+    decays = run.optim.schedule != "constant" and not is_megatron
+    if decays and algorithm.updates_per_step > 1 and not version.schedules_by_update:
+        message = (
+            f"SkyRL {version.name} sizes its schedule in rollouts but moves it in each of a rollout's "
+            f"{algorithm.updates_per_step} updates, so the rate would reach 0 early."
+        )
+        yield error("unsupported", message, "optim.schedule", "algorithm.minibatches", fix=["optim.schedule=constant"])
+    if algorithm.tis_cap and algorithm.policy_loss != "ppo" and not version.has_off_policy_correction:
+        message = f"SkyRL {version.name} has no importance weights for {algorithm.policy_loss}."
+        yield error(
+            "unsupported", message, "algorithm.tis_cap", "algorithm.policy_loss", fix=["algorithm.tis_cap=null"]
+        )
+    needs_vllm = is_megatron or run.rollout.engine_gpus > 1 or run.model.lora.rank or algorithm.tis_cap
+    if run.rollout.engine == "sglang" and needs_vllm and not version.has_inference_servers:
+        message = (
+            f"SkyRL {version.name} runs SGLang only on one GPU an engine, with FSDP, and without LoRA or importance "
+            "weights."
+        )
+        yield error("unsupported", message, "rollout.engine", fix=["rollout.engine=vllm"])

@@ -1,0 +1,393 @@
+"""A Run as verl's keys. verl counts batches in prompts and intervals in rollouts, as a Run does."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rlrun.backends.base import Setting
+from rlrun.backends.mapping import (
+    LENGTH_KEYS,
+    only_if,
+    renamed,
+    required,
+    several_files,
+    within_context,
+)
+from rlrun.backends.verl import env, metrics
+from rlrun.backends.verl.versions import (
+    ACTOR,
+    MODEL,
+    REF,
+    ROLLOUT,
+    inference_engine,
+    native_keys,
+    on_megatron,
+    version_of,
+)
+from rlrun.config.schema import Run
+
+CHECKPOINTS = "checkpoints"
+NEVER = 10**9
+USUAL_TOKEN_BUDGET = 16384
+_CPUS_PER_GPU = 3
+"""verl/single_controller/ray/base.py, ResourcePoolManager.max_colocate_count."""
+_STORAGE_UNITS, _USUAL_STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units", 8
+_RAY_SIZES = re.compile(r"ray_init\.(num_[cg]pus|resources|object_store_memory)")
+RAY_INIT = "ray_kwargs.ray_init"
+DATA = {"env.train_data": "data.train_files", "env.eval_data": "data.val_files"}
+
+RENAMES = {
+    "data.train_batch_size": "algorithm.prompts_per_step",
+    "data.shuffle": "env.shuffle",
+    f"{ACTOR}.clip_ratio_low": "algorithm.clamp_eps_lower",
+    f"{ACTOR}.clip_ratio_high": "algorithm.clamp_eps_upper",
+    f"{ACTOR}.entropy_coeff": "algorithm.entropy_bonus",
+    f"{ACTOR}.ppo_epochs": "algorithm.passes",
+    f"{ACTOR}.optim.lr": "optim.lr",
+    f"{ACTOR}.optim.weight_decay": "optim.weight_decay",
+    f"{MODEL}.tokenizer_path": "model.tokenizer",
+    f"{ROLLOUT}.n": "algorithm.group_size",
+    f"{ROLLOUT}.temperature": "rollout.temperature",
+    f"{ROLLOUT}.top_p": "rollout.top_p",
+    f"{ROLLOUT}.tensor_model_parallel_size": "rollout.engine_gpus",
+    f"{ROLLOUT}.gpu_memory_utilization": "rollout.engine_memory_fraction",
+    f"{ROLLOUT}.val_kwargs.n": "rollout.eval_samples",
+    f"{ROLLOUT}.val_kwargs.top_p": "rollout.eval_top_p",
+}
+MEGATRON_RENAMES = {
+    f"{ACTOR}.megatron.tensor_model_parallel_size": "model.parallel.tensor",
+    f"{ACTOR}.megatron.pipeline_model_parallel_size": "model.parallel.pipeline",
+    f"{ACTOR}.megatron.context_parallel_size": "model.parallel.context",
+    f"{ACTOR}.megatron.expert_model_parallel_size": "model.parallel.expert",
+    f"{ACTOR}.megatron.optimizer_offload": "optim.offload",
+    f"{ACTOR}.megatron.seed": "run.seed",
+    f"{ACTOR}.optim.lr_decay_style": "optim.schedule",
+    # This engine has optim.betas too, but does not pass it on.
+    f"{ACTOR}.optim.override_optimizer_config.adam_beta1": "optim.adam_beta1",
+    f"{ACTOR}.optim.override_optimizer_config.adam_beta2": "optim.adam_beta2",
+    f"{ACTOR}.optim.override_optimizer_config.adam_eps": "optim.adam_eps",
+    f"{MODEL}.lora.rank": "model.lora.rank",
+}
+FSDP_RENAMES = {
+    f"{ACTOR}.fsdp_config.optimizer_offload": "optim.offload",
+    f"{MODEL}.enable_gradient_checkpointing": "model.recompute",
+    f"{MODEL}.lora_rank": "model.lora.rank",
+    f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": "model.parallel.context",
+    f"{REF}.fsdp_config.ulysses_sequence_parallel_size": "model.parallel.context",
+    f"{ACTOR}.optim.lr_scheduler_type": "optim.schedule",
+    f"{ACTOR}.optim.override_optimizer_config.eps": "optim.adam_eps",
+}
+
+_CORRECTION = "algorithm.rollout_correction"
+ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo"}
+LOSSES = {"ppo": "vanilla", "gspo": "gspo", "cispo": "cispo"}
+KL_TYPES = {"k1": "kl", "k2": "mse", "k3": "low_var_kl"}
+AGGREGATIONS = {
+    "token_mean": "token-mean",
+    "sequence_mean": "seq-mean-token-mean",
+    "constant": "seq-mean-token-sum-norm",
+}
+
+
+class Lengths(NamedTuple):
+    """verl's two limits, in tokens."""
+
+    prompt: int
+    response: int
+    """All turns together, and the tools' output."""
+
+    @property
+    def total(self) -> int:
+        return self.prompt + self.response
+
+
+class Pool(NamedTuple):
+    """GPUs that verl reserves together."""
+
+    nodes: int
+    gpus_per_node: int
+
+
+def managed_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
+    yield Setting("model_engine", "megatron" if on_megatron(run) else None, ("backend.engine",))
+    yield from _inputs(run, run_dir)
+    yield from renamed(run, RENAMES)
+    yield from _advantages(run)
+    yield from _loss(run)
+    yield from _overlong_penalty(run)
+    yield from _batches(run)
+    yield from _megatron(run) if on_megatron(run) else _fsdp(run)
+    yield from _generation(run)
+    yield from _placement(run)
+    yield from _steps(run, run_dir)
+
+
+def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
+    limits, backend = lengths(run), ("backend.name",)
+    yield from metrics.default_settings(run, run_dir)
+    # Left to itself, `ray.init` counts the machine's cores, which may be too few, or far more than a job may use.
+    if starts_its_own_ray(run) and not run.launcher.properties.has_ray_cluster:
+        yield Setting(f"{RAY_INIT}.num_cpus", ample_cpus(run), ("hardware.gpus_per_node",))
+    yield from env.hook_settings(run, run_dir)
+    yield Setting("trainer.critic_warmup", 0, backend)
+    if not run.evaluates_only:
+        yield Setting("trainer.val_before_train", run.run.eval_every is not None, ("run.eval_every",))
+    # The passes for the old and the reference probabilities inherit a token budget, but not a number of samples.
+    for role in scoring_roles(run):
+        size = run.optim.micro_batch_size
+        yield Setting(f"{role}.log_prob_micro_batch_size_per_gpu", size, ("optim.micro_batch_size",))
+    yield Setting(f"{ACTOR}.shuffle", False, backend)
+    yield Setting(f"{ROLLOUT}.top_k", -1, backend)
+    yield Setting(f"{MODEL}.use_remove_padding", True, backend)
+    if run.backend.checkout:
+        yield Setting("hydra.run.dir", str(run_dir / "hydra"), ("run.root",))
+    if not version_of(run).has_agent_loop:
+        if limits and inference_engine(run) == "vllm":
+            # It refuses to start vLLM with less room than the longest sample.
+            tokens = max(limits.total, 8192)
+            yield Setting(f"{ROLLOUT}.max_num_batched_tokens", tokens, ("rollout.max_response_tokens",))
+        return
+    if limits and inference_engine(run) == "vllm":
+        yield Setting(f"{ROLLOUT}.max_model_len", within_context(run, limits.total), LENGTH_KEYS)
+    if run.algorithm.dynamic_sampling:
+        yield Setting("algorithm.filter_groups.metric", "reward", ("algorithm.dynamic_sampling",))
+    if run.rollout.max_turns > 1:
+        yield Setting(f"{ROLLOUT}.agent.default_agent_loop", "tool_agent", ("rollout.max_turns",))
+    if run.rollout.separate_gpus:
+        yield Setting(f"{ROLLOUT}.checkpoint_engine.backend", "nccl", ("rollout.separate_gpus",))
+
+
+def eval_data_key(run: Run) -> str:
+    """Choose the key of the validation file. verl loads one even if it never evaluates; then any will do."""
+    is_given = run.env.eval_data or several_files(run, DATA["env.eval_data"], "env.eval_data")
+    return "env.eval_data" if is_given or env.evaluates(run) else "env.train_data"
+
+
+def lengths(run: Run) -> Lengths | None:
+    """Work out verl's two limits, or return None if the Run's do not determine them."""
+    rollout, total = run.rollout, run.rollout.max_total_tokens
+    prompt, turn = rollout.max_prompt_tokens, rollout.max_response_tokens
+    response = turn and turn * rollout.max_turns
+    if total and prompt:
+        response = min(response or total, total - prompt)
+    elif total and response:
+        prompt = total - response
+    return Lengths(prompt, response) if prompt and response and min(prompt, response) > 0 else None
+
+
+def least_token_budget(run: Run) -> int:
+    """Return the budget at which the longest sample fits in one forward pass of the GPUs that share it."""
+    limits = lengths(run)
+    return -(-limits.total // run.model.parallel.context) if limits else 0
+
+
+def token_budget(run: Run) -> int | None:
+    """Return the tokens in a forward pass, or None where it is sized in samples."""
+    if run.optim.micro_batch_size:
+        return None
+    return run.optim.micro_batch_tokens or max(USUAL_TOKEN_BUDGET, least_token_budget(run))
+
+
+def pools(run: Run) -> tuple[Pool, Pool]:
+    """Return the GPUs that train, and those that only generate: whole nodes, or the two parts of a single one."""
+    nodes, width, separate = run.hardware.nodes, run.hardware.gpus_per_node, run.rollout.separate_gpus
+    if nodes == 1 or not width:
+        return Pool(nodes, width - separate), Pool(1, separate)
+    return Pool(nodes - separate // width, width), Pool(separate // width, width)
+
+
+def scoring_roles(run: Run) -> tuple[str, ...]:
+    """List the sections that size the passes for the old and the reference probabilities."""
+    return (ROLLOUT, REF) if run.algorithm.uses_reference else (ROLLOUT,)
+
+
+def ray_sizing_keys(run: Run) -> list[str]:
+    return [name for name in run.native_args if _RAY_SIZES.search(name)]
+
+
+def starts_its_own_ray(run: Run) -> bool:
+    return bool(ray_sizing_keys(run)) and run.hardware.nodes == 1
+
+
+def least_cpus(run: Run) -> int:
+    """Count the CPUs beside each GPU, and a node's share of the task runner, the queue's controller and its storage."""
+    gpus, native = run.hardware.gpus_per_node, native_keys(run)
+    if not version_of(run).has_v1_trainer:
+        return gpus + 1
+    queue = 1 + native.count(_STORAGE_UNITS, _USUAL_STORAGE_UNITS) if native.get("trainer.use_v1", True) else 0
+    return _CPUS_PER_GPU * gpus + -(-(1 + queue) // run.hardware.nodes)
+
+
+def ample_cpus(run: Run) -> int:
+    return least_cpus(run) + run.hardware.gpus_per_node + 6
+
+
+def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
+    limits, total = lengths(run), "rollout.max_total_tokens"
+    yield Setting(f"{MODEL}.path", required(run, "model.path"), ("model.path",))
+    if run.env.is_portable:
+        yield from env.managed_settings(run, run_dir)
+    else:
+        for key, name in DATA.items():
+            if not several_files(run, name, key):
+                source = eval_data_key(run) if key == "env.eval_data" else key
+                yield Setting(name, several_files(run, DATA[source], source) or required(run, source), (key,))
+    prompt, response = limits or (None, None)
+    yield Setting("data.max_prompt_length", prompt, ("rollout.max_prompt_tokens", total))
+    yield Setting("data.max_response_length", response, ("rollout.max_response_tokens", total, "rollout.max_turns"))
+    # Otherwise a long prompt is cut from the left.
+    yield Setting("data.filter_overlong_prompts", True, ("rollout.max_prompt_tokens",))
+    yield Setting("data.seed", run.run.seed if run.env.shuffle else None, ("run.seed", "env.shuffle"))
+
+
+def _advantages(run: Run) -> Iterator[Setting]:
+    algorithm = run.algorithm
+    yield Setting("algorithm.adv_estimator", ESTIMATORS.get(algorithm.baseline), ("algorithm.baseline",))
+    normalize = algorithm.normalize_by_std if algorithm.baseline == "group_mean" else None
+    yield Setting("algorithm.norm_adv_by_std_in_grpo", normalize, ("algorithm.normalize_by_std",))
+    beta = algorithm.kl_reward_beta
+    yield from _switched(
+        Setting("algorithm.use_kl_in_reward", beta > 0, ("algorithm.kl_reward_beta",)),
+        {"algorithm.kl_ctrl.kl_coef": beta, "algorithm.kl_ctrl.type": "fixed", "algorithm.kl_penalty": "kl"},
+    )
+    yield Setting("algorithm.filter_groups.enable", algorithm.dynamic_sampling, ("algorithm.dynamic_sampling",))
+
+
+def _loss(run: Run) -> Iterator[Setting]:
+    algorithm = run.algorithm
+    yield Setting(f"{ACTOR}.policy_loss.loss_mode", LOSSES.get(algorithm.policy_loss), ("algorithm.policy_loss",))
+    # verl's dual clip has no switch.
+    dual_clip = (algorithm.dual_clip or math.inf) if algorithm.policy_loss == "ppo" else None
+    yield Setting(f"{ACTOR}.clip_ratio_c", dual_clip, ("algorithm.dual_clip",))
+    yield from _switched(
+        Setting(f"{ACTOR}.use_kl_loss", algorithm.kl_beta > 0, ("algorithm.kl_beta",)),
+        {f"{ACTOR}.kl_loss_coef": algorithm.kl_beta},
+    )
+    estimator = KL_TYPES.get(algorithm.kl_estimator) if algorithm.kl_beta else None
+    yield Setting(f"{ACTOR}.kl_loss_type", estimator, ("algorithm.kl_estimator",))
+
+    divisor = algorithm.loss_divisor if algorithm.loss_aggregation == "constant" else None
+    mode = "seq-mean-token-sum" if divisor == 1 else AGGREGATIONS.get(algorithm.loss_aggregation)
+    yield Setting(f"{ACTOR}.loss_agg_mode", mode, ("algorithm.loss_aggregation", "algorithm.loss_divisor"))
+    yield Setting(f"{ACTOR}.loss_scale_factor", None if divisor == 1 else divisor, ("algorithm.loss_divisor",))
+    yield from _switched(
+        Setting(f"{_CORRECTION}.rollout_is", "token" if algorithm.tis_cap else None, ("algorithm.tis_cap",)),
+        {f"{_CORRECTION}.rollout_is_threshold": algorithm.tis_cap, f"{ROLLOUT}.calculate_log_probs": True},
+    )
+
+
+def _overlong_penalty(run: Run) -> Iterator[Setting]:
+    limit, keys = run.rollout.max_response_tokens, ("algorithm.overlong_fraction", "rollout.max_response_tokens")
+    if not (run.overlong_buffer_tokens and limit):
+        return
+    buffer = "reward.reward_kwargs.overlong_buffer_cfg"
+    yield Setting("reward.reward_manager.name", "dapo", keys)
+    yield Setting("reward.reward_kwargs.max_resp_len", limit * run.rollout.max_turns, keys)
+    yield Setting(f"{buffer}.enable", True, keys)
+    yield Setting(f"{buffer}.len", run.overlong_buffer_tokens, keys)
+    yield Setting(f"{buffer}.penalty_factor", run.algorithm.overlong_penalty, ("algorithm.overlong_penalty",))
+    yield Setting(f"{buffer}.log", False, keys)
+
+
+def _batches(run: Run) -> Iterator[Setting]:
+    algorithm, size, budget = run.algorithm, run.optim.micro_batch_size, token_budget(run)
+    prompts = algorithm.prompts_per_step // algorithm.minibatches
+    yield Setting(f"{ACTOR}.ppo_mini_batch_size", prompts, ("algorithm.minibatches", "algorithm.prompts_per_step"))
+    yield from _switched(
+        Setting(f"{ACTOR}.use_dynamic_bsz", budget is not None, ("optim.micro_batch_tokens", "optim.micro_batch_size")),
+        {f"{ACTOR}.ppo_max_token_len_per_gpu": budget},
+    )
+    yield Setting(f"{ACTOR}.ppo_micro_batch_size_per_gpu", size, ("optim.micro_batch_size",))
+
+
+def _fsdp(run: Run) -> Iterator[Setting]:
+    optim, lora = run.optim, run.model.lora
+    yield from renamed(run, FSDP_RENAMES)
+    yield Setting(f"{MODEL}.lora_alpha", lora.alpha if lora.rank else None, ("model.lora.alpha",))
+    betas = ("optim.adam_beta1", "optim.adam_beta2")
+    yield Setting(f"{ACTOR}.optim.betas", [optim.adam_beta1, optim.adam_beta2], betas)
+    # A limit of 0 would zero the gradient.
+    yield Setting(f"{ACTOR}.optim.clip_grad", optim.grad_clip or math.inf, ("optim.grad_clip",))
+
+
+def _megatron(run: Run) -> Iterator[Setting]:
+    lora = run.model.lora
+    yield from renamed(run, MEGATRON_RENAMES)
+    yield Setting(f"{MODEL}.lora.alpha", lora.alpha if lora.rank else None, ("model.lora.alpha",))
+    yield Setting(f"{ACTOR}.optim.clip_grad", run.optim.grad_clip or 0.0, ("optim.grad_clip",))
+    if run.model.recompute:
+        recompute = f"{ACTOR}.megatron.override_transformer_config.recompute"
+        yield Setting(f"{recompute}_granularity", "full", ("model.recompute",))
+        yield Setting(f"{recompute}_method", "uniform", ("model.recompute",))
+        yield Setting(f"{recompute}_num_layers", 1, ("model.recompute",))
+
+
+def _generation(run: Run) -> Iterator[Setting]:
+    rollout, engine = run.rollout, inference_engine(run)
+    yield Setting(f"{ROLLOUT}.name", engine, ("rollout.engine",))
+    temperature, turns = ("rollout.eval_temperature",), ("rollout.max_turns",)
+    if version_of(run).has_agent_loop:
+        yield Setting(f"{ROLLOUT}.val_kwargs.temperature", rollout.eval_temperature, temperature)
+        yield Setting(f"{ROLLOUT}.multi_turn.max_assistant_turns", rollout.max_turns, turns)
+        yield Setting(f"{ROLLOUT}.seed", run.run.seed if engine == "vllm" else None, ("run.seed",))
+        return
+    yield Setting(f"{ROLLOUT}.val_kwargs.do_sample", rollout.eval_temperature > 0, temperature)
+    if rollout.eval_temperature:
+        yield Setting(f"{ROLLOUT}.val_kwargs.temperature", rollout.eval_temperature, temperature)
+    yield from _switched(
+        Setting(f"{ROLLOUT}.multi_turn.enable", rollout.max_turns > 1, turns),
+        {f"{ROLLOUT}.multi_turn.max_assistant_turns": rollout.max_turns},
+    )
+
+
+def _placement(run: Run) -> Iterator[Setting]:
+    training, generating = pools(run)
+    separate = "rollout.separate_gpus"
+    yield Setting("trainer.nnodes", training.nodes, ("hardware.nodes", separate))
+    yield Setting("trainer.n_gpus_per_node", training.gpus_per_node, ("hardware.gpus_per_node", separate))
+    if not version_of(run).has_v1_trainer:
+        return
+    mode = "colocate_async" if run.rollout.asynchronous else "sync"
+    if run.rollout.separate_gpus:
+        mode = "separate_async"
+    yield Setting("trainer.v1.trainer_mode", mode, ("rollout.asynchronous", "rollout.partial", separate))
+    if run.rollout.separate_gpus:
+        yield Setting(f"{ROLLOUT}.nnodes", generating.nodes, (separate,))
+        yield Setting(f"{ROLLOUT}.n_gpus_per_node", generating.gpus_per_node, (separate,))
+        updates = run.algorithm.minibatches
+        yield Setting("trainer.v1.separate_async.parameter_sync_step", updates, ("algorithm.minibatches",))
+
+
+def _steps(run: Run, run_dir: Path) -> Iterator[Setting]:
+    settings = run.run
+    # An evaluation takes no step, but verl builds its scheduler all the same, and Megatron's must outlast the warm-up.
+    steps = run.optim.warmup_steps + 1 if run.evaluates_only else settings.steps
+    yield Setting("trainer.val_only", run.evaluates_only or None, ("run.steps",))
+    if run.evaluates_only:
+        yield Setting("trainer.val_before_train", True, ("run.steps",))
+    yield Setting("trainer.total_training_steps", steps, ("run.steps",))
+    # verl stops at whichever limit comes first, and then does not save. An epoch has at least one step.
+    yield Setting("trainer.total_epochs", settings.epochs or steps, ("run.epochs", "run.steps"))
+    # With separate GPUs the scheduler moves after each mini-batch.
+    warmup = run.optim.warmup_steps * (run.algorithm.minibatches if run.rollout.separate_gpus else 1)
+    yield Setting(f"{ACTOR}.optim.lr_warmup_steps", warmup or -1, ("optim.warmup_steps",))
+    yield Setting("trainer.test_freq", settings.eval_every or -1, ("run.eval_every",))
+    # Any positive interval also saves at the last step.
+    yield Setting("trainer.save_freq", settings.save_every or settings.steps or NEVER, ("run.save_every",))
+    # verl's own pruning frees the disk before a save. Told to keep one, it drops the last before it marks the next.
+    is_safe = settings.keep_checkpoints != 1 and not settings.keep_every
+    yield Setting(
+        "trainer.max_actor_ckpt_to_keep", settings.keep_checkpoints if is_safe else None, ("run.keep_checkpoints",)
+    )
+    yield Setting("trainer.default_local_dir", str(run_dir / CHECKPOINTS), ("run.root",))
+    yield Setting("trainer.resume_mode", "auto", ("run.root",))
+
+
+def _switched(switch: Setting, values: dict[str, float | str | None]) -> Iterator[Setting]:
+    """Write a switch, and the keys that verl reads only while it is on."""
+    yield switch
+    yield from only_if(switch.value, *(Setting(name, value, switch.keys) for name, value in values.items()))
