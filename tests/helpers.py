@@ -1,7 +1,5 @@
 import contextlib
 import os
-import re
-import shlex
 import sys
 import textwrap
 import time
@@ -104,21 +102,12 @@ def alive(processes):
     return found
 
 
-def pasted(finding):
-    """The overrides of a finding's first fix."""
-    if finding.fix:
-        return list(finding.fix)
-    *_, sentence = re.findall(r"(?:^|[.:;] )(?:Try|Use|Add|Write) (.*?)(?:\.? *$|\. )", finding.message)
-    words = re.findall(r"""(?:[^\s'"]|'[^']*'|"[^"]*")+""", re.split(r",? or |[,;] ", sentence)[0])
-    return [word for word in shlex.split(" ".join(words)) if re.match(r"~[\w.]|\+?[\w.-]+=", word)]
-
-
 def fixed(code, *overrides, **options):
     """The first finding of this code, once its own fix has been seen to remove it and to bring no new error."""
     before = plan(*overrides, **options).all_findings()
     finding = next((finding for finding in before if finding.code == code), None)
     assert finding, [f"{other.code}: {other.message}" for other in before]
-    fix = pasted(finding)
+    fix = finding.fix
     assert fix, finding.message
     after = plan(*overrides, *fix, **options).all_findings()
     assert [other.message for other in after if (other.code, other.keys) == (code, finding.keys)] == [], fix

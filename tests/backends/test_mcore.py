@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from rlrun.backends import mcore
+from rlrun.backends.checks import data_parallel
 from rlrun.backends.mapping import as_flags
+from rlrun.backends.mcore.checks import UNEVEN_STAGES
+from rlrun.backends.mcore.translate import shape_settings
 from tests.helpers import findings, fixed, job, megatron_flags, plan, the_error, write
 
 QWEN2 = {
@@ -19,11 +21,11 @@ QWEN2 = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 1e6,
 }
-FIRST, LAST = (f"native.megatron.{name}" for name in mcore.UNEVEN_STAGES)
+FIRST, LAST = (f"native.megatron.{name}" for name in UNEVEN_STAGES)
 
 
 def shape_flags(*overrides):
-    arguments = as_flags(mcore.shape_settings(plan("backend=megatron", *overrides).runs[0].job.run))
+    arguments = as_flags(shape_settings(plan("backend=megatron", *overrides).runs[0].job.run))
     return megatron_flags([word for argument in arguments for word in argument.words])
 
 
@@ -90,7 +92,7 @@ def test_uneven_stages_take_layers_that_the_stages_do_not_divide():
 
 def test_gpus_that_only_generate_hold_no_replica():
     def replicas(*overrides):
-        return mcore.data_parallel(plan("model=qwen3_4b", "model.parallel.tensor=2", *overrides).runs[0].job.run)
+        return data_parallel(plan("model=qwen3_4b", "model.parallel.tensor=2", *overrides).runs[0].job.run)
 
     assert [replicas("backend=megatron", f"rollout.separate_gpus={n}") for n in (0, 4, 5, 8)] == [4, 2, None, None]
 

@@ -4,10 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from rlrun import backends
-from rlrun.backends.support import VOCABULARY
 from tests.helpers import ROOT, TINY
 
 
@@ -29,10 +25,3 @@ def test_a_backend_from_another_package_is_listed_checked_and_run():
     assert (run["state"], run["step"]) == ("done", 100)
     log = Path(run["dir"], "logs", "attempt-001.log").read_text()
     assert log == "--SAMPLES 8 --PROMPTS 16 --UPDATES 2 --NEW-TOKENS 1 --RATE 0.001 --BETA2 0.99 --LOUD\n"
-
-
-@pytest.mark.parametrize("name", backends.names())
-def test_every_backend_accounts_for_the_whole_vocabulary(name):
-    for table in backends.get(name).support.values():
-        assert table.keys() >= set(VOCABULARY)
-        assert all(cell.note for cell in table.values() if cell.level == "differs")

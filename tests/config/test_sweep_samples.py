@@ -7,8 +7,8 @@ from decimal import Decimal
 import pytest
 
 from rlrun.config.catalog import Catalog
+from rlrun.config.distributions import Choice, Interval
 from rlrun.config.sweep.expand import expand
-from rlrun.config.sweep.samples import Choice, Interval
 from tests.helpers import TINY, findings, plan, write
 
 RATE = "optim.lr=tag(log,interval(1e-6,1e-2))"

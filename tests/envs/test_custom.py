@@ -15,7 +15,7 @@ from rlrun.findings import RlrunError
 from rlrun.plan.planner import Request, make_plan
 from rlrun.runtime.reward import Grader
 from rlrun.store.freeze import freeze
-from tests.helpers import HEADLINE, findings, fixed, job, pasted, plan, the_error, write, write_site
+from tests.helpers import HEADLINE, findings, fixed, job, plan, the_error, write, write_site
 
 CUSTOM = ("model=tiny", "env=custom", "env.train_data=problems.jsonl", "env.reward=reward.py:score")
 CUSTOM += ("rollout.max_response_tokens=1", "rollout.max_prompt_tokens=null")
@@ -145,7 +145,7 @@ def test_an_import_that_the_trial_would_miss_is_named_with_its_fix():
     for name in ("tables/units.py", "json.py", "numpy/notes.txt", "my words.txt"):
         write(name, "")
     found = fixed("not-included", *CUSTOM, "env.include=['my words.txt']")
-    assert pasted(found) == ["env.include=['my words.txt',fast.py,tables]"]
+    assert list(found.fix) == ["env.include=['my words.txt',fast.py,tables]"]
     assert not findings(*CUSTOM, f"backend.variables.PYTHONPATH={Path.cwd()}", code="not-included")
 
 

@@ -22,9 +22,9 @@ def lines(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def table(rows, **dialect):
+def table(rows, **version):
     text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([rows[0], *(row.values() for row in rows)])
+    csv.writer(text, **{"lineterminator": "\n", **version}).writerows([rows[0], *(row.values() for row in rows)])
     return text.getvalue()
 
 

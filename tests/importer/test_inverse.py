@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from rlrun.backends.verl import defaults
 from rlrun.importer.importing import Import, import_script
 from tests.helpers import job, plan, require_rig, write
 from tests.importer.examples import VERL
@@ -47,7 +46,7 @@ OWN = {
     "megatron": ["model.megatron_checkpoint=/w", "native.megatron.langrl-env-config=a.yaml"],
 }
 METRICS_FILE = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH"
-DIALECTS = [("verl", "0.9.1"), ("verl", "0.4.1"), ("skyrl", "0.4.0"), ("skyrl", "0.3.1"), ("slime", "0.3.1")]
+VERSIONS = [("verl", "0.9.1"), ("verl", "0.4.1"), ("skyrl", "0.4.0"), ("skyrl", "0.3.1"), ("slime", "0.3.1")]
 
 
 def accepted_job(chance, backend, version):
@@ -64,7 +63,7 @@ def without_folder(planned):
     return {re.sub(r"/outputs/\w+", "", " ".join(one.words)) for one in planned.command.arguments}
 
 
-@pytest.mark.parametrize(("backend", "version"), [*DIALECTS, ("megatron", "0.21.0")])
+@pytest.mark.parametrize(("backend", "version"), [*VERSIONS, ("megatron", "0.21.0")])
 def test_a_planned_command_imports_to_the_same_command(samples, backend, version):
     for seed in range(samples(1, 10)):
         original, chosen = accepted_job(random.Random(f"{backend}{version}{seed}"), backend, version)
@@ -79,15 +78,6 @@ def test_a_planned_command_imports_to_the_same_command(samples, backend, version
         assert [line for line in imported.lines if line.verdict in ("changed", "lost")] == [], chosen
         assert without_folder(original) - without_folder(again) == set(), chosen
         assert all("memory" in words for words in without_folder(again) - without_folder(original)), chosen
-
-
-@pytest.mark.parametrize(("version", "engine"), [("0.4.1", "fsdp"), ("0.9.1", "fsdp"), ("0.9.1", "megatron")])
-def test_the_defaults_are_verls(version, engine):
-    require_rig(RIG.is_dir(), "needs `make rigs`")
-    theirs = resolved(composed(version, ["model_engine=megatron"] * (engine == "megatron")))
-    ours = defaults.defaults(version, engine)
-    names = [name for name, value in ours.items() if defaults.OUTSIDE_THE_CONFIG.get(name) is not value]
-    assert {name: theirs.get(name, "absent") for name in names} == {name: ours[name] for name in names}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from rlrun.config.catalog import Catalog
 from rlrun.plan.checks import memory
-from tests.helpers import HEADLINE, findings, fixed, pasted, plan
+from tests.helpers import HEADLINE, findings, fixed, plan
 
 SHORT_OF_ONE_ENGINE_GPU = {"qwen2_5_32b", "qwen3_27b", "qwen3_30b_a3b", "qwen3_32b", "llama3_1_70b"}
 """At 2 bytes a weight these exceed the half of 80 GiB that verl gives an engine."""
@@ -20,7 +20,7 @@ def test_the_headline_is_refused_on_one_small_gpu():
 
 def test_the_headline_needs_its_offload():
     found = fixed("memory", *HEADLINE, "optim.offload=false")
-    assert (found.level, pasted(found)) == ("warning", ["optim.offload=true"])
+    assert (found.level, list(found.fix)) == ("warning", ["optim.offload=true"])
     assert "optimiser 39.3" in found.message
 
 
@@ -39,21 +39,21 @@ def test_a_pass_that_fits_unless_all_its_samples_are_longest_is_only_noted():
 @pytest.mark.parametrize("model", MODELS)
 def test_a_preset_fits_its_hardware_or_needs_only_a_wider_engine(model):
     if model in SHORT_OF_ONE_ENGINE_GPU:
-        (override,) = pasted(fixed("memory", f"model={model}"))
+        (override,) = list(fixed("memory", f"model={model}").fix)
         assert override.startswith("rollout.engine_gpus=")
     else:
         assert plan(f"model={model}").runs[0].memory.fits
 
 
 def test_a_proposal_brings_what_the_backend_wants_with_it():
-    fix = pasted(fixed("memory", "model=nemotron5_56b", "hardware=8x8h100"))
+    fix = list(fixed("memory", "model=nemotron5_56b", "hardware=8x8h100").fix)
     assert {"model.recompute=true", "~native.megatron.cuda-graph-impl"} <= set(fix)
 
 
 def test_more_hardware_comes_before_another_experiment():
     found = fixed("memory", "model=qwen3_8b", "hardware=1x1l40s")
-    assert any(word.startswith("hardware.") for word in pasted(found))
-    assert "model.lora.rank=32" not in pasted(found)
+    assert any(word.startswith("hardware.") for word in found.fix)
+    assert "model.lora.rank=32" not in found.fix
     assert ", or model.lora.rank=32" in found.message
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import HEADLINE, TINY, findings, fixed, job, pasted
+from tests.helpers import HEADLINE, TINY, findings, fixed, job
 
 UPPER = "algorithm.clamp_eps_upper=0.2,0.28"
 QWEN = ("model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
@@ -39,7 +39,7 @@ def test_what_is_offered_for_an_unsupported_algorithm_works(backend, algorithm):
     run = (*QWEN, f"backend={backend}", f"algorithm={algorithm}")
     refusals = findings(*run, level="error")
     for refusal in refusals:
-        assert {found.code for found in findings(*run, *pasted(refusal), level="error")} <= {"unsupported"}
+        assert {found.code for found in findings(*run, *refusal.fix, level="error")} <= {"unsupported"}
     for other in {name for found in refusals for name in found.message[:-1].partition("backend=")[2].split(" or ")}:
         assert not findings(*run, f"backend={other}", code="unsupported")
 
@@ -137,7 +137,7 @@ def test_a_misspelt_code_gets_the_nearest():
 
 
 def test_too_many_gpus_for_a_trainer_become_the_most_that_it_takes():
-    assert pasted(fixed("unsupported", *QWEN, "backend=embedded")) == ["hardware.gpus_per_node=1"]
+    assert list(fixed("unsupported", *QWEN, "backend=embedded").fix) == ["hardware.gpus_per_node=1"]
 
 
 @pytest.mark.parametrize(

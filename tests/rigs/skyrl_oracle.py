@@ -3,7 +3,6 @@
 skyrl_oracle.py VERSION         answers each line of JSON, `{"args": [...], "batch": optional}`, with one line;
                                 `{"loop": {...}}` runs a frozen run with skyrl_loop.py, and `save` and `export` go
                                 to skyrl_checkpoint.py
-skyrl_oracle.py VERSION keys    prints src/rlrun/backends/skyrl/known_keys/VERSION.txt
 """
 
 import dataclasses
@@ -37,7 +36,7 @@ def flatten(tree, prefix=""):
             yield prefix + name, value
 
 
-class Current(inspector.Current):
+class Current(inspector.SkyRL):
     def values(self, config):
         return dict(flatten(dataclasses.asdict(config)))
 
@@ -102,7 +101,7 @@ class Current(inspector.Current):
         return {"advantages": advantages, "loss": loss.item(), "gradients": log_probs.grad[mask.bool()].tolist()}
 
 
-class Legacy(inspector.Legacy):
+class Legacy(inspector.SkyRLTrain):
     def __init__(self):
         sys.path.insert(0, str(LEGACY))
 
@@ -119,13 +118,9 @@ class Legacy(inspector.Legacy):
         return {"kl_has_gradient": compute_approx_kl(log_probs, torch.tensor(batch["reference"][0])).requires_grad}
 
 
-def known_keys(skyrl):
-    return [f"{key} {kinds} {json.dumps(default)}" for key, (kinds, default) in sorted(skyrl.keys().items())]
-
-
 def answer(skyrl, request):
     if request.get("keys"):
-        return {"keys": known_keys(skyrl)}
+        return {"keys": skyrl.keys()}
     if "tokenizer" in request:
         skyrl_gpus.make_tokenizer(request["tokenizer"])
         return {}
@@ -145,15 +140,12 @@ def answer(skyrl, request):
     return skyrl.compute(config, request["batch"]) if "batch" in request else {"config": skyrl.values(config)}
 
 
-def main(version, mode=None):
+def main(version):
     # SkyRL prints and logs to standard output.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     torch.set_num_threads(1)
     skyrl = Legacy() if version == "0.3.1" else Current()
-    if mode == "keys":
-        print(*known_keys(skyrl), sep="\n", file=replies, flush=True)
-        return
     for line in sys.stdin:
         print(json.dumps(answer(skyrl, json.loads(line))), file=replies, flush=True)
 

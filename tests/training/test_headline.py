@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from rlrun.backends.megatron import flags
+from rlrun.backends.megatron import translate
 from rlrun.runtime.metrics import read_rows
 from rlrun.store.folder import RunFolder
 from tests.helpers import HEADLINE, RIGS, wait_until
@@ -55,7 +55,7 @@ def test_the_headline_saves_exits_is_requeued_and_ends_with_each_step_once(slurm
     logs = [log.read_text() for log in sorted(folder.glob("logs/attempt-*.log"))]
     assert [re.findall(r"iteration +(\d+)/ +4 \|", log) for log in logs] == [["1", "2"], ["3", "4"]]
     assert ["Converting the weights" in log for log in logs] == [True, False]
-    buffer = flags.engine_cache(RunFolder(folder).read().run)
+    buffer = translate.engine_cache(RunFolder(folder).read().run)
     assert re.search(r"usable_blocks: +(\d+)", logs[0])[1] == str(buffer.blocks(buffer.default_requests()))
     rows = read_rows(folder)
     assert [row["step"] for row in rows] == [1, 2, 3, 4]

@@ -16,8 +16,8 @@ from hydra.errors import HydraException
 
 from rlrun.config import keys, secrets
 from rlrun.config.catalog import SWEEP, Catalog
+from rlrun.config.distributions import Choice, Distribution, Interval
 from rlrun.config.layers import REMOVED
-from rlrun.config.sweep.samples import Choice, Distribution, Interval
 from rlrun.findings import Finding, RlrunError, error, note
 
 MAX_POINTS = 100_000

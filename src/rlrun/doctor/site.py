@@ -14,7 +14,7 @@ from rlrun.config.schema import Run
 from rlrun.doctor.checkup import Check, Checkup, about
 from rlrun.findings import Finding, RlrunError, count, warning
 from rlrun.launch.base import Scheduler
-from rlrun.plan.checks.site import without_downloads
+from rlrun.plan.offline import without_downloads
 from rlrun.probe import extras, hub, machine
 from rlrun.probe.needs import Need, Pretrained, SitePath
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from rlrun.launch import cluster
 from rlrun.launch.checks import check, needs
+from rlrun.launch.foreground import train_here
 from rlrun.launch.inputs import download, pin
-from rlrun.launch.local.launcher import train_here
 from rlrun.launch.registry import LAUNCHERS, SCHEDULERS
 from rlrun.launch.status import Progress, Watcher, cancel, states
 from rlrun.store.code import Checkouts

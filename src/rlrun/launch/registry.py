@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rlrun.config.schema.placement import launcher_properties
 from rlrun.launch.base import Launcher, Scheduler
-from rlrun.launch.local.resources import LocalLauncher
+from rlrun.launch.local import LocalLauncher
 from rlrun.launch.ray.launcher import RayLauncher
 from rlrun.launch.slurm.launcher import SlurmLauncher
 

@@ -21,8 +21,8 @@ from rlrun.config.sweep.expand import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.memory.estimate import Estimate
-from rlrun.plan import branching, identity, native_env
-from rlrun.plan.checks import config, env, no_effect, site, wandb
+from rlrun.plan import branching, costs, identity, native_env, offline
+from rlrun.plan.checks import config, env, no_effect, wandb
 from rlrun.plan.checks.memory import MemoryAdvisor
 from rlrun.plan.checks.resume import ExistingRuns
 from rlrun.plan.probe import Probe
@@ -187,7 +187,7 @@ def _check(
         *config.check_evaluation(job.run, backend),
     ]
     if probe.is_offline:
-        findings = [site.without_downloads(finding, run) for finding in findings]
+        findings = [offline.without_downloads(finding, run) for finding in findings]
     return memory, by_severity(findings)
 
 
@@ -273,7 +273,7 @@ def _check_sweep(points: Sequence[PlannedRun], runs: Sequence[PlannedRun], conte
         )
         yield note("same-run", message)
     yield from no_effect.check_axes(points)
-    yield from site.check_gpu_hours(Plan(runs).costs(), context.composer.site, yes=context.request.yes)
+    yield from costs.check_gpu_hours(Plan(runs).costs(), context.composer.site, yes=context.request.yes)
 
 
 def _check_with_frameworks(runs: Sequence[PlannedRun]) -> list[PlannedRun]:

@@ -29,8 +29,8 @@ from rlrun.envs.layout import Split
 from rlrun.envs.reward_code import RewardCode, find_reward
 from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, is_placeholder, needs, note
+from rlrun.plan import offline
 from rlrun.plan.branching import Origin, find_origin
-from rlrun.plan.checks import site
 from rlrun.probe import digests, downloads, hub, installs, tokenizer
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Extra, HubDataset, Need, Pretrained
@@ -63,7 +63,7 @@ class Probe:
             if need not in self._checked:
                 finding = need.check(use_network=self._use_network)
                 if finding and self.is_offline and isinstance(need, HubDataset):
-                    finding = site.missing_dataset(need)
+                    finding = offline.missing_dataset(need)
                 self._checked[need] = finding
             found.append(self._checked[need])
         return [finding for finding in found if finding]

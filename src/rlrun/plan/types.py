@@ -10,7 +10,7 @@ from rlrun.config.compose import Composed
 from rlrun.config.overrides import Override
 from rlrun.findings import Finding, Level, by_severity
 from rlrun.memory.estimate import Estimate
-from rlrun.plan.checks import site
+from rlrun.plan import costs
 from rlrun.plan.resume_state import NEW, ResumeState
 from rlrun.store.job import Job
 from rlrun.store.sweeps import SweepTag
@@ -58,9 +58,9 @@ class PlannedRun:
         return set(settings.silence)
 
     @property
-    def cost(self) -> site.Cost:
+    def cost(self) -> costs.Cost:
         saved = 0 if self.resume_state.action == "start" else self.resume_state.saved_step
-        return site.Cost.of(self.job.run, self.job.facts.steps, saved)
+        return costs.Cost.of(self.job.run, self.job.facts.steps, saved)
 
     def with_findings(self, findings: Iterable[Finding]) -> PlannedRun:
         added = list(findings)
@@ -94,7 +94,7 @@ class Plan:
         """Return the jobs that are neither finished nor under way."""
         return [run.job for run in self.runs if run.resume_state.action != "skip"]
 
-    def costs(self) -> list[site.Cost]:
+    def costs(self) -> list[costs.Cost]:
         return [run.cost for run in self.runs if run.resume_state.action != "skip"]
 
     def all_findings(self) -> Sequence[Finding]:

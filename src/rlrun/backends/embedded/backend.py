@@ -10,19 +10,12 @@ from rlrun.backends.base import Argument, Backend, Command, Facts
 from rlrun.backends.embedded import checks, support
 from rlrun.backends.embedded.memory import usage
 from rlrun.backends.embedded.options import CHECKPOINTS, LAYOUT, MARKER, SCRATCH_MODEL
-from rlrun.backends.mapping import (
-    interpreter_need,
-    weights_need,
-)
+from rlrun.backends.mapping import interpreter_need, weights_need
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import (
-    Finding,
-)
-from rlrun.memory.usage import (
-    Usage,
-)
+from rlrun.findings import Finding
+from rlrun.memory.usage import Usage
 from rlrun.probe import extras
 from rlrun.probe.needs import Need, Pretrained
 from rlrun.runtime.checkpoints import CheckpointLayout

@@ -10,11 +10,7 @@ from rlrun.backends.base import Facts
 from rlrun.backends.embedded.options import SCRATCH_FIELDS, Options
 from rlrun.config import validation
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-    note,
-)
+from rlrun.findings import Finding, error, note
 
 SCRATCH_FAMILIES = ("llama", "qwen2", "qwen3")
 

@@ -7,10 +7,7 @@ from collections.abc import Iterator, Mapping
 from rlrun.backends.embedded.options import MAX_SAMPLING_ROUNDS
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    difference,
-)
+from rlrun.findings import Finding, difference
 
 _COMPUTED = (
     *("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", "algorithm.dual_clip", "algorithm.group_size"),

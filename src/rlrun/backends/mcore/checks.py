@@ -10,14 +10,8 @@ from rlrun.backends.checks import Part, check_split, data_parallel
 from rlrun.config.architecture import Architecture
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    difference,
-    error,
-)
-from rlrun.memory.usage import (
-    native_count,
-)
+from rlrun.findings import Finding, difference, error
+from rlrun.memory.usage import native_count
 
 MAMBA_GROUPS = 8
 UNEVEN_STAGES = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")

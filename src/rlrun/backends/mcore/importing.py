@@ -6,9 +6,7 @@ from typing import Any
 
 from rlrun.backends.importing import ImportState, NotSettledError, whole
 from rlrun.backends.mcore.translate import FAMILIES, SHAPE_RENAMES, TRAINING_RENAMES
-from rlrun.findings import (
-    note,
-)
+from rlrun.findings import note
 
 DEFAULTS: dict[str, Any] = {
     "lr-decay-style": "linear",

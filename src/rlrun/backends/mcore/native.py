@@ -8,23 +8,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from rlrun.backends.native.conditions import (
-    EffectiveConfig,
-    above,
-    among,
-    any_set,
-    is_set,
-    none_of,
-    on,
-    one_of,
-)
+from rlrun.backends.native.conditions import EffectiveConfig, above, among, any_set, is_set, none_of, on, one_of
 from rlrun.backends.native.rules import Rule, when
-from rlrun.findings import (
-    Finding,
-    error,
-    note,
-    warning,
-)
+from rlrun.findings import Finding, error, note, warning
 
 _TENSOR, _PIPELINE, _CONTEXT, _EXPERT = (
     above(f"model.parallel.{kind}", 1) for kind in ("tensor", "pipeline", "context", "expert")

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from rlrun.backends.base import Setting
-from rlrun.backends.mapping import (
-    renamed,
-)
+from rlrun.backends.mapping import renamed
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 

@@ -8,20 +8,14 @@ from pathlib import Path
 
 from rlrun.backends.base import Command, Facts, Setting
 from rlrun.backends.framework import FrameworkBackend
-from rlrun.backends.mapping import (
-    interpreter_need,
-)
+from rlrun.backends.mapping import interpreter_need
 from rlrun.backends.megatron import checkpoints, checks, env, memory, metrics, native, support, translate
 from rlrun.backends.megatron.versions import ENV_CONFIG, VERSIONS, key_of, version_of
 from rlrun.backends.native.version import Version
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-)
-from rlrun.memory.usage import (
-    Usage,
-)
+from rlrun.findings import Finding
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, Pretrained, SitePath, placeholder
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.launch_spec import FIRST_NODE

@@ -5,16 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from rlrun.backends import framework
-from rlrun.backends.mapping import (
-    required,
-)
+from rlrun.backends.mapping import required
 from rlrun.backends.megatron import translate
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-)
+from rlrun.findings import Finding, error
 from rlrun.runtime.checkpoints import CheckpointLayout
 
 DISTRIBUTED = "torch_dist"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
 import subprocess
@@ -12,18 +13,12 @@ from rlrun.backends import checks, framework
 from rlrun.backends.base import Facts
 from rlrun.backends.checks import data_parallel
 from rlrun.backends.mcore import checks as mcore
-from rlrun.backends.megatron import cache, translate
+from rlrun.backends.megatron import translate
+from rlrun.backends.megatron.translate import CACHE_REQUESTS, CACHE_SIZE, EngineCache
 from rlrun.backends.megatron.versions import key_of
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-    needs,
-    note,
-)
-from rlrun.memory.usage import (
-    native_count,
-)
+from rlrun.findings import Finding, error, needs, note, warning
+from rlrun.memory.usage import GIB, native_count
 from rlrun.probe.needs import Need
 
 TITLE = "Megatron-RL"
@@ -33,6 +28,7 @@ _ENGINE_EXPERTS = "rl-inference-expert-model-parallel-size"
 _ENGINE_EXPERT_TENSOR = "rl-inference-expert-tensor-model-parallel-size"
 
 
+_LEAST_SHARE_OF_KEYS = 1 / 8
 _ABSENT = 3
 _FIND = f"""
 import importlib.util, sys
@@ -55,7 +51,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _lengths(run)
     yield from _training(run, facts)
     if buffer := translate.engine_cache(run):
-        yield from cache.check(run, buffer)
+        yield from _engine_cache(run, buffer)
 
 
 @dataclass(frozen=True)
@@ -202,3 +198,27 @@ def _training(run: Run, facts: Facts) -> Iterator[Finding]:
         savings = "Optimiser offload and recomputation are on" if run.model.recompute else "Optimiser offload is on"
         message = f"{savings}. With the RL loop, that has run only on a CPU."
         yield note("offload", message, "optim.offload", "model.recompute")
+
+
+def _engine_cache(run: Run, cache: EngineCache) -> Iterator[Finding]:
+    size, limit = (f"native.megatron.{name}" for name in (CACHE_SIZE, CACHE_REQUESTS))
+    requests = native_count(run, CACHE_REQUESTS) if CACHE_REQUESTS in run.native_args else cache.default_requests()
+    fitting = cache.fitting_requests()
+    blocks, fix = cache.blocks(requests), [f"{limit}={fitting}"]
+    holds = f"Of its {cache.buffer / GIB:g} GiB, the engine's cache keeps {max(blocks, 0)} blocks for keys and values"
+    if cache.blocks(fitting) < cache.sample_blocks:
+        least = cache.unit * (cache.state + cache.sample_blocks * cache.block) + cache.block
+        enough = math.ceil(100 * least / (1 - (cache.mamba_ratio or 0)) / GIB) / 100
+        message = f"{holds}, and one sample takes {cache.sample_blocks}."
+        yield error("engine-cache", message, size, fix=[f"{size}={enough:g}"])
+    elif blocks < cache.sample_blocks:
+        yield error("engine-cache", f"{holds}, and one sample takes {cache.sample_blocks}.", limit, size, fix=fix)
+    elif (requests or 0) % cache.tensor or (requests or blocks) > cache.step_tokens:
+        message = (
+            f"The engine's requests must be a multiple of its {cache.tensor} GPUs, and at most {cache.step_tokens}."
+        )
+        yield error("engine-cache", message, limit, fix=fix)
+    elif requests != fitting and not cache.mamba_ratio and blocks * cache.block < _LEAST_SHARE_OF_KEYS * cache.buffer:
+        samples = blocks // cache.sample_blocks
+        message = f"{holds}, or {samples} whole samples: Mamba's states take the rest, and most requests would wait."
+        yield warning("engine-cache", message, limit, fix=fix)

@@ -13,11 +13,7 @@ from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.versions import ENV_CONFIG, key_of
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
-from rlrun.findings import (
-    Finding,
-    error,
-    warning,
-)
+from rlrun.findings import Finding, error, warning
 from rlrun.probe.needs import HubDataset, Need
 
 ENTRY_SCRIPT = f"{ENV_FOLDER}/rlrun_megatron.py"

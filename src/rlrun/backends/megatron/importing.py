@@ -13,9 +13,7 @@ from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.backend import BACKEND
 from rlrun.backends.megatron.versions import ENV_CONFIG, VERSIONS
 from rlrun.backends.native.version import choose
-from rlrun.findings import (
-    warning,
-)
+from rlrun.findings import warning
 
 DEFAULTS: dict[str, Any] = {
     "grpo-group-size": 2,
@@ -108,8 +106,8 @@ def _generation(state: ImportState) -> None:
             f"The script generates up to {generated} tokens (--inference-max-seq-length), but trains on {trained} "
             f"(--seq-length), and Megatron fails on a rollout between the two. The experiment has {trained} for both."
         )
-        key = "rollout.max_total_tokens"
-        state.findings.append(warning("two-sequence-lengths", message, key, fix=[f"{key}={generated}"], otherwise="keep it so"))
+        key, fix = "rollout.max_total_tokens", [f"rollout.max_total_tokens={generated}"]
+        state.findings.append(warning("two-sequence-lengths", message, key, fix=fix, otherwise="keep it so"))
     state.rename(
         {"rl-partial-rollouts": "rollout.partial", "rl-inference-tensor-model-parallel-size": "rollout.engine_gpus"}
     )

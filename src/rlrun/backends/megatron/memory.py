@@ -4,24 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rlrun.backends.mapping import (
-    micro_batch_size,
-)
+from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.mcore import checks as mcore
-from rlrun.backends.megatron import cache, translate
+from rlrun.backends.megatron import translate
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import (
-    BF16,
-    FP32,
-    Engine,
-    Parallelism,
-    Pass,
-    Remedy,
-    Usage,
-    held,
-    native_count,
-)
+from rlrun.memory.usage import BF16, FP32, Engine, Parallelism, Pass, Remedy, Usage, held, native_count
 
 _LOGIT_BYTES = 3 * BF16
 """get_logprobs gathers the whole vocabulary on each GPU. A log-softmax and two gradients are alive at once."""
@@ -72,7 +60,7 @@ def _engine(run: Run) -> Engine:
     is_pageable = bool(native.get("inference-dynamic-batching-unified-memory-level"))
     return Engine(
         gpus=translate.engine_tensor(run) or tensor,
-        cache_bytes=cache.buffer_bytes(run),
+        cache_bytes=translate.buffer_bytes(run),
         cache_is_pageable=is_pageable,
         has_own_weights=has_own_weights,
         stays=not is_pageable and native.get("rl-kv-cache-management-mode", "persist") == "persist",

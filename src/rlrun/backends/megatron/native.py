@@ -12,21 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from rlrun.backends.mcore import native as mcore
 from rlrun.backends.megatron import translate
 from rlrun.backends.native.check import Limit, NativeSpec
-from rlrun.backends.native.conditions import (
-    Condition,
-    EffectiveConfig,
-    above,
-    among,
-    is_set,
-    on,
-)
+from rlrun.backends.native.conditions import Condition, EffectiveConfig, above, among, is_set, on
 from rlrun.backends.native.rules import Rule, when
-from rlrun.findings import (
-    Finding,
-    error,
-    note,
-    warning,
-)
+from rlrun.findings import Finding, error, note, warning
 
 _LOGGING_AND_TIME_LIMITS = re.compile(r"(no-)?(log|wandb|tensorboard|timing|exit)-.*|.*(straggler|-timeout-).*")
 _MEMORY_AND_SPEED = re.compile(

@@ -10,11 +10,7 @@ from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.env import EVALUATION_KEYS
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    difference,
-    note,
-)
+from rlrun.findings import Finding, difference, note
 
 CELLS: Mapping[str, Support] = {
     "algorithm.policy_loss": exact("computed", only=("ppo",)),

@@ -5,22 +5,18 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from rlrun.backends.base import Setting
-from rlrun.backends.mapping import (
-    UPDATE_KEYS,
-    micro_batch_size,
-    native_settings,
-    renamed,
-    required,
-)
+from rlrun.backends.mapping import UPDATE_KEYS, micro_batch_size, native_settings, renamed, required
 from rlrun.backends.mcore import translate as mcore
-from rlrun.backends.megatron import cache
+from rlrun.backends.mcore.checks import MAMBA_GROUPS
 from rlrun.backends.megatron.versions import ENV_CONFIG
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.envs.layout import ENV_FOLDER
+from rlrun.memory.usage import BF16, FP32, GIB, native_count
 from rlrun.runtime.inheritance import IMPORTED
 
 SIGNAL_HANDLER = "exit-signal-handler"
@@ -30,6 +26,12 @@ HF_TOKENIZER = "HuggingFaceTokenizer"
 AGENTS_FILE = f"{ENV_FOLDER}/agents.yaml"
 PROMPT_ALLOWANCE = 256
 """Tokens, for an env that limits only its responses, as the built-in ones with short prompts do."""
+
+CACHE_SIZE = "inference-dynamic-batching-buffer-size-gb"
+CACHE_REQUESTS = "inference-dynamic-batching-max-requests"
+_RATIO = "inference-dynamic-batching-mamba-memory-ratio"
+_USUAL_GIB, _USUAL_BLOCK_TOKENS, _USUAL_STEP_TOKENS, _USUAL_STATE_DIM = 40, 256, 16_384, 128
+_REQUEST_UNIT, _CONVOLUTION_WIDTH = 4, 4
 
 RENAMES = {
     "grpo-group-size": "algorithm.group_size",
@@ -96,8 +98,8 @@ def engine_tensor(run: Run) -> int | None:
     return None if gpus in (1, run.model.parallel.tensor) else gpus
 
 
-def engine_cache(run: Run) -> cache.Cache | None:
-    return cache.Cache.of(run, engine_tensor(run) or run.model.parallel.tensor, sequence_length(run))
+def engine_cache(run: Run) -> EngineCache | None:
+    return EngineCache.of(run, engine_tensor(run) or run.model.parallel.tensor, sequence_length(run))
 
 
 def converts_weights(run: Run) -> bool:
@@ -170,10 +172,10 @@ def _generation(run: Run) -> Iterator[Setting]:
     runs_ahead = rollout.partial or rollout.asynchronous
     yield Setting("rl-partial-rollouts", runs_ahead, ("rollout.partial", "rollout.asynchronous"))
     yield Setting("rl-inference-tensor-model-parallel-size", engine_tensor(run), ("rollout.engine_gpus",))
-    buffer = None if cache.REQUESTS in run.native_args else engine_cache(run)
+    buffer = None if CACHE_REQUESTS in run.native_args else engine_cache(run)
     most = buffer.default_requests() if buffer else None
     if most:
-        yield Setting(cache.REQUESTS, most, length_keys(run))
+        yield Setting(CACHE_REQUESTS, most, length_keys(run))
 
 
 def _model(run: Run) -> Iterator[Setting]:
@@ -241,3 +243,74 @@ def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
         "data-cache-path": "data_cache",
     }
     yield from (Setting(name, os.path.join(run_dir, folder), ("run.root",)) for name, folder in folders.items())
+
+
+def buffer_bytes(run: Run) -> int:
+    size = run.native_args.get(CACHE_SIZE)
+    return int(GIB * (size if isinstance(size, int | float) and 0 < size < GIB else _USUAL_GIB))
+
+
+@dataclass(frozen=True)
+class EngineCache:
+    """How the engine divides its buffer on each GPU, as DynamicInferenceContext does. Sizes are in bytes."""
+
+    buffer: int
+    block: int
+    state: int
+    """The Mamba state of one request."""
+    sample_blocks: int
+    tensor: int
+    step_tokens: int
+    """Of one forward pass. The engine refuses more requests than this."""
+    mamba_ratio: float | None
+
+    @classmethod
+    def of(cls, run: Run, tensor: int, length: int | None) -> EngineCache | None:
+        """Size the buffer of an engine whose layers are split over `tensor` GPUs, for samples of `length` tokens."""
+        shape, native = run.model.architecture, run.native_args
+        if shape is None or length is None:
+            return None
+        stages = native_count(run, "rl-inference-pipeline-model-parallel-size") or run.model.parallel.pipeline
+        pattern = shape.layer_pattern or ""
+        attention = math.ceil((pattern.count("*") if pattern else shape.layers) / stages)
+        if not attention:
+            return None
+        tokens = native_count(run, "inference-dynamic-batching-block-size") or _USUAL_BLOCK_TOKENS
+        inner, width = 2 * shape.hidden_size, shape.mamba_state_dim or _USUAL_STATE_DIM
+        numbers = {"conv": (inner + 2 * MAMBA_GROUPS * width) * _CONVOLUTION_WIDTH, "ssm": inner * width}
+        layer = sum(
+            count * (FP32 if native.get(f"mamba-inference-{kind}-states-dtype") == "fp32" else BF16)
+            for kind, count in numbers.items()
+        )
+        ratio = native.get(_RATIO)
+        return cls(
+            buffer=buffer_bytes(run),
+            block=BF16 * 2 * attention * tokens * max(shape.kv_heads // tensor, 1) * shape.head_dim,
+            state=math.ceil(pattern.count("M") / stages) * layer // tensor,
+            sample_blocks=math.ceil(length / tokens),
+            tensor=tensor,
+            step_tokens=native_count(run, "inference-dynamic-batching-max-tokens") or _USUAL_STEP_TOKENS,
+            mamba_ratio=ratio if isinstance(ratio, float) and 0 < ratio < 1 else None,
+        )
+
+    @property
+    def unit(self) -> int:
+        return math.lcm(self.tensor, _REQUEST_UNIT)
+
+    def blocks(self, requests: int | None) -> int:
+        """Count the blocks, less the engine's dummy. Without a number of requests, each has a Mamba state."""
+        if self.mamba_ratio:
+            return int(self.buffer * (1 - self.mamba_ratio)) // self.block - 1
+        if requests:
+            return (self.buffer - requests * self.state) // self.block - 1
+        return self.buffer // (self.block + self.state) - 1
+
+    def fitting_requests(self) -> int:
+        """Count the requests that fit at full length or, for a model without states, with a block each."""
+        each = self.state + self.sample_blocks * self.block if self.state else self.block
+        return max(min((self.buffer - self.block) // each, self.step_tokens) // self.unit, 1) * self.unit
+
+    def default_requests(self) -> int | None:
+        """Choose the number of requests, or None where the engine's own choice will do."""
+        is_right = self.mamba_ratio or (not self.state and self.unit <= self.blocks(None) <= self.step_tokens)
+        return None if is_right else self.fitting_requests()

@@ -20,20 +20,11 @@ from rlrun.backends.mapping import (
     weights_need,
 )
 from rlrun.backends.skyrl import checkpoints, checks, env, memory, metrics, native, support, translate
-from rlrun.backends.skyrl.versions import (
-    ALGORITHM,
-    VERSIONS,
-    native_keys,
-    version_of,
-)
+from rlrun.backends.skyrl.versions import ALGORITHM, VERSIONS, native_keys, version_of
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-)
-from rlrun.memory.usage import (
-    Usage,
-)
+from rlrun.findings import Finding
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker

@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 from rlrun.backends import framework
-from rlrun.backends.mapping import (
-    required,
-)
+from rlrun.backends.mapping import required
 from rlrun.backends.skyrl import env, translate
-from rlrun.backends.skyrl.versions import (
-    native_keys,
-)
+from rlrun.backends.skyrl.versions import native_keys
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-)
+from rlrun.findings import Finding, error
 from rlrun.runtime.checkpoints import CheckpointLayout
 
 

@@ -9,23 +9,14 @@ from dataclasses import dataclass
 from rlrun.backends import checks
 from rlrun.backends.base import Facts
 from rlrun.backends.checks import check_split, data_parallel
-from rlrun.backends.mapping import (
-    micro_batch_size,
-)
+from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.mcore import checks as mcore
 from rlrun.backends.skyrl import translate
-from rlrun.backends.skyrl.versions import (
-    native_keys,
-    version_of,
-)
+from rlrun.backends.skyrl.versions import native_keys, version_of
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-    needs,
-)
+from rlrun.findings import Finding, error, needs
 from rlrun.probe.needs import Need
 
 _WANDB_KEY = "WANDB_API_KEY"

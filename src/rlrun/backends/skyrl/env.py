@@ -7,19 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends.skyrl.versions import (
-    native_keys,
-    version_of,
-)
+from rlrun.backends.skyrl.versions import native_keys, version_of
 from rlrun.config.overrides import assignment, format_value
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
-from rlrun.findings import (
-    Finding,
-    error,
-    note,
-    warning,
-)
+from rlrun.findings import Finding, error, note, warning
 
 ENV_CLASS = "rlrun"
 """The name under which the adapter registers the run's reward."""

@@ -13,12 +13,7 @@ from rlrun.backends.native.version import choose
 from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.backend import BACKEND
 from rlrun.backends.skyrl.translate import MEGATRON_OPTIMIZER, OPTIMIZER
-from rlrun.backends.skyrl.versions import (
-    ALGORITHM,
-    ENGINE,
-    VERSIONS,
-    SkyRLVersion,
-)
+from rlrun.backends.skyrl.versions import ALGORITHM, ENGINE, VERSIONS, SkyRLVersion
 
 _OWN_SECTIONS = re.compile(r"\+*(trainer\.(policy|placement|algorithm)\.|generator\.n_samples_per_prompt=)")
 _LENGTH, _EVAL_LENGTH = (f"generator.{kind}sampling_params.max_generate_length" for kind in ("", "eval_"))

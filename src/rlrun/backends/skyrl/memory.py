@@ -5,19 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rlrun.backends.skyrl import translate
-from rlrun.backends.skyrl.versions import (
-    native_keys,
-)
+from rlrun.backends.skyrl.versions import native_keys
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import (
-    EVERYTHING,
-    Engine,
-    Parallelism,
-    Pass,
-    Usage,
-    unpadded_tokens,
-)
+from rlrun.memory.usage import EVERYTHING, Engine, Parallelism, Pass, Usage, unpadded_tokens
 
 USUAL_FRACTION = 0.8
 

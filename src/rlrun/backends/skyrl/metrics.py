@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from rlrun.backends.skyrl.versions import (
-    version_of,
-)
+from rlrun.backends.skyrl.versions import version_of
 from rlrun.config.schema import Run
 from rlrun.runtime.feed import Feed
 

@@ -27,17 +27,9 @@ from rlrun.backends.native.conditions import (
 from rlrun.backends.native.rules import Rule, when
 from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.translate import MEGATRON_OPTIMIZER
-from rlrun.backends.skyrl.versions import (
-    ALGORITHM,
-    CHAT_TEMPLATE,
-    ENGINE,
-    version_of,
-)
+from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, version_of
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-)
+from rlrun.findings import Finding, error
 
 _LOGGING = re.compile(
     r"trainer\.(logger|project_name|run_name|tags|hf_save_interval|enable_ray_gpu_monitor|dump_\w+|num_logger_\w+"

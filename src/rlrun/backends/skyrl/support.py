@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from rlrun.backends.mapping import (
-    micro_batch_size,
-)
+from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.skyrl import translate
-from rlrun.backends.skyrl.versions import (
-    version_of,
-)
+from rlrun.backends.skyrl.versions import version_of
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    difference,
-)
+from rlrun.findings import Finding, difference
 
 _COMPUTED = (
     *("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", "algorithm.dual_clip"),

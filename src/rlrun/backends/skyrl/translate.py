@@ -23,13 +23,7 @@ from rlrun.backends.mapping import (
     within_context,
 )
 from rlrun.backends.skyrl import env
-from rlrun.backends.skyrl.versions import (
-    ALGORITHM,
-    CHAT_TEMPLATE,
-    ENGINE,
-    native_keys,
-    version_of,
-)
+from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, native_keys, version_of
 from rlrun.config.schema import Run
 
 OPTIMIZER = "trainer.policy.optimizer_config"

@@ -9,29 +9,14 @@ from pathlib import Path
 from rlrun.backends import framework
 from rlrun.backends.base import Command, Facts, Setting
 from rlrun.backends.framework import FrameworkBackend
-from rlrun.backends.mapping import (
-    interpreter_need,
-    required,
-    weights_need,
-)
+from rlrun.backends.mapping import interpreter_need, required, weights_need
 from rlrun.backends.slime import checkpoints, checks, coding_agent, env, memory, metrics, native, support, translate
-from rlrun.backends.slime.versions import (
-    ENTRYPOINT,
-    STEP_AHEAD_ENTRYPOINT,
-    VERSIONS,
-    entrypoint_of,
-    key_of,
-)
+from rlrun.backends.slime.versions import ENTRYPOINT, STEP_AHEAD_ENTRYPOINT, VERSIONS, entrypoint_of, key_of
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER
-from rlrun.findings import (
-    Finding,
-    is_placeholder,
-)
-from rlrun.memory.usage import (
-    Usage,
-)
+from rlrun.findings import Finding, is_placeholder
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, SitePath
 from rlrun.runtime.checkpoints import CheckpointLayout
 

@@ -6,16 +6,11 @@ import os
 import shlex
 
 from rlrun.backends import framework
-from rlrun.backends.mapping import (
-    required,
-)
+from rlrun.backends.mapping import required
 from rlrun.backends.slime.translate import CHECKPOINTS
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-)
+from rlrun.findings import Finding, error
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 

@@ -10,32 +10,14 @@ from dataclasses import dataclass
 from rlrun.backends import checks
 from rlrun.backends.base import Facts
 from rlrun.backends.checks import Part
-from rlrun.backends.mapping import (
-    micro_batch_size,
-)
+from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.mcore import checks as mcore
 from rlrun.backends.slime import translate
-from rlrun.backends.slime.versions import (
-    STEP_AHEAD_ENTRYPOINT,
-    VERSIONS,
-    entrypoint_of,
-    is_recorded,
-    key_of,
-)
+from rlrun.backends.slime.versions import STEP_AHEAD_ENTRYPOINT, VERSIONS, entrypoint_of, is_recorded, key_of
 from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    count,
-    error,
-    is_placeholder,
-    needs,
-    shell_words,
-    warning,
-)
-from rlrun.memory.usage import (
-    native_count,
-)
+from rlrun.findings import Finding, count, error, is_placeholder, needs, shell_words, warning
+from rlrun.memory.usage import native_count
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5")
 _LONG_NAMES = {"dp": "data", "pp": "pipeline", "ep": "expert"}

@@ -12,14 +12,7 @@ from typing import NamedTuple
 from rlrun.backends.slime import translate
 from rlrun.config.schema import Run
 from rlrun.envs.files import BadDataError, read_json_lines
-from rlrun.findings import (
-    Finding,
-    RlrunError,
-    did_you_mean,
-    error,
-    is_placeholder,
-    needs,
-)
+from rlrun.findings import Finding, RlrunError, did_you_mean, error, is_placeholder, needs
 from rlrun.probe.needs import Need
 
 GENERATOR = "examples.coding_agent_rl.generate.generate"

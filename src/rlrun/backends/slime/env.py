@@ -13,32 +13,16 @@ from pathlib import Path
 
 from rlrun.backends import checks
 from rlrun.backends.data import too_few_prompts
-from rlrun.backends.mapping import (
-    data_need,
-    eval_interval,
-)
+from rlrun.backends.mapping import data_need, eval_interval
 from rlrun.backends.slime import metrics, translate
 from rlrun.backends.slime.metrics import EVALUATION_HOOK
 from rlrun.backends.slime.translate import STEP_HOOK
-from rlrun.backends.slime.versions import (
-    VERSIONS,
-    is_recorded,
-    key_of,
-)
+from rlrun.backends.slime.versions import VERSIONS, is_recorded, key_of
 from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
 from rlrun.envs.files import BadDataError, Row, read_json_lines, read_rows
 from rlrun.envs.layout import ENV_FOLDER
-from rlrun.findings import (
-    Finding,
-    did_you_mean,
-    error,
-    finding,
-    needs,
-    note,
-    shell_words,
-    warning,
-)
+from rlrun.findings import Finding, did_you_mean, error, finding, needs, note, shell_words, warning
 from rlrun.probe.needs import Need
 
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")

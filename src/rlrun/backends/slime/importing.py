@@ -11,11 +11,7 @@ from rlrun.backends.mcore import importing as mcore
 from rlrun.backends.native.version import choose
 from rlrun.backends.slime import translate
 from rlrun.backends.slime.backend import BACKEND
-from rlrun.backends.slime.versions import (
-    ENTRYPOINT,
-    STEP_AHEAD_ENTRYPOINT,
-    VERSIONS,
-)
+from rlrun.backends.slime.versions import ENTRYPOINT, STEP_AHEAD_ENTRYPOINT, VERSIONS
 
 DEFAULTS: dict[str, Any] = {
     "actor-num-nodes": 1,

@@ -8,17 +8,7 @@ from rlrun.backends.mcore import checks as mcore
 from rlrun.backends.slime import translate
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import (
-    BF16,
-    EVERYTHING,
-    FP32,
-    Engine,
-    Parallelism,
-    Pass,
-    Usage,
-    native_count,
-    unpadded_tokens,
-)
+from rlrun.memory.usage import BF16, EVERYTHING, FP32, Engine, Parallelism, Pass, Usage, native_count, unpadded_tokens
 
 USUAL_FRACTION = 0.85
 """SGLang works its own out, and comes to about this on a large GPU."""

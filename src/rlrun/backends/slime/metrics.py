@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rlrun.backends.slime.versions import (
-    version_of,
-)
+from rlrun.backends.slime.versions import version_of
 from rlrun.config.schema import Run
 from rlrun.runtime.feed import Feed
 

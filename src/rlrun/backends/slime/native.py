@@ -11,29 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from rlrun.backends.mcore import native as mcore
 from rlrun.backends.mcore.translate import TRAINING_RENAMES
 from rlrun.backends.native.check import NativeSpec
-from rlrun.backends.native.conditions import (
-    EffectiveConfig,
-    above,
-    among,
-    any_known,
-    is_set,
-    on,
-    one_of,
-)
+from rlrun.backends.native.conditions import EffectiveConfig, above, among, any_known, is_set, on, one_of
 from rlrun.backends.native.rules import Rule, when
 from rlrun.backends.slime import translate
-from rlrun.backends.slime.versions import (
-    ENTRYPOINT,
-    VERSIONS,
-    entrypoint_of,
-    is_recorded,
-    key_of,
-)
-from rlrun.findings import (
-    Finding,
-    error,
-    note,
-)
+from rlrun.backends.slime.versions import ENTRYPOINT, VERSIONS, entrypoint_of, is_recorded, key_of
+from rlrun.findings import Finding, error, note
 
 _LOGGING = re.compile(
     r"((use-|disable-)?wandb|use-tensorboard|tb-|tensorboard-|(sglang-|router-)?log-(?!probs)|timing-log-"
@@ -120,7 +102,7 @@ _ON_DISK = among("update-weight-transport", "disk")
 _DELTA = among("update-weight-mode", "delta")
 _KL_LOSS = above("algorithm.kl_beta", 0, 0.001)
 
-_RULES: Sequence[Rule] = (
+RULES: Sequence[Rule] = (
     *mcore.RULES,
     when("use-stateless-adam").requires(on("no-save-optim")),  # model.py, setup_model_and_optimizer
     when("no-save-optim").requires(on("no-load-optim")),  # Megatron's load_checkpoint, at the first restart
@@ -192,7 +174,7 @@ _IGNORED: Sequence[Rule] = (
 
 def _rules(config: EffectiveConfig) -> Iterator[Rule]:
     run = config.run
-    yield from _RULES
+    yield from RULES
     if is_recorded(run):
         yield from _IGNORED
     if "TENSORBOARD_DIR" not in run.variables:  # tensorboard_utils.py

@@ -5,23 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from rlrun.backends.mapping import (
-    eval_interval,
-)
+from rlrun.backends.mapping import eval_interval
 from rlrun.backends.slime import translate
-from rlrun.backends.slime.versions import (
-    VERSIONS,
-    key_of,
-)
+from rlrun.backends.slime.versions import VERSIONS, key_of
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.overrides import assignment, removal
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    difference,
-    note,
-)
+from rlrun.findings import Finding, difference, note
 
 _EXACT = (
     *("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", "algorithm.dual_clip"),

@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.backends.base import Setting
-from rlrun.backends.mapping import (
-    eval_interval,
-    micro_batch_size,
-    renamed,
-    required,
-)
+from rlrun.backends.mapping import eval_interval, micro_batch_size, renamed, required
 from rlrun.backends.mcore import translate as mcore
 from rlrun.backends.slime import metrics
 from rlrun.config.schema import Run

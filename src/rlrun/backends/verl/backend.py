@@ -9,28 +9,14 @@ from pathlib import Path
 from rlrun.backends import framework
 from rlrun.backends.base import Command, Facts, Setting
 from rlrun.backends.framework import FrameworkBackend
-from rlrun.backends.mapping import (
-    data_need,
-    interpreter_need,
-    listed_data,
-    several_files,
-    weights_need,
-)
+from rlrun.backends.mapping import data_need, interpreter_need, listed_data, several_files, weights_need
 from rlrun.backends.verl import checkpoints, checks, env, memory, metrics, native, support, translate
-from rlrun.backends.verl.versions import (
-    VERSIONS,
-    native_keys,
-    version_of,
-)
+from rlrun.backends.verl.versions import VERSIONS, native_keys, version_of
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.envs.layout import Layout
-from rlrun.findings import (
-    Finding,
-)
-from rlrun.memory.usage import (
-    Usage,
-)
+from rlrun.findings import Finding
+from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, Pretrained
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker

@@ -4,19 +4,10 @@ from __future__ import annotations
 
 from rlrun.backends import framework
 from rlrun.backends.verl.env import ADAPTER_FOLDER
-from rlrun.backends.verl.versions import (
-    ACTOR,
-    MODEL,
-    native_keys,
-    on_megatron,
-    version_of,
-)
+from rlrun.backends.verl.versions import ACTOR, MODEL, native_keys, on_megatron, version_of
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-)
+from rlrun.findings import Finding, error
 from rlrun.runtime.checkpoints import CheckpointLayout
 
 _SCRIPT = ADAPTER_FOLDER / "rlrun_verl_export.py"

@@ -23,11 +23,7 @@ from rlrun.backends.verl.versions import (
 )
 from rlrun.config.overrides import assignment, removal
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-    warning,
-)
+from rlrun.findings import Finding, error, warning
 
 MAX_VLLM_LORA_RANK = 512
 _PARTNERS = (

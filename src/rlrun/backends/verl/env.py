@@ -12,24 +12,13 @@ from typing import Any
 from rlrun.backends import checks
 from rlrun.backends.base import Setting
 from rlrun.backends.data import ChatRows
-from rlrun.backends.mapping import (
-    native_settings,
-)
-from rlrun.backends.verl.versions import (
-    native_keys,
-    version_of,
-)
+from rlrun.backends.mapping import native_settings
+from rlrun.backends.verl.versions import native_keys, version_of
 from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
 from rlrun.envs.files import Row
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
-from rlrun.findings import (
-    Finding,
-    did_you_mean,
-    error,
-    is_placeholder,
-    warning,
-)
+from rlrun.findings import Finding, did_you_mean, error, is_placeholder, warning
 
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")
 _REWARD, _REWARD_MANAGER = "rlrun_verl.py", "rlrun_verl_manager.py"

@@ -12,17 +12,8 @@ from rlrun.backends.native.syntax import resolve_references
 from rlrun.backends.native.version import choose
 from rlrun.backends.verl import translate
 from rlrun.backends.verl.backend import BACKEND
-from rlrun.backends.verl.versions import (
-    ACTOR,
-    MODEL,
-    REF,
-    ROLLOUT,
-    VERSIONS,
-    VerlVersion,
-)
-from rlrun.findings import (
-    warning,
-)
+from rlrun.backends.verl.versions import ACTOR, MODEL, REF, ROLLOUT, VERSIONS, VerlVersion
+from rlrun.findings import warning
 
 _OWN_SECTIONS = re.compile(r"\+*(actor_rollout_ref\.|algorithm\.adv_estimator=)")
 _CONFIGS = {"ppo_trainer": "fsdp", "ppo_megatron_trainer": "megatron"}

@@ -5,25 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rlrun.backends.verl import translate
-from rlrun.backends.verl.versions import (
-    inference_engine,
-    native_keys,
-    on_megatron,
-    version_of,
-)
+from rlrun.backends.verl.versions import inference_engine, native_keys, on_megatron, version_of
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import (
-    BF16,
-    FP32,
-    Engine,
-    Parallelism,
-    Pass,
-    Remedy,
-    Usage,
-    held,
-    unpadded_tokens,
-)
+from rlrun.memory.usage import BF16, FP32, Engine, Parallelism, Pass, Remedy, Usage, held, unpadded_tokens
 
 USUAL_FRACTION = 0.5
 _WORKERS = "actor_rollout_ref"

@@ -6,16 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends.base import Setting
-from rlrun.backends.verl.versions import (
-    native_keys,
-    version_of,
-)
+from rlrun.backends.verl.versions import native_keys, version_of
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    difference,
-    warning,
-)
+from rlrun.findings import Finding, difference, warning
 from rlrun.runtime.feed import Feed
 
 FILE = "verl-metrics.jsonl"

@@ -7,9 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from rlrun.backends.mapping import (
-    native_settings,
-)
+from rlrun.backends.mapping import native_settings
 from rlrun.backends.native.check import Limit, NativeSpec
 from rlrun.backends.native.conditions import (
     Condition,
@@ -37,11 +35,7 @@ from rlrun.backends.verl.versions import (
 )
 from rlrun.config.overrides import assignment, removal
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    error,
-    warning,
-)
+from rlrun.findings import Finding, error, warning
 
 _LOGGING = re.compile(
     r"trainer\.(logger|(project|experiment)_name|log_val_generations|(rollout|validation)_data_dir|val_before_train)"

@@ -6,19 +6,9 @@ from collections.abc import Iterator, Mapping
 
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.backends.verl import env, translate
-from rlrun.backends.verl.versions import (
-    MEGATRON_SPLITS,
-    inference_engine,
-    on_megatron,
-    version_of,
-)
+from rlrun.backends.verl.versions import MEGATRON_SPLITS, inference_engine, on_megatron, version_of
 from rlrun.config.schema import Run
-from rlrun.findings import (
-    Finding,
-    difference,
-    note,
-    warning,
-)
+from rlrun.findings import Finding, difference, note, warning
 
 _PARSED = (
     *("algorithm.prompts_per_step", "algorithm.passes", "rollout.temperature", "rollout.top_p"),

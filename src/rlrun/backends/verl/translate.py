@@ -9,14 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlrun.backends.base import Setting
-from rlrun.backends.mapping import (
-    LENGTH_KEYS,
-    only_if,
-    renamed,
-    required,
-    several_files,
-    within_context,
-)
+from rlrun.backends.mapping import LENGTH_KEYS, only_if, renamed, required, several_files, within_context
 from rlrun.backends.verl import env, metrics
 from rlrun.backends.verl.versions import (
     ACTOR,

@@ -14,7 +14,7 @@ from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
 from rlrun.memory.estimate import Estimate
-from rlrun.plan.checks import site
+from rlrun.plan import costs
 from rlrun.plan.checks.memory import in_gib, itemised
 from rlrun.plan.planner import Plan, PlannedRun
 from rlrun.store.job import Job
@@ -125,7 +125,7 @@ def _work(plan: Plan) -> tuple[str, str]:
     if details := [f"{actions[action]:,} to {action}" for action in ("resume", "retry") if actions[action]]:
         summary += f" ({', '.join(details)})"
     if left and all(cost.gpu_hours for cost in left):
-        summary += f", asking for {site.in_words(left)}; more if they meet their time limit"
+        summary += f", asking for {costs.in_words(left)}; more if they meet their time limit"
     return "to train", summary
 
 
@@ -217,7 +217,7 @@ def _memory_rows(runs: Sequence[PlannedRun]) -> Iterator[tuple[str, str]]:
     elif all(run.job.run.hardware.gpus and not run.job.run.model.architecture for run in runs):
         yield "memory", "no estimate: no config.json on this machine gives the model's shape"
     if len(runs) == 1 and runs[0].cost.gpu_hours:
-        yield "cost", f"asks for {site.in_words([runs[0].cost])}; more if it meets its time limit"
+        yield "cost", f"asks for {costs.in_words([runs[0].cost])}; more if it meets its time limit"
 
 
 def _peak(found: Estimate) -> int:

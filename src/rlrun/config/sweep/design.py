@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rlrun.config import keys
+from rlrun.config.distributions import Distribution
 from rlrun.config.layers import REMOVED, replaces
 from rlrun.config.overrides import MAX_POINTS, Axis, Override, Repeat, too_large
-from rlrun.config.sweep.samples import Distribution
 from rlrun.findings import Finding, RlrunError, count, error, note
 
 SEED = "run.seed"

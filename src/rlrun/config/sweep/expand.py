@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rlrun.config.catalog import SWEEP, Catalog
+from rlrun.config.distributions import distinct_samples
 from rlrun.config.overrides import MAX_POINTS, Axis, Override, parse_overrides, too_large
 from rlrun.config.sweep.design import SEED, Design, Table, columns, crossed, paired, row_of, seeds, whole_number
 from rlrun.config.sweep.file import SAMPLING, read_sweep
-from rlrun.config.sweep.samples import distinct_samples
 from rlrun.findings import Finding, RlrunError, count, did_you_mean, error, note
 
 SETTINGS = tuple(f"{SWEEP}.{name}" for name in ("paired", "seeds", *SAMPLING))

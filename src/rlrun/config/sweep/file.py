@@ -13,10 +13,10 @@ from omegaconf import OmegaConf
 
 from rlrun.config import keys, overrides
 from rlrun.config.catalog import GROUPS, SWEEP, Catalog
+from rlrun.config.distributions import Choice
 from rlrun.config.layers import REMOVED, Layer, Rank, unknown_keys
 from rlrun.config.overrides import Axis, Override, drawn_from, format_value, parse_axis
 from rlrun.config.sweep.design import Design, Table, columns, crossed, paired, row_of, seeds
-from rlrun.config.sweep.samples import Choice
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, note
 

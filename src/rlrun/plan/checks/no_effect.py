@@ -12,7 +12,7 @@ from rlrun.config import keys
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, note, warning
-from rlrun.plan.checks import site
+from rlrun.plan import costs
 from rlrun.plan.types import PlannedRun
 
 _CLAMPS = ("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper")
@@ -57,7 +57,7 @@ def check_axes(points: Sequence[PlannedRun]) -> Iterator[Finding]:
         return
     where = "" if affected == len(points) else f" at {affected:,} of its {len(points):,} points"
     if repeats:
-        waste = f"{count(len(repeats), 'run')} would only repeat another, wasting {site.in_words(repeats)}"
+        waste = f"{count(len(repeats), 'run')} would only repeat another, wasting {costs.in_words(repeats)}"
     else:
         waste = "such points are one run, and are trained once"
     causes = [reasons[key] for key in unused]

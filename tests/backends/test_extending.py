@@ -1,0 +1,116 @@
+"""The edits of docs/architecture.md, made on a copy of the source. What nobody has handled is refused."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rlrun
+from rlrun import backends
+from rlrun.config.catalog import presets_root
+from tests.helpers import job, write
+from tests.importer.examples import VERL
+
+QWEN = ("model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
+EVERY_BACKEND = ("-m", *QWEN, f"backend={','.join(backends.names())}")
+COPY = Path("copy/src/rlrun")
+
+
+@pytest.fixture(autouse=True)
+def copy_of_the_source():
+    shutil.copytree(Path(rlrun.__file__).parent, COPY)
+    for folder in ("conf", "launchers", "sweeps"):
+        shutil.copytree(presets_root() / folder, Path("copy", folder))
+
+
+def edit(file, old, new):
+    text = (COPY / file).read_text()
+    assert text.count(old) == 1
+    (COPY / file).write_text(text.replace(old, new))
+
+
+def call(*arguments):
+    variables = os.environ | {"PYTHONPATH": str(COPY.parent.absolute())}
+    ended = subprocess.run([sys.executable, "-m", "rlrun", *arguments, "--json"], env=variables, capture_output=True)
+    assert b"Traceback" not in ended.stderr, ended.stderr.decode()
+    return json.loads(ended.stdout)
+
+
+def refusing_backends(*overrides):
+    runs = call("train", *EVERY_BACKEND, *overrides, "--dry-run")["runs"]
+    key = overrides[0].partition("=")[0]
+    refused = (run for run in runs if ("unsupported", [key]) in [(one["code"], one["keys"]) for one in run["findings"]])
+    return sorted(run["config"]["backend"]["name"] for run in refused)
+
+
+def test_a_new_value_is_unsupported_until_a_backend_lists_it():
+    edit("config/schema/training.py", '"group_mean", "leave_one_out"]', '"group_mean", "leave_one_out", "gae"]')
+    assert refusing_backends("algorithm.baseline=gae") == backends.names()
+
+    edit("backends/verl/translate.py", '"leave_one_out": "rloo"', '"leave_one_out": "rloo", "gae": "gae"')
+    assert refusing_backends("algorithm.baseline=gae") == [name for name in backends.names() if name != "verl"]
+
+
+def test_a_new_value_is_unsupported_where_the_cell_lists_none():
+    edit("config/schema/training.py", '"cosine", "linear"]', '"cosine", "linear", "wsd"]')
+    assert refusing_backends("optim.schedule=wsd") == backends.names()
+
+
+def test_a_new_key_or_section_is_unsupported_and_changes_only_the_ids_that_set_it():
+    edit(
+        "config/schema/training.py",
+        "class Optim(Section):",
+        "class Critic(Section):\n    lr: float = 0.0\n\n\nclass Optim(Section):",
+    )
+    edit("config/schema/__init__.py", "training import Algorithm,", "training import Algorithm, Critic,")
+    edit(
+        "config/schema/__init__.py",
+        "    optim: Optim = Optim()",
+        "    optim: Optim = Optim()\n    critic: Critic = Critic()",
+    )
+    assert refusing_backends("critic.lr=0.1") == backends.names()
+    runs = call("train", "-m", *QWEN, "critic.lr=0,0.1,0.2", "--dry-run")["runs"]
+    assert len({run["id"] for run in runs}) == 3
+    assert runs[0]["id"] == job(*QWEN).id
+
+
+def test_a_release_with_other_key_names_takes_key_files_and_one_version():
+    names = {"actor_rollout_ref.rollout.": "generation.", "data.train_batch_size": "data.prompts"}
+
+    def renamed(text):
+        for old, new in names.items():
+            text = text.replace(old, new)
+        return text
+
+    for recorded in list((COPY / "backends/verl/keys").glob("0.9.1-*")):
+        text = renamed(recorded.read_text()).replace("actor_rollout_ref.rollout\t", "generation\t")
+        recorded.with_name(recorded.name.replace("0.9.1", "0.10.0")).write_text(text)
+    version = f'replace(V0_9_1, name="0.10.0", key_names={names})'
+    edit("backends/verl/versions.py", "VERSIONS = (V0_9_1, V0_4_1)", f"VERSIONS = (V0_9_1, V0_4_1, {version})")
+
+    base = ("train", *QWEN, "backend=verl", "backend.version=0.10.0", "--dry-run")
+    (run,) = call(*base, "native.verl.generation.max_num_seqs=64")["runs"]
+    before = job(*QWEN, "backend=verl", "native.verl.actor_rollout_ref.rollout.max_num_seqs=64")
+    assert [one for one in run["findings"] if one["level"] == "error"] == []
+    assert run["command"][-len(before.command.args) :] == [
+        renamed(word).replace(before.id, run["id"]) for word in before.command.args
+    ]
+
+    faults = {"generation.max_num_seq=64": "unknown-key", "generation.n=4": "native-key-taken"}
+    faults |= {"generation.max_model_len=10": "budget-too-small"}
+    (run,) = call(*base, *(f"native.verl.{fault}" for fault in faults))["runs"]
+    errors = {one["code"]: one["message"] for one in run["findings"] if one["level"] == "error"}
+    assert sorted(errors) == sorted(faults.values())
+    assert "not a key of verl 0.10.0. Did you mean native.verl.generation.max_num_seqs?" in errors["unknown-key"]
+
+    write("train.sh", renamed(VERL))
+    imported = call("import", "train.sh")
+    assert [line for line in imported["differences"] if line["verdict"] in ("changed", "lost")] == []
+    (run,) = call("train", "experiment=train", "--dry-run")["runs"]
+    config = run["config"]
+    assert config["backend"]["version"] == "0.10.0"
+    assert (config["algorithm"]["prompts_per_step"], config["algorithm"]["group_size"]) == (128, 4)
