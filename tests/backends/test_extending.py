@@ -102,9 +102,15 @@ def test_a_release_with_other_key_names_takes_key_files_and_one_version():
 
     faults = {"generation.max_num_seq=64": "unknown-key", "generation.n=4": "native-key-taken"}
     faults |= {"generation.max_model_len=10": "budget-too-small"}
-    (run,) = call(*base, *(f"native.verl.{fault}" for fault in faults))["runs"]
+    faults |= {"generation.prompt_length=8": "native-key-taken", "generation.mode=sync": "bad-value"}
+    (run,) = call(*base, *(f"native.verl.{fault}" for fault in faults), "native.verl.generation.do_sample=false")[
+        "runs"
+    ]
+    found = {(one["keys"][0], one["code"]) for one in run["findings"] if one["keys"]}
+    assert found >= {(f"native.verl.{fault.partition('=')[0]}", code) for fault, code in faults.items()}
+    assert ("native.verl.generation.do_sample", "ignored-key") in found
     errors = {one["code"]: one["message"] for one in run["findings"] if one["level"] == "error"}
-    assert sorted(errors) == sorted(faults.values())
+    assert set(errors) == set(faults.values())
     assert "not a key of verl 0.10.0. Did you mean native.verl.generation.max_num_seqs?" in errors["unknown-key"]
 
     write("train.sh", renamed(VERL))

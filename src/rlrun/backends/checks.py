@@ -1,4 +1,4 @@
-"""Checks that several frameworks share: how GPUs divide a model and a batch, and what their own envs cannot do."""
+"""Checks that several frameworks share: how GPUs divide a model and a batch, and where the frameworks differ."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from rlrun.backends.mapping import rate_changes
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, count, error, note
+from rlrun.findings import Finding, count, difference, error, note
 
 OVERLONG_KEYS = ("algorithm.overlong_fraction", "algorithm.overlong_penalty")
 
@@ -178,3 +179,19 @@ def check_step_hook(run: Run, key: str) -> Iterator[Finding]:
         yield error("unsupported", message, key, "env.failed_reward")
     else:
         yield note("failures-differ", f"{problem}.", key, "env.max_failure_rate")
+
+
+def note_schedule_by_update(run: Run, title: str) -> Iterator[Finding]:
+    """Note a learning rate that moves after each update, where the embedded trainer's moves after each rollout."""
+    if run.algorithm.updates_per_step > 1 and rate_changes(run):
+        message = (
+            f"{title} moves the learning rate after each of a rollout's {run.algorithm.updates_per_step} updates, so "
+            "it is less than one rollout ahead of the embedded trainer's, and ends at the same place."
+        )
+        yield difference("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
+
+
+def note_group_of_one(run: Run, title: str) -> Iterator[Finding]:
+    if run.algorithm.group_size == 1:
+        message = f"{title} gives a group of one no baseline: the advantage is the reward, and not 0."
+        yield difference("advantage-differs", message, "algorithm.group_size")

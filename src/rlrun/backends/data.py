@@ -1,4 +1,4 @@
-"""Checks a data file in a framework's own layout, whose faults that would find only once the GPUs are taken."""
+"""Checks a data file in a framework's own layout. The framework would find its faults only after taking the GPUs."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class ChatRows:
             return None
         message = (
             f"{self.key} is {self.path}, whose {place} has no list of messages as `{self.prompt_column}`, which "
-            f"{self.title}'s layout needs. For plain questions and answers, name a reward, and rlrun converts them."
+            f"{self.title}'s layout needs. With env.reward set, rlrun converts plain questions and answers."
         )
         return needs("data-format", message, self.key, fix=["env.reward=math"])
 

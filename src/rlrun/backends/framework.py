@@ -15,6 +15,7 @@ from rlrun.backends.native.conditions import EffectiveConfig
 from rlrun.backends.native.fixes import ManagedKeys
 from rlrun.backends.native.version import Version, choose
 from rlrun.backends.support import Support, with_evidence
+from rlrun.backends.weights import Converter
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
@@ -44,7 +45,7 @@ class FrameworkBackend(Backend):
 
     @abstractmethod
     def check_run(self, run: Run, facts: Facts) -> Iterable[Finding]:
-        """Do all of `check` but for the native keys."""
+        """Check everything except the native keys."""
 
     def version_of(self, run: Run) -> Version:
         return choose(self.versions, run.backend.version)
@@ -68,7 +69,8 @@ class FrameworkBackend(Backend):
         def translate(other: Run) -> list[Setting]:
             return version.own_settings(self.managed_settings(other, facts.steps, Path()))
 
-        managed = ManagedKeys(run, translate, self.native.conflicting(run), self.native.aliases)
+        conflicting = version.with_own_names(self.native.conflicting(run))
+        managed = ManagedKeys(run, translate, conflicting, version.with_own_names(self.native.aliases))
         defaults = {setting.name: setting for setting in version.own_settings(self.default_settings(run, Path()))}
         table = version.table(version.engine_of(run), facts.installed)
         return EffectiveConfig(run, version, table, managed, run.native_args, defaults, self.native.implied)
@@ -103,10 +105,20 @@ def runner(run: Run, entrypoint: str) -> list[str]:
     return [python] if script_of(entrypoint) else [python, "-m"]
 
 
-def variables_with_checkout(run: Run, checkout: str | None) -> dict[str, str]:
+def variables_with_checkout(run: Run, checkout: str | None = None) -> dict[str, str]:
     """Return the run's variables, with the checkout ahead of any installed copy of the framework."""
-    path = os.pathsep.join(filter(None, [checkout, run.variables.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [checkout or run.backend.checkout, run.variables.get("PYTHONPATH")]))
     return run.variables | ({"PYTHONPATH": path} if path else {})
+
+
+def script_converter(run: Run, script: Path, *args: str) -> Converter:
+    """Run one of rlrun's scripts in the framework's interpreter."""
+    return Converter([required(run, "backend.python")], script, args, variables_with_checkout(run))
+
+
+def checkout_need(run: Run, what: str, holding: str | None) -> Need:
+    site_key = f"backends.{run.backend.name}.checkout"
+    return SitePath("backend.checkout", run.backend.checkout, what, site_key, holding=holding)
 
 
 def source_needs(run: Run, entrypoint: str) -> Iterator[Need]:
@@ -118,5 +130,4 @@ def source_needs(run: Run, entrypoint: str) -> Iterator[Need]:
     if checkout or script:
         # A custom module may be installed elsewhere; without the framework's own, the checkout would go unused.
         holding = script if run.backend.entrypoint else f"{entrypoint.replace('.', '/')}.py"
-        site_key = f"backends.{run.backend.name}.checkout"
-        yield SitePath("backend.checkout", checkout, "the source tree", site_key, holding=holding)
+        yield checkout_need(run, "the source tree", holding)

@@ -30,8 +30,8 @@ from rlrun.findings import Finding, warning
 USUAL_NODE_GPUS = 8
 
 
-class NotSettledError(Exception):
-    """A value that the script leaves open. The argument is a text with an unknown part, or a clause for the user."""
+class UnknownValueError(Exception):
+    """A value that the script does not determine. The argument is text with an unknown part, or a clause."""
 
 
 class Remark(NamedTuple):
@@ -45,14 +45,14 @@ class Remark(NamedTuple):
 class ImportState:
     """A script's arguments, and the Run keys that have been derived from them so far."""
 
-    given: dict[str, Any]
+    args: dict[str, Any]
     entrypoint: str
     hints: Mapping[str, Any] = field(default_factory=dict)
     """The Run keys that the script's wrappers and #SBATCH lines give."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """The framework's own values."""
     values: dict[str, Any] = field(default_factory=dict)
-    unsettled: dict[str, str] = field(default_factory=dict)
+    unknown: dict[str, str] = field(default_factory=dict)
     defaulted: set[str] = field(default_factory=set)
     """The Run keys that come from the framework's defaults alone."""
     used: set[str] = field(default_factory=set)
@@ -78,12 +78,12 @@ class ImportState:
         value = self.text(name)
         text = "".join(map(str, value)) if isinstance(value, list) else str(value)
         if "\0" in text:
-            raise NotSettledError(text)
+            raise UnknownValueError(text)
         return value
 
     def typed(self, name: str) -> Any:
         """Return the script's own value, or None if it gives none."""
-        return self.given.get(self.key_name(name))
+        return self.args.get(self.key_name(name))
 
     def assume(self, name: str, value: Any) -> None:
         """Set what the framework takes for a key that the script leaves out."""
@@ -93,7 +93,7 @@ class ImportState:
         """Return the script's value or the default, for a key that takes text, in which an unknown part can stay."""
         name = self.key_name(name)
         self._touched.add(name)
-        return self.given[name] if name in self.given else self.defaults.get(name)
+        return self.args[name] if name in self.args else self.defaults.get(name)
 
     def first(self, *names: str) -> Any:
         """Return the value of the first of these keys that the script gives, or else of the last."""
@@ -110,12 +110,12 @@ class ImportState:
 
     def known(self, key: str) -> Any:
         """Return a Run key that was derived before."""
-        if key in self.unsettled:
-            raise NotSettledError(self.unsettled[key])
+        if key in self.unknown:
+            raise UnknownValueError(self.unknown[key])
         return self.values.get(key, keys.DEFAULTS[key])
 
     def known_is(self, key: str, value: object) -> bool:
-        return key not in self.unsettled and self.known(key) == value
+        return key not in self.unknown and self.known(key) == value
 
     def derive(self, key: str, value: Callable[[], Any]) -> None:
         """Set a Run key. If it cannot have the value, the native keys that `value` read stay native."""
@@ -124,21 +124,21 @@ class ImportState:
         try:
             found = value()
             if found == "":
-                raise NotSettledError("is empty in the script")
+                raise UnknownValueError("is empty in the script")
             self.values[key] = _checker(key).validate_python(found)
-        except NotSettledError as unsettled:
-            self.unsettled[key] = unsettled.args[0]
+        except UnknownValueError as problem:
+            self.unknown[key] = problem.args[0]
         except (ValueError, TypeError, LookupError, ArithmeticError):
             self.unmapped |= self._touched
             return
         self.used |= self._touched
-        if self._touched & self.defaults.keys() and not self._touched & self.given.keys():
+        if self._touched & self.defaults.keys() and not self._touched & self.args.keys():
             self.defaulted.add(key)
 
     def rename(self, table: Mapping[str, str]) -> None:
         """Copy values to the Run, by a table of native key to Run key."""
         for name, key in table.items():
-            is_set = self.key_name(name) in self.given or self.defaults.get(self.key_name(name)) is not None
+            is_set = self.key_name(name) in self.args or self.defaults.get(self.key_name(name)) is not None
             if is_set and (key not in self.values or (key in self.defaulted and name in self)):
                 self.derive(key, partial(self.text if keys.takes_text(key) else self.__getitem__, name))
 
@@ -154,11 +154,23 @@ class ImportState:
         """Warn that the script does not do what it seems to, and give the Run's values for what it may mean."""
         fix = [assignment(key, value) for key, value in meant.items()]
         message = f"{problem} The experiment does the same, which may not be meant."
-        self.findings.append(warning(code, message, *meant, fix=fix, otherwise="keep it so"))
+        self.findings.append(warning(code, message, *meant, fix=fix, otherwise="leave it as it is"))
 
     def implied(self, *names: str) -> None:
         """Record that the framework derives what rlrun writes for these keys, where the script leaves them out."""
         self.implicit.update(map(self.key_name, names))
+
+    def in_rollouts(self, name: str) -> int:
+        """Return a key's count of optimiser updates, rounded up to whole rollouts."""
+        count = self[name]
+        each = self.known("algorithm.minibatches") * self.known("algorithm.passes") if count else 1
+        if count % each:
+            self.mark_changed(f"rlrun counts whole rollouts, of {each} updates each", name)
+        return int(-(-count // each))
+
+    def lora_alpha(self, name: str) -> None:
+        if self.values.get("model.lora.rank") != 0:
+            self.derive("model.lora.alpha", lambda: self[name])
 
     def length_by_steps(self, steps: str, epochs: str) -> None:
         """Drop the limit in epochs, for a framework that stops at the nearer of two limits."""
@@ -182,7 +194,7 @@ class ImportState:
 
     def relocated(self, path: str, absolute: str) -> str:
         """Replace a relative path in the script's arguments with its absolute form."""
-        self.given |= {name: absolute for name, value in self.given.items() if value == path}
+        self.args |= {name: absolute for name, value in self.args.items() if value == path}
         return absolute
 
     def one_file(self, key: str, name: str) -> None:

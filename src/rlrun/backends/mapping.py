@@ -9,6 +9,7 @@ from rlrun.backends.base import Setting as Setting
 from rlrun.backends.native.fixes import ManagedKeys
 from rlrun.backends.native.syntax import Flags
 from rlrun.backends.native.table import KeyTable
+from rlrun.backends.native.version import NativeKeys
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeScalar
 from rlrun.findings import Finding
@@ -43,23 +44,26 @@ def within_context(run: Run, tokens: int) -> int | None:
     return None if context and tokens > context else tokens
 
 
+def rate_changes(run: Run) -> bool:
+    return bool(run.optim.warmup_steps) or run.optim.schedule != "constant"
+
+
 def eval_interval(run: Run) -> int | None:
     """Choose the interval, for a framework that evaluates before training only if it has one."""
     return run.run.eval_every or (1 if run.evaluates_only else None)
 
 
-def several_files(run: Run, name: str, key: str) -> list[NativeScalar]:
+def several_files(native: NativeKeys, name: str, key: str) -> list[NativeScalar]:
     """Return the data files that the native key `name` lists. It may do so only where the Run's `key` names none."""
-    files = run.native_args.get(name)
+    run, files = native.run, native.get(name)
     is_free = not (run.env.is_portable or run.value(key))
     return files if is_free and isinstance(files, list) else []
 
 
-def listed_data(run: Run, names: Mapping[str, str]) -> dict[str, str]:
+def listed_data(native: NativeKeys, names: Mapping[str, str]) -> dict[str, str]:
     """Return each data file that a native key lists, under a key of its own. `names` maps Run keys to native ones."""
-    lists = {name: several_files(run, name, key) for key, name in names.items()}
-    prefix = f"native.{run.backend.name}"
-    return {f"{prefix}.{name}[{at}]": str(file) for name, files in lists.items() for at, file in enumerate(files)}
+    lists = {native.key(name): several_files(native, name, key) for key, name in names.items()}
+    return {f"{key}[{at}]": str(file) for key, files in lists.items() for at, file in enumerate(files)}
 
 
 def as_flags(settings: Iterable[Setting]) -> list[Argument]:
@@ -69,8 +73,8 @@ def as_flags(settings: Iterable[Setting]) -> list[Argument]:
 
 def taken_native_keys(run: Run, settings: Iterable[Setting], rivals: Mapping[str, str]) -> Iterator[Finding]:
     """Refuse native keys that the Run decides. `rivals` are never written, but would restate or undo a Run key."""
-    given = list(settings)
-    managed = ManagedKeys(run, lambda one: given if one is run else (), rivals)
+    written = list(settings)
+    managed = ManagedKeys(run, lambda one: written if one is run else (), rivals)
     return filter(None, map(managed.check, run.native_args))
 
 

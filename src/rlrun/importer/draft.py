@@ -11,7 +11,7 @@ from typing import Any
 
 from rlrun import backends
 from rlrun.backends.base import Facts
-from rlrun.backends.importing import USUAL_NODE_GPUS, ImportState, NotSettledError, Reader, readers
+from rlrun.backends.importing import USUAL_NODE_GPUS, ImportState, Reader, UnknownValueError, readers
 from rlrun.backends.mapping import Setting
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys, secrets
@@ -107,7 +107,7 @@ def make_draft(
     state = ImportState(found.values, launch.entrypoint, launch.hints)
     try:
         reader.read(state, version)
-    except NotSettledError as problem:
+    except UnknownValueError as problem:
         unknown = script.unknowns.within(problem.args[0])[0]
         reason = f"{unknown.name} {unknown.reason}, and decides what other keys mean. Add --env {unknown.name}=VALUE."
         raise unreadable(unknown.place, reason) from problem
@@ -116,7 +116,7 @@ def make_draft(
         reason = "the trainer's config is not here, or does more than add keys to the framework's own."
         raise unreadable(found.places[config], f"{config}: {reason} Its settings cannot be known.")
 
-    draft = Draft(launch, version, found, state, values=dict(state.values), unknown=dict(state.unsettled))
+    draft = Draft(launch, version, found, state, values=dict(state.values), unknown=dict(state.unknown))
     draft.defaulted, draft.findings = set(state.defaulted), [*found.findings, *state.findings]
     _add_cluster(draft)
     _resolve_paths(draft)
@@ -227,7 +227,7 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
         return map_strings(value, lambda text: unknowns.replaced(text, lambda _: _DUMMY_TEXT))
 
     state = draft.state
-    given = {name: value for name, value in state.given.items() if not name.startswith("--") and is_plain(value)}
+    given = {name: value for name, value in state.args.items() if not name.startswith("--") and is_plain(value)}
     values = {key: with_dummies(value) for key, value in (draft.values | draft.dummy_values).items()}
     every = values | {draft.native_key(name): with_dummies(value) for name, value in given.items()}
     managed = {setting.name: setting for setting in draft.reader.managed(_resolve_run(draft, every))}
@@ -245,7 +245,7 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
             native[name] = value
             draft.refused.add(name)
     # A default that no Run gives, such as a critic, must not silently turn into another.
-    for name in sorted((state.unmapped - state.used - state.given.keys()) & managed.keys()):
+    for name in sorted((state.unmapped - state.used - state.args.keys()) & managed.keys()):
         default = state.defaults.get(name)
         if is_plain(default) and not same(default, written.get(name)):
             native[name] = default
@@ -279,7 +279,7 @@ def _framework_defaults(draft: Draft, rlrun_defaults: Mapping[str, Any]) -> dict
     kept, backend = {}, backends.get(draft.launch.backend)
     for name, value in rlrun_defaults.items():
         default, is_from_preset = draft.state.defaults.get(name), draft.native_key(name) in draft.base
-        if name in draft.state.given or same(default, value):
+        if name in draft.state.args or same(default, value):
             continue
         if is_from_preset or (is_plain(default) and not backend.leaves_maths_alone(name)):
             kept[name] = None if is_from_preset else default

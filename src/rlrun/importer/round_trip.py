@@ -42,7 +42,7 @@ class Line(NamedTuple):
 
 def compare(draft: Draft, job: Job, shown: Callable[[str], str]) -> Iterator[Line]:
     """Yield a line for each argument. `shown` formats the unknowns in a script's text as a plan would."""
-    given, reader, places = draft.state.given, draft.reader, draft.arguments.places
+    given, reader, places = draft.state.args, draft.reader, draft.arguments.places
     planned, owners = {}, {setting.name: setting.keys for setting in reader.managed(job.run)}
     for argument in job.command.arguments:
         for name, value in draft.parsed([argument.words]):
@@ -66,7 +66,7 @@ def compare(draft: Draft, job: Job, shown: Callable[[str], str]) -> Iterator[Lin
 
 def _judge_given(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> tuple[Verdict, str]:
     state = draft.state
-    is_null = state.given[name] is None and planned is None
+    is_null = state.args[name] is None and planned is None
     if is_null and (state.defaults[name] is None if name in state.defaults else keys):
         return _SAME
     if remark := state.remarks.get(name):

@@ -15,7 +15,6 @@ from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding
-from rlrun.memory.usage import Usage
 from rlrun.probe import extras
 from rlrun.probe.needs import Need, Pretrained
 from rlrun.runtime.checkpoints import CheckpointLayout
@@ -28,6 +27,7 @@ class Embedded(Backend):
     writes_metrics = True
     layout = LAYOUT
     support = {None: support.CELLS}
+    memory = staticmethod(usage)
 
     def needs(self, run: Run) -> Iterator[Need]:
         if run.backend.python is None:
@@ -68,9 +68,6 @@ class Embedded(Backend):
 
     def why_not_evaluate(self, run: Run) -> None:
         return None
-
-    def memory(self, run: Run, facts: Facts) -> Usage | None:
-        return usage(run, facts)
 
     def leaves_maths_alone(self, native_key: str) -> bool:
         return True

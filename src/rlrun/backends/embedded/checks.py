@@ -27,13 +27,8 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         yield error("env-not-portable", message, "env.train_data", "env.reward")
     elif run.rollout.max_response_tokens is None and run.rollout.max_total_tokens is None:
         message = "Nothing limits a response's length."
-        yield error(
-            "no-length-limit",
-            message,
-            "rollout.max_response_tokens",
-            "rollout.max_total_tokens",
-            fix=["rollout.max_response_tokens=256"],
-        )
+        fix = ["rollout.max_response_tokens=256"]
+        yield error("no-length-limit", message, "rollout.max_response_tokens", "rollout.max_total_tokens", fix=fix)
     if run.run.epochs and facts.env and facts.too_long is None:
         message = f"run.epochs={run.run.epochs} is {facts.steps} steps, counted before long prompts are left out."
         yield note("epochs-before-filter", message, "run.epochs")
@@ -60,8 +55,8 @@ def _check_scratch_model(run: Run) -> Iterator[Finding]:
     if model.path or model.tokenizer:
         message = f"model={model.name} makes its own weights and tokenizer. To load some, use model=hf model.path=..."
         yield error("weights-given-twice", message, "model.from_scratch", "model.path", "model.tokenizer")
-    given = shape.model_dump(exclude_defaults=True) if shape else {}
-    for name in sorted(given.keys() - SCRATCH_FIELDS.keys() - {"family", "parameters"}):
+    fields = shape.model_dump(exclude_defaults=True) if shape else {}
+    for name in sorted(fields.keys() - SCRATCH_FIELDS.keys() - {"family", "parameters"}):
         key = f"model.architecture.{name}"
         yield error("unsupported", f"model.from_scratch would ignore {key}.", key, fix=[f"{key}=null"])
     if shape and shape.attention_heads % shape.kv_heads:

@@ -10,7 +10,7 @@ from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Parallelism, Pass
 
 _LIBRARIES = int(0.4 * GIB)
 """torch, transformers and peft, as measured with a model of no size."""
-_HEAP_HOLES = 0.6
+_HEAP_FRAGMENTATION = 0.6
 """glibc cannot reuse all that is freed between the tensors that are kept. Fitted to the benchmark."""
 _CUDA_CONTEXT = GIB
 _CHARACTERS_A_TOKEN, _TEMPLATE_TOKENS = 4, 32
@@ -82,7 +82,7 @@ def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pa
         logit_bytes=6 * FP32 if algorithm.entropy_bonus else 2 * number_bytes,
         number_bytes=number_bytes,
         scored_share=min(samples * response / whole, 1),
-        waste=_HEAP_HOLES if run.hardware.device == "cpu" else 0,
+        waste=_HEAP_FRAGMENTATION if run.hardware.device == "cpu" else 0,
     )
 
 

@@ -31,6 +31,8 @@ TRIE_DECODE_TOKENS = 4096
 """A trie that is being decoded has room for this many tokens of prompts, and as many of responses."""
 MAX_TRIE_RESPONSE_TOKENS = 128
 """A trie's one cache holds every sample, so it has room for few long responses."""
+FEW_WEIGHTS = 5_000_000
+"""Below this, a CPU spends longer converting numbers, or waiting for its threads, than computing."""
 
 SCRATCH_FIELDS = {
     "layers": "num_hidden_layers",
@@ -51,10 +53,6 @@ class Options(Section):
     """Of the forward pass; `auto` is bf16 on a CUDA GPU or a CPU that has it, and else fp32, for the whole run."""
     share_prefixes: bool = True
     """Compute each distinct prefix once, on models that allow it."""
-
-
-FEW_WEIGHTS = 5_000_000
-"""Below this, a CPU spends longer converting numbers, or waiting for its threads, than computing."""
 
 
 def uses_bf16(run: Run, weight_count: int = FEW_WEIGHTS, *, gpu_has_it: bool = True) -> bool:

@@ -20,8 +20,6 @@ LAYERS_A_CHUNK = "num-layers-per-virtual-pipeline-stage"
 CHUNKS_A_STAGE = "num-virtual-stages-per-pipeline-rank"
 STAGE_LAYOUT = "pipeline-model-parallel-layout"
 EXPERT_TENSOR = "expert-tensor-parallel-size"
-
-
 BUILT_ROPE_FACTOR = 8
 
 
@@ -38,15 +36,23 @@ def check_model(run: Run, families: Collection[str], title: str, *, has_rope_fac
 
 
 def check_warmup(run: Run, steps: int) -> Iterator[Finding]:
-    # OptimizerParamScheduler.__init__, which runs after the model is built.
+    # megatron/core/optimizer_param_scheduler.py, OptimizerParamScheduler.__init__, which runs after the model is built.
     if run.optim.warmup_steps >= steps > 0:
         message = (
             f"optim.warmup_steps={run.optim.warmup_steps} must be less than the run's {steps} steps, or Megatron fails "
             "at start-up."
         )
-        yield error(
-            "warmup-too-long", message, "optim.warmup_steps", "run.steps", fix=[f"optim.warmup_steps={steps // 10}"]
+        fix = [f"optim.warmup_steps={steps // 10}"]
+        yield error("warmup-too-long", message, "optim.warmup_steps", "run.steps", fix=fix)
+
+
+def note_weight_decay(run: Run) -> Iterator[Finding]:
+    if run.optim.weight_decay:
+        message = (
+            "Megatron's optimiser does not decay biases or the weights of norms; the embedded trainer shrinks those "
+            f"too, by {run.optim.lr * run.optim.weight_decay:.1g} of their size an update."
         )
+        yield difference("weight-decay-differs", message, "optim.weight_decay")
 
 
 def check_tensor_split(run: Run) -> Iterator[Finding]:
@@ -75,11 +81,8 @@ def _buildable(run: Run, families: Collection[str], title: str) -> Iterator[Find
     shape = run.model.architecture
     otherwise = "backend=skyrl or backend=embedded, which all build it from its config.json"
     if shape is None or shape.family not in families:
-        has = (
-            f"is of the family {shape.family}"
-            if shape
-            else "has no model.architecture, and no config.json on this machine gives one"
-        )
+        no_shape = "has no model.architecture, and no config.json on this machine gives one"
+        has = f"is of the family {shape.family}" if shape else no_shape
         message = (
             f"{title} builds a model from flags, which rlrun knows for the families {', '.join(families)}; "
             f"model={run.model.name} {has}."
@@ -91,9 +94,8 @@ def _buildable(run: Run, families: Collection[str], title: str) -> Iterator[Find
             yield error("unknown-family", message, key, fix=["model=qwen3_8b"], otherwise="another of those families")
     elif shape.undescribed:
         message = f"{title} builds a model from flags, and rlrun has none for this one's {shape.undescribed}."
-        yield error(
-            "unknown-architecture", message, "model.architecture.undescribed", fix=["backend=verl"], otherwise=otherwise
-        )
+        fix = ["backend=verl"]
+        yield error("unknown-architecture", message, "model.architecture.undescribed", fix=fix, otherwise=otherwise)
 
 
 def _rope_scaling(shape: Architecture, title: str) -> Iterator[Finding]:
@@ -111,15 +113,15 @@ def _pipeline_split(run: Run, shape: Architecture) -> Iterator[Finding]:
     if "|" in (shape.layer_pattern or "") or run.native_args.get(STAGE_LAYOUT):  # These mark the stages themselves.
         return
     names = (*UNEVEN_STAGES, *COUNTED_AS_LAYERS, LAYERS_A_CHUNK, CHUNKS_A_STAGE)
-    given = {f"native.{run.backend.name}.{name}": run.native_args[name] for name in filter(run.native_args.get, names)}
-    if not given:
+    sizing = {f"native.{run.backend.name}.{name}": run.native_args[name] for name in filter(run.native_args.get, names)}
+    if not sizing:
         yield from checks.check_layers(run)
     elif problem := _stage_problem(run, shape):
-        fix = [f"{name}=false" for name in given]
+        fix = [f"{name}=false" for name in sizing]
         if shape.layers % stages:
             fix.append(f"{key}={math.gcd(shape.layers, stages)}")
-        causes = " and ".join(assignment(*pair) for pair in {key: stages, **given}.items())
-        yield error("layout-not-divisible", f"With {causes}, {problem}.", key, *given, fix=fix)
+        causes = " and ".join(assignment(*pair) for pair in {key: stages, **sizing}.items())
+        yield error("layout-not-divisible", f"With {causes}, {problem}.", key, *sizing, fix=fix)
 
 
 def _stage_problem(run: Run, shape: Architecture) -> str | None:

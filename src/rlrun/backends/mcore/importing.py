@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rlrun.backends.importing import ImportState, NotSettledError, whole
+from rlrun.backends.importing import ImportState, UnknownValueError, whole
 from rlrun.backends.mcore.translate import FAMILIES, SHAPE_RENAMES, TRAINING_RENAMES
 from rlrun.findings import note
 
@@ -37,34 +37,31 @@ def training(state: ImportState) -> None:
     state.values["model.recompute"] = all(state.text(name) == value for name, value in _RECOMPUTE.items())
     per_token = "calculate-per-token-loss"
     state.derive("algorithm.loss_aggregation", lambda: "token_mean" if state[per_token] else "sequence_mean")
-    override = "override-opt-param-scheduler"
-    state.mark_equivalent(
-        "under a constant schedule, it lets a run be continued", override, override.replace("t-p", "t_p")
-    )
-
-
-def in_rollouts(state: ImportState, name: str) -> int:
-    """Return a flag's count of optimiser updates, rounded up to whole rollouts."""
-    count = state[name]
-    each = state.known("algorithm.minibatches") * state.known("algorithm.passes") if count else 1
-    if count % each:
-        state.mark_changed(f"rlrun counts whole rollouts, of {each} updates each", name)
-    return int(-(-count // each))
+    spellings = ("override-opt-param-scheduler", "override-opt_param-scheduler")
+    state.mark_equivalent("under a constant schedule, it lets a run be continued", *spellings)
 
 
 def samples_per_step(state: ImportState) -> int:
     return int(state.known("algorithm.prompts_per_step") * state.known("algorithm.group_size"))
 
 
+def minibatches(state: ImportState) -> int:
+    if "global-batch-size" not in state:
+        raise UnknownValueError("is the updates a pass, which the script leaves to the number of GPUs")
+    return whole(samples_per_step(state), state["global-batch-size"])
+
+
 def warmup(state: ImportState) -> None:
     def rollouts() -> int:
         if "lr-warmup-fraction" in state:
             if state.known("run.steps") is None:
-                raise NotSettledError(f"is {state['lr-warmup-fraction']} of the run's steps, which depend on the data")
+                raise UnknownValueError(
+                    f"is {state['lr-warmup-fraction']} of the run's steps, which depend on the data"
+                )
             return round(float(state["lr-warmup-fraction"] * state.known("run.steps")))
         if state["lr-warmup-samples"]:
             return -(-int(state["lr-warmup-samples"]) // samples_per_step(state))
-        return in_rollouts(state, "lr-warmup-iters")
+        return state.in_rollouts("lr-warmup-iters")
 
     state.derive("optim.warmup_steps", rollouts)
     state.mark_equivalent("rlrun writes it as --lr-warmup-iters", "lr-warmup-samples", "lr-warmup-fraction")
@@ -72,7 +69,7 @@ def warmup(state: ImportState) -> None:
 
 def architecture(state: ImportState) -> None:
     """Derive the model's shape. Its family is the largest whose flags are all there; other flags stay native."""
-    flags = state.given | ({"position-embedding-type": "rope"} if _OLD_ROPE in state else {})
+    flags = state.args | ({"position-embedding-type": "rope"} if _OLD_ROPE in state else {})
     fitting = [name for name, own in FAMILIES.items() if all(flags.get(flag) == value for flag, value in own.items())]
     if not (fitting and "hidden-size" in state):
         return
@@ -97,10 +94,6 @@ def architecture(state: ImportState) -> None:
     state.derive(f"{_SHAPE}.kv_heads", lambda: state["num-query-groups" if state["group-query-attention"] else heads])
     if "use-rope-scaling" in state:
         state.derive(f"{_SHAPE}.llama3_rope_factor", lambda: state["rope-scaling-factor"] or 8)
-    for name, field in (
-        ("kv-channels", "head_dim"),
-        ("num-query-groups", "kv_heads"),
-        ("rope-scaling-factor", "llama3_rope_factor"),
-    ):
-        state.assume(name, state.values.get(f"{_SHAPE}.{field}"))
+    for name in ("kv-channels", "num-query-groups", "rope-scaling-factor"):
+        state.assume(name, state.values.get(f"{_SHAPE}.{SHAPE_RENAMES[name]}"))
     state.assume("group-query-attention", True)  # With as many groups as heads, it changes nothing.

@@ -114,20 +114,17 @@ def _schedule(config: EffectiveConfig) -> Iterator[Finding]:
             message = f"{config.shown(name)} must lie between 0 and optim.lr={optim.lr:g}."
             yield error("conflict", message, config.source(name), "optim.lr", fix=config.undo(name))
     decay = config.number(_DECAY)
-    if decay is None or _DECAY not in config.given:
+    if decay is None or _DECAY not in config.user_keys:
         return
     warmup, length = (steps * run.algorithm.updates_per_step for steps in (optim.warmup_steps, run.run.steps or 0))
-    counts, key, fix = (
-        f"{config.shown(_DECAY)} counts the warm-up's updates too",
-        config.source(_DECAY),
-        config.undo(_DECAY),
-    )
+    counts = f"{config.shown(_DECAY)} counts the warm-up's updates too"
+    key, fix = config.source(_DECAY), config.undo(_DECAY)
     if decay <= warmup:
         message = f"{counts}, so it must be more than {warmup}, or Megatron fails at start-up."
         yield error("warmup-too-long", message, key, "optim.warmup_steps", fix=fix)
     elif decay < length and optim.schedule != "constant":
         message = (
-            f"{counts}, so the rate is flat, at {config.number('min-lr') or 0:g}, for the last {length - decay:g} of "
+            f"{counts}, so the rate is flat, at {config.number('min-lr') or 0}, for the last {length - decay:g} of "
             f"{length} updates."
         )
         yield warning("schedule-ends-early", message, key, "run.steps", fix=fix)

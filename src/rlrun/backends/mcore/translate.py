@@ -9,6 +9,7 @@ from rlrun.backends.mapping import renamed
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 
+DISTRIBUTED = "torch_dist"
 TRAINING_RENAMES = {
     "lr": "optim.lr",
     "lr-decay-style": "optim.schedule",
@@ -79,6 +80,10 @@ FAMILIES: Mapping[str, Mapping[str, NativeValue]] = {
     },
 }
 """What a family implies beyond its sizes."""
+
+
+def checkpoint_format(run: Run) -> str:
+    return str(run.native_args.get("ckpt-format") or DISTRIBUTED)
 
 
 def training_settings(run: Run) -> Iterator[Setting]:

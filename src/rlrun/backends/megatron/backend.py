@@ -6,18 +6,15 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rlrun.backends.base import Command, Facts, Setting
+from rlrun.backends import framework
+from rlrun.backends.base import Command, Facts
 from rlrun.backends.framework import FrameworkBackend
-from rlrun.backends.mapping import interpreter_need
+from rlrun.backends.mapping import interpreter_need, required
 from rlrun.backends.megatron import checkpoints, checks, env, memory, metrics, native, support, translate
 from rlrun.backends.megatron.versions import ENV_CONFIG, VERSIONS, key_of, version_of
-from rlrun.backends.native.version import Version
-from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.findings import Finding
-from rlrun.memory.usage import Usage
-from rlrun.probe.needs import File, Need, Pretrained, SitePath, placeholder
-from rlrun.runtime.checkpoints import CheckpointLayout
+from rlrun.probe.needs import File, Need, Pretrained, SitePath
 from rlrun.runtime.launch_spec import FIRST_NODE
 from rlrun.runtime.state import SaveMarker
 
@@ -39,16 +36,17 @@ class Megatron(FrameworkBackend):
     saves_as = "model.megatron_checkpoint"
     inspector = env.ADAPTER_FOLDER / "rlrun_megatron_inspector.py"
 
+    version_of = staticmethod(version_of)
+    managed_settings = staticmethod(translate.managed_settings)
+    checkpoint_layout = staticmethod(checkpoints.layout)
+    converter = staticmethod(checkpoints.converter)
+    importer = staticmethod(checkpoints.importer)
+    memory = staticmethod(memory.usage)
+
     def needs(self, run: Run) -> Iterator[Need]:
         backend, model = run.backend, run.model
         yield interpreter_need(run, "the interpreter that has Megatron's dependencies")
-        yield SitePath(
-            "backend.checkout",
-            backend.checkout,
-            "a clone of Megatron-LM",
-            "backends.megatron.checkout",
-            holding=self.entrypoint(run),
-        )
+        yield framework.checkout_need(run, "a clone of Megatron-LM", self.entrypoint(run))
         key, is_converted = translate.tokenizer_key(run), translate.converts_weights(run)
         if is_converted:
             yield Pretrained("model.path", str(model.path), weights=True, tokenizer=True)
@@ -66,12 +64,6 @@ class Megatron(FrameworkBackend):
         yield from env.data_needs(run)
         yield from checks.package_needs(run)
 
-    def version_of(self, run: Run) -> Version:
-        return version_of(run)
-
-    def managed_settings(self, run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
-        return translate.managed_settings(run, steps, run_dir)
-
     def check_run(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from env.check(run)
         yield from checks.check(run, facts)
@@ -79,15 +71,14 @@ class Megatron(FrameworkBackend):
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         nodes = run.hardware.nodes
-        arguments = version_of(run).arguments(
-            run, [*self.settings(run, facts.steps, run_dir), *translate.native_flags(run)]
-        )
+        settings = [*self.settings(run, facts.steps, run_dir), *translate.native_flags(run)]
+        arguments = version_of(run).arguments(run, settings)
         return Command(
             runner=[*_torchrun(run, run_dir), str(run_dir / env.ENTRY_SCRIPT)],
             entrypoint=self.entrypoint(run),
             arguments=arguments,
             variables=run.variables,
-            directory=run.backend.checkout or placeholder("backend.checkout"),
+            directory=required(run, "backend.checkout"),
             marker=SaveMarker(f"checkpoints/{TRACKER}", run.algorithm.updates_per_step),
             how_to_start=f"torchrun, on each of the {nodes} nodes" if nodes > 1 else "torchrun",
             starts="torchrun",
@@ -102,22 +93,10 @@ class Megatron(FrameworkBackend):
         rates = (run.native_args.get(f"{part}-dropout", False) for part in ("attention", "hidden"))
         return any(rate is False or rate for rate in rates)
 
-    def checkpoint_layout(self, run: Run) -> CheckpointLayout:
-        return checkpoints.layout(run)
-
-    def converter(self, run: Run, export: Export) -> Converter | Finding:
-        return checkpoints.converter(run, export)
-
-    def importer(self, run: Run, target: Path) -> Converter | None:
-        return checkpoints.importer(run, target)
-
     def input_files(self, run: Run) -> Mapping[str, str]:
         # A relative path is part of the checkout, which the id must not depend on.
         env_config = _env_config(run)
         return {_ENV_CONFIG_KEY: env_config} if os.path.isabs(env_config) else {}
-
-    def memory(self, run: Run, facts: Facts) -> Usage | None:
-        return memory.usage(run)
 
 
 def _env_config(run: Run) -> str:
@@ -126,7 +105,7 @@ def _env_config(run: Run) -> str:
 
 def _torchrun(run: Run, run_dir: Path) -> list[str]:
     hardware = run.hardware
-    words = [run.backend.python or placeholder("backend.python"), str(run_dir / env.TORCHRUN_SCRIPT)]
+    words = [required(run, "backend.python"), str(run_dir / env.TORCHRUN_SCRIPT)]
     words += ["-m", "torch.distributed.run", f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.gpus_per_node}"]
     if hardware.nodes == 1:
         return [*words, "--standalone"]

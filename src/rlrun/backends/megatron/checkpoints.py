@@ -5,30 +5,29 @@ from __future__ import annotations
 from pathlib import Path
 
 from rlrun.backends import framework
-from rlrun.backends.mapping import required
+from rlrun.backends.mcore.translate import DISTRIBUTED, checkpoint_format
 from rlrun.backends.megatron import translate
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
 from rlrun.runtime.checkpoints import CheckpointLayout
 
-DISTRIBUTED = "torch_dist"
 _BRIDGE = Path(__file__).with_name("adapter") / "rlrun_megatron_bridge.py"
 _WRITTEN_LAST = {DISTRIBUTED: (".metadata", "metadata.json"), "torch": ("mp_rank_*/model_optim_rng.pt",)}
 
 
 def layout(run: Run) -> CheckpointLayout:
     """Describe a whole checkpoint. The optimiser's state lies in the same files as the weights."""
-    holding = _WRITTEN_LAST.get(_format(run), (".metadata",))
+    holding = _WRITTEN_LAST.get(checkpoint_format(run), (".metadata",))
     return CheckpointLayout("iter_", holding, pruned_by_rlrun=not translate.prunes_itself(run))
 
 
 def converter(run: Run, export: Export) -> Converter | Finding:
     """Export through NVIDIA's Megatron Bridge, as Megatron-LM has no converter for language models."""
-    if _format(run) != DISTRIBUTED:
+    if (saved_as := checkpoint_format(run)) != DISTRIBUTED:
         message = (
             f"Megatron Bridge, which converts Megatron's checkpoints, is given only those in the format {DISTRIBUTED}, "
-            f"and this run saved as {_format(run)}. Megatron's --ckpt-convert-format {DISTRIBUTED} converts them."
+            f"and this run saved as {saved_as}. Megatron's --ckpt-convert-format {DISTRIBUTED} converts them."
         )
         return error("cannot-export", message, "native.megatron.ckpt-format")
     if run.model.path is None:
@@ -38,18 +37,12 @@ def converter(run: Run, export: Export) -> Converter | Finding:
             f"`python {_BRIDGE} export MODEL {export.checkpoint} DIR` in Megatron's environment does it."
         )
         return error("cannot-export", message, "model.path")
-    return _bridge(run, "export", run.model.path, str(export.checkpoint), str(export.target))
-
-
-def importer(run: Run, target: Path) -> Converter | None:
-    return _bridge(run, "import", str(run.model.path), str(target)) if translate.converts_weights(run) else None
-
-
-def _bridge(run: Run, *args: str) -> Converter:
-    return Converter(
-        [required(run, "backend.python")], _BRIDGE, args, framework.variables_with_checkout(run, run.backend.checkout)
+    return framework.script_converter(
+        run, _BRIDGE, "export", run.model.path, str(export.checkpoint), str(export.target)
     )
 
 
-def _format(run: Run) -> str:
-    return str(run.native_args.get("ckpt-format") or DISTRIBUTED)
+def importer(run: Run, target: Path) -> Converter | None:
+    if not translate.converts_weights(run):
+        return None
+    return framework.script_converter(run, _BRIDGE, "import", str(run.model.path), str(target))

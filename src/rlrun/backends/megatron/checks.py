@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from rlrun.backends import checks, framework
 from rlrun.backends.base import Facts
 from rlrun.backends.checks import data_parallel
-from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.mcore import checks as mcore_checks
 from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.translate import CACHE_REQUESTS, CACHE_SIZE, EngineCache
 from rlrun.backends.megatron.versions import key_of
@@ -26,8 +26,6 @@ FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "nemotron_h")
 _ENGINE_STAGES = "rl-inference-pipeline-model-parallel-size"
 _ENGINE_EXPERTS = "rl-inference-expert-model-parallel-size"
 _ENGINE_EXPERT_TENSOR = "rl-inference-expert-tensor-model-parallel-size"
-
-
 _LEAST_SHARE_OF_KEYS = 1 / 8
 _ABSENT = 3
 _FIND = f"""
@@ -45,13 +43,13 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from checks.check_cuda(run, TITLE, "2x8h100")
     if run.run.seed == 0:
         yield error("bad-value", "run.seed is 0, but Megatron needs a positive seed.", "run.seed", fix=["run.seed=1"])
-    yield from mcore.check_model(run, FAMILIES, TITLE, has_rope_factor=True)
+    yield from mcore_checks.check_model(run, FAMILIES, TITLE, has_rope_factor=True)
     yield from _engine(run)
     yield from _batch(run)
     yield from _lengths(run)
     yield from _training(run, facts)
-    if buffer := translate.engine_cache(run):
-        yield from _engine_cache(run, buffer)
+    if cache := translate.engine_cache(run):
+        yield from _engine_cache(run, cache)
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ def package_needs(run: Run) -> Iterator[Need]:
     if not python:
         return
     if translate.converts_weights(run):
-        path = framework.variables_with_checkout(run, run.backend.checkout).get("PYTHONPATH")
+        path = framework.variables_with_checkout(run).get("PYTHONPATH")
         purpose = "Converting model.path into Megatron's format"
         yield Package(python, path, "megatron.bridge", "megatron-bridge", purpose, "model.megatron_checkpoint=FOLDER")
     if run.native_args.get("async-save") and run.native_args.get("async-strategy") != "mcore":
@@ -105,23 +103,22 @@ def _engine(run: Run) -> Iterator[Finding]:
     tensor = translate.engine_tensor(run) or parallel.tensor
     stages = native_count(run, _ENGINE_STAGES) or parallel.pipeline
     experts = _engine_experts(run)
-    expert_tensor = (
-        native_count(run, _ENGINE_EXPERT_TENSOR) or native_count(run, mcore.EXPERT_TENSOR) or parallel.tensor
-    )
+    training_expert_tensor = native_count(run, mcore_checks.EXPERT_TENSOR) or parallel.tensor
+    expert_tensor = native_count(run, _ENGINE_EXPERT_TENSOR) or training_expert_tensor
     names = (_ENGINE_STAGES, _ENGINE_EXPERTS, _ENGINE_EXPERT_TENSOR)
-    given = [key_of(name) for name in names if native_count(run, name)]
+    keys = [key_of(name) for name in names if native_count(run, name)]
     gpus, uneven = run.training_gpus, stages != parallel.pipeline and shape.layers % stages
-    if given and (uneven or (shape.experts or 1) % experts or gpus % (expert_tensor * experts * stages)):
+    if keys and (uneven or (shape.experts or 1) % experts or gpus % (expert_tensor * experts * stages)):
         message = (
             f"For generation, expert tensor {expert_tensor} x expert {experts} x pipeline {stages} must divide the "
             f"run's {gpus} GPUs, and suit the model's {shape.layers} layers and {shape.experts or 'no'} experts."
         )
-        yield error("layout-not-divisible", message, *given, fix=[f"{name}=false" for name in given])
+        yield error("layout-not-divisible", message, *keys, fix=[f"{name}=false" for name in keys])
     elif gpus % stages or (gpus // stages % tensor and tensor == parallel.tensor):
         message = f"An engine of {tensor} GPUs x pipeline {stages} does not divide the run's {gpus} GPUs."
         yield error("layout-not-divisible", message, key, fix=[f"{key_of(_ENGINE_STAGES)}=false"])
     elif tensor != parallel.tensor:
-        yield from checks.check_engine_size(run, mcore.tensor_parts(run), gpus // stages)
+        yield from checks.check_engine_size(run, mcore_checks.tensor_parts(run), gpus // stages)
 
 
 def _engine_experts(run: Run) -> int:
@@ -139,13 +136,8 @@ def _batch(run: Run) -> Iterator[Finding]:
             f"A rollout's {prompts} prompts cannot be split over the {experts} expert-parallel GPUs that generate; "
             "Megatron would fail at the first rollout."
         )
-        yield error(
-            "batch-not-divisible",
-            message,
-            "algorithm.prompts_per_step",
-            "model.parallel.expert",
-            fix=[f"algorithm.prompts_per_step={fitting}"],
-        )
+        fix = [f"algorithm.prompts_per_step={fitting}"]
+        yield error("batch-not-divisible", message, "algorithm.prompts_per_step", "model.parallel.expert", fix=fix)
     else:
         yield from checks.check_batch(run, TITLE, 1, prompts_unit=prompts_unit)
 
@@ -156,9 +148,8 @@ def _lengths(run: Run) -> Iterator[Finding]:
     nulls = [f"{key}=null" for key in parts]
     if length is None:
         message = "Megatron needs one limit for a prompt and its response."
-        yield error(
-            "no-length-limit", message, "rollout.max_total_tokens", fix=["rollout.max_total_tokens=8192", *nulls]
-        )
+        fix = ["rollout.max_total_tokens=8192", *nulls]
+        yield error("no-length-limit", message, "rollout.max_total_tokens", fix=fix)
         return
     if parts and rollout.max_total_tokens:
         message = f"Megatron limits only a prompt and its response together, and would ignore {' and '.join(parts)}."
@@ -173,27 +164,17 @@ def _lengths(run: Run) -> Iterator[Finding]:
             f"A sequence of {length} tokens cannot be split {unit} ways for sequence and context parallelism; Megatron "
             "would fail after the first rollout."
         )
-        yield error(
-            "length-not-divisible",
-            message,
-            key,
-            "model.parallel.tensor",
-            fix=[f"{key}={run.value(key) + -length % unit}"],
-        )
+        fix = [f"{key}={run.value(key) + -length % unit}"]
+        yield error("length-not-divisible", message, key, "model.parallel.tensor", fix=fix)
 
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
-    yield from mcore.check_warmup(run, facts.steps)
+    yield from mcore_checks.check_warmup(run, facts.steps)
     if run.algorithm.loss_aggregation == "sequence_mean" and run.native_args.get(translate.PACKING):
         message = "Megatron averages over a micro-batch's tokens, which is sequence_mean only for one unpacked sample."
-        yield error(
-            "unsupported",
-            message,
-            "algorithm.loss_aggregation",
-            key_of(translate.PACKING),
-            fix=[f"{key_of(translate.PACKING)}=false"],
-            otherwise="algorithm.loss_aggregation=token_mean",
-        )
+        keys = ("algorithm.loss_aggregation", key_of(translate.PACKING))
+        fix = [f"{key_of(translate.PACKING)}=false"]
+        yield error("unsupported", message, *keys, fix=fix, otherwise="algorithm.loss_aggregation=token_mean")
     if run.optim.offload:
         savings = "Optimiser offload and recomputation are on" if run.model.recompute else "Optimiser offload is on"
         message = f"{savings}. With the RL loop, that has run only on a CPU."
@@ -201,7 +182,7 @@ def _training(run: Run, facts: Facts) -> Iterator[Finding]:
 
 
 def _engine_cache(run: Run, cache: EngineCache) -> Iterator[Finding]:
-    size, limit = (f"native.megatron.{name}" for name in (CACHE_SIZE, CACHE_REQUESTS))
+    size, limit = key_of(CACHE_SIZE), key_of(CACHE_REQUESTS)
     requests = native_count(run, CACHE_REQUESTS) if CACHE_REQUESTS in run.native_args else cache.default_requests()
     fitting = cache.fitting_requests()
     blocks, fix = cache.blocks(requests), [f"{limit}={fitting}"]

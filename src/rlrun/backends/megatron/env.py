@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -12,12 +11,13 @@ from rlrun.backends import checks
 from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.versions import ENV_CONFIG, key_of
 from rlrun.config.schema import Run
-from rlrun.envs.layout import ENV_FOLDER, Example, Layout
+from rlrun.envs.layout import ENV_FOLDER, Layout
 from rlrun.findings import Finding, error, warning
 from rlrun.probe.needs import HubDataset, Need
 
 ENTRY_SCRIPT = f"{ENV_FOLDER}/rlrun_megatron.py"
 TORCHRUN_SCRIPT = f"{ENV_FOLDER}/rlrun_torchrun.py"
+LAYOUT = Layout("jsonl", lambda example: {"prompt": example.messages, "problem": example.problem})
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")
 EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
 PRESET_EVAL_PROMPTS = 32
@@ -35,13 +35,6 @@ _DATA_SETS: dict[str, list[tuple[str, ...]]] = {
     "openmathinstructv2": [_OPEN_MATH],
 }
 """Names, some with a config, that the agents load as they are imported."""
-
-
-def _row(example: Example) -> dict[str, Any]:
-    return {"prompt": example.messages, "problem": example.problem}
-
-
-LAYOUT = Layout("jsonl", _row)
 
 
 def adapter_files(run: Run, run_dir: Path) -> dict[str, Path | str]:
@@ -79,7 +72,7 @@ def _agents(run: Run, run_dir: Path) -> str:
 
 
 def _check_portable_env(run: Run) -> Iterator[Finding]:
-    key = f"native.megatron.{translate.EVAL_PROMPTS}"
+    key = key_of(translate.EVAL_PROMPTS)
     if run.native_args.get(translate.EVAL_PROMPTS, PRESET_EVAL_PROMPTS) not in (PRESET_EVAL_PROMPTS, False):
         message = (
             f"With env.reward set, every held-out row is evaluated, so {key} has no effect. env.eval_data or "
@@ -89,7 +82,7 @@ def _check_portable_env(run: Run) -> Iterator[Finding]:
 
 
 def _check_native_agents(run: Run) -> Iterator[Finding]:
-    key = f"native.megatron.{ENV_CONFIG}"
+    key = key_of(ENV_CONFIG)
     data = [part for part in ("env.train_data", "env.eval_data") if run.value(part)]
     if data or ENV_CONFIG not in run.native_args:
         message = (
@@ -104,6 +97,5 @@ def _check_native_agents(run: Run) -> Iterator[Finding]:
     agents = TRAINING_AGENTS.get(str(run.native_args.get(ENV_CONFIG)), 1)
     if run.algorithm.prompts_per_step < agents:
         message = f"Each of the {agents} agents of {key} needs a prompt in every rollout."
-        yield error(
-            "too-few-prompts", message, "algorithm.prompts_per_step", key, fix=[f"algorithm.prompts_per_step={agents}"]
-        )
+        fix = [f"algorithm.prompts_per_step={agents}"]
+        yield error("too-few-prompts", message, "algorithm.prompts_per_step", key, fix=fix)

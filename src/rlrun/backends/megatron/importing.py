@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from rlrun.backends.importing import ImportState, NotSettledError, Reader, whole
-from rlrun.backends.mcore import importing as mcore
+from rlrun.backends.importing import ImportState, Reader
+from rlrun.backends.mcore import importing as mcore_importing
 from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.backend import BACKEND
 from rlrun.backends.megatron.versions import ENV_CONFIG, VERSIONS
@@ -54,7 +54,7 @@ class MegatronReader(Reader):
         return _ENTRYPOINT, [name for name in _OPTION_STRINGS if name in variables], hints
 
     def read(self, state: ImportState, version: str) -> None:
-        state.begin(choose(VERSIONS, version), mcore.DEFAULTS | DEFAULTS)
+        state.begin(choose(VERSIONS, version), mcore_importing.DEFAULTS | DEFAULTS)
         folder, script = os.path.split(state.entrypoint)
         if script == _ENTRYPOINT and folder.startswith(("/", "\0")):
             state.values["backend.checkout"] = folder
@@ -68,20 +68,14 @@ class MegatronReader(Reader):
         state.rename(
             {"micro-batch-size": "optim.micro_batch_size", "grpo-entropy-term-weight": "algorithm.entropy_bonus"}
         )
-        state.derive("algorithm.minibatches", partial(_minibatches, state))
+        state.derive("algorithm.minibatches", partial(mcore_importing.minibatches, state))
         state.implied("perform-rl-step", "global-batch-size")
-        mcore.training(state)
-        mcore.architecture(state)
+        mcore_importing.training(state)
+        mcore_importing.architecture(state)
         if "model.architecture.family" in state.values:
             state.rename({"padded-vocab-size": "model.architecture.vocab_size"})
         _generation(state)
         _intervals(state)
-
-
-def _minibatches(state: ImportState) -> int:
-    if "global-batch-size" not in state:
-        raise NotSettledError("is the updates a pass, which the script leaves to the number of GPUs")
-    return whole(mcore.samples_per_step(state), state["global-batch-size"])
 
 
 def _generation(state: ImportState) -> None:
@@ -93,13 +87,12 @@ def _generation(state: ImportState) -> None:
                 f"--{name} is not a flag that Megatron-RL reads: it samples at --rl-default-temperature, which is 1 "
                 "unless given. The experiment has the script's value."
             )
-            state.findings.append(warning("not-a-flag", message, key, fix=[f"{key}=1"], otherwise="keep it so"))
+            state.findings.append(warning("not-a-flag", message, key, fix=[f"{key}=1"], otherwise="leave it as it is"))
     state.derive("rollout.top_p", lambda: state["rl-default-top-p"] or 1.0)
     state.mark_equivalent("0 and 1 both turn it off", "rl-default-top-p")
     state.rename({"seq-length": "rollout.max_total_tokens"})
-    state.mark_changed(
-        "a Run has one limit, which is --seq-length", "inference-max-seq-length", "max-position-embeddings"
-    )
+    reason = "a Run has one limit, which is --seq-length"
+    state.mark_changed(reason, "inference-max-seq-length", "max-position-embeddings")
     if state.text("seq-length") not in (None, state.text("inference-max-seq-length")):
         generated, trained = state.text("inference-max-seq-length"), state.text("seq-length")
         message = (
@@ -107,7 +100,7 @@ def _generation(state: ImportState) -> None:
             f"(--seq-length), and Megatron fails on a rollout between the two. The experiment has {trained} for both."
         )
         key, fix = "rollout.max_total_tokens", [f"rollout.max_total_tokens={generated}"]
-        state.findings.append(warning("two-sequence-lengths", message, key, fix=fix, otherwise="keep it so"))
+        state.findings.append(warning("two-sequence-lengths", message, key, fix=fix, otherwise="leave it as it is"))
     state.rename(
         {"rl-partial-rollouts": "rollout.partial", "rl-inference-tensor-model-parallel-size": "rollout.engine_gpus"}
     )
@@ -117,7 +110,9 @@ def _intervals(state: ImportState) -> None:
     if "train-samples" in state:
         state.derive(
             "run.steps",
-            lambda: state["train-samples"] // (mcore.samples_per_step(state) * state.known("algorithm.passes")),
+            lambda: (
+                state["train-samples"] // (mcore_importing.samples_per_step(state) * state.known("algorithm.passes"))
+            ),
         )
         state.mark_equivalent("rlrun writes it as --train-iters", "train-samples", "train-iters")
     counted = {
@@ -129,10 +124,10 @@ def _intervals(state: ImportState) -> None:
     }
     for name, key in counted.items():
         if name in state and not (key == "run.eval_every" and state.text("eval-iters") == 0):
-            state.derive(key, partial(mcore.in_rollouts, state, name))
+            state.derive(key, partial(state.in_rollouts, name))
     state.values["run.keep_checkpoints"] = 1 if "save-retain-interval" in state else None
     state.mark_equivalent("an RL evaluation goes by --rl-prompts-per-eval", "eval-iters")
-    mcore.warmup(state)
+    mcore_importing.warmup(state)
 
 
 READER = MegatronReader()

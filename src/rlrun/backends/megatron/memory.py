@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rlrun.backends.base import Facts
 from rlrun.backends.mapping import micro_batch_size
-from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.mcore import checks as mcore_checks
 from rlrun.backends.megatron import translate
 from rlrun.config.schema import Run
 from rlrun.memory import engines
@@ -21,7 +22,7 @@ _RULED_OUT_BY = {
 }
 
 
-def usage(run: Run) -> Usage | None:
+def usage(run: Run, facts: Facts) -> Usage | None:
     layout, longest, native = Parallelism.of(run), translate.sequence_length(run), run.native_args
     if layout is None or longest is None:
         return None
@@ -48,7 +49,7 @@ def usage(run: Run) -> Usage | None:
         engine=_engine(run),
         sample_tokens=longest,
         expert_tensor=native_count(run, "expert-tensor-parallel-size"),
-        end_stages=tuple(native_count(run, name) for name in mcore.UNEVEN_STAGES),
+        end_stages=tuple(native_count(run, name) for name in mcore_checks.UNEVEN_STAGES),
         remedies=tuple(_remedy(run, key) for key in _RULED_OUT_BY),
     )
 

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from rlrun.backends.mcore import native as mcore
+from rlrun.backends.mcore import native as mcore_native
 from rlrun.backends.megatron import translate
 from rlrun.backends.native.check import Limit, NativeSpec
 from rlrun.backends.native.conditions import Condition, EffectiveConfig, above, among, is_set, on
@@ -70,7 +70,7 @@ _SWITCHED_ON_BY: Mapping[str, Condition | str] = {
 }
 """Options of a feature, which are refused without it."""
 _RULES: Sequence[Rule] = (
-    *mcore.RULES,
+    *mcore_native.RULES,
     when("async-save").requires(on("use-persistent-ckpt-worker")),
     when(among("rl-submission-granularity", "R", "G")).requires(_AHEAD, fix=_RUN_AHEAD),
     when(above(_LAG, 0)).requires(_AHEAD, fix=_RUN_AHEAD),
@@ -134,12 +134,10 @@ def _check_sizes(config: EffectiveConfig) -> Iterator[Finding]:
         better = native.key("inference-dynamic-batching-max-requests")
         message = f"Nothing in Megatron reads {native.key(name)}; {better} limits the engine's requests."
         yield note("ignored-key", message, native.key(name))
-    name, every = "log-memory-interval", config.number("log-interval") or 100
+    name, every = "log-memory-interval", native.count("log-interval", 100)
     if (config.number(name) or 0) % every:
-        message, fix = (
-            f"{config.shown(name)} must be a multiple of --log-interval {every}.",
-            [native.assignment(name, every)],
-        )
+        message = f"{config.shown(name)} must be a multiple of --log-interval {every}."
+        fix = [native.assignment(name, every)]
         yield error("conflict", message, native.key(name), native.key("log-interval"), fix=fix)
 
 
@@ -176,5 +174,5 @@ SPEC = NativeSpec(
     aliases=_ALIASES,
     limits=lambda run: _LIMITS,
     rules=_rules,
-    extra_checks=(mcore.check, _check_sizes, _check_offload),
+    extra_checks=(mcore_native.check, _check_sizes, _check_offload),
 )

@@ -5,27 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from rlrun.backends.checks import data_parallel
+from rlrun.backends.checks import data_parallel, note_schedule_by_update
+from rlrun.backends.mcore.checks import note_weight_decay
 from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.env import EVALUATION_KEYS
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, difference, note
 
+_COMPUTED = ("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper", "algorithm.kl_beta", "algorithm.tis_cap")
+_PARSED = (
+    *("algorithm.group_size", "algorithm.prompts_per_step", "algorithm.passes"),
+    *("rollout.top_p", "rollout.max_total_tokens"),
+    *("optim.lr", "optim.grad_clip", "optim.adam_beta1", "optim.adam_beta2", "optim.adam_eps", "optim.offload"),
+    *("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.context", "model.parallel.expert"),
+    *("model.recompute", "run.steps"),
+)
 CELLS: Mapping[str, Support] = {
+    **dict.fromkeys(_COMPUTED, exact("computed")),
+    **dict.fromkeys(_PARSED, exact("parsed")),
     "algorithm.policy_loss": exact("computed", only=("ppo",)),
-    "algorithm.clamp_eps_lower": exact("computed"),
-    "algorithm.clamp_eps_upper": exact("computed"),
     "algorithm.dual_clip": unsupported(),
-    "algorithm.group_size": exact("parsed"),
-    "algorithm.prompts_per_step": exact("parsed"),
     "algorithm.minibatches": differs("read", "On several replicas, a group can span two mini-batches"),
-    "algorithm.passes": exact("parsed"),
-    "algorithm.kl_beta": exact("computed"),
     "algorithm.kl_estimator": differs("read", "Not capped at 10", only=("k3",)),
     "algorithm.kl_reward_beta": unsupported(),
     "algorithm.entropy_bonus": differs("parsed", "Of the sampled token only"),
-    "algorithm.tis_cap": exact("computed"),
     "algorithm.dynamic_sampling": exact("parsed", "No limit on retries"),
     "algorithm.overlong_fraction": exact("read", "Needs `env.reward`"),
     "algorithm.overlong_penalty": exact("read", "Needs `env.reward`"),
@@ -34,10 +38,8 @@ CELLS: Mapping[str, Support] = {
     "algorithm.loss_aggregation": exact("parsed", only=("token_mean", "sequence_mean")),
     "algorithm.loss_divisor": unsupported(),
     "rollout.temperature": differs("parsed", "Applied in sampling, not in training"),
-    "rollout.top_p": exact("parsed"),
     "rollout.max_prompt_tokens": differs("parsed", "Only the sum is limited, without `env.reward`"),
     "rollout.max_response_tokens": differs("parsed", "Only the sum is limited, without `env.reward`"),
-    "rollout.max_total_tokens": exact("parsed"),
     "rollout.max_turns": unsupported("An argument of its agents"),
     "rollout.eval_temperature": differs("read", "Training's, without `env.reward`"),
     "rollout.eval_top_p": differs("read", "Training's, without `env.reward`"),
@@ -48,29 +50,17 @@ CELLS: Mapping[str, Support] = {
     "rollout.separate_gpus": unsupported(),
     "rollout.asynchronous": differs("parsed", "Also turns on partial rollouts"),
     "rollout.partial": differs("parsed", "Also turns on asynchronous rollouts"),
-    "optim.lr": exact("parsed"),
     "optim.schedule": differs("parsed", "The rate moves after each update"),
     "optim.warmup_steps": differs("parsed", "The rate moves after each update"),
     "optim.weight_decay": differs("parsed", "Not on norms or biases"),
-    "optim.grad_clip": exact("parsed"),
-    "optim.adam_beta1": exact("parsed"),
-    "optim.adam_beta2": exact("parsed"),
-    "optim.adam_eps": exact("parsed"),
     "optim.micro_batch_size": exact("read", "Its loop takes a micro-batch for one row", only=(1, None)),
     "optim.micro_batch_tokens": unsupported("Its packing has no budget, and repeats samples"),
-    "optim.offload": exact("parsed"),
     "model.lora.rank": unsupported(),
     "model.lora.alpha": unsupported(),
-    "model.parallel.tensor": exact("parsed"),
-    "model.parallel.pipeline": exact("parsed"),
-    "model.parallel.context": exact("parsed"),
-    "model.parallel.expert": exact("parsed"),
-    "model.recompute": exact("parsed"),
     "model.from_scratch": unsupported(),
     "backend.engine": exact("read", only=(None, "megatron")),
     "env.shuffle": differs("read", "Drawn with replacement", only=(True,)),
     "run.seed": exact("parsed", "Not 0"),
-    "run.steps": exact("parsed"),
     "run.epochs": unsupported("Prompts are drawn with replacement"),
 }
 
@@ -79,7 +69,8 @@ def differences(run: Run) -> Iterator[Finding]:
     yield from _loss(run)
     yield from _sampling(run)
     yield from _engine(run)
-    yield from _optimiser(run)
+    yield from note_schedule_by_update(run, "Megatron")
+    yield from note_weight_decay(run)
     yield from _files(run)
 
 
@@ -110,9 +101,8 @@ def _loss(run: Run) -> Iterator[Finding]:
 
 
 def _sampling(run: Run) -> Iterator[Finding]:
-    yield difference(
-        "order-differs", "Megatron's agents draw prompts with replacement, not epoch by epoch.", "env.shuffle"
-    )
+    message = "Megatron's agents draw prompts with replacement, not epoch by epoch."
+    yield difference("order-differs", message, "env.shuffle")
     if run.rollout.temperature != 1:
         message = f"Megatron samples at temperature {run.rollout.temperature:g}, but trains on the probabilities at 1."
         yield difference("temperature-differs", message, "rollout.temperature")
@@ -149,15 +139,6 @@ def _engine(run: Run) -> Iterator[Finding]:
             "native.megatron.rl-generation-lag gives a number of rollouts."
         )
         yield difference("staleness-differs", message, "rollout.asynchronous", "rollout.partial")
-
-
-def _optimiser(run: Run) -> Iterator[Finding]:
-    if run.algorithm.updates_per_step > 1 and (run.optim.warmup_steps or run.optim.schedule != "constant"):
-        message = "Megatron moves the learning rate after each update, not each rollout; it ends at the same place."
-        yield difference("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
-    if run.optim.weight_decay:
-        message = "Megatron does not decay norms or biases; the embedded trainer decays every weight."
-        yield difference("weight-decay-differs", message, "optim.weight_decay")
 
 
 def _files(run: Run) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlrun.backends.base import Setting
 from rlrun.backends.mapping import UPDATE_KEYS, micro_batch_size, native_settings, renamed, required
-from rlrun.backends.mcore import translate as mcore
+from rlrun.backends.mcore import translate as mcore_translate
 from rlrun.backends.mcore.checks import MAMBA_GROUPS
 from rlrun.backends.megatron.versions import ENV_CONFIG
 from rlrun.config.schema import Run
@@ -135,7 +135,7 @@ def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from _batch_and_loss(run)
     yield from _generation(run)
     yield from _evaluation_only(run) if run.evaluates_only else _intervals(run, steps)
-    yield from mcore.training_settings(run)
+    yield from mcore_translate.training_settings(run)
     yield from _model(run)
     yield from _paths(run, run_dir)
     if run.env.is_portable:
@@ -172,14 +172,14 @@ def _generation(run: Run) -> Iterator[Setting]:
     runs_ahead = rollout.partial or rollout.asynchronous
     yield Setting("rl-partial-rollouts", runs_ahead, ("rollout.partial", "rollout.asynchronous"))
     yield Setting("rl-inference-tensor-model-parallel-size", engine_tensor(run), ("rollout.engine_gpus",))
-    buffer = None if CACHE_REQUESTS in run.native_args else engine_cache(run)
-    most = buffer.default_requests() if buffer else None
+    cache = None if CACHE_REQUESTS in run.native_args else engine_cache(run)
+    most = cache.default_requests() if cache else None
     if most:
         yield Setting(CACHE_REQUESTS, most, length_keys(run))
 
 
 def _model(run: Run) -> Iterator[Setting]:
-    for setting in mcore.shape_settings(run):
+    for setting in mcore_translate.shape_settings(run):
         if setting.name != "vocab-size" or not has_hf_tokenizer(run):
             yield setting
         elif isinstance(setting.value, int):

@@ -16,7 +16,7 @@ from rlrun.backends.native.version import Version
 from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import Finding, Level, error, finding, is_placeholder, note
+from rlrun.findings import Finding, Level, error, finding, is_placeholder, note, shell_words
 
 _DOCTOR = "`rlrun doctor` reads the keys of a fork or another version."
 
@@ -50,7 +50,7 @@ class NativeSpec:
     implied: Mapping[str, NativeValue] = field(default_factory=dict)
     """What the framework sets by itself, whatever it is given."""
     limits: Callable[[Run], Iterable[Limit]] = lambda run: ()
-    """The first that matches a key counts."""
+    """The first that matches a key's newest name counts."""
     rules: Callable[[EffectiveConfig], Iterable[Rule]]
     first_check: Callable[[EffectiveConfig, str], Finding | None] = lambda config, name: None
     """For a key that is refused only with certain values. A finding ends that key's checks."""
@@ -59,10 +59,10 @@ class NativeSpec:
     other_reader: Callable[[Run, str], str | None] = lambda run, name: None
     """Names the user's code, besides an entry point, that is handed a key."""
     checkout_may: Literal["declare", "look-up"] | None = None
-    """Where an unknown key is only a warning beside `backend.checkout`: if that may declare any key until the doctor
-    has read it, or may look up one that the config lets through."""
+    """When `backend.checkout` turns an unknown key's error into a warning. `declare`: for any key, until `rlrun doctor`
+    has read the checkout. `look-up`: for any key that the config does not refuse."""
     drops_unknown_keys: bool = False
-    """Whether its parser passes over any key. A fork then gets a note of all that it may drop, rlrun's keys too."""
+    """Whether its parser ignores unknown keys. A fork then gets a note of all that it may drop, rlrun's keys too."""
     is_loosely_typed: bool = False
     """Whether it works with 0 or 1 for a switch, a list for text, and a reference to another key for anything."""
     rules_skip_refused: bool = False
@@ -91,7 +91,7 @@ class _Checker:
         self.run, self.version, self.table, self.managed = config.run, config.version, config.table, config.managed
         self.syntax = self.version.syntax
         self.recorded = self.version.table(self.version.engine_of(self.run))
-        self.limits = list(spec.limits(self.run)) if config.given else []
+        self.limits = list(spec.limits(self.run)) if config.user_keys else []
 
     def check_each_key(self) -> Iterator[Finding]:
         unverified = []
@@ -123,21 +123,17 @@ class _Checker:
         names = ", ".join(setting.name for setting in lost[:3])
         if len(lost) > 3:
             names += f" and {len(lost) - 3} more"
-        message = (
-            f"rlrun writes {names} for {self.recorded.title}, which {self.table.title} does not have. Give an install "
-            f"of {self.recorded.title} under backends.{self.run.backend.name} in the site file."
-        )
+        message = f"rlrun writes {names} for {self.recorded.title}, which {self.table.title} does not have."
+        otherwise = f"an install of {self.recorded.title} under backends.{self.run.backend.name} in the site file"
         keys = (*dict.fromkeys(setting.keys[0] for setting in lost), "backend.version")
         fix = [f"backend.version={version.name}" for version in self._nearer_versions()[:1]]
-        if fix:
-            message += " Or say that yours is nearer to another version."
-        yield finding("note" if is_fork else "error", "other-dialect", message, *keys, fix=fix)
+        yield finding("note" if is_fork else "error", "other-dialect", message, *keys, fix=fix, otherwise=otherwise)
 
     def without_refused(self, config: EffectiveConfig, found: Iterable[Finding]) -> EffectiveConfig:
         if not self.spec.rules_skip_refused:
             return config
         refused = {key for one in found if one.level == "error" for key in one.keys}
-        return config.changed({name: None for name in config.given if self.managed.key(name) in refused})
+        return config.changed({name: None for name in config.user_keys if self.managed.key(name) in refused})
 
     def _check_owner(self, name: str, value: NativeValue) -> Finding | None:
         if refusal := self.syntax.check_name(self.managed.key(""), name):
@@ -177,7 +173,7 @@ class _Checker:
         if self.spec.is_loosely_typed and key.types == ("str",) and isinstance(value, list):
             key = key._replace(types=("list",))
         for limit in self.limits:
-            if re.fullmatch(limit.pattern, name):
+            if any(re.fullmatch(limit.pattern, newest) for newest in self.version.newest_names(name)):
                 types, choices = limit.types or key.types, limit.choices or key.choices
                 return Key(types, key.default, choices, limit.bounds or key.bounds, limit.may_be_empty)
         return key
@@ -192,10 +188,9 @@ class _Checker:
 
     def _note_unverified(self, names: Sequence[str]) -> Finding:
         keys = [self.managed.key(name) for name in names]
-        subject, each = (
-            (f"{keys[0]} is not a key", "it") if len(keys) == 1 else (f"{', '.join(keys)} are not keys", "each")
-        )
-        message = f"{subject} of {self.table.title}. Check that {self._reader(names[0])} reads {each}."
+        predicate, each = ("is not a key", "it") if len(keys) == 1 else ("are not keys", "each")
+        reader = self._reader(names[0])
+        message = f"{', '.join(keys)} {predicate} of {self.table.title}. Check that {reader} reads {each}."
         if not self.config.has_exact_table:
             message += f" {_DOCTOR}"
         for name in names:
@@ -234,9 +229,8 @@ class _Checker:
         for engine in self.version.engines:
             if engine != self.version.engine_of(self.run) and name in self.version.table(engine).entries:
                 message += f" Only its {engine} engine has it."
-                return finding(
-                    level, "unknown-key", message, key, fix=[removal(key)], otherwise=f"backend.engine={engine}"
-                )
+                fix = [removal(key)]
+                return finding(level, "unknown-key", message, key, fix=fix, otherwise=f"backend.engine={engine}")
 
         target, other = self._moved_to(name), self._other_version(name)
         if not (target or other):
@@ -251,7 +245,7 @@ class _Checker:
             return replace_key(level, "unknown-key", message, name, target, self.config)
         switch = f"backend.version={other.name}"
         if other.nearest_recorded:
-            return finding(level, "unknown-key", message, key, fix=[switch], otherwise=f"'{removal(key)}'")
+            return finding(level, "unknown-key", message, key, fix=[switch], otherwise=shell_words([removal(key)]))
         return finding(level, "unknown-key", message, key, fix=[removal(key)], otherwise=f"{switch}, which has it")
 
     def _moved_to(self, name: str) -> str | None:
@@ -275,7 +269,7 @@ class _Checker:
         return sorted((one for one in self.versions if misfits(one) < misfits(self.version)), key=misfits)
 
     def _nearest(self, name: str) -> str | None:
-        """Guess a misspelt key. A long section that two keys share does not make them alike: the last parts must be."""
+        """Guess a misspelt key, chiefly by its last part: a long shared section does not make two keys alike."""
         name = self.syntax.usual_spelling(name)
         for exact in (name, self.spec.prefix + name):
             if self._find(exact):

@@ -31,7 +31,7 @@ class EffectiveConfig:
     version: Version
     table: KeyTable
     managed: ManagedKeys
-    given: Mapping[str, NativeValue]
+    user_keys: Mapping[str, NativeValue]
     """The user's native keys."""
     default_settings: Mapping[str, Setting]
     """What rlrun writes unless a native key says otherwise."""
@@ -43,14 +43,14 @@ class EffectiveConfig:
             return self.run.training_engine if key == "backend.engine" else self.run.value(key)
         name = self.version.key_name(key)
         if name.endswith(".*"):
-            return {inner.removeprefix(name[:-1]): value for inner, value in self.given_under(key).items()}
+            return {inner.removeprefix(name[:-1]): value for inner, value in self.user_keys_under(key).items()}
         return self._values[name] if name in self._values else self.table.defaults.get(name)
 
     @cached_property
     def _values(self) -> dict[str, NativeValue | None]:
         defaults = {name: setting.value for name, setting in self.default_settings.items()}
         managed = {name: setting.value for name, setting in self.managed.settings.items()}
-        return {**defaults, **self.given, **managed, **self.implied}
+        return {**defaults, **self.user_keys, **managed, **self.implied}
 
     @property
     def native(self) -> NativeKeys:
@@ -63,12 +63,12 @@ class EffectiveConfig:
 
     def number(self, key: str) -> float | None:
         value = self[key]
-        return value if type(value) in (int, float) else None
+        return value if _is_number(value) else None
 
-    def given_under(self, key: str) -> dict[str, NativeValue]:
+    def user_keys_under(self, key: str) -> dict[str, NativeValue]:
         """Return the user's native keys that are this key, or inside it."""
         name = self.version.key_name(key).removesuffix(".*")
-        return {own: value for own, value in self.given.items() if own == name or own.startswith(f"{name}.")}
+        return {own: value for own, value in self.user_keys.items() if own == name or own.startswith(f"{name}.")}
 
     def run_key(self, key: str) -> str | None:
         """Return the Run key that gives a key its value, if one does."""
@@ -77,7 +77,7 @@ class EffectiveConfig:
         name = self.version.key_name(key)
         if name in self.managed.settings:
             return self.managed.settings[name].keys[0]
-        if name in self.default_settings and name not in self.given:
+        if name in self.default_settings and name not in self.user_keys:
             return self.default_settings[name].keys[0]
         return None
 
@@ -101,18 +101,18 @@ class EffectiveConfig:
 
     def undone(self, key: str) -> Changes:
         """Return the changes that take back a native key: a switch is flipped, and any other key removed."""
-        given = self.given_under(key)
+        user_keys = self.user_keys_under(key)
         if key.endswith(".*"):
-            return dict.fromkeys(given)
-        return {name: not value if isinstance(value, bool) else None for name, value in given.items()}
+            return dict.fromkeys(user_keys)
+        return {name: not value if isinstance(value, bool) else None for name, value in user_keys.items()}
 
     def overrides(self, changes: Changes) -> list[str]:
         keys = {self.managed.key(name): value for name, value in changes.items()}
         return [removal(key) if value is None else assignment(key, value) for key, value in keys.items()]
 
     def changed(self, changes: Changes) -> EffectiveConfig:
-        given = {**self.given, **changes}
-        return replace(self, given={name: value for name, value in given.items() if value is not None})
+        user_keys = {**self.user_keys, **changes}
+        return replace(self, user_keys={name: value for name, value in user_keys.items() if value is not None})
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +138,7 @@ class Condition:
         """List the keys that a finding names for it."""
         if run_key := config.run_key(self.key):
             return [run_key]
-        return [config.managed.key(name) for name in config.given_under(self.key)] or [config.source(self.key)]
+        return [config.managed.key(name) for name in config.user_keys_under(self.key)] or [config.source(self.key)]
 
     def changes_to_meet(self, config: EffectiveConfig) -> Changes | None:
         """Return the change of native keys that makes it hold, if there is one."""
@@ -146,12 +146,12 @@ class Condition:
             return None
         changes: Changes = {config.version.key_name(self.key): self.example}
         if self.example is None:
-            changes = dict.fromkeys(config.given_under(self.key))
+            changes = dict.fromkeys(config.user_keys_under(self.key))
         return changes if self.holds(config.changed(changes)) else None
 
 
 class Pattern(NamedTuple):
-    """Stands for each of the user's native keys that matches, and that `applies` accepts."""
+    """Stands for each of the user's native keys that matches by its newest name, and that `applies` accepts."""
 
     regex: str
     applies: Callable[[EffectiveConfig, str], bool]
@@ -193,11 +193,11 @@ def none_of(key: str, *values: object, example: NativeValue | None = None) -> Co
 
 
 def above(key: str, limit: int, example: float | None = None) -> Condition:
-    return Condition(key, lambda value: type(value) in (int, float) and value > limit, f" above {limit}", example)
+    return Condition(key, lambda value: _is_number(value) and value > limit, f" above {limit}", example)
 
 
 def between(key: str, low: int, high: int) -> Condition:
-    return Condition(key, lambda value: low <= value <= high, f" from {low} to {high}", high)
+    return Condition(key, lambda value: _is_number(value) and low <= value <= high, f" from {low} to {high}", high)
 
 
 def any_set(regex: str) -> Pattern:
@@ -209,14 +209,18 @@ def any_known(regex: str) -> Pattern:
     """Match the keys that the framework has, and that reach it."""
 
     def applies(config: EffectiveConfig, name: str) -> bool:
-        return config.table.find(name) is not None and not config.version.syntax.omits(config.given[name])
+        return config.table.find(name) is not None and not config.version.syntax.omits(config.user_keys[name])
 
     return Pattern(regex, applies)
 
 
 def any_changed(regex: str) -> Pattern:
     """Match the keys that differ from the framework's default."""
-    return Pattern(regex, lambda config, name: config.given[name] != config.table.defaults.get(name))
+    return Pattern(regex, lambda config, name: config.user_keys[name] != config.table.defaults.get(name))
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
 
 
 def _either(values: Iterable[object]) -> str:

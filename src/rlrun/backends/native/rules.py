@@ -21,6 +21,8 @@ from rlrun.config.overrides import assignment, removal
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, Level, error, finding, shell_words, warning
 
+_Step = Callable[["Requirement", EffectiveConfig], Changes | None]
+
 
 @dataclass(frozen=True)
 class When:
@@ -30,18 +32,18 @@ class When:
     others: tuple[Condition, ...]
 
     def requires(self, *needed: Condition | str, fix: Sequence[str] = ()) -> Requirement:
-        """`fix` is for what takes Run keys; a fix of native keys is worked out."""
+        """Require all of these. Pass `fix` if it takes Run keys; one of native keys is worked out."""
         return Requirement(self, _conditions(needed), fix)
 
     def excludes(self, *excluded: Condition | str) -> Exclusion:
         return Exclusion(self, _conditions(excluded))
 
     def unused_unless(self, *switches: Condition | str) -> Unused:
-        """Any one of `switches` will do. A fix proposes the first."""
+        """Warn unless one of the switches holds. A fix proposes the first."""
         return Unused(self, _conditions(switches))
 
     def ignored(self, reason: str = "", *, instead: str | None = None, level: Level = "warning") -> Ignored:
-        """`instead` is the key that does the job. It may refer to the groups of a pattern."""
+        """Report a key that is never read. `instead` names the one that is, and may refer to a pattern's groups."""
         return Ignored(self, reason, instead, level)
 
     def refused(self, reason: str, *, instead: str | None = None, code: str = "unsupported") -> Refusal:
@@ -51,8 +53,9 @@ class When:
         """List what the rule is about in this run: nothing, its one subject, or each key that matches."""
         subject = self.subject
         if isinstance(subject, Pattern):
-            matches = (name for name in config.given if re.fullmatch(subject.regex, name))
-            found = [is_set(name) for name in matches if subject.applies(config, name)]
+            names = ((own, newest) for own in config.user_keys for newest in config.version.newest_names(own))
+            matches = {own: newest for own, newest in names if re.fullmatch(subject.regex, newest)}
+            found = [is_set(newest) for own, newest in matches.items() if subject.applies(config, own)]
         else:
             found = [subject] if subject.holds(config) else []
         return found if found and all(other.holds(config) for other in self.others) else []
@@ -107,10 +110,8 @@ class Exclusion:
         message = f"{config.table.title} refuses {config.shown(subject.key)} beside {beside}."
         fix = config.undo(subject.key)
         other_fix = [word for condition in clashing for word in config.undo(condition.key)]
-        otherwise = shell_words(other_fix) if fix else ""
-        return error(
-            "conflict", message, *_keys([subject, *clashing], config), fix=fix or other_fix, otherwise=otherwise
-        )
+        keys, otherwise = _keys([subject, *clashing], config), shell_words(other_fix) if fix else ""
+        return error("conflict", message, *keys, fix=fix or other_fix, otherwise=otherwise)
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class Ignored:
             return None
         instead = self.instead
         if instead and isinstance(self.when.subject, Pattern):
-            instead = re.sub(f"^(?:{self.when.subject.regex})$", instead, subject.key)
+            instead = config.version.key_name(re.sub(f"^(?:{self.when.subject.regex})$", instead, subject.key))
         problem = f"{config.table.title} accepts {config.native.key(subject.key)}, but never reads it"
         message = f"{problem}: {self.reason}." if self.reason else f"{problem}."
         return replace_key(self.level, "ignored-key", message, config.version.key_name(subject.key), instead, config)
@@ -207,9 +208,6 @@ def replace_key(
     return finding(level, code, message, key, fix=fix)
 
 
-_Step = Callable[[Requirement, EffectiveConfig], Changes | None]
-
-
 def _solve(step: _Step, rule: Requirement, config: EffectiveConfig, rules: Sequence[Rule]) -> list[str]:
     changes = step(rule, config)
     if not changes:
@@ -218,7 +216,7 @@ def _solve(step: _Step, rule: Requirement, config: EffectiveConfig, rules: Seque
 
 
 def _with_consequences(step: _Step, changes: Changes, config: EffectiveConfig, rules: Sequence[Rule]) -> Changes | None:
-    """Repeat the step on each requirement that the changes break. Return None if that comes to no end."""
+    """Repeat the step on each requirement that the changes break. Return None if they cannot all be met."""
     after = config.changed(changes)
     for rule in rules:
         if isinstance(rule, Requirement) and {*rule.unmet(after)} - {*rule.unmet(config)}:

@@ -107,12 +107,12 @@ class Flags(Syntax):
                 found[-1][1].append(word)
             else:
                 raise BadArgumentError(at, "belongs to no flag")
-        given = []
+        args = []
         for name, texts, at in found:
             is_text = (table.find(name) or Key()).types[0] in ("str", "json")
             values = [text if is_text else _number_or_text(text) for text in texts]
-            given.append(NativeArg(name, _flag_value(values), at))
-        return given
+            args.append(NativeArg(name, _flag_value(values), at))
+        return args
 
     def omits(self, value: NativeValue) -> bool:
         return value is False
@@ -138,9 +138,8 @@ class Flags(Syntax):
         flag, dot, inner = name.partition(".")
         if not dot:
             return None
-        message = (
-            f"""{prefix}{flag} takes text, not a mapping. For JSON, quote it: {prefix}{flag}='{{"{inner}": ...}}'"""
-        )
+        key = prefix + flag
+        message = f"""{key} takes text, not a mapping. For JSON, quote it: {key}='{{"{inner}": ...}}'"""
         return error("bad-value", message, prefix + name)
 
     def can_write(self, name: str) -> bool:
@@ -164,13 +163,13 @@ class _KeyValues(Syntax):
 
     def parse(self, words: Sequence[str], table: KeyTable) -> list[NativeArg]:
         """Read the words. A mapping becomes dotted keys, and Hydra's own flags keep their dashes."""
-        given: list[NativeArg] = []
+        args: list[NativeArg] = []
         remaining = enumerate(words)
         for at, word in remaining:
             name, equals, text = word.partition("=")
             name = _HYDRAS_FLAGS.get(name, name)
             if name in _HYDRAS_FLAGS.values():
-                given.append(NativeArg(name, text if equals else next(remaining, (at, ""))[1], at))
+                args.append(NativeArg(name, text if equals else next(remaining, (at, ""))[1], at))
             elif name.startswith("~"):
                 raise BadArgumentError(at, "deletes a key from the config, which a native key cannot do")
             elif name in ("-m", "--multirun"):
@@ -181,12 +180,10 @@ class _KeyValues(Syntax):
                 try:
                     value = _with_unknowns(self._read_value(UNKNOWN.sub(r"rlrununknown\1x", text)))
                 except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as problem:
-                    reason = (
-                        f"gives {name} a value that the framework's parser would refuse. Put it in two kinds of quotes"
-                    )
-                    raise BadArgumentError(at, reason) from problem
-                given += (NativeArg(key, inner, at) for key, inner in flattened(name.lstrip("+"), value))
-        return given
+                    reason = f"gives {name} a value that the framework's parser would refuse"
+                    raise BadArgumentError(at, f"{reason}. Put it in two kinds of quotes") from problem
+                args += (NativeArg(key, inner, at) for key, inner in flattened(name.lstrip("+"), value))
+        return args
 
 
 class HydraOverrides(_KeyValues):
@@ -301,16 +298,16 @@ def _with_unknowns(value: Any) -> Any:
     return _STAND_IN.sub("\0\\1\0", value) if isinstance(value, str) else value
 
 
-def resolve_references(given: dict[str, Any], defaults: Mapping[str, Any]) -> None:
+def resolve_references(args: dict[str, Any], defaults: Mapping[str, Any]) -> None:
     """Replace a reference such as `${trainer.project_name}` by what it names. In another config it means nothing."""
     reference = re.compile(r"(?<!\\)\$\{([\w.]+)\}")
 
     def resolved(value: Any) -> Any:
-        known = {**defaults, **given}
+        known = {**defaults, **args}
         only = reference.fullmatch(value)
         if only and only[1] in known:
             return known[only[1]]
         return reference.sub(lambda match: str(known.get(match[1], match[0])), value) if len(value) < 4096 else value
 
     for _ in range(4):
-        given |= {name: resolved(value) for name, value in given.items() if isinstance(value, str) and "${" in value}
+        args |= {name: resolved(value) for name, value in args.items() if isinstance(value, str) and "${" in value}

@@ -153,6 +153,6 @@ def _is_of(kind: str, value: NativeValue) -> bool:
 def _is_json(text: str) -> bool:
     try:
         json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return True

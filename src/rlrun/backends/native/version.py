@@ -20,6 +20,7 @@ from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.probe.installs import Installed
 
+_V = TypeVar("_V", bound="Version")
 ANY_ENGINE = "any"
 """The name of the key table of a framework that has only one."""
 
@@ -44,7 +45,7 @@ class Version:
     nearest_recorded: str | None = None
     """For a version whose keys are not recorded: the release whose table stands in."""
     known_keys: Collection[str] = ()
-    """For the same: keys that it is known to have beyond that table."""
+    """For a version whose keys are not recorded: those that it is known to have beyond that table."""
     undeclared_keys: str = ""
     """See `KeyTable.undeclared`."""
     key_names: Mapping[str, str] = field(default_factory=dict)
@@ -67,6 +68,15 @@ class Version:
     def key_name(self, name: str) -> str:
         """Return this release's name for a key of the newest."""
         return _key_name(self, name) if self.key_names else name
+
+    def newest_names(self, name: str) -> list[str]:
+        """List what the newest release may call one of this release's keys. Renamed sections can allow several."""
+        names = (*_renamed(name, ((own, newest) for newest, own in self.key_names.items())), name)
+        return [newest for newest in names if self.key_name(newest) == name]
+
+    def with_own_names(self, table: Mapping[str, str]) -> Mapping[str, str]:
+        """Add this release's name for each key of a table."""
+        return {**{self.key_name(name): value for name, value in table.items()}, **table} if self.key_names else table
 
     def own_settings(self, settings: Iterable[Setting]) -> list[Setting]:
         """Rename settings for this release, and drop those that it has no key for."""
@@ -96,9 +106,6 @@ class Version:
     def runs_users_code(self, run: Run) -> bool:
         """Tell whether the entry point is a fork's, which may have any key."""
         return run.backend.entrypoint is not None and run.backend.entrypoint not in self.other_entrypoints
-
-
-_V = TypeVar("_V", bound=Version)
 
 
 def choose(versions: Sequence[_V], name: str | None) -> _V:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlrun.backends import framework
-from rlrun.backends.base import Argument, Command, Facts, Setting
+from rlrun.backends.base import Argument, Command, Facts
 from rlrun.backends.data import ChatRows
 from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.mapping import (
@@ -21,13 +21,13 @@ from rlrun.backends.mapping import (
 )
 from rlrun.backends.skyrl import checkpoints, checks, env, memory, metrics, native, support, translate
 from rlrun.backends.skyrl.versions import ALGORITHM, VERSIONS, native_keys, version_of
-from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.findings import Finding
-from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need
-from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
+
+_EVALUATE_ONLY = ("trainer.epochs", "trainer.ckpt_interval")
+"""Both are set to 0. With an interval of -1, SkyRL would not resume."""
 
 
 class SkyRL(FrameworkBackend):
@@ -42,6 +42,12 @@ class SkyRL(FrameworkBackend):
     layout = env.LAYOUT
     inspector = env.ADAPTER_FOLDER / "rlrun_skyrl_inspector.py"
 
+    managed_settings = staticmethod(translate.managed_settings)
+    default_settings = staticmethod(translate.default_settings)
+    checkpoint_layout = staticmethod(checkpoints.layout)
+    converter = staticmethod(checkpoints.converter)
+    memory = staticmethod(memory.usage)
+
     def needs(self, run: Run) -> Iterator[Need]:
         yield interpreter_need(run, "the interpreter that has SkyRL")
         yield from framework.source_needs(run, self.entrypoint(run))
@@ -49,9 +55,9 @@ class SkyRL(FrameworkBackend):
         yield from checks.logger_needs(run)
         if run.env.is_portable:
             return
-        if not several_files(run, "data.train_data", "env.train_data"):
+        if not several_files(native_keys(run), "data.train_data", "env.train_data"):
             yield data_need(run, "env.train_data", "rows in SkyRL's layout")
-        if eval_interval(run) and not several_files(run, "data.val_data", "env.eval_data"):
+        if eval_interval(run) and not several_files(native_keys(run), "data.val_data", "env.eval_data"):
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
         yield from (File(key, path, "rows in SkyRL's layout") for key, path in self.input_files(run).items())
         # main_base.py, get_train_dataset, wants a step's prompts; dataset.py gives each to the chat template.
@@ -60,13 +66,7 @@ class SkyRL(FrameworkBackend):
             yield ChatRows(self.title, "env.train_data", path, run.algorithm.prompts_per_step)
 
     def input_files(self, run: Run) -> Mapping[str, str]:
-        return {key: path for key, path in listed_data(run, translate.DATA).items() if os.path.isabs(path)}
-
-    def managed_settings(self, run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
-        return translate.managed_settings(run, steps, run_dir)
-
-    def default_settings(self, run: Run, run_dir: Path) -> Iterator[Setting]:
-        return translate.default_settings(run, run_dir)
+        return {key: path for key, path in listed_data(native_keys(run), translate.DATA).items() if os.path.isabs(path)}
 
     def check_run(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from env.check(run)
@@ -95,30 +95,21 @@ class SkyRL(FrameworkBackend):
             starts="ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
-            closing_evaluation=("trainer.epochs=0", "trainer.ckpt_interval=0"),  # With -1 it would not resume.
+            closing_evaluation=tuple(f"{version_of(run).key_name(name)}=0" for name in _EVALUATE_ONLY),
         )
 
     def ratio_moves_at_once(self, run: Run) -> bool:
-        given = native_keys(run)
+        keys = native_keys(run)
         # ppo_utils.py, compute_policy_loss_cispo
-        is_to_sampler = given.get(f"{ALGORITHM}.cispo.cispo_anchor") == "rollout"
+        is_to_sampler = keys.get(f"{ALGORITHM}.cispo.cispo_anchor") == "rollout"
         # worker.py takes the old probabilities in eval mode, and the new ones in training mode.
-        drops_out = run.model.lora.rank and given.get("trainer.policy.model.lora.dropout")
+        drops_out = run.model.lora.rank and keys.get("trainer.policy.model.lora.dropout")
         return bool((is_to_sampler and run.algorithm.policy_loss == "cispo") or drops_out)
-
-    def checkpoint_layout(self, run: Run) -> CheckpointLayout:
-        return checkpoints.layout(run)
-
-    def converter(self, run: Run, export: Export) -> Converter | Finding:
-        return checkpoints.converter(run, export)
-
-    def memory(self, run: Run, facts: Facts) -> Usage | None:
-        return memory.usage(run)
 
 
 def _variables(run: Run) -> Mapping[str, str]:
     # SkyRL passes PYTHONPATH on to Ray's workers only when told to.
-    variables = framework.variables_with_checkout(run, run.backend.checkout)
+    variables = framework.variables_with_checkout(run)
     return {"SKYRL_PYTHONPATH_EXPORT": "1", **variables} if variables.get("PYTHONPATH") else variables
 
 

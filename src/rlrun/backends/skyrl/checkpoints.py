@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from rlrun.backends import framework
-from rlrun.backends.mapping import required
 from rlrun.backends.skyrl import env, translate
 from rlrun.backends.skyrl.versions import native_keys
 from rlrun.backends.weights import Converter, Export
@@ -36,9 +35,4 @@ def converter(run: Run, export: Export) -> Converter | Finding:
     args = [str(export.checkpoint / "policy"), str(export.target)]
     if not export.merge_lora:
         args.append("--adapters-only")
-    return Converter(
-        runner=[required(run, "backend.python")],
-        entrypoint=env.ADAPTER_FOLDER / "rlrun_skyrl_export.py",
-        args=args,
-        variables=framework.variables_with_checkout(run, run.backend.checkout),
-    )
+    return framework.script_converter(run, env.ADAPTER_FOLDER / "rlrun_skyrl_export.py", *args)

@@ -10,7 +10,7 @@ from rlrun.backends import checks
 from rlrun.backends.base import Facts
 from rlrun.backends.checks import check_split, data_parallel
 from rlrun.backends.mapping import micro_batch_size
-from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.mcore import checks as mcore_checks
 from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.versions import native_keys, version_of
 from rlrun.config.keys import DEFAULTS
@@ -51,13 +51,9 @@ class _WandbKey:
     def check(self, *, use_network: bool) -> Finding | None:
         if os.environ.get(_WANDB_KEY):
             return None
-        message = (
-            f"SkyRL refuses {self.logger_key}=wandb without ${_WANDB_KEY}, even offline or after `wandb login`. "
-            "Export it, or let rlrun send the metrics."
-        )
-        return needs(
-            "missing-secret", message, self.logger_key, fix=[f"{self.logger_key}=console", "wandb.project=skyrl"]
-        )
+        message = f"SkyRL refuses {self.logger_key}=wandb without ${_WANDB_KEY}, even offline or after `wandb login`."
+        fix = [f"{self.logger_key}=console", "wandb.project=skyrl"]  # rlrun then sends the metrics.
+        return needs("missing-secret", message, self.logger_key, fix=fix, otherwise="export it")
 
 
 def _layout(run: Run) -> Iterator[Finding]:
@@ -72,7 +68,7 @@ def _layout(run: Run) -> Iterator[Finding]:
         return
     yield from check_split("model.parallel.tensor", parallel.tensor, heads, gpus=run.training_gpus)
     yield from checks.check_experts(run)
-    if not mcore.has_own_stages(run):
+    if not mcore_checks.has_own_stages(run):
         yield from checks.check_layers(run)
 
 
@@ -86,9 +82,8 @@ def _temperatures(run: Run) -> Iterator[Finding]:
 def _kl(run: Run) -> Iterator[Finding]:
     if run.algorithm.kl_beta and run.algorithm.kl_reward_beta:
         message = "SkyRL has the KL in the loss or in the reward, not both."
-        yield error(
-            "conflict", message, "algorithm.kl_beta", "algorithm.kl_reward_beta", fix=["algorithm.kl_reward_beta=0"]
-        )
+        fix = ["algorithm.kl_reward_beta=0"]
+        yield error("conflict", message, "algorithm.kl_beta", "algorithm.kl_reward_beta", fix=fix)
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
@@ -98,34 +93,19 @@ def _lengths(run: Run) -> Iterator[Finding]:
         prompt = prompt or (total or 4096) // 4
         response = response or (total or 4096) * 3 // 4
         message = "SkyRL needs one limit for a prompt and one for a response."
-        yield error(
-            "no-length-limit",
-            message,
-            "rollout.max_prompt_tokens",
-            "rollout.max_response_tokens",
-            fix=[f"rollout.max_prompt_tokens={prompt}", f"rollout.max_response_tokens={response}"],
-        )
+        fix = [f"rollout.max_prompt_tokens={prompt}", f"rollout.max_response_tokens={response}"]
+        yield error("no-length-limit", message, "rollout.max_prompt_tokens", "rollout.max_response_tokens", fix=fix)
     elif total and total < prompt + response:
         message = (
             f"SkyRL cannot cut a turn short at rollout.max_total_tokens={total}, which is less than a prompt's "
             f"{prompt} + a response's {response}."
         )
-        yield error(
-            "conflict",
-            message,
-            "rollout.max_total_tokens",
-            "rollout.max_response_tokens",
-            fix=[f"rollout.max_total_tokens={prompt + response}"],
-        )
+        fix = [f"rollout.max_total_tokens={prompt + response}"]
+        yield error("conflict", message, "rollout.max_total_tokens", "rollout.max_response_tokens", fix=fix)
     elif context is None:
         message = f"With rollout.max_turns={turns}, SkyRL needs a limit for the whole conversation."
-        yield error(
-            "no-length-limit",
-            message,
-            "rollout.max_total_tokens",
-            "rollout.max_turns",
-            fix=[f"rollout.max_total_tokens={prompt + turns * response}"],
-        )
+        fix = [f"rollout.max_total_tokens={prompt + turns * response}"]
+        yield error("no-length-limit", message, "rollout.max_total_tokens", "rollout.max_turns", fix=fix)
 
 
 def _training_engine(run: Run, facts: Facts) -> Iterator[Finding]:
@@ -133,17 +113,11 @@ def _training_engine(run: Run, facts: Facts) -> Iterator[Finding]:
         for key in ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert", "optim.adam_eps"):
             if run.value(key) != DEFAULTS[key]:
                 message = f"SkyRL's FSDP engine would ignore {key}={format_value(run.value(key))}."
-                yield error(
-                    "unsupported",
-                    message,
-                    key,
-                    "backend.engine",
-                    fix=[f"{key}={format_value(DEFAULTS[key])}"],
-                    otherwise="backend.engine=megatron",
-                )
+                fix = [f"{key}={format_value(DEFAULTS[key])}"]
+                yield error("unsupported", message, key, "backend.engine", fix=fix, otherwise="backend.engine=megatron")
         return
     # distributed/megatron/optimizer.py, get_megatron_optimizer_param_scheduler, for both.
-    yield from mcore.check_warmup(run, facts.steps)
+    yield from mcore_checks.check_warmup(run, facts.steps)
     if run.optim.schedule != "constant":
         message = f"SkyRL's Megatron engine fails at start-up on optim.schedule={run.optim.schedule}."
         yield error("unsupported", message, "optim.schedule", "backend.engine", fix=["optim.schedule=constant"])
@@ -160,9 +134,8 @@ def _missing_features(run: Run) -> Iterator[Finding]:
         yield error("unsupported", message, "optim.schedule", "algorithm.minibatches", fix=["optim.schedule=constant"])
     if algorithm.tis_cap and algorithm.policy_loss != "ppo" and not version.has_off_policy_correction:
         message = f"SkyRL {version.name} has no importance weights for {algorithm.policy_loss}."
-        yield error(
-            "unsupported", message, "algorithm.tis_cap", "algorithm.policy_loss", fix=["algorithm.tis_cap=null"]
-        )
+        fix = ["algorithm.tis_cap=null"]
+        yield error("unsupported", message, "algorithm.tis_cap", "algorithm.policy_loss", fix=fix)
     needs_vllm = is_megatron or run.rollout.engine_gpus > 1 or run.model.lora.rank or algorithm.tis_cap
     if run.rollout.engine == "sglang" and needs_vllm and not version.has_inference_servers:
         message = (

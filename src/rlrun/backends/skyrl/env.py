@@ -67,38 +67,23 @@ def _check_env_class(run: Run) -> Iterator[Finding]:
         message = (
             f"SkyRL has no env {format_value(name)}, so a row without an env_class of its own fails the first rollout."
         )
-        yield warning(
-            "unknown-env",
-            message,
-            key,
-            fix=[assignment(key, nearest)],
-            otherwise="backend.entrypoint=MODULE with one that registers it",
-        )
+        otherwise = "backend.entrypoint=MODULE with one that registers it"
+        yield warning("unknown-env", message, key, fix=[assignment(key, nearest)], otherwise=otherwise)
 
 
 def _check_adapter(run: Run) -> Iterator[Finding]:
     turns, entrypoint, native = run.rollout.max_turns, run.backend.entrypoint, native_keys(run)
     if turns > 1 and (run.env.is_portable or native.get(_ENV_CLASS_KEY) in _SINGLE_TURN_ENVS):
         message = f"rollout.max_turns={turns}, but env={run.env.name} ends after one turn."
-        yield error(
-            "unsupported",
-            message,
-            "rollout.max_turns",
-            fix=["rollout.max_turns=1"],
-            otherwise=f"env=native with an env of SkyRL's that has more, in {native.key(_ENV_CLASS_KEY)}",
-        )
+        otherwise = f"env=native with an env of SkyRL's that has more, in {native.key(_ENV_CLASS_KEY)}"
+        yield error("unsupported", message, "rollout.max_turns", fix=["rollout.max_turns=1"], otherwise=otherwise)
     elif turns > 1 and run.overlong_buffer_tokens:
         message = (
             "The overlong penalty is measured against one turn's limit, and SkyRL rewards a whole episode of up to "
             f"rollout.max_turns={turns}."
         )
-        yield error(
-            "conflict",
-            message,
-            "algorithm.overlong_fraction",
-            "rollout.max_turns",
-            fix=["algorithm.overlong_fraction=0"],
-        )
+        fix = ["algorithm.overlong_fraction=0"]
+        yield error("conflict", message, "algorithm.overlong_fraction", "rollout.max_turns", fix=fix)
     additions = {
         "env.reward": run.env.is_portable,
         "algorithm.overlong_fraction": run.overlong_buffer_tokens,

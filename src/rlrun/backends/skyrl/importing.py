@@ -42,14 +42,13 @@ class SkyRLReader(Reader):
         release = choose(VERSIONS, version)
         state.begin(release, release.table().defaults)
         state.assume(f"{OPTIMIZER}.adam_betas", [0.9, 0.999])  # The table has no lists.
-        resolve_references(state.given, state.defaults)
+        resolve_references(state.args, state.defaults)
         if state.entrypoint != release.entrypoint:
             state.values["backend.entrypoint"] = state.entrypoint
         state.rename(translate.RENAMES)
         state.derive("model.path", lambda: state.text("trainer.policy.model.path"))
         state.one_file("env.train_data", "data.train_data")
-        if state.values.get("model.lora.rank") != 0:
-            state.derive("model.lora.alpha", lambda: state["trainer.policy.model.lora.alpha"])
+        state.lora_alpha("trainer.policy.model.lora.alpha")
         if "trainer.logger" not in state:
             state.mark_equivalent("SkyRL's default logs to W&B; for that, set wandb.project", "trainer.logger")
         _policy_loss(state)
@@ -94,22 +93,40 @@ def _loss_terms(state: ImportState) -> None:
     state.derive("algorithm.kl_reward_beta", partial(switched, "use_kl_in_reward", "kl_loss_coef"))
     state.derive("algorithm.entropy_bonus", partial(switched, "use_entropy_loss", "entropy_loss_coef"))
     if state.text(f"{ALGORITHM}.kl_loss_coef") == 0:
-        state.mark_equivalent(
-            "a coefficient of 0 turns it off", f"{ALGORITHM}.use_kl_loss", f"{ALGORITHM}.use_kl_in_reward"
-        )
+        reason = "a coefficient of 0 turns it off"
+        state.mark_equivalent(reason, f"{ALGORITHM}.use_kl_loss", f"{ALGORITHM}.use_kl_in_reward")
     if state.values.get("algorithm.kl_beta") != 0:
         state.derive("algorithm.kl_estimator", lambda: state[f"{ALGORITHM}.kl_estimator_type"])
-    kind, cap = (
-        f"{ALGORITHM}.off_policy_correction.{name}" for name in ("tis_ratio_type", "token_tis_ratio_clip_high")
-    )
+    correction = f"{ALGORITHM}.off_policy_correction"
+    kind, cap = f"{correction}.tis_ratio_type", f"{correction}.token_tis_ratio_clip_high"
     if state.text(kind):
         state.derive("algorithm.tis_cap", lambda: {"token": state[cap]}[state[kind]])
     else:
         state.derive("algorithm.tis_cap", lambda: switched("use_tis", "tis_imp_ratio_cap") or None)
         if state.values.get("algorithm.tis_cap"):
-            state.defaults |= {kind: "token", cap: state.values["algorithm.tis_cap"]}
+            state.assume(kind, "token")
+            state.assume(cap, state.values["algorithm.tis_cap"])
     if state.values.get("algorithm.tis_cap"):
         state.mark_equivalent("either asks for the sampled token's probability", "generator.sampling_params.logprobs")
+
+
+def _optimizer(state: ImportState, release: SkyRLVersion) -> None:
+    scheduler, warmup = f"{OPTIMIZER}.scheduler", f"{OPTIMIZER}.num_warmup_steps"
+    state.derive("optim.schedule", lambda: state.key_for(translate.SCHEDULERS, scheduler))
+    state.derive("optim.warmup_steps", lambda: state.in_rollouts(warmup))
+    state.derive("optim.grad_clip", lambda: state.positive(f"{OPTIMIZER}.max_grad_norm"))
+    is_megatron = state.values.get("backend.engine") == "megatron"
+    if release.passes_betas_to_megatron or not is_megatron:
+        state.derive("optim.adam_beta1", lambda: state[f"{OPTIMIZER}.adam_betas"][0])
+        state.derive("optim.adam_beta2", lambda: state[f"{OPTIMIZER}.adam_betas"][1])
+    if is_megatron:
+        names = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
+        for name, default in names.items():
+            state.assume(f"{MEGATRON_OPTIMIZER}.{name}", default)
+            state.rename({f"{MEGATRON_OPTIMIZER}.{name}": f"optim.{name}"})
+        state.derive("optim.offload", lambda: bool(state[f"{MEGATRON_OPTIMIZER}.optimizer_cpu_offload"]))
+    else:
+        state.rename({"trainer.policy.fsdp_config.cpu_offload": "optim.offload"})
 
 
 def _context(state: ImportState) -> Any:
@@ -117,10 +134,8 @@ def _context(state: ImportState) -> Any:
 
 
 def _batches(state: ImportState) -> None:
-    state.derive(
-        "algorithm.minibatches",
-        lambda: whole(state["trainer.train_batch_size"], state["trainer.policy_mini_batch_size"]),
-    )
+    step, update = "trainer.train_batch_size", "trainer.policy_mini_batch_size"
+    state.derive("algorithm.minibatches", lambda: whole(state[step], state[update]))
     state.derive("optim.micro_batch_tokens", lambda: state.positive("trainer.max_tokens_per_microbatch"))
     if not state.values.get("optim.micro_batch_tokens"):
         state.derive("optim.micro_batch_size", lambda: state["trainer.micro_train_batch_size_per_gpu"])
@@ -129,9 +144,23 @@ def _batches(state: ImportState) -> None:
     if state.values.get("rollout.max_turns") != 1:
         state.derive("rollout.max_total_tokens", lambda: _context(state) + state[_LENGTH])
     else:
-        state.mark_equivalent(
-            "with one turn, only trainer.max_prompt_length limits the input", "generator.max_input_length"
-        )
+        reason = "with one turn, only trainer.max_prompt_length limits the input"
+        state.mark_equivalent(reason, "generator.max_input_length")
+
+
+def _evaluation(state: ImportState, release: SkyRLVersion) -> None:
+    state.derive("run.eval_every", lambda: state.positive("trainer.eval_interval"))
+    if state.values.get("run.eval_every", 1) is None:
+        state.mark_equivalent("0 and -1 both mean never", "trainer.eval_interval")
+        return
+    state.one_file("env.eval_data", "data.val_data")
+    state.rename(translate.EVAL_RENAMES)
+    # In a dataclass, any of the section's keys resets the others. Hydra's config refers to training's length.
+    is_reset = any(name.startswith(state.key_name("generator.eval_sampling_params.")) for name in state.args)
+    if isinstance(release.syntax, HydraOverrides) or not is_reset:
+        state.assume(_EVAL_LENGTH, state.text(_LENGTH))
+    state.mark_changed("an evaluation has the same limit as training", _EVAL_LENGTH)
+    state.mark_equivalent("rlrun also evaluates before training", "trainer.eval_before_train")
 
 
 def _layout(state: ImportState) -> None:
@@ -158,46 +187,6 @@ def _layout(state: ImportState) -> None:
     policy = "trainer.placement.policy_num"
     state.place(lambda: state[f"{policy}_nodes"], lambda: state[f"{policy}_gpus_per_node"], separate)
     state.mark_equivalent("the reference model is split as the policy is", "trainer.ref.sequence_parallel_size")
-
-
-def _optimizer(state: ImportState, release: SkyRLVersion) -> None:
-    scheduler, warmup = f"{OPTIMIZER}.scheduler", f"{OPTIMIZER}.num_warmup_steps"
-    state.derive("optim.schedule", lambda: state.key_for(translate.SCHEDULERS, scheduler))
-
-    def rollouts() -> int:
-        updates = state.known("algorithm.minibatches") * state.known("algorithm.passes") if state[warmup] else 1
-        if state[warmup] % updates:
-            state.mark_changed(f"a warm-up is a whole number of rollouts, of {updates} updates each", warmup)
-        return int(-(-state[warmup] // updates))
-
-    state.derive("optim.warmup_steps", rollouts)
-    state.derive("optim.grad_clip", lambda: state.positive(f"{OPTIMIZER}.max_grad_norm"))
-    is_megatron = state.values.get("backend.engine") == "megatron"
-    if release.passes_betas_to_megatron or not is_megatron:
-        state.derive("optim.adam_beta1", lambda: state[f"{OPTIMIZER}.adam_betas"][0])
-        state.derive("optim.adam_beta2", lambda: state[f"{OPTIMIZER}.adam_betas"][1])
-    if is_megatron:
-        names = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
-        state.defaults |= {f"{MEGATRON_OPTIMIZER}.{name}": value for name, value in names.items()}
-        state.rename({f"{MEGATRON_OPTIMIZER}.{name}": f"optim.{name}" for name in names})
-        state.derive("optim.offload", lambda: bool(state[f"{MEGATRON_OPTIMIZER}.optimizer_cpu_offload"]))
-    else:
-        state.rename({"trainer.policy.fsdp_config.cpu_offload": "optim.offload"})
-
-
-def _evaluation(state: ImportState, release: SkyRLVersion) -> None:
-    state.derive("run.eval_every", lambda: state.positive("trainer.eval_interval"))
-    if state.values.get("run.eval_every", 1) is None:
-        state.mark_equivalent("0 and -1 both mean never", "trainer.eval_interval")
-        return
-    state.one_file("env.eval_data", "data.val_data")
-    state.rename(translate.EVAL_RENAMES)
-    # In a dataclass, any of the section's keys resets the others. Hydra's config refers to training's length.
-    is_reset = any(name.startswith("generator.eval_sampling_params.") for name in state.given)
-    if isinstance(release.syntax, HydraOverrides) or not is_reset:
-        state.assume(_EVAL_LENGTH, state.text(_LENGTH))
-    state.mark_changed("an evaluation has the same limit as training", _EVAL_LENGTH)
-    state.mark_equivalent("rlrun also evaluates before training", "trainer.eval_before_train")
 
 
 def _intervals(state: ImportState) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rlrun.backends.base import Facts
 from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.versions import native_keys
 from rlrun.config.schema import Run
@@ -13,7 +14,7 @@ from rlrun.memory.usage import EVERYTHING, Engine, Parallelism, Pass, Usage, unp
 USUAL_FRACTION = 0.8
 
 
-def usage(run: Run) -> Usage | None:
+def usage(run: Run, facts: Facts) -> Usage | None:
     layout, lengths = Parallelism.of(run), translate.lengths(run)
     if layout is None or lengths.context is None or lengths.response is None:
         return None

@@ -94,8 +94,6 @@ _CHOICES: Mapping[str, tuple[str, ...]] = {
     "lora.sync_mode": ("disk", "memory"),
     "torch_profiler_config.activities": ("cpu", "cuda"),
     "torch_profiler_config.export_type": ("chrome_trace", "stacks"),
-    # weight_sync/__init__.py, get_transfer_strategy, takes any other word for nccl.
-    "inference_engine.weight_sync_backend": ("nccl", "delta", "sharded_rdt"),
 }
 _RANGES: Mapping[str, tuple[float, float]] = {
     r"\w+_parallel_size|\w+_batch_size(_per_gpu)?|max_num_seqs|max_num_batched_tokens|max_loras": (1, math.inf),
@@ -136,7 +134,7 @@ _SUPPORT = f"{ENGINE}.enable_return_sample_support_set"
 _FP8_SYNC = f"{ENGINE}.fp8_weight_sync_mode"
 _MERGE_LORA = f"{POLICY}.lora_config.merge_lora"
 
-
+_NO_TIS = one_of("algorithm.tis_cap", None)
 _KL_IN_REWARD = above("algorithm.kl_reward_beta", 0, 0.001)
 _OF_OTHER_ALGORITHMS = (
     r"trainer\.(critic\.(?!model\.path$).+|critic_mini_batch_size|placement\.critic_.+)"
@@ -166,25 +164,27 @@ _SHARED_RULES: Sequence[Rule] = (
         "it sets that for vLLM itself", instead=r"\1.\2", level="error"
     ),
     *(when(any_changed(pattern)).unused_unless(*switches) for pattern, switches in _READ_ONLY_IF.items()),
+    when(any_changed(f"{ENGINE}.enable_chunked_prefill")).ignored(
+        "it is not handed to vLLM", instead=f"{ENGINE}.engine_init_kwargs.enable_chunked_prefill"
+    ),
 )
 
 
 def _limits(run: Run) -> Iterator[Limit]:
     """List what keys take. SkyRL's parser checks no value, so most wrong ones fail only in a worker."""
     version = version_of(run)
-    yield Limit("generator.sampling_params.logprobs", ("int",), bounds=(0, version.sampled_logprobs))
+    yield Limit(_LOGPROBS, ("int",), bounds=(0, version.sampled_logprobs))
     if version.takes_several_loggers:
         yield Limit("trainer.logger", ("any",), _CHOICES["trainer.logger"], may_be_empty=False)
+    if version.has_inference_servers:  # weight_sync/__init__.py, get_transfer_strategy, takes any other word for nccl.
+        yield Limit(_SYNC, choices=("nccl", "delta", "sharded_rdt"), may_be_empty=False)
     yield from _LIMITS
 
 
 def _rules(config: EffectiveConfig) -> Iterator[Rule]:
-    if not config.given:
+    if not config.user_keys:
         return
     yield from _SHARED_RULES
-    prefill = config.version.key_name(f"{ENGINE}.enable_chunked_prefill")
-    instead = config.version.key_name(f"{ENGINE}.engine_init_kwargs.enable_chunked_prefill")
-    yield when(any_changed(prefill)).ignored("it is not handed to vLLM", instead=instead)
     yield from _generator(config)
     yield from _trainer(config)
     if not version_of(config.run).has_inference_servers:
@@ -201,10 +201,10 @@ def _generator(config: EffectiveConfig) -> Iterator[Rule]:
     yield when(on(_BATCHED)).requires(one_of("rollout.max_turns", 1), absent("generator.chat_template_kwargs.*"))
     yield when(on(_STEP_WISE)).requires(off(_BATCHED), absent(CHAT_TEMPLATE), on(_CONVERSATION))
     # Its agent_loop raises if the engine returns log-probabilities beside a custom template.
-    no_corrections = one_of("algorithm.tis_cap", None), absent(f"{ALGORITHM}.off_policy_correction.*")
+    no_corrections = _NO_TIS, absent(f"{ALGORITHM}.off_policy_correction.*")
     yield when(nonempty(CHAT_TEMPLATE)).requires(*no_corrections, none_of(f"{ALGORITHM}.cispo.cispo_anchor", "rollout"))
     for key in (_LOGPROBS, "generator.eval_sampling_params.logprobs"):
-        if config.given_under(key):
+        if config.user_keys_under(key):
             yield when(nonempty(CHAT_TEMPLATE)).requires(absent(key))
     # generators/utils.py, get_custom_chat_template
     templates = one_of(CHAT_TEMPLATE, "qwen3_with_thinking", "qwen3_without_thinking")
@@ -230,13 +230,10 @@ def _actor_engines(config: EffectiveConfig) -> Iterator[Rule]:
     run, sglang = config.run, one_of("rollout.engine", "sglang")
     vllm = one_of("rollout.engine", "vllm", None)
     engines = run.generating_gpus // run.rollout.engine_gpus
-    urls = Condition(
-        "generator.remote_inference_engine_urls", lambda urls: len(urls or ()) == engines, f" of {engines}"
-    )
+    remote = "generator.remote_inference_engine_urls"
+    urls = Condition(remote, lambda urls: isinstance(urls, list) and len(urls) == engines, f" with {engines} items")
     yield when(any_changed(rf"{_SAMPLING}\.({_FIXED_FOR_VLLM})")).ignored("it sets that for vLLM itself", level="error")
-    yield when(off("generator.run_engines_locally")).requires(
-        urls, one_of("algorithm.tis_cap", None), absent(_LOGPROBS)
-    )
+    yield when(off("generator.run_engines_locally")).requires(urls, _NO_TIS, absent(_LOGPROBS))
     yield when(off("generator.async_engine"), vllm).requires(on(_BATCHED))
     yield when(on("generator.enable_http_endpoint")).requires(vllm, on("generator.async_engine"))
     yield when(none_of(_SYNC, "nccl")).requires(FSDP)
@@ -336,7 +333,7 @@ def _loaders_and_profiler(config: EffectiveConfig) -> Iterator[Rule]:
 
     profiler = "trainer.policy.torch_profiler_config"
     profiling = on(f"{profiler}.enable")
-    local = Condition(f"{profiler}.save_path", lambda path: bool(path) and "://" not in path, " set to a local folder")
+    local = Condition(f"{profiler}.save_path", lambda path: bool(path) and "://" not in str(path), " on a local disk")
     yield when(profiling).requires(local, none_of(f"{profiler}.ranks", []))
     yield when(one_of(f"{profiler}.export_type", "stacks"), profiling).requires(on(f"{profiler}.with_stack"))
     for shared in (one_of("rollout.separate_gpus", 0), on("trainer.placement.colocate_policy_ref")):
@@ -347,11 +344,13 @@ def _asynchronous(config: EffectiveConfig) -> Iterator[Rule]:
     # fully_async_trainer.py, FullyAsyncRayPPOTrainer.__init__, which only an entry point of the user's builds.
     if not config.run.backend.entrypoint:
         return
-    prompts, staleness = config.run.algorithm.prompts_per_step, config["trainer.fully_async.max_staleness_steps"] or 0
+    prompts = config.run.algorithm.prompts_per_step
+    staleness = config["trainer.fully_async.max_staleness_steps"]
+    most_workers = prompts * (staleness + 1) if isinstance(staleness, int) else prompts
     yield when(ASYNC).requires(
         *(one_of("algorithm.minibatches", 1), off("algorithm.dynamic_sampling"), SEPARATE, off(_BATCHED)),
         *(one_of("algorithm.policy_loss", "cispo"), one_of(f"{ALGORITHM}.cispo.cispo_anchor", "rollout")),
-        between("trainer.fully_async.num_parallel_generation_workers", prompts, prompts * (staleness + 1)),
+        between("trainer.fully_async.num_parallel_generation_workers", prompts, most_workers),
     )
     yield when(on("trainer.fully_async.sample_full_batch"), ASYNC).requires(on(f"{ALGORITHM}.zero_variance_filter"))
 
@@ -360,10 +359,7 @@ def _check_critic(config: EffectiveConfig) -> Iterator[Finding]:
     # In trainer.py, build_models fails on its GPUs after the engines start, and only GAE uses its values.
     native, baseline = config.native, config.run.algorithm.baseline
     if _CRITIC in native:
-        message = (
-            f"algorithm.baseline={baseline} takes the baseline from the group, so a critic would be trained and never "
-            "used."
-        )
+        message = f"algorithm.baseline={baseline} takes the baseline from the group, so a critic would never be used."
         yield error("unsupported", message, native.key(_CRITIC), "algorithm.baseline", fix=[native.removal(_CRITIC)])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from rlrun.backends.checks import note_group_of_one, note_schedule_by_update
 from rlrun.backends.mapping import micro_batch_size
 from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.versions import version_of
@@ -69,20 +70,12 @@ def differences(run: Run) -> Iterator[Finding]:
     yield from _lengths(run)
     if not version_of(run).averages_over_minibatch:
         yield from _micro_batch_loss(run)
-    updates = run.algorithm.updates_per_step
-    if updates > 1 and (run.optim.warmup_steps or run.optim.schedule != "constant"):
-        message = (
-            f"SkyRL moves the learning rate after each of a rollout's {updates} updates. The first has the embedded "
-            "trainer's rate, and the others are on the way to the next rollout's."
-        )
-        yield difference("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
+    yield from note_schedule_by_update(run, "SkyRL")
 
 
 def _loss(run: Run) -> Iterator[Finding]:
     algorithm, aggregation = run.algorithm, run.algorithm.loss_aggregation
-    if algorithm.group_size == 1:
-        message = "SkyRL gives a group of one no baseline: the advantage is the reward, and not 0."
-        yield difference("advantage-differs", message, "algorithm.group_size")
+    yield from note_group_of_one(run, "SkyRL")
     divisor = "the mean length" if aggregation == "token_mean" else "algorithm.loss_divisor"
     reweighted = f"Against {aggregation}, a sample's term is multiplied by {divisor} / its own length."
     if algorithm.kl_beta and aggregation != "sequence_mean":
@@ -91,9 +84,8 @@ def _loss(run: Run) -> Iterator[Finding]:
     is_one_by_one = micro_batch_size(run) == 1 and not run.optim.micro_batch_tokens
     if algorithm.entropy_bonus and not (is_one_by_one and aggregation == "sequence_mean"):
         shared = "A token's weight depends on the lengths of the samples that share its micro-batch."
-        message = (
-            f"SkyRL averages the entropy over each micro-batch's tokens. {reweighted if is_one_by_one else shared}"
-        )
+        effect = reweighted if is_one_by_one else shared
+        message = f"SkyRL averages the entropy over each micro-batch's tokens. {effect}"
         yield difference("entropy-differs", message, "algorithm.entropy_bonus", "algorithm.loss_aggregation")
 
 

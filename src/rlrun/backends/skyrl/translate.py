@@ -169,7 +169,7 @@ def _data(run: Run, run_dir: Path) -> Iterator[Setting]:
     else:
         train, held_out = required(run, "env.train_data"), required(run, "env.eval_data")
     for (key, name), file, is_read in zip(DATA.items(), (train, held_out), (True, eval_interval(run)), strict=True):
-        if not several_files(run, name, key):
+        if not several_files(native_keys(run), name, key):
             yield from only_if(is_read, Setting(name, [file], (key,)))
 
 

@@ -7,18 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends import framework
-from rlrun.backends.base import Command, Facts, Setting
+from rlrun.backends.base import Command, Facts
 from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.mapping import interpreter_need, required, weights_need
 from rlrun.backends.slime import checkpoints, checks, coding_agent, env, memory, metrics, native, support, translate
 from rlrun.backends.slime.versions import ENTRYPOINT, STEP_AHEAD_ENTRYPOINT, VERSIONS, entrypoint_of, key_of
-from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import Finding, is_placeholder
-from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, SitePath
-from rlrun.runtime.checkpoints import CheckpointLayout
 
 READ_AT_START = ("custom-config-path", "eval-config", "megatron-config-path", "sglang-config")
 
@@ -37,6 +34,12 @@ class Slime(FrameworkBackend):
     saves_as = "model.megatron_checkpoint"
     inspector = env.ADAPTER_FOLDER / "rlrun_slime_inspector.py"
 
+    managed_settings = staticmethod(translate.managed_settings)
+    default_settings = staticmethod(translate.default_settings)
+    checkpoint_layout = staticmethod(checkpoints.layout)
+    converter = staticmethod(checkpoints.converter)
+    memory = staticmethod(memory.usage)
+
     def needs(self, run: Run) -> Iterator[Need]:
         yield from _install_needs(run)
         yield from _model_needs(run)
@@ -44,12 +47,6 @@ class Slime(FrameworkBackend):
             yield from env.data_needs(run)
         yield from _native_file_needs(run)
         yield from coding_agent.needs_of(run)
-
-    def managed_settings(self, run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
-        return translate.managed_settings(run, run_dir)
-
-    def default_settings(self, run: Run, run_dir: Path) -> Iterator[Setting]:
-        return translate.default_settings(run)
 
     def check_run(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from checks.check(run, facts)
@@ -59,9 +56,8 @@ class Slime(FrameworkBackend):
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         checkout, entrypoint = required(run, "backend.checkout"), entrypoint_of(run)
         files = env.adapter_files(run)
-        variables = (
-            metrics.VARIABLES | translate.allocator_variables(run) | framework.variables_with_checkout(run, checkout)
-        )
+        variables = metrics.VARIABLES | translate.allocator_variables(run)
+        variables |= framework.variables_with_checkout(run, checkout)
         if files:  # slime imports them by name, in Ray's workers.
             variables["PYTHONPATH"] += f"{os.pathsep}{run_dir / ENV_FOLDER}"
         return Command(
@@ -77,17 +73,8 @@ class Slime(FrameworkBackend):
             closing_evaluation=metrics.closing_evaluation(run, facts.steps),
         )
 
-    def memory(self, run: Run, facts: Facts) -> Usage | None:
-        return memory.usage(run)
-
     def ratio_moves_at_once(self, run: Run) -> bool:
         return any(map(run.native_args.get, ("use-rollout-logprobs", "keep-old-actor")))  # actor.py, train_actor
-
-    def checkpoint_layout(self, run: Run) -> CheckpointLayout:
-        return checkpoints.layout(run)
-
-    def converter(self, run: Run, export: Export) -> Converter | Finding:
-        return checkpoints.converter(run, export)
 
     def why_not_evaluate(self, run: Run) -> str | None:
         if entrypoint_of(run) == STEP_AHEAD_ENTRYPOINT:
@@ -98,7 +85,7 @@ class Slime(FrameworkBackend):
 def _install_needs(run: Run) -> Iterator[Need]:
     checkout, script = run.backend.checkout, framework.script_of(entrypoint_of(run))
     yield interpreter_need(run, "the interpreter that has slime's dependencies")
-    yield SitePath("backend.checkout", checkout, "a clone of slime", "backends.slime.checkout", holding=script)
+    yield framework.checkout_need(run, "a clone of slime", script)
     if search_path := run.variables.get("PYTHONPATH"):
         yield checks.MegatronCheckout(search_path, checkout or "")
 

@@ -7,6 +7,7 @@ import shlex
 
 from rlrun.backends import framework
 from rlrun.backends.mapping import required
+from rlrun.backends.mcore.translate import DISTRIBUTED, checkpoint_format
 from rlrun.backends.slime.translate import CHECKPOINTS
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
@@ -19,14 +20,13 @@ MARKER = SaveMarker(f"{CHECKPOINTS}/latest_checkpointed_iteration.txt", offset=1
 DATA_POSITION = "rollout/global_dataset_state_dict_{}.pt"
 """It is written after the marker. Without it, slime would start its data again."""
 TOOL = "tools/convert_torch_dist_to_hf.py"
-DEFAULT_FORMAT = "torch_dist"
 PARTLY_TRAINED_FAMILIES = ("qwen3_5",)
 """Their models have more than slime trains: a vision tower, and a head that drafts tokens."""
 
 
 def layout(run: Run) -> CheckpointLayout:
     """Describe a whole checkpoint. The optimiser shares its files with the weights."""
-    written_last = "mp_rank_*/model_optim_rng.pt" if _format(run) == "torch" else ".metadata"
+    written_last = "mp_rank_*/model_optim_rng.pt" if checkpoint_format(run) == "torch" else ".metadata"
     has_other_data = any(run.native_args.get(flag) for flag in ("disable-rollout-global-dataset", "data-source-path"))
     position = None if has_other_data else DATA_POSITION
     return CheckpointLayout("iter_", (written_last,), pruned_by_rlrun=True, data_position=position)
@@ -34,9 +34,9 @@ def layout(run: Run) -> CheckpointLayout:
 
 def converter(run: Run, export: Export) -> Converter | Finding:
     base, checkout, shape = required(run, "model.path"), required(run, "backend.checkout"), run.model.architecture
-    if _format(run) != DEFAULT_FORMAT:
+    if (saved_as := checkpoint_format(run)) != DISTRIBUTED:
         message = (
-            f"slime's converter reads only {DEFAULT_FORMAT} checkpoints, and this run saves them as {_format(run)}. "
+            f"slime's converter reads only {DISTRIBUTED} checkpoints, and this run saves them as {saved_as}. "
             "With native.slime.save-hf, slime writes a Hugging Face model beside each."
         )
         return error("cannot-export", message, "native.slime.ckpt-format")
@@ -50,10 +50,5 @@ def converter(run: Run, export: Export) -> Converter | Finding:
     args = ["--input-dir", str(export.checkpoint), "--output-dir", str(export.target), "--origin-hf-dir", base]
     if shape and shape.family in PARTLY_TRAINED_FAMILIES:
         args.append("--add-missing-from-origin-hf")
-    return Converter(
-        framework.runner(run, TOOL), TOOL, args, framework.variables_with_checkout(run, checkout), checkout
-    )
-
-
-def _format(run: Run) -> str:
-    return str(run.native_args.get("ckpt-format") or DEFAULT_FORMAT)
+    variables = framework.variables_with_checkout(run, checkout)
+    return Converter(framework.runner(run, TOOL), TOOL, args, variables, checkout)

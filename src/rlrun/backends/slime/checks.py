@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from rlrun.backends import checks
 from rlrun.backends.base import Facts
 from rlrun.backends.checks import Part
-from rlrun.backends.mapping import micro_batch_size
-from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.mapping import micro_batch_size, rate_changes
+from rlrun.backends.mcore import checks as mcore_checks
 from rlrun.backends.slime import translate
 from rlrun.backends.slime.versions import STEP_AHEAD_ENTRYPOINT, VERSIONS, entrypoint_of, is_recorded, key_of
 from rlrun.config.overrides import format_value, removal
@@ -44,7 +44,7 @@ class MegatronCheckout:
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
-    yield from mcore.check_model(run, FAMILIES, "slime")
+    yield from mcore_checks.check_model(run, FAMILIES, "slime")
     yield from checks.check_cuda(run, "slime")
     if run.hardware.device == "cuda" and run.training_gpus > 0:
         # ray/rollout.py takes an engine's node from its rank: https://github.com/THUDM/slime/pull/2373
@@ -64,9 +64,8 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
 
 def _lengths(run: Run) -> Iterator[Finding]:
     prompt, context = run.rollout.max_prompt_tokens, translate.context_tokens(run)
-    if translate.response_tokens(run) is None and not translate.has_custom_generator(
-        run
-    ):  # sglang_rollout.py, generate
+    # sglang_rollout.py, generate
+    if translate.response_tokens(run) is None and not translate.has_custom_generator(run):
         message = "slime's generator needs a response limit."
         yield error("no-length-limit", message, "rollout.max_response_tokens", fix=["rollout.max_response_tokens=2048"])
     if prompt and context and prompt >= context:
@@ -74,22 +73,15 @@ def _lengths(run: Run) -> Iterator[Finding]:
             f"slime refuses rollout.max_prompt_tokens={prompt}, which leaves no response under "
             f"rollout.max_total_tokens={context}."
         )
-        yield error(
-            "conflict",
-            message,
-            "rollout.max_prompt_tokens",
-            "rollout.max_total_tokens",
-            fix=["rollout.max_prompt_tokens=null"],
-        )
+        fix = ["rollout.max_prompt_tokens=null"]
+        yield error("conflict", message, "rollout.max_prompt_tokens", "rollout.max_total_tokens", fix=fix)
 
 
 def _placeholder_lengths(run: Run) -> Iterator[Finding]:
     # slime has no use for --seq-length, but Megatron's validator checks it.
     native, ways, key = run.native_args, run.model.parallel.context, key_of("seq-length")
-    length, positions = (
-        native.get("seq-length") or translate.placeholder_length(run),
-        native.get("max-position-embeddings"),
-    )
+    length = native.get("seq-length") or translate.placeholder_length(run)
+    positions = native.get("max-position-embeddings")
     if not isinstance(length, int):
         return
     if ways > 1 and length % (2 * ways):
@@ -122,41 +114,28 @@ def _asynchronous(run: Run) -> Iterator[Finding]:
         yield error("conflict", message, key, "run.eval_every", fix=["run.eval_every=null"])
     if run.algorithm.dynamic_sampling and is_recorded(run):
         message = f"In slime {VERSIONS[0].name} the asynchronous rollout never calls the filter of dynamic sampling."
-        yield error(
-            "conflict",
-            message,
-            key,
-            "algorithm.dynamic_sampling",
-            fix=["algorithm.dynamic_sampling=false"],
-            otherwise=f"{key}=false",
-        )
+        fix = ["algorithm.dynamic_sampling=false"]
+        yield error("conflict", message, key, "algorithm.dynamic_sampling", fix=fix, otherwise=f"{key}=false")
 
 
 def _schedule(run: Run, facts: Facts) -> Iterator[Finding]:
-    yield from mcore.check_warmup(run, facts.steps)
-    if run.native_args.get("no-load-optim") and (run.optim.warmup_steps or run.optim.schedule != "constant"):
+    yield from mcore_checks.check_warmup(run, facts.steps)
+    if run.native_args.get("no-load-optim") and rate_changes(run):
         message = "With --no-load-optim, a restart begins the learning rate's schedule again."
-        yield warning(
-            "schedule-restarts",
-            message,
-            "optim.schedule",
-            "optim.warmup_steps",
-            key_of("no-load-optim"),
-            fix=["optim.schedule=constant", "optim.warmup_steps=0"],
-        )
+        keys = ("optim.schedule", "optim.warmup_steps", key_of("no-load-optim"))
+        yield warning("schedule-restarts", message, *keys, fix=["optim.schedule=constant", "optim.warmup_steps=0"])
 
 
 def _oversampling(run: Run) -> Iterator[Finding]:
     key, prompts = key_of("over-sampling-batch-size"), run.algorithm.prompts_per_step
-    given = run.native_args.get("over-sampling-batch-size", False)
-    drawn = prompts if given is False else given
+    size = run.native_args.get("over-sampling-batch-size", False)
+    drawn = prompts if size is False else size
     if isinstance(drawn, int) and drawn < prompts:
         message = f"{key}={drawn} must be at least algorithm.prompts_per_step={prompts}."
         yield error("conflict", message, key, "algorithm.prompts_per_step", fix=[f"{key}={2 * prompts}"])
     has_filter = run.algorithm.dynamic_sampling or "dynamic-sampling-filter-path" in run.native_args
-    interrupts = (
-        drawn != prompts or has_filter or run.rollout.asynchronous or translate.ROLLOUT_FUNCTION in run.native_args
-    )
+    has_other_rollout = run.rollout.asynchronous or translate.ROLLOUT_FUNCTION in run.native_args
+    interrupts = drawn != prompts or has_filter or has_other_rollout
     if run.rollout.partial and not interrupts:  # sglang_rollout.py, generate_rollout_async
         message = (
             f"slime waits for all {prompts} prompts of a rollout, so rollout.partial=true has no unfinished sample to "
@@ -212,9 +191,8 @@ def _inner_parallelism(run: Run) -> Iterator[Finding]:
                 f"{key}={size} must divide the {count(room, 'GPU')} that rollout.engine_gpus={run.rollout.engine_gpus} "
                 "gives each stage of an engine."
             )
-            yield error(
-                "layout-not-divisible", message, key, "rollout.engine_gpus", fix=[f"{key}={math.gcd(room, size)}"]
-            )
+            fix = [f"{key}={math.gcd(room, size)}"]
+            yield error("layout-not-divisible", message, key, "rollout.engine_gpus", fix=fix)
         elif kind == "pp":
             room //= size
         elif kind == "dp" and size > 1 and not run.native_args.get("sglang-enable-dp-attention"):

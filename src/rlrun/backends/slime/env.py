@@ -22,7 +22,7 @@ from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
 from rlrun.envs.files import BadDataError, Row, read_json_lines, read_rows
 from rlrun.envs.layout import ENV_FOLDER
-from rlrun.findings import Finding, did_you_mean, error, finding, needs, note, shell_words, warning
+from rlrun.findings import Finding, Level, did_you_mean, error, finding, needs, note, shell_words, warning
 from rlrun.probe.needs import Need
 
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")
@@ -49,9 +49,8 @@ def adapter_files(run: Run) -> dict[str, Path]:
         metrics.EVALUATION_MODULE: metrics.records_evaluations(run),
         metrics.RATE_MODULE: metrics.records_rates(run),
     }
-    return {
-        f"{ENV_FOLDER}/{module}.py": ADAPTER_FOLDER / f"{module}.py" for module, is_used in modules.items() if is_used
-    }
+    names = (f"{module}.py" for module, is_used in modules.items() if is_used)
+    return {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in names}
 
 
 def data_needs(run: Run) -> Iterator[Need]:
@@ -64,10 +63,10 @@ def data_needs(run: Run) -> Iterator[Need]:
 
 
 def _prompt_file(run: Run, key: str, path: str) -> PromptFile:
-    given, is_eval = run.native_args, key == "env.eval_data"
-    if not is_recorded(run) or "data-source-path" in given:
+    native, is_eval = run.native_args, key == "env.eval_data"
+    if not is_recorded(run) or "data-source-path" in native:
         return PromptFile(key, path)  # Its reader is not the one that rlrun knows.
-    makes_chats = given.get("apply-chat-template") or given.get("multimodal-keys")
+    makes_chats = native.get("apply-chat-template") or native.get("multimodal-keys")
     return PromptFile(
         key,
         path,
@@ -118,11 +117,9 @@ class PromptFile:
         whole = _SLICE.sub("", self.path)
         if whole == self.path:
             return None
-        message = (
-            f"{subject}, but rlrun knows a run by its files, and so takes no slice of one. Save those rows as a file "
-            "of their own, or take them all."
-        )
-        return error("bad-data", message, self.key, fix=[f"{self.key}={format_value(whole)}"])
+        message = f"{subject}, but rlrun identifies a run by its files, and so takes no slice of one."
+        fix = [f"{self.key}={format_value(whole)}"]
+        return error("bad-data", message, self.key, fix=fix, otherwise="save those rows as a file of their own")
 
     def _placed_rows(self) -> Iterator[tuple[str, Row]]:
         if self.path.endswith(".jsonl"):
@@ -207,9 +204,8 @@ def _portable_env(run: Run) -> Iterator[Finding]:
             yield error("conflict", message, key_of(name), "env.reward", fix=[f"{key_of(name)}={format_value(wanted)}"])
     for name in filter(native.get, _UNDOING_THE_ADAPTER):
         message = f"{because}, so {key_of(name)} cannot apply."
-        yield error(
-            "conflict", message, key_of(name), "env.reward", fix=[removal(key_of(name))], otherwise="env.reward=null"
-        )
+        fix = [removal(key_of(name))]
+        yield error("conflict", message, key_of(name), "env.reward", fix=fix, otherwise="env.reward=null")
     for name in filter(native.get, (translate.GENERATOR, translate.ROLLOUT_FUNCTION)):
         message = (
             f"slime calls env.reward only for samples that {native[name]} leaves without a reward, and their label is "
@@ -233,41 +229,37 @@ def _overruled_grader(run: Run) -> Iterator[Finding]:
 
 def _native_grader(run: Run) -> Iterator[Finding]:
     native, key, field = run.native_args, key_of("rm-type"), key_of("reward-key")
-    given = str(native.get("rm-type") or "")
-    grader = given.removeprefix("boxed_")
+    rm_type = str(native.get("rm-type") or "")
+    grader = rm_type.removeprefix("boxed_")
     if not grader:
         message = (
             f"env={run.env.name} gives slime no reward. It may be one of slime's graders, a function that "
             f"{key_of('custom-rm-path')} names, or env.reward."
         )
         # An experiment that comes from another framework has left its grader there. It plans, and does not launch.
-        has_moved = run.native.keys() - {run.backend.name}
-        otherwise = "env.reward=FILE.py:FUNCTION"
-        yield finding(
-            "needs" if has_moved else "error", "no-reward", message, key, fix=[f"{key}=math"], otherwise=otherwise
-        )
+        level: Level = "needs" if run.native.keys() - {run.backend.name} else "error"
+        yield finding(level, "no-reward", message, key, fix=[f"{key}=math"], otherwise="env.reward=FILE.py:FUNCTION")
     elif grader not in GRADERS:
         usual = "dapo" if native.get("reward-key") else "math"
         nearest = next(iter(difflib.get_close_matches(grader, GRADERS, n=1)), usual)
         message = (
-            f"{key} is {given}, but slime {VERSIONS[0].name} has only {', '.join(GRADERS)}, and fails at the first "
+            f"{key} is {rm_type}, but slime {VERSIONS[0].name} has only {', '.join(GRADERS)}, and fails at the first "
             "reward."
         )
-        fix = [f"{key}={given.removesuffix(grader)}{nearest}"]
+        fix = [f"{key}={rm_type.removesuffix(grader)}{nearest}"]
         if is_recorded(run):
             yield error("bad-value", message, key, fix=fix)
         else:
             yield note("unverified-value", message, key, fix=fix)
-    elif given in ("boxed_math", "boxed_dapo"):
+    elif rm_type in ("boxed_math", "boxed_dapo"):
         message = (
-            f"{key}={given} takes the answer out of its box, and the grader {grader} then looks for a marked one, so "
+            f"{key}={rm_type} takes the answer out of its box, and the grader {grader} then looks for a marked one, so "
             "every response would be wrong."
         )
         yield error("reward-always-zero", message, key, fix=[f"{key}={grader}"])
     elif grader == "dapo" and not native.get("reward-key"):
-        yield error(
-            "conflict", "The grader dapo returns a dict, and slime needs a number.", field, fix=[f"{field}=score"]
-        )
+        message = "The grader dapo returns a dict, and slime needs a number."
+        yield error("conflict", message, field, fix=[f"{field}=score"])
     elif grader not in ("dapo", "remote_rm") and native.get("reward-key"):
         message = f"The grader {grader} returns a number, which has no field {native['reward-key']}."
         yield error("conflict", message, field, key, fix=[removal(field)])
@@ -275,7 +267,7 @@ def _native_grader(run: Run) -> Iterator[Finding]:
         message = f"The grader remote_rm has no address to post to. Add {key_of('rm-url')}=URL."
         yield error("missing-value", message, key_of("rm-url"), key)
     elif grader == "deepscaler":
-        yield from _thinking(run, is_boxed=given != grader)
+        yield from _thinking(run, is_boxed=rm_type != grader)
     if grader in GRADERS and grader not in ("random", "remote_rm", "ifbench") and not native.get("label-key"):
         message = f"The grader {grader} compares with a label, and slime reads none."
         yield error("missing-value", message, key_of("label-key"), key, fix=[f"{key_of('label-key')}=label"])

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rlrun.backends.importing import ImportState, NotSettledError, Reader, whole
-from rlrun.backends.mcore import importing as mcore
+from rlrun.backends.importing import ImportState, Reader
+from rlrun.backends.mcore import importing as mcore_importing
 from rlrun.backends.native.version import choose
 from rlrun.backends.slime import translate
 from rlrun.backends.slime.backend import BACKEND
@@ -55,7 +55,7 @@ class SlimeReader(Reader):
         return next((one.name for one in VERSIONS if not names.isdisjoint(one.known_keys)), VERSIONS[0].name)
 
     def read(self, state: ImportState, version: str) -> None:
-        state.begin(choose(VERSIONS, version), mcore.DEFAULTS | DEFAULTS)
+        state.begin(choose(VERSIONS, version), mcore_importing.DEFAULTS | DEFAULTS)
         state.assume("eps-clip-high", state.text("eps-clip"))
         folder, script = os.path.split(state.entrypoint)
         is_own = script in (ENTRYPOINT, STEP_AHEAD_ENTRYPOINT) and folder.startswith(("/", "\0"))
@@ -71,8 +71,8 @@ class SlimeReader(Reader):
             if state.typed(name):
                 message = f"--{name} does nothing without --{_SWITCHED[name]}."
                 state.suggest("ignored-key", message, {translate.RENAMES[name]: state.text(name)})
-        mcore.training(state)
-        mcore.architecture(state)
+        mcore_importing.training(state)
+        mcore_importing.architecture(state)
         _loss(state)
         _batches(state)
         _generation(state)
@@ -85,9 +85,8 @@ def _loss(state: ImportState) -> None:
     state.derive("algorithm.policy_loss", lambda: state.key_for(translate.ADVANTAGE_ESTIMATORS, "advantage-estimator"))
     state.derive("algorithm.normalize_by_std", lambda: not state["disable-grpo-std-normalization"])
     if state.known_is("algorithm.kl_beta", 0):
-        state.mark_equivalent(
-            "with a coefficient of 0, the reference model is not loaded and its KL not logged", "use-kl-loss"
-        )
+        reason = "with a coefficient of 0, the reference model is not loaded and its KL not logged"
+        state.mark_equivalent(reason, "use-kl-loss")
     elif state.text("kl-loss-type") == "k3":
         state.values["algorithm.kl_estimator"] = "k3"
         state.mark_changed("low_var_kl is k3 with a cap at 10", "kl-loss-type")
@@ -96,14 +95,10 @@ def _loss(state: ImportState) -> None:
 
 
 def _batches(state: ImportState) -> None:
-    def minibatches() -> Any:
-        if "num-steps-per-rollout" in state:
-            return state["num-steps-per-rollout"]
-        if "global-batch-size" not in state:
-            raise NotSettledError("is the updates a rollout, which the script leaves to the number of GPUs")
-        return whole(mcore.samples_per_step(state), state["global-batch-size"])
-
-    state.derive("algorithm.minibatches", minibatches)
+    if "num-steps-per-rollout" in state:
+        state.derive("algorithm.minibatches", lambda: state["num-steps-per-rollout"])
+    else:
+        state.derive("algorithm.minibatches", lambda: mcore_importing.minibatches(state))
     state.implied("num-steps-per-rollout", "global-batch-size")
     if "use-dynamic-batch-size" in state:
         state.mark_equivalent("slime does not read it with --use-dynamic-batch-size", "micro-batch-size")
@@ -111,15 +106,14 @@ def _batches(state: ImportState) -> None:
         state.rename({"micro-batch-size": "optim.micro_batch_size"})
     if "num-rollout" not in state:
         state.rename({"num-epoch": "run.epochs"})
-    mcore.warmup(state)
+    mcore_importing.warmup(state)
 
 
 def _generation(state: ImportState) -> None:
     state.rename({"rollout-max-response-len": "rollout.max_response_tokens"})
     state.rename({"rollout-max-context-len": "rollout.max_total_tokens"})
-    state.values["algorithm.dynamic_sampling"] = (
-        state.text("dynamic-sampling-filter-path") == translate.UNEQUAL_REWARDS_FILTER
-    )
+    group_filter = state.text("dynamic-sampling-filter-path")
+    state.values["algorithm.dynamic_sampling"] = group_filter == translate.UNEQUAL_REWARDS_FILTER
     state.values["rollout.asynchronous"] = state.text(translate.ROLLOUT_FUNCTION) == translate.ASYNCHRONOUS_ROLLOUT
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.base import Facts
+from rlrun.backends.mcore import checks as mcore_checks
 from rlrun.backends.slime import translate
 from rlrun.config.schema import Run
 from rlrun.memory import engines
@@ -14,7 +15,7 @@ USUAL_FRACTION = 0.85
 """SGLang works its own out, and comes to about this on a large GPU."""
 
 
-def usage(run: Run) -> Usage | None:
+def usage(run: Run, facts: Facts) -> Usage | None:
     layout, rollout, native = Parallelism.of(run), run.rollout, run.native_args
     longest = rollout.max_total_tokens or (rollout.max_prompt_tokens or 0) + (translate.response_tokens(run) or 0)
     if layout is None or not longest:
@@ -36,5 +37,5 @@ def usage(run: Run) -> Usage | None:
         engine=Engine(gpus=rollout.engine_gpus, fraction=translate.memory_fraction(run) or USUAL_FRACTION),
         sample_tokens=longest,
         expert_tensor=native_count(run, "expert-tensor-parallel-size"),
-        end_stages=tuple(native_count(run, name) for name in mcore.UNEVEN_STAGES),
+        end_stages=tuple(native_count(run, name) for name in mcore_checks.UNEVEN_STAGES),
     )

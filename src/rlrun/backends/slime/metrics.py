@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rlrun.backends.mapping import rate_changes
 from rlrun.backends.slime.versions import version_of
 from rlrun.config.schema import Run
 from rlrun.runtime.feed import Feed
@@ -30,8 +31,7 @@ def records_evaluations(run: Run) -> bool:
 
 def records_rates(run: Run) -> bool:
     """Tell whether the adapter records the learning rate. slime logs the next update's, which is fine if constant."""
-    moves = run.optim.warmup_steps or run.optim.schedule != "constant"
-    return bool(moves) and not run.native_args.get(RATE_HOOK)
+    return rate_changes(run) and not run.native_args.get(RATE_HOOK)
 
 
 def evaluation_hook(run: Run) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from rlrun.backends.mcore import native as mcore
+from rlrun.backends.mcore import native as mcore_native
 from rlrun.backends.mcore.translate import TRAINING_RENAMES
 from rlrun.backends.native.check import NativeSpec
 from rlrun.backends.native.conditions import EffectiveConfig, above, among, any_known, is_set, on, one_of
@@ -103,7 +103,7 @@ _DELTA = among("update-weight-mode", "delta")
 _KL_LOSS = above("algorithm.kl_beta", 0, 0.001)
 
 RULES: Sequence[Rule] = (
-    *mcore.RULES,
+    *mcore_native.RULES,
     when("use-stateless-adam").requires(on("no-save-optim")),  # model.py, setup_model_and_optimizer
     when("no-save-optim").requires(on("no-load-optim")),  # Megatron's load_checkpoint, at the first restart
     when("use-wandb").requires(is_set("wandb-group", "rlrun")),  # wandb_utils.py, init_wandb_primary
@@ -143,7 +143,7 @@ RULES: Sequence[Rule] = (
     # sglang_utils/arguments.py, validate_args
     when("sglang-config").excludes("prefill-num-servers", "rollout-external-engine-addrs"),
     when("prefill-num-servers").excludes("rollout-external-engine-addrs"),
-    # loss.py
+    # loss.py: policy_loss_function and loss_function
     when("use-unbiased-kl").unused_unless(_KL_LOSS),
     when("opsm-delta").unused_unless(on("use-opsm")),
     when("custom-loss-function-path").unused_unless(one_of("loss-type", "custom_loss")),
@@ -190,7 +190,7 @@ def _check_fork(config: EffectiveConfig) -> Iterator[Finding]:
     """Note the flags that the recorded slime never reads, in a run whose slime may be another."""
     if is_recorded(config.run) and not config.version.runs_users_code(config.run):
         return
-    for name, value in config.given.items():
+    for name, value in config.user_keys.items():
         is_never_read = name in _NEVER_READ or re.fullmatch(_OF_MEGATRONS_OWN_LOOP, name)
         if is_never_read and value is not False and config.table.find(name):
             message = f"slime {VERSIONS[0].name} accepts --{name}, but never reads it. Check that yours does."
@@ -213,6 +213,6 @@ SPEC = NativeSpec(
     prefix="sglang-",
     implied={"use-distributed-optimizer": True},  # megatron_utils/arguments.py, _set_default_megatron_args
     rules=_rules,
-    extra_checks=(mcore.check, _check_fork, _check_determinism),
+    extra_checks=(mcore_native.check, _check_fork, _check_determinism),
     drops_unknown_keys=True,
 )

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
+from rlrun.backends.checks import note_schedule_by_update
 from rlrun.backends.mapping import eval_interval
+from rlrun.backends.mcore.checks import note_weight_decay
 from rlrun.backends.slime import translate
 from rlrun.backends.slime.versions import VERSIONS, key_of
 from rlrun.backends.support import Support, differs, exact, unsupported
@@ -59,7 +61,8 @@ CELLS: Mapping[str, Support] = {
 def differences(run: Run) -> Iterator[Finding]:
     yield from _sampling(run)
     yield from _lengths(run)
-    yield from _optimizer(run)
+    yield from note_schedule_by_update(run, "slime")
+    yield from note_weight_decay(run)
     yield from _without_effect(run)
     yield from _overriding_the_run(run)
 
@@ -94,11 +97,8 @@ def _sampling(run: Run) -> Iterator[Finding]:
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
-    prompt, total, response = (
-        run.rollout.max_prompt_tokens,
-        run.rollout.max_total_tokens,
-        translate.response_tokens(run),
-    )
+    prompt, total = run.rollout.max_prompt_tokens, run.rollout.max_total_tokens
+    response = translate.response_tokens(run)
     if prompt and not run.native_args.get("apply-chat-template"):
         message = (
             f"Without --apply-chat-template, slime keeps a prompt of over {prompt} tokens if it is a list of messages."
@@ -106,31 +106,16 @@ def _lengths(run: Run) -> Iterator[Finding]:
         yield difference("prompt-limit-differs", message, "rollout.max_prompt_tokens")
     if not (total and response):
         return
+    longest = (prompt or total - 1) + response
     if run.rollout.max_response_tokens is None:
         message = f"slime cuts every response at {total} - {prompt} = {response} tokens, however short its prompt is."
         yield difference("length-differs", message, "rollout.max_total_tokens")
-    elif (longest := (prompt or total - 1) + response) > total and not translate.has_custom_generator(run):
+    elif longest > total and not translate.has_custom_generator(run):
         message = (
             f"slime's generator limits a prompt and its response separately, so together they can reach {longest} "
             f"tokens, not {total}."
         )
         yield difference("length-differs", message, "rollout.max_total_tokens")
-
-
-def _optimizer(run: Run) -> Iterator[Finding]:
-    optim, updates = run.optim, run.algorithm.minibatches
-    if updates > 1 and (optim.warmup_steps or optim.schedule != "constant"):
-        message = (
-            f"slime moves the learning rate after each of a rollout's {updates} updates, so it is less than one "
-            "rollout ahead of the embedded trainer's."
-        )
-        yield difference("schedule-differs", message, "optim.schedule", "optim.warmup_steps")
-    if optim.weight_decay:
-        message = (
-            "slime does not decay biases or the weights of norms; the embedded trainer shrinks those too, by "
-            f"{optim.lr * optim.weight_decay:.1g} of their size an update."
-        )
-        yield difference("weight-decay-differs", message, "optim.weight_decay")
 
 
 def _without_effect(run: Run) -> Iterator[Finding]:

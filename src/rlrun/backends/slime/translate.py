@@ -9,7 +9,7 @@ from typing import Any
 
 from rlrun.backends.base import Setting
 from rlrun.backends.mapping import eval_interval, micro_batch_size, renamed, required
-from rlrun.backends.mcore import translate as mcore
+from rlrun.backends.mcore import translate as mcore_translate
 from rlrun.backends.slime import metrics
 from rlrun.config.schema import Run
 from rlrun.envs.layout import Example, Layout
@@ -59,7 +59,6 @@ EVALUATION_RENAMES = {
     "n-samples-per-eval-prompt": "rollout.eval_samples",
 }
 
-
 ADVANTAGE_ESTIMATORS = {"ppo": "grpo", "gspo": "gspo", "cispo": "cispo"}
 """This flag chooses the loss; all three have GRPO's advantages. slime's own `ppo` would add a critic."""
 
@@ -75,7 +74,7 @@ def _row(example: Example) -> dict[str, Any]:
 LAYOUT = Layout("jsonl", _row)
 
 
-def managed_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
+def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from renamed(run, RENAMES)
     yield Setting("eval-interval", eval_interval(run), ("run.eval_every",))
     yield from _loss(run)
@@ -83,13 +82,13 @@ def managed_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield from _generation(run)
     yield from _placement(run)
     yield from _memory(run)
-    yield from mcore.shape_settings(run)
+    yield from mcore_translate.shape_settings(run)
     yield from _data(run, run_dir)
     yield from _reward(run)
     yield from _checkpoints(run, run_dir)
 
 
-def default_settings(run: Run) -> Iterator[Setting]:
+def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     if run.evaluates_only:  # The v0.3.1 tag builds a schedule even so, and Megatron's must outlast its warm-up.
         yield Setting("lr-decay-iters", run.optim.warmup_steps * run.algorithm.minibatches + 1, ("run.steps",))
     yield Setting("rollout-seed", run.run.seed, ("run.seed",))
@@ -201,7 +200,7 @@ def _placement(run: Run) -> Iterator[Setting]:
 def _memory(run: Run) -> Iterator[Setting]:
     yield Setting("micro-batch-size", micro_batch_size(run), ("optim.micro_batch_size",))
     yield Setting("use-dynamic-batch-size", run.optim.micro_batch_tokens is not None, ("optim.micro_batch_tokens",))
-    yield from mcore.training_settings(run)
+    yield from mcore_translate.training_settings(run)
 
 
 def _data(run: Run, run_dir: Path) -> Iterator[Setting]:

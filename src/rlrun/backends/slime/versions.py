@@ -50,12 +50,8 @@ UNVERIFIED = replace(
     name="unverified",
     nearest_recorded=V0_3_1.name,
     known_keys={
-        *(
-            "use-score-centering",
-            "qwen-gdn-implementation",
-            "fully-async-group-prefetch-factor",
-            "flush-cache-interval",
-        ),
+        *("use-score-centering", "qwen-gdn-implementation"),
+        *("fully-async-group-prefetch-factor", "flush-cache-interval"),
         *("rollout-data-dir", "rollout-queue-online-gc", "rollout-storage-profile", "rollout-storage-declaration"),
         *("pg-loss-type", "score-centering-top-k"),
     },

@@ -7,18 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlrun.backends import framework
-from rlrun.backends.base import Command, Facts, Setting
+from rlrun.backends.base import Command, Facts
 from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.mapping import data_need, interpreter_need, listed_data, several_files, weights_need
 from rlrun.backends.verl import checkpoints, checks, env, memory, metrics, native, support, translate
 from rlrun.backends.verl.versions import VERSIONS, native_keys, version_of
-from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
-from rlrun.envs.layout import Layout
 from rlrun.findings import Finding
-from rlrun.memory.usage import Usage
 from rlrun.probe.needs import File, Need, Pretrained
-from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.state import SaveMarker
 
 _EVALUATE_ONLY = ("trainer.val_only", "trainer.val_before_train")
@@ -35,6 +31,13 @@ class Verl(FrameworkBackend):
     reads_data_files = True
     inspector = env.ADAPTER_FOLDER / "rlrun_verl_inspector.py"
 
+    managed_settings = staticmethod(translate.managed_settings)
+    default_settings = staticmethod(translate.default_settings)
+    layout_for = staticmethod(env.data_layout)
+    checkpoint_layout = staticmethod(checkpoints.layout)
+    converter = staticmethod(checkpoints.converter)
+    memory = staticmethod(memory.usage)
+
     def needs(self, run: Run) -> Iterator[Need]:
         checkout = run.backend.checkout
         yield interpreter_need(run, "the interpreter that has verl")
@@ -43,21 +46,15 @@ class Verl(FrameworkBackend):
             yield Pretrained("model.tokenizer", run.model.tokenizer, weights=False, tokenizer=True)
         if not run.env.is_portable:
             for key in dict.fromkeys(["env.train_data", translate.eval_data_key(run)]):
-                if not several_files(run, translate.DATA[key], key):
+                if not several_files(native_keys(run), translate.DATA[key], key):
                     yield data_need(run, key, "rows in verl's layout")
-            for key, path in listed_data(run, translate.DATA).items():
+            for key, path in listed_data(native_keys(run), translate.DATA).items():
                 yield File(key, path, "rows in verl's layout")
             yield from env.native_rows(run)
         yield from framework.source_needs(run, self.entrypoint(run))
         for key, path in env.named_files(run).items():
             if checkout or os.path.isabs(path):
                 yield File(key, os.path.join(checkout or "", path), "a file that verl loads")
-
-    def managed_settings(self, run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
-        return translate.managed_settings(run, run_dir)
-
-    def default_settings(self, run: Run, run_dir: Path) -> Iterator[Setting]:
-        return translate.default_settings(run, run_dir)
 
     def check_run(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from env.check(run)
@@ -70,7 +67,7 @@ class Verl(FrameworkBackend):
             runner=framework.runner(run, self.entrypoint(run)),
             entrypoint=self.entrypoint(run),
             arguments=self.arguments(run, facts, run_dir),
-            variables=framework.variables_with_checkout(run, run.backend.checkout) | metrics.variables(run, run_dir),
+            variables=framework.variables_with_checkout(run) | metrics.variables(run, run_dir),
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{translate.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
             starts="alone" if translate.starts_its_own_ray(run) else "ray",
@@ -83,22 +80,10 @@ class Verl(FrameworkBackend):
         # verl/trainer/ppo/v1/trainer_base.py, _compute_old_log_prob, then takes the sampler's probabilities as old.
         return bool(native_keys(run).get("algorithm.rollout_correction.bypass_mode"))
 
-    def checkpoint_layout(self, run: Run) -> CheckpointLayout:
-        return checkpoints.layout(run)
-
-    def converter(self, run: Run, export: Export) -> Converter | Finding:
-        return checkpoints.converter(run, export)
-
-    def layout_for(self, run: Run) -> Layout:
-        return env.data_layout(run)
-
     def input_files(self, run: Run) -> Mapping[str, str]:
         # A relative path is part of the checkout, which the id must not depend on.
-        files = env.named_files(run) | listed_data(run, translate.DATA)
+        files = env.named_files(run) | listed_data(native_keys(run), translate.DATA)
         return {key: path for key, path in files.items() if os.path.isabs(path)}
-
-    def memory(self, run: Run, facts: Facts) -> Usage | None:
-        return memory.usage(run)
 
 
 BACKEND = Verl()

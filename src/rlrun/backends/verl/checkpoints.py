@@ -33,9 +33,7 @@ def converter(run: Run, export: Export) -> Converter | Finding:
         args.append("--only-adapters")
     if native.get(f"{MODEL}.trust_remote_code") and version_of(run).has_model_engine:
         args.append("--trust-remote-code")
-    return Converter(
-        framework.runner(run, _SCRIPT.name), _SCRIPT, args, framework.variables_with_checkout(run, run.backend.checkout)
-    )
+    return framework.script_converter(run, _SCRIPT, *args)
 
 
 def _obstacle(run: Run) -> str | None:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from rlrun.backends import checks
 from rlrun.backends.base import Facts
 from rlrun.backends.checks import Part, check_split, data_parallel
-from rlrun.backends.mcore import checks as mcore
+from rlrun.backends.mapping import LENGTH_KEYS
+from rlrun.backends.mcore import checks as mcore_checks
 from rlrun.backends.verl import translate
 from rlrun.backends.verl.versions import (
     ACTOR,
@@ -26,6 +27,7 @@ from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, warning
 
 MAX_VLLM_LORA_RANK = 512
+"""verl/workers/rollout/vllm_rollout/utils.py, get_vllm_max_lora_rank."""
 _PARTNERS = (
     *("multi_turn.tool_config_path", "multi_turn.function_tool_path", "multi_turn.interaction_config_path"),
     *("agent.default_agent_loop", "agent.agent_loop_config_path"),
@@ -55,27 +57,22 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
 
 def _lengths(run: Run) -> Iterator[Finding]:
     rollout, limits = run.rollout, translate.lengths(run)
-    keys = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
+    prompt_key, response_key, total_key = LENGTH_KEYS
     if limits is None:
         prompt, response = rollout.max_prompt_tokens or 1024, rollout.max_response_tokens or 4096
         message = "verl needs one limit for prompts and another for responses, and these do not follow from the run's."
-        fix = [f"{keys[0]}={prompt}", f"{keys[1]}={response}"]
+        fix = [f"{prompt_key}={prompt}", f"{response_key}={response}"]
         if rollout.max_total_tokens:
-            fix.append(f"{keys[2]}=null")
-        yield error("no-length-limit", message, *keys, fix=fix)
+            fix.append(f"{total_key}=null")
+        yield error("no-length-limit", message, *LENGTH_KEYS, fix=fix)
     elif run.optim.micro_batch_tokens and run.optim.micro_batch_tokens < translate.least_token_budget(run):
+        # verl/utils/seqlen_balancing.py, rearrange_micro_batches.
         message = (
             f"A sample may have {limits.total} tokens, which do not fit in "
             f"optim.micro_batch_tokens={run.optim.micro_batch_tokens}; verl would fail when a long one turns up."
         )
-        # verl/utils/seqlen_balancing.py, rearrange_micro_batches.
-        yield error(
-            "budget-too-small",
-            message,
-            "optim.micro_batch_tokens",
-            *keys[:2],
-            fix=[f"optim.micro_batch_tokens={translate.least_token_budget(run)}"],
-        )
+        fix = [f"optim.micro_batch_tokens={translate.least_token_budget(run)}"]
+        yield error("budget-too-small", message, "optim.micro_batch_tokens", prompt_key, response_key, fix=fix)
     context = run.model.architecture and run.model.architecture.context_tokens
     if limits and context and limits.total > context:
         prompt = min(limits.prompt, context // 2)
@@ -83,12 +80,8 @@ def _lengths(run: Run) -> Iterator[Finding]:
             f"A sample may have {limits.total} tokens, but the model was made for {context}, where the engine stops or "
             "refuses to start."
         )
-        yield warning(
-            "longer-than-context",
-            message,
-            *keys[:2],
-            fix=[f"{keys[0]}={prompt}", f"{keys[1]}={(context - prompt) // rollout.max_turns}"],
-        )
+        fix = [f"{prompt_key}={prompt}", f"{response_key}={(context - prompt) // rollout.max_turns}"]
+        yield warning("longer-than-context", message, prompt_key, response_key, fix=fix)
 
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
@@ -96,16 +89,10 @@ def _training(run: Run, facts: Facts) -> Iterator[Finding]:
     version = version_of(run)
     if optim.schedule == "linear" and version.has_model_engine and not on_megatron(run):
         message = "verl's FSDP engine has no linear schedule."
-        yield error(
-            "unsupported",
-            message,
-            "optim.schedule",
-            "backend.engine",
-            fix=["optim.schedule=cosine"],
-            otherwise="backend.engine=megatron",
-        )
+        keys = ("optim.schedule", "backend.engine")
+        yield error("unsupported", message, *keys, fix=["optim.schedule=cosine"], otherwise="backend.engine=megatron")
     if on_megatron(run):
-        yield from mcore.check_warmup(run, facts.steps)
+        yield from mcore_checks.check_warmup(run, facts.steps)
     divisor = algorithm.loss_divisor if algorithm.loss_aggregation == "constant" else None
     if not version.has_model_engine and limits and divisor not in (None, 1, limits.response):
         message = f"verl {version.name} divides a sample's loss by 1 or by the response limit, not by {divisor:g}."
@@ -116,7 +103,6 @@ def _lora(run: Run) -> Iterator[Finding]:
     rank, engine, version = run.model.lora.rank, inference_engine(run), version_of(run)
     if engine == "vllm" and rank > MAX_VLLM_LORA_RANK:
         message = f"model.lora.rank={rank} is more than vLLM serves."
-        # verl/workers/rollout/vllm_rollout/utils.py, get_vllm_max_lora_rank.
         yield error("bad-value", message, "model.lora.rank", fix=[f"model.lora.rank={MAX_VLLM_LORA_RANK}"])
     elif engine == "sglang" and rank and not version.has_agent_loop:
         message = f"verl {version.name} sends LoRA adapters to vLLM only."
@@ -129,23 +115,13 @@ def _turns(run: Run) -> Iterator[Finding]:
         return
     if not run.backend.entrypoint and not any(f"{ROLLOUT}.{name}" in native_keys(run) for name in _PARTNERS):
         message = f"rollout.max_turns={turns}, but nothing would answer the model's first turn."
-        yield error(
-            "no-tools",
-            message,
-            "rollout.max_turns",
-            fix=["rollout.max_turns=1"],
-            otherwise=f"name the tools' file in native.verl.{ROLLOUT}.{_PARTNERS[0]}",
-        )
+        tools = native_keys(run).key(f"{ROLLOUT}.{_PARTNERS[0]}")
+        fix = ["rollout.max_turns=1"]
+        yield error("no-tools", message, "rollout.max_turns", fix=fix, otherwise=f"name the tools' file in {tools}")
     if not version.has_agent_loop and (run.rollout.engine != "sglang" or run.algorithm.baseline != "group_mean"):
         message = f"verl {version.name} takes several turns only with SGLang and the group's mean."
-        yield error(
-            "unsupported",
-            message,
-            "rollout.max_turns",
-            "rollout.engine",
-            "algorithm.baseline",
-            fix=["rollout.engine=sglang", "algorithm.baseline=group_mean"],
-        )
+        keys = ("rollout.max_turns", "rollout.engine", "algorithm.baseline")
+        yield error("unsupported", message, *keys, fix=["rollout.engine=sglang", "algorithm.baseline=group_mean"])
 
 
 def _asynchrony(run: Run) -> Iterator[Finding]:
@@ -301,7 +277,7 @@ def _fsdp_splits(run: Run) -> Iterator[Finding]:
 def _megatron_splits(run: Run) -> Iterator[Finding]:
     shape, parallel, native = run.model.architecture, run.model.parallel, native_keys(run)
     if data_parallel(run) is None:
-        yield from checks.check_replicas(run, tensor_parts=mcore.tensor_parts(run))
+        yield from checks.check_replicas(run, tensor_parts=mcore_checks.tensor_parts(run))
         return
     # megatron/core/parallel_state.py, initialize_model_parallel.
     name, stage_gpus = f"{ACTOR}.megatron.expert_tensor_parallel_size", run.training_gpus // parallel.pipeline
@@ -312,8 +288,8 @@ def _megatron_splits(run: Run) -> Iterator[Finding]:
     if native.count(chunks) and parallel.pipeline == 1:
         message = f"{native.key(chunks)} interleaves stages, and there is only one."
         yield error("conflict", message, native.key(chunks), "model.parallel.pipeline", fix=[native.removal(chunks)])
-    yield from mcore.check_tensor_split(run)
-    if shape and not mcore.has_own_stages(run):
+    yield from mcore_checks.check_tensor_split(run)
+    if shape and not mcore_checks.has_own_stages(run):
         yield from checks.check_layers(run)
         if parallel.pipeline > 1 and shape.layers % parallel.pipeline == 0:
             yield from _native_split(run, chunks, Part(shape.layers // parallel.pipeline, "layers of a stage"))

@@ -92,7 +92,7 @@ def check(run: Run) -> Iterator[Finding]:
         yield from _check_formats(run)
         return
     for name in run.native_args:
-        if name in _COLUMN_KEYS or "custom_reward_function.reward_kwargs" in name:
+        if name in map(native.version.key_name, _COLUMN_KEYS) or "custom_reward_function.reward_kwargs" in name:
             key = f"native.verl.{name}"
             message = (
                 f"rlrun writes the data for env.reward={run.env.reward} and calls it, so {key} would not reach either. "
@@ -175,4 +175,5 @@ def _hook_files(run: Run) -> list[str]:
 
 
 def _hook_is_free(run: Run) -> bool:
-    return version_of(run).has_v1_trainer and not any(name.startswith(_SAMPLER) for name in run.native_args)
+    version = version_of(run)
+    return version.has_v1_trainer and not any(name.startswith(version.key_name(_SAMPLER)) for name in run.native_args)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rlrun.backends.importing import ImportState, NotSettledError, Reader, whole
+from rlrun.backends.importing import ImportState, Reader, UnknownValueError, whole
 from rlrun.backends.native.syntax import resolve_references
 from rlrun.backends.native.version import choose
 from rlrun.backends.verl import translate
@@ -17,6 +17,7 @@ from rlrun.findings import warning
 
 _OWN_SECTIONS = re.compile(r"\+*(actor_rollout_ref\.|algorithm\.adv_estimator=)")
 _CONFIGS = {"ppo_trainer": "fsdp", "ppo_megatron_trainer": "megatron"}
+_CHOOSES_ENGINE = re.compile(r"-|model_engine|ppo_|.*actor\.strategy=")
 _BEFORE_0_3 = f"{ACTOR}.fsdp_config.grad_offload"
 _OLDER_FSDP_NAMES = {
     f"{ACTOR}.ulysses_sequence_parallel_size": "model.parallel.context",
@@ -48,32 +49,26 @@ class VerlReader(Reader):
 
     def version(self, entrypoint: str, words: Sequence[str]) -> str:
         names = [word.partition("=")[0] for word in words if "=" in word and not word.startswith("-")]
-        on_megatron = any(
-            "megatron" in word for word in words if re.match(r"-|model_engine|ppo_|.*actor\.strategy=", word)
-        )
+        on_megatron = any("megatron" in word for word in words if _CHOOSES_ENGINE.match(word))
 
         def misfits(version: VerlVersion) -> int:
-            older = [
-                name
-                for name in names
-                if re.fullmatch(version.stale_keys, name.lstrip("+"))
-                or (version.has_model_engine and _OF_OLD_RELEASES.search(name))
-            ]
+            older = [name for name in names if _is_from_older_release(name, version)]
             # Hydra refuses a `+` before a key that the config has, and its lack before any other.
             plain = (name for name in names if not name.startswith("++"))
-            return len(older) + sum(
-                version.table().is_in_config(name.lstrip("+")) == name.startswith("+") for name in plain
-            )
+            refused = [name for name in plain if version.table().is_in_config(name.lstrip("+")) == name.startswith("+")]
+            return len(older) + len(refused)
 
         return min((one for one in VERSIONS if "megatron" in one.engines or not on_megatron), key=misfits).name
 
     def read(self, state: ImportState, version: str) -> None:
-        release, on_megatron = choose(VERSIONS, version), _on_megatron(state)
+        release = choose(VERSIONS, version)
+        state.begin(release, {})  # The defaults depend on the engine.
+        on_megatron = _on_megatron(state)
         state.begin(release, _defaults(release, "megatron" if on_megatron else "fsdp"))
-        resolve_references(state.given, state.defaults)
+        resolve_references(state.args, state.defaults)
         if state.entrypoint != release.entrypoint:
             state.values["backend.entrypoint"] = state.entrypoint
-        gone = (name for name in state.given if name.endswith("fsdp_config.grad_offload"))
+        gone = (name for name in state.args if name.endswith("fsdp_config.grad_offload"))
         state.mark_equivalent("since verl 0.3, gradients are offloaded with the parameters", *gone)
         if _BEFORE_0_3 in state:
             message = (
@@ -101,11 +96,16 @@ class VerlReader(Reader):
         _steps(state)
 
 
+def _is_from_older_release(name: str, release: VerlVersion) -> bool:
+    is_stale = re.fullmatch(release.stale_keys, name.lstrip("+"))
+    return bool(is_stale or (release.has_model_engine and _OF_OLD_RELEASES.search(name)))
+
+
 def _defaults(release: VerlVersion, engine: str) -> dict[str, Any]:
     recorded = release.table(engine if engine in release.engines else None).defaults
     # The table does not tell a default of null from a reference. Many scripts restate this one.
     known = {name: value for name, value in recorded.items() if value is not None or name == "trainer.default_hdfs_dir"}
-    return _OUTSIDE_THE_CONFIG | known
+    return {release.key_name(name): value for name, value in _OUTSIDE_THE_CONFIG.items()} | known
 
 
 def _on_megatron(state: ImportState) -> bool:
@@ -127,9 +127,8 @@ def _inputs(state: ImportState, release: VerlVersion) -> None:
         if state.typed(f"{ROLLOUT}.{name}") == state.text(twin):
             state.mark_equivalent(f"verl takes it from {twin}", f"{ROLLOUT}.{name}")
     if state.text("data.truncation") == "error":
-        state.mark_equivalent(
-            "a prompt that is too long is left out, where verl would fail", "data.filter_overlong_prompts"
-        )
+        reason = "a prompt that is too long is left out, where verl would fail"
+        state.mark_equivalent(reason, "data.filter_overlong_prompts")
         if state.entrypoint == release.entrypoint:
             state.mark_equivalent("it is verl's default, and no prompt is left for it to refuse", "data.truncation")
     else:
@@ -171,9 +170,8 @@ def _loss(state: ImportState, release: VerlVersion) -> None:
     switch, beta, kind = (f"{ACTOR}.{name}" for name in ("use_kl_loss", "kl_loss_coef", "kl_loss_type"))
     state.derive("algorithm.kl_beta", lambda: state[beta] if state[switch] else 0.0)
     if state.text(beta) == 0:
-        state.mark_equivalent(
-            "with a coefficient of 0, the reference model is not loaded and its KL not logged", switch
-        )
+        reason = "with a coefficient of 0, the reference model is not loaded and its KL not logged"
+        state.mark_equivalent(reason, switch)
     if state.values.get("algorithm.kl_beta") != 0:
         names = {native: own for own, native in translate.KL_TYPES.items()}
         state.derive(
@@ -197,36 +195,22 @@ def _loss(state: ImportState, release: VerlVersion) -> None:
 def _overlong_penalty(state: ImportState) -> None:
     buffer, limit = "reward.reward_kwargs.overlong_buffer_cfg", "reward.reward_kwargs.max_resp_len"
     is_on = state.text("reward.reward_manager.name") == "dapo" and state.text(f"{buffer}.enable") is True
-    is_plain = (
-        state.text(limit) == state.text("data.max_response_length") and state.values.get("rollout.max_turns") == 1
-    )
+    has_one_turn = state.values.get("rollout.max_turns") == 1
+    is_plain = has_one_turn and state.text(limit) == state.text("data.max_response_length")
     if is_on and is_plain and state.text(f"{buffer}.penalty_factor"):
         state.derive("algorithm.overlong_fraction", lambda: state[f"{buffer}.len"] / state[limit])
         state.derive("algorithm.overlong_penalty", lambda: state[f"{buffer}.penalty_factor"])
         state.mark_equivalent("it only logs", f"{buffer}.log")
 
 
-def _placement(state: ImportState) -> None:
-    mode = "trainer.v1.trainer_mode"
-
-    def separate() -> Any:
-        return (
-            state[f"{ROLLOUT}.nnodes"] * state[f"{ROLLOUT}.n_gpus_per_node"] if state[mode] == "separate_async" else 0
-        )
-
-    state.place(lambda: state["trainer.nnodes"], lambda: state["trainer.n_gpus_per_node"], separate)
-    for key in ("rollout.asynchronous", "rollout.partial"):
-        state.derive(key, lambda: state[mode] in ("colocate_async", "separate_async"))
-
-
 def _batches(state: ImportState) -> None:
     state.derive(
         "algorithm.minibatches", lambda: whole(state["data.train_batch_size"], state[f"{ACTOR}.ppo_mini_batch_size"])
     )
-    if (
-        state.key_name(f"{ACTOR}.ppo_mini_batch_size") in state.unmapped
-    ):  # What is left once that key is removed, and not a preset's.
-        state.values["algorithm.minibatches"] = 1
+    if state.key_name(f"{ACTOR}.ppo_mini_batch_size") in state.unmapped:
+        state.values["algorithm.minibatches"] = (
+            1  # For when the user removes that key; otherwise a preset's would count.
+        )
     dynamic, micro = f"{ACTOR}.use_dynamic_bsz", f"{ACTOR}.ppo_micro_batch_size"
 
     def on_each_gpu(name: str) -> Any:
@@ -242,12 +226,8 @@ def _batches(state: ImportState) -> None:
     state.derive("optim.micro_batch_size", lambda: None if state[dynamic] else on_each_gpu(micro))
     state.mark_equivalent("rlrun writes the size for each GPU, which verl derives from it", micro)
     for role in (ROLLOUT, REF):
-        state.mark_equivalent(
-            "it only sizes a forward pass, as the actor's does now", f"{role}.log_prob_micro_batch_size"
-        )
-        state.mark_equivalent(
-            "it only sizes a forward pass, and follows the actor's", f"{role}.log_prob_use_dynamic_bsz"
-        )
+        names = (f"{role}.log_prob_micro_batch_size", f"{role}.log_prob_use_dynamic_bsz")
+        state.mark_equivalent("it only sizes a forward pass, and follows the actor's", *names)
 
 
 def _fsdp(state: ImportState, release: VerlVersion) -> None:
@@ -260,7 +240,7 @@ def _fsdp(state: ImportState, release: VerlVersion) -> None:
             if key in (*_OLDER_FSDP_NAMES.values(), "optim.adam_eps"):
                 state.assume(name, state.values.get(key))
         state.mark_equivalent("the reference model is split as the actor is", f"{REF}.ulysses_sequence_parallel_size")
-    _lora_alpha(state, f"{MODEL}.lora_alpha")
+    state.lora_alpha(f"{MODEL}.lora_alpha")
     state.derive("optim.adam_beta1", lambda: state[f"{ACTOR}.optim.betas"][0])
     state.derive("optim.adam_beta2", lambda: state[f"{ACTOR}.optim.betas"][1])
     clip = f"{ACTOR}.grad_clip" if f"{ACTOR}.grad_clip" in state else f"{ACTOR}.optim.clip_grad"
@@ -272,22 +252,13 @@ def _megatron(state: ImportState) -> None:
     state.values["backend.engine"] = "megatron"
     state.assume("model_engine", "megatron")
     state.rename(translate.MEGATRON_RENAMES)
-    _lora_alpha(state, f"{MODEL}.lora.alpha")
+    state.lora_alpha(f"{MODEL}.lora.alpha")
     state.derive("optim.grad_clip", lambda: state.positive(f"{ACTOR}.optim.clip_grad"))
     recompute = f"{ACTOR}.megatron.override_transformer_config.recompute"
     parts = [state.text(f"{recompute}_{part}") for part in ("granularity", "method", "num_layers")]
     state.values["model.recompute"] = parts == ["full", "uniform", 1]
-    state.mark_equivalent(
-        "the Megatron engine does not read it", f"{MODEL}.enable_gradient_checkpointing", f"{ACTOR}.grad_clip"
-    )
-    state.mark_equivalent(
-        "the Megatron engine does not read it", f"{ACTOR}.optim.betas", f"{ACTOR}.ulysses_sequence_parallel_size"
-    )
-
-
-def _lora_alpha(state: ImportState, name: str) -> None:
-    if state.values.get("model.lora.rank") != 0:
-        state.derive("model.lora.alpha", lambda: state[name])
+    ignored = (f"{ACTOR}.{name}" for name in ("grad_clip", "optim.betas", "ulysses_sequence_parallel_size"))
+    state.mark_equivalent("the Megatron engine does not read it", f"{MODEL}.enable_gradient_checkpointing", *ignored)
 
 
 def _generation(state: ImportState, release: VerlVersion) -> None:
@@ -307,7 +278,7 @@ def _generation(state: ImportState, release: VerlVersion) -> None:
     def turns() -> Any:
         has_turns = state[switch] or (has_loop and (loop not in (None, "single_turn_agent") or limit in state))
         if has_turns and limit not in state:
-            raise NotSettledError("is the most turns of the model, which the script does not limit")
+            raise UnknownValueError("is the most turns of the model, which the script does not limit")
         return state[limit] if has_turns else 1
 
     state.derive("rollout.max_turns", turns)
@@ -319,6 +290,18 @@ def _generation(state: ImportState, release: VerlVersion) -> None:
         )
     if has_loop:
         state.mark_equivalent("the agent loop and its limit decide on the turns", switch)
+
+
+def _placement(state: ImportState) -> None:
+    mode = "trainer.v1.trainer_mode"
+
+    def separate() -> Any:
+        is_separate = state[mode] == "separate_async"
+        return state[f"{ROLLOUT}.nnodes"] * state[f"{ROLLOUT}.n_gpus_per_node"] if is_separate else 0
+
+    state.place(lambda: state["trainer.nnodes"], lambda: state["trainer.n_gpus_per_node"], separate)
+    for key in ("rollout.asynchronous", "rollout.partial"):
+        state.derive(key, lambda: state[mode] in ("colocate_async", "separate_async"))
 
 
 def _steps(state: ImportState) -> None:
@@ -338,7 +321,7 @@ def _steps(state: ImportState) -> None:
             updates = state.known("algorithm.minibatches") if state.known("rollout.separate_gpus") else 1
             return whole(state.positive(count) or 0, updates)
         if steps not in state:
-            raise NotSettledError(f"is {state[ratio]:g} of the run's steps, which depend on the size of the data")
+            raise UnknownValueError(f"is {state[ratio]:g} of the run's steps, which depend on the size of the data")
         return int(state[ratio] * state[steps])
 
     state.derive("optim.warmup_steps", warmup)

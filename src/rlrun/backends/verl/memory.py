@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rlrun.backends.base import Facts
 from rlrun.backends.verl import translate
 from rlrun.backends.verl.versions import inference_engine, native_keys, on_megatron, version_of
 from rlrun.config.schema import Run
@@ -14,7 +15,7 @@ USUAL_FRACTION = 0.5
 _WORKERS = "actor_rollout_ref"
 
 
-def usage(run: Run) -> Usage | None:
+def usage(run: Run, facts: Facts) -> Usage | None:
     common, lengths = Parallelism.of(run), translate.lengths(run)
     if common is None or lengths is None:
         return None

@@ -148,16 +148,15 @@ def _limits(run: Run) -> Iterator[Limit]:
 
 
 def _first_check(config: EffectiveConfig, name: str) -> Finding | None:
-    value, key = config.given[name], config.managed.key(name)
-    if name == f"{ACTOR}.strategy" and (value == "megatron") != on_megatron(config.run):
+    value, key = config.user_keys[name], config.managed.key(name)
+    if name == config.version.key_name(f"{ACTOR}.strategy") and (value == "megatron") != on_megatron(config.run):
         owner, meant = "backend.engine", "megatron" if value == "megatron" else "fsdp"
-    elif name == "trainer.val_only" and value is True:
+    elif name == config.version.key_name("trainer.val_only") and value is True:
         owner, meant = "run.steps", "0"
     else:
         return None
-    return error(
-        "native-key-taken", f"{key} is decided by {owner}.", key, owner, fix=[removal(key), f"{owner}={meant}"]
-    )
+    fix = [removal(key), f"{owner}={meant}"]
+    return error("native-key-taken", f"{key} is decided by {owner}.", key, owner, fix=fix)
 
 
 def _other_reader(run: Run, name: str) -> str | None:
@@ -168,10 +167,8 @@ def _other_reader(run: Run, name: str) -> str | None:
 def _rules(config: EffectiveConfig) -> Iterator[Rule]:
     run, native = config.run, config.native
     # verl/trainer/ppo/v1/trainer_base.py, _load_checkpoint.
-    yield _conflict(
-        nonempty("trainer.del_local_ckpt_after_load"),
-        "it deletes the checkpoint that a run resumes from, which may be its only one",
-    )
+    reason = "it deletes the checkpoint that a run resumes from, which may be its only one"
+    yield _conflict(nonempty("trainer.del_local_ckpt_after_load"), reason)
     # https://github.com/verl-project/verl/issues/7493
     shards = f"{ACTOR}.fsdp_config.fsdp_size"
     is_fsdp1 = native.get(f"{ACTOR}.strategy", "fsdp") == "fsdp" and not on_megatron(run)
@@ -193,36 +190,30 @@ def _v1_conflicts(config: EffectiveConfig) -> Iterator[Rule]:
     if run.algorithm.dynamic_sampling or rollout.asynchronous:
         yield _conflict(among("trainer.use_v1", False), "that trainer neither filters groups nor runs asynchronously")
     if not run.backend.entrypoint:
-        yield _conflict(
-            nonempty("critic.enable"), "it trains a critic, but the advantages come from each group's rewards"
-        )
+        reason = "it trains a critic, but the advantages come from each group's rewards"
+        yield _conflict(nonempty("critic.enable"), reason)
     # verl/trainer/ppo/v1/trainer_base.py, _save_checkpoint: only Megatron's manager marks such a checkpoint as whole.
     if not on_megatron(run):
         reason = "it keeps FSDP's checkpoints from being marked as whole, so the run could never resume"
         yield _conflict(nonempty(f"{ACTOR}.checkpoint.async_save"), reason)
     if rollout.separate_gpus:  # verl/trainer/ppo/v1/trainer_separate_async.py, __init__.
-        yield _conflict(
-            among(f"{ROLLOUT}.checkpoint_engine.backend", "naive"), "it cannot send weights to separate GPUs"
-        )
+        reason = "it cannot send weights to separate GPUs"
+        yield _conflict(among(f"{ROLLOUT}.checkpoint_engine.backend", "naive"), reason)
         if not native.get("reward.reward_model.enable_resource_pool"):
             reason = "the reward model shares the engines' GPUs, which separate ones never free"
             yield _conflict(nonempty("reward.reward_model.enable"), reason)
     # verl/workers/config/rollout.py, RolloutConfig.__post_init__.
-    experts, gpus = (
-        f"{ROLLOUT}.expert_parallel_size",
-        rollout.engine_gpus * native.count(f"{ROLLOUT}.data_parallel_size", 1),
-    )
+    experts = f"{ROLLOUT}.expert_parallel_size"
+    gpus = rollout.engine_gpus * native.count(f"{ROLLOUT}.data_parallel_size", 1)
     if native.count(experts, 1) not in (1, gpus):
-        yield _conflict(
-            experts, f"it must be 1 or {gpus}, which is rollout.engine_gpus x the engine's data_parallel_size"
-        )
+        reason = f"it must be 1 or {gpus}, which is rollout.engine_gpus x the engine's data_parallel_size"
+        yield _conflict(experts, reason)
     # verl/workers/config/engine.py, McoreEngineConfig.__post_init__.
     for engine in (f"{ACTOR}.megatron", f"{REF}.megatron"):
         yield when(on(f"{engine}.dynamic_context_parallel")).requires(above(f"{engine}.max_seqlen_per_dp_cp_rank", 0))
     # verl/utils/config.py, _validate_router_replay_config: R2 records the routes in the pass that this skips.
-    yield when(on("algorithm.rollout_correction.bypass_mode")).excludes(
-        among(f"{ACTOR}.megatron.router_replay.mode", "R2")
-    )
+    records_routes = among(f"{ACTOR}.megatron.router_replay.mode", "R2")
+    yield when(on("algorithm.rollout_correction.bypass_mode")).excludes(records_routes)
 
 
 def _ignored(config: EffectiveConfig) -> Iterator[Rule]:
@@ -251,7 +242,7 @@ def _unused(config: EffectiveConfig) -> Iterator[Rule]:
     yield when(any_known(rf"{REF}\..*")).unused_unless(*reference)
     yield when(any_known(".*log_prob_max_token_len.*")).unused_unless(absent("optim.micro_batch_size"))
     yield when(any_known(r"algorithm\.filter_groups\..*")).unused_unless(on("algorithm.dynamic_sampling"))
-    if not any(name.startswith(f"{ROLLOUT}.agent.") and "loop" in name for name in config.given):
+    if not any("loop" in name for name in config.user_keys_under(f"{ROLLOUT}.agent")):
         tools = any_known(r".*\.multi_turn\.(tool_config|function_tool)_path")
         yield when(tools).unused_unless(above("rollout.max_turns", 1, 4))
     yield when(any_known(f"{ACTOR}.fsdp_config.seed")).unused_unless(on(f"{ACTOR}.fsdp_config.full_determinism"))

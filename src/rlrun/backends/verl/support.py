@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from rlrun.backends.checks import note_group_of_one
+from rlrun.backends.mcore.checks import note_weight_decay
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.backends.verl import env, translate
 from rlrun.backends.verl.versions import MEGATRON_SPLITS, inference_engine, on_megatron, version_of
@@ -65,9 +67,7 @@ def differences(run: Run) -> Iterator[Finding]:
     if run.run.exit_every:
         message = f"verl cannot exit every {run.run.exit_every} steps: it trains to the end in one go."
         yield difference("exit-differs", message, "run.exit_every")
-    if run.algorithm.group_size == 1:
-        message = "verl gives a group of one no baseline, so its advantage is its reward, not 0."
-        yield difference("advantage-differs", message, "algorithm.group_size")
+    yield from note_group_of_one(run, "verl")
 
 
 def _minibatches(run: Run) -> Iterator[Finding]:
@@ -93,14 +93,9 @@ def _lengths(run: Run) -> Iterator[Finding]:
         message = (
             f"The overlong penalty starts after {penalty_start} tokens, but responses are cut off at {limits.response}."
         )
-        yield warning(
-            "no-effect",
-            message,
-            "algorithm.overlong_fraction",
-            "rollout.max_total_tokens",
-            fix=["rollout.max_total_tokens=null"],
-            otherwise="algorithm.overlong_fraction=0",
-        )
+        keys = ("algorithm.overlong_fraction", "rollout.max_total_tokens")
+        fix = ["rollout.max_total_tokens=null"]
+        yield warning("no-effect", message, *keys, fix=fix, otherwise="algorithm.overlong_fraction=0")
     if rollout.max_turns > 1:
         penalty = " The overlong penalty counts all of these too." if run.overlong_buffer_tokens else ""
         message = (
@@ -116,7 +111,7 @@ def _lengths(run: Run) -> Iterator[Finding]:
 
 
 def _v1_trainer(run: Run) -> Iterator[Finding]:
-    algorithm, optim = run.algorithm, run.optim
+    algorithm = run.algorithm
     if algorithm.dynamic_sampling:
         message = "verl draws new prompts until the batch is full, with no limit: a constant reward never ends a step."
         yield difference("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
@@ -131,12 +126,10 @@ def _v1_trainer(run: Run) -> Iterator[Finding]:
             "With separate GPUs, verl takes each mini-batch as its samples arrive, makes all passes over it at once, "
             "and moves the learning rate after each; the schedule ends at the same place."
         )
-        yield difference(
-            "update-differs", message, "rollout.separate_gpus", "algorithm.minibatches", "algorithm.passes"
-        )
-    if on_megatron(run) and optim.weight_decay:
-        message = "Megatron's optimiser does not decay biases or normalisation weights; the embedded trainer does."
-        yield difference("weight-decay-differs", message, "optim.weight_decay")
+        keys = ("rollout.separate_gpus", "algorithm.minibatches", "algorithm.passes")
+        yield difference("update-differs", message, *keys)
+    if on_megatron(run):
+        yield from note_weight_decay(run)
 
 
 def _micro_batch_loss(run: Run) -> Iterator[Finding]:

@@ -105,7 +105,7 @@ class Pool(NamedTuple):
     gpus_per_node: int
 
 
-def managed_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
+def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield Setting("model_engine", "megatron" if on_megatron(run) else None, ("backend.engine",))
     yield from _inputs(run, run_dir)
     yield from renamed(run, RENAMES)
@@ -156,8 +156,8 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 def eval_data_key(run: Run) -> str:
     """Choose the key of the validation file. verl loads one even if it never evaluates; then any will do."""
-    is_given = run.env.eval_data or several_files(run, DATA["env.eval_data"], "env.eval_data")
-    return "env.eval_data" if is_given or env.evaluates(run) else "env.train_data"
+    has_file = run.env.eval_data or several_files(native_keys(run), DATA["env.eval_data"], "env.eval_data")
+    return "env.eval_data" if has_file or env.evaluates(run) else "env.train_data"
 
 
 def lengths(run: Run) -> Lengths | None:
@@ -225,10 +225,11 @@ def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
     if run.env.is_portable:
         yield from env.managed_settings(run, run_dir)
     else:
+        native = native_keys(run)
         for key, name in DATA.items():
-            if not several_files(run, name, key):
+            if not several_files(native, name, key):
                 source = eval_data_key(run) if key == "env.eval_data" else key
-                yield Setting(name, several_files(run, DATA[source], source) or required(run, source), (key,))
+                yield Setting(name, several_files(native, DATA[source], source) or required(run, source), (key,))
     prompt, response = limits or (None, None)
     yield Setting("data.max_prompt_length", prompt, ("rollout.max_prompt_tokens", total))
     yield Setting("data.max_response_length", response, ("rollout.max_response_tokens", total, "rollout.max_turns"))
@@ -373,9 +374,8 @@ def _steps(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("trainer.save_freq", settings.save_every or settings.steps or NEVER, ("run.save_every",))
     # verl's own pruning frees the disk before a save. Told to keep one, it drops the last before it marks the next.
     is_safe = settings.keep_checkpoints != 1 and not settings.keep_every
-    yield Setting(
-        "trainer.max_actor_ckpt_to_keep", settings.keep_checkpoints if is_safe else None, ("run.keep_checkpoints",)
-    )
+    kept = settings.keep_checkpoints if is_safe else None
+    yield Setting("trainer.max_actor_ckpt_to_keep", kept, ("run.keep_checkpoints",))
     yield Setting("trainer.default_local_dir", str(run_dir / CHECKPOINTS), ("run.root",))
     yield Setting("trainer.resume_mode", "auto", ("run.root",))
 

@@ -91,19 +91,16 @@ _UNDECLARED = (
     r"|data\.(cache_dir|chat_template_func|filter_prompts|need_tools_kwargs|dataloader_num_workers|gen_batch_size)"
     r"|algorithm\.gdpo_reward_.*|.*\.rollout\.(seed|limit_images)|.*\.fsdp_config\.(model_dtype|mixed_precision\..*)"
 )
+_NUMINA_SETS = ("aops_forum", "synthetic_math", "amc_aime", "synthetic_amc", "cn_k12", "olympiads")
+_SEARCH_SETS = ("nq", "triviaqa", "popqa", "hotpotqa", "2wikimultihopqa", "musique", "bamboogle")
 _REWARD_SOURCES = (
     *("openai/gsm8k", "lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "math_dapo", "hiyouga/geometry3k"),
     *("codecontests", "apps", "codeforces", "taco"),
-    *(
-        f"numina_{name}"
-        for name in ("aops_forum", "synthetic_math", "amc_aime", "synthetic_amc", "cn_k12", "olympiads")
-    ),
-    *(
-        f"searchR1_{name}"
-        for name in ("nq", "triviaqa", "popqa", "hotpotqa", "2wikimultihopqa", "musique", "bamboogle")
-    ),
+    *(f"numina_{name}" for name in _NUMINA_SETS),
+    *(f"searchR1_{name}" for name in _SEARCH_SETS),
 )
 _LOGGERS = ("console", "wandb", "mlflow", "swanlab", "vemlp_wandb", "tensorboard", "clearml", "tracking")
+_OPTIMIZER_DTYPES = ("fp32", "float32", "bf16", "bfloat16", "32")
 _METRICS = {
     "reward": "critic/score/mean",
     "entropy": "actor/entropy",
@@ -143,11 +140,7 @@ V0_9_1 = VerlVersion(
         Limit(f"{_ROLE}.strategy", choices=("fsdp", "fsdp2", "fsdp_turbo", "megatron")),
         Limit(f"{_ROLE}.megatron.dtype", choices=("bfloat16", "float16")),
         Limit(f"{_ROLE}.megatron.router_replay.mode", choices=("disabled", "R2", "R3")),
-        Limit(
-            f"{ACTOR}.optim.(main_grads|exp_avg|exp_avg_sq)_dtype",
-            ("any",),
-            ("fp32", "float32", "bf16", "bfloat16", "32"),
-        ),
+        Limit(f"{ACTOR}.optim.(main_grads|exp_avg|exp_avg_sq)_dtype", ("any",), _OPTIMIZER_DTYPES),
         Limit(f"{ROLLOUT}.mode", choices=("async",)),
         Limit(f"{ROLLOUT}.(pipeline_model|moe_tensor)_parallel_size", ("int",), bounds=(1, 1)),
         Limit(f"{ACTOR}.checkpoint.(save|load)_contents", choices=("model", "optimizer", "extra", "hf_model")),
