@@ -6,7 +6,7 @@ from rlrun.backends.mcore import native as mcore
 from rlrun.backends.native.rules import Requirement, Unused
 from rlrun.backends.slime import native
 from rlrun.backends.slime.versions import V0_3_1
-from tests.helpers import findings, fixed, job, megatron_flags
+from tests.helpers import findings, fixed, job, megatron_flags, plan
 
 SLIME = ("model=qwen3_4b", "env=dapo", "backend=slime", "hardware=2x8h100")
 OWN_GRADER = (*SLIME, "env.reward=null")
@@ -42,12 +42,10 @@ def overrides(text):
         ("env=gsm8k --rm-type=dapo", "conflict", "returns a dict"),
         ("env=gsm8k --rm-type=boxed_math", "reward-always-zero", "out of its box"),
         ("--rm-type=math", "conflict", "returns a number"),
-        ("--rm-type=remote_rm", "missing-value", "rm-url"),
         ("--label-key=false", "missing-value", "label"),
         ("--custom-rm-path=my.reward", "reward-may-be-misread", "field score"),
         ("--group-rm", "conflict", "first evaluation"),
         ("--group-rm run.steps=0", "conflict", "first evaluation"),
-        ("--eval-prompt-data=[a,/a.jsonl,/b.jsonl]", "bad-value", "3 items"),
         ("rollout.asynchronous=true run.eval_every=null", "conflict", "separate_gpus=8"),
         ("backend.entrypoint=train_async.py", "conflict", "separate_gpus=8"),
         ("backend.entrypoint=train_async.py hardware=1x1h100", "conflict", "hardware=1x8h100"),
@@ -82,6 +80,18 @@ def overrides(text):
 )
 def test_a_finding_gives_a_fix_that_works(given, code, words):
     assert words in fixed(code, *OWN_GRADER, *overrides(given)).message
+
+
+@pytest.mark.parametrize(
+    ("given", "code", "words"),
+    [
+        ("--rm-type=remote_rm", "missing-value", "rm-url=URL"),
+        ("--eval-prompt-data=[a,/a.jsonl,/b.jsonl]", "bad-value", "[NAME,PATH]"),
+    ],
+)
+def test_a_finding_names_what_only_the_user_can_fill_in(given, code, words):
+    findings = plan(*OWN_GRADER, *overrides(given)).all_findings()
+    assert any(one.code == code and words in one.message for one in findings)
 
 
 def switching_on(condition):
