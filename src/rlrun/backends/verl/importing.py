@@ -257,7 +257,7 @@ def _megatron(state: ImportState) -> None:
     recompute = f"{ACTOR}.megatron.override_transformer_config.recompute"
     parts = [state.text(f"{recompute}_{part}") for part in ("granularity", "method", "num_layers")]
     state.values["model.recompute"] = parts == ["full", "uniform", 1]
-    ignored = (f"{ACTOR}.{name}" for name in ("grad_clip", "optim.betas", "ulysses_sequence_parallel_size"))
+    ignored = (f"{ACTOR}.grad_clip", f"{ACTOR}.optim.betas", f"{ACTOR}.ulysses_sequence_parallel_size")
     state.mark_equivalent("the Megatron engine does not read it", f"{MODEL}.enable_gradient_checkpointing", *ignored)
 
 
