@@ -189,9 +189,8 @@ def _plain(key: str, value: Any) -> Any:
         return [_plain(key, inner) for inner in value]
     if value is None or isinstance(value, int | float):
         return value
-    message = (
-        f"{key} has the type {type(value).__name__}, but must be text, a path, a number, a boolean, None or a list."
-    )
+    kind = type(value).__name__
+    message = f"{key} has the type {kind}, but must be text, a path, a number, a boolean, None or a list."
     raise RlrunError(error("bad-value", message, key))
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import difflib
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+T = TypeVar("T")
 Level = Literal["error", "needs", "warning", "note"]
 LEVELS: tuple[Level, ...] = ("error", "needs", "warning", "note")
-
-
 _NO_EFFECT_CODES = ("no-effect", "clamp-has-no-effect", "ignored-key")
 
 
@@ -101,6 +100,20 @@ class RlrunError(Exception):
     def __init__(self, *findings: Finding) -> None:
         super().__init__("\n".join(one.message for one in findings))
         self.findings = findings
+
+
+def call_once(results: dict[Hashable, Any], function: Callable[..., T], *arguments: Hashable) -> T:
+    """Cache a call in `results`. Unlike `functools.cache`, remember an `RlrunError` too."""
+    call = (function, *arguments)
+    if call not in results:
+        try:
+            results[call] = function(*arguments)
+        except RlrunError as problem:
+            results[call] = problem
+    result: T | RlrunError = results[call]
+    if isinstance(result, RlrunError):
+        raise RlrunError(*result.findings)
+    return result
 
 
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from rlrun.cli.completion import shells
-from rlrun.cli.completion.candidates import candidates
+from rlrun.cli.completion.shells import candidates
 from rlrun.cli.main import COMMANDS, main
 from rlrun.config import keys
 from rlrun.store.freeze import freeze

@@ -1,7 +1,6 @@
 import io
 
-from rlrun.cli.views.progress import watching
-from rlrun.cli.views.summary import print_summary, result_json
+from rlrun.cli.views.progress import print_summary, result_json, watching
 from rlrun.launch import Progress
 from rlrun.runtime.reward_failures import Tally
 from rlrun.store.freeze import freeze

@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from rlrun.report.effects import find_axes, find_effects
+from rlrun.report.analysis import find_axes, find_effects
 from rlrun.report.variants import Variant, judge, overall
 
 NOISES = {

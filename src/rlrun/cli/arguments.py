@@ -1,22 +1,56 @@
-"""An argument parser that reports usage errors as findings."""
+"""An argument parser that reports usage errors as findings, and what its shared flags stand for."""
 
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 from rlrun.findings import RlrunError, did_you_mean, error
+
+if TYPE_CHECKING:
+    from rlrun.plan.types import Request
+    from rlrun.store.folder import RunFolder
+
+
+class Options(argparse.Namespace):
+    """A parsed command line. The planner is imported on use, since every Tab completion imports this module."""
+
+    @property
+    def stream(self) -> TextIO:
+        """Where text for people goes: --json takes standard output."""
+        return sys.stderr if self.json else sys.stdout
+
+    def run_root(self) -> Path:
+        from rlrun.plan.planner import run_root
+
+        return run_root(self.root, self.config_dir)
+
+    def run_folders(self) -> list[RunFolder]:
+        from rlrun.store.select import select_runs
+
+        return select_runs(self.runs, self.run_root)
+
+    def request(self, **given: Any) -> Request:
+        """Build a request from `given`, and from the flags that are named after its fields."""
+        from rlrun.plan.types import Request
+
+        flags = {field.name: getattr(self, field.name) for field in fields(Request) if field.name in self}
+        return Request(config_dirs=self.config_dir, **flags | given)
 
 
 class Parser(argparse.ArgumentParser):
     """A command's parser, with methods that add the flags which commands share."""
 
     def __init__(self, prog: str, description: str | None, *, add_help: bool = True) -> None:
-        formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(
-            prog, description=description, formatter_class=formatter, add_help=add_help, allow_abbrev=False
-        )
+        raw = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, description=description, formatter_class=raw, add_help=add_help, allow_abbrev=False)
+
+    def add_switch(self, *flags: str, summary: str) -> None:
+        self.add_argument(*flags, action="store_true", help=summary)
 
     def add_config_dir(self) -> None:
         summary = "a folder of your own config files, ahead of ./conf; may be repeated"
@@ -24,17 +58,12 @@ class Parser(argparse.ArgumentParser):
 
     def add_composition(self) -> None:
         self.add_config_dir()
-        self.add_argument(
-            "--from-env", action="store_true", help="apply the variables of the script that a preset replaces"
-        )
-        self.add_argument(
-            "--allow-left-behind", action="store_true", help="change backend though some settings stay behind"
-        )
+        self.add_switch("--from-env", summary="apply the variables of the script that a preset replaces")
+        self.add_switch("--allow-left-behind", summary="change backend though some settings stay behind")
 
     def add_root(self) -> None:
-        self.add_argument(
-            "--root", metavar="DIR", help="where the runs are; by default, the run.root of a bare `train`"
-        )
+        summary = "where the runs are; by default, the run.root of a bare `train`"
+        self.add_argument("--root", metavar="DIR", help=summary)
 
     def add_runs(self, *, required: bool) -> None:
         summary = "a run's name, folder or the start of its id; or a sweep"
@@ -43,17 +72,17 @@ class Parser(argparse.ArgumentParser):
         self.add_config_dir()
 
     def add_wait(self) -> None:
-        self.add_argument("--wait", action="store_true", help="follow the runs to their end, as local runs always are")
+        self.add_switch("--wait", summary="follow the runs to their end, as local runs always are")
 
     def add_allow_changed_code(self) -> None:
-        self.add_argument("--allow-changed-code", action="store_true", help="resume even if backend.checkout changed")
+        self.add_switch("--allow-changed-code", summary="resume even if backend.checkout changed")
 
     def add_json(self) -> None:
-        self.add_argument("--json", action="store_true", help="put one JSON value on standard output")
+        self.add_switch("--json", summary="put one JSON value on standard output")
 
-    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+    def parse(self, arguments: Sequence[str]) -> Options:
         """Parse flags and positional arguments, in any order."""
-        options, unknown = self.parse_known_intermixed_args(arguments)
+        options, unknown = self.parse_known_intermixed_args(arguments, Options())
         if unknown:
             flag = unknown[0].partition("=")[0]
             hint = did_you_mean(flag, self._option_string_actions) or f" See `{self.prog} --help`."

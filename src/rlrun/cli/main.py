@@ -80,5 +80,5 @@ def _dispatch(arguments: Sequence[str]) -> int:
         hint = did_you_mean(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
         raise RlrunError(error("usage", f"{command} is not a command.{hint}"))
     output.tolerate_any_text()
-    status: int = importlib.import_module(f"rlrun.cli.commands.{command}").run(rest)
-    return status
+    module = importlib.import_module(f"rlrun.cli.commands.{command}")
+    return int(module.run(module.parser().parse(rest)))

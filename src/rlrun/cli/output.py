@@ -58,18 +58,17 @@ def colored(word: str, stream: TextIO) -> str:
     return f"\033[{color}m{word}\033[0m" if color and stream.isatty() and not os.environ.get("NO_COLOR") else word
 
 
+def wrapped(text: str, stream: TextIO, indent: str = "", hanging: str = "") -> str:
+    """Wrap text that will follow `indent`. Off a terminal it stays on one line, for grep."""
+    if not stream.isatty():
+        return text
+    room, rest = width() - len(indent), indent + hanging
+    return textwrap.fill(text, room, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False)
+
+
 def print_findings(findings: Iterable[Finding], stream: TextIO, *, indent: str = "") -> None:
     for finding in findings:
-        text = f"{finding.level:9}{finding.code}  {finding.message}"
-        # Off a terminal a finding stays on one line, for grep.
-        if stream.isatty():
-            text = textwrap.fill(
-                text,
-                width() - len(indent),
-                subsequent_indent=indent + _INDENT,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
+        text = wrapped(f"{finding.level:9}{finding.code}  {finding.message}", stream, indent, hanging=_INDENT)
         print(indent + colored(finding.level, stream) + text.removeprefix(finding.level), file=stream)
 
 

@@ -155,9 +155,10 @@ class Catalog:
         choices = _options_among(choices)
         for group, option in choices.items():
             self.require(group, option)
-        selected, chosen = self._select(choices)
+        found = self._defaults(choices)
+        selected, chosen = found.defaults, found.overrides.known_choices
         if inherited := self._inherited_overlays(selected, chosen):
-            selected, _ = self._select({**inherited, **choices})
+            selected = self._defaults({**inherited, **choices}).defaults
         labels = {
             f"{group}.name": chosen[group] for group in GROUPS if f"{group}.name" in keys.FIELDS and chosen.get(group)
         }
@@ -166,8 +167,9 @@ class Catalog:
             *(layer for default in selected for layer in self._layers_of(default)),
         ]
         if "backend" in choices and any(layer.backend_keys for layer in layers):
-            _, implied = self._select({group: option for group, option in choices.items() if group != "backend"})
-            if implied["backend"] not in (choices["backend"], self._select({})[1]["backend"]):
+            others = {group: option for group, option in choices.items() if group != "backend"}
+            implied, usual = (self._defaults(given).overrides.known_choices["backend"] for given in (others, {}))
+            if implied not in (choices["backend"], usual):
                 layers = [layer.without_backend_keys() for layer in layers]
         # An algorithm that the user names beats the loss that an experiment came with.
         return sorted(layers, key=lambda layer: (layer.rank, layer.group == "algorithm" and "algorithm" in choices))
@@ -179,10 +181,6 @@ class Catalog:
         loaded = self._repository.load_config(path)
         is_packaged = loaded is not None and Rank[loaded.provider] == Rank.PACKAGED
         return is_packaged and (path == PRIMARY or path.startswith("model/"))
-
-    def _select(self, choices: Mapping[str, str | list[str]]) -> tuple[list[ResultDefault], dict[str, str | None]]:
-        found = self._defaults(choices)
-        return found.defaults, found.overrides.known_choices
 
     def _defaults(self, choices: Mapping[str, str | list[str]]) -> DefaultsList:
         try:
@@ -200,7 +198,7 @@ class Catalog:
                 )
                 for group, option in choices.items()
             ]
-            found = create_defaults_list(self._repository, PRIMARY, overrides, prepend_hydra=False, skip_missing=False)
+            return create_defaults_list(self._repository, PRIMARY, overrides, prepend_hydra=False, skip_missing=False)
         except MissingConfigException as problem:
             group, _, option = str(problem.missing_cfg_file).rpartition("/")
             parent = str(problem).split("'")[1] if str(problem).startswith("In '") else PRIMARY
@@ -215,7 +213,6 @@ class Catalog:
             path = self.file(named[1]) if named else None
             where = f" (in {path})" if path else ""
             raise RlrunError(error("bad-defaults", f"A `defaults` list is wrong{where}. {cause}")) from problem
-        return found
 
     def _inherited_overlays(
         self, selected: Sequence[ResultDefault], chosen: Mapping[str, str | None]

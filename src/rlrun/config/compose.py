@@ -1,13 +1,18 @@
-"""One point of a sweep becomes one Run. Files are read once for each combination of options."""
+"""One point of a sweep becomes one Run, with findings where that is not what its author would expect.
+
+Files are read once for each combination of options.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from rlrun.config import checks, from_env, keys
+from rlrun.config import from_env, keys
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.config.layers import (
     REMOVED,
@@ -19,13 +24,13 @@ from rlrun.config.layers import (
     unknown_keys,
     update_dependent_defaults,
 )
-from rlrun.config.overrides import TYPED, Override, Repeat
+from rlrun.config.overrides import TYPED, Override, Repeat, format_value
 from rlrun.config.replay import Replay, composition
 from rlrun.config.resolve import Interpolator, missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.schema.placement import LAUNCHER_PROPERTIES
 from rlrun.config.site import Site
-from rlrun.findings import Finding, RlrunError, note
+from rlrun.findings import Finding, RlrunError, call_once, error, needs, note, warning
 
 _MULTI_NODE_LAUNCHER = "slurm"
 """The default launcher of a run on several nodes."""
@@ -66,11 +71,11 @@ class Composer:
         self.site = Site.load(self._backends, catalog.options("launcher"))
         self.findings = [
             *self.site.misspelt_models(catalog.options("model")),
-            *map(checks.unused_overlay, catalog.unused_overlays()),
+            *map(_unused_overlay, catalog.unused_overlays()),
         ]
         """Findings about the files themselves, whichever point is composed."""
         self._interpolator = Interpolator()
-        self._presets: dict[_Choices, _Selection | RlrunError] = {}
+        self._read: Callable[[_Choices], _Selection] = partial(call_once, {}, self._read_files)
 
     def compose(self, typed: Sequence[Override]) -> Composed:
         typed = self._replay.under(typed) if self._replay else typed
@@ -85,7 +90,7 @@ class Composer:
         typed_keys = {override.key for override in typed}
         implied = {}
         for name, variable in variables.items():
-            overrides = from_env.as_overrides(name, variable, self._catalog)
+            overrides = from_env.as_overrides(name, variable, presets, self._catalog)
             # One variable's overrides apply together or not at all: `env=` also beats a variable's env file.
             if typed_keys.isdisjoint(override.key for override in overrides):
                 implied[name] = overrides
@@ -139,21 +144,13 @@ class Composer:
         # With only data, a framework's native env may be meant, but never the toy task that a bare `train` has.
         return (has_reward or presets.get("env.name") == "pick") and self._catalog.is_inherited("env", dict(choices))
 
-    def _read(self, choices: _Choices) -> _Selection:
-        if choices not in self._presets:
-            try:
-                catalog, replay = self._catalog, self._replay
-                layers = replay.layers(catalog, dict(choices)) if replay else catalog.layers(dict(choices))
-                presets = self._apply(Settings(files=layers), layers)
-                presets.overridden = checks.overridden_options(layers, presets, dict(choices))
-                _drop_env_keys_of_other_backends(presets)
-                self._presets[choices] = presets, from_env.declared_and_set(presets)
-            except RlrunError as problem:
-                self._presets[choices] = problem
-        selected = self._presets[choices]
-        if isinstance(selected, RlrunError):
-            raise RlrunError(*selected.findings)
-        return selected
+    def _read_files(self, choices: _Choices) -> _Selection:
+        catalog, replay = self._catalog, self._replay
+        layers = replay.layers(catalog, dict(choices)) if replay else catalog.layers(dict(choices))
+        presets = self._apply(Settings(files=layers), layers)
+        presets.overridden = _overridden_options(layers, presets, dict(choices))
+        _drop_env_keys_of_other_backends(presets)
+        return presets, from_env.declared_and_set(presets)
 
     def _merge(
         self,
@@ -173,7 +170,7 @@ class Composer:
         before_site = {
             key: settings.get(key) for key in site.values if not any(key in layer.values for layer in above_site)
         }
-        findings = [*findings, *checks.check_site_paths(settings, site, before_site)]
+        findings = [*findings, *_check_site_paths(settings, site, before_site)]
         for key in before_site:
             settings.values[key], settings.origins[key] = site.values[key], site
         # A value that is built from the site's is the same experiment on every site.
@@ -181,8 +178,8 @@ class Composer:
             key: value for key, value in settings.values.items() if isinstance(value, str) and "${site." in value
         }
         update_dependent_defaults(settings)
-        findings += checks.check_experiment(settings)
-        findings += [checks.missing_site_value(key, settings) for key in missing_site_values(settings)]
+        findings += _check_experiment(settings)
+        findings += [_missing_site_value(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
         overrides = _without_replaced(overrides) if self._replay else overrides
         return Composed(resolve(settings, presets, self._interpolator), settings, overrides, before_site, findings)
@@ -242,3 +239,68 @@ def _layer(rank: Rank, where: str, overrides: Iterable[Override]) -> Layer:
         pair for override in overrides if not override.is_group for pair in keys.flatten(override.value, override.key)
     ]
     return Layer(rank, where, dict(values))
+
+
+def _check_site_paths(settings: Settings, site: Layer, replaced: Iterable[str]) -> Iterator[Finding]:
+    """Warn if a file sets a model's weights but inherits its name, so that the site puts the parent's back."""
+    named_by = settings.origins.get("model.name")
+    if named_by is None or named_by.rank != Rank.PACKAGED or not named_by.group:
+        return
+    for key in replaced:
+        if key.startswith("model.") and settings.get(key) and settings.origins[key].rank == Rank.USER:
+            message = (
+                f"{key} is {format_value(settings.get(key))}{settings.where(key)}, but the site file replaces it with "
+                f"{format_value(site.values[key])}, as the model is named {settings.get('model.name')}. "
+                "If it is another model, set model.name in that file too."
+            )
+            yield warning("site-replaces-path", message, key, "model.name")
+
+
+def _overridden_options(layers: Sequence[Layer], presets: Settings, choices: Mapping[str, str]) -> dict[str, Any]:
+    """Return the values that the user's options set in their own sections, and that an experiment overrides."""
+    chosen = {
+        key: value
+        for layer in layers
+        if layer.group in ("", *choices.keys() - {"experiment"})
+        for key, value in layer.values.items()
+    }
+    return {
+        key: value
+        for key, value in chosen.items()
+        if key.partition(".")[0] in choices.keys() & {"model", "env", "algorithm", "hardware"}
+        and key in presets.origins
+        and presets.origins[key].group == "experiment"
+        and presets.values[key] != value
+    }
+
+
+def _check_experiment(settings: Settings) -> Iterator[Finding]:
+    """Report what an experiment overrides of the user's options. The user should win, but it is applied later."""
+    origins = settings.origins
+    lost = {
+        key: value
+        for key, value in settings.overridden.items()
+        if key in origins and origins[key].group == "experiment"
+    }
+    for group in ("model", "env"):
+        if (key := f"{group}.name") in lost:
+            message = (
+                f"{group}={lost[key]} would be ignored: the experiment has its own {group}, {settings.get(key)}"
+                f"{settings.where(key)}. Drop {group}=, or copy the experiment's file and change it."
+            )
+            yield error("experiment-overrides-option", message, key)
+            return
+    if lost:
+        fix = [f"{key}={format_value(value)}" for key, value in lost.items()]
+        message = "The experiment overrides a part of the options that you chose."
+        yield warning("experiment-overrides-option", message, *lost, fix=fix)
+
+
+def _unused_overlay(path: Path) -> Finding:
+    message = f"{path} is never applied: an overlay is named after two options, joined by `_`, as in tiny_copy.yaml."
+    return warning("stray-overlay", message)
+
+
+def _missing_site_value(key: str, settings: Settings) -> Finding:
+    fix = f"Set values.{key.removeprefix('site.')} in the site file (`rlrun init`), or add {key}=VALUE."
+    return needs("missing-site-value", f"{key} is left for your site to fill in{settings.where(key)}. {fix}", key)

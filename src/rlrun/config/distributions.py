@@ -9,7 +9,6 @@ from __future__ import annotations
 import decimal
 import hashlib
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -20,16 +19,8 @@ _MAX_REPEATS = 30
 """After this many repeats in a row for each sample found, the chance that another is left is under e^-30."""
 
 
-class Distribution(ABC):
-    """The values that a random axis draws from."""
-
-    @abstractmethod
-    def at(self, quantile: Decimal) -> Any:
-        """Return the value at a quantile in [0, 1)."""
-
-
 @dataclass(frozen=True)
-class Choice(Distribution):
+class Choice:
     """A uniform choice among listed values."""
 
     values: Sequence[Any]
@@ -39,7 +30,7 @@ class Choice(Distribution):
 
 
 @dataclass(frozen=True)
-class Interval(Distribution):
+class Interval:
     """A uniform or log-uniform distribution over [low, high). Between two ints it holds only ints."""
 
     low: float
@@ -59,6 +50,10 @@ class Interval(Distribution):
         # Digits below a thousandth of the width would only make names and tables harder to read.
         last_digit = Decimal(1).scaleb(width.adjusted() - 3)
         return float(max(low, value.quantize(last_digit, decimal.ROUND_FLOOR)))
+
+
+Distribution = Choice | Interval
+"""The values that a random axis draws from. `at` returns the one at a quantile in [0, 1)."""
 
 
 def distinct_samples(distributions: Mapping[str, Distribution], seed: int) -> Iterator[dict[str, Any]]:

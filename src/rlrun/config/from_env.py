@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import InstanceOf, ValidationError
+from pydantic import ValidationError
 
 from rlrun.config import keys, secrets, validation
 from rlrun.config.catalog import Catalog
@@ -29,7 +29,7 @@ ReadAs = Literal["value", "text", "switch", "json_update", "layout", "env_file",
 """A `value` is in the override grammar, a `switch` is on at 1, and a `json_update` adds to the preset's JSON object."""
 
 
-class Entry(Section):
+class Variable(Section):
     """A preset's declaration of one variable."""
 
     key: str | None = None
@@ -42,20 +42,11 @@ class Entry(Section):
     """For an `env_file`: the envs that a file of the same name selects."""
 
 
-class Variable(Entry):
-    """A declared variable that is set in the environment."""
-
-    presets: InstanceOf[Settings]
-    """The settings that it changes."""
-
-
 def declared_and_set(settings: Settings) -> dict[str, Variable]:
     """Return the presets' variables that have a value. As in bash's `${X:-}`, empty is unset."""
-    return {
-        name: Variable(**entry.model_dump(), presets=settings)
-        for name, entry in _declared(settings).items()
-        if os.environ.get(name) not in (None, "", entry.default)
-    }
+    declared = keys.nest({key: value for key, value in settings.values.items() if key.startswith("from_env.")})
+    variables = {name: _parse(name, entry, settings) for name, entry in declared.get("from_env", {}).items()}
+    return {name: one for name, one in variables.items() if os.environ.get(name) not in (None, "", one.default)}
 
 
 def unused(variables: Mapping[str, Variable], *, applied: bool) -> Iterator[Finding]:
@@ -70,12 +61,12 @@ def unused(variables: Mapping[str, Variable], *, applied: bool) -> Iterator[Find
             yield note("variable-not-used", message)
 
 
-def as_overrides(name: str, variable: Variable, catalog: Catalog) -> list[Override]:
+def as_overrides(name: str, variable: Variable, presets: Settings, catalog: Catalog) -> list[Override]:
     """Return the overrides that a variable stands for, or none if they depend on the command line."""
     if variable.key is None or variable.read_as == "samples_per_update":
         return []
     companions = [axis[0] for axis in parse_overrides(variable.also, catalog).axes] if variable.also else []
-    return [*_read(name, variable.key, variable, catalog), *companions]
+    return [*_read(name, variable.key, variable, presets, catalog), *companions]
 
 
 def minibatches(name: str, samples_per_step: int) -> Override:
@@ -90,24 +81,16 @@ def minibatches(name: str, samples_per_step: int) -> Override:
     return Override("algorithm.minibatches", samples_per_step // int(text))
 
 
-def _declared(settings: Settings) -> dict[str, Entry]:
-    declared = keys.nest({key: value for key, value in settings.values.items() if key.startswith("from_env.")})
-    entries = {}
-    for name, entry in declared.get("from_env", {}).items():
-        try:
-            entries[name] = Entry.model_validate({"key": entry} if isinstance(entry, str) else entry)
-        except ValidationError as problem:
-            found = validation.describe(
-                problem,
-                where=settings.where,
-                siblings=lambda _: list(Entry.model_fields),
-                prefix=f"from_env.{name}.",
-            )
-            raise RlrunError(*found) from problem
-    return entries
+def _parse(name: str, entry: Any, settings: Settings) -> Variable:
+    try:
+        return Variable.model_validate({"key": entry} if isinstance(entry, str) else entry)
+    except ValidationError as problem:
+        names, prefix = list(Variable.model_fields), f"from_env.{name}."
+        found = validation.describe(problem, where=settings.where, siblings=lambda _: names, prefix=prefix)
+        raise RlrunError(*found) from problem
 
 
-def _read(name: str, key: str, variable: Variable, catalog: Catalog) -> list[Override]:
+def _read(name: str, key: str, variable: Variable, presets: Settings, catalog: Catalog) -> list[Override]:
     text = os.environ[name]
     if variable.read_as == "env_file":
         env = Path(text).stem if Path(text).stem in variable.envs else NATIVE_ENV
@@ -115,9 +98,9 @@ def _read(name: str, key: str, variable: Variable, catalog: Catalog) -> list[Ove
     if variable.read_as == "switch":
         return [Override(key, text == "1")]
     if variable.read_as == "json_update":
-        return [Override(key, _updated_json(variable.presets.get(key) or "{}", _json_object(name, key)))]
+        return [Override(key, _updated_json(presets.get(key) or "{}", _json_object(name, key)))]
     if variable.read_as == "layout":
-        layout = _layout(variable.presets)
+        layout = _layout(presets)
         return [Override(changed, layout[changed]) for changed in dict.fromkeys([key, "hardware.nodes"])]
     if variable.read_as == "text" or keys.takes_text(key):
         return [Override(key, literal(text))]

@@ -134,7 +134,7 @@ def parse_overrides(texts: Sequence[str], catalog: Catalog, *, multirun: bool = 
 def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: str = TYPED) -> Axis:
     text = from_submitit(text)
     name, equals, typed = text.partition("=")
-    key = name.lstrip("+~")
+    key, quoted = name.lstrip("+~"), f'"{name}={format_value(typed)}"'
 
     def refuse(problem: str) -> RlrunError:
         place = "" if where == TYPED else f" ({where})"
@@ -154,9 +154,7 @@ def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: st
         if (keys.takes_text(key) or template.is_group) and not re.search(r"""^["'\[{]|,|\$\{""", typed):
             return [replace(template, value=typed)]
         cause = f": {str(problem).splitlines()[0]}" if str(problem).strip() else ""
-        raise refuse(
-            f'does not parse{cause}. If the value is text, quote it: "{name}={format_value(typed)}"'
-        ) from problem
+        raise refuse(f"does not parse{cause}. If the value is text, quote it: {quoted}") from problem
     if parsed.package is not None:
         raise refuse("moves a group to another package, which rlrun does not do.")
     if parsed.is_delete():
@@ -166,9 +164,7 @@ def parse_axis(text: str, catalog: Catalog, *, multirun: bool = False, where: st
     if not parsed.is_sweep_override():
         return [_with_value(template, parsed.value(), typed)]
     if not multirun:
-        raise refuse(
-            f'has several values. Add -m to sweep over them, or quote one text: "{name}={format_value(typed)}"'
-        )
+        raise refuse(f"has several values. Add -m to sweep over them, or quote one text: {quoted}")
     try:
         return _swept(parsed, typed, replace(template, is_swept=True), catalog)
     except ValueError as problem:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -44,10 +45,11 @@ def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | 
     values = {key: value for key, value in settings.values.items() if not key.startswith("from_env.")}
     values |= {key: f"<{key}>" for key in missing_site_values(settings)}
     if unset := [key for key, value in values.items() if value == MISSING and not key.startswith("site.")]:
-        raise RlrunError(
-            *(error("missing-value", f"{key} needs a value{settings.where(key)}: add {key}=...", key) for key in unset)
+        each = (
+            error("missing-value", f"{key} needs a value{settings.where(key)}: add {key}=...", key) for key in unset
         )
-    resolved = (interpolator or Interpolator()).resolve(values, settings, RUN_DIR)
+        raise RlrunError(*each)
+    resolved = (interpolator or Interpolator()).resolve(values, settings)
     refusals = (secrets.refusal(key, value, settings.where(key)) for key, value in resolved.items())
     if leaks := list(filter(None, refusals)):
         raise RlrunError(*leaks)
@@ -87,12 +89,9 @@ def with_run_dir(run: Run, run_dir: str) -> Run:
     open_sections: list[Mapping[str, object]] = [run.backend.variables, run.env.variables, *run.native.values()]
     if not any(keys.holding(RUN_DIR, values) for values in open_sections):
         return run
-    sections = {"backend": run.backend, "env": run.env}
-    filled = {
-        name: section.model_copy(update={"variables": fill(run.value(f"{name}.variables"))})
-        for name, section in sections.items()
-    }
-    return run.model_copy(update={**filled, "native": {name: fill(native) for name, native in run.native.items()}})
+    native = {name: fill(values) for name, values in run.native.items()}
+    variables = {key: fill(run.value(key)) for key in ("backend.variables", "env.variables")}
+    return run.with_values({"native": native, **variables})
 
 
 class Interpolator:
@@ -101,12 +100,12 @@ class Interpolator:
     def __init__(self) -> None:
         self._resolved: dict[str, dict[str, Any]] = {}
 
-    def resolve(self, values: Mapping[str, Any], settings: Settings, run_dir: str) -> Mapping[str, Any]:
+    def resolve(self, values: Mapping[str, Any], settings: Settings) -> Mapping[str, Any]:
         """Return the resolved value of each key that has an interpolation."""
         pending = [key for key in keys.holding("${", values) if key != _SHELL_LINES]
         if not pending:
             return {}
-        whole = {**keys.DEFAULTS, **values, _SHELL_LINES: keys.DEFAULTS[_SHELL_LINES], "run.dir": run_dir}
+        whole = {**keys.DEFAULTS, **values, _SHELL_LINES: keys.DEFAULTS[_SHELL_LINES], "run.dir": RUN_DIR}
         named = [name for key in pending for name in _REFERENCE.findall(str(values[key]))]
         if not all(name in whole for name in named):  # A section, a relative or computed key, or another resolver.
             return _resolved(pending, whole, settings)
@@ -131,15 +130,12 @@ def _check_texts(run: Run, values: Mapping[str, Any], settings: Settings) -> Non
             raise RlrunError(error("unknown-key", message, key))
 
 
-def _as_number(value: Any) -> Any:
+def _as_number(text: str) -> float | str:
     """Convert text to a number if it is one. A quoted number is text, and so is what `${oc.env:NAME}` gives."""
-    if isinstance(value, str):
-        for kind in (int, float):
-            try:
-                return kind(value)
-            except ValueError:
-                continue
-    return value
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, Any]:

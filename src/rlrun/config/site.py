@@ -141,9 +141,8 @@ class Site:
             digits = re.findall(r"\d+", name)  # Another size is another model.
             alike = [option for option in options if re.findall(r"\d+", option) == digits]
             if nearest := difflib.get_close_matches(name, alike, n=1, cutoff=0.9):
-                yield warning(
-                    "unknown-site-model", f"models.{name} (in {self.path}) names no model. Did you mean {nearest[0]}?"
-                )
+                message = f"models.{name} (in {self.path}) names no model. Did you mean {nearest[0]}?"
+                yield warning("unknown-site-model", message)
 
     def layer(self, settings: Settings) -> Layer:
         """Return the site's values for this model, this env and this version of this backend."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import Flag, auto
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
@@ -85,3 +86,12 @@ class Section(BaseModel):
     """A frozen, strictly typed group of keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+    def with_values(self, values: Mapping[str, object]) -> Self:
+        """Return a copy with these values at their dotted keys. They are not validated."""
+        changed = self
+        for key, value in values.items():
+            name, _, rest = key.partition(".")
+            inner = getattr(changed, name).with_values({rest: value}) if rest else value
+            changed = changed.model_copy(update={name: inner})
+        return changed

@@ -93,22 +93,23 @@ def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCod
     return RewardCode(function, tuple(files.values()), imports)
 
 
-def check_source(code: RewardCode, *, runs_in_this_python: bool) -> Iterator[Finding]:
+def check_source(code: RewardCode, runs_in_this_python: bool) -> list[Finding]:
     """Check a reward's syntax, and that it defines its function, without running it."""
     path = code.files[0].path
     try:
         source = path.read_text(encoding="utf-8-sig", errors="replace")
         table = symtable.symtable(source, str(path), "exec")
     except (SyntaxError, ValueError) as problem:
-        if runs_in_this_python:  # Another interpreter may accept newer syntax.
-            where, why = getattr(problem, "lineno", None) or 1, getattr(problem, "msg", problem)
-            yield error("bad-reward", f"{path}, line {where}, is not Python: {why}.", "env.reward")
-        return
-    if code.function not in table.get_identifiers() and "import *" not in source:
-        functions = [symbol.get_name() for symbol in table.get_symbols() if symbol.is_namespace()]
-        hint = did_you_mean(code.function, functions) or f" It has {', '.join(functions) or 'none'}."
-        fix = f"Name one after the colon, or write `def {code.function}(response, answer):`."
-        yield error("bad-reward", f"{path} has no function {code.function}.{hint} {fix}", "env.reward")
+        if not runs_in_this_python:  # Another interpreter may accept newer syntax.
+            return []
+        where, why = getattr(problem, "lineno", None) or 1, getattr(problem, "msg", problem)
+        return [error("bad-reward", f"{path}, line {where}, is not Python: {why}.", "env.reward")]
+    if code.function in table.get_identifiers() or "import *" in source:
+        return []
+    functions = [symbol.get_name() for symbol in table.get_symbols() if symbol.is_namespace()]
+    hint = did_you_mean(code.function, functions) or f" It has {', '.join(functions) or 'none'}."
+    fix = f"Name one after the colon, or write `def {code.function}(response, answer):`."
+    return [error("bad-reward", f"{path} has no function {code.function}.{hint} {fix}", "env.reward")]
 
 
 def file_digest(path: Path) -> str:

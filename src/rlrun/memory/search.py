@@ -5,15 +5,12 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
-
-from pydantic import BaseModel
+from typing import Any, NamedTuple
 
 from rlrun.config.schema import Run
 from rlrun.memory.estimate import estimate
 from rlrun.memory.usage import Remedy, Usage
 
-Part = TypeVar("Part", bound=BaseModel)
 Choice = tuple[int, ...]
 """How many steps each knob is turned."""
 
@@ -135,13 +132,8 @@ def _apply(run: Run, remedy: Remedy) -> Run:
             own = {name: value for name, value in (run.native_args | {name: value}).items() if value is not None}
             run = run.model_copy(update={"native": run.native | {backend: own}})
         else:
-            run = _with_value(run, key, value)
+            run = run.with_values({key: value})
     return run
-
-
-def _with_value(section: Part, key: str, value: object) -> Part:
-    name, _, rest = key.partition(".")
-    return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
 
 
 def _knobs(run: Run, usage: Usage) -> Iterator[Knob]:

@@ -76,14 +76,6 @@ def find_origin(reference: str, root: str) -> Origin:
     return Origin(shown_id(folder.path, record.id), saved, (folder, record), chosen_as)
 
 
-def with_origin(composed: Composed, origin: Origin | None) -> Composed:
-    """Replace `run.init_from` with the parent's id and step: they, and no path, go into the branch's id."""
-    if origin is None:
-        return composed
-    settings = composed.run.run.model_copy(update={"init_from": origin.reference})
-    return replace(composed, run=composed.run.model_copy(update={"run": settings}))
-
-
 def labels(run: Run, axes: Sequence[str]) -> Iterator[str]:
     """Yield the labels that keep a default name apart from the parent's, by which the parent may be referred to."""
     if run.run.init_from and KEY not in axes:
@@ -162,8 +154,8 @@ def _convertible(source: Source, run: Run, run_dir: Path) -> Source:
                 f"`rlrun export`, and use {KEY}=null model.path=DIR."
             )
             raise RlrunError(needs("missing-path", message, KEY))
-        install = run.backend.model_copy(update={"version": theirs.version, "engine": theirs.engine})
-        source = replace(source, run=source.run.model_copy(update={"backend": install}))
+        install = {"backend": run.backend, "backend.version": theirs.version, "backend.engine": theirs.engine}
+        source = replace(source, run=source.run.with_values(install))
     try:
         source.converter(run_dir / inheritance.MODEL)
     except RlrunError as problem:

@@ -32,10 +32,15 @@ def check(jobs: Sequence[Job]) -> dict[str, list[Finding]]:
     by_install = defaultdict(list)
     for job in jobs:
         by_install[install_of(job.run), job.command.variables.get("PYTHONPATH")].append(job)
-    found = {}
+    found: dict[str, list[Finding]] = {}
     for group in by_install.values():
-        for job, verdict in zip(group, _verdicts(group), strict=True):
-            found[job.id] = list(_findings(job, verdict))
+        backend = backends.get(group[0].run.backend.name)
+        if backend.inspector is None:
+            message = f"--deep has no parser to ask for {backend.title}; the usual checks are all that there is."
+            found |= {job.id: [note("deep-not-run", message)] for job in group}
+            continue
+        for job, verdict in zip(group, _verdicts(group, backend.inspector), strict=True):
+            found[job.id] = list(_findings(job, verdict, backend.title))
     return found
 
 
@@ -79,10 +84,7 @@ def in_one_line(text: str, job: Job) -> str:
     return one_safe_line(text, job.run.run.secrets).rstrip(".")
 
 
-def _verdicts(jobs: Sequence[Job]) -> list[Mapping[str, Any] | None]:
-    inspector = backends.get(jobs[0].run.backend.name).inspector
-    if inspector is None:
-        return [None] * len(jobs)
+def _verdicts(jobs: Sequence[Job], inspector: Path) -> list[Mapping[str, Any]]:
     try:
         return list(ask(jobs[0], inspector, {"cases": [_case(job) for job in jobs]})["verdicts"])
     except NoAnswerError as problem:
@@ -103,11 +105,8 @@ def _case(job: Job) -> dict[str, Any]:
     }
 
 
-def _findings(job: Job, verdict: Mapping[str, Any] | None) -> Iterator[Finding]:
-    title = backends.get(job.run.backend.name).title
-    if verdict is None:
-        yield note("deep-not-run", f"--deep has no parser to ask for {title}; the usual checks are all that there is.")
-    elif "unchecked" in verdict:
+def _findings(job: Job, verdict: Mapping[str, Any], title: str) -> Iterator[Finding]:
+    if "unchecked" in verdict:
         reason = in_one_line(verdict["unchecked"], job)
         message = f"{title} could not be asked: {reason}. `rlrun doctor` checks the install."
         yield warning("deep-not-run", message, "backend.python")

@@ -35,9 +35,9 @@ def run_id(
 
     `with_defaults` gives the id under which format 1 first stored a run that sets a key to the backend's default.
     """
-    values = deciding_values(run, backend, facts, before_site) | (
-        _explicit_defaults(run, backend) if with_defaults else {}
-    )
+    values = deciding_values(run, backend, facts, before_site)
+    if with_defaults:
+        values |= _explicit_defaults(run, backend)
     text = json.dumps(values, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:ID_LENGTH]
 
@@ -73,10 +73,8 @@ def _explicit_defaults(run: Run, backend: Backend) -> dict[str, Any]:
     explicit: dict[str, Any] = {}
     if run.rollout.engine and run.rollout.engine == backend.usual_engine:
         explicit["rollout.engine"] = run.rollout.engine
-    if run.backend.engine:
-        unset = run.model_copy(update={"backend": run.backend.model_copy(update={"engine": None})})
-        if unset.training_engine == run.backend.engine:
-            explicit["backend.engine"] = run.backend.engine
+    if run.backend.engine and run.backend.engine == run.with_values({"backend.engine": None}).training_engine:
+        explicit["backend.engine"] = run.backend.engine
     return explicit
 
 

@@ -12,7 +12,7 @@ from rlrun.config.types import Mark
 from rlrun.findings import Finding, difference
 
 PORTABLE_KEYS = keys.marked(Mark.PORTABLE)
-"""Those that mean nothing to a native env."""
+"""The keys that mean nothing to a native env."""
 _REPLACED = ("env.train_data", "env.eval_data", "env.reward", *PORTABLE_KEYS)
 
 
@@ -35,14 +35,13 @@ def choose_env(composed: Composed, backend: Backend) -> Composed:
     settings, findings = composed.settings.copy(), list(composed.findings)
     if run.env.reward is None or ("env.reward" in from_preset and native_can_run):
         dropped = from_preset.intersection(_REPLACED)
-        env = run.env.model_copy(update={key.removeprefix("env."): keys.DEFAULTS[key] for key in dropped})
         if run.env.reward and has_adapter:
             message = (
                 f"env={run.env.name} is {backend.title}'s own here: its prompts and its grader, whose scores differ "
                 f"from other backends'. env.reward={run.env.reward} makes it the same on all of them."
             )
             findings.append(Finding("note", "own-env", ("env.reward",), message, (f"env.reward={run.env.reward}",)))
-        run = run.model_copy(update={"env": env})
+        run = run.with_values({key: keys.DEFAULTS[key] for key in dropped})
     else:
         dropped = from_preset & native_keys
         native = {name: value for name, value in run.native_args.items() if prefix + name not in dropped}

@@ -21,13 +21,12 @@ from rlrun.config.sweep.expand import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.memory.estimate import Estimate
-from rlrun.plan import branching, costs, identity, native_env, offline
+from rlrun.plan import branching, costs, identity, native_env
 from rlrun.plan.checks import config, env, no_effect, wandb
 from rlrun.plan.checks.memory import MemoryAdvisor
 from rlrun.plan.checks.resume import ExistingRuns
-from rlrun.plan.probe import Probe
-from rlrun.plan.resume_state import resume_states
-from rlrun.plan.types import Plan, PlannedRun, Request
+from rlrun.plan.probe import Probe, without_downloads
+from rlrun.plan.types import Plan, PlannedRun, Request, resume_states
 from rlrun.store.job import Job
 from rlrun.store.parent import as_trained
 from rlrun.store.replay import read_original
@@ -129,8 +128,13 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
 def _resolve(composed: Composed, backend: Backend, origin: branching.Origin | None) -> Composed:
     """Decide what composition left open: the native or the portable env, the parent's step, and the tokenizer."""
     composed = native_env.choose_env(composed, backend)
-    composed = branching.with_origin(composed, origin)
-    return _without_foreign_tokenizer(composed)
+    run, key = composed.run, "model.tokenizer"
+    if origin:  # The parent's id and step, and no path, go into the branch's id.
+        run = run.with_values({branching.KEY: origin.reference})
+    from_site = key in composed.before_site
+    if from_site and not config.supports(run.backend.name, key, run.model.tokenizer, run.backend.version):
+        run = run.with_values({key: composed.before_site[key]})  # The site lists it for another backend.
+    return replace(composed, run=run)
 
 
 def _probe(composed: Composed, backend: Backend, origin: branching.Origin | None, context: _Context) -> _Probed:
@@ -187,19 +191,8 @@ def _check(
         *config.check_evaluation(job.run, backend),
     ]
     if probe.is_offline:
-        findings = [offline.without_downloads(finding, run) for finding in findings]
+        findings = [without_downloads(finding, run) for finding in findings]
     return memory, by_severity(findings)
-
-
-def _without_foreign_tokenizer(composed: Composed) -> Composed:
-    """Drop a tokenizer that the site lists for another backend than this run's."""
-    run, key = composed.run, "model.tokenizer"
-    if key not in composed.before_site or config.supports(
-        run.backend.name, key, run.model.tokenizer, run.backend.version
-    ):
-        return composed
-    model = run.model.model_copy(update={"tokenizer": composed.before_site[key]})
-    return replace(composed, run=run.model_copy(update={"model": model}))
 
 
 def _coordinates(composed: Composed, axes: Sequence[str]) -> list[Override]:
@@ -286,11 +279,11 @@ def _check_with_frameworks(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
 
 def _without_silenced(runs: Sequence[PlannedRun], findings: Sequence[Finding]) -> Plan:
     """Apply `run.silence`. A finding about the whole sweep is silenced only if each of its runs asks for that."""
-    silenced = [run.silenced_codes for run in runs]
+    silenced = [set(run.job.run.run.silence) for run in runs]
     if not any(silenced):
         return Plan(runs, by_severity(findings))
     findings = [*findings, *_check_silenced_codes(set.union(*silenced), Plan(runs, findings).all_findings())]
-    runs = [replace(run, findings=_shown(run.findings, run.silenced_codes)) for run in runs]
+    runs = [replace(run, findings=_shown(run.findings, codes)) for run, codes in zip(runs, silenced, strict=True)]
     return Plan(runs, by_severity(_shown(findings, set.intersection(*silenced))))
 
 

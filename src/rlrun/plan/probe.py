@@ -1,4 +1,4 @@
-"""The planner's one look at the world, shared by all the points of a sweep."""
+"""What planning reads from this machine, cached for all the points of a sweep, and what an offline site lacks."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import hashlib
 import itertools
 import json
 import os
+import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -28,8 +29,7 @@ from rlrun.envs.contents import Contents
 from rlrun.envs.layout import Split
 from rlrun.envs.reward_code import RewardCode, find_reward
 from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
-from rlrun.findings import Finding, RlrunError, did_you_mean, error, is_placeholder, needs, note
-from rlrun.plan import offline
+from rlrun.findings import Finding, RlrunError, call_once, did_you_mean, error, is_placeholder, needs, note
 from rlrun.plan.branching import Origin, find_origin
 from rlrun.probe import digests, downloads, hub, installs, tokenizer
 from rlrun.probe.hub import Cache
@@ -44,29 +44,25 @@ _BATCH = 1024
 
 
 class Probe:
-    """A cache of what planning reads from this machine: inputs, models, installs and parent runs."""
+    """A cache of what planning reads from this machine: inputs, models, prompt lengths, installs and parent runs."""
 
     def __init__(self, *, use_network: bool, is_offline: bool = False) -> None:
         self._use_network, self.is_offline = use_network and not is_offline, is_offline
         self.envs = EnvProbe(launching=use_network)
-        self._prompts = PromptCounter(may_download=self._use_network)
-        self._checked: dict[Need, Finding | None] = {}
-        self._installed = cache(_fresh_record)
+        self._count, self._download = cache(_count), cache(_download)
+        self._checked = cache(self._check)
+        self._installed = cache(installs.recall)
         self._origin = cache(find_origin)
         self._digest = cache(digests.digest)
         self._shape = cache(lambda source, downloads: from_hf_config(hub.read_config(source, downloads)))
 
     def unmet(self, needs: Iterable[Need]) -> list[Finding]:
         """Return the finding of each need that this machine does not meet."""
-        found = []
-        for need in needs:
-            if need not in self._checked:
-                finding = need.check(use_network=self._use_network)
-                if finding and self.is_offline and isinstance(need, HubDataset):
-                    finding = offline.missing_dataset(need)
-                self._checked[need] = finding
-            found.append(self._checked[need])
-        return [finding for finding in found if finding]
+        return list(filter(None, map(self._checked, needs)))
+
+    def _check(self, need: Need) -> Finding | None:
+        finding = need.check(use_network=self._use_network)
+        return _missing_dataset(need) if finding and self.is_offline and isinstance(need, HubDataset) else finding
 
     def origin(self, run: Run) -> Origin | None:
         """Find what `run.init_from` names, once, so that a sweep branches from one checkpoint as more are saved."""
@@ -80,7 +76,7 @@ class Probe:
         """Fill in the model's shape from its config.json, where no preset gives it."""
         if run.model.architecture or not run.model.path:
             return run
-        return run.model_copy(update={"model": run.model.model_copy(update={"architecture": self.shape(run)})})
+        return run.with_values({"model.architecture": self.shape(run)})
 
     def facts(self, composed: Composed, backend: Backend) -> Facts:
         run = composed.run
@@ -89,7 +85,7 @@ class Probe:
         problems, too_long = None, None
         if contents:
             found |= contents.digests
-            too_long = self._prompts.too_long(self.with_shape(run), backend, contents.data)
+            too_long = self._too_long(self.with_shape(run), backend, contents.data)
             problems = contents.data.train_rows - (too_long.train if too_long else 0)
         elif run.env.is_portable:
             found |= _placeholder_digests(run.env)
@@ -102,6 +98,23 @@ class Probe:
         steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)
         return Facts(steps, problems, found, contents, self._installed(install_of(run)), too_long)
 
+    def _too_long(self, run: Run, backend: Backend, data: Data) -> TooLong | None:
+        """Count the prompts that the trainer would leave out, or return None if the tokenizer is not available."""
+        context = run.model.architecture and run.model.architecture.context_tokens
+        limit = min(filter(None, [backend.prompt_limit(run), context - 1 if context else None]), default=None)
+        longest = max(scan.longest_prompt_bytes for scan in (data.train, data.eval) if scan)
+        if limit is None or longest + _TEMPLATE_TOKENS <= limit:
+            return TooLong(0, 0, limit or 0, 0)
+        found = tokenizer.WORDS if run.model.from_scratch else self._tokenizer(run, backend)
+        return self._count(data, found, limit) if found else None
+
+    def _tokenizer(self, run: Run, backend: Backend) -> tokenizer.Tokenizer | None:
+        source, variables = run.model.tokenizer or run.model.path, run.backend.variables
+        shared = cache_of(run) if source and self._use_network else None
+        if source and shared:
+            self._download(source, shared, variables.get("HF_ENDPOINT"))
+        return tokenizer.find(source, Cache.of(variables), backend.template_kwargs(run))
+
 
 class EnvProbe:
     """A cache of data and rewards. `data` and `reward` raise `RlrunError` for what cannot be read."""
@@ -110,7 +123,7 @@ class EnvProbe:
         self.is_launching = launching
         self.unfetched: dict[str, str] = {}
         """Hub data sets that are not on this machine, each with the key that names it."""
-        self._results: dict[tuple[Any, ...], Any] = {}
+        self._results: dict[Hashable, Any] = {}
         self.missing_extra = cache(lambda module: Extra("data", (module,)).check(use_network=launching))
 
     def contents(self, run: Run) -> Contents | None:
@@ -124,9 +137,8 @@ class EnvProbe:
 
     def data(self, env: Env) -> Data:
         if env.prompt_template and PROMPT_PLACE not in env.prompt_template:
-            message = (
-                f"env.prompt_template is {format_value(env.prompt_template)}, which has no {PROMPT_PLACE}. Add it."
-            )
+            template = format_value(env.prompt_template)
+            message = f"env.prompt_template is {template}, which has no {PROMPT_PLACE}. Add it."
             raise RlrunError(error("bad-value", message, "env.prompt_template"))
         if env.train_data is None:
             message = f"env.reward={env.reward} has no data to grade. Add env.train_data=FILE."
@@ -141,17 +153,7 @@ class EnvProbe:
         return Data(self.cached(scan, train, scanned.prompts), scanned)
 
     def cached(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call `function` once for these arguments. Unlike `functools.cache`, remember an `RlrunError` too."""
-        call = (function, *arguments)
-        if call not in self._results:
-            try:
-                self._results[call] = function(*arguments)
-            except RlrunError as problem:
-                self._results[call] = problem
-        result: T | RlrunError = self._results[call]
-        if isinstance(result, RlrunError):
-            raise RlrunError(*result.findings)
-        return result
+        return call_once(self._results, function, *arguments)
 
     def _locate_both(self, train: str, held_out: str | None) -> None:
         """Locate both splits before raising, so that one refusal names both files and one round fetches both."""
@@ -200,34 +202,26 @@ class EnvProbe:
             raise RlrunError(missing)
 
 
-class PromptCounter:
-    """Counts the prompts that the trainer would leave out as too long, once for each data, tokenizer and limit."""
-
-    def __init__(self, *, may_download: bool) -> None:
-        self._may_download = may_download
-        self._count, self._download = cache(_count), cache(_download)
-
-    def too_long(self, run: Run, backend: Backend, data: Data) -> TooLong | None:
-        """Count the prompts over the limit, or return None if the tokenizer is not available."""
-        context = run.model.architecture and run.model.architecture.context_tokens
-        limit = min(filter(None, [backend.prompt_limit(run), context - 1 if context else None]), default=None)
-        longest = max(scan.longest_prompt_bytes for scan in (data.train, data.eval) if scan)
-        if limit is None or longest + _TEMPLATE_TOKENS <= limit:
-            return TooLong(0, 0, limit or 0, 0)
-        found = tokenizer.WORDS if run.model.from_scratch else self._tokenizer(run, backend)
-        return self._count(data, found, limit) if found else None
-
-    def _tokenizer(self, run: Run, backend: Backend) -> tokenizer.Tokenizer | None:
-        source, variables = run.model.tokenizer or run.model.path, run.backend.variables
-        shared = cache_of(run) if source and self._may_download else None
-        if source and shared:
-            self._download(source, shared, variables.get("HF_ENDPOINT"))
-        return tokenizer.find(source, Cache.of(variables), backend.template_kwargs(run))
-
-
 def install_of(run: Run) -> installs.Install:
     backend = run.backend
     return installs.Install(backend.name, backend.version, backend.python, backend.checkout, backend.container)
+
+
+def without_downloads(found: Finding, run: Run) -> Finding:
+    """Turn the note of a download into a need, for a site that is offline."""
+    if found.code != "will-download":
+        return found
+    (key,) = found.keys
+    name = run.value(key)
+    problem = f"{key} is {name}, which is not in the download cache, and the site is offline."
+    if key.startswith("env."):
+        name = hub_data.with_split(name, key)
+        command, place = shlex.join(["rlrun", "fetch", name]), hub_data.cached_file(name)
+        return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {command}", key)
+    only_tokenizer = ["--exclude", "*.safetensors"] if key == "model.tokenizer" else []
+    command = shlex.join(["hf", "download", name, *only_tokenizer])
+    place = hub.Cache.of(run.backend.variables).models
+    return needs("missing-model", f"{problem} Where there is a network, fill {place} with: {command}", key)
 
 
 def _input_files(composed: Composed, backend: Backend) -> dict[str, str]:
@@ -244,11 +238,6 @@ def _placeholder_digests(env: Env) -> dict[str, str]:
     """Return digests for an env that cannot be read yet, which keep a sweep's points apart."""
     settings = env.model_dump(exclude_defaults=True, exclude=_NOT_IN_THE_DIGEST)
     return {"env.train_data": f"unread/{hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]}"}
-
-
-def _fresh_record(install: installs.Install) -> installs.Installed | None:
-    installed = installs.recall(install)
-    return None if installed is None or installed.is_stale else installed
 
 
 def _count(data: Data, found: tokenizer.Tokenizer, limit: int) -> TooLong | None:
@@ -273,3 +262,9 @@ def _download(source: str, shared: Cache, endpoint: str | None) -> None:
     if need.is_on_the_hub and not need.is_in(shared):
         with contextlib.suppress(RlrunError):  # The check of the model itself says why.
             downloads.download_model(need, shared, endpoint)
+
+
+def _missing_dataset(need: HubDataset) -> Finding:
+    place = (need.cache or hub.Cache.of()).datasets
+    problem = f"{need.key} loads the data set {need.name}, which is not in the download cache, and the site is offline."
+    return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {need.by_hand()}", need.key)

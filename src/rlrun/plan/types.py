@@ -1,19 +1,45 @@
-"""The planner's input and output."""
+"""The planner's input and output, with how far each planned run has already come."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+from rlrun import launch
 from rlrun.config.compose import Composed
 from rlrun.config.overrides import Override
 from rlrun.findings import Finding, Level, by_severity
 from rlrun.memory.estimate import Estimate
 from rlrun.plan import costs
-from rlrun.plan.resume_state import NEW, ResumeState
+from rlrun.runtime.state import Phase
+from rlrun.store.folder import RunFolder
+from rlrun.store.freeze import has_reached_its_end
 from rlrun.store.job import Job
 from rlrun.store.sweeps import SweepTag
+
+Action = Literal["start", "resume", "retry", "skip"]
+
+
+class ResumeState(NamedTuple):
+    """What a launch would do with a run, given its folder."""
+
+    action: Action = "start"
+    state: Phase | None = None
+    """None for a run that has no folder yet."""
+    saved_step: int = 0
+
+
+NEW = ResumeState()
+
+
+def resume_states(jobs: Sequence[Job], *, fresh: bool, ask_schedulers: bool) -> list[ResumeState]:
+    """Return each job's resume state. Only its scheduler knows of a job that ended without recording it."""
+    folders = [RunFolder(job.directory) for job in jobs if os.path.isdir(job.directory)]
+    states = launch.states(folders) if ask_schedulers else [folder.state() for folder in folders]
+    found = {folder.path: state.state for folder, state in zip(folders, states, strict=True)}
+    return [_resume_state(job, found[job.directory], fresh=fresh) if job.directory in found else NEW for job in jobs]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +77,6 @@ class PlannedRun:
     @property
     def has_errors(self) -> bool:
         return any(finding.level == "error" for finding in self.findings)
-
-    @property
-    def silenced_codes(self) -> set[str]:
-        settings = self.job.run.run
-        return set(settings.silence)
 
     @property
     def cost(self) -> costs.Cost:
@@ -114,3 +135,16 @@ class Plan:
             "runs": (run.to_json() for run in self.runs),
             "findings": [finding.to_json() for finding in self.findings],
         }
+
+
+def _resume_state(job: Job, state: Phase, *, fresh: bool) -> ResumeState:
+    saved = job.command.marker.saved_step(job.directory)
+    if fresh:
+        return ResumeState("start", state, saved)
+    if RunFolder(job.directory).is_taken(state):
+        return ResumeState("skip", state, saved)
+    if has_reached_its_end(job):
+        return ResumeState("skip", "done", saved)
+    if state == "failed":
+        return ResumeState("retry", state, saved)
+    return ResumeState("resume" if saved else "start", state, saved)

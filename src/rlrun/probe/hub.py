@@ -120,10 +120,6 @@ def _cache(*values: str | None) -> Cache:
     return Cache(*(Path(os.path.abspath(os.path.expanduser(os.path.expandvars(place)))) for place in places))
 
 
-def cache() -> Path:
-    return Cache.of().models
-
-
 def is_cached(name: str, *, weights: bool, tokenizer: bool) -> bool:
     return Cache.of().has_model(name, weights=weights, tokenizer=tokenizer)
 

@@ -35,10 +35,6 @@ class Installed:
     sources: Mapping[str, str | None] = field(default_factory=dict)
     """The files that they were read from, each with its stamp at the time."""
 
-    @property
-    def is_stale(self) -> bool:
-        return any(stamp(path) != then for path, then in self.sources.items())
-
 
 def keep(install: Install, installed: Installed) -> None:
     _file(install).parent.mkdir(parents=True, exist_ok=True)
@@ -46,10 +42,12 @@ def keep(install: Install, installed: Installed) -> None:
 
 
 def recall(install: Install) -> Installed | None:
+    """Return what was kept, unless one of its sources has changed since."""
     try:
-        return Installed(**json.loads(_file(install).read_bytes()))
+        installed = Installed(**json.loads(_file(install).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
+    return installed if all(stamp(path) == then for path, then in installed.sources.items()) else None
 
 
 def _file(install: Install) -> Path:

@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import shutil
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,10 +15,8 @@ from typing import Protocol
 from rlrun.findings import Finding, count, is_placeholder, needs, note
 from rlrun.probe import hub, machine
 
-"""What `config.types.is_placeholder` looks for. This layer may not import `config`."""
 
-
-class Need(Protocol):
+class Need(Hashable, Protocol):
     """Something that a run requires of this machine. It is hashable, so that a sweep checks each need once."""
 
     def check(self, *, use_network: bool) -> Finding | None: ...

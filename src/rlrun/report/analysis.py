@@ -1,18 +1,89 @@
-"""From loaded runs to a ranking, a verdict and each axis's effect."""
+"""From loaded runs to a ranking, a verdict, and what changing each axis does over the whole grid."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from rlrun.findings import RlrunError, error
 from rlrun.report.caveats import Caveat, find_caveats
-from rlrun.report.effects import Axis, Effect, find_axes, find_effects
-from rlrun.report.measure import Measure, Step, choose_measure
-from rlrun.report.results import Results
-from rlrun.report.run import LoadedRun, task_difference
-from rlrun.report.variants import Variant, Verdict, judge, rank, seeds_by_variant
+from rlrun.report.results import Results, determines, task_difference
+from rlrun.report.stats import RISK, Estimate, difference, estimate
+from rlrun.report.variants import (
+    Measure,
+    Step,
+    Variant,
+    Verdict,
+    choose_measure,
+    in_order,
+    judge,
+    rank,
+    seeds_by_variant,
+)
+
+MOST_LEVELS = 8
+"""An axis with more values is a search, to be read from its plot."""
+
+Level = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A dimension of the grid: its keys, and the values that they take."""
+
+    keys: tuple[str, ...]
+    """Several, where they were varied together."""
+    levels: Sequence[Level]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The change in the score between two levels of an axis."""
+
+    axis: Axis
+    level: Level
+    """The change is from the axis's first level to this one."""
+    change: Estimate
+    pairs: int
+    """Pairs of runs that differ in this alone."""
+    seeds: int
+
+
+def find_axes(variants: Sequence[Variant]) -> list[Axis]:
+    """Group the varied keys into axes. A key that follows from another is confounded with it, and shares its axis."""
+    columns = {key: [variant.at([key]) for variant in variants] for key in variants[0].values}
+    finest_first = sorted(columns, key=lambda key: -len(set(columns[key])))
+    together = defaultdict(list)
+    for key, column in columns.items():
+        together[next(other for other in finest_first if determines(columns[other], column))].append(key)
+    return [
+        Axis(tuple(keys), sorted({variant.at(keys) for variant in variants}, key=in_order))
+        for keys in together.values()
+    ]
+
+
+def find_effects(variants: Sequence[Variant], axes: Sequence[Axis]) -> list[Effect]:
+    if len(axes) < 2:
+        return []  # The ranking says it all.
+    levels = [(axis, level) for axis in axes if len(axis.levels) <= MOST_LEVELS for level in axis.levels[1:]]
+    paired = ((axis, level, _pairs_by_seed(variants, axis, level)) for axis, level in levels)
+    matched = [(axis, level, pairs) for axis, level, pairs in paired if pairs]
+    # The risk is shared out (Bonferroni), so that looking at many effects finds no more by luck than looking at one.
+    return [
+        Effect(axis, level, _change(pairs, RISK / len(matched)), sum(map(len, pairs)), len(pairs))
+        for axis, level, pairs in matched
+    ]
+
+
+def lines_along(variants: Sequence[Variant], axis: Axis) -> list[dict[Level, Variant]]:
+    """Group the variants that differ only on this axis."""
+    others = [key for key in variants[0].values if key not in axis.keys]
+    lines = defaultdict[Level, dict[Level, Variant]](dict)
+    for variant in variants:
+        lines[variant.at(others)][variant.at(axis.keys)] = variant
+    return list(lines.values())
 
 
 @dataclass(frozen=True)
@@ -44,9 +115,26 @@ def analyse(
     return Report(results, measure, variants, judge(variants, measure.metric), axes, effects, caveats)
 
 
+def _pairs_by_seed(variants: Sequence[Variant], axis: Axis, level: Level) -> list[list[tuple[float, float]]]:
+    pairs = defaultdict(list)
+    for line in lines_along(variants, axis):
+        if axis.levels[0] in line and level in line:
+            before, after = line[axis.levels[0]].scores, line[level].scores
+            for seed in before.keys() & after.keys():
+                pairs[seed].append((before[seed], after[seed]))
+    return list(pairs.values())
+
+
+def _change(pairs_by_seed: Sequence[Sequence[tuple[float, float]]], risk: float) -> Estimate:
+    """Estimate the change from one number a seed, since runs that share a seed are not independent."""
+    before = [fmean([first for first, _ in pairs]) for pairs in pairs_by_seed]
+    after = [fmean([second for _, second in pairs]) for pairs in pairs_by_seed]
+    paired = estimate([second - first for first, second in zip(before, after, strict=True)], risk)
+    # Changes that tie by luck would give an interval of no width.
+    return paired if paired.margin else difference(after, before, risk)
+
+
 def _keeps_the_task(axis: Axis, variants: Sequence[Variant], measure: Measure) -> bool:
     """Check that the runs which differ in this axis alone were scored alike."""
-    lines = defaultdict[Hashable, list[LoadedRun]](list)
-    for variant in variants:
-        lines[variant.at(key for key in variant.values if key not in axis.keys)] += variant.runs
-    return not any(task_difference(runs, measure.metric) for runs in lines.values())
+    lines = ([run for variant in line.values() for run in variant.runs] for line in lines_along(variants, axis))
+    return not any(task_difference(runs, measure.metric) for runs in lines)

@@ -8,10 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlrun.findings import Finding, count, difference, note, warning
-from rlrun.report.measure import Measure
-from rlrun.report.results import Results
-from rlrun.report.run import LoadedRun, backend_of, task_difference
-from rlrun.report.variants import Variant
+from rlrun.report.results import LoadedRun, Results, backend_of, task_difference
+from rlrun.report.variants import Measure, Variant
 from rlrun.runtime.reward_failures import read_failures
 
 _LISTED = 6

@@ -8,8 +8,7 @@ from dataclasses import asdict
 from typing import Any, TextIO
 
 from rlrun.config.overrides import format_value
-from rlrun.report.analysis import Report
-from rlrun.report.effects import Effect
+from rlrun.report.analysis import Effect, Report
 from rlrun.report.results import Row
 from rlrun.report.variants import Variant
 from rlrun.report.wording import Wording
@@ -21,12 +20,10 @@ def run_rows(report: Report) -> list[Row]:
     """Return a row for each run, with the score that the ranking used."""
     scored = {run for variant in report.variants for run in variant.runs if run.seed in variant.scores}
     measure = report.measure
-    return [
-        row | {"score": measure.score(run), "score_step": measure.step_of(run)}
-        if run in scored
-        else row | {"score": None, "score_step": None}
-        for run, row in zip(report.results.runs, report.results.run_rows(), strict=True)
-    ]
+    rows = report.results.run_rows()
+    for run, row in zip(report.results.runs, rows, strict=True):
+        row["score"], row["score_step"] = (measure.score(run), measure.step_of(run)) if run in scored else (None, None)
+    return rows
 
 
 def variant_rows(report: Report) -> list[Row]:

@@ -1,23 +1,129 @@
-"""The selected runs, what varies between them, and their plain rows."""
+"""The selected runs, each read once: their plain rows, what varies between them, and whether their scores compare."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlrun import launch
+from rlrun import backends, launch
+from rlrun.backends.base import Backend, Command, Facts
+from rlrun.config import keys
 from rlrun.config.overrides import format_value
+from rlrun.config.resolve import RUN_DIR
+from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, warning
-from rlrun.report.run import LoadedRun, load_run
+from rlrun.plan.identity import deciding_values
+from rlrun.probe.needs import Need
+from rlrun.runtime.state import State
+from rlrun.store.folder import HeldOut, Record, RunFolder
+from rlrun.store.layout import shown_id
 from rlrun.store.select import select_runs
+from rlrun.store.sweeps import SweepTag, sweeps_of
 
 Row = dict[str, Any]
+Curve = Mapping[int, float]
+"""A metric by step, in order."""
+_DIVERGED = 1e100
+"""Larger values count as infinite, so that no sum of squares overflows."""
 
 GROUPS = ("backend", "model", "algorithm", "env", "hardware")
 SEED = "run.seed"
 _USUAL_METRICS = ("eval_reward", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm")
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedRun:
+    """A run's config, state and metrics."""
+
+    id: str
+    name: str
+    path: Path
+    state: State
+    cause: str | None
+    """The likely cause, if it failed."""
+    step: int
+    """The last step trained."""
+    config: Run
+    facts: Facts
+    sweeps: list[SweepTag]
+    id_values: Mapping[str, Any]
+    """The values that go into its id: those that affect the result, other than defaults."""
+    curves: Mapping[str, Curve]
+    held_out: HeldOut | None = None
+
+    @property
+    def seed(self) -> int:
+        return self.config.run.seed
+
+    def value(self, key: str) -> Any:
+        if key in self.id_values or key not in keys.FIELDS:
+            return self.id_values.get(key)
+        has_section = self.config.model.architecture or not key.startswith("model.architecture.")
+        return self.config.value(key) if has_section else None
+
+
+class _AbsentBackend(Backend):
+    """A stand-in for a plug-in backend that is not installed here, so that its runs can still be read."""
+
+    def __init__(self, name: str) -> None:
+        self.title = name
+
+    def needs(self, run: Run) -> Iterable[Need]:
+        return ()
+
+    def check(self, run: Run, facts: Facts) -> Iterable[Finding]:
+        return ()
+
+    def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
+        raise NotImplementedError
+
+    def averages_by_micro_batch(self, run: Run) -> bool:
+        return False
+
+
+def backend_of(config: Run) -> Backend:
+    name = config.backend.name
+    return backends.get(name) if name in backends.names() else _AbsentBackend(name)
+
+
+def load_run(folder: RunFolder, state: State) -> LoadedRun:
+    record = folder.read()
+    state, steps = folder.result(state, record)
+    facts = Facts(steps, None, record.digests)
+    rows = [row for row in folder.rows() if _is_step(row["step"]) and (steps == record.steps or row["step"] <= steps)]
+    return LoadedRun(
+        id=shown_id(folder.path, record.id),
+        name=record.name,
+        path=folder.path,
+        state=state,
+        cause=folder.likely_cause() if state.state == "failed" else None,
+        step=max(int(row["step"]) for row in rows) if rows else record.marker.saved_step(folder.path),
+        config=record.run,
+        facts=facts,
+        sweeps=sweeps_of(folder.path),
+        id_values=_id_values(record, facts),
+        curves=_curves(rows),
+        held_out=record.held_out,
+    )
+
+
+def task_difference(runs: Iterable[LoadedRun], metric: str) -> str | None:
+    """Name what keeps the runs' values of this metric from being compared, if anything."""
+    runs = list(runs)
+    if metric not in ("reward", "eval_reward"):
+        return None
+    if len(set(map(_grader, runs))) > 1:
+        return "reward"
+    if metric == "reward":
+        return "training data" if _differ(runs, [run.facts.digests.get("env.train_data") for run in runs]) else None
+    left_out = {run.held_out.too_long for run in runs if run.held_out} - {None}
+    # A record from before `held_out` has only the digest in its id, which covers the prompts' wording too.
+    is_recorded = all(run.held_out for run in runs)
+    rows = [run.held_out.digest if run.held_out and is_recorded else _eval_data(run) for run in runs]
+    return "held-out rows" if len(left_out) > 1 or _differ(runs, rows) else None
 
 
 @dataclass(frozen=True)
@@ -104,6 +210,53 @@ def determines(causes: Sequence[Hashable], values: Iterable[Hashable]) -> bool:
 
 def hashable(value: Any) -> Hashable:
     return format_value(value) if isinstance(value, list | dict) else value
+
+
+def _id_values(record: Record, facts: Facts) -> dict[str, Any]:
+    backend = record.run.backend.name
+    own_folder = f"{record.run.run.root}/{record.id}"
+    found = {}
+    for key, value in deciding_values(record.run, backend_of(record.run), facts, {}).items():
+        if key.startswith("native."):
+            key = f"native.{backend}.{key.removeprefix('native.')}"
+        elif key.startswith("digest.") and value and "/" not in value:
+            value = value[:12]
+        found[key] = value.replace(own_folder, RUN_DIR) if isinstance(value, str) else value
+    return found
+
+
+def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
+    """Collect each metric's finite values. Where a step was logged twice, the later line counts."""
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for row in sorted(rows, key=lambda row: row["step"]):
+        step = int(row["step"])
+        for metric, value in row.items():
+            if type(value) in (float, int) and abs(value) < _DIVERGED:
+                curves[metric][step] = value
+            elif metric in curves:
+                curves[metric].pop(step, None)
+    return {metric: curve for metric, curve in curves.items() if curve and metric != "step"}
+
+
+def _is_step(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**53 and value % 1 == 0
+
+
+def _grader(run: LoadedRun) -> str | None:
+    env = run.config.env
+    return run.facts.digests.get("env.reward") or env.reward or env.name
+
+
+def _eval_data(run: LoadedRun) -> str | None:
+    env = run.config.env
+    name = (env.eval_data or env.train_data) if env.is_portable else None
+    return run.facts.digests.get("env.eval_data") or name
+
+
+def _differ(runs: list[LoadedRun], digests: list[str | None]) -> bool:
+    """Tell whether the runs' data differ. For a native env, each backend has its own file of the same problems."""
+    readers = [None if run.config.env.is_portable else run.config.backend.name for run in runs]
+    return len(set(zip(readers, digests, strict=True))) > len(set(readers))
 
 
 def _varying(names: Iterable[str], runs: Sequence[LoadedRun]) -> dict[str, list[Any]]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from statistics import fmean
 
 RISK = 0.05
 """How often an interval may miss the truth."""
@@ -38,12 +39,12 @@ class Estimate:
 def estimate(values: Sequence[float], risk: float = RISK) -> Estimate:
     if len(values) < 2:
         return Estimate(values[0], None)
-    return Estimate(mean(values), critical_t(len(values) - 1, risk) * math.sqrt(variance(values) / len(values)))
+    return Estimate(fmean(values), critical_t(len(values) - 1, risk) * math.sqrt(variance(values) / len(values)))
 
 
 def difference(first: Sequence[float], second: Sequence[float], risk: float = RISK) -> Estimate:
     """Estimate the first mean less the second, by Welch's method: a bad variant is often a noisier one too."""
-    gap = mean(first) - mean(second)
+    gap = fmean(first) - fmean(second)
     if min(len(first), len(second)) < 2:
         return Estimate(gap, None)
     errors = [(variance(values) / len(values), len(values) - 1) for values in (first, second)]
@@ -60,20 +61,16 @@ def pooled_difference(first: Sequence[float], second: Sequence[float], groups: I
     spreads = [(variance(group), len(group) - 1) for group in groups if len(group) > 1]
     freedom, squares = sum(degrees for _, degrees in spreads), sum(spread * degrees for spread, degrees in spreads)
     if not squares:
-        return Estimate(mean(first) - mean(second), None)
+        return Estimate(fmean(first) - fmean(second), None)
     error = math.sqrt(squares / freedom * (1 / len(first) + 1 / len(second)))
-    return Estimate(mean(first) - mean(second), critical_t(freedom, RISK) * error)
-
-
-def mean(values: Sequence[float]) -> float:
-    return math.fsum(values) / len(values)
+    return Estimate(fmean(first) - fmean(second), critical_t(freedom, RISK) * error)
 
 
 def variance(values: Sequence[float]) -> float:
     """Compute the sample variance. It is exactly 0 for values that differ only by rounding, which is not noise."""
     if math.isclose(min(values), max(values)):
         return 0.0
-    centre = mean(values)
+    centre = fmean(values)
     return math.fsum((value - centre) ** 2 for value in values) / (len(values) - 1)
 
 

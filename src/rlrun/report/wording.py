@@ -10,8 +10,7 @@ from typing import Any
 
 from rlrun.config.overrides import format_value
 from rlrun.findings import count
-from rlrun.report.analysis import Report
-from rlrun.report.effects import Axis, Effect
+from rlrun.report.analysis import Axis, Effect, Report
 from rlrun.report.stats import Estimate
 from rlrun.report.variants import Variant
 
@@ -96,14 +95,10 @@ def level(values: Iterable[Any]) -> str:
 
 
 def label(value: Any) -> str:
-    if _is_round(value):
+    if isinstance(value, float) and float(f"{value:g}") == value:
         return f"{value:g}"
     text = value if isinstance(value, str) else format_value(value)
     return text if text.isprintable() else repr(text)[1:-1]
-
-
-def _is_round(value: Any) -> bool:
-    return isinstance(value, float) and float(f"{value:g}") == value
 
 
 def _headings(keys: list[str]) -> dict[str, str]:

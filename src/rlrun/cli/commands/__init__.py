@@ -1,1 +1,1 @@
-"""One module a command, each with `parser()` and `run(arguments)`, which returns the exit status."""
+"""One module a command, each with `parser()` and `run(options)`, which returns the exit status."""

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
 from rlrun import launch
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
-from rlrun.cli.selection import named_runs
+from rlrun.cli.arguments import Options, Parser
 from rlrun.cli.views.status import print_status
 
 
@@ -19,9 +17,8 @@ def parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
-    folders = named_runs(options)
+def run(options: Options) -> int:
+    folders = options.run_folders()
     unstopped = launch.cancel(folders)
     print_status(folders, as_json=options.json)
     for folder in unstopped:

@@ -5,7 +5,6 @@ unless you name it: it then keeps the checkpoints that were branched from."""
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,8 +14,7 @@ from rich.filesize import decimal
 
 from rlrun import launch
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
-from rlrun.cli.selection import named_root, named_runs
+from rlrun.cli.arguments import Options, Parser
 from rlrun.findings import Finding, RlrunError, count, error, warning
 from rlrun.store.cleaning import Policy, Survey, branches_under, clean, survey
 from rlrun.store.layout import shown_id
@@ -30,20 +28,19 @@ def parser() -> Parser:
     parser.add_argument("--keep", type=int, default=1, metavar="N", help="keep each run's newest N checkpoints")
     summary = "and those at multiples of N, or none for 0; default: run.keep_every"
     parser.add_argument("--keep-every", type=int, metavar="N", help=summary)
-    parser.add_argument("--keep-results", action="store_true", help="and the best one, and each finished length's")
-    parser.add_argument("--dry-run", action="store_true", help="list, and delete nothing")
-    parser.add_argument("--yes", "-y", action="store_true", help="delete without asking")
+    parser.add_switch("--keep-results", summary="and the best one, and each finished length's")
+    parser.add_switch("--dry-run", summary="list, and delete nothing")
+    parser.add_switch("--yes", "-y", summary="delete without asking")
     parser.add_json()
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     if options.keep < 1:
         parser().error(f"--keep is {options.keep}, but must be at least 1: the newest whole checkpoint always stays")
     if (options.keep_every or 0) < 0:
         parser().error(f"--keep-every is {options.keep_every}, but must be at least 0")
-    stream = sys.stderr if options.json else sys.stdout
+    stream = options.stream
     surveys, findings = _survey(options)
     _print(surveys, stream)
     output.print_findings(findings, sys.stderr)
@@ -52,7 +49,7 @@ def run(arguments: Sequence[str]) -> int:
     if wanted and not options.dry_run:
         answer = "y" if options.yes else _ask(wanted, stream)
     if not wanted:
-        print("Nothing to delete." if surveys or findings else f"No runs in {named_root(options)}.", file=stream)
+        print("Nothing to delete." if surveys or findings else f"No runs in {options.run_root()}.", file=stream)
     elif options.dry_run:
         print(f"Cleaning would free {_freed(wanted)}.", file=stream)
     elif answer in ("y", "yes"):
@@ -77,9 +74,9 @@ def run(arguments: Sequence[str]) -> int:
     return status
 
 
-def _survey(options: argparse.Namespace) -> tuple[list[Survey], list[Finding]]:
-    folders = list({folder.path.resolve(): folder for folder in named_runs(options)}.values())
-    branches = branches_under([named_root(options), *(folder.path.parent for folder in folders)])
+def _survey(options: Options) -> tuple[list[Survey], list[Finding]]:
+    folders = list({folder.path.resolve(): folder for folder in options.run_folders()}.values())
+    branches = branches_under([options.run_root(), *(folder.path.parent for folder in folders)])
     policy = Policy(
         options.keep, options.keep_every, spares_parents=not options.runs, keeps_results=options.keep_results
     )

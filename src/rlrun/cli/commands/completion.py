@@ -7,21 +7,19 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
 
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.cli.completion import shells
 
 
 def parser() -> Parser:
     parser = Parser("rlrun completion", __doc__)
     parser.add_argument("shell", choices=list(shells.ANSWERS), help="the shell that will read the script")
-    parser.add_argument("--answer", action="store_true", help=argparse.SUPPRESS)
+    parser.add_switch("--answer", summary=argparse.SUPPRESS)
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     if options.answer:
         # On standard input, since other users can read a process's arguments.
         line, _, replaced = os.fsdecode(sys.stdin.buffer.read()).partition("\0")

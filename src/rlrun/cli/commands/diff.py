@@ -6,7 +6,6 @@ rlrun diff model=qwen3_8b -- model=qwen3_8b backend=slime"""
 
 from __future__ import annotations
 
-import argparse
 import os
 import shlex
 import sys
@@ -14,18 +13,25 @@ from collections.abc import Sequence
 
 from rlrun.backends.base import Facts
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.config.overrides import format_value
 from rlrun.findings import RlrunError, error
 from rlrun.plan.diff import Comparison, Difference, Side, compare
-from rlrun.plan.planner import Request, plan_one, run_root
+from rlrun.plan.planner import plan_one
 from rlrun.store.select import select_run
 
-_SEPARATOR = "\0"  # argparse would swallow `--`.
+_SEPARATOR = "\0"
+
+
+class _Parser(Parser):
+    """A parser that keeps `--`, which argparse would swallow, as a separator among the words."""
+
+    def parse(self, arguments: Sequence[str]) -> Options:
+        return super().parse([_SEPARATOR if word == "--" else word for word in arguments])
 
 
 def parser() -> Parser:
-    parser = Parser("rlrun diff", __doc__)
+    parser = _Parser("rlrun diff", __doc__)
     parser.add_argument("words", nargs="*", metavar="RUN")
     parser.add_json()
     parser.add_root()
@@ -33,8 +39,7 @@ def parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse([_SEPARATOR if word == "--" else word for word in arguments])
+def run(options: Options) -> int:
     first, second = (_side(words, options) for words in _two_sides(options.words))
     comparison = compare(first, second)
     if options.json:
@@ -60,23 +65,19 @@ def _two_sides(words: list[str]) -> list[list[str]]:
         raise RlrunError(error("usage", message)) from problem
 
 
-def _side(words: list[str], options: argparse.Namespace) -> Side:
+def _side(words: list[str], options: Options) -> Side:
     if len(words) == 1 and (os.path.exists(words[0]) or ("=" not in words[0] and not words[0].startswith("~"))):
-        folder = select_run(words[0], lambda: run_root(options.root, options.config_dir))
+        folder = select_run(words[0], options.run_root)
         record = folder.read()
         return Side(record.id, record.name, folder.path, record.run, Facts(record.steps, None, record.digests))
-    request = Request(
-        overrides=words, config_dirs=options.config_dir, from_env=options.from_env, allow_left_behind=True
-    )
-    job = plan_one(request).job
+    job = plan_one(options.request(overrides=words, allow_left_behind=True)).job
     return Side(job.id, job.name, job.directory, job.run, job.facts)
 
 
 def _print(first: Side, second: Side, comparison: Comparison) -> None:
     sides = {"A": first, "B": second}
-    output.print_table(
-        [[label, side.id, side.name, side.run.backend.name] for label, side in sides.items()], sys.stdout
-    )
+    rows = [[label, side.id, side.name, side.run.backend.name] for label, side in sides.items()]
+    output.print_table(rows, sys.stdout)
     maths = [difference for difference in comparison.values if difference.in_maths]
     if not (maths or comparison.only_first or comparison.only_second):
         print("\nNothing differs in the maths.")

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
-from rlrun import doctor
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
+from rlrun.doctor.checkup import examine
 from rlrun.findings import count
 
 
@@ -19,10 +18,9 @@ def parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     checks = []
-    for check in doctor.examine(options.config_dir, options.backends):
+    for check in examine(options.config_dir, options.backends):
         checks.append(check)
         if not options.json:
             print(output.printable(f"{check.subject:12}  {check.summary}"))

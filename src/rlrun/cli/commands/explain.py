@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import shlex
 import sys
-from collections.abc import Sequence
 
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.config.catalog import presets_root
 from rlrun.config.keys import suggest_key
 from rlrun.config.overrides import format_value
 from rlrun.findings import RlrunError, error
 from rlrun.plan.explain import Explanation, explain
-from rlrun.plan.planner import Request, plan_one
+from rlrun.plan.planner import plan_one
 
 VALUE_WIDTH = 32
 
@@ -29,17 +28,10 @@ def parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     overrides = [word for word in options.words if "=" in word or word.startswith("~")]
     wanted = tuple(word for word in options.words if word not in overrides)
-    request = Request(
-        overrides=overrides,
-        config_dirs=options.config_dir,
-        from_env=options.from_env,
-        allow_left_behind=options.allow_left_behind,
-    )
-    planned = plan_one(request)
+    planned = plan_one(options.request(overrides=overrides))
     rows = [row for row in explain(planned) if row.key.startswith(wanted or "")]
     for word in wanted:
         if not any(row.key.startswith(word) for row in rows):

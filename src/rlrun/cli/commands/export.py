@@ -6,7 +6,6 @@ rlrun export 4881d6be235b@best models/mine   that with the best held-out reward"
 
 from __future__ import annotations
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
@@ -14,11 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
-from rlrun.cli.selection import named_root
+from rlrun.cli.arguments import Options, Parser
 from rlrun.config.overrides import format_value
 from rlrun.findings import RlrunError, error, needs
-from rlrun.plan.planner import Request, plan_one
+from rlrun.plan.planner import plan_one
 from rlrun.store.checkpoints import Source, split_reference
 from rlrun.store.export import ConversionError, export
 from rlrun.store.select import select_run
@@ -30,24 +28,22 @@ _BASE = "model.path="
 
 def parser() -> Parser:
     parser = Parser("rlrun export", __doc__)
-    parser.add_argument(
-        "run", metavar="RUN", help="a run's name, folder or the start of its id; @STEP or @best may follow"
-    )
+    summary = "a run's name, folder or the start of its id; @STEP or @best may follow"
+    parser.add_argument("run", metavar="RUN", help=summary)
     parser.add_argument("target", metavar="DIR", help="a new or an empty folder")
     summary = f"model.path, for a base that has moved; or another install to convert with: {_INSTALL_KEYS}"
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=summary)
-    parser.add_argument("--adapters", action="store_true", help="of a LoRA run, write only the adapters, unmerged")
+    parser.add_switch("--adapters", summary="of a LoRA run, write only the adapters, unmerged")
     parser.add_root()
     parser.add_config_dir()
     parser.add_json()
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     reference, step = split_reference(options.run)
-    source = _with_base(Source.of(select_run(reference, lambda: named_root(options)), step), options)
-    source = _with_an_install(source, options)
+    source = _with_base(Source.of(select_run(reference, options.run_root), step), options)
+    source = _with_install(source, options)
     target = Path(os.path.abspath(os.path.expanduser(options.target)))
     shown = output.short_path(target)  # The export may replace the working folder.
     try:
@@ -70,17 +66,16 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _with_base(source: Source, options: argparse.Namespace) -> Source:
+def _with_base(source: Source, options: Options) -> Source:
     """Apply a `model.path=` override to the source, and remove it from `options.overrides`."""
     given = [one.removeprefix(_BASE) for one in options.overrides if one.startswith(_BASE)]
     options.overrides = [one for one in options.overrides if not one.startswith(_BASE)]
     if not given:
         return source
-    model = source.run.model.model_copy(update={"path": os.path.abspath(os.path.expanduser(given[-1]))})
-    return replace(source, run=source.run.model_copy(update={"model": model}))
+    return replace(source, run=source.run.with_values({"model.path": os.path.abspath(os.path.expanduser(given[-1]))}))
 
 
-def _with_an_install(source: Source, options: argparse.Namespace) -> Source:
+def _with_install(source: Source, options: Options) -> Source:
     """Choose the install to convert with: the run's own with the overrides, or this site's if that one is gone."""
     typed = [override.partition("=")[0].removeprefix("backend.") for override in options.overrides]
     for override, name in zip(options.overrides, typed, strict=True):
@@ -91,11 +86,10 @@ def _with_an_install(source: Source, options: argparse.Namespace) -> Source:
         return source
     recorded = source.run.backend
     choice = [f"backend={recorded.name}", f"backend.version={format_value(recorded.version)}", *options.overrides]
-    here = plan_one(Request(overrides=choice, config_dirs=options.config_dir)).job.run.backend
+    here = plan_one(options.request(overrides=choice)).job.run.backend
 
     def with_values(names: Sequence[str]) -> Source:
-        backend = recorded.model_copy(update={name: getattr(here, name) for name in names})
-        return replace(source, run=source.run.model_copy(update={"backend": backend}))
+        return replace(source, run=source.run.with_values({f"backend.{name}": getattr(here, name) for name in names}))
 
     for candidate in (with_values(typed), with_values(_INSTALL)):
         if candidate.has_its_interpreter() and (candidate.run.backend.python or not recorded.python):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.envs import hub_data
 from rlrun.findings import RlrunError
 from rlrun.probe.needs import Extra
@@ -16,8 +14,8 @@ def parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    names = [hub_data.with_split(name, "env.train_data") for name in parser().parse(arguments).names]
+def run(options: Options) -> int:
+    names = [hub_data.with_split(name, "env.train_data") for name in options.names]
     if missing := Extra("data", ("datasets",)).check(use_network=True):
         raise RlrunError(missing)
     for name in names:

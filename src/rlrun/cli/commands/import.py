@@ -9,30 +9,37 @@ import re
 from collections.abc import Sequence
 
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.findings import RlrunError, error
 from rlrun.probe import extras
 
 
+class _Parser(Parser):
+    """A parser that leaves what follows `--` to the script."""
+
+    def parse(self, arguments: Sequence[str]) -> Options:
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        options = super().parse(arguments[:end])
+        options.script_arguments = arguments[end + 1 :]
+        return options
+
+
 def parser() -> Parser:
-    parser = Parser("rlrun import", __doc__)
+    parser = _Parser("rlrun import", __doc__)
     parser.add_argument("script", metavar="SCRIPT", help="a bash script; its own arguments go after `--`")
     summary = "a variable that the script reads; may be repeated"
     parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help=summary)
     parser.add_argument("--name", help="the experiment's name; by default, the script's")
     parser.add_argument("--config-dir", "-cd", default="conf", metavar="DIR", help="write DIR/experiment/NAME.yaml")
-    parser.add_argument("--force", action="store_true", help="overwrite that file")
-    parser.add_argument(
-        "--backend-version", metavar="VERSION", help="the framework's version, if not the one that fits best"
-    )
+    parser.add_switch("--force", summary="overwrite that file")
+    summary = "the framework's version, if not the one that fits best"
+    parser.add_argument("--backend-version", metavar="VERSION", help=summary)
     parser.add_argument("--line", type=int, metavar="N", help="of several trainers, the one that starts on this line")
     parser.add_json()
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    options = parser().parse(arguments[:end])
+def run(options: Options) -> int:
     if not all(re.match(r"[A-Za-z_]\w*=", setting, re.ASCII) for setting in options.env):
         raise RlrunError(error("usage", "--env takes NAME=VALUE, with no spaces around the `=`."))
     if missing := extras.IMPORT.check(use_network=False):
@@ -41,11 +48,10 @@ def run(arguments: Sequence[str]) -> int:
     from rlrun.cli.views.importing import print_import
     from rlrun.importer.importing import Import, import_script
 
-    variables = dict(setting.split("=", 1) for setting in options.env)
     request = Import(
         script=options.script,
-        arguments=arguments[end + 1 :],
-        variables=variables,
+        arguments=options.script_arguments,
+        variables=dict(setting.split("=", 1) for setting in options.env),
         name=options.name,
         config_dir=options.config_dir,
         version=options.backend_version,

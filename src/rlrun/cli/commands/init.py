@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.config.site import write_template
 
 
@@ -12,7 +10,6 @@ def parser() -> Parser:
     return Parser("rlrun init", __doc__)
 
 
-def run(arguments: Sequence[str]) -> int:
-    parser().parse(arguments)
+def run(options: Options) -> int:
     print(f"Wrote {write_template()}\nUncomment what this site needs; `train ... --dry-run` lists what is missing.")
     return 0

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.config.catalog import GROUPS
 from rlrun.findings import RlrunError, did_you_mean, error
 from rlrun.plan.planner import open_catalog
@@ -15,13 +14,12 @@ from rlrun.plan.planner import open_catalog
 def parser() -> Parser:
     parser = Parser("rlrun list", __doc__)
     parser.add_argument("group", nargs="?", metavar="GROUP", help="show only this group")
-    parser.add_argument("--json", action="store_true", help="print {group: [option, ...]}")
+    parser.add_switch("--json", summary="print {group: [option, ...]}")
     parser.add_config_dir()
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     catalog = open_catalog(options.config_dir)
     if options.group and not catalog.is_group(options.group):
         hint = did_you_mean(options.group, GROUPS) or f" The groups are {', '.join(GROUPS)}."

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from rlrun import launch
-from rlrun.cli.arguments import Parser
-from rlrun.cli.selection import named_runs
+from rlrun.cli.arguments import Options, Parser
 from rlrun.store.folder import LogReader
 
 POLL_SECONDS = 0.25
@@ -18,17 +17,16 @@ SECONDS_BETWEEN_QUERIES = 20.0
 def parser() -> Parser:
     parser = Parser("rlrun logs", __doc__)
     parser.add_runs(required=True)
-    parser.add_argument("-f", "--follow", action="store_true", help="keep printing, across restarts, until they end")
+    parser.add_switch("-f", "--follow", summary="keep printing, across restarts, until they end")
     parser.add_argument("-n", "--lines", type=int, metavar="N", help="only the last N lines so far")
-    parser.add_argument("--all", action="store_true", help="from the first attempt on")
+    parser.add_switch("--all", summary="from the first attempt on")
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     if (options.lines or 0) < 0:
         parser().error(f"--lines is {options.lines}, but must be at least 0")
-    readers = {folder: LogReader(folder, every_attempt=options.all) for folder in named_runs(options)}
+    readers = {folder: LogReader(folder, every_attempt=options.all) for folder in options.run_folders()}
     prefixes = {folder: f"{folder.path.name}  ".encode() if len(readers) > 1 else b"" for folder in readers}
     for folder, reader in readers.items():
         if not reader.path.exists():

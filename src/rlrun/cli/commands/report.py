@@ -8,35 +8,32 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
-from rlrun.cli.selection import named_root
+from rlrun.cli.arguments import Options, Parser
 from rlrun.cli.views.report import print_caveats, print_report
 from rlrun.findings import RlrunError, error
 from rlrun.probe.extras import PLOTS
 from rlrun.report import Report, analyse, export, load
-from rlrun.report.measure import Step
+from rlrun.report.variants import Step
 
 
 def parser() -> Parser:
     parser = Parser("rlrun report", __doc__)
     parser.add_runs(required=False)
     parser.add_argument("--metric", help="what to rank by; by default eval_reward, or else reward")
-    parser.add_argument("--minimize", action="store_true", help="lower is better")
+    parser.add_switch("--minimize", summary="lower is better")
     parser.add_argument("--step", type=_step, help="where to compare: a step, or `end` for each finished run's last")
     parser.add_argument("--window", type=int, default=1, metavar="N", help="average over the N steps up to there")
     parser.add_argument("--html", type=_page_file, metavar="FILE", help="also write a page with plots")
-    parser.add_argument("--csv", action="store_true", help="put a table on standard output")
+    parser.add_switch("--csv", summary="put a table on standard output")
     parser.add_argument("--per", choices=export.TABLES, help="what a row of the CSV is; by default, a run")
     parser.add_json()
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     if options.csv and options.json:
         parser().error("--csv and --json both take standard output, so give only one")
     if options.per and not options.csv:
@@ -44,7 +41,7 @@ def run(arguments: Sequence[str]) -> int:
     missing = PLOTS.check(use_network=False) if options.html else None
     if missing:
         raise RlrunError(missing)
-    results = load(options.runs, lambda: named_root(options))
+    results = load(options.runs, options.run_root)
     report = analyse(
         results, metric=options.metric, step=options.step, window=options.window, minimize=options.minimize
     )

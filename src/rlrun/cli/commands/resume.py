@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Sequence
-
 from rlrun import launch
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.cli.launching import launch_jobs
-from rlrun.cli.selection import named_runs
-from rlrun.cli.views import summary
+from rlrun.cli.views import progress
 from rlrun.findings import RlrunError
 from rlrun.plan.checks import resume
 from rlrun.plan.probe import Probe
-from rlrun.plan.resume_state import resume_states
+from rlrun.plan.types import resume_states
 from rlrun.store import base_model
 from rlrun.store.code import Checkouts
 from rlrun.store.freeze import load_job
@@ -29,26 +25,24 @@ def parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
-    jobs = [load_job(folder) for folder in named_runs(options)]
-    stream = sys.stderr if options.json else sys.stdout
+def run(options: Options) -> int:
+    jobs = [load_job(folder) for folder in options.run_folders()]
     allowed, checkouts = options.allow_changed_code, Checkouts()
     findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
     for job, resume_state in zip(jobs, resume_states(jobs, fresh=False, ask_schedulers=True), strict=True):
         findings += checkouts.check(job, will_train=resume_state.action != "skip", allowed=allowed)
         if resume_state.action != "skip":
-            findings += resume.check_model(job)
+            findings += resume.check_model(resume.StoredRun(job))
             findings += base_model.missing_revisions(job.run, job.pins)
     if refusals := [finding for finding in findings if finding.level in ("error", "needs")]:
         raise RlrunError(*refusals)
-    output.print_findings(findings, stream)
+    output.print_findings(findings, options.stream)
     labels = [["name"], *([job.name] for job in jobs)]
-    results, status = launch_jobs(jobs, labels, stream, fresh=False, wait=options.wait, allow_changed_code=allowed)
+    results, status = launch_jobs(jobs, labels, options, fresh=False)
     if options.json:
         runs = [
             {"id": result.job.id, "name": result.job.name, "dir": str(result.job.directory)}
-            | summary.result_json(result)
+            | progress.result_json(result)
             for result in results
         ]
         output.print_runs_json(runs, findings)

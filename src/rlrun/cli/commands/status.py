@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from rlrun.cli.arguments import Parser
-from rlrun.cli.selection import named_root, named_runs
+from rlrun.cli.arguments import Options, Parser
 from rlrun.cli.views.status import print_status
 
 
@@ -16,11 +13,10 @@ def parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
-    folders = named_runs(options)
+def run(options: Options) -> int:
+    folders = options.run_folders()
     if folders or options.json:
         print_status(folders, as_json=options.json)
     else:
-        print(f"No runs in {named_root(options)}.")
+        print(f"No runs in {options.run_root()}.")
     return 0

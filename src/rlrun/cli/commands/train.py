@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 import textwrap
-from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
 from rlrun.cli import output
-from rlrun.cli.arguments import Parser
+from rlrun.cli.arguments import Options, Parser
 from rlrun.cli.launching import launch_plan
 from rlrun.cli.views.plan import print_findings, print_plan
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.findings import RlrunError, by_severity, error
-from rlrun.plan.planner import Request, make_plan, open_catalog
+from rlrun.plan.planner import make_plan, open_catalog
 
 EXAMPLES = """\
 examples:
@@ -32,53 +30,37 @@ exit status: 0 done or submitted; 1 a run failed; 2 refused, with nothing launch
 def parser() -> Parser:
     parser = Parser("train", __doc__, add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="GROUP=OPTION, KEY=VALUE or ~KEY")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over overrides with several values")
-    parser.add_argument("--dry-run", action="store_true", help="print the plan and launch nothing")
-    parser.add_argument(
-        "--deep", action="store_true", help="with --dry-run, check each run with its framework's own parser"
-    )
+    parser.add_switch("-m", "--multirun", summary="sweep over overrides with several values")
+    parser.add_switch("--dry-run", summary="print the plan and launch nothing")
+    parser.add_switch("--deep", summary="with --dry-run, check each run with its framework's own parser")
     parser.add_json()
-    parser.add_argument("--strict", action="store_true", help="refuse on warnings too")
+    parser.add_switch("--strict", summary="refuse on warnings too")
     parser.add_wait()
-    parser.add_argument("--fresh", action="store_true", help="start over, and keep the old folder as ID.oldN")
+    parser.add_switch("--fresh", summary="start over, and keep the old folder as ID.oldN")
     parser.add_allow_changed_code()
-    parser.add_argument("--yes", "-y", action="store_true", help="go over the site's limit on GPU-hours")
-    parser.add_argument(
-        "--from", dest="from_run", metavar="RUN_JSON", help="that run's experiment, with this site's paths and installs"
-    )
+    parser.add_switch("--yes", "-y", summary="go over the site's limit on GPU-hours")
+    summary = "that run's experiment, with this site's paths and installs"
+    parser.add_argument("--from", dest="original", metavar="RUN_JSON", help=summary)
     parser.add_composition()
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and launch nothing")
-    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
-    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_switch("--resolve", summary="with --cfg, resolve interpolations")
+    parser.add_switch("-h", "--help", summary="show this help")
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    options = parser().parse(arguments)
+def run(options: Options) -> int:
     if options.help:
         print(f"{parser().format_help()}\n{_groups(open_catalog(options.config_dir))}\n\n{EXAMPLES}")
         return 0
-    request = Request(
-        overrides=options.overrides,
-        multirun=options.multirun,
-        config_dirs=options.config_dir,
-        from_env=options.from_env,
-        allow_left_behind=options.allow_left_behind,
-        fresh=options.fresh,
-        yes=options.yes,
-        deep=options.deep,
-        original=options.from_run,
-        allow_changed_code=options.allow_changed_code,
-    )
     if options.cfg:
-        return _print_config(request, options)
+        return _print_config(options)
     if options.resolve:
         raise RlrunError(error("usage", "--resolve goes with --cfg job."))
 
-    plan = make_plan(request, use_network=not options.dry_run)
+    plan = make_plan(options.request(), use_network=not options.dry_run)
     refused = plan.is_refused(launching=not options.dry_run, strict=options.strict)
     if not (refused or options.dry_run):
-        return launch_plan(plan, request, wait=options.wait, as_json=options.json)
+        return launch_plan(plan, options)
     if options.json:
         output.print_json(plan.to_lazy_json())
     elif options.dry_run and plan.runs:
@@ -90,8 +72,8 @@ def run(arguments: Sequence[str]) -> int:
     return output.REFUSED if refused else 0
 
 
-def _print_config(request: Request, options: argparse.Namespace) -> int:
-    plan = make_plan(request)
+def _print_config(options: Options) -> int:
+    plan = make_plan(options.request())
     # A config that could not be launched is still worth seeing, unless it has a key or value that cannot be.
     invalid = [finding for finding in plan.all_findings() if finding.code in ("unknown-key", "bad-value")]
     if problems := [*invalid, *(finding for finding in plan.findings if finding.level == "error")]:
@@ -99,7 +81,7 @@ def _print_config(request: Request, options: argparse.Namespace) -> int:
     points = [run.composed for run in plan.runs]
     configs = [point.run.model_dump() if options.resolve else point.unresolved() for point in points]
     if options.json:
-        output.print_json(configs if request.multirun or plan.sweep else configs[0])
+        output.print_json(configs if options.multirun or plan.sweep else configs[0])
     else:
         print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
     return 0

@@ -135,9 +135,8 @@ def _env_description(job: Job) -> list[tuple[str, str]]:
     if env is None or (isinstance(env.data.train.source.origin, str) and env.reward.is_built_in):
         return []
     long = job.facts.too_long or TooLong(0, 0, 0, 0)
-    rows = (
-        f"{count(env.data.train_rows - long.train, 'row')} to train on, {env.data.eval_rows - long.eval:,} to evaluate"
-    )
+    trained, evaluated = env.data.train_rows - long.train, env.data.eval_rows - long.eval
+    rows = f"{count(trained, 'row')} to train on, {evaluated:,} to evaluate"
     rows += f", {long.train + long.eval:,} too long" if long.train or long.eval else ""
     return [("data", f"{rows}; reward {str(job.run.env.reward).rpartition('/')[2]}")]
 

@@ -1,18 +1,25 @@
-"""The live progress of a launch."""
+"""A launch as text: its live progress, then how it ended, or the state of its jobs if they are on a cluster."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import time
-from collections.abc import Iterator
-from typing import TextIO
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
 
+from rlrun import launch
 from rlrun.cli import output
+from rlrun.findings import count
 from rlrun.launch import Progress, Watcher
+from rlrun.plan.planner import run_root
 from rlrun.runtime import reward_failures
+from rlrun.runtime.reward_failures import read_failures
+from rlrun.store.folder import RunFolder
 
 SECONDS_BETWEEN_LINES = 2.0
+LOG_LINES = 5
+FAILURES_SHOWN = 5
 
 
 @contextlib.contextmanager
@@ -23,6 +30,43 @@ def watching(runs: int, stream: TextIO) -> Iterator[Watcher]:
             yield watcher
     else:
         yield _lines(stream)
+
+
+def print_summary(results: Sequence[Progress], labels: Sequence[Sequence[str]], stream: TextIO, *, fresh: bool) -> None:
+    print(file=stream)
+    if len(results) == 1:
+        output.print_table(list(_summary(results[0])), stream)
+    else:
+        _print_table(results, labels, stream)
+    _print_reward_failures(results, stream)
+    for result in [result for result in results if result.caveat][:FAILURES_SHOWN]:
+        print(f"\n{result.job.id} reached its end, but {output.printable(str(result.caveat))}.", file=stream)
+    failed = [result for result in results if result.state == "failed"]
+    for result in failed[:FAILURES_SHOWN]:
+        _print_failure(result, stream)
+    if len(failed) > FAILURES_SHOWN:
+        print(f"\n`rlrun status` says why the other {len(failed) - FAILURES_SHOWN:,} failed.", file=stream)
+    on_cluster = [result for result in results if result.is_live and launch.is_on_a_cluster(result.job)]
+    if on_cluster:
+        reference = _reference(results)
+        print("\nYou can log out. To follow it, or to stop it:", file=stream)
+        for command in ("status", "logs -f", "cancel"):
+            print(f"  rlrun {command} {reference}".rstrip(), file=stream)
+    if sum(result.is_live or result.state == "cancelled" for result in results) > len(on_cluster):
+        without = ", without --fresh," if fresh else ""
+        print(f"\nInterrupted. The same command{without} resumes from the last checkpoint.", file=stream)
+
+
+def result_json(result: Progress) -> dict[str, Any]:
+    latest = result.rows[-1] if result.rows else {}
+    return {
+        "state": result.state,
+        "step": result.step,
+        "remark": result.remark or result.caveat,
+        "metrics": latest,
+        "reward_failures": read_failures(result.job.directory).counts,
+        "job": result.job_id,
+    }
 
 
 def _lines(stream: TextIO) -> Watcher:
@@ -97,3 +141,79 @@ def _figures(progress: Progress) -> str:
     figures = [f"{name} {values[-1]:.2f}" for name, values in latest.items() if values]
     failures = [f"reward failures {total:,.0f}" for total in progress.values(reward_failures.METRIC)[-1:]]
     return "  ".join(figures + failures)
+
+
+def _print_table(results: Sequence[Progress], labels: Sequence[Sequence[str]], stream: TextIO) -> None:
+    heading = ["id", *labels[0], "state", "steps", "reward", "held-out", "time"]
+    rows = [[result.job.id, *cells, *_result_cells(result)] for result, cells in zip(results, labels[1:], strict=True)]
+    if any(result.job_id for result in results):
+        heading += ["job", ""]
+        for row, result in zip(rows, results, strict=True):
+            row += [result.job_id or "", (result.remark or "") if result.is_live else ""]
+    output.print_table([heading, *rows], stream)
+    states = [result.state for result in results]
+    tally = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
+    if "done" in states and results[0].job.sweep:
+        print(f"\nTo compare them: rlrun report {_reference(results)}", end="", file=stream)
+    print(f"\n{count(len(results), 'run')}: {tally}.", file=stream)
+
+
+def _print_reward_failures(results: Sequence[Progress], stream: TextIO) -> None:
+    by_run = ((result.job.id, read_failures(result.job.directory)) for result in results)
+    found = [(run_id, failures) for run_id, failures in by_run if failures.total]
+    for run_id, failures in found[:FAILURES_SHOWN]:
+        prefix = f"{run_id}: " if len(results) > 1 else ""
+        print(f"\n{prefix}{output.printable(failures.describe())}", file=stream)
+    if len(found) > FAILURES_SHOWN:
+        print(f"\nThe reward also failed in {count(len(found) - FAILURES_SHOWN, 'other run')}.", file=stream)
+
+
+def _print_failure(result: Progress, stream: TextIO) -> None:
+    folder = RunFolder(result.job.directory)
+    print(f"\n{result.job.id} failed: {output.printable(str(result.remark))}.", file=stream)
+    if cause := folder.likely_cause():
+        print(output.printable(f"Likely cause: {cause}"), file=stream)
+    if lines := folder.last_log_lines(LOG_LINES):
+        print(f"The end of {output.short_path(folder.log())}:", file=stream)
+        print(*(f"  {output.printable(line)}" for line in lines), sep="\n", file=stream)
+
+
+def _reference(results: Sequence[Progress]) -> str:
+    """Return the arguments that select these runs in other commands."""
+    first = results[0].job
+    names = first.sweep.id if first.sweep and len(results) > 1 else " ".join(result.job.id for result in results)
+    root = first.directory.parent
+    return names if root == run_root(None, ()) else f"{names} --root {output.short_path(root)}"
+
+
+def _summary(result: Progress) -> Iterator[tuple[str, str]]:
+    job = result.job
+    reached = f"step {result.step}" + (f" of {job.facts.steps}" if job.facts.steps else "")
+    if result.state == "done" and result.remark:
+        yield result.state, f"{result.remark}; --fresh starts over"
+    elif result.is_live and launch.is_on_a_cluster(job):
+        yield result.state, "; ".join(filter(None, [f"at {reached}", result.remark]))
+    else:
+        resumed = f", resumed after step {result.first_step}" if result.first_step else ""
+        yield result.state, f"{reached} in {output.duration(result.seconds)}{resumed}"
+    if result.job_id:
+        yield "job", result.job_id
+    for label, metric in (("reward", "reward"), ("held-out", "eval_reward")):
+        if change := _change(result, metric):
+            yield label, change
+    yield "folder", output.short_path(job.directory)
+    if (job.directory / "model").exists() and job.command.marker.saved_step(job.directory) == result.step:
+        yield "model", output.short_path(job.directory / "model")
+
+
+def _result_cells(result: Progress) -> list[str]:
+    spent = output.duration(result.seconds) if result.seconds else "-"
+    steps = output.fraction(result.step, result.job.facts.steps)
+    return [result.state, steps, _change(result, "reward"), _change(result, "eval_reward"), spent]
+
+
+def _change(result: Progress, metric: str) -> str:
+    values = result.values(metric)
+    if result.state == "done" and values and metric not in result.rows[-1]:
+        return ""  # An earlier step's figure would pass for the result.
+    return " -> ".join(f"{value:.2f}" for value in values[:1] + values[1:][-1:])

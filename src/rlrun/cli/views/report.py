@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from dataclasses import replace
 from typing import TextIO
 
@@ -61,7 +60,4 @@ def _print_effects(report: Report, words: Wording, stream: TextIO) -> None:
 
 
 def _say(text: str, stream: TextIO) -> None:
-    text = output.printable(text)
-    if stream.isatty():
-        text = textwrap.fill(text, output.width(), break_long_words=False, break_on_hyphens=False)
-    print(text, file=stream)
+    print(output.wrapped(output.printable(text), stream), file=stream)

@@ -17,21 +17,7 @@ from rlrun.config.schema.placement import BackendSettings, Hardware, LauncherSet
 from rlrun.config.schema.training import Algorithm, Optim, Rollout
 from rlrun.config.types import Mark, NativeValue, Section
 
-__all__ = [
-    "Algorithm",
-    "BackendSettings",
-    "Env",
-    "Hardware",
-    "LauncherSettings",
-    "Lora",
-    "Model",
-    "Optim",
-    "Parallel",
-    "Rollout",
-    "Run",
-    "RunSettings",
-    "Wandb",
-]
+__all__ = ["Algorithm", "Env", "Lora", "Optim", "Parallel", "Rollout", "Run", "RunSettings"]
 
 _getter = cache(attrgetter)
 

@@ -241,8 +241,8 @@ def _token_limits(run: Run) -> Iterator[Finding]:
         yield warning("longer-than-context", message, *about, fix=fix)
 
 
-def _listing(keys: list[str], composed: Composed) -> str:
+def _listing(left: list[str], composed: Composed) -> str:
     entrypoint = composed.settings.left_behind.get("backend.entrypoint")
-    names = {key: key.split(".", 2)[2] for key in keys if key.startswith("native.")}
+    names = {key: key.split(".", 2)[2] for key in left if key.startswith("native.")}
     names["backend.entrypoint"] = f"the entry point {format_value(entrypoint)}"
-    return ", ".join(names.get(key, key) for key in keys)
+    return ", ".join(names.get(key, key) for key in left)

@@ -90,7 +90,7 @@ def _check_reward(run: Run, probe: EnvProbe) -> Iterator[Finding]:
     code = probe.reward(run)
     if code.is_built_in:
         return
-    yield from probe.cached(_check_source, code, run.backend.python is None)
+    yield from probe.cached(check_source, code, run.backend.python is None)
     # The trial misses an import in a branch that it does not take, or under `except ImportError`.
     main, left_out = code.files[0].path, code.imports.left_out
     if left_out and str(main.parent) not in _search_path(run).split(os.pathsep):
@@ -101,10 +101,6 @@ def _check_reward(run: Run, probe: EnvProbe) -> Iterator[Finding]:
             "that has only env.include."
         )
         yield warning("not-included", message, "env.include", fix=[assignment("env.include", include)])
-
-
-def _check_source(code: RewardCode, runs_in_this_python: bool) -> list[Finding]:
-    return list(check_source(code, runs_in_this_python=runs_in_this_python))
 
 
 def _search_path(run: Run) -> str:

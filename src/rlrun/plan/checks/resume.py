@@ -23,7 +23,7 @@ from rlrun.config.replay import Replay
 from rlrun.config.schema import RunSettings
 from rlrun.findings import Finding, Level, RlrunError, error, finding, note, shell_words, warning
 from rlrun.plan.identity import deciding_values, run_id, why_length_decides
-from rlrun.plan.resume_state import ResumeState
+from rlrun.plan.types import ResumeState
 from rlrun.runtime.checkpoints import Checkpoint, surplus
 from rlrun.store import base_model
 from rlrun.store.base_model import read_digests
@@ -55,7 +55,7 @@ class _Existing(NamedTuple):
     age_rank: int
 
 
-class _StoredRun:
+class StoredRun:
     """The folder that a job would resume, with its run.json read once for all the checks."""
 
     def __init__(self, job: Job) -> None:
@@ -87,10 +87,10 @@ class ExistingRuns:
             yield from self._check_shorter_run(job, composed)
             yield from self._check_changed_contents(job, composed)
         elif not self._fresh:
-            stored, will_train = _StoredRun(job), resume_state.action != "skip"
+            stored, will_train = StoredRun(job), resume_state.action != "skip"
             yield from _check_checkpoint(stored)
             yield from self._checkouts.check(job, will_train=will_train, allowed=self._allow_changed_code)
-            yield from _check_model(stored, self._digests)
+            yield from check_model(stored, self._digests)
             if will_train:
                 # A damaged record is written again, but a newer one must not be.
                 yield from (problem for problem in stored.problems if problem.code == "newer-run-folder")
@@ -119,8 +119,7 @@ class ExistingRuns:
         for steps, epochs in self._lengths_under(run.run.root):
             if not (0 < steps < facts.steps if facts.steps else 0 < epochs < (run.run.epochs or 0)):
                 continue
-            settings = run.run.model_copy(update={"steps": steps or None, "epochs": epochs or None})
-            shorter = run.model_copy(update={"run": settings})
+            shorter = run.with_values({"run.steps": steps or None, "run.epochs": epochs or None})
             shorter_id = run_id(shorter, backend, replace(facts, steps=steps), composed.before_site)
             if saved := _newest_step(RunFolder(Path(run.run.root, shorter_id))):
                 key = "run.steps" if steps else "run.epochs"
@@ -177,12 +176,8 @@ class ExistingRuns:
         return found
 
 
-def check_model(job: Job) -> Iterator[Finding]:
+def check_model(stored: StoredRun, read: base_model.Digests = read_digests) -> Iterator[Finding]:
     """Refuse to resume a job with other weights or another tokenizer than it began with."""
-    return _check_model(_StoredRun(job), read_digests)
-
-
-def _check_model(stored: _StoredRun, read: base_model.Digests) -> Iterator[Finding]:
     # A site's path and a folder's lesser files are not in the id, so other weights can find the same folder.
     job, record = stored.job, stored.record
     if record and (record.marker.saved_step(job.directory) or stored.finished_length or record.run.evaluates_only):
@@ -190,7 +185,7 @@ def _check_model(stored: _StoredRun, read: base_model.Digests) -> Iterator[Findi
         yield from base_model.check(as_trained(job.run, job.parent, job.directory), record, advice, read)
 
 
-def _check_checkpoint(stored: _StoredRun) -> Iterator[Finding]:
+def _check_checkpoint(stored: StoredRun) -> Iterator[Finding]:
     """Check that a run that is to be resumed has the checkpoint that its marker names."""
     job = stored.job
     marker, run_dir = job.command.marker, job.directory
@@ -216,7 +211,7 @@ def _check_checkpoint(stored: _StoredRun) -> Iterator[Finding]:
         yield finding(level, "missing-checkpoint", message, "run.steps")
 
 
-def _check_retention(stored: _StoredRun, composed: Composed) -> Iterator[Finding]:
+def _check_retention(stored: StoredRun, composed: Composed) -> Iterator[Finding]:
     """Refuse a resume that would prune checkpoints that the run has kept.
 
     The retention keys are not in the id, so a command that leaves them out finds the same folder.

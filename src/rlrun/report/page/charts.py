@@ -16,11 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rlrun.report import wording
-from rlrun.report.analysis import Report
-from rlrun.report.effects import MOST_LEVELS, Axis, Level, lines_along
-from rlrun.report.measure import Measure
+from rlrun.report.analysis import MOST_LEVELS, Axis, Level, Report, lines_along
 from rlrun.report.stats import Estimate, estimate
-from rlrun.report.variants import Variant, overall
+from rlrun.report.variants import Measure, Variant, overall
 
 COLORS = ("#3b7dd8", "#e8822a", "#2ca57c", "#d9525e", "#9670d6", "#b59a1f", "#d873b8", "#3fb0c9")
 _GREY = "#8a909a"

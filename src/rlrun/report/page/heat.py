@@ -7,8 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rlrun.report.analysis import Report
-from rlrun.report.effects import Axis, Level, lines_along
+from rlrun.report.analysis import Axis, Level, Report, lines_along
 from rlrun.report.stats import Estimate
 from rlrun.report.variants import Variant, overall
 
