@@ -132,7 +132,7 @@ def test_a_cluster_job_that_died_without_a_word_is_listed_as_failed(report, monk
     (folder,) = plant()
     rewrite(folder, ramp(1), "running")
     write_submission(folder, Submission("slurm", "ticket", "cluster", "user", job_id="7"))
-    monkeypatch.setattr(SCHEDULERS["slurm"], "look", lambda submissions: [JobStatus("gone")])
+    monkeypatch.setattr(SCHEDULERS["slurm"], "query", lambda submissions: [JobStatus("gone")])
     assert caveats(report("--json")) == {"run-failed": {folder.name}}
 
 
