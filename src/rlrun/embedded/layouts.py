@@ -138,9 +138,7 @@ class TrieLayout(PaddedLayout):
         while batch:
             logits, rows = self._logits_at(tips, trie, use_cache=True, **cache)
             sampler.extend(batch, logits, rows)
-            unfinished = [
-                (sample, tip) for sample, tip in zip(batch, tips, strict=True) if not sampler.is_finished(sample)
-            ]
+            unfinished = [(one, tip) for one, tip in zip(batch, tips, strict=True) if not sampler.is_finished(one)]
             batch = [sample for sample, _ in unfinished]
             tips = [trie.child(tip, sample.response[-1]) for sample, tip in unfinished]
 

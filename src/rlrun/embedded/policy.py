@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,14 +57,11 @@ class Policy:
             _recompute_layers(self.model)
 
         self.trainable = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        log.info(
-            "%s on %s in %s, %s; training %s weights",
-            type(self.model).__name__,
-            self.device,
-            "bf16" if self.low_precision else "fp32",
-            "sharing prefixes" if layout is TrieLayout else "padded",
-            f"{sum(weight.numel() for weight in self.trainable.values()):,}",
-        )
+        precision = "bf16" if self.low_precision else "fp32"
+        packing = "sharing prefixes" if layout is TrieLayout else "padded"
+        size = f"{sum(weight.numel() for weight in self.trainable.values()):,}"
+        name = type(self.model).__name__
+        log.info("%s on %s in %s, %s; training %s weights", name, self.device, precision, packing, size)
 
     @property
     def sampler_is_exact(self) -> bool:
@@ -85,7 +82,8 @@ class Policy:
         """Compute each sample's log-probabilities, under the policy or under the reference model."""
         layout = self._reference if reference else self.layout
         scores = []
-        with self._precision(), self._without_adapters() if reference else contextlib.nullcontext():
+        base_only = self._adapted.disable_adapter if reference and self._adapted is not None else contextlib.nullcontext
+        with self._precision(), base_only():
             for pack in layout.packs(samples):
                 lengths = [len(sample.response) for sample in pack]
                 scores += [part.tolist() for part in layout.log_probs(pack, self._temperature).split(lengths)]
@@ -109,11 +107,6 @@ class Policy:
         if self.low_precision:
             return torch.autocast(self.device.type, torch.bfloat16)
         return contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _without_adapters(self) -> Iterator[None]:
-        with contextlib.nullcontext() if self._adapted is None else self._adapted.disable_adapter():
-            yield
 
 
 def load_pretrained(loader: Any, source: str, **options: Any) -> Any:

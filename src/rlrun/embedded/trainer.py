@@ -150,9 +150,6 @@ class Trainer:
             for prompt in requested
         ]
         self.policy.generate(samples, sampler)
-        return samples, self._rewards(requested, samples)
-
-    def _rewards(self, requested: Sequence[Prompt], samples: Sequence[Sample]) -> list[Result]:
         # A broken model still draws tokens; they would score 0, give no gradient, and pass for a run.
         if not all(math.isfinite(log_prob) for sample in samples for log_prob in sample.log_probs):
             message = "The model's probabilities are NaN: training has diverged. Try a lower optim.lr."
@@ -160,7 +157,7 @@ class Trainer:
         contents = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
         responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in contents]
         problems = [prompt.problem.for_reward() for prompt in requested]
-        return self.grader.score_all(responses, problems, [len(sample.response) for sample in samples])
+        return samples, self.grader.score_all(responses, problems, [len(sample.response) for sample in samples])
 
     def _encode(self, problems: Sequence[envs.Problem], kind: str, at_least: int) -> list[Prompt]:
         rollout = self.run.rollout

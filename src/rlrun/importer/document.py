@@ -72,10 +72,8 @@ class Document:
     def experiment(self) -> str:
         draft, values = self._draft, {**self._site, **self._values}
         title = f"{backends.get(draft.launch.backend).title} {draft.version}"
-        lines = [
-            "# @package _global_",
-            _comment(f"{os.path.basename(self._script.path)}, imported as a run on {title}."),
-        ]
+        origin = f"{os.path.basename(self._script.path)}, imported as a run on {title}."
+        lines = ["# @package _global_", _comment(origin)]
         if shape := self.to_fill.get(_SHAPE):
             lines.append(_comment(f"{shape.place}: {shape.reason}. The model option gives the shape."))
         lines += ["defaults:", *(f"  - override /{group}: {option}" for group, option in draft.options.items())]
@@ -84,7 +82,7 @@ class Document:
             own = [key for key in values if key.startswith(f"{section}.")]
             own.sort(key=lambda key: order.get(key, math.inf))
             if own:
-                lines += ["", *self._lines(keys.nest({key: _Leaf(key, values[key]) for key in own}), "")]
+                lines += ["", *self._lines(keys.nest({key: key for key in own}), values, "")]
         return "\n".join([*lines, ""])
 
     def sweep(self) -> str | None:
@@ -111,13 +109,14 @@ class Document:
         usual = base.get(key, keys.DEFAULTS.get(key))
         return bool(_ALWAYS.fullmatch(key)) or (str(value) != str(usual) if "variables" in key else value != usual)
 
-    def _lines(self, tree: Mapping[str, Any], indent: str) -> Iterator[str]:
+    def _lines(self, tree: Mapping[str, Any], values: Mapping[str, Any], indent: str) -> Iterator[str]:
+        """Yield the YAML lines of a tree, whose leaves are keys of `values`."""
         for name, inner in sorted(tree.items(), key=lambda item: isinstance(item[1], dict)):
             if isinstance(inner, dict):
                 yield f"{indent}{_yaml(name)}:"
-                yield from self._lines(inner, f"{indent}  ")
+                yield from self._lines(inner, values, f"{indent}  ")
             else:
-                line, comment = f"{indent}{_yaml(name)}: {_yaml(inner.value)}", self._comment_on(inner.key)
+                line, comment = f"{indent}{_yaml(name)}: {_yaml(values[inner])}", self._comment_on(inner)
                 yield f"{line}  {_comment(comment)}" if comment else line
 
     def _comment_on(self, key: str) -> str:
@@ -189,13 +188,6 @@ class Document:
             fix = f"Write its arguments in place of that key, or import again with --env '{unknown.name}=(...)'."
         self.to_fill[key] = MissingValue(key, str(unknown.place if unknown else draft.launch.place), reason, fix)
         self._comments[key] = f"{self.to_fill[key].place}: {reason}."
-
-
-class _Leaf(NamedTuple):
-    """A value with its full dotted key, inside the nested tree."""
-
-    key: str
-    value: Any
 
 
 def _comment(text: str) -> str:

@@ -100,10 +100,9 @@ def make_draft(
     found = arguments.parse(launch, script, reader, version)
     arguments.add_config_file(found, launch, script, reader.own_configs)
     if not reader.starts_in_checkout:
-        settings = {key: value for key, value in found.values.items() if not key.startswith("--config-")}
-        found.values |= {
-            key: map_strings(value, lambda text: _absolute(text, launch)) for key, value in settings.items()
-        }
+        for key, value in found.values.items():
+            if not key.startswith("--config-"):
+                found.values[key] = map_strings(value, lambda text: _absolute(text, launch))
     state = ImportState(found.values, launch.entrypoint, launch.hints)
     try:
         reader.read(state, version)

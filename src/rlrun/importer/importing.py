@@ -96,7 +96,8 @@ def import_script(request: Import) -> Imported:
     plan = make_plan(Request(overrides=[choice, *fills], config_dirs=[str(folder)]))
     lines: dict[tuple[str, str], round_trip.Line] = {}
     for draft, point in zip(drafts, document.points, strict=True):
-        run = next((run for run in plan.runs if _is_at(run, point, dummy_values)), None)
+        known = {key: value for key, value in point.items() if key not in dummy_values}
+        run = next((run for run in plan.runs if _has_values(run, known)), None)
         if run is not None:
             compared = round_trip.compare(draft, run.job, document.shown)
             lines = {(line.name, line.verdict): line for line in compared} | lines
@@ -127,11 +128,8 @@ def _drafts(read: Script, name: str, version: str | None) -> list[Draft]:
         message = f"--backend-version is {version}, but {first.backend} has {', '.join(map(str, versions))}."
         raise RlrunError(error("usage", message))
     drafts = [make_draft(first, read, name, catalog, version)]
-    drafts += [
-        make_draft(launch, read, name, catalog, drafts[0].version)
-        for launch in read.launches[1:]
-        if launch.backend == first.backend
-    ]
+    others = [launch for launch in read.launches[1:] if launch.backend == first.backend]
+    drafts += [make_draft(launch, read, name, catalog, drafts[0].version) for launch in others]
     if any(draft.options["model"] != drafts[0].options["model"] for draft in drafts):
         drafts = [make_draft(draft.launch, read, name, catalog, draft.version, any_model=True) for draft in drafts]
     if len(drafts) < len(read.launches):
@@ -152,10 +150,8 @@ def _write(texts: Mapping[Path, str], *, overwrite: bool) -> None:
             raise RlrunError(error("not-written", f"{path} was not written: {problem.strerror}.")) from problem
 
 
-def _is_at(run: PlannedRun, point: Mapping[str, Any], dummy_values: Mapping[str, Any]) -> bool:
-    return all(
-        run.composed.settings.values.get(key) == value for key, value in point.items() if key not in dummy_values
-    )
+def _has_values(run: PlannedRun, values: Mapping[str, Any]) -> bool:
+    return all(run.composed.settings.values.get(key) == value for key, value in values.items())
 
 
 def _script_args(draft: Draft, read: Script) -> list[str]:

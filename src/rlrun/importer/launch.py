@@ -58,12 +58,8 @@ class Script:
     def places_of(self, name: str) -> list[Place]:
         """Find the lines that mention a native key. An argument from a variable has only its command's place."""
         written = re.compile(rf"^[^#]*(?<![\w.-]){re.escape(name)}(?![\w.-])")
-        lines = (
-            (Place(path, at), line)
-            for path, text in self.texts.items()
-            if name in text
-            for at, line in enumerate(text.split("\n"), 1)
-        )
+        texts = {path: text for path, text in self.texts.items() if name in text}
+        lines = ((Place(path, at), line) for path, text in texts.items() for at, line in enumerate(text.split("\n"), 1))
         return [place for place, line in lines if name in line and written.match(line)]
 
 

@@ -43,9 +43,7 @@ def model_preset(values: Mapping[str, Any], catalog: Catalog) -> tuple[str, bool
             continue
         preset = _model_file(catalog, option)
         own = os.path.basename(str(preset.get("model.path"))).lower()
-        agrees = all(
-            preset.get(key, keys.DEFAULTS.get(key)) == value for key, value in values.items() if key in _DEFINING
-        )
+        agrees = all(preset.get(key, keys.DEFAULTS.get(key)) == values[key] for key in _DEFINING & values.keys())
         if f"{_SHAPE}family" in preset and _TUNED.sub("", own) == _TUNED.sub("", name) and agrees:
             return option, own == name
     return ANY_MODEL, False

@@ -44,7 +44,9 @@ def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line:
             launches = [_partial(shell, allocation, script)]
         _refuse_stages(shell.trainers)
         script.launches += _distinct(launches, script)
-        script.findings += _review(shell, launches[0], given)
+        if shell.trainers:
+            script.findings += _cut_short(shell, shell.trainers[0])
+        script.findings += [*_assumed(shell, launches[0]), *_secrets(shell, given)]
     return script
 
 
@@ -162,9 +164,7 @@ def _partial(shell: Shell, allocation: Mapping[str, Any], script: Script) -> Lau
         if found and shell.exit is None:
             entrypoint, names, hints = found
             places = [shell.assigned.get(name, shell.place) for name in names]
-            fields = [
-                Field(word, place) for name, place in zip(names, places, strict=True) for word in texts[name].split()
-            ]
+            fields = [Field(word, at) for name, at in zip(names, places, strict=True) for word in texts[name].split()]
             arguments, unknown_lists = _known_arguments(fields, shell, script)
             variables = {name: _masked(text, shell) for name, text in texts.items() if name in shell.state.exported}
             message = (
@@ -231,11 +231,6 @@ def _known_arguments(fields: Sequence[Field], shell: Shell, script: Script) -> t
     return known, unknown_lists
 
 
-def _review(shell: Shell, launch: Launch, given: Mapping[str, str]) -> list[Finding]:
-    cut = _cut_short(shell, shell.trainers[0]) if shell.trainers else ()
-    return [*cut, *_assumed(shell, launch), *_secrets(shell, given)]
-
-
 def _no_trainer(shell: Shell, script: Script) -> Finding:
     titles = ", ".join(backends.get(name).title for name in readers())
     candidates = ((call, program_in(call.fields)) for call in shell.calls)
@@ -289,9 +284,7 @@ def _cut_short(shell: Shell, trainer: Call) -> Iterator[Finding]:
 
 
 def _assumed(shell: Shell, launch: Launch) -> Iterator[Finding]:
-    needed = {
-        unknown.name for word in launch.words for unknown in shell.unknowns.within(word) if unknown.kind == "unset"
-    }
+    needed = {one.name for word in launch.words for one in shell.unknowns.within(word) if one.kind == "unset"}
     first = {one.variable: one.place for one in reversed(shell.assumptions) if one.variable and not one.is_given}
     for name in sorted(first.keys() & needed):
         how = "its arguments after `--`" if re.fullmatch(r"ARG\d+", name) else f"--env {name}=VALUE"

@@ -81,10 +81,8 @@ def _container(run: Run) -> Iterator[Finding]:
         yield lacks("missing-path", message, "backend.python", fix=["backend.python=python3"], otherwise=otherwise)
     for path in shared_paths(run):
         if re.search(r'[,:"\n]', path):
-            message = (
-                f"{format_value(path)} cannot be mounted: {runtime} reads its punctuation as syntax. Rename or link it."
-            )
-            yield error("cannot-mount", message, "backend.container")
+            message = f"{format_value(path)} cannot be mounted: {runtime} reads its punctuation as syntax."
+            yield error("cannot-mount", f"{message} Rename or link it.", "backend.container")
 
 
 def _cache_in_setup(run: Run) -> Iterator[Finding]:

@@ -28,11 +28,7 @@ def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
     """Freeze the jobs and submit them. Raise only while nothing has been submitted."""
     with submitting({progress.job.directory.parent for progress in launched}):
         current = states([RunFolder(progress.job.directory) for progress in launched])
-        wanted = [
-            progress
-            for progress, state in zip(launched, current, strict=True)
-            if _should_submit(progress, state, fresh)
-        ]
+        wanted = [one for one, state in zip(launched, current, strict=True) if _should_submit(one, state, fresh)]
         batches = []
         for name, scheduler in SCHEDULERS.items():
             if jobs := [progress.job for progress in wanted if progress.job.run.launcher.name == name]:

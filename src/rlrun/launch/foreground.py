@@ -58,9 +58,9 @@ def _run_all(waiting: list[_Child], interrupted: threading.Event) -> None:
             running = [child for child in running if child.poll()]
     finally:
         for child in running:
-            child.ask_to_stop()
+            child.process.terminate()
         for child in running:
-            child.wait()
+            child.process.wait()
     for child in running:
         child.poll()
 
@@ -85,7 +85,7 @@ def _interruption() -> Iterator[threading.Event]:
 class _Child:
     """One job, from its folder being frozen to its supervisor's exit."""
 
-    _process: subprocess.Popen[bytes]
+    process: subprocess.Popen[bytes]
     _share: Share
 
     def __init__(self, progress: Progress, watcher: Watcher, fresh: bool, queue: str) -> None:
@@ -136,21 +136,21 @@ class _Child:
             share.held.close()
             return False
         # In a session of its own, the supervisor survives a kill of our group, and then cleans up.
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             ["sh", self.job.directory / SCRIPT_FILE, f"--parent={os.getpid()}"],
             env={**os.environ, **share.variables, **absolute_caches()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
-        share.pin(self._process.pid)
+        share.pin(self.process.pid)
         self._share, self._started, self.progress.state = share, time.monotonic(), "running"
         self._watcher(self.progress)
         return True
 
     def poll(self) -> bool:
         """Report what has changed, and return False once the run has ended."""
-        status = self._process.poll()
+        status = self.process.poll()
         self.progress.seconds = time.monotonic() - self._started
         if self.progress.refresh():
             self._watcher(self.progress)
@@ -158,12 +158,6 @@ class _Child:
             self._share.held.close()
             self._conclude(status)
         return status is None
-
-    def ask_to_stop(self) -> None:
-        self._process.terminate()
-
-    def wait(self) -> None:
-        self._process.wait()
 
     def _conclude(self, status: int) -> None:
         progress = self.progress

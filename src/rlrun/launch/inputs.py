@@ -63,7 +63,10 @@ def pin(jobs: Sequence[Job], *, fresh: bool) -> list[Job]:
         pins = base_model.pins_of(run, job.directory, {} if fresh else _recorded(job), shared, read)
         if missing := list(base_model.missing_revisions(run, pins)):
             raise RlrunError(*missing)
-        pinned.append(_translated(replace(job, pins=pins)))
+        with_pins, command = replace(job, pins=pins), job.command
+        if any(one.revision for one in pins.values()):
+            command = backends.get(run.backend.name).translate(with_pins.as_trained(), job.facts, job.directory)
+        pinned.append(replace(with_pins, command=command))
     return pinned
 
 
@@ -92,11 +95,3 @@ def _recorded(job: Job) -> dict[str, Pin]:
         if job.command.marker.saved_step(job.directory):
             return RunFolder(job.directory).read().pins
     return {}
-
-
-def _translated(job: Job) -> Job:
-    if not any(one.revision for one in job.pins.values()):
-        return job
-    return replace(
-        job, command=backends.get(job.run.backend.name).translate(job.as_trained(), job.facts, job.directory)
-    )

@@ -78,7 +78,7 @@ class Progress:
     """The scheduler's id for it."""
     awaits_room: bool = False
     """Whether it was left out because the scheduler's queue takes no more of this user's jobs."""
-    _metrics_seen: tuple[int, int] | None = None
+    _metrics_seen: tuple[int, int, int] | None = None
 
     @property
     def is_live(self) -> bool:
@@ -91,7 +91,7 @@ class Progress:
         """Begin at the saved step. Until the trainer writes, the metrics hold an earlier attempt's unsaved steps."""
         saved = self._saved()
         self.first_step = self.step = min(saved, self.job.facts.steps or saved)
-        self._metrics_seen = self._metrics_version()
+        self._metrics_seen = metrics.version(self.job.directory)
         self.rows = [row for row in metrics.read_rows(self.job.directory) if saved and row["step"] <= self.step]
 
     def skip(self) -> None:
@@ -105,20 +105,13 @@ class Progress:
     def refresh(self) -> bool:
         """Read the folder's metrics and checkpoint, and return whether they have changed."""
         before = self.step, len(self.rows)
-        if (version := self._metrics_version()) != self._metrics_seen:
+        if (version := metrics.version(self.job.directory)) != self._metrics_seen:
             self._metrics_seen, self.rows = version, metrics.read_rows(self.job.directory)
         self.step = int(self.rows[-1]["step"]) if self.rows else self._saved()
         return before != (self.step, len(self.rows))
 
     def _saved(self) -> int:
         return self.job.command.marker.saved_step(self.job.directory)
-
-    def _metrics_version(self) -> tuple[int, int] | None:
-        try:
-            file = (self.job.directory / metrics.METRICS_FILE).stat()
-        except OSError:
-            return None
-        return file.st_ino, file.st_size
 
 
 def _next_state(folder: RunFolder, submission: Submission, scheduler: Scheduler, status: JobStatus) -> State:

@@ -9,16 +9,18 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from rlrun.runtime import metrics
 from rlrun.runtime.files import follow_umask, stamp
 from rlrun.runtime.state import SaveMarker
 
-_DISCARDED, _SHELTER = ".discarded-", ".kept"
+DISCARDED, DAMAGED = ".discarded-", ".damaged-"
+"""The prefixes of a checkpoint whose removal has begun, and of one that a run has fallen back from."""
+_SHELTER = ".kept"
 _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
 _LONGEST_HEADER = 100_000_000
 
@@ -67,9 +69,8 @@ class CheckpointLayout:
 
         try:
             has_all = all(any(folder.glob(pattern)) for pattern in self.holding)
-            return has_all and not any(
-                is_truncated(one, counterparts(one)) for one in folder.rglob("*") if one.is_file()
-            )
+            files = filter(Path.is_file, folder.rglob("*"))
+            return has_all and not any(is_truncated(file, counterparts(file)) for file in files)
         except PermissionError:  # Another user's, whose weights cannot be read from here.
             return True
         except OSError:
@@ -81,10 +82,6 @@ class CheckpointLayout:
             return True
         name = self.data_position.format(step * marker.units_per_step - marker.offset)
         return zipfile.is_zipfile((run_dir / marker.file).parent / name)  # An archive's index is written last.
-
-    def leftovers(self, run_dir: Path, marker: SaveMarker) -> list[Path]:
-        """List the remains of checkpoints whose removal was interrupted."""
-        return list((run_dir / marker.file).parent.glob(f"{_DISCARDED}*"))
 
     def shelter(self, run_dir: Path, marker: SaveMarker, wanted: Sequence[Checkpoint]) -> None:
         """Hard-link exactly these checkpoints under a second name, which the trainer's own pruning does not know."""
@@ -131,7 +128,7 @@ def discard(folder: Path) -> None:
         return
     if folder.parent.name == _SHELTER and (first := folder.parents[1] / folder.name).exists():
         discard(first)
-    aside = folder.with_name(f"{_DISCARDED}{folder.name}")
+    aside = folder.with_name(f"{DISCARDED}{folder.name}")
     shutil.rmtree(aside, ignore_errors=True)
     folder.rename(aside)
     shutil.rmtree(aside, ignore_errors=True)
@@ -170,10 +167,6 @@ class Retention:
     keep_best: bool = False
     finished: Sequence[int] = ()
     """The lengths at which the run was done before it was extended."""
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any] | None) -> Retention | None:
-        return cls(**{**saved, "layout": CheckpointLayout(**saved["layout"])}) if saved else None
 
     def results(self, run_dir: Path, whole: Sequence[Checkpoint]) -> list[Checkpoint]:
         """Return the checkpoints that are kept however old they are: the best, and those of finished lengths."""
@@ -239,7 +232,7 @@ class Pruner:
             self._pruned_at = saved
         elif keep:
             keep += 1  # The run may yet have to go back to the one before.
-        for leftover in layout.leftovers(self._run_dir, self._marker):
+        for leftover in list((self._run_dir / self._marker.file).parent.glob(f"{DISCARDED}*")):
             shutil.rmtree(leftover, ignore_errors=True)
         whole = layout.whole(self._run_dir, self._marker)
         old = surplus(whole, keep, retention.keep_every, retention.results(self._run_dir, whole))

@@ -42,9 +42,7 @@ def code_in(checkout: str | None) -> Code | None:
 
 def replaced_code(run_dir: Path, present: Code | None) -> Code | None:
     """Return the code that the run last trained with, unless that is the present one."""
-    if present is None:
-        return None
-    recorded = _codes(run_dir / CODE_FILE)
+    recorded = _codes(run_dir / CODE_FILE) if present else []
     return recorded[-1] if recorded and recorded[-1] != present else None
 
 
@@ -125,8 +123,5 @@ def _contents(path: Path) -> str:
 def _git(folder: Path, *arguments: str) -> str:
     variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
     command = ["git", "--no-optional-locks", *arguments]
-    return os.fsdecode(
-        subprocess.run(
-            command, cwd=folder, env=variables, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS
-        ).stdout
-    )
+    ran = subprocess.run(command, cwd=folder, env=variables, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS)
+    return os.fsdecode(ran.stdout)

@@ -32,7 +32,7 @@ class Collector:
         """The reward's failures up to when each row was first written."""
         self._values: dict[int, dict[str, dict[int, list[float]]]] = defaultdict(dict)
         """By step, metric and feed."""
-        self._complete_up_to = from_step if from_step else -1
+        self._complete_up_to = from_step or -1
         self._rows, self._unmerged = dict(self._kept), set[int]()
         self._written: list[Row] | None = None
         self._has_changes = bool(feeds)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
+from rlrun.runtime.checkpoints import DAMAGED
 from rlrun.runtime.launch_spec import LaunchSpec
-
-DAMAGED = ".damaged-"
 
 
 def has_position(run_dir: Path, spec: LaunchSpec, step: int) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from rlrun.runtime.base_model import Pin
-from rlrun.runtime.checkpoints import Retention
+from rlrun.runtime.checkpoints import CheckpointLayout, Retention
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.pace import Saving
 from rlrun.runtime.state import SaveMarker
@@ -61,8 +61,10 @@ class LaunchSpec:
 
 def read_launch_spec(run_dir: Path) -> LaunchSpec:
     saved = json.loads((run_dir / LAUNCH_SPEC_FILE).read_bytes())
-    feeds = [Feed(**feed) for feed in saved["feeds"]]
-    saved["retention"] = Retention.from_json(saved["retention"])
+    saved["marker"] = SaveMarker(**saved["marker"])
+    saved["feeds"] = [Feed(**feed) for feed in saved["feeds"]]
+    if retention := saved["retention"]:
+        saved["retention"] = Retention(**{**retention, "layout": CheckpointLayout(**retention["layout"])})
     saved["saving"] = Saving(**saved["saving"])
     saved["pins"] = [Pin(**pin) for pin in saved["pins"]]
-    return LaunchSpec(**{**saved, "marker": SaveMarker(**saved["marker"]), "feeds": feeds})
+    return LaunchSpec(**saved)

@@ -37,6 +37,15 @@ def last_row(run_dir: Path) -> Row | None:
     return next(filter(None, map(_parse, reversed(lines))), None)
 
 
+def version(run_dir: Path) -> tuple[int, int, int] | None:
+    """Return a value that changes whenever the file is extended or replaced, or None if there is no file."""
+    try:
+        status = (run_dir / METRICS_FILE).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def drop_rows_from(run_dir: Path, step: int) -> None:
     """Remove the rows of the steps that are about to be trained again."""
     write_rows(run_dir, [row for row in read_rows(run_dir) if row["step"] < step])
@@ -44,8 +53,7 @@ def drop_rows_from(run_dir: Path, step: int) -> None:
 
 def set_aside_after(run_dir: Path, step: int, target: Path) -> None:
     """Keep a copy of the steps that are about to be trained again."""
-    rows = [row for row in read_rows(run_dir) if row["step"] > step]
-    if rows:
+    if rows := [row for row in read_rows(run_dir) if row["step"] > step]:
         _write(target, rows)
 
 

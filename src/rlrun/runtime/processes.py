@@ -18,13 +18,13 @@ from rlrun.runtime.launch_spec import LaunchSpec
 from rlrun.runtime.secrets import Redactor, secret_values
 
 GRACE_SECONDS = 10.0
+FINISH_SECONDS = 60.0
+COMPANION_LOG_FILE = "companion.log"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-
-Process = subprocess.Popen[bytes]
 _TAIL_BYTES = 65_536
 _DRAIN_SECONDS = 5.0
-COMPANION_LOG_FILE = "companion.log"
-FINISH_SECONDS = 60.0
+
+Process = subprocess.Popen[bytes]
 
 
 def start(

@@ -115,9 +115,8 @@ def _bind(function: Any, name: str) -> Reward:
         for place, one in enumerate(parameters)
         if one.name not in named and (one.default is kinds.empty or (place < 2 and one.name in places))
     }
-    rest = (
-        _PLACES[len(places) : 2] if any(one.kind == one.VAR_POSITIONAL for one in signature.parameters.values()) else ()
-    )
+    takes_varargs = any(one.kind == one.VAR_POSITIONAL for one in signature.parameters.values())
+    rest = _PLACES[len(places) : 2] if takes_varargs else ()
     given = [*wanted.values(), *rest]
     is_reordered = any(places.get(one, meaning) != meaning for one, meaning in named.items())
     if "" in given or "response" not in given or len(set(given)) < len(given) or (is_reordered and wanted != named):

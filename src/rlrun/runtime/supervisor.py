@@ -336,9 +336,7 @@ class Attempt:
         command = [*spec.container, "sh", str(run_dir / SCRIPT_FILE), "--node", f"--attempt={number}"]
         command += [f"--save-every={state.save_every}"] if state.save_every else []
         command = job.on_all_nodes([*command, "--under-srun"]) if job.node_runner else command
-        log = log_path(run_dir, number)
-        log.parent.mkdir(exist_ok=True)
-        with log.open("ab") as output:
+        with log_path(run_dir, number).open("ab") as output:
             # The node shares the lock, so the run has an owner for as long as anything writes to it.
             self._process = processes.start([*inheritance.preparation(run_dir), *command], output, keep=[lock.fileno()])
 

@@ -58,10 +58,8 @@ def check(run: Run, record: Record, advice: str, read: Digests = read_digests) -
         pin = record.pins.get(key)
         if os.path.isabs(source):
             if parts := _changed_parts(key, source, record, read):
-                message = (
-                    f"{key} is {source}, and its {parts} files are not those that {record.id} began with. {advice}"
-                )
-                yield error("model-changed", message, key)
+                message = f"{key} is {source}, and its {parts} files are not those that {record.id} began with."
+                yield error("model-changed", f"{message} {advice}", key)
         elif pin and not pin.revision:
             message = f"{key} is the hub's {source}, but {record.id} began with {pin.path}. {advice}"
             yield error("model-changed", message, key)

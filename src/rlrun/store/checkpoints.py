@@ -64,14 +64,12 @@ def choose_checkpoint(folder: RunFolder, record: Record, step: Step, key: str | 
     elif isinstance(step, str):
         message = f"No checkpoint of {name} has been evaluated. It has those of steps {listed_steps(whole)}."
     else:
-        nearest = min(whole, key=lambda one: abs(one.step - int(step or 0)))
         message = f"{name} has no whole checkpoint at step {step}, only at {listed_steps(whole)}."
         reference = name if folder.path == Path(record.run.run.root, name) else folder.path
+        nearest = f"{reference}@{min(whole, key=lambda one: abs(one.step - int(step or 0))).step}"
         if key:
-            raise RlrunError(
-                error("missing-checkpoint", message, key, fix=[assignment(key, f"{reference}@{nearest.step}")])
-            )
-        message += f" Use {shlex.quote(f'{reference}@{nearest.step}')}."
+            raise RlrunError(error("missing-checkpoint", message, key, fix=[assignment(key, nearest)]))
+        message += f" Use {shlex.quote(nearest)}."
     raise RlrunError(error("missing-checkpoint", message, *filter(None, [key])))
 
 

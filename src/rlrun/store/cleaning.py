@@ -13,15 +13,14 @@ from typing import NamedTuple
 
 from rlrun import backends
 from rlrun.findings import RlrunError, error
-from rlrun.runtime.checkpoints import CheckpointLayout, Retention, best_of, discard, surplus
-from rlrun.runtime.fallback import DAMAGED
+from rlrun.runtime.checkpoints import DAMAGED, DISCARDED, CheckpointLayout, Retention, best_of, discard, surplus
 from rlrun.runtime.files import stamp, try_lock
 from rlrun.runtime.state import LOCK_FILE, SILENT_SECONDS, STATE_FILE, State, read_state, seconds_of_silence
 from rlrun.runtime.submission import read_submission
 from rlrun.store.folder import Record, RunFolder, find_runs
 from rlrun.store.parent import read_parent
 
-_LEFTOVERS = (".discarded-*", f"{DAMAGED}*", ".partial")
+_LEFTOVERS = (f"{DISCARDED}*", f"{DAMAGED}*", ".partial")
 
 
 class Policy(NamedTuple):
@@ -121,7 +120,7 @@ def clean(found: Survey) -> None:
                     shutil.rmtree(path)
                 else:
                     discard(path)
-                for stubborn in path.parent.glob(f".discarded-{path.name}"):
+                for stubborn in path.parent.glob(f"{DISCARDED}{path.name}"):
                     shutil.rmtree(stubborn)  # Raises the error that kept it there.
     except OSError as problem:
         message = f"{run_dir} was not cleaned to the end: {problem.strerror}. Its newest checkpoint is whole."
@@ -160,7 +159,5 @@ def _files(folder: Path) -> Iterator[os.stat_result]:
     # No link is followed.
     for parent, _, names in os.walk(folder):
         for name in names:
-            try:
+            with contextlib.suppress(OSError):  # A live run has just pruned it.
                 yield os.lstat(os.path.join(parent, name))
-            except OSError:  # A live run has just pruned it.
-                continue

@@ -7,12 +7,12 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from rlrun.config.schema import Run
 from rlrun.findings import RlrunError, error
@@ -61,21 +61,20 @@ class HeldOut:
     """How many of them are left out, if they were counted."""
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(BaseModel, frozen=True, defer_build=True):
     """What a reader needs of `run.json`."""
 
     id: str
     name: str
     steps: int
     marker: SaveMarker
-    digests: Mapping[str, str | None]
-    run: Run
-    saved: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    digests: dict[str, str | None]
+    run: Run = Field(validation_alias="config")
+    saved: Mapping[str, Any] = Field(repr=False)
     """All of it."""
-    pins: dict[str, Pin] = field(default_factory=dict)
+    pins: dict[str, Pin] = {}
     """The weights and the tokenizer that it began with, by key."""
-    finished: Sequence[int] = ()
+    finished: list[int] = []
     """The lengths at which it was done before it was extended."""
     held_out: HeldOut | None = None
 
@@ -83,20 +82,6 @@ class Record:
     def training(self) -> str | None:
         """A token that lasts until the run is started over. None if a damaged record was written again."""
         return self.saved.get("training")
-
-
-class _Saved(BaseModel, defer_build=True):
-    """The schema of the fields of `run.json` that a `Record` holds."""
-
-    id: str
-    name: str
-    steps: int
-    marker: SaveMarker
-    digests: dict[str, str | None]
-    config: Run
-    pins: dict[str, Pin] = {}
-    finished: list[int] = []
-    held_out: HeldOut | None = None
 
 
 def read_record(file: Path) -> Record:
@@ -108,13 +93,12 @@ def read_record(file: Path) -> Record:
                 "Upgrade rlrun to open it."
             )
             raise RlrunError(error("newer-run-folder", message))
-        known = _Saved.model_validate(migrated(saved))
-        if known.marker.units_per_step < 1:
+        record = Record.model_validate({**migrated(saved), "saved": saved})
+        if record.marker.units_per_step < 1:
             raise ValueError
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as problem:
         raise damaged(file, problem) from problem
-    later = known.pins, known.finished, known.held_out
-    return Record(known.id, known.name, known.steps, known.marker, known.digests, known.config, saved, *later)
+    return record
 
 
 def migrated(saved: Any) -> Any:

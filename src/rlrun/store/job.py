@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ class Job:
             "backend": self.run.backend.name,
             "launcher": self.run.launcher.name,
             "sweep": self.sweep and self.sweep.id,
-            "parent": self.parent and self.parent.to_json(),
+            "parent": self.parent and asdict(self.parent),
             "steps": self.facts.steps,
             "overrides": list(self.overrides),
             "config": self.run.model_dump(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,6 @@ class Parent:
     def weights(self, run_dir: Path) -> Path:
         """Return the path of the branch's own copy of the weights."""
         return run_dir / (MODEL if self.key == "model.path" else CHECKPOINTS)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def read_parent(run_dir: Path) -> Parent | None:

@@ -55,9 +55,8 @@ class _Index:
         named = [folder for folder, record in self._records.items() if record.name == reference]
         matches = named or [folder for folder in self._current if reference and folder.path.name.startswith(reference)]
         # A folder that was renamed is still listed under its id.
-        matches = matches or [
-            folder for folder, record in self._records.items() if reference and record.id.startswith(reference)
-        ]
+        if reference and not matches:
+            matches = [folder for folder, record in self._records.items() if record.id.startswith(reference)]
         if len(matches) > 1:
             raise _ambiguous(reference, [folder.path.name for folder in matches])
         if not matches:
@@ -69,9 +68,7 @@ class _Index:
         return matches[0]
 
     def _sweep(self, reference: str) -> list[RunFolder]:
-        found = {
-            sweep.id: frozenset(runs) for sweep, runs in self._sweeps.items() if reference in (sweep.id, sweep.name)
-        }
+        found = {tag.id: frozenset(runs) for tag, runs in self._sweeps.items() if reference in (tag.id, tag.name)}
         # A name means the widest grid that was run under it.
         widest = {runs: sweep for sweep, runs in found.items() if not any(runs < other for other in found.values())}
         if len(widest) > 1:
@@ -84,7 +81,7 @@ class _Index:
 
     @cached_property
     def _current(self) -> list[RunFolder]:
-        """A folder that --fresh set aside answers only to its own name."""
+        """List the folders that --fresh has not set aside. The others are found only by their own names."""
         return [folder for folder in self._folders if not is_set_aside(folder.path)]
 
     @cached_property

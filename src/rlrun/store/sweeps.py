@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -41,12 +41,8 @@ def join_sweep(run_dir: Path, sweep: SweepTag) -> None:
 
 
 def sweeps_of(run_dir: Path) -> list[SweepTag]:
-    try:
-        names = sorted(name for name in os.listdir(run_dir / SWEEPS_FOLDER) if name.endswith(".json"))
-    except OSError:
-        return []
     found = []
-    for name in names:
+    for name in sorted(glob.glob("*.json", root_dir=run_dir / SWEEPS_FOLDER)):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             saved = json.loads((run_dir / SWEEPS_FOLDER / name).read_bytes())
             found.append(SweepTag(saved["name"], saved["id"], tuple(saved["axes"])))

@@ -20,8 +20,9 @@ from typing import Any
 import wandb
 
 from rlrun.findings import RlrunError, error
+from rlrun.runtime import metrics
 from rlrun.runtime.files import try_lock, write_atomically
-from rlrun.runtime.metrics import METRICS_FILE, Row, read_rows
+from rlrun.runtime.metrics import Row
 from rlrun.store.folder import RunFolder
 from rlrun.store.sweeps import sweeps_of
 
@@ -52,7 +53,10 @@ _NO_CAPTURE: dict[str, Any] = {
 def mirror(folder: RunFolder, until_closed: int) -> None:
     """Follow the run until the file descriptor closes."""
     description = _description(folder)
-    _prepare_variables()
+    for name, value in _DEFAULT_VARIABLES.items():
+        os.environ.setdefault(name, value)
+    for name in _OTHER_RUNS_VARIABLES:
+        os.environ.pop(f"WANDB_{name}", None)
     (folder.path / WANDB_FOLDER).mkdir(exist_ok=True)
     lock = try_lock(folder.path / WANDB_FOLDER / "lock")
     if lock is None:
@@ -75,7 +79,7 @@ def follow(run_dir: Path, first_step: int, until_closed: int) -> Iterator[Row]:
     """Yield each step once, in rising order, though a restarted trainer drops some and writes them again."""
     seen, is_last_poll = None, False
     while True:
-        version = _version(run_dir / METRICS_FILE)
+        version = metrics.version(run_dir)
         if version != seen or is_last_poll:
             seen = version
             for row in rising_rows(run_dir, first_step):
@@ -87,8 +91,8 @@ def follow(run_dir: Path, first_step: int, until_closed: int) -> Iterator[Row]:
 
 
 def rising_rows(run_dir: Path, first_step: int = 0) -> Iterator[Row]:
-    for row in read_rows(run_dir):
-        if isinstance(row["step"], int | float) and row["step"] % 1 == 0 and row["step"] >= first_step:
+    for row in metrics.read_rows(run_dir):
+        if row["step"] >= first_step:
             first_step = int(row["step"]) + 1
             yield row
 
@@ -96,8 +100,7 @@ def rising_rows(run_dir: Path, first_step: int = 0) -> Iterator[Row]:
 def _description(folder: RunFolder) -> dict[str, Any]:
     record = folder.read()
     # A run that is resumed by itself stays in the sweep that began it.
-    sweeps = [record.saved.get("sweep")]
-    sweeps += [sweep.id for sweep in sweeps_of(folder.path)]
+    sweeps = [record.saved.get("sweep"), *(sweep.id for sweep in sweeps_of(folder.path))]
     settings = record.run.wandb
     return {
         "project": settings.project,
@@ -109,13 +112,6 @@ def _description(folder: RunFolder) -> dict[str, Any]:
         "config": {"id": record.id, **record.run.model_dump()},
         "dir": folder.path,
     }
-
-
-def _prepare_variables() -> None:
-    for name, value in _DEFAULT_VARIABLES.items():
-        os.environ.setdefault(name, value)
-    for name in _OTHER_RUNS_VARIABLES:
-        os.environ.pop(f"WANDB_{name}", None)
 
 
 def _stable_id(folder: RunFolder) -> str:
@@ -140,8 +136,8 @@ def _start(description: dict[str, Any]) -> wandb.Run:
 
 
 def _start_offline(description: dict[str, Any]) -> wandb.Run:
-    description = description | {"mode": "offline"}
-    return wandb.init(**description, settings=wandb.Settings(**_NO_CAPTURE))
+    offline = description | {"mode": "offline"}
+    return wandb.init(**offline, settings=wandb.Settings(**_NO_CAPTURE))
 
 
 def _send(run: wandb.Run, rows: Iterable[Row], folder: RunFolder) -> list[Row]:
@@ -155,14 +151,6 @@ def _send(run: wandb.Run, rows: Iterable[Row], folder: RunFolder) -> list[Row]:
         if earlier != piece:
             shutil.rmtree(earlier, ignore_errors=True)
     return sent
-
-
-def _version(file: Path) -> tuple[int, int, int] | None:
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _has_closed(descriptor: int) -> bool:

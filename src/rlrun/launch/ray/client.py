@@ -5,7 +5,6 @@ The API is called over plain HTTP: Ray's SDK would have to match the cluster's v
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -13,7 +12,7 @@ import secrets
 import shlex
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,11 +74,9 @@ class JobsApi:
         import urllib.error
         import urllib.request
 
-        data = None if body is None else json.dumps(body).encode()
+        url, data = f"{self.address}/api/jobs/{path}", None if body is None else json.dumps(body).encode()
         try:
-            request = urllib.request.Request(
-                f"{self.address}/api/jobs/{path}", data, {"Content-Type": "application/json"}
-            )
+            request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
             if token := self._token():
                 request.add_unredirected_header("Authorization", f"Bearer {token}")
             with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
@@ -126,8 +123,13 @@ class Capacity:
 
 
 def survey(api: JobsApi, root: Path, pythons: Sequence[str]) -> Capacity:
-    with _mark(root) as mark:
+    mark = root / SUBMISSIONS_FOLDER / f"rlrun-survey-{secrets.token_hex(4)}"
+    with writing_to(root):
+        mark.touch()
+    try:
         found = _ask(api, pythons, mark)
+    finally:
+        mark.unlink(missing_ok=True)
     if found["blind"]:
         message = (
             f"run.root is {root}, which is not shared with Ray's {', '.join(sorted(set(found['blind'])))}. Every node "
@@ -160,17 +162,6 @@ def _ask(api: JobsApi, pythons: Sequence[str], mark: Path, kind: str = "") -> An
         fix = f"backend.python must have the cluster's Ray; `ray job logs {job_id}` says more."
         raise RayError(f"A test job failed on Ray at {api.address}: {said}", fix, "backend.python")
     return json.loads(answer[1])
-
-
-@contextlib.contextmanager
-def _mark(root: Path) -> Iterator[Path]:
-    mark = root / SUBMISSIONS_FOLDER / f"rlrun-survey-{secrets.token_hex(4)}"
-    with writing_to(root):
-        mark.touch()
-    try:
-        yield mark
-    finally:
-        mark.unlink(missing_ok=True)
 
 
 def _await_end(api: JobsApi, job_id: str) -> None:

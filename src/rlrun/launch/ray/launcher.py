@@ -1,4 +1,4 @@
-"""Ray has no queue for whole runs, so a sweep is dealt into lanes: jobs that each train their runs in turn."""
+"""The Ray launcher. Ray cannot queue whole runs, so a sweep is split into lanes: jobs that train runs in turn."""
 
 from __future__ import annotations
 
@@ -116,17 +116,15 @@ def _lanes(api: JobsApi, root: Path, jobs: Sequence[Job]) -> Iterator[Batch]:
     capacity = survey(api, root, _pythons(largest))
     gpus, lanes = largest.run.hardware.gpus, min(len(jobs), _room(largest.run, capacity))
     # It may be a cluster that grows on demand, or whose other jobs are about to end.
-    remark = (
-        f"it takes {count(gpus, 'GPU')}, and the cluster has {capacity.gpus} free" if gpus > capacity.gpus else None
-    )
+    shortage = f"it takes {count(gpus, 'GPU')}, and the cluster has {capacity.gpus} free"
+    remark = shortage if gpus > capacity.gpus else None
     # A lane holds the GPUs of a trainer that does not ask Ray for them, which would starve one that does.
     is_driver = [job.command.starts == "ray" for job in jobs]
     for kind in dict.fromkeys(is_driver):
         alike = [job for job, its_kind in zip(jobs, is_driver, strict=True) if its_kind == kind]
         for lane in filter(None, (alike[first::lanes] for first in range(lanes))):
-            submission = Submission(
-                "ray", secrets.token_hex(4), api.address, str(os.getuid()), token_file=api.token_file
-            )
+            ticket = secrets.token_hex(4)
+            submission = Submission("ray", ticket, api.address, str(os.getuid()), token_file=api.token_file)
             yield Batch(lane, [submission] * len(lane), partial(_send, api, root, lane, submission), remark)
 
 
@@ -138,9 +136,10 @@ def _room(run: Run, capacity: Capacity) -> int:
 
 def _send(api: JobsApi, root: Path, lane: Sequence[Job], submission: Submission) -> list[str]:
     script = ticket_folder(root, submission.ticket) / LANE_FILE
+    ids = " ".join(job.id for job in lane)
     text = _LANE.format(
         log=shlex.quote(str(job_log(root, submission))),
-        ids=" ".join(job.id for job in lane),
+        ids=ids,
         root=shlex.quote(str(root)),
         script=SCRIPT_FILE,
         ticket=submission.ticket,
@@ -152,9 +151,7 @@ def _send(api: JobsApi, root: Path, lane: Sequence[Job], submission: Submission)
     gpus = max(job.run.hardware.gpus for job in lane)
     held = {} if lane[0].command.starts == "ray" else {"entrypoint_num_cpus": 1, "entrypoint_num_gpus": gpus}
     job_id = _job_id(submission.ticket)
-    api.submit(
-        job_id, shlex.join(["sh", str(script)]), metadata={_RUNS_OF_LANE: " ".join(job.id for job in lane)}, **held
-    )
+    api.submit(job_id, shlex.join(["sh", str(script)]), metadata={_RUNS_OF_LANE: ids}, **held)
     return [job_id] * len(lane)
 
 

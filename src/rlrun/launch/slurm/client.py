@@ -90,9 +90,7 @@ def call(command: Sequence[str], text_in: str = "") -> str:
 def cluster() -> Cluster:
     config = call(["scontrol", "show", "config"])
     name = re.search(r"^ClusterName\s*=\s*(\S+)", config, re.MULTILINE)
-    limits = [
-        int(limit) for limit in re.findall(r"(?:^MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config, re.MULTILINE)
-    ]
+    limits = map(int, re.findall(r"(?:^MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config, re.MULTILINE))
     return Cluster(name[1] if name else "", max(1, min(limits, default=_DEFAULT_ARRAY_LIMIT)), config)
 
 
@@ -109,10 +107,9 @@ def query(submissions: Sequence[Submission]) -> list[JobStatus]:
                 found[index] = by_id.get(submission.job_id or "")  # It may have been renamed.
     except SlurmError as problem:
         return [JobStatus("unreachable", f"SLURM could not be asked: {problem.complaint}")] * len(submissions)
-    past = _accounts([each.job_id for each, seen in zip(submissions, found, strict=True) if each.job_id and not seen])
-    return [
-        seen or past.get(each.job_id or "", JobStatus("gone")) for each, seen in zip(submissions, found, strict=True)
-    ]
+    by_job = [(each.job_id or "", seen) for each, seen in zip(submissions, found, strict=True)]
+    past = _accounts([job_id for job_id, seen in by_job if job_id and not seen])
+    return [seen or past.get(job_id, JobStatus("gone")) for job_id, seen in by_job]
 
 
 def _queue(users: set[str]) -> tuple[dict[str, JobStatus], dict[tuple[str, int | None], JobStatus]]:

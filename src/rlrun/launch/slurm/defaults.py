@@ -112,7 +112,8 @@ def choose_defaults(array: Array, cluster: client.Cluster) -> tuple[Options, str
     """Return the first defaults that the cluster accepts for this shape, and a remark on the job."""
     job = array.jobs[0]
     partitions = Partitions.named(job.run.launcher.partition, cluster)
-    candidates = _candidates(array.jobs, partitions)
+    # The best comes first. A site may forbid any of them, so the last asks for nothing.
+    candidates = [{**size, **time} for size in _memories(array.jobs, partitions) for time in _times(job, partitions)]
     for chosen in candidates:
         # One task stands for all, as the queue may have room for only some.
         single = replace(array, jobs=[job], defaults=chosen)
@@ -140,11 +141,6 @@ def room_for(array: Array) -> int:
     """Return how many tasks fit the limit on a user's queued jobs, for an array that does not fit whole."""
     sizes = range(1, len(array.jobs))
     return bisect.bisect(sizes, False, key=lambda size: is_queue_full(_complaint(replace(array, first=size)) or ""))
-
-
-def _candidates(jobs: Sequence[Job], partitions: Partitions) -> list[Options]:
-    """Return the defaults to try, best first. A site may forbid any of them, so the last asks for nothing."""
-    return [{**size, **time} for size in _memories(jobs, partitions) for time in _times(jobs[0], partitions)]
 
 
 def _mebibytes(size: str | None) -> int:
@@ -208,9 +204,7 @@ def _lacks_only_nodes(array: Array, partitions: Partitions) -> bool:
     asked, hardware = array.options(), array.jobs[0].run.hardware
     gpus = hardware.gpus_per_node if any("gpu" in f"{name}{asked.get('gres')}" for name in asked) else 0
     cpus, memory = _cpus_of(array.jobs[0]), _mebibytes(asked.get("mem"))
-    suitable = [
-        node for node in partitions.nodes() if node.gpus >= gpus and node.cpus >= cpus and node.memory_mib >= memory
-    ]
+    suitable = [one for one in partitions.nodes() if one.gpus >= gpus and one.cpus >= cpus and one.memory_mib >= memory]
     return sum(node.is_in_service for node in suitable) < hardware.nodes <= len(suitable)
 
 

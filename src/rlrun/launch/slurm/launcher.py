@@ -1,4 +1,4 @@
-"""One array for each resource shape, split at the cluster's limit."""
+"""The SLURM launcher: it submits one array for each resource shape, split at the cluster's limit."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class SlurmLauncher(Scheduler):
         return lines[:-1]
 
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
-        cluster, batches = client.cluster(), []
+        cluster, user, batches = client.cluster(), str(os.getuid()), []
         for shape in by_shape(jobs):
             chosen, remark = defaults.choose_defaults(Array(shape, "trial"), cluster)
             parts = (shape[start : start + cluster.array_limit] for start in range(0, len(shape), cluster.array_limit))
@@ -61,9 +61,7 @@ class SlurmLauncher(Scheduler):
             sent: list[str] = []
             for array in arrays:
                 tasks = range(len(array.jobs)) if array.is_array else [None]
-                submissions = [
-                    Submission("slurm", array.ticket, cluster.name, str(os.getuid()), task) for task in tasks
-                ]
+                submissions = [Submission("slurm", array.ticket, cluster.name, user, task) for task in tasks]
                 batches.append(Batch(array.jobs, submissions, partial(_send, array, sent), remark))
         return batches
 
