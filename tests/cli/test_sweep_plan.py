@@ -1,6 +1,5 @@
 from rlrun.runtime.files import try_lock
-from rlrun.runtime.state import LOCK_FILE, State, write_state
-from rlrun.runtime.submission import Submission
+from rlrun.runtime.state import LOCK_FILE, State, Submission, write_state
 from rlrun.store.freeze import freeze
 from tests.helpers import TINY, job, plan
 from tests.store.planting import checkpoint

@@ -5,7 +5,7 @@ import string
 
 import pytest
 
-from rlrun.runtime.secret_detection import is_secret, masked
+from rlrun.runtime.secrets import is_secret, masked
 from tests.helpers import TINY, findings, job, typed, write_site
 
 KEY = "sk-proj-" + "a1B2c3D4" * 4

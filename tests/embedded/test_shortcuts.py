@@ -9,10 +9,9 @@ import torch
 
 from rlrun.backends.embedded import options
 from rlrun.config.schema import Lora
-from rlrun.embedded import attention, log_probs
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
 from rlrun.embedded.policy import with_adapters
-from rlrun.embedded.samples import Sample, Sampler
+from rlrun.embedded.samples import Sample, Sampler, log_probs_at
 from rlrun.probe import machine
 from tests.embedded.test_layouts import PADDED_ONLY, SHARING, requests
 
@@ -44,7 +43,7 @@ def distance(found, expected):
 @pytest.mark.parametrize("family", SHARING)
 @pytest.mark.parametrize(("name", "value"), [("BLOCK_QUERIES", [7]), ("BLOCK_QUERIES", [1000]), ("MAX_SCORES", 0)])
 def test_attention_in_blocks_gives_the_padded_gradients(small_model, monkeypatch, family, name, value):
-    monkeypatch.setattr(attention, name, value)
+    monkeypatch.setattr(f"rlrun.embedded.trie.{name}", value)
     model = small_model(family)
     samples = drawn(model)
     fast, plain = (scored(kind(model, 1024), samples) for kind in (TrieLayout, PaddedLayout))
@@ -90,10 +89,10 @@ def test_adapters_compute_what_pefts_do(small_model, family):
 def test_log_probs_in_chunks_equal_those_of_the_whole_table(monkeypatch, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    monkeypatch.setattr(log_probs, "CPU_CHUNK", rng.choice([1, 40, 10_000]))
+    monkeypatch.setattr("rlrun.embedded.samples.CPU_CHUNK", rng.choice([1, 40, 10_000]))
     logits = (4 * torch.randn(rng.randint(1, 9), rng.randint(2, 30))).requires_grad_()
     places, mixture, temperature = torch.randint(logits.numel(), (25,)), torch.randn(25), rng.choice([0.6, 1, 1.5])
-    found = log_probs.log_probs_at(logits, places, temperature)
+    found = log_probs_at(logits, places, temperature)
     expected = (logits / temperature).log_softmax(dim=1).flatten()[places]
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(one @ mixture, logits) for one in (found, expected)))
@@ -101,7 +100,7 @@ def test_log_probs_in_chunks_equal_those_of_the_whole_table(monkeypatch, seed):
 
 def test_the_small_gradient_of_a_likely_token_survives_bf16():
     logits = torch.tensor([[8.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
-    log_probs.log_probs_at(logits, torch.tensor([0]), 1).backward()
+    log_probs_at(logits, torch.tensor([0]), 1).backward()
     rest = torch.tensor(-8.0).sigmoid().item()
     assert logits.grad[0].tolist() == pytest.approx([rest, -rest], rel=0.01)
 
@@ -109,7 +108,7 @@ def test_the_small_gradient_of_a_likely_token_survives_bf16():
 def test_chunks_do_not_change_what_is_drawn(small_model, monkeypatch):
     model = small_model("llama")
     whole = drawn(model)
-    monkeypatch.setattr(log_probs, "CPU_CHUNK", 3 * model.config.vocab_size)
+    monkeypatch.setattr("rlrun.embedded.samples.CPU_CHUNK", 3 * model.config.vocab_size)
     assert drawn(model) == whole
 
 

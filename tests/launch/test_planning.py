@@ -15,8 +15,7 @@ from rlrun.launch.registry import LAUNCHERS
 from rlrun.launch.slurm.array import options_of
 from rlrun.runtime.duration import as_slurm_time, seconds_in
 from rlrun.runtime.job_environment import JOB_ENVIRONMENTS
-from rlrun.runtime.state import State, write_state
-from rlrun.runtime.submission import Submission
+from rlrun.runtime.state import State, Submission, write_state
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
 from rlrun.store.launch_spec import launch_spec_of

@@ -12,7 +12,7 @@ from rlrun.launch.base import JobStatus
 from rlrun.launch.registry import SCHEDULERS
 from rlrun.probe.needs import Extra
 from rlrun.report.export import write_csv
-from rlrun.runtime.submission import Submission, write_submission
+from rlrun.runtime.state import Submission, write_submission
 from tests.helpers import write
 from tests.report.planting import plant, plant_grid, rename, rewrite
 

@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 
-from rlrun.runtime import network
+from rlrun.runtime import environment
 from tests.helpers import write
 from tests.launch.cluster import SECRET
 from tests.runtime.test_supervisor import SAVE, frozen
@@ -46,7 +46,7 @@ def test_a_proxy_is_bypassed_for_this_node_and_for_nothing_else_new(monkeypatch)
 @pytest.mark.parametrize("name", ["no_proxy", "NO_PROXY"])
 def test_a_star_stays_alone_since_only_then_it_means_all(monkeypatch, name):
     monkeypatch.setattr(os, "environ", {name: "*"})
-    network.bypass_proxy(["n1"])
+    environment.bypass_proxy(["n1"])
     assert os.environ == {"no_proxy": "*", "NO_PROXY": "*"}
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlrun.runtime.metrics import read_rows
-from rlrun.runtime.state import State, write_state
-from rlrun.runtime.submission import Submission, write_submission
+from rlrun.runtime.state import State, Submission, write_state, write_submission
 from tests.helpers import AWKWARD, findings, job, write
 from tests.report.planting import plant
 

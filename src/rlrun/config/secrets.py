@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 
 from rlrun.findings import Finding, error
-from rlrun.runtime.secret_detection import has_shape, is_secret, logins
+from rlrun.runtime.secrets import has_shape, is_secret, logins
 
 _PROSE = ("env.prompt_template", "env.system_prompt")
 _VARIABLE_READ = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")

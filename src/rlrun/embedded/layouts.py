@@ -17,10 +17,8 @@ from rlrun.backends.embedded.options import (
     MAX_TRIE_RESPONSE_TOKENS,
     TRIE_DECODE_TOKENS,
 )
-from rlrun.embedded.attention import in_blocks
-from rlrun.embedded.log_probs import log_probs_at
-from rlrun.embedded.samples import Sample, Sampler, entropy_of
-from rlrun.embedded.trie import Trie
+from rlrun.embedded.samples import Sample, Sampler, entropy_of, log_probs_at
+from rlrun.embedded.trie import Trie, in_blocks
 
 
 class PaddedLayout:

@@ -27,8 +27,8 @@ from rlrun.runtime import metrics, reward_failures
 from rlrun.runtime.files import write_atomically
 from rlrun.runtime.reward import Result
 from rlrun.store.base_model import pinned
+from rlrun.store.checkpoints import as_trained, read_parent
 from rlrun.store.folder import RunFolder
-from rlrun.store.parent import as_trained, read_parent
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from rlrun.findings import Finding, note, warning
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.shell.source import Place, unreadable
 from rlrun.importer.shell.unknowns import Unknown
-from rlrun.runtime.secret_detection import is_secret, names_a_credential
+from rlrun.runtime.secrets import is_secret, names_a_credential
 
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)(?:,\s*([\w./-]+))?\}")
 

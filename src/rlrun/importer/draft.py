@@ -26,7 +26,7 @@ from rlrun.importer.arguments import Arguments, is_plain, map_strings, same
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.shell.source import unreadable
 from rlrun.importer.shell.unknowns import Unknowns
-from rlrun.runtime.secret_detection import is_secret, names_a_credential
+from rlrun.runtime.secrets import is_secret, names_a_credential
 
 _FILE = re.compile(r"\.\.?/.*|[^/\0~].*\.(py|ya?ml|jsonl?|parquet|jinja2?|txt)")
 _INPUTS = ("model.path", "model.megatron_checkpoint", "env.train_data", "env.eval_data")
@@ -233,6 +233,7 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
     written = _translated(draft, _resolve_run(draft, values))
 
     native: dict[str, Any] = {}
+    unknown_keys = {*draft.unknown, "run.root"}
     for name, value in given.items():
         is_unmapped = name in state.unmapped - state.used
         is_written = name in written and same(with_dummies(value), written[name])
@@ -240,7 +241,7 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
             continue
         if name not in managed:
             native[name] = value
-        elif is_unmapped or (name in written and _is_known(managed[name], draft)):
+        elif is_unmapped or (name in written and unknown_keys.isdisjoint(managed[name].keys)):
             native[name] = value
             draft.refused.add(name)
     # A default that no Run gives, such as a critic, must not silently turn into another.
@@ -267,10 +268,6 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
     for unknown in draft.launch.unknown_lists:
         if unknown.name != draft.reader.shape_list:
             draft.unknown[draft.native_key(unknown.name)] = unknowns.mark(unknown)
-
-
-def _is_known(setting: Setting, draft: Draft) -> bool:
-    return draft.unknown.keys().isdisjoint(setting.keys) and "run.root" not in setting.keys
 
 
 def _framework_defaults(draft: Draft, rlrun_defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from rlrun.importer.shell.evaluator import Call, Shell
 from rlrun.importer.shell.source import Budget, Place, read_script, too_large
 from rlrun.importer.shell.state import Field
 from rlrun.importer.shell.unknowns import Unknown
-from rlrun.runtime.secret_detection import is_secret, masked
+from rlrun.runtime.secrets import is_secret, masked
 
 _AN_ARGUMENT = re.compile(r"--[a-z]|\+*[A-Za-z_]\w*(\.[\w.]+)=|\+\w+=")
 _MAX_NAMED = 12

@@ -13,7 +13,7 @@ from rlrun.config.schema import Run
 from rlrun.findings import Finding
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Need
-from rlrun.runtime.submission import Submission
+from rlrun.runtime.state import Submission
 from rlrun.store.job import Job
 
 

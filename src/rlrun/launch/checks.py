@@ -15,7 +15,7 @@ from rlrun.findings import needs as lacks
 from rlrun.launch import registry
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import File, HubDataset, Need, Pretrained, Program, Secret, SitePath, WritableRoot
-from rlrun.store.hub_cache import placed_by_setup
+from rlrun.store.base_model import placed_by_setup
 from rlrun.store.launch_spec import container_runtime, shared_paths
 
 

@@ -13,8 +13,7 @@ from rlrun.launch.base import Batch
 from rlrun.launch.registry import SCHEDULERS
 from rlrun.launch.status import Progress, Watcher, states
 from rlrun.runtime.processes import FINISH_SECONDS
-from rlrun.runtime.state import State, break_stale_lock
-from rlrun.runtime.submission import Submission, read_submission, write_submission
+from rlrun.runtime.state import State, Submission, break_stale_lock, read_submission, write_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import enrol, freeze, hand_over_secrets, has_reached_its_end
 from rlrun.store.submissions import submitting
@@ -71,7 +70,7 @@ def _should_submit(progress: Progress, state: State, fresh: bool) -> bool:
 
 
 def _freeze(progress: Progress, submission: Submission, fresh: bool) -> None:
-    # If another process has taken the run meanwhile, the job finds that it has no ticket, and stands down.
+    # If another process has taken the run meanwhile, the job finds that it has no ticket, and exits.
     job, deadline = progress.job, time.monotonic() + FINISH_SECONDS
     if read_submission(job.directory) and RunFolder(job.directory).is_owned():
         break_stale_lock(job.directory)

@@ -15,7 +15,7 @@ from rlrun.launch.local import Machine, Share
 from rlrun.launch.status import Progress, Watcher, states
 from rlrun.probe.hub import absolute_caches
 from rlrun.runtime.launch_spec import SCRIPT_FILE
-from rlrun.runtime.submission import read_submission
+from rlrun.runtime.state import read_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
 from rlrun.store.submissions import queueing

@@ -17,9 +17,9 @@ from rlrun.probe.hub import Cache
 from rlrun.probe.needs import HubDataset, Pretrained
 from rlrun.runtime.base_model import Pin
 from rlrun.store import base_model
+from rlrun.store.base_model import cache_of
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import has_reached_its_end
-from rlrun.store.hub_cache import cache_of
 from rlrun.store.job import Job
 
 _OFFLINE = "HF_HUB_OFFLINE"

@@ -12,8 +12,16 @@ from dataclasses import dataclass, field, replace
 from rlrun.launch.base import JobStatus, Scheduler
 from rlrun.launch.registry import SCHEDULERS
 from rlrun.runtime import metrics
-from rlrun.runtime.state import CANCEL_FILE, SILENT_SECONDS, Phase, State, read_state, seconds_of_silence
-from rlrun.runtime.submission import Submission, read_submission
+from rlrun.runtime.state import (
+    CANCEL_FILE,
+    SILENT_SECONDS,
+    Phase,
+    State,
+    Submission,
+    read_state,
+    read_submission,
+    seconds_of_silence,
+)
 from rlrun.store.folder import RunFolder
 from rlrun.store.job import Job
 from rlrun.store.submissions import is_being_submitted, writing_to

@@ -20,11 +20,10 @@ from rlrun.findings import Finding, RlrunError, error, needs, note, warning
 from rlrun.plan.identity import ID_LENGTH
 from rlrun.probe.needs import Need
 from rlrun.runtime import inheritance
-from rlrun.store.checkpoints import Source, choose_checkpoint, split_reference
+from rlrun.store.checkpoints import Parent, Source, choose_checkpoint, read_parent, split_reference
 from rlrun.store.folder import Record, RunFolder
 from rlrun.store.inheritance import can_convert, has_inherited
 from rlrun.store.layout import shown_id
-from rlrun.store.parent import Parent, read_parent
 from rlrun.store.select import select_run
 
 KEY = "run.init_from"

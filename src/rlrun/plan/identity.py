@@ -19,8 +19,7 @@ from rlrun.config.types import Mark
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.envs.reward_code import file_digest
 from rlrun.findings import Finding, warning
-from rlrun.runtime.state import read_state
-from rlrun.runtime.submission import read_submission
+from rlrun.runtime.state import read_state, read_submission
 from rlrun.store.layout import CODE_FOLDER
 
 ID_LENGTH = 12

@@ -27,8 +27,8 @@ from rlrun.plan.checks.memory import MemoryAdvisor
 from rlrun.plan.checks.resume import ExistingRuns
 from rlrun.plan.probe import Probe, without_downloads
 from rlrun.plan.types import Plan, PlannedRun, Request, resume_states
+from rlrun.store.checkpoints import as_trained
 from rlrun.store.job import Job
-from rlrun.store.parent import as_trained
 from rlrun.store.replay import read_original
 from rlrun.store.sweeps import SweepTag
 

@@ -34,7 +34,7 @@ from rlrun.plan.branching import Origin, find_origin
 from rlrun.probe import digests, downloads, hub, installs, tokenizer
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Extra, HubDataset, Need, Pretrained
-from rlrun.store.hub_cache import cache_of
+from rlrun.store.base_model import cache_of
 
 T = TypeVar("T")
 _NOT_IN_THE_DIGEST = {"name", "variables", *(key.removeprefix("env.") for key in keys.marked(Mark.REWARD_LIMIT))}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rlrun.runtime import environment, network, processes, ray_cluster
+from rlrun.runtime import environment, processes, ray_cluster
 from rlrun.runtime.job_environment import job_environment
 from rlrun.runtime.launch_spec import FIRST_NODE, read_launch_spec
 from rlrun.runtime.mailbox import HALT, HEAD, SAVE, Mailbox, Outcome
@@ -71,8 +71,8 @@ class Node:
 
     def _train(self) -> Outcome:
         environment.prepare(self._command[0], self._spec.variables)
-        if network.has_proxy():
-            network.bypass_proxy(self._hosts())
+        if environment.has_proxy():
+            environment.bypass_proxy(self._hosts())
         elif self._spec.nodes > 1:
             self._mailbox.introduce(self._index, [])  # Another node may have a proxy, and would wait.
         command, starts = self._command, self._spec.starts
@@ -129,7 +129,7 @@ class Node:
 
     def _hosts(self) -> list[str]:
         """Return the addresses and names of all the run's nodes."""
-        spec, hosts = self._spec, network.own_hosts()
+        spec, hosts = self._spec, environment.own_hosts()
         if spec.starts == "ray" and (self._job.joins_ray_cluster or self._has_external_ray()):
             hosts += ray_cluster.cluster_hosts(self._command[0], spec.startup_seconds)
         self._mailbox.introduce(self._index, hosts)
@@ -138,9 +138,9 @@ class Node:
         return self._mailbox.hosts()
 
     def _with_rendezvous(self, command: Sequence[str]) -> list[str]:
-        address = network.own_address(self._spec.interface)
+        address = environment.own_address(self._spec.interface)
         if self._index == 0:
-            self._mailbox.post(HEAD, f"{address}:{network.free_ports(1)[0]}")
+            self._mailbox.post(HEAD, f"{address}:{environment.free_ports(1)[0]}")
         self._await(lambda: HEAD in self._mailbox.names(), "the first node did not start")
         at = next(at for at, word in enumerate(command) if word.startswith(f"--rdzv-endpoint={FIRST_NODE}"))
         seconds = self._spec.startup_seconds

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from rlrun.runtime import environment, network, processes
+from rlrun.runtime import environment, processes
 from rlrun.runtime.files import read_end, write_atomically
 from rlrun.runtime.launch_spec import SCRIPT_FILE, LaunchSpec, read_launch_spec
 from rlrun.runtime.mailbox import HEAD, Mailbox
@@ -51,7 +51,7 @@ class PrivateRay:
     def __init__(self, python: str, spec: LaunchSpec, mailbox: Mailbox) -> None:
         self._python, self._spec, self._mailbox = python, spec, mailbox
         # With one node Ray is left to choose, as it would under the framework's own `ray.init`.
-        self._host = network.own_address(spec.interface) if spec.nodes > 1 or spec.interface else None
+        self._host = environment.own_address(spec.interface) if spec.nodes > 1 or spec.interface else None
         self._port = 0
         # A socket's path has room for 107 bytes, and Ray takes 60; a job's $TMPDIR is often too long.
         self._temp = Path(tempfile.mkdtemp(prefix="ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp"))
@@ -67,7 +67,7 @@ class PrivateRay:
         write_atomically(self._mailbox.path / "token", secrets.token_hex(32), mode=0o600)
         if subprocess.run([self._python, "-c", _HAS_TOKENS], stderr=subprocess.DEVNULL).returncode == 3:
             self._do_without_a_token()
-        self._port, dashboard, client = network.free_ports(3)
+        self._port, dashboard, client = environment.free_ports(3)
         os.environ["RAY_ADDRESS"] = f"{self._host or '127.0.0.1'}:{self._port}"
         ports = [f"--port={self._port}", f"--dashboard-port={dashboard}"]
         # With grpc, Ray starts a client server, by default on one fixed port; without it, Ray refuses the option.
@@ -154,6 +154,6 @@ def cluster_hosts(python: str, seconds: float) -> list[str]:
 
 def exec_worker(run_dir: Path, attempt: int, command: Sequence[str]) -> NoReturn:
     environment.prepare(command[0], read_launch_spec(run_dir).variables)
-    if network.has_proxy():
-        network.bypass_proxy([*network.own_hosts(), *Mailbox(run_dir, attempt).hosts()])
+    if environment.has_proxy():
+        environment.bypass_proxy([*environment.own_hosts(), *Mailbox(run_dir, attempt).hosts()])
     os.execvp(command[0], list(command))

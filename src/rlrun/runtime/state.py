@@ -1,4 +1,4 @@
-"""A run's state and progress, as files in its folder."""
+"""A run's state, its progress and the cluster job that may train it, as files in its folder."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ HEARTBEAT_SECONDS = 30
 """How often a supervisor touches the state file."""
 SILENT_SECONDS = 300
 """After this long without a sign of life, a process or a folder is taken to be gone."""
+SUBMISSION_FILE = "submission.json"
 
 
 @dataclass(frozen=True)
@@ -97,3 +98,38 @@ class SaveMarker:
             write_atomically(run_dir / self.file, str(step * self.units_per_step - self.offset))
         else:
             (run_dir / self.file).unlink()
+
+
+@dataclass(frozen=True)
+class Submission:
+    """`submission.json`: the one cluster job that may train a run.
+
+    It is written before the job is submitted, and the job carries the same ticket. So a job whose submitter was killed
+    can be found again, and one that was superseded exits.
+    """
+
+    launcher: str
+    ticket: str
+    cluster: str
+    """SLURM's name for the cluster, or the address of Ray's."""
+    user: str
+    task: int | None = None
+    """Its index in a SLURM array."""
+    job_id: str | None = None
+    """Known once the scheduler has answered."""
+    token_file: str | None = None
+
+
+def read_submission(run_dir: Path) -> Submission | None:
+    try:
+        saved = json.loads((run_dir / SUBMISSION_FILE).read_bytes())
+        return Submission(**{name: saved[name] for name in Submission.__dataclass_fields__ if name in saved})
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def write_submission(run_dir: Path, submission: Submission | None) -> None:
+    if submission is None:
+        (run_dir / SUBMISSION_FILE).unlink(missing_ok=True)
+    else:
+        write_atomically(run_dir / SUBMISSION_FILE, json.dumps(asdict(submission)) + "\n")

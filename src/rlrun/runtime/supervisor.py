@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime import fallback, inheritance, metrics, processes
+from rlrun.runtime import inheritance, metrics, processes
 from rlrun.runtime.base_model import digests_of
-from rlrun.runtime.checkpoints import Pruner
+from rlrun.runtime.checkpoints import DAMAGED, Pruner
 from rlrun.runtime.code import admit
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.duration import as_slurm_time
@@ -36,9 +36,10 @@ from rlrun.runtime.state import (
     break_stale_lock,
     log_path,
     read_state,
+    read_submission,
     write_state,
+    write_submission,
 )
-from rlrun.runtime.submission import read_submission, write_submission
 
 EXIT_STATUS = {"done": 0, "failed": 1, "pending": 75, "cancelled": 130}
 _SMOKE_TEST_STEPS = 4
@@ -115,7 +116,7 @@ class Supervisor:
     def _next_attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Phase, str | None] | None:
         """Run an attempt, and return the state to end in, or None to start another. `pending` asks for a requeue."""
         spec = self._spec
-        is_trained = 0 < spec.steps <= self._saved() and fallback.is_whole(self._run_dir, spec)
+        is_trained = 0 < spec.steps <= self._saved() and _newest_is_whole(self._run_dir, spec)
         if is_trained and not self._lacks_closing_evaluation():
             return _final_state(self._run_dir)
         if self._is_cancelled():
@@ -124,7 +125,7 @@ class Supervisor:
             return "failed", refusal
         if is_trained:
             self._notify("The last step was saved but not evaluated, so it is evaluated now.")
-        elif notice := fallback.rewind(self._run_dir, spec, self._next_save(0, steps=0)):
+        elif notice := _fall_back(self._run_dir, spec, self._next_save(0, steps=0)):
             self._notify(notice)
         before = self._saved()
         tries = self._state.tries if self._state.from_step == before else 0
@@ -253,7 +254,7 @@ class Supervisor:
                 continue
             saved, now = self._saved(), time.monotonic()
             pace.observe(now, collector.newest_step(), saved)
-            has_finished_save = (pace.step or 0) > saved or fallback.has_position(self._run_dir, spec, saved)
+            has_finished_save = (pace.step or 0) > saved or _has_position(self._run_dir, spec, saved)
             is_settled = has_finished_save and collector.has_reported(saved)
             if spec.saves_on_sigterm:
                 self._job.is_closing(pace.notice(now))
@@ -391,3 +392,38 @@ def _final_state(run_dir: Path) -> tuple[Phase, str | None]:
         return "done", None
     reason = f"it learnt nothing, as no step had a gradient from the reward: {cause}. Check env.reward and the limits"
     return "failed" if len(rows) > _SMOKE_TEST_STEPS else "done", reason
+
+
+def _has_position(run_dir: Path, spec: LaunchSpec, step: int) -> bool:
+    return spec.retention is None or spec.retention.layout.has_position(run_dir, spec.marker, step)
+
+
+def _newest_is_whole(run_dir: Path, spec: LaunchSpec) -> bool:
+    """Return whether the marker's checkpoint is complete. With no other to fall back to, it is assumed to be."""
+    whole = spec.retention.layout.whole(run_dir, spec.marker) if spec.retention else []
+    return not whole or whole[-1].step == spec.marker.saved_step(run_dir)
+
+
+def _fall_back(run_dir: Path, spec: LaunchSpec, first_save: int | None) -> str | None:
+    """Rewind the marker if its checkpoint is damaged or lacks its position in the data, and return a notice."""
+    saved = spec.marker.saved_step(run_dir)
+    if spec.retention is None or not saved:
+        return None
+    layout = spec.retention.layout
+    layout.unshelter(run_dir, spec.marker)
+    whole = [one.step for one in layout.whole(run_dir, spec.marker)]
+    if whole and saved not in whole:
+        earlier = max((step for step in whole if _has_position(run_dir, spec, step)), default=whole[-1])
+        for one in layout.found(run_dir, spec.marker):
+            if one.step > earlier:  # SkyRL would refuse the folder. The weights in it may still be of use.
+                one.path.rename(one.path.with_name(f"{DAMAGED}{one.path.name}-{int(time.time())}"))
+        spec.marker.rewind(run_dir, earlier)
+        return f"The checkpoint of step {saved} is damaged or gone, so the run resumes from step {earlier}."
+    if _has_position(run_dir, spec, saved):
+        return None
+    earlier = max((step for step in whole if _has_position(run_dir, spec, step)), default=0)
+    problem = f"The checkpoint of step {saved} lacks its place in the data"
+    if not earlier and saved != first_save:  # A fork may keep it elsewhere, and its training must not be undone.
+        return f"{problem}, as do all others, so the data starts again from its first row."
+    spec.marker.rewind(run_dir, earlier)
+    return f"{problem}, so the run resumes from step {earlier}."

@@ -1,8 +1,9 @@
-"""Holding a run to the weights and the tokenizer that it began with."""
+"""The weights and the tokenizer that a run starts from: the download cache that holds them, and pinning them."""
 
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ KEYS = ("model.path", "model.tokenizer", "model.megatron_checkpoint")
 
 Digests = Callable[[str, str], Mapping[str, str]]
 """`read_digests`, or a cache of it."""
+_PLACES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
+_PLACED = re.compile(rf"\b({'|'.join(_PLACES)})=")
 
 
 def read_digests(key: str, path: str) -> Mapping[str, str]:
@@ -72,6 +75,22 @@ def missing_revisions(run: Run, pins: Mapping[str, Pin]) -> Iterator[Finding]:
             command = shlex.join(["hf", "download", source, "--revision", pin.revision])
             message = f"The run began with a revision of {source} that is not in the download cache. Run: {command}"
             yield needs("missing-model", message, key)
+
+
+def cache_of(run: Run) -> Cache | None:
+    """Return the cache that a run's nodes use, or None if this machine cannot fill it."""
+    own = run.backend.variables
+    # A folder whose parent is not here either is taken to be in an image, or on the nodes' own disks.
+    parents = (os.path.dirname(os.path.normpath(own[name])) for name in _PLACES if own.get(name))
+    if placed_by_setup(run) or not all(map(os.path.isdir, parents)):
+        return None
+    return Cache.of(own)
+
+
+def placed_by_setup(run: Run) -> str | None:
+    """Return the variable with which `launcher.setup` moves the cache."""
+    found = _PLACED.search("\n".join(run.launcher.setup))
+    return found[1] if found else None
 
 
 def _changed_parts(key: str, path: str, record: Record, read: Digests) -> str:

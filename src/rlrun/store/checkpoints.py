@@ -1,9 +1,10 @@
-"""A stored run's checkpoints, and the one that `RUN[@STEP]` names."""
+"""A stored run's checkpoints: the one that `RUN[@STEP]` names, and the one that a branch starts from."""
 
 from __future__ import annotations
 
 import errno
 import fnmatch
+import json
 import os
 import re
 import shlex
@@ -11,19 +12,19 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rlrun import backends
-from rlrun.backends.weights import Converter, Export
+from rlrun.backends.weights import Converter, Export, WeightsKey
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, error
 from rlrun.runtime.checkpoints import Checkpoint, CheckpointLayout, best_of
 from rlrun.runtime.files import copy_file
-from rlrun.runtime.state import SaveMarker
+from rlrun.runtime.inheritance import CHECKPOINTS, MODEL
 from rlrun.store import base_model
 from rlrun.store.folder import Record, RunFolder
-from rlrun.store.parent import as_trained, read_parent
+from rlrun.store.layout import RECORD_FILE
 
 _LISTED = 8
 
@@ -85,7 +86,6 @@ class Source:
     run_dir: Path
     run: Run
     """As its backend saw it."""
-    marker: SaveMarker
     layout: CheckpointLayout
     checkpoint: Checkpoint
     record: Record
@@ -98,7 +98,7 @@ class Source:
         layout = backends.get(record.run.backend.name).checkpoint_layout(record.run)
         assert layout is not None
         run = as_trained(record.run, read_parent(folder.path), folder.path)
-        return cls(folder.path, run, record.marker, layout, checkpoint, record)
+        return cls(folder.path, run, layout, checkpoint, record)
 
     def converter(self, target: Path, *, copy: Path | None = None, merge_lora: bool = True) -> Converter:
         """Return the converter that exports the checkpoint to `target`. `copy` is read in place of the checkpoint."""
@@ -126,7 +126,7 @@ class Source:
             # A live run may have begun to prune it, and so hidden files from the copy.
             if not self.layout.is_complete(checkpoint.path):
                 raise FileNotFoundError(errno.ENOENT, "it has been removed")
-            (folder / Path(self.marker.file).name).write_text(str(checkpoint.number))
+            (folder / Path(self.record.marker.file).name).write_text(str(checkpoint.number))
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -139,6 +139,49 @@ class Source:
             return not os.path.isabs(backend.container) or os.path.exists(backend.container)
         has_python = backend.python is None or shutil.which(backend.python) is not None
         return has_python and (backend.checkout is None or os.path.isdir(backend.checkout))
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The run and the step that a branch starts from."""
+
+    id: str
+    """With the `.oldN` of a folder that --fresh set aside."""
+    step: int
+    name: str
+    dir: str
+    """Where it lay when the branch was planned."""
+    key: WeightsKey
+    """The format in which the branch takes its weights."""
+    training: str | None = None
+    """Which training of that id gave them: see `Record.training`."""
+
+    @property
+    def reference(self) -> str:
+        return f"{self.id}@{self.step}"
+
+    def weights(self, run_dir: Path) -> Path:
+        """Return the path of the branch's own copy of the weights."""
+        return run_dir / (MODEL if self.key == "model.path" else CHECKPOINTS)
+
+
+def read_parent(run_dir: Path) -> Parent | None:
+    """Return a run's parent, or None if it is not a branch or its record cannot be read."""
+    try:
+        saved = json.loads((run_dir / RECORD_FILE).read_bytes())["parent"]
+        return Parent(saved["id"], saved["step"], saved["name"], saved["dir"], saved["key"], saved["training"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def as_trained(run: Run, parent: Parent | None, run_dir: Path) -> Run:
+    """Return the run as its backend sees it: a branch is a new run whose model is its copy of the parent's weights."""
+    if parent is None:
+        return run
+    weights = str(parent.weights(run_dir))
+    changes: dict[str, Any] = {"from_scratch": False, "megatron_checkpoint": None}
+    changes[parent.key.removeprefix("model.")] = weights
+    return run.model_copy(update={"model": run.model.model_copy(update=changes)})
 
 
 def _mirror(source: Path, target: Path, left_out: Sequence[str], place: Callable[[Path, Path], None]) -> None:

@@ -15,10 +15,17 @@ from rlrun import backends
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.checkpoints import DAMAGED, DISCARDED, CheckpointLayout, Retention, best_of, discard, surplus
 from rlrun.runtime.files import stamp, try_lock
-from rlrun.runtime.state import LOCK_FILE, SILENT_SECONDS, STATE_FILE, State, read_state, seconds_of_silence
-from rlrun.runtime.submission import read_submission
+from rlrun.runtime.state import (
+    LOCK_FILE,
+    SILENT_SECONDS,
+    STATE_FILE,
+    State,
+    read_state,
+    read_submission,
+    seconds_of_silence,
+)
+from rlrun.store.checkpoints import read_parent
 from rlrun.store.folder import Record, RunFolder, find_runs
-from rlrun.store.parent import read_parent
 
 _LEFTOVERS = (f"{DISCARDED}*", f"{DAMAGED}*", ".partial")
 

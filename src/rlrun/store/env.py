@@ -28,7 +28,7 @@ from rlrun.store.job import Job
 from rlrun.store.layout import CODE_FOLDER
 
 _RUNNER_PACKAGE = "rlrun_reward"
-_RUNNER_MODULES = ("reward", "reward_pool", "reward_worker", "reward_failures", "files", "secrets", "secret_detection")
+_RUNNER_MODULES = ("reward", "reward_pool", "reward_worker", "reward_failures", "files", "secrets")
 _RUNNER_INIT = "from .reward import Failure, Result, score, score_async, settle\n"
 DATA_FOLDER = ".data"
 _SPLITS: tuple[Split, ...] = ("train", "eval")

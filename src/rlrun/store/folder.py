@@ -21,8 +21,18 @@ from rlrun.runtime.base_model import Pin
 from rlrun.runtime.feed import without_colour
 from rlrun.runtime.files import Tail, is_locked, read_end, try_lock
 from rlrun.runtime.secrets import SECRETS_FILE
-from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, Phase, SaveMarker, State, log_path, read_state, write_state
-from rlrun.runtime.submission import Submission, read_submission
+from rlrun.runtime.state import (
+    CANCEL_FILE,
+    LOCK_FILE,
+    Phase,
+    SaveMarker,
+    State,
+    Submission,
+    log_path,
+    read_state,
+    read_submission,
+    write_state,
+)
 from rlrun.store.layout import RECORD_FILE
 from rlrun.store.submissions import is_abandoned, job_log
 

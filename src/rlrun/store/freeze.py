@@ -26,16 +26,15 @@ from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import try_lock, write_atomically
 from rlrun.runtime.launch_spec import LAUNCH_SPEC_FILE, SCRIPT_FILE
 from rlrun.runtime.secrets import SECRETS_FILE
-from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, read_state, write_state
-from rlrun.runtime.submission import Submission, write_submission
+from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, Submission, read_state, write_state, write_submission
+from rlrun.store.base_model import cache_of
+from rlrun.store.checkpoints import read_parent
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, HeldOut, RunFolder
-from rlrun.store.hub_cache import cache_of
 from rlrun.store.inheritance import arrange_import, has_inherited, inherit
 from rlrun.store.job import Job
 from rlrun.store.launch_spec import launch_spec_of
 from rlrun.store.layout import RECORD_FILE, set_aside_name
-from rlrun.store.parent import read_parent
 from rlrun.store.submissions import QUEUE_FILE, writing_to
 from rlrun.store.sweeps import join_sweep
 

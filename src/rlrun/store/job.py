@@ -11,8 +11,7 @@ from rlrun.backends.base import Command, Facts
 from rlrun.config.schema import Run
 from rlrun.runtime.base_model import Pin
 from rlrun.store.base_model import pinned
-from rlrun.store.checkpoints import Source
-from rlrun.store.parent import Parent, as_trained
+from rlrun.store.checkpoints import Parent, Source, as_trained
 from rlrun.store.sweeps import SweepTag
 
 

@@ -14,8 +14,7 @@ from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.duration import seconds_in
 from rlrun.runtime.launch_spec import LaunchSpec
 from rlrun.runtime.pace import Saving
-from rlrun.store.base_model import KEYS, pinned
-from rlrun.store.hub_cache import cache_of
+from rlrun.store.base_model import KEYS, cache_of, pinned
 from rlrun.store.job import Job
 
 DATA_KEYS = ("env.train_data", "env.eval_data")

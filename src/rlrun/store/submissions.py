@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import is_locked, make_shared_folder, try_lock
-from rlrun.runtime.submission import Submission
+from rlrun.runtime.state import Submission
 
 SUBMISSIONS_FOLDER = ".submissions"
 QUEUES_FOLDER = ".queues"

@@ -53,7 +53,7 @@ def run(options: Options) -> int:
             output.print_runs_json([], problem.findings)
         output.print_findings(problem.findings, sys.stderr)
         return output.FAILED
-    name, saved = source.run_dir.name, source.marker.saved_step(source.run_dir)
+    name, saved = source.run_dir.name, source.record.marker.saved_step(source.run_dir)
     if step is None and saved > source.checkpoint.step:
         print(f"The checkpoint of step {saved} is damaged or gone, so this is the one before.", file=sys.stderr)
     step = source.checkpoint.step

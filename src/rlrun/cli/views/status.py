@@ -12,8 +12,7 @@ from rlrun import launch
 from rlrun.cli import output
 from rlrun.findings import Finding, RlrunError, count
 from rlrun.runtime.reward_failures import read_failures
-from rlrun.runtime.state import State
-from rlrun.runtime.submission import read_submission
+from rlrun.runtime.state import State, read_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.layout import is_set_aside, shown_id
 from rlrun.store.sweeps import sweeps_of

@@ -15,7 +15,7 @@ from rlrun.importer.shell.state import Field, State, Truth, Value
 from rlrun.importer.shell.syntax import Lexer
 from rlrun.importer.shell.unknowns import Unknowns
 from rlrun.importer.shell.words import Token
-from rlrun.runtime.secret_detection import logins
+from rlrun.runtime.secrets import logins
 
 _SETUP_FILE = re.compile(r"(^|/)(activate|conda\.sh|mamba\.sh|set_env\.sh|\.bashrc|\.bash_profile|\.?profile)$|^/etc/")
 _SHELLS = ("bash", "sh", "zsh")

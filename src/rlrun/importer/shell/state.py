@@ -14,7 +14,7 @@ from rlrun.findings import Finding, warning
 from rlrun.importer.shell.source import Budget, Place
 from rlrun.importer.shell.syntax import Node
 from rlrun.importer.shell.unknowns import Kind, Unknown, Unknowns
-from rlrun.runtime.secret_detection import is_secret
+from rlrun.runtime.secrets import is_secret
 
 Array = Mapping[int | str, str]
 Value = str | Array

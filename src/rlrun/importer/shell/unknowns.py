@@ -9,7 +9,7 @@ from typing import Literal
 
 from rlrun.backends.native.syntax import UNKNOWN
 from rlrun.importer.shell.source import Place
-from rlrun.runtime.secret_detection import masked, names_a_credential
+from rlrun.runtime.secrets import masked, names_a_credential
 
 Kind = Literal["unset", "inherited", "required", "computed", "secret"]
 """In order: an unset variable; an unset one that extends itself, as PATH does; one that the script requires; a

@@ -155,16 +155,6 @@ def _ask(api: JobsApi, pythons: Sequence[str], mark: Path, kind: str = "") -> An
     start = f'exec "$python" -c {shlex.quote(_PROGRAM)} {bytes(mark).hex()} {kind}'
     missing = "echo No interpreter here has Ray.; exit 1"
     api.submit(job_id, f'for python in {shlex.join(pythons)}; do "$python" -c "import ray" && {start}; done; {missing}')
-    _await_end(api, job_id)
-    log = api.logs(job_id)
-    if not (answer := re.search(r"^rlrun-survey (\{.*\})", log, re.MULTILINE)):
-        said = log.strip().rpartition("\n")[2].rstrip(".")
-        fix = f"backend.python must have the cluster's Ray; `ray job logs {job_id}` says more."
-        raise RayError(f"A test job failed on Ray at {api.address}: {said}", fix, "backend.python")
-    return json.loads(answer[1])
-
-
-def _await_end(api: JobsApi, job_id: str) -> None:
     deadline = time.monotonic() + _SURVEY_TIMEOUT_SECONDS
     while (api.info(job_id) or {}).get("status") in ("PENDING", "RUNNING"):
         if time.monotonic() > deadline:
@@ -172,3 +162,9 @@ def _await_end(api: JobsApi, job_id: str) -> None:
             complaint = f"A test job did not end within {_SURVEY_TIMEOUT_SECONDS} s on Ray at {api.address}"
             raise RayError(complaint, "See its dashboard.")
         time.sleep(0.5)
+    log = api.logs(job_id)
+    if not (answer := re.search(r"^rlrun-survey (\{.*\})", log, re.MULTILINE)):
+        said = log.strip().rpartition("\n")[2].rstrip(".")
+        fix = f"backend.python must have the cluster's Ray; `ray job logs {job_id}` says more."
+        raise RayError(f"A test job failed on Ray at {api.address}: {said}", fix, "backend.python")
+    return json.loads(answer[1])

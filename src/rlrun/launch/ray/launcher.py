@@ -20,8 +20,7 @@ from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Need, RayAddress
 from rlrun.runtime.files import write_atomically
 from rlrun.runtime.launch_spec import SCRIPT_FILE
-from rlrun.runtime.state import STATE_FILE, read_state
-from rlrun.runtime.submission import Submission, read_submission
+from rlrun.runtime.state import STATE_FILE, Submission, read_state, read_submission
 from rlrun.store.job import Job
 from rlrun.store.submissions import job_log, ticket_folder, writing_to
 

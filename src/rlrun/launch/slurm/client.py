@@ -12,7 +12,7 @@ from functools import cache
 
 from rlrun.findings import Finding, RlrunError, error, warning
 from rlrun.launch.base import JobStatus
-from rlrun.runtime.submission import Submission
+from rlrun.runtime.state import Submission
 
 _TIMEOUT_SECONDS = 120
 _DEFAULT_ARRAY_LIMIT = 1001

@@ -17,7 +17,7 @@ from rlrun.launch.slurm import client, defaults
 from rlrun.launch.slurm.array import Array, by_shape, check_options, options_of
 from rlrun.probe.needs import Need, Program
 from rlrun.runtime.files import write_atomically
-from rlrun.runtime.submission import Submission
+from rlrun.runtime.state import Submission
 from rlrun.store.job import Job
 from rlrun.store.submissions import ticket_folder, writing_to
 

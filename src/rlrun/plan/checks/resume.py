@@ -27,13 +27,12 @@ from rlrun.plan.types import ResumeState
 from rlrun.runtime.checkpoints import Checkpoint, surplus
 from rlrun.store import base_model
 from rlrun.store.base_model import read_digests
-from rlrun.store.checkpoints import listed_steps, whole_checkpoints
+from rlrun.store.checkpoints import as_trained, listed_steps, whole_checkpoints
 from rlrun.store.code import Checkouts
 from rlrun.store.folder import Record, RunFolder, find_runs
 from rlrun.store.freeze import finished_lengths
 from rlrun.store.job import Job
 from rlrun.store.layout import RECORD_FILE, is_set_aside
-from rlrun.store.parent import as_trained
 
 _OF_THE_PROCESS = ("backend.variables.", "env.variables.", "backend.entrypoint", "run.secrets")
 _KNOWN_BY_CONTENTS = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data", "env.reward", "env.include")
