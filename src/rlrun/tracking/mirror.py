@@ -136,8 +136,8 @@ def _start(description: dict[str, Any]) -> wandb.Run:
 
 
 def _start_offline(description: dict[str, Any]) -> wandb.Run:
-    offline = description | {"mode": "offline"}
-    return wandb.init(**offline, settings=wandb.Settings(**_NO_CAPTURE))
+    description = description | {"mode": "offline"}
+    return wandb.init(**description, settings=wandb.Settings(**_NO_CAPTURE))
 
 
 def _send(run: wandb.Run, rows: Iterable[Row], folder: RunFolder) -> list[Row]:
