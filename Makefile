@@ -9,7 +9,7 @@ PARALLEL ?= --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 pinned = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["$(1)"])')
 packages_of = $(1)/lib/python*/site-packages
 
-.PHONY: install demo lint test test-full rigs peers docs
+.PHONY: install demo lint test-fast test test-full rigs peers docs
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-fast: $(INSTALLED)
+	$(BIN)/pytest --numprocesses=auto --dist=worksteal --fast
 
 test: lint
 	$(BIN)/pytest $(PARALLEL)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from rlrun.cli.main import main
+from tests import helpers
 
 HF_HOME = os.environ.get("HF_HOME") or os.path.expanduser(
     f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
@@ -14,15 +15,19 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="leave out the heavy tests, and skip any that needs a rig")
     parser.addoption("--full", action="store_true", help="run the slow cases, and random tests at their full counts")
 
 
 def pytest_collection_modifyitems(config, items):
     # Real training takes longest, so it starts first and the other tests run beside it.
     items.sort(key=lambda item: item.path.parent.name != "training")
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
-        items[:] = [item for item in items if "slow" not in item.keywords]
+    left_out = set() if config.getoption("--full") else {"slow"}
+    if config.getoption("--fast"):
+        left_out.add("heavy")
+        helpers.USE_RIGS = False
+    config.hook.pytest_deselected(items=[item for item in items if not left_out.isdisjoint(item.keywords)])
+    items[:] = [item for item in items if left_out.isdisjoint(item.keywords)]
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from rlrun.runtime.checkpoints import Pruner, Retention
 
 ROOT = Path(__file__).parents[1]
 RIGS = ROOT / "tests" / "rigs"
+USE_RIGS = True
 TRAIN = [sys.executable, "-m", "rlrun", "train"]
 TINY = ("model=tiny", "env=copy")
 HEADLINE = ("model=nemotron5_56b", "env=dapo", "hardware=2x8h100")
@@ -81,6 +82,8 @@ def numbers_as_numbers(flags):
 
 
 def require_rig(is_present, reason):
+    if not USE_RIGS:
+        pytest.skip("--fast uses no rig")
     if not is_present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 

@@ -24,6 +24,7 @@ def refusal(function, *arguments, **options):
     return raised.value.findings
 
 
+@pytest.mark.heavy
 def test_the_examples_of_the_manual_run(capsys):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     names = {}

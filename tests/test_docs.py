@@ -75,6 +75,7 @@ def test_no_code_has_two_entries():
     assert [code for code, number in entries.items() if number > 1] == []
 
 
+@pytest.mark.heavy
 @each_page
 def test_a_reader_can_follow_the_page(rlrun, page):
     Reader(rlrun).follow(page.read_text())

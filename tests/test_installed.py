@@ -12,6 +12,8 @@ import pytest
 
 from tests.helpers import HEADLINE, ROOT, TINY, job
 
+pytestmark = pytest.mark.heavy
+
 
 def run(*command):
     result = subprocess.run(command, capture_output=True, text=True)

@@ -246,6 +246,7 @@ def is_dropped(base, key):
     return len(set(commands)) < len(commands)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("backend", "version"), VERSIONS)
 def test_no_setting_is_dropped(backend, version):
     base = ["model=qwen3_4b", "hardware=2x8h100", f"backend={backend}", f"backend.version={format_value(version)}"]

@@ -78,6 +78,7 @@ def test_a_new_key_or_section_is_unsupported_and_changes_only_the_ids_that_set_i
     assert runs[0]["id"] == job(*QWEN).id
 
 
+@pytest.mark.heavy
 def test_a_release_with_other_key_names_takes_key_files_and_one_version():
     names = {"actor_rollout_ref.rollout.": "generation.", "data.train_batch_size": "data.prompts"}
 

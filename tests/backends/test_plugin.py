@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from rlrun.runtime.metrics import read_rows
 from tests.helpers import ROOT, TINY
 
@@ -23,6 +25,7 @@ def rlrun(*arguments):
     return json.loads(subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True).stdout)
 
 
+@pytest.mark.heavy
 def test_a_backend_from_another_package_is_listed_checked_and_run():
     install(EXAMPLE)
     assert "shout" in rlrun("list", "backend")["backend"]

@@ -71,6 +71,7 @@ def shell(request):
     os.close(started.terminal)
 
 
+@pytest.mark.heavy
 def test_a_real_shell_completes(shell):
     write("conf/model/mine.yaml", "")
     write("other dir/env/theirs.yaml", "")

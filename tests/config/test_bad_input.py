@@ -139,6 +139,7 @@ def test_token_counts_are_not_taken_for_secrets():
     assert job(*HEADLINE, "native.megatron.rl-skip-bos-token=true", "backend.variables.MAX_TOKENS=8")
 
 
+@pytest.mark.heavy
 def test_no_override_gives_a_traceback(samples):
     rng = random.Random(0)
     names = ["model", "env", "run.name", "run.root", "model.path", "optim.lr", "run.steps", "native", "native.megatron"]

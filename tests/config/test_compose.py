@@ -113,6 +113,7 @@ def test_every_packaged_option_composes_and_is_described(group):
     assert catalog.options(group)
 
 
+@pytest.mark.heavy
 def test_composition_equals_hydras_own(samples, tmp_path, monkeypatch):
     monkeypatch.setattr("rlrun.plan.native_env.choose_env", lambda composed, backend: composed)
     conf = tmp_path / "flat"

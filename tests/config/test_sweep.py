@@ -48,6 +48,7 @@ def test_grpo_grid_is_its_overrides_typed_out():
     assert job(*planned.runs[-1].job.overrides).id == planned.runs[-1].job.id
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_sweep_fits_every_model(name):
     size = SHIPPED[name]
@@ -77,6 +78,7 @@ def test_a_grid_has_the_points_of_hydras_sweeper(samples):
             assert [{one.key: one.value for one in point} for point in points] == expected
 
 
+@pytest.mark.heavy
 def test_each_point_is_what_hydra_composes_for_it(samples, tmp_path):
     """The points of a sweep share files, selections and interpolations, and none may see another's values."""
     conf = shutil.copytree(ROOT / "conf", tmp_path / "flat")
@@ -248,7 +250,7 @@ def test_a_sweep_beats_the_site_and_explain_names_its_file(rlrun):
     write_site("run: {root: /site}")
     chosen = sweep_file("grid: {run.seed: [1, 2]}\nfixed: {run.root: /swept}")
     assert values(["run.root"], chosen) == [("/swept",)] * 2
-    assert "by adding run.seed=1" in rlrun("explain", chosen).err
+    assert "Use run.seed=1" in rlrun("explain", chosen).err
     assert "in conf/sweep/mine.yaml" in rlrun("explain", chosen, "run.seed=1", "run.root").out
 
 

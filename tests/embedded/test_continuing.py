@@ -21,6 +21,8 @@ from rlrun.store.folder import RunFolder
 from tests.embedded.test_trainer import saved_weights, trained
 from tests.helpers import TINY
 
+pytestmark = pytest.mark.heavy
+
 
 def assert_identical(first, second):
     torch.testing.assert_close(first, second, atol=0, rtol=0)

@@ -9,6 +9,8 @@ from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.embedded.trie import Trie
 
+pytestmark = pytest.mark.heavy
+
 SHARING = ["llama", "qwen2", "qwen3", "gpt2"]
 PADDED_ONLY = ["mistral", "gemma2", "bloom", "mamba"]
 

@@ -8,6 +8,8 @@ import torch
 
 from rlrun.embedded.samples import Sample, Sampler
 
+pytestmark = pytest.mark.heavy
+
 BASE = [
     "algorithm.prompts_per_step=4",
     "algorithm.group_size=4",

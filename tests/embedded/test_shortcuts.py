@@ -15,6 +15,8 @@ from rlrun.embedded.samples import Sample, Sampler, log_probs_at
 from rlrun.probe import machine
 from tests.embedded.test_layouts import PADDED_ONLY, SHARING, requests
 
+pytestmark = pytest.mark.heavy
+
 
 def gradient(model, loss):
     weights = [weight for weight in model.parameters() if weight.requires_grad]

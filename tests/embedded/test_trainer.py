@@ -18,6 +18,8 @@ from rlrun.findings import RlrunError
 from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward import Result
 
+pytestmark = pytest.mark.heavy
+
 METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr", "logprob_gap"}
 
 

@@ -190,6 +190,7 @@ def test_a_package_that_only_the_image_has_stops_nothing():
     assert [finding.level for finding in found if "reward" in finding.code] == ["note"]
 
 
+@pytest.mark.heavy
 def test_the_embedded_trainer_learns_a_users_reward_and_reports_its_failures(train):
     write("reward.py", "def score(response, answer):\n    return {'7': 1, '3': float('nan')}.get(response, 0)")
     result = train(*CUSTOM, "run.steps=30", "--json")
@@ -221,6 +222,7 @@ HUB = {
 }  # fmt: skip
 
 
+@pytest.mark.heavy
 def test_the_hub_envs_load_through_the_datasets_library(tmp_path, monkeypatch):
     """It takes a folder of a repository's name for that repository."""
     from rlrun.envs.rewards import same_maths

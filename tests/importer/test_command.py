@@ -117,6 +117,7 @@ def test_the_version_follows_the_keys(imported, old, new, version):
     assert imported(VERL.replace(old, new), "--backend-version", "0.9.1")["version"] == "0.9.1"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["skyrl", "slime"])
 def test_a_verl_script_moves(imported, rlrun, backend):
     imported(VERL, "--", "data.truncation=left")
@@ -271,6 +272,7 @@ def test_a_ray_jobs_variables_and_address(imported):
     assert (run.launcher.name, run.launcher.address, run.variables["NCCL_DEBUG"]) == ("ray", "http://head:8265", "WARN")
 
 
+@pytest.mark.heavy
 def test_arguments_of_a_missing_file_are_not_dropped(imported):
     text = SLIME.replace("small.sh", "absent.sh").replace('"$@"', '"${PERF_ARGS[@]}"')
     assert [blank["key"] for blank in imported(text)["to_fill"]] == ["native.slime.PERF_ARGS", "model.architecture"]
@@ -393,6 +395,7 @@ def test_text_stays_text(imported, text):
     assert job("experiment=train").run.native_args["wandb-group"] == text
 
 
+@pytest.mark.heavy
 def test_damaged_scripts_give_no_traceback(rlrun, samples):
     write("models/small.sh", SLIME_MODEL)
     values = [

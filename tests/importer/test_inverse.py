@@ -63,6 +63,7 @@ def without_folder(planned):
     return {re.sub(r"/outputs/\w+", "", " ".join(one.words)) for one in planned.command.arguments}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("backend", "version"), [*VERSIONS, ("megatron", "0.21.0")])
 def test_a_planned_command_imports_to_the_same_command(samples, backend, version):
     for seed in range(samples(1, 10)):
@@ -80,6 +81,7 @@ def test_a_planned_command_imports_to_the_same_command(samples, backend, version
         assert all("memory" in words for words in without_folder(again) - without_folder(original)), chosen
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("version", "harmless"),
     [

@@ -41,6 +41,7 @@ def by_bash(arguments):
     return [call.split("\0")[:-1] for call in printed.split("<end>\0")[:-1]]
 
 
+@pytest.mark.heavy
 def test_arguments_are_those_that_bash_passes(samples):
     calls = 0
     for seed in range(samples(100, 1000)):
@@ -119,6 +120,7 @@ def test_how_the_file_was_saved_changes_nothing(saved):
         assert recorded(saved(harmless_script(seed)), ARGUMENTS) == recorded(harmless_script(seed), ARGUMENTS)
 
 
+@pytest.mark.heavy
 def test_damaged_scripts_are_read_or_refused(samples):
     marks = [*"\"'`$(){}[]<>|&;#\\\n =*!", "$(", "${", "((", "[[", "<<", "do ", "fi", "case ", "esac", "for ", ";;"]
     refused, count = 0, samples(200, 2000)

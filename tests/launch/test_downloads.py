@@ -24,6 +24,8 @@ from tests.launch.cluster import (
     starts,
 )
 
+pytestmark = pytest.mark.heavy
+
 ON_SLURM = (*FROM_THE_HUB, "launcher=slurm")
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 

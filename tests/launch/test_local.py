@@ -16,6 +16,8 @@ from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
 from tests.helpers import AWKWARD, TINY, alive, job, wait_until
 
+pytestmark = pytest.mark.heavy
+
 LONG = (*TINY, "run.steps=150", "run.save_every=10")
 
 

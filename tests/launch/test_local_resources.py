@@ -13,6 +13,8 @@ from rlrun.runtime.state import read_state
 from tests.helpers import job, require_rig, typed, wait_until, write
 from tests.launch.cluster import COUNTER, SECRET, holders_of, in_apptainer, own_processes, release, starts, variables
 
+pytestmark = pytest.mark.heavy
+
 
 def started():
     return [start for folder in Path().glob("outputs/*/") for start in starts(folder)]

@@ -10,7 +10,7 @@ from rlrun.runtime.state import read_state
 from tests.helpers import AWKWARD, wait_until
 from tests.launch.cluster import SECRET, bypasses_both_nodes, holders_of, own_processes, ray_run, release, variables
 
-pytestmark = pytest.mark.usefixtures("quiet_ray")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("quiet_ray")]
 
 LIGHT = "launcher.ray_start=['--include-dashboard=false','--object-store-memory=100000000']"
 

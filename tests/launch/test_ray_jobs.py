@@ -30,6 +30,8 @@ from tests.launch.cluster import (
     variables,
 )
 
+pytestmark = pytest.mark.heavy
+
 ADDRESS = "http://n1:8265"
 ON_RAY = (*COUNTER, "launcher=ray")
 GET = """

@@ -10,6 +10,8 @@ from rlrun.runtime.metrics import read_rows
 from rlrun.store.folder import RunFolder
 from tests.helpers import TINY, plan, wait_until
 
+pytestmark = pytest.mark.heavy
+
 GRID = ("sweep=grpo_grid", *TINY)
 CORNER = (*GRID, "algorithm.clamp_eps_upper=0.2", "algorithm.group_size=8", "run.seed=0", "launcher.max_parallel=1")
 

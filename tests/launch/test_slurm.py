@@ -24,6 +24,8 @@ from tests.launch.cluster import (
     variables,
 )
 
+pytestmark = pytest.mark.heavy
+
 ON_SLURM = (*COUNTER, "launcher=slurm")
 HELD = "launcher.sbatch.hold=true"
 

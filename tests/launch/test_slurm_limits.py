@@ -12,6 +12,8 @@ from rlrun.runtime.state import read_state
 from tests.helpers import HEADLINE, plan, wait_until
 from tests.launch.cluster import COUNTER, Cluster, megatron_site, starts, variables
 
+pytestmark = pytest.mark.heavy
+
 ON_SLURM = (*COUNTER, "launcher=slurm")
 HELD = "launcher.sbatch.hold=true"
 ONE_GPU = "hardware.gpus_per_node=1"

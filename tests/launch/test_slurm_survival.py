@@ -20,6 +20,8 @@ from tests.launch.cluster import COUNTER, RLRUN, Cluster, megatron_site, own_pro
 from tests.store.forks import commit, git
 from tests.store.saving import stored
 
+pytestmark = pytest.mark.heavy
+
 ON_SLURM = (*COUNTER, "launcher=slurm")
 SIX_SECONDS = ("launcher.time=1", "launcher.save_margin=54s")
 WITH_A_CHECKOUT = """

@@ -1,9 +1,13 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from rlrun.config.overrides import format_value
 from tests.helpers import AWKWARD, HEADLINE
 from tests.launch.cluster import megatron_site
+
+pytestmark = pytest.mark.heavy
 
 
 def test_each_rank_gets_the_plan_and_the_run_restarts_until_its_end(train, monkeypatch):

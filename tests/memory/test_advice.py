@@ -63,6 +63,7 @@ def test_lora_is_not_proposed_beside_settings_that_fit_without_it():
     assert "model.lora.rank" not in found.message
 
 
+@pytest.mark.heavy
 def test_every_proposal_fits_is_accepted_and_has_nothing_to_spare(samples):
     rng, tried = random.Random(0), 0
     for _ in range(samples(15, 120)):

@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import ROOT, fixed, job, plan
 
+pytestmark = pytest.mark.heavy
+
 MODELS = sorted(file.stem for file in ROOT.glob("conf/model/*.yaml"))
 ENVS = ("gsm8k", "dapo")
 BLOCK, BF16 = 16, 2

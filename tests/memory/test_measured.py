@@ -7,6 +7,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems compress resident memory")
 @pytest.mark.parametrize("shape", ["wide", pytest.param("lora", marks=pytest.mark.slow)])

@@ -81,6 +81,7 @@ def test_a_child_that_left_the_trainers_session_is_ended_too():
     assert (supervisor.wait(), alive([stray]), folder.state().state) == (130, [], "cancelled")
 
 
+@pytest.mark.heavy
 def test_any_text_arrives_unchanged_and_runs_nothing(samples):
     rng = random.Random(0)
     pieces = [*AWKWARD, "--", "--steps=1", "$@", "$(touch pwned)", "\n", "\t", "\\\n", "'\"'", "日本"]

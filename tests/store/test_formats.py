@@ -56,6 +56,7 @@ def test_format_1_is_still_the_same_experiment(project):
     assert not findings(original=INTERRUPTED, code="not-the-original")
 
 
+@pytest.mark.heavy
 def test_it_resumes_under_its_own_supervisor(project, rlrun):
     assert rlrun("resume", INTERRUPTED).status == 0
     # The two runs' rewards agree on every response, so the other one shows how 0.1.0 would have gone on.
@@ -64,6 +65,7 @@ def test_it_resumes_under_its_own_supervisor(project, rlrun):
         assert row.get("reward") == expected.get("reward")
 
 
+@pytest.mark.heavy
 def test_it_is_extended_with_the_grader_that_it_began_with(project, train, rlrun):
     command, folder = ("experiment=small", "env.reward=math", "run.steps=6"), Path("outputs", ID)
     (run,) = train(*command, "--json").json["runs"]

@@ -58,6 +58,7 @@ def test_files_of_secrets_are_not_copied():
     ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("umask", [0o002], indirect=True)
 def test_weights(umask, train, rlrun):
     (run,) = train(*TINY, "run.steps=1", "model.lora.rank=2", "--json").json["runs"]

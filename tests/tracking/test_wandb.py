@@ -20,6 +20,8 @@ from rlrun.tracking import mirror as following
 from rlrun.tracking.mirror import mirror
 from tests.helpers import TINY, findings, job, plan, the_error, write, write_site
 
+pytestmark = pytest.mark.heavy
+
 TRACKED = (*TINY, "wandb.project=demo")
 
 

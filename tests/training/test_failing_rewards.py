@@ -11,6 +11,8 @@ from tests.training import task
 from tests.training.task import HELD_OUT
 from tests.training.trainers import TRAINERS
 
+pytestmark = pytest.mark.heavy
+
 # Failures come first, so a grader that went only by the scores so far would give them another than -1.
 REWARD = f"""
     import asyncio, itertools, os

@@ -15,6 +15,8 @@ from rlrun.store.folder import RunFolder
 from tests.helpers import HEADLINE, RIGS, wait_until
 from tests.training import megatron
 
+pytestmark = pytest.mark.heavy
+
 ARCHITECTURE = {"layers": 4, "layer_pattern": "'M*-M'", "hidden_size": 64, "ffn_hidden_size": 128, "vocab_size": 1280}
 ARCHITECTURE |= {"attention_heads": 4, "kv_heads": 2, "head_dim": 16, "mamba_state_dim": 16}
 CONFIG = {"hybrid_override_pattern": "M*-M", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 1280}

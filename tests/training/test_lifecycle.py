@@ -18,6 +18,8 @@ from tests.training import task
 from tests.training.task import GROUP, HELD_OUT, SAMPLES
 from tests.training.trainers import TRAINERS
 
+pytestmark = pytest.mark.heavy
+
 LR, WARMUP, STEPS, GREATEST_GAP = 0.01, 2, 16, 0.02
 METRICS = {"step", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr"}
 REWARD = f"""

@@ -11,6 +11,8 @@ from tests.training import reference, task
 from tests.training.reference import Outcome
 from tests.training.trainers import TRAINERS
 
+pytestmark = pytest.mark.heavy
+
 CASES = {
     **{file.stem: (f"algorithm={file.stem}",) for file in sorted(ROOT.glob("conf/algorithm/*.yaml"))},
     # No preset has a KL term in its loss. This is the GRPO paper's form, with a beta that shows within three steps.

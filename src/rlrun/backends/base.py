@@ -7,7 +7,6 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +24,8 @@ from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.launch_spec import Starts
 from rlrun.runtime.state import SaveMarker
+
+_NO_SUPPORT = dict.fromkeys(VOCABULARY, unsupported())
 
 
 class Argument(NamedTuple):
@@ -217,20 +218,10 @@ class Backend(ABC):
 
     def support_for(self, version: str | None) -> Mapping[str, Support]:
         """Return a version's support table, with a cell for every key of the vocabulary."""
-        return _complete_table(self, version)
+        table = self.support.get(version) or next(iter(self.support.values()))
+        return {**_NO_SUPPORT, **table}
 
     def allowed_values(self, version: str | None) -> Mapping[str, tuple[object, ...]]:
         """Return the values that a run may have, for each key that is limited to some."""
-        return _allowed_values(self, version)
-
-
-@cache
-def _complete_table(backend: Backend, version: str | None) -> Mapping[str, Support]:
-    table = backend.support.get(version) or next(iter(backend.support.values()))
-    return {**dict.fromkeys(VOCABULARY, unsupported()), **table}
-
-
-@cache
-def _allowed_values(backend: Backend, version: str | None) -> Mapping[str, tuple[object, ...]]:
-    allowed = {key: cell.allowed(key) for key, cell in backend.support_for(version).items()}
-    return {key: values for key, values in allowed.items() if values is not None}
+        allowed = {key: cell.allowed(key) for key, cell in self.support_for(version).items()}
+        return {key: values for key, values in allowed.items() if values is not None}

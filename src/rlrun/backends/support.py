@@ -48,11 +48,10 @@ class Support:
 
     def allowed(self, key: str) -> tuple[object, ...] | None:
         """List the values that a run may have, or return None if it may have any."""
-        default = (keys.DEFAULTS.get(key),)
         if self.level == "unsupported":
-            return default
+            return (keys.DEFAULTS.get(key),)
         if self.only is None and named_values(key):
-            return _BASIC_VALUES.get(key, default)
+            return _BASIC_VALUES.get(key, (keys.DEFAULTS.get(key),))
         return self.only
 
 

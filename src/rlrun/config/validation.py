@@ -32,14 +32,13 @@ def describe(
     problem: ValidationError,
     *,
     where: Callable[[str], str],
-    advice: Callable[[str], str] = lambda key: "",
     fix: Callable[[str], list[str]] = lambda key: [],
     siblings: Callable[[str], list[str]] = lambda key: [],
     prefix: str = "",
 ) -> list[Finding]:
     """Convert a validation error to findings.
 
-    The callables give a key's origin, a closing sentence, the overrides that repair it, and the names beside it.
+    The callables give a key's origin, the overrides that repair it, and the names beside it.
     """
     findings = {}
     for details in problem.errors():
@@ -55,7 +54,7 @@ def describe(
         elif key not in findings:
             rule, hint = _rule(details)
             shown = "a section" if isinstance(details["input"], dict) else format_value(details["input"])
-            message = f"{key} is {shown}{where(key)}, but must be {rule}.{hint or advice(key)}"
+            message = f"{key} is {shown}{where(key)}, but must be {rule}.{hint}"
             findings[key] = error("bad-value", message, key, fix=() if hint else fix(key))
     return list(findings.values())
 

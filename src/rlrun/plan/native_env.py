@@ -9,7 +9,7 @@ from rlrun.config import keys
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Layer, Rank
 from rlrun.config.types import Mark
-from rlrun.findings import Finding, difference
+from rlrun.findings import difference, note
 
 PORTABLE_KEYS = keys.marked(Mark.PORTABLE)
 """The keys that mean nothing to a native env."""
@@ -38,9 +38,9 @@ def choose_env(composed: Composed, backend: Backend) -> Composed:
         if run.env.reward and has_adapter:
             message = (
                 f"env={run.env.name} is {backend.title}'s own here: its prompts and its grader, whose scores differ "
-                f"from other backends'. env.reward={run.env.reward} makes it the same on all of them."
+                f"from other backends'. With rlrun's reward it is the same on all of them."
             )
-            findings.append(Finding("note", "own-env", ("env.reward",), message, (f"env.reward={run.env.reward}",)))
+            findings.append(note("own-env", message, "env.reward", fix=[f"env.reward={run.env.reward}"]))
         run = run.with_values({key: keys.DEFAULTS[key] for key in dropped})
     else:
         dropped = from_preset & native_keys

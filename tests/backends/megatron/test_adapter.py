@@ -13,6 +13,8 @@ from rlrun.runtime.state import log_path
 from tests.backends.stand_in_runs import EVAL_SCORE, OVERLONG, PENALTIES, PROMPTS, SCORE, attempt, custom_env, frozen
 from tests.helpers import HEADLINE, RIGS, findings, job, megatron_flags, the_error, write
 
+pytestmark = pytest.mark.heavy
+
 MEGATRON = ("model=qwen3_0_6b", "backend=megatron", "hardware=1x1h100")
 SMALL = ("algorithm.prompts_per_step=2", "algorithm.group_size=4", "algorithm.minibatches=2", "run.eval_every=2")
 

@@ -35,6 +35,7 @@ def test_a_small_model_has_no_more_requests_than_a_pass_has_tokens():
     assert given[translate.CACHE_REQUESTS] == ["16384"]
 
 
+@pytest.mark.heavy
 def test_every_preset_that_plans_without_a_warning_has_room_for_a_sample():
     models, checked = sorted({*Catalog().options("model")} - {"hf", "tiny"}), set()
     for model, env, tensor in itertools.product(models, ("gsm8k", "dapo"), (1, 8)):

@@ -80,6 +80,7 @@ def test_a_longer_run_is_the_same_run_and_may_load_its_schedule():
     assert "override-opt-param-scheduler" in flags
 
 
+@pytest.mark.heavy
 def test_export_gives_bridge_the_base_model_and_the_steps_checkpoint(rlrun):
     checkout = write("Megatron-LM/train_rl.py", "").parent
     planned = frozen(*QWEN, f"backend.python={sys.executable}", f"backend.checkout={checkout}")
@@ -123,6 +124,7 @@ def prepare(planned):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
 
 
+@pytest.mark.heavy
 def test_a_sweep_converts_once_even_if_the_first_job_is_killed_at_it(from_weights):
     first, *others = (frozen(*from_weights, f"run.seed={seed}") for seed in (1, 2, 3))
     model, held = first.run.model.path, write("imports.held", "")
@@ -138,6 +140,7 @@ def test_a_sweep_converts_once_even_if_the_first_job_is_killed_at_it(from_weight
     assert len([path for path in Path("outputs/.converted").iterdir() if path.is_dir()]) == 1
 
 
+@pytest.mark.heavy
 def test_other_weights_in_the_same_folder_and_removed_ones_are_converted_again(from_weights):
     before = frozen(*from_weights)
     prepare(before).communicate()

@@ -12,6 +12,8 @@ from rlrun import backends
 from tests.backends.megatron.rig import MEGATRON, flags_of_the_package, require_megatron
 from tests.helpers import findings, write, write_site
 
+pytestmark = pytest.mark.heavy
+
 QWEN = ("model=qwen3_4b", "backend=megatron")
 FORKS_FLAGS = """
     import faulthandler

@@ -11,7 +11,7 @@ from rlrun.config.overrides import format_value
 from tests.backends.megatron.rig import NEEDING_GPU_PACKAGES, flags_of_the_package, megatron, random_overrides
 from tests.helpers import AWKWARD, HEADLINE, job, plan, write
 
-pytestmark = pytest.mark.usefixtures("presets_are_read_once")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("presets_are_read_once")]
 
 MODELS = sorted({*Catalog().options("model")} - {"hf", "smollm2_135m", "tiny"})
 LAYOUTS = {

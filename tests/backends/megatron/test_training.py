@@ -14,7 +14,7 @@ from tests.launch.cluster import own_processes
 from tests.launch.conftest import cluster, marked_processes, slurm  # noqa: F401
 from tests.training import megatron, task
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 
 @pytest.fixture

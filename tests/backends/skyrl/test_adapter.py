@@ -15,6 +15,8 @@ from tests.helpers import AWKWARD, job, typed, write
 from tests.rigs.skyrl_client import RIG, ask
 from tests.rigs.skyrl_gpus import CLIPPED, GRAD_NORM, SEEN_FILE, STATUS
 
+pytestmark = pytest.mark.heavy
+
 CURRENT, LEGACY = "0.4.0", "0.3.1"
 each_version = pytest.mark.parametrize("version", [CURRENT, LEGACY])
 

@@ -14,6 +14,8 @@ from rlrun.store.freeze import freeze
 from tests.helpers import RIGS, job, require_rig, typed, write
 from tests.rigs.skyrl_client import RIG, ask
 
+pytestmark = pytest.mark.heavy
+
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
 BACKEND = backends.get("skyrl")
 

@@ -10,6 +10,8 @@ from rlrun.config.overrides import format_value
 from tests.helpers import findings, plan
 from tests.rigs.skyrl_client import accepted
 
+pytestmark = pytest.mark.heavy
+
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100", "algorithm.prompts_per_step=64")
 SETTINGS = [
     *(f"algorithm={name}" for name in ("gspo", "cispo", "dr_grpo", "rloo", "dapo")),

@@ -8,6 +8,8 @@ import pytest
 from tests.helpers import findings, fixed, job, plan, require_rig, write_site
 from tests.rigs.skyrl_client import RIG
 
+pytestmark = pytest.mark.heavy
+
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
 CONFIG = Path("skyrl/train/config/config.py")
 

@@ -121,6 +121,7 @@ def test_a_good_key_raises_no_alarm(given):
     assert [found for found in findings(*SKYRL, *overrides(given)) if "native.skyrl" in " ".join(found.keys)] == []
 
 
+@pytest.mark.heavy
 def test_a_custom_chat_template_turns_the_log_probabilities_off():
     config = resolved(job(*SKYRL, *overrides("generator.chat_template.name_or_path=qwen3_without_thinking")))
     assert [config[f"generator.{kind}sampling_params.logprobs"] for kind in ("", "eval_")] == [None, None]

@@ -7,6 +7,8 @@ from tests.helpers import findings, job
 from tests.parity import embedded_result, random_batch
 from tests.rigs.skyrl_client import computed
 
+pytestmark = pytest.mark.heavy
+
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x1h100")
 BY_SEQUENCE = "algorithm.loss_aggregation=sequence_mean"
 LOSS_NOTES = {"advantage-differs", "kl-differs", "entropy-differs"}

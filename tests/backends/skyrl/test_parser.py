@@ -13,6 +13,8 @@ from rlrun.plan.planner import open_catalog
 from tests.helpers import AWKWARD, ROOT, job, plan
 from tests.rigs.skyrl_client import accepted, ask, resolved
 
+pytestmark = pytest.mark.heavy
+
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
 VERSIONS = {V0_4_0.name: (), V0_3_1.name: ("backend.version=0.3.1", "run.epochs=2")}
 each_version = pytest.mark.parametrize("version", VERSIONS)

@@ -246,6 +246,7 @@ def another_value(key, value):
     return next(words, 0.5 if key.endswith("fraction") else 64)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("version", [(), LEGACY], ids=BACKEND.support)
 def test_a_changed_setting_changes_the_command_or_is_reported(version):
     base = (*SKYRL, *version, "algorithm.overlong_fraction=0.25", *(() if version else ("algorithm.kl_beta=0.01",)))

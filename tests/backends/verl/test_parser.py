@@ -49,6 +49,8 @@ from tests.rigs.verl_config import (
     variables,
 )
 
+pytestmark = pytest.mark.heavy
+
 QWEN = ("model=qwen3_8b", "backend=verl")
 ALGORITHMS = Catalog().options("algorithm")
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))

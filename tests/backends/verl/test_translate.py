@@ -235,6 +235,7 @@ def test_the_table_is_whole_and_each_difference_is_told(version):
         assert any(note.code.endswith("-differs") and key in note.keys for note in notes), key
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("variant", ["backend.engine=null", "backend.engine=megatron", OLD])
 def test_a_changed_setting_changes_the_command_or_is_reported(variant):
     base = (*QWEN, variant, "algorithm.kl_beta=0.1", "algorithm.overlong_fraction=0.5")

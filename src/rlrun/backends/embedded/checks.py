@@ -41,7 +41,6 @@ def _check_options(run: Run) -> list[Finding]:
         return validation.describe(
             problem,
             where=lambda _: "",
-            advice=lambda _: "",
             siblings=lambda _: list(Options.model_fields),
             prefix="native.embedded.",
         )
