@@ -158,7 +158,7 @@ def test_a_rule_names_only_real_keys(backend):
         config = framework.effective_config(run, Facts(1, None, {}))
         for rule in framework.native.rules(config):
             parts = [rule.when.subject, *rule.when.others]
-            parts += [one for value in vars(rule).values() if isinstance(value, tuple) for one in value]
+            parts += [one for value in rule[1:] if isinstance(value, tuple) for one in value]
             named |= {part.key for part in parts if isinstance(part, Condition)}
     sections = {name for name in named if config.table.is_section(name.removesuffix(".*"))}
     unknown = {name for name in named - known - sections if not config.table.find(name)}

@@ -6,12 +6,13 @@ import difflib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, NamedTuple
 
 from rlrun.backends.native.conditions import EffectiveConfig
 from rlrun.backends.native.fixes import guess_value
 from rlrun.backends.native.rules import Ignored, Rule, check_rules, replace_key
-from rlrun.backends.native.table import Key
+from rlrun.backends.native.table import Key, KeyTable
 from rlrun.backends.native.version import Version
 from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.schema import Run
@@ -89,9 +90,10 @@ class _Checker:
     def __init__(self, spec: NativeSpec, versions: Sequence[Version], config: EffectiveConfig) -> None:
         self.spec, self.versions, self.config = spec, versions, config
         self.run, self.version, self.table, self.managed = config.run, config.version, config.table, config.managed
-        self.syntax = self.version.syntax
+        self.syntax, self.prefix = self.version.syntax, self.managed.key("")
         self.recorded = self.version.table(self.version.engine_of(self.run))
-        self.limits = list(spec.limits(self.run)) if config.user_keys else []
+        self.limits = tuple(spec.limits(self.run))
+        self.accepted = _accepted_values(self.version, self.table, self.limits)
 
     def check_each_key(self) -> Iterator[Finding]:
         unverified = []
@@ -99,6 +101,8 @@ class _Checker:
             refusal = self.spec.first_check(self.config, name) or self._check_owner(name, value)
             if refusal:
                 yield refusal
+            elif (name, repr(value)) in self.accepted:
+                continue
             elif key := self._find(name):
                 yield from self._check_value(name, key, value)
             elif self.syntax.omits(value) and self.recorded.find(name):
@@ -136,7 +140,7 @@ class _Checker:
         return config.changed({name: None for name in config.user_keys if self.managed.key(name) in refused})
 
     def _check_owner(self, name: str, value: NativeValue) -> Finding | None:
-        if refusal := self.syntax.check_name(self.managed.key(""), name):
+        if refusal := self.syntax.check_name(self.prefix, name):
             return refusal
         # Leaving a flag out undoes nothing, unless rlrun writes that flag.
         if self.syntax.omits(value) and name not in self.managed.written:
@@ -152,6 +156,7 @@ class _Checker:
         key = self._limited(name, key, value)
         wanted = self.syntax.objection(key, value)
         if not wanted:
+            self.accepted.add((name, repr(value)))
             return
         typed = self.managed.key(name)
         message = f"{typed} is {format_value(value)}, but in {self.table.title} it takes {wanted}."
@@ -281,6 +286,12 @@ class _Checker:
         leaves = difflib.get_close_matches(name.rpartition(".")[2], by_leaf, n=3, cutoff=0.75)
         candidates = [known for leaf in leaves for known in by_leaf[leaf]]
         return next(iter(difflib.get_close_matches(name, candidates, n=1, cutoff=0.4)), None)
+
+
+@cache
+def _accepted_values(version: Version, table: KeyTable, limits: tuple[Limit, ...]) -> set[tuple[str, str]]:
+    """Return the set that collects the keys and values which have passed. A sweep's points share most of them."""
+    return set()
 
 
 def _passes_loosely(key: Key, value: NativeValue) -> bool:

@@ -42,9 +42,11 @@ class EffectiveConfig:
         if key in FIELDS:
             return self.run.training_engine if key == "backend.engine" else self.run.value(key)
         name = self.version.key_name(key)
+        if name in self._values:
+            return self._values[name]
         if name.endswith(".*"):
             return {inner.removeprefix(name[:-1]): value for inner, value in self.user_keys_under(key).items()}
-        return self._values[name] if name in self._values else self.table.defaults.get(name)
+        return self.table.default(name)
 
     @cached_property
     def _values(self) -> dict[str, NativeValue | None]:
@@ -216,7 +218,7 @@ def any_known(regex: str) -> Pattern:
 
 def any_changed(regex: str) -> Pattern:
     """Match the keys that differ from the framework's default."""
-    return Pattern(regex, lambda config, name: config.user_keys[name] != config.table.defaults.get(name))
+    return Pattern(regex, lambda config, name: config.user_keys[name] != config.table.default(name))
 
 
 def _is_number(value: object) -> bool:

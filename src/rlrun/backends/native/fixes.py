@@ -37,14 +37,18 @@ class ManagedKeys:
     def settings(self) -> dict[str, Setting]:
         return {setting.name: setting for setting in self.translate(self.run)}
 
-    @property
+    @cached_property
     def written(self) -> dict[str, Setting]:
         """The settings that appear in any command, whatever its syntax."""
         return {name: one for name, one in self.settings.items() if one.value is not None and one.value is not False}
 
     def owner(self, name: str) -> str | None:
         """Return the Run key that decides a native key, if one does."""
-        return self.settings[name].keys[0] if name in self.settings else self.conflicting.get(name)
+        return self._owners.get(name)
+
+    @cached_property
+    def _owners(self) -> dict[str, str]:
+        return {**self.conflicting, **{name: setting.keys[0] for name, setting in self.settings.items()}}
 
     def key(self, name: str) -> str:
         return f"native.{self.run.backend.name}.{name}"
@@ -52,7 +56,7 @@ class ManagedKeys:
     def check(self, name: str) -> Finding | None:
         """Refuse a native key that a Run key decides, also if it has underscores for a flag's dashes."""
         for spelling in (name, name.replace("_", "-")):
-            if owner := self.owner(spelling):
+            if owner := self._owners.get(spelling):
                 message, fix = f"{self.key(name)} is decided by {owner}.", self.replace(name, owner, spelling)
                 return error("native-key-taken", message, self.key(name), owner, fix=fix)
         return None

@@ -12,10 +12,12 @@ The first condition is the key that a finding is about, and that a fix would giv
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from rlrun.backends.native.conditions import Changes, Condition, EffectiveConfig, Pattern, is_set
+from rlrun.backends.native.version import Version
 from rlrun.config.keys import FIELDS
 from rlrun.config.overrides import assignment, removal
 from rlrun.config.types import NativeValue
@@ -24,8 +26,7 @@ from rlrun.findings import Finding, Level, error, finding, shell_words, warning
 _Step = Callable[["Requirement", EffectiveConfig], Changes | None]
 
 
-@dataclass(frozen=True)
-class When:
+class When(NamedTuple):
     """The conditions under which a rule applies."""
 
     subject: Condition | Pattern
@@ -53,11 +54,12 @@ class When:
         """List what the rule is about in this run: nothing, its one subject, or each key that matches."""
         subject = self.subject
         if isinstance(subject, Pattern):
-            names = ((own, newest) for own in config.user_keys for newest in config.version.newest_names(own))
-            matches = {own: newest for own, newest in names if re.fullmatch(subject.regex, newest)}
+            matches = _matching(subject.regex, tuple(config.user_keys), config.version)
             found = [is_set(newest) for own, newest in matches.items() if subject.applies(config, own)]
+        elif subject.test(config[subject.key]):
+            found = [subject]
         else:
-            found = [subject] if subject.holds(config) else []
+            return []
         return found if found and all(other.holds(config) for other in self.others) else []
 
 
@@ -65,8 +67,7 @@ def when(subject: Condition | Pattern | str, *others: Condition | str) -> When:
     return When(is_set(subject) if isinstance(subject, str) else subject, _conditions(others))
 
 
-@dataclass(frozen=True)
-class Requirement:
+class Requirement(NamedTuple):
     """Conditions that must all hold, or the framework fails."""
 
     when: When
@@ -95,8 +96,7 @@ class Requirement:
         return error("conflict", message, *_keys([*causes, *unmet], config), fix=fix, otherwise=", or ".join(advice))
 
 
-@dataclass(frozen=True)
-class Exclusion:
+class Exclusion(NamedTuple):
     """Conditions of which none may hold, or the framework fails."""
 
     when: When
@@ -114,8 +114,7 @@ class Exclusion:
         return error("conflict", message, *keys, fix=fix or other_fix, otherwise=otherwise)
 
 
-@dataclass(frozen=True)
-class Unused:
+class Unused(NamedTuple):
     """A key that the framework reads only under another setting."""
 
     when: When
@@ -137,8 +136,7 @@ class Unused:
         return warning("no-effect", message, *keys, fix=fix, otherwise=shell_words([removal(key)]))
 
 
-@dataclass(frozen=True)
-class Ignored:
+class Ignored(NamedTuple):
     """A key that the framework accepts and never reads. A fork's entry point may read it."""
 
     when: When
@@ -157,8 +155,7 @@ class Ignored:
         return replace_key(self.level, "ignored-key", message, config.version.key_name(subject.key), instead, config)
 
 
-@dataclass(frozen=True)
-class Refusal:
+class Refusal(NamedTuple):
     """A key, or a value, that cannot work."""
 
     when: When
@@ -240,6 +237,13 @@ def _meet(rule: Requirement, config: EffectiveConfig) -> Changes | None:
 def _give_up(rule: Requirement, config: EffectiveConfig) -> Changes | None:
     changes = config.undone(rule.when.subjects(config)[0].key)
     return None if rule.when.subjects(config.changed(changes)) else changes
+
+
+@lru_cache(maxsize=1024)  # The points of a sweep have the same native keys.
+def _matching(regex: str, own_names: tuple[str, ...], version: Version) -> Mapping[str, str]:
+    """Return the newest name of each key that matches by it."""
+    names = ((own, newest) for own in own_names for newest in version.newest_names(own))
+    return {own: newest for own, newest in names if re.fullmatch(regex, newest)}
 
 
 def _conditions(conditions: Iterable[Condition | str]) -> tuple[Condition, ...]:

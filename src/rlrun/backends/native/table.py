@@ -74,9 +74,13 @@ class KeyTable:
         """The keys that take a value."""
         return [name for name, (kind, *_) in self.entries.items() if kind != "closed" and not name.endswith(".*")]
 
-    @cached_property
+    @property
     def defaults(self) -> dict[str, NativeValue | None]:
-        return {name: _key(*self.entries[name]).default for name in self.names}
+        return {name: self.default(name) for name in self.names}
+
+    def default(self, name: str) -> NativeValue | None:
+        entry = self.entries.get(name, ())
+        return entry[1] if len(entry) > 1 else None
 
     def find(self, name: str) -> Key | None:
         """Return what a key takes, or None if the framework has no such key."""

@@ -40,7 +40,7 @@ def parser() -> Parser:
     parser.add_allow_changed_code()
     parser.add_switch("--yes", "-y", summary="go over the site's limit on GPU-hours")
     summary = "that run's experiment, with this site's paths and installs"
-    parser.add_argument("--from", dest="original", metavar="RUN_JSON", help=summary)
+    parser.add_argument("--from", dest="from_run", metavar="RUN_JSON", help=summary)
     parser.add_composition()
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and launch nothing")
     parser.add_switch("--resolve", summary="with --cfg, resolve interpolations")
