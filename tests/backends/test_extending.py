@@ -121,3 +121,10 @@ def test_a_release_with_other_key_names_takes_key_files_and_one_version():
     config = run["config"]
     assert config["backend"]["version"] == "0.10.0"
     assert (config["algorithm"]["prompts_per_step"], config["algorithm"]["group_size"]) == (128, 4)
+
+
+def test_a_key_that_becomes_managed_replaces_its_default_setting():
+    edit("config/schema/training.py", "class Rollout(Section):", "class Rollout(Section):\n    top_k: int = -1")
+    edit("backends/verl/translate.py", '"env.shuffle",\n', '"env.shuffle",\n    f"{ROLLOUT}.top_k": "rollout.top_k",\n')
+    (run,) = call("train", *QWEN, "backend=verl", "rollout.top_k=20", "--dry-run")["runs"]
+    assert [word for word in run["command"] if ".top_k=" in word] == ["actor_rollout_ref.rollout.top_k=20"]

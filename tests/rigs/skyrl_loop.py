@@ -16,18 +16,18 @@ import skyrl_gpus
 
 
 @functools.cache
-def _prepare(is_legacy):
-    (skyrl_gpus.install_legacy if is_legacy else skyrl_gpus.install_current)()
-    package = "skyrl_train" if is_legacy else "skyrl.train"
+def _prepare(is_skyrl_train):
+    (skyrl_gpus.install_legacy if is_skyrl_train else skyrl_gpus.install_current)()
+    package = "skyrl_train" if is_skyrl_train else "skyrl.train"
     for name in ("entrypoints.main_base", "generators.skyrl_gym_generator"):
         importlib.import_module(f"{package}.{name}")
     del sys.modules[f"{package}.entrypoints.main_base"]  # The command runs it anew.
 
 
-def run(is_legacy, argv, variables, directory, log, cache):
+def run(is_skyrl_train, argv, variables, directory, log, cache):
     """The command's exit status."""
-    _prepare(is_legacy)
-    return wait(fork(functools.partial(_drive, is_legacy, argv, variables, directory, log, cache)))
+    _prepare(is_skyrl_train)
+    return wait(fork(functools.partial(_drive, is_skyrl_train, argv, variables, directory, log, cache)))
 
 
 def fork(work):
@@ -49,7 +49,7 @@ def wait(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _drive(is_legacy, argv, variables, directory, log, cache):
+def _drive(is_skyrl_train, argv, variables, directory, log, cache):
     import datasets
     import ray
     from ray.remote_function import RemoteFunction
@@ -61,7 +61,7 @@ def _drive(is_legacy, argv, variables, directory, log, cache):
     datasets.config.HF_DATASETS_CACHE, datasets.config.HF_HUB_OFFLINE = cache, True
     # SkyRL hands its own variables on to Ray's workers.
     os.environ.update({name: value for name, value in variables.items() if name.startswith("SKYRL_")})
-    package = "skyrl_train" if is_legacy else "skyrl.train"
+    package = "skyrl_train" if is_skyrl_train else "skyrl.train"
     utils = importlib.import_module(f"{package}.utils.utils")
     utils.initialize_ray = sys.modules[f"{package}.utils"].initialize_ray = lambda _: None
     utils.get_ray_pg_ready_with_timeout = sys.modules["ray.util.placement_group"].placement_group = _nothing

@@ -192,3 +192,8 @@ def test_the_supervisor_collects_while_it_trains_and_after_its_own_death():
     assert subprocess.run([folder / "run.sh"]).returncode == 0
     assert (read_state(folder).state, [row["reward"] for row in read_rows(folder)]) == ("done", [1, 2, 3.2, 4.2])
     assert len((folder / "logs" / "attempt-001.feed.jsonl").read_text().splitlines()) == 3
+
+
+def test_a_feed_whose_line_lacks_a_group_is_refused_as_it_is_made():
+    with pytest.raises(ValueError, match="`step` and `values`"):
+        Feed({"reward": "score"}, line=r"step (?P<step>\d+)")

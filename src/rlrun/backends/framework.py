@@ -40,7 +40,7 @@ class FrameworkBackend(Backend):
         """List every key that the Run's own keys decide, by its newest name. `steps` is 0 if it is not known."""
 
     def default_settings(self, run: Run, run_dir: Path) -> Iterable[Setting]:
-        """List the keys that rlrun writes unless a native key does, by their newest names."""
+        """List the keys that rlrun writes unless a Run key or a native key does, by their newest names."""
         return ()
 
     @abstractmethod
@@ -58,7 +58,8 @@ class FrameworkBackend(Backend):
         version = self.version_of(run)
         defaults = version.own_settings(self.default_settings(run, run_dir))
         managed = version.own_settings(self.managed_settings(run, steps, run_dir))
-        return [*managed, *(setting for setting in defaults if setting.name not in run.native_args)]
+        taken = {*run.native_args, *(setting.name for setting in managed)}
+        return [*managed, *(setting for setting in defaults if setting.name not in taken)]
 
     def arguments(self, run: Run, facts: Facts, run_dir: Path) -> list[Argument]:
         return self.version_of(run).arguments(run, [*self.settings(run, facts.steps, run_dir), *native_settings(run)])

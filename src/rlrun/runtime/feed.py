@@ -39,6 +39,10 @@ class Feed:
     ends_step: bool = False
     """Whether nothing more comes for a step after this feed's record. Otherwise its row waits for the next step."""
 
+    def __post_init__(self) -> None:
+        if self.file is None and not {"step", "values"} <= re.compile(self.line).groupindex.keys():
+            raise ValueError(f"A Feed needs a `file`, or a `line` with the groups `step` and `values`: {self.line!r}")
+
     def read(self, line: bytes) -> tuple[int, Row] | None:
         """Return a line's rollout step and metrics, or None if the line is not a record."""
         try:

@@ -1,6 +1,7 @@
 """A release of a framework, as data.
 
-The code of a backend names each key as its newest release does. A `Version` gives the name that another has for it.
+A backend's code names each key as one release does, which is called the newest: the first of its `VERSIONS`. Any other
+`Version`, older or later, gives its own names.
 """
 
 from __future__ import annotations
