@@ -18,7 +18,7 @@ ID_KEYS = {
     ),
     "backend": "engine entrypoint name version",
     "env": "failed_reward reward shuffle",
-    "hardware": "gpus_per_node nodes",
+    "hardware": "gpus_per_node nodes reserved_gpus",
     "model.architecture": (
         "attention_heads context_tokens expert_ffn_hidden_size experts experts_per_token family ffn_hidden_size "
         "head_dim hidden_size kv_heads layer_pattern layers llama3_rope_factor mamba_state_dim norm_eps rope_base "

@@ -176,6 +176,10 @@ class Backend(ABC):
                     found |= json.loads(str(value))
         return found
 
+    def native_algorithm(self, run: Run, key: str) -> Mapping[str, NativeValue]:
+        """Return the native keys that decide `algorithm.baseline` or `algorithm.policy_loss`, if that is `native`."""
+        return {}
+
     def leaves_maths_alone(self, native_key: str) -> bool:
         """Tell whether a native key is known to affect only memory, speed or logging, so that a move may drop it."""
         return False

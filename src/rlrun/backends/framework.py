@@ -13,12 +13,12 @@ from rlrun.backends.mapping import native_settings, required
 from rlrun.backends.native.check import NativeSpec, check_native_keys
 from rlrun.backends.native.conditions import EffectiveConfig
 from rlrun.backends.native.fixes import ManagedKeys
-from rlrun.backends.native.version import Version, choose
+from rlrun.backends.native.version import NativeKeys, Version, choose
 from rlrun.backends.support import Support, with_evidence
 from rlrun.backends.weights import Converter
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import Finding
+from rlrun.findings import Finding, error
 from rlrun.probe.needs import File, Need, SitePath
 
 
@@ -53,11 +53,29 @@ class FrameworkBackend(Backend):
     def entrypoint(self, run: Run) -> str:
         return run.backend.entrypoint or self.version_of(run).entrypoint
 
+    def native_algorithm(self, run: Run, key: str) -> Mapping[str, NativeValue]:
+        names = self.native.algorithm_keys.get(key, ()) if run.value(key) == "native" else ()
+        return {
+            name: run.native_args[name] for name in map(self.version_of(run).key_name, names) if name in run.native_args
+        }
+
+    def handed_over(self, run: Run) -> set[str]:
+        """Return the native keys that take the place of Run keys, under a native algorithm."""
+        return {name for key in self.native.algorithm_keys for name in self.native_algorithm(run, key)}
+
+    def managed(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
+        """List the keys that the Run's own keys decide, by the names of the run's version."""
+        settings, handed_over = (
+            self.version_of(run).own_settings(self.managed_settings(run, steps, run_dir)),
+            self.handed_over(run),
+        )
+        return [setting for setting in settings if setting.name not in handed_over]
+
     def settings(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
         """List all that rlrun writes, by the names of the run's version."""
         version = self.version_of(run)
         defaults = version.own_settings(self.default_settings(run, run_dir))
-        managed = version.own_settings(self.managed_settings(run, steps, run_dir))
+        managed = self.managed(run, steps, run_dir)
         taken = {*run.native_args, *(setting.name for setting in managed)}
         return [*managed, *(setting for setting in defaults if setting.name not in taken)]
 
@@ -68,9 +86,11 @@ class FrameworkBackend(Backend):
         version = self.version_of(run)
 
         def translate(other: Run) -> list[Setting]:
-            return version.own_settings(self.managed_settings(other, facts.steps, Path()))
+            return self.managed(other, facts.steps, Path())
 
         conflicting = version.with_own_names(self.native.conflicting(run))
+        if handed_over := self.handed_over(run):
+            conflicting = {name: key for name, key in conflicting.items() if name not in handed_over}
         managed = ManagedKeys(run, translate, conflicting, version.with_own_names(self.native.aliases))
         defaults = {setting.name: setting for setting in version.own_settings(self.default_settings(run, Path()))}
         table = version.table(version.engine_of(run), facts.installed)
@@ -78,7 +98,25 @@ class FrameworkBackend(Backend):
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from check_native_keys(self.native, self.versions, self.effective_config(run, facts))
+        yield from self._check_native_algorithm(run)
         yield from self.check_run(run, facts)
+
+    def _check_native_algorithm(self, run: Run) -> Iterator[Finding]:
+        """Refuse `native` where no key of this framework says what it is, as after a move from another."""
+        for key, (chief, *_) in self.native.algorithm_keys.items():
+            if run.value(key) != "native" or self.native_algorithm(run, key):
+                continue
+            native_key = NativeKeys(run, self.version_of(run)).key(chief)
+            others = sorted(run.native.keys() - {run.backend.name})
+            if others:
+                message = (
+                    f"{key}=native stands for keys of {' or '.join(others)}, so the run cannot move to {self.title}."
+                )
+                fix, otherwise = [f"backend={others[0]}"], f"name an algorithm of {self.title} in {native_key}"
+                yield error("not-portable", message, key, fix=fix, otherwise=otherwise)
+            else:
+                message = f"{key}=native leaves the choice to native keys, and none is set. Add {native_key}=NAME."
+                yield error("missing-value", message, key, native_key)
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         omits = self.version_of(run).syntax.omits

@@ -269,7 +269,7 @@ class Reader(ABC):
 
     def managed(self, run: Run) -> Iterable[Setting]:
         """List the native keys that the Run's own decide."""
-        return self.backend.version_of(run).own_settings(self.backend.managed_settings(run, run.run.steps or 1, Path()))
+        return self.backend.managed(run, run.run.steps or 1, Path())
 
     def as_written(self, name: str) -> str:
         """Return a native key as a script has it."""

@@ -44,6 +44,9 @@ class NativeSpec:
     """Keys that rlrun does not write, but that would restate or undo a Run key."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Keys whose value means the same under one Run key, or under several with spaces between them."""
+    algorithm_keys: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The keys that `algorithm.baseline=native` and `algorithm.policy_loss=native` each hand to the user, the chief one
+    first. Any that the user leaves out is still written from its Run key."""
     look_alikes: Mapping[str, str] = field(default_factory=dict)
     """Keys that one would expect the framework to have, each with the Run key for that."""
     prefix: str = ""

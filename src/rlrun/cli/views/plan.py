@@ -159,6 +159,7 @@ def _description(job: Job) -> list[tuple[str, str]]:
         f"{count(algorithm.updates_per_step, 'update')} a rollout, of {count(algorithm.samples_per_update, 'sample')}"
     )
     clamp = f"ratio clamped to [{1 - algorithm.clamp_eps_lower:g}, {1 + algorithm.clamp_eps_upper:g}]"
+    terms = f"KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}"
     intervals = {"evaluate": run.run.eval_every, "save": run.run.save_every, "restart": run.run.exit_every}
     total = count(job.facts.steps, "rollout")
     if run.run.epochs and not job.facts.steps:
@@ -178,9 +179,24 @@ def _description(job: Job) -> list[tuple[str, str]]:
         *rows,
         ("rollout", f"{samples} at temperature {run.rollout.temperature:g}"),
         ("updates", f"{updates}; lr {optim.lr:g}, {optim.schedule}"),
-        ("loss", f"{algorithm.policy_loss}, {clamp}, KL beta {algorithm.kl_beta:g}, {algorithm.loss_aggregation}"),
+        *_baseline_description(run),
+        ("loss", _native(run, "algorithm.policy_loss") or f"{algorithm.policy_loss}, {clamp}, {terms}"),
         ("length", ", ".join(length)),
     ]
+
+
+def _baseline_description(run: Run) -> list[tuple[str, str]]:
+    if run.algorithm.compares_within_groups:
+        return []
+    usual = {"batch_mean": "the mean of the rollout's tokens", "critic": "a critic, which is trained too"}
+    return [("baseline", _native(run, "algorithm.baseline") or usual.get(run.algorithm.baseline, "native"))]
+
+
+def _native(run: Run, key: str) -> str | None:
+    """Name what really runs where native keys decide."""
+    given = backends.get(run.backend.name).native_algorithm(run, key)
+    keys = ", ".join(f"{name}={format_value(value)}" for name, value in given.items())
+    return f"{keys} (native, not portable)" if given else None
 
 
 def _hardware(run: Run) -> str:
@@ -189,6 +205,7 @@ def _hardware(run: Run) -> str:
         return "the CPU"
     gpus = f"{count(hardware.nodes, 'node')} x {hardware.gpus_per_node} {(hardware.gpu or 'gpu').upper()}"
     gpus += f" ({run.rollout.separate_gpus} only generate)" if run.rollout.separate_gpus else ""
+    gpus += f" ({hardware.reserved_gpus} reserved)" if hardware.reserved_gpus else ""
     replicas, spare = divmod(run.training_gpus, parallel.gpus_per_replica)
     if run.training_gpus <= 1 or spare:
         return gpus

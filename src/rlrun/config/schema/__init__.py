@@ -48,12 +48,17 @@ class Run(Section):
         return self.run.steps == 0
 
     @property
+    def policy_gpus(self) -> int:
+        """The GPUs that train or generate."""
+        return self.hardware.gpus - self.hardware.reserved_gpus
+
+    @property
     def training_gpus(self) -> int:
-        return self.hardware.gpus - self.rollout.separate_gpus
+        return self.policy_gpus - self.rollout.separate_gpus
 
     @property
     def generating_gpus(self) -> int:
-        return self.rollout.separate_gpus or self.hardware.gpus
+        return self.rollout.separate_gpus or self.policy_gpus
 
     @property
     def training_engine(self) -> Literal["fsdp", "megatron"]:

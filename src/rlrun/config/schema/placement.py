@@ -18,6 +18,8 @@ class Hardware(Section):
     """All of the job's nodes, inference included."""
     gpus_per_node: Annotated[CountOrZero, Mark.PLACEMENT] = 0
     """0 trains on the CPU."""
+    reserved_gpus: Annotated[CountOrZero, Mark.NO_MATHS] = 0
+    """How many of the GPUs are left to a model that native keys start, such as a teacher or a reward model."""
     gpu: Annotated[Text | None, Mark.BOOKKEEPING] = None
     """The kind of GPU, such as `h100`; `mps` is Apple's, and any other is driven by CUDA."""
     gpu_memory_gib: Annotated[Positive | None, Mark.BOOKKEEPING] = None

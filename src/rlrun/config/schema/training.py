@@ -14,8 +14,9 @@ class Algorithm(Section):
 
     name: Annotated[Text, Mark.BOOKKEEPING]
     """A label; it changes nothing."""
-    policy_loss: Literal["ppo", "gspo", "cispo"] = "ppo"
-    """Clamp each token's ratio; clamp one length-normalised ratio a sample; or weight by the clamped ratio."""
+    policy_loss: Literal["ppo", "gspo", "cispo", "native"] = "ppo"
+    """Clamp each token's ratio; clamp one length-normalised ratio a sample; weight by the clamped ratio; or leave
+    the loss to native keys."""
     clamp_eps_lower: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The probability ratio is held above 1 - this."""
     clamp_eps_upper: NonNegative = 0.2
@@ -46,14 +47,19 @@ class Algorithm(Section):
     """Over this last part of `rollout.max_response_tokens`, a penalty grows from 0; 0 turns it off."""
     overlong_penalty: Positive = 1.0
     """What a response of the greatest length loses."""
-    baseline: Literal["group_mean", "leave_one_out"] = "group_mean"
-    """An advantage is a reward less the mean of its group, or of the others in its group."""
+    baseline: Literal["group_mean", "leave_one_out", "batch_mean", "critic", "native"] = "group_mean"
+    """An advantage is a reward less the mean of its group, of the others in its group, or of all the rollout's
+    tokens; or less the value of the framework's critic; or native keys decide."""
     normalize_by_std: bool = True
-    """Divide advantages by the standard deviation of their group's rewards."""
+    """Divide advantages by the standard deviation of their group's rewards, or else of all the rollout's tokens."""
     loss_aggregation: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
     """Average a mini-batch over its tokens, over its samples' means, or over its samples' sums / divisor."""
     loss_divisor: Positive | None = None
     """What `constant` aggregation divides each sample's summed loss by."""
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return self.baseline in ("group_mean", "leave_one_out")
 
     @property
     def uses_reference(self) -> bool:

@@ -204,7 +204,7 @@ def _algorithm(run: Run) -> Iterator[Finding]:
 
 def _combinations(run: Run) -> Iterator[Finding]:
     algorithm, rollout, optim = run.algorithm, run.rollout, run.optim
-    if algorithm.dual_clip and algorithm.policy_loss != "ppo":
+    if algorithm.dual_clip and algorithm.policy_loss not in ("ppo", "native"):
         message = f"algorithm.policy_loss={algorithm.policy_loss} has no dual clip."
         about = ("algorithm.dual_clip", "algorithm.policy_loss")
         yield error("conflict", message, *about, fix=["algorithm.dual_clip=null"])
@@ -212,6 +212,10 @@ def _combinations(run: Run) -> Iterator[Finding]:
         message = "algorithm.baseline=leave_one_out takes groups of 2 or more, and is not normalised by their std."
         fix = ["algorithm.normalize_by_std=false", f"algorithm.group_size={max(2, algorithm.group_size)}"]
         yield error("conflict", message, "algorithm.baseline", "algorithm.normalize_by_std", fix=fix)
+    if algorithm.baseline == "batch_mean" and not algorithm.normalize_by_std:
+        message = "algorithm.baseline=batch_mean always divides by the standard deviation of the rollout."
+        about = ("algorithm.normalize_by_std", "algorithm.baseline")
+        yield error("conflict", message, *about, fix=["algorithm.normalize_by_std=true"])
     if algorithm.dynamic_sampling and algorithm.group_size == 1:
         message = "Dynamic sampling would drop every group of one."
         about = ("algorithm.dynamic_sampling", "algorithm.group_size")
@@ -224,10 +228,11 @@ def _combinations(run: Run) -> Iterator[Finding]:
         message = "optim.micro_batch_size and optim.micro_batch_tokens both size a forward pass."
         about = ("optim.micro_batch_size", "optim.micro_batch_tokens")
         yield error("conflict", message, *about, fix=["optim.micro_batch_size=null"])
-    if rollout.separate_gpus and run.training_gpus < 1:
-        message = f"rollout.separate_gpus={rollout.separate_gpus} leaves none of the {run.hardware.gpus} GPUs to train."
-        about = ("rollout.separate_gpus", "hardware.nodes")
-        yield error("conflict", message, *about, fix=[f"rollout.separate_gpus={run.hardware.gpus // 2}"])
+    key = "hardware.reserved_gpus" if run.policy_gpus < 1 and run.hardware.reserved_gpus else "rollout.separate_gpus"
+    if run.value(key) and run.training_gpus < 1:
+        gpus = run.policy_gpus if key == "rollout.separate_gpus" else run.hardware.gpus
+        message = f"{key}={run.value(key)} leaves none of the {gpus} GPUs to train."
+        yield error("conflict", message, key, "hardware.nodes", fix=[f"{key}={gpus // 2}"])
 
 
 def _token_limits(run: Run) -> Iterator[Finding]:

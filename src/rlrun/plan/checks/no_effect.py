@@ -26,7 +26,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _token_limits(run)
     if run.evaluates_only:
         return
-    if run.algorithm.group_size == 1:
+    if run.algorithm.group_size == 1 and run.algorithm.compares_within_groups:
         support = backends.get(run.backend.name).support_for(run.backend.version).get("algorithm.group_size")
         # A backend that treats it otherwise has a note of its own.
         is_zero = support is None or support.level != "differs"
