@@ -1,10 +1,12 @@
 """The estimate against arithmetic done by hand, and as the plan shows it."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 from rlrun.memory.estimate import estimate
+from rlrun.memory.usage import EVERYTHING, Critic, Engine, Parallelism, Pass, State, Usage
 from tests.helpers import HEADLINE, ROOT, TINY, plan
 
 GIB = 2**30
@@ -64,6 +66,32 @@ def test_a_reference_is_held_only_for_a_kl():
     assert memory(*full).training["reference"] == 0
     assert memory(*full, "algorithm.kl_beta=0.1").training["reference"] == 4 * QWEN3_8B
     assert memory(*full, "algorithm.kl_beta=0.1", "model.lora.rank=8").training["reference"] == 0
+
+
+SHARDED = State(weights=4, gradients=4, optimizer=8, sharded=EVERYTHING)
+PARKED = replace(SHARDED, parked=EVERYTHING)
+
+
+@pytest.mark.parametrize(
+    ("policy", "critic", "training", "generating", "host"),
+    [
+        (SHARDED, Critic(SHARDED), 16, 16, 0),
+        (SHARDED, Critic(replace(SHARDED, reference=2, frees_gradients=True)), 16, 12, 0),
+        (SHARDED, Critic(PARKED), 16, 0, 16),  # The policy stays while the critic is updated.
+        (PARKED, Critic(PARKED), 0, 0, 16),
+        (PARKED, Critic(replace(SHARDED, parked=frozenset({"optimizer"}))), 8, 8, 8),
+        (SHARDED, Critic(replace(SHARDED, offloaded=EVERYTHING)), 0, 0, 16),
+        (SHARDED, Critic(SHARDED, has_own_gpus=True), 0, 0, 0),
+    ],
+)
+def test_a_critic_adds_these_bytes_a_weight(policy, critic, training, generating, host):
+    layout = Parallelism.of(plan(*ONE_NODE).runs[0].job.run)
+    alone = Usage(layout, policy, Pass(1024, 1024, 4), Engine(fraction=0.5), 1024)
+    without, found = estimate(alone), estimate(replace(alone, critic=critic))
+    assert found.training_bytes - without.training_bytes == found.training.get("critic", 0) == training * QWEN3_8B // 8
+    assert found.generating_bytes - without.generating_bytes == generating * QWEN3_8B // 8
+    assert found.host_bytes - without.host_bytes == host * QWEN3_8B
+    assert found.checkpoint_bytes == 2 * 12 * QWEN3_8B
 
 
 def test_an_evaluation_has_no_optimiser():

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rlrun.config.architecture import Architecture
 from rlrun.memory.sizes import Block, Sizes, sizes_of, together
-from rlrun.memory.usage import BF16, FP32, GIB, Held, Usage, held
+from rlrun.memory.usage import BF16, FP32, GIB, Critic, Held, State, Usage, held
 
 Parts = Mapping[str, int]
 
@@ -111,11 +111,9 @@ def estimate(usage: Usage) -> Estimate:
     else:
         host = max(sum(training.values()), sum(generating.values()))
     adapters = layout.lora_rank * sizes.body.adapter_weights
-    if adapters:
-        checkpoint = adapters * (FP32 + _ADAPTER_MOMENTS * state.saves_optimizer)
-        checkpoint += sizes.parameters * state.weights * state.saves_frozen_weights
-    else:
-        checkpoint = sizes.parameters * (state.weights + state.optimizer * state.saves_optimizer)
+    checkpoint = _checkpoint(state, layout.lora_rank, sizes)
+    if usage.critic:
+        checkpoint += _checkpoint(usage.critic.state, usage.critic.lora_rank, sizes)
     return Estimate(
         parameters=sizes.parameters,
         trained_parameters=adapters or sizes.parameters,
@@ -129,6 +127,13 @@ def estimate(usage: Usage) -> Estimate:
         host_bytes=host,
         checkpoint_bytes=checkpoint,
     )
+
+
+def _checkpoint(state: State, lora_rank: int, sizes: Sizes) -> int:
+    if adapters := lora_rank * sizes.body.adapter_weights:
+        frozen = sizes.parameters * state.weights * state.saves_frozen_weights
+        return frozen + adapters * (FP32 + _ADAPTER_MOMENTS * state.saves_optimizer)
+    return sizes.parameters * (state.weights + state.optimizer * state.saves_optimizer)
 
 
 @lru_cache(maxsize=256)
@@ -162,15 +167,34 @@ def _gpu(usage: Usage, sizes: Sizes, stage: _Stage, engine: Parts) -> _Gpu:
     if layout.colocated:
         generating |= {part: 0 if part in on_host | freed else size for part, size in kept.items()}
         generating["working_copies"] = 0 if usage.engine.has_own_weights else copies
+    host = sum(kept[part] for part in on_host) + state.host_copies * local
+    if usage.critic and not usage.critic.has_own_gpus:
+        active, idle, critic_host = _critic(usage, usage.critic, stage)
+        vacated = sum(kept[part] for part in (state.parked | freed) - state.offloaded)
+        training["critic"] = max(idle, active - vacated)  # What it adds to the fuller of the two updates.
+        if layout.colocated:
+            generating["critic"] = idle
+        host += critic_host
     generating |= engine
     training["runtime"] = generating["runtime"] = usage.runtime_bytes
     if usage.engine.cache_is_pageable and layout.capacity:
         excess = max(sum(generating.values()) - layout.capacity, 0)
         generating["kv_cache"] = max(generating["kv_cache"] - excess, _sample_cache(usage, sizes))
 
-    host = sum(kept[part] for part in on_host) + state.host_copies * local
     host += engine["engine_weights"] if usage.engine.sleeps_on_host and layout.colocated else 0
     return _Gpu(_as_ints(training), _as_ints(generating), int(host))
+
+
+def _critic(usage: Usage, critic: Critic, stage: _Stage) -> tuple[float, float, float]:
+    """Return what the critic holds on a GPU during its own update, and at other times, and what on the host."""
+    state = replace(critic.state, reference=0)
+    own = replace(usage, state=state, layout=replace(usage.layout, lora_rank=critic.lora_rank))
+    kept, freed = dict(_state(own, stage)), held(gradients=state.frees_gradients)
+    on_host = state.offloaded | (state.parked - freed)
+    active = sum(size for part, size in kept.items() if part not in state.offloaded)
+    idle = sum(size for part, size in kept.items() if part not in on_host | freed)
+    copies = state.host_copies * _share(own, stage, is_sharded="weights" in state.sharded)
+    return active, idle, sum(kept[part] for part in on_host) + copies
 
 
 def _as_ints(parts: Mapping[str, float]) -> Parts:

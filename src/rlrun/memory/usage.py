@@ -55,6 +55,17 @@ class State:
 
 
 @dataclass(frozen=True)
+class Critic:
+    """A second trained model, of the policy's shape and split. The two are updated in turn."""
+
+    state: State
+    """What either model parks is also in host memory while the other is updated. Its `reference` is not counted."""
+    lora_rank: int = 0
+    has_own_gpus: bool = False
+    """Then it adds only to a checkpoint."""
+
+
+@dataclass(frozen=True)
 class Pass:
     """The largest forward and backward pass, over all the GPUs that share it."""
 
@@ -150,6 +161,7 @@ class Usage:
     engine: Engine
     sample_tokens: int
     """The longest sample."""
+    critic: Critic | None = None
     runtime_bytes: int = 3 * GIB
     """CUDA's context, NCCL's buffers and the allocator's slack."""
     expert_tensor: int | None = None
