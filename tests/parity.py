@@ -5,6 +5,7 @@ import random
 import torch
 
 from rlrun.embedded import objective
+from rlrun.embedded.samples import Sample
 from rlrun.runtime.reward import Spec
 
 
@@ -31,22 +32,33 @@ def random_batch(run, seed, prompts=3):
 
 
 def embedded_result(run, batch):
-    """`advantages`, one a sample; the `loss`; and its `gradients` by the log-probabilities, one a token."""
+    """The `advantages` of the first tokens; the `loss`; and its `gradients` by each log-probability."""
     algorithm, lengths = run.algorithm, [len(row) for row in batch["old"]]
     overlong = {"overlong_buffer_tokens": run.overlong_buffer_tokens, "overlong_penalty": algorithm.overlong_penalty}
     penalty = Spec("", "", 1, 1, max_response_tokens=run.rollout.max_response_tokens or 0, **overlong).penalty
-    rewards = [
-        score - penalty(len(old)) - objective.kl_penalty(old, reference, algorithm)
+    samples = [
+        Sample(
+            [],
+            response=[0] * len(old),
+            reward=score - penalty(len(old)),
+            old_log_probs=old,
+            reference_log_probs=reference,
+        )
         for score, old, reference in zip(batch["scores"], batch["old"], batch["reference"], strict=True)
     ]
-    advantages = objective.group_advantages(rewards, algorithm)
+    advantages = objective.token_advantages(samples, algorithm)
     flat = {name: torch.tensor([value for row in batch[name] for value in row]) for name in batch.keys() - {"scores"}}
 
     def per_token(values):
         return torch.tensor(values).repeat_interleave(torch.tensor(lengths))
 
     flat["log_probs"].requires_grad_()
-    losses = objective.token_losses(objective.Tokens(lengths, per_token(advantages), **flat), algorithm)
+    flat["advantages"] = torch.tensor([value for row in advantages for value in row])
+    losses = objective.token_losses(objective.Tokens(lengths, **flat), algorithm)
     loss = losses.total @ per_token(objective.token_weights(lengths, algorithm))
     loss.backward()
-    return {"advantages": advantages, "loss": loss.item(), "gradients": flat["log_probs"].grad.tolist()}
+    return {
+        "advantages": [row[0] for row in advantages],
+        "loss": loss.item(),
+        "gradients": flat["log_probs"].grad.tolist(),
+    }

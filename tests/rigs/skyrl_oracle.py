@@ -75,7 +75,7 @@ class Current(inspector.SkyRL):
         if algorithm.use_kl_in_reward:
             data = RayPPOTrainer.apply_reward_kl_penalty(trainer, data)
         data = RayPPOTrainer.compute_advantages_and_returns(trainer, data)
-        advantages = data["advantages"][:, -1].tolist()
+        advantages = data["advantages"][range(samples), mask.argmax(1)].tolist()
         data = RayPPOTrainer._normalize_advantages(trainer, data, [(0, samples)])
 
         def model(sequences, *_, **__):

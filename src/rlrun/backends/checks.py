@@ -102,12 +102,16 @@ def check_replicas(run: Run, third: str = "context", tensor_parts: Sequence[Part
 
 
 def check_whole_nodes(run: Run, title: str) -> Iterator[Finding]:
-    """Refuse separate GPUs that split one of several nodes between training and generation."""
-    nodes, per_node, separate = run.hardware.nodes, run.hardware.gpus_per_node, run.rollout.separate_gpus
-    if nodes > 1 and separate % per_node:
-        key, whole = "rollout.separate_gpus", min(math.ceil(separate / per_node), nodes - 1) * per_node
-        message = f"{key}={separate} splits a node of {per_node} GPUs, but on several nodes {title} needs whole ones."
-        yield error("layout-not-divisible", message, key, "hardware.gpus_per_node", fix=[f"{key}={whole}"])
+    """Refuse GPUs that are set apart from training and split one of several nodes."""
+    nodes, per_node = run.hardware.nodes, run.hardware.gpus_per_node
+    apart = run.hardware.gpus - run.training_gpus
+    if nodes > 1 and apart % per_node:
+        key = "rollout.separate_gpus" if run.rollout.separate_gpus % per_node else "hardware.reserved_gpus"
+        whole = min(math.ceil(apart / per_node), nodes - 1) * per_node - (apart - run.value(key))
+        message = (
+            f"{key}={run.value(key)} splits a node of {per_node} GPUs, but on several nodes {title} needs whole ones."
+        )
+        yield error("layout-not-divisible", message, key, "hardware.gpus_per_node", fix=[f"{key}={max(whole, 0)}"])
 
 
 def check_batch(
@@ -157,6 +161,13 @@ def check_cuda(run: Run, title: str, hardware: str = "1x8h100") -> Iterator[Find
         yield error("needs-cuda", message, "hardware.gpus_per_node", fix=[f"hardware={hardware}"])
 
 
+def check_one_kl(run: Run, title: str) -> Iterator[Finding]:
+    if run.algorithm.kl_beta and run.algorithm.kl_reward_beta:
+        message = f"{title} has the KL in the loss or in the reward, not both."
+        fix = ["algorithm.kl_reward_beta=0"]
+        yield error("conflict", message, "algorithm.kl_beta", "algorithm.kl_reward_beta", fix=fix)
+
+
 def check_native_graders(run: Run, keys: Iterable[str], graders: str) -> Iterator[Finding]:
     """Refuse settings that only rlrun's adapter applies, in a run that a framework's own `graders` grade."""
     for key in keys:
@@ -192,6 +203,6 @@ def note_schedule_by_update(run: Run, title: str) -> Iterator[Finding]:
 
 
 def note_group_of_one(run: Run, title: str) -> Iterator[Finding]:
-    if run.algorithm.group_size == 1:
+    if run.algorithm.group_size == 1 and run.algorithm.compares_within_groups:
         message = f"{title} gives a group of one no baseline: the advantage is the reward, and not 0."
         yield difference("advantage-differs", message, "algorithm.group_size")

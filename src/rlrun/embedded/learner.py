@@ -41,19 +41,15 @@ class Learner:
         return {name: fmean(update[name] for update in updates) for name in updates[0]} | _logprob_gap(samples)
 
     def _prepare(self, samples: Sequence[Sample]) -> None:
-        """Set each sample's advantage, and its log-probabilities under the reference and the policy before updates."""
+        """Set each sample's advantages, and its log-probabilities under the reference and the policy as it is."""
         algorithm = self._algorithm
         if algorithm.uses_reference:
             for sample, log_probs in zip(samples, self._policy.score(samples, reference=True), strict=True):
                 sample.reference_log_probs = log_probs
-        rewards = [sample.reward for sample in samples]
         if algorithm.kl_reward_beta:
             self._set_old_log_probs(samples)
-            rewards = [
-                s.reward - objective.kl_penalty(s.old_log_probs, s.reference_log_probs, algorithm) for s in samples
-            ]
-        for sample, advantage in zip(samples, objective.group_advantages(rewards, algorithm), strict=True):
-            sample.advantage = advantage
+        for sample, advantages in zip(samples, objective.token_advantages(samples, algorithm), strict=True):
+            sample.advantages = advantages
         if not algorithm.kl_reward_beta:
             # The first mini-batch runs on the current weights, so its own forward pass gives its old log-probabilities.
             self._set_old_log_probs(self._with_gradient(samples[algorithm.samples_per_update :]))
@@ -90,7 +86,7 @@ class Learner:
             sample.old_log_probs = sample.old_log_probs or own.tolist()
         return objective.Tokens(
             lengths=lengths,
-            advantages=self._flat([sample.advantage] * len(sample.response) for sample in pack),
+            advantages=self._flat(sample.advantages for sample in pack),
             log_probs=log_probs,
             old=self._flat(sample.old_log_probs for sample in pack),
             sampled=self._flat(sample.log_probs for sample in pack),
@@ -115,7 +111,7 @@ class Learner:
 
     def _with_gradient(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         all_count = self._algorithm.uses_reference or self._algorithm.entropy_bonus
-        return samples if all_count else [sample for sample in samples if sample.advantage]
+        return samples if all_count else [sample for sample in samples if any(sample.advantages)]
 
     def _flat(self, rows: Iterable[Sequence[float]]) -> Tensor:
         return torch.tensor([value for row in rows for value in row], device=self._policy.device)

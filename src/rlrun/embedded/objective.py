@@ -1,18 +1,21 @@
-"""GRPO's arithmetic: advantages, the loss of each token, and the learning rate."""
+"""The algorithms' arithmetic: advantages, the loss of each token, and the learning rate."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlrun.config.schema import Algorithm, Optim
+from rlrun.embedded.samples import Sample
 
 # These bounds are verl's and SkyRL's, so that a run means the same here as there.
 STD_EPSILON = 1e-6
+VARIANCE_EPSILON = 1e-8
 MAX_LOG_RATIO = 20.0
 MAX_K3 = 10.0
 MAX_SEQUENCE_LOG_RATIO = 10.0
@@ -40,8 +43,29 @@ class Losses(NamedTuple):
     kl: Tensor | None
 
 
-def kl_penalty(old: Sequence[float], reference: Sequence[float], algorithm: Algorithm) -> float:
-    return algorithm.kl_reward_beta * (math.fsum(old) - math.fsum(reference))
+def token_advantages(samples: Sequence[Sample], algorithm: Algorithm) -> list[list[float]]:
+    """Compute the advantage of each token of a rollout."""
+    returns = [token_returns(sample, algorithm) for sample in samples]
+    if algorithm.baseline == "batch_mean":
+        return whitened(returns)
+    advantages = group_advantages([row[0] for row in returns], algorithm)
+    return [[advantage] * len(row) for advantage, row in zip(advantages, returns, strict=True)]
+
+
+def token_returns(sample: Sample, algorithm: Algorithm) -> list[float]:
+    """Compute, for each token, the sample's reward less the KL penalty from that token on."""
+    if not algorithm.kl_reward_beta:
+        return [sample.reward] * len(sample.response)
+    kls = [old - reference for old, reference in zip(sample.old_log_probs, sample.reference_log_probs, strict=True)]
+    return [sample.reward - algorithm.kl_reward_beta * kl for kl in accumulate(reversed(kls))][::-1]
+
+
+def whitened(returns: Sequence[Sequence[float]]) -> list[list[float]]:
+    """Give all the tokens together a mean of 0 and a variance of 1."""
+    flat = torch.tensor([value for row in returns for value in row], dtype=torch.float64)
+    is_constant = (flat == flat[0]).all()
+    flat = torch.zeros_like(flat) if is_constant else (flat - flat.mean()) / (flat.var() + VARIANCE_EPSILON).sqrt()
+    return [row.tolist() for row in flat.split([len(row) for row in returns])]
 
 
 def group_advantages(rewards: Sequence[float], algorithm: Algorithm) -> list[float]:

@@ -26,7 +26,8 @@ class Sample:
     """The log-probabilities of the response's tokens, under the policy that drew them."""
     entropies: list[float] = field(default_factory=list)
     reward: float = 0.0
-    advantage: float = 0.0
+    advantages: list[float] = field(default_factory=list)
+    """One for each token of the response."""
     old_log_probs: list[float] = field(default_factory=list)
     """The log-probabilities before any update, as a training pass computes them."""
     reference_log_probs: list[float] = field(default_factory=list)

@@ -23,7 +23,7 @@ _COMPUTED = (
 _OF_CLUSTERS = (
     *(f"model.parallel.{size}" for size in ("tensor", "pipeline", "context", "expert")),
     *(f"rollout.{key}" for key in ("engine", "engine_gpus", "engine_memory_fraction", "separate_gpus")),
-    *("rollout.asynchronous", "rollout.partial", "optim.offload", "hardware.nodes"),
+    *("rollout.asynchronous", "rollout.partial", "optim.offload", "hardware.nodes", "hardware.reserved_gpus"),
     *("backend.engine", "backend.version", "backend.checkout"),
 )
 CELLS: Mapping[str, Support] = {
@@ -31,7 +31,7 @@ CELLS: Mapping[str, Support] = {
     **dict.fromkeys(_OF_CLUSTERS, unsupported("One device", "computed")),
     "algorithm.policy_loss": exact("computed", only=("ppo", "gspo", "cispo")),
     "algorithm.kl_estimator": exact("computed", only=("k1", "k2", "k3")),
-    "algorithm.baseline": exact("computed", only=("group_mean", "leave_one_out")),
+    "algorithm.baseline": exact("computed", only=("group_mean", "leave_one_out", "batch_mean")),
     "algorithm.loss_aggregation": exact("computed", only=("token_mean", "sequence_mean", "constant")),
     "algorithm.dynamic_sampling": differs("computed", f"After {MAX_SAMPLING_ROUNDS} batches it trains on what it has"),
     "rollout.max_turns": unsupported("Its envs have one turn", "computed"),

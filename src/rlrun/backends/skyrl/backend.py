@@ -104,7 +104,7 @@ class SkyRL(FrameworkBackend):
         is_to_sampler = keys.get(f"{ALGORITHM}.cispo.cispo_anchor") == "rollout"
         # worker.py takes the old probabilities in eval mode, and the new ones in training mode.
         drops_out = run.model.lora.rank and keys.get("trainer.policy.model.lora.dropout")
-        return bool((is_to_sampler and run.algorithm.policy_loss == "cispo") or drops_out)
+        return bool((is_to_sampler and run.algorithm.policy_loss in ("cispo", "native")) or drops_out)
 
 
 def _variables(run: Run) -> Mapping[str, str]:

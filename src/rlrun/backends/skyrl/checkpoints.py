@@ -17,7 +17,8 @@ def layout(run: Run) -> CheckpointLayout:
     return CheckpointLayout(
         prefix="global_step_",
         holding=("trainer_state.pt", weights),
-        optimizer=("optim_world_size_*", "extra_state_world_size_*"),
+        # The critic is saved before trainer_state.pt, and only a resumed run reads it.
+        optimizer=("optim_world_size_*", "extra_state_world_size_*", *["critic"] * translate.has_critic(run)),
         # SkyRL's own pruning counts a torn checkpoint among those to keep, and so may remove the last whole one.
         pruned_by_rlrun=True,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from rlrun.backends.skyrl.versions import native_keys, version_of
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error, needs
+from rlrun.findings import Finding, count, error, needs, warning
 from rlrun.probe.needs import Need
 
 _WANDB_KEY = "WANDB_API_KEY"
@@ -25,7 +26,8 @@ _WANDB_KEY = "WANDB_API_KEY"
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _lengths(run)
     yield from _training_engine(run, facts)
-    yield from _kl(run)
+    yield from checks.check_one_kl(run, "SkyRL")
+    yield from _critic(run)
     yield from _missing_features(run)
     if version_of(run).has_inference_servers:
         yield from _temperatures(run)
@@ -33,6 +35,8 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     if run.hardware.device == "cuda" and run.training_gpus > 0:
         yield from _layout(run)
         yield from checks.check_batch(run, "SkyRL", micro_batch_size(run), whole_groups=True)
+        yield from _reserved_gpus(run)
+        yield from _critic_batch(run)
 
 
 def logger_needs(run: Run) -> Iterator[Need]:
@@ -72,18 +76,73 @@ def _layout(run: Run) -> Iterator[Finding]:
         yield from checks.check_layers(run)
 
 
+def _critic(run: Run) -> Iterator[Finding]:
+    native, baseline = native_keys(run), run.algorithm.baseline
+    if not translate.has_critic(run):
+        if native.get(translate.CRITIC):  # trainer.py would train it, though only GAE uses its values.
+            key, fix = native.key(translate.CRITIC), [native.removal(translate.CRITIC)]
+            message = f"algorithm.baseline={baseline} would never use the critic that {key} adds."
+            yield error("conflict", message, key, "algorithm.baseline", fix=fix, otherwise="algorithm.baseline=critic")
+        return
+    if run.training_engine == "megatron":  # utils/utils.py, validate_megatron_cfg
+        message = "SkyRL's Megatron engine has no critic."
+        yield error("unsupported", message, "algorithm.baseline", "backend.engine", fix=["backend.engine=fsdp"])
+    if baseline == "critic" and not run.algorithm.normalize_by_std:  # ppo_utils.py, compute_gae_advantage_return
+        key, message = "algorithm.normalize_by_std", "SkyRL always normalises the advantages that a critic gives."
+        yield error("unsupported", message, key, "algorithm.baseline", fix=[f"{key}=true"])
+
+
+def _critic_batch(run: Run) -> Iterator[Finding]:
+    # utils/utils.py, validate_batch_sizes
+    native, algorithm, apart = native_keys(run), run.algorithm, translate.own_gpus(run)
+    is_as_policy = not ("critic" in apart or translate.CRITIC_BATCH in native or translate.CRITIC_SPLIT in native)
+    if is_as_policy or not translate.has_critic(run):
+        return
+    gpus = apart.get("critic", translate.placement(run)).gpus
+    split = native.count(translate.CRITIC_SPLIT, run.model.parallel.context)
+    if gpus % split:
+        key = native.key(translate.CRITIC_SPLIT)
+        message = f"The critic's sequences are split {split} ways, which does not divide its {count(gpus, 'GPU')}."
+        yield error("layout-not-divisible", message, key, fix=[f"{key}={math.gcd(gpus, split)}"])
+        return
+    key, step = native.key(translate.CRITIC_BATCH), algorithm.prompts_per_step
+    prompts = native.count(translate.CRITIC_BATCH, max(translate.prompts_per_update(run), 1))
+    unit = gpus // split * micro_batch_size(run)
+    if step % prompts or prompts * algorithm.group_size % unit:
+        message = (
+            f"The critic's mini-batch of {count(prompts, 'prompt')} must divide algorithm.prompts_per_step={step}, and "
+            f"its samples be a multiple of {unit}, which is a micro-batch for each of the critic's replicas."
+        )
+        fix = [] if algorithm.samples_per_step % unit else [f"{key}={step}"]
+        yield error("batch-not-divisible", message, key, "algorithm.prompts_per_step", fix=fix)
+
+
+def _reserved_gpus(run: Run) -> Iterator[Finding]:
+    key, reserved, apart = "hardware.reserved_gpus", run.hardware.reserved_gpus, translate.own_gpus(run)
+    needed = sum(one.gpus for one in apart.values())
+    if needed > reserved:  # Ray would wait for them until SkyRL's time-out.
+        models = " and ".join({"ref": "the reference"}.get(role, f"the {role}") for role in apart)
+        message = (
+            f"With rollout.separate_gpus={run.rollout.separate_gpus}, SkyRL puts {models} on other GPUs than the "
+            f"policy's, and {key}={reserved} leaves too few."
+        )
+        is_sized = any(name in native_keys(run) for role in apart for name in translate.placement_keys(role))
+        equal_shares = (run.training_gpus + reserved) // (len(apart) + 1) * len(apart)
+        wanted = needed if is_sized else equal_shares
+        is_possible = 0 < wanted < run.training_gpus + reserved
+        shared = "rollout.separate_gpus=0"
+        fix, otherwise = ([f"{key}={wanted}"], shared) if is_possible else ([shared], "")
+        yield error("conflict", message, key, "rollout.separate_gpus", fix=fix, otherwise=otherwise)
+    elif needed < reserved and not run.backend.entrypoint:
+        message = f"SkyRL puts no model on {reserved - needed} of {key}={reserved}."
+        yield warning("no-effect", message, key, fix=[f"{key}={needed}"])
+
+
 def _temperatures(run: Run) -> Iterator[Finding]:
     for key in ("rollout.temperature", "rollout.eval_temperature"):
         if run.value(key) > 2:  # vLLM 0.30.0, SamplingParams._verify_args
             message = f"{key} is {run.value(key):g}, but SkyRL's vLLM refuses any over 2."
             yield error("bad-value", message, key, fix=[f"{key}=2"])
-
-
-def _kl(run: Run) -> Iterator[Finding]:
-    if run.algorithm.kl_beta and run.algorithm.kl_reward_beta:
-        message = "SkyRL has the KL in the loss or in the reward, not both."
-        fix = ["algorithm.kl_reward_beta=0"]
-        yield error("conflict", message, "algorithm.kl_beta", "algorithm.kl_reward_beta", fix=fix)
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
@@ -132,7 +191,7 @@ def _missing_features(run: Run) -> Iterator[Finding]:
             f"{algorithm.updates_per_step} updates, so the rate would reach 0 early."
         )
         yield error("unsupported", message, "optim.schedule", "algorithm.minibatches", fix=["optim.schedule=constant"])
-    if algorithm.tis_cap and algorithm.policy_loss != "ppo" and not version.has_off_policy_correction:
+    if algorithm.tis_cap and algorithm.policy_loss not in ("ppo", "native") and not version.has_off_policy_correction:
         message = f"SkyRL {version.name} has no importance weights for {algorithm.policy_loss}."
         fix = ["algorithm.tis_cap=null"]
         yield error("unsupported", message, "algorithm.tis_cap", "algorithm.policy_loss", fix=fix)

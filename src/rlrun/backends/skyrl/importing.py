@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,9 @@ from rlrun.backends.native.syntax import HydraOverrides, resolve_references
 from rlrun.backends.native.version import choose
 from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.backend import BACKEND
-from rlrun.backends.skyrl.translate import MEGATRON_OPTIMIZER, OPTIMIZER
+from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, MEGATRON_OPTIMIZER, OPTIMIZER, REDUCTION
 from rlrun.backends.skyrl.versions import ALGORITHM, ENGINE, VERSIONS, SkyRLVersion
+from rlrun.backends.support import named_values
 
 _OWN_SECTIONS = re.compile(r"\+*(trainer\.(policy|placement|algorithm)\.|generator\.n_samples_per_prompt=)")
 _LENGTH, _EVAL_LENGTH = (f"generator.{kind}sampling_params.max_generate_length" for kind in ("", "eval_"))
@@ -51,8 +52,9 @@ class SkyRLReader(Reader):
         state.lora_alpha("trainer.policy.model.lora.alpha")
         if "trainer.logger" not in state:
             state.mark_equivalent("SkyRL's default logs to W&B; for that, set wandb.project", "trainer.logger")
-        _policy_loss(state)
         _loss_terms(state)
+        _advantages(state)
+        _policy_loss(state)
         _batches(state)
         _layout(state)
         _optimizer(state, release)
@@ -60,26 +62,56 @@ class SkyRLReader(Reader):
         _intervals(state)
 
 
+def _advantages(state: ImportState) -> None:
+    sampling = f"{ALGORITHM}.dynamic_sampling.type"
+    usual: dict[str, Collection[object]] = {ESTIMATOR: translate.ESTIMATORS.values(), sampling: (None, "filter")}
+    if state.values.get("algorithm.kl_reward_beta"):
+        usual[KL_TYPE] = ("k1",)
+    if state.text(translate.CRITIC):
+        usual[ESTIMATOR] = ("gae",)
+    state.derive("algorithm.baseline", lambda: _word_for(state, translate.ESTIMATORS, usual))
+    baseline = state.values.get("algorithm.baseline")
+    if baseline in ("batch_mean", "critic", "leave_one_out"):
+        state.values["algorithm.normalize_by_std"] = baseline != "leave_one_out"
+    else:
+        state.rename({f"{ALGORITHM}.grpo_norm_by_std": "algorithm.normalize_by_std"})
+    state.derive("algorithm.dynamic_sampling", lambda: state[sampling] == "filter")
+    if baseline == "native" and state.text(translate.CRITIC):
+        _keep_defaults(state, translate.CRITIC_BATCH, translate.CRITIC_SPLIT)
+
+
+def _word_for(state: ImportState, words: Mapping[str, str], usual: Mapping[str, Collection[object]]) -> str:
+    """Return rlrun's word for the first key's value, or `native` if any of the keys has a value that it cannot give."""
+    chief = next(iter(usual))
+    unusual = [name for name, values in usual.items() if state[name] not in values]
+    if not unusual:
+        return "ppo" if state[chief] == "dual_clip" else state.key_for(words, chief)
+    _keep_defaults(state, chief, *unusual)
+    return "native"
+
+
+def _keep_defaults(state: ImportState, *names: str) -> None:
+    """Write out SkyRL's own values as native keys, where the script relies on them."""
+    for name in names:
+        if name not in state:
+            state.companions[state.key_name(name)] = state[name]
+
+
 def _policy_loss(state: ImportState) -> None:
-    estimator, loss = f"{ALGORITHM}.advantage_estimator", f"{ALGORITHM}.policy_loss_type"
-    state.derive("algorithm.baseline", lambda: state.key_for(translate.ESTIMATORS, estimator))
-    state.derive(
-        "algorithm.normalize_by_std", lambda: state[f"{ALGORITHM}.grpo_norm_by_std"] and state.text(estimator) != "rloo"
-    )
-    state.used -= {state.key_name(estimator)} & state.unmapped
-    state.derive(
-        "algorithm.dynamic_sampling", lambda: {None: False, "filter": True}[state[f"{ALGORITHM}.dynamic_sampling.type"]]
-    )
-    state.derive("algorithm.policy_loss", lambda: "ppo" if state[loss] in ("regular", "dual_clip") else state[loss])
-    if state.text(loss) == "dual_clip":
+    usual: dict[str, Collection[object]] = {
+        LOSS: (*translate.LOSSES.values(), "dual_clip"),
+        REDUCTION: translate.REDUCTIONS.values(),
+    }
+    if state.values.get("algorithm.kl_beta"):
+        usual[KL_TYPE] = named_values("algorithm.kl_estimator")
+    state.derive("algorithm.policy_loss", lambda: _word_for(state, translate.LOSSES, usual))
+    if state.text(LOSS) == "dual_clip":
         state.derive("algorithm.dual_clip", lambda: state[f"{ALGORITHM}.clip_ratio_c"])
-    prefix = f"{ALGORITHM}.cispo.cispo_" if state.text(loss) == "cispo" else f"{ALGORITHM}."
+    prefix = f"{ALGORITHM}.cispo.cispo_" if state.text(LOSS) == "cispo" else f"{ALGORITHM}."
     state.rename(
         {f"{prefix}eps_clip_low": "algorithm.clamp_eps_lower", f"{prefix}eps_clip_high": "algorithm.clamp_eps_upper"}
     )
-    state.derive(
-        "algorithm.loss_aggregation", lambda: state.key_for(translate.REDUCTIONS, f"{ALGORITHM}.loss_reduction")
-    )
+    state.derive("algorithm.loss_aggregation", lambda: state.key_for(translate.REDUCTIONS, REDUCTION))
     if state.values.get("algorithm.loss_aggregation") == "constant":
         divisor = f"{ALGORITHM}.max_seq_len"
         state.derive("algorithm.loss_divisor", lambda: state[divisor] or _context(state) + state[_LENGTH])
@@ -184,8 +216,21 @@ def _layout(state: ImportState) -> None:
         colocated = state["trainer.placement.colocate_all"]
         return 0 if colocated else state[engine["num_engines"]] * state[engine["tensor_parallel_size"]]
 
-    policy = "trainer.placement.policy_num"
-    state.place(lambda: state[f"{policy}_nodes"], lambda: state[f"{policy}_gpus_per_node"], separate)
+    def reserved() -> int:
+        has_reference = state.known("algorithm.kl_beta") or state.known("algorithm.kl_reward_beta")
+        is_apart = {
+            "ref": has_reference and not state[translate.SHARED_REFERENCE],
+            "critic": state.text(translate.CRITIC),
+        }
+        sizes = [translate.placement_keys(role) for role in is_apart if is_apart[role] and separate()]
+        for names in sizes:
+            _keep_defaults(state, *names)
+        return sum(state[nodes] * state[each] for nodes, each in sizes)
+
+    nodes, each = translate.placement_keys("policy")
+    state.place(lambda: state[nodes], lambda: state[each], lambda: separate() + reserved())
+    state.derive("rollout.separate_gpus", separate)
+    state.derive("hardware.reserved_gpus", reserved)
     state.mark_equivalent("the reference model is split as the policy is", "trainer.ref.sequence_parallel_size")
 
 

@@ -9,7 +9,7 @@ from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.versions import native_keys
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import EVERYTHING, Engine, Parallelism, Pass, Usage, unpadded_tokens
+from rlrun.memory.usage import EVERYTHING, Critic, Engine, Parallelism, Pass, Usage, unpadded_tokens
 
 USUAL_FRACTION = 0.8
 
@@ -42,5 +42,15 @@ def usage(run: Run, facts: Facts) -> Usage | None:
             window_tokens=native.count(translate.WINDOW) or translate.engine_window(run) or whole_context,
         ),
         sample_tokens=longest,
+        critic=_critic(run) if translate.has_critic(run) else None,
         expert_tensor=native.count("trainer.policy.megatron_config.expert_tensor_parallel_size") or None,
     )
+
+
+def _critic(run: Run) -> Critic:
+    native = native_keys(run)
+    offloads = bool(native.get(translate.CRITIC_OFFLOAD, run.optim.offload))
+    shards = native.count("trainer.critic.fsdp_config.fsdp_size") or None
+    # worker_dispatch.py keeps one model at a time on the GPUs that they share.
+    state = replace(engines.fsdp(has_reference=False, offloads_all=offloads, shards=shards), parked=EVERYTHING)
+    return Critic(state, native.count("trainer.critic.model.lora.rank"), "critic" in translate.own_gpus(run))

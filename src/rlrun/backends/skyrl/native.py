@@ -16,6 +16,7 @@ from rlrun.backends.native.conditions import (
     EffectiveConfig,
     above,
     absent,
+    among,
     any_changed,
     between,
     none_of,
@@ -26,10 +27,9 @@ from rlrun.backends.native.conditions import (
 )
 from rlrun.backends.native.rules import Rule, when
 from rlrun.backends.skyrl import translate
-from rlrun.backends.skyrl.translate import MEGATRON_OPTIMIZER
+from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, MEGATRON_OPTIMIZER, REDUCTION
 from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, version_of
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error
 
 _LOGGING = re.compile(
     r"trainer\.(logger|project_name|run_name|tags|hf_save_interval|enable_ray_gpu_monitor|dump_\w+|num_logger_\w+"
@@ -111,7 +111,6 @@ _LIMITS = (
     *(Limit(_ENDS_WITH.format(end), choices=choices, may_be_empty=False) for end, choices in _CHOICES.items()),
     *(Limit(_ENDS_WITH.format(end), bounds=bounds) for end, bounds in _RANGES.items()),
 )
-_CRITIC = "trainer.critic.model.path"
 _SAMPLING = r"(generator\.(?:eval_)?sampling_params)"
 # engine_utils.py, get_vllm_sampling_params, sets these and lets no additional key replace them.
 _SET_FOR_VLLM = "temperature|top_p|top_k|min_p|logprobs|stop"
@@ -136,11 +135,9 @@ _MERGE_LORA = f"{POLICY}.lora_config.merge_lora"
 
 _NO_TIS = one_of("algorithm.tis_cap", None)
 _KL_IN_REWARD = above("algorithm.kl_reward_beta", 0, 0.001)
-_OF_OTHER_ALGORITHMS = (
-    r"trainer\.(critic\.(?!model\.path$).+|critic_mini_batch_size|placement\.critic_.+)"
-    rf"|{ALGORITHM}\.(gamma|lambd|value_clip|value_head_prefix|(sapo|dppo|clip_cov|kl_cov)\..+)"
-    rf"|{ALGORITHM}\.dynamic_sampling\.min_replace_ratio"
-    r"|trainer\.fully_async\.(max_staleness_steps|num_parallel_generation_workers|sample_full_batch)"
+_CRITIC = (one_of("algorithm.baseline", "critic"), one_of("algorithm.baseline", "native"))
+_OF_ASYNCHRONOUS_TRAINING = (
+    r"trainer\.fully_async\.(max_staleness_steps|num_parallel_generation_workers|sample_full_batch)"
 )
 # Each pattern, with the conditions of which one must hold.
 _READ_ONLY_IF: Mapping[str, tuple[Condition, ...]] = {
@@ -150,8 +147,19 @@ _READ_ONLY_IF: Mapping[str, tuple[Condition, ...]] = {
     r"trainer\.policy\.model\.lora\..+": (LORA,),
     rf"{ALGORITHM}\.kl_ctrl\..+": (_KL_IN_REWARD,),
     rf"{ALGORITHM}\.kl_ctrl\.(kl_target|horizon)": (one_of(f"{ALGORITHM}.kl_ctrl.type", "adaptive"),),
-    rf"{ALGORITHM}\.cispo\..+": (one_of("algorithm.policy_loss", "cispo"),),
-    rf"{ALGORITHM}\.dynamic_sampling\.max_sample_batches": (on("algorithm.dynamic_sampling"),),
+    r"trainer\.(critic\.(?!model\.path$).+|critic_mini_batch_size|placement\.critic_.+)": _CRITIC,
+    rf"{ALGORITHM}\.(lambd|value_clip|value_head_prefix)": _CRITIC,
+    rf"{ALGORITHM}\.gamma": (*_CRITIC, one_of("algorithm.baseline", "batch_mean")),
+    rf"{ALGORITHM}\.cispo\..+": (one_of("algorithm.policy_loss", "cispo"), one_of("algorithm.policy_loss", "native")),
+    rf"{ALGORITHM}\.dynamic_sampling\.min_replace_ratio": (among(f"{ALGORITHM}.dynamic_sampling.type", "replace"),),
+    **{
+        rf"{ALGORITHM}\.{loss}\..+": (among(LOSS, loss), nonempty("backend.entrypoint"))
+        for loss in ("sapo", "dppo", "clip_cov", "kl_cov")
+    },
+    rf"{ALGORITHM}\.dynamic_sampling\.max_sample_batches": (
+        on("algorithm.dynamic_sampling"),
+        nonempty(f"{ALGORITHM}.dynamic_sampling.type"),
+    ),
     r"generator\.eval_sampling_params\..+": (above("run.eval_every", 0, 10), one_of("run.steps", 0)),
     # trainer.py, postprocess_generator_output, filters only where each sample has one number for a reward.
     rf"{ALGORITHM}\.zero_variance_filter": (on("generator.batched"), nonempty(CHAT_TEMPLATE), ASYNC),
@@ -159,7 +167,7 @@ _READ_ONLY_IF: Mapping[str, tuple[Condition, ...]] = {
     r"generator\.zero_reward_on_non_stop": (off("generator.batched"),),
 }
 _SHARED_RULES: Sequence[Rule] = (
-    when(any_changed(_OF_OTHER_ALGORITHMS)).ignored("it is for an algorithm that rlrun never chooses"),
+    when(any_changed(_OF_ASYNCHRONOUS_TRAINING)).ignored("it is for the asynchronous trainer"),
     when(any_changed(rf"{_SAMPLING}\.additional_kwargs\.({_FIXED_FOR_VLLM}|{_SET_FOR_VLLM})")).ignored(
         "it sets that for vLLM itself", instead=r"\1.\2", level="error"
     ),
@@ -178,6 +186,8 @@ def _limits(run: Run) -> Iterator[Limit]:
         yield Limit("trainer.logger", ("any",), _CHOICES["trainer.logger"], may_be_empty=False)
     if version.has_inference_servers:  # weight_sync/__init__.py, get_transfer_strategy, takes any other word for nccl.
         yield Limit(_SYNC, choices=("nccl", "delta", "sharded_rdt"), may_be_empty=False)
+    if not (run.backend.entrypoint or run.backend.checkout):  # Either may register more.
+        yield from (Limit(f"{ALGORITHM}.{name}", choices=names) for name, names in version.choices.items())
     yield from _LIMITS
 
 
@@ -216,14 +226,18 @@ def _generator(config: EffectiveConfig) -> Iterator[Rule]:
 
 def _trainer(config: EffectiveConfig) -> Iterator[Rule]:
     packing, gpus = "trainer.remove_microbatch_padding", config.run.training_gpus
+    apart = translate.own_gpus(config.run)
     # model_wrapper.py, HFModelWrapper.__init__ and forward
     yield when(off("trainer.flash_attn"), FSDP).requires(off(packing))
     yield when(off(packing)).requires(one_of("model.parallel.context", 1))
     # fsdp_utils.py, create_device_mesh
-    for role in ("policy", "ref"):
+    for role in ("policy", "ref", "critic"):
         size = f"trainer.{role}.fsdp_config.fsdp_size"
-        divides = Condition(size, lambda n: n >= gpus or (n > 0 and gpus % n == 0), f" dividing the {gpus} GPUs")
-        yield when(above(size, -1), FSDP).requires(divides)
+        yield when(above(size, -1), FSDP).requires(_dividing(size, apart[role].gpus if role in apart else gpus))
+
+
+def _dividing(key: str, gpus: int) -> Condition:
+    return Condition(key, lambda n: n >= gpus or (n > 0 and gpus % n == 0), f" dividing the {gpus} GPUs")
 
 
 def _actor_engines(config: EffectiveConfig) -> Iterator[Rule]:
@@ -347,20 +361,13 @@ def _asynchronous(config: EffectiveConfig) -> Iterator[Rule]:
     prompts = config.run.algorithm.prompts_per_step
     staleness = config["trainer.fully_async.max_staleness_steps"]
     most_workers = prompts * (staleness + 1) if isinstance(staleness, int) else prompts
+    to_sampler = one_of("algorithm.policy_loss", "cispo"), one_of(f"{ALGORITHM}.cispo.cispo_anchor", "rollout")
     yield when(ASYNC).requires(
         *(one_of("algorithm.minibatches", 1), off("algorithm.dynamic_sampling"), SEPARATE, off(_BATCHED)),
-        *(one_of("algorithm.policy_loss", "cispo"), one_of(f"{ALGORITHM}.cispo.cispo_anchor", "rollout")),
+        *([] if config.run.algorithm.policy_loss == "native" else to_sampler),
         between("trainer.fully_async.num_parallel_generation_workers", prompts, most_workers),
     )
     yield when(on("trainer.fully_async.sample_full_batch"), ASYNC).requires(on(f"{ALGORITHM}.zero_variance_filter"))
-
-
-def _check_critic(config: EffectiveConfig) -> Iterator[Finding]:
-    # In trainer.py, build_models fails on its GPUs after the engines start, and only GAE uses its values.
-    native, baseline = config.native, config.run.algorithm.baseline
-    if _CRITIC in native:
-        message = f"algorithm.baseline={baseline} takes the baseline from the group, so a critic would never be used."
-        yield error("unsupported", message, native.key(_CRITIC), "algorithm.baseline", fix=[native.removal(_CRITIC)])
 
 
 _SERVER_RULES: Sequence[Rule] = (
@@ -371,6 +378,11 @@ _SERVER_RULES: Sequence[Rule] = (
     when(any_changed(ASYNC.key)).ignored(
         "main_base stays synchronous; it takes a backend.entrypoint that builds FullyAsyncRayPPOTrainer", level="error"
     ),
+    when(on(_STEP_WISE)).excludes(among(ESTIMATOR, "gae", "reinforce++"), among(REDUCTION, "token_mean_legacy")),
+    when(among(LOSS, "clip_cov", "kl_cov")).requires(_NO_TIS),
+    when(among(REDUCTION, "seq_mean_token_sum_norm")).requires(
+        nonempty(f"{ALGORITHM}.max_seq_len"), fix=["algorithm.loss_aggregation=constant", "algorithm.loss_divisor=1024"]
+    ),
     *_replay(),
     *_weight_sync(),
     *_megatron(),
@@ -380,9 +392,12 @@ SPEC = NativeSpec(
     logging=_LOGGING,
     memory_and_speed=_MEMORY_AND_SPEED,
     conflicting=lambda run: _CONFLICTING,
+    algorithm_keys={
+        "algorithm.baseline": (ESTIMATOR, KL_TYPE, f"{ALGORITHM}.dynamic_sampling.type"),
+        "algorithm.policy_loss": (LOSS, KL_TYPE, REDUCTION),
+    },
     limits=_limits,
     rules=_rules,
-    extra_checks=(_check_critic,),
     checkout_may="declare",
     rules_skip_refused=True,
 )

@@ -21,7 +21,7 @@ _PARSED = (
     *("algorithm.prompts_per_step", "algorithm.passes"),
     *("rollout.top_p", "rollout.max_prompt_tokens", "rollout.max_response_tokens"),
     *("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples"),
-    *("rollout.engine_gpus", "rollout.engine_memory_fraction", "rollout.separate_gpus"),
+    *("rollout.engine_gpus", "rollout.engine_memory_fraction", "rollout.separate_gpus", "hardware.reserved_gpus"),
     *("optim.lr", "optim.weight_decay", "optim.grad_clip", "optim.adam_beta1", "optim.adam_beta2"),
     *("optim.micro_batch_size", "optim.micro_batch_tokens"),
     *("model.lora.rank", "model.lora.alpha", "model.recompute", "backend.engine"),
@@ -33,8 +33,8 @@ CELLS: Mapping[str, Support] = {
     **dict.fromkeys(_COMPUTED, exact("computed")),
     **dict.fromkeys(_PARSED, exact("parsed")),
     **dict.fromkeys(_MEGATRON_ONLY, exact("parsed", "Megatron engine only")),
-    "algorithm.policy_loss": exact("computed", only=tuple(translate.LOSSES)),
-    "algorithm.baseline": exact("computed", only=tuple(translate.ESTIMATORS)),
+    "algorithm.policy_loss": exact("computed", only=(*translate.LOSSES, "native")),
+    "algorithm.baseline": exact("computed", "A critic on FSDP only", only=(*translate.ESTIMATORS, "native")),
     "algorithm.loss_aggregation": exact("computed", only=tuple(translate.REDUCTIONS)),
     "algorithm.group_size": differs("computed", "A group of one has no baseline"),
     "algorithm.minibatches": exact("parsed", "Of whole groups"),
@@ -76,6 +76,9 @@ def differences(run: Run) -> Iterator[Finding]:
 def _loss(run: Run) -> Iterator[Finding]:
     algorithm, aggregation = run.algorithm, run.algorithm.loss_aggregation
     yield from note_group_of_one(run, "SkyRL")
+    if algorithm.baseline == "batch_mean" and run.rollout.max_turns > 1:  # trainer.py, compute_advantages_and_returns
+        message = "SkyRL counts the env's replies among the tokens whose mean and standard deviation it takes."
+        yield difference("advantage-differs", message, "algorithm.baseline", "rollout.max_turns")
     divisor = "the mean length" if aggregation == "token_mean" else "algorithm.loss_divisor"
     reweighted = f"Against {aggregation}, a sample's term is multiplied by {divisor} / its own length."
     if algorithm.kl_beta and aggregation != "sequence_mean":

@@ -28,6 +28,11 @@ from rlrun.config.schema import Run
 
 OPTIMIZER = "trainer.policy.optimizer_config"
 MEGATRON_OPTIMIZER = "trainer.policy.megatron_config.optimizer_config_kwargs"
+ESTIMATOR, LOSS = f"{ALGORITHM}.advantage_estimator", f"{ALGORITHM}.policy_loss_type"
+REDUCTION, KL_TYPE = f"{ALGORITHM}.loss_reduction", f"{ALGORITHM}.kl_estimator_type"
+CRITIC, CRITIC_BATCH = "trainer.critic.model.path", "trainer.critic_mini_batch_size"
+CRITIC_SPLIT, CRITIC_OFFLOAD = "trainer.critic.sequence_parallel_size", "trainer.critic.fsdp_config.cpu_offload"
+SHARED_REFERENCE = "trainer.placement.colocate_policy_ref"
 
 DATA = {"env.train_data": "data.train_data", "env.eval_data": "data.val_data"}
 CHECKPOINTS, EXPORTS = "checkpoints", "exports"
@@ -60,7 +65,7 @@ MEGATRON_RENAMES = {
     "context_parallel_size": "model.parallel.context",
     "expert_model_parallel_size": "model.parallel.expert",
 }
-ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo"}
+ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo", "batch_mean": "reinforce++", "critic": "gae"}
 LOSSES = {"ppo": "regular", "gspo": "gspo", "cispo": "cispo"}
 REDUCTIONS = {"token_mean": "token_mean", "sequence_mean": "sequence_mean", "constant": "seq_mean_token_sum_norm"}
 SCHEDULERS = {"constant": "constant_with_warmup", "cosine": "cosine", "linear": "linear"}
@@ -68,10 +73,14 @@ WINDOW = f"{ENGINE}.engine_init_kwargs.max_model_len"
 
 
 class Placement(NamedTuple):
-    """The GPUs that train the policy: whole nodes, or a part of one."""
+    """The GPUs of one model: whole nodes, or a part of one."""
 
     nodes: int
     gpus_per_node: int
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
 
 
 class Lengths(NamedTuple):
@@ -103,6 +112,12 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("trainer.logger", "console", ("backend.name",))
     yield Setting("trainer.run_name", run.run.name or run_dir.name, ("run.name",))
     yield Setting(WINDOW, engine_window(run), LENGTH_KEYS)
+    if has_critic(run):
+        yield Setting(CRITIC, required(run, "model.path"), ("model.path",))
+        yield Setting(CRITIC_BATCH, prompts_per_update(run), ("algorithm.minibatches", "algorithm.prompts_per_step"))
+        yield from renamed(run, {CRITIC_SPLIT: "model.parallel.context", CRITIC_OFFLOAD: "optim.offload"})
+    for role, gpus in own_gpus(run).items():
+        yield from _placed(role, gpus, "hardware.reserved_gpus", "hardware.reserved_gpus")
 
 
 def nulls(run: Run) -> list[Setting]:
@@ -115,9 +130,50 @@ def nulls(run: Run) -> list[Setting]:
     return [Setting(name, None, (native.key(CHAT_TEMPLATE),)) for name in names if name not in native]
 
 
-def placement(run: Run) -> Placement:
-    per_node = max(1, min(run.training_gpus, run.hardware.gpus_per_node))
-    return Placement(max(1, run.training_gpus // per_node), per_node)
+def estimator(run: Run) -> object:
+    baseline = run.algorithm.baseline
+    return native_keys(run).get(ESTIMATOR) if baseline == "native" else ESTIMATORS[baseline]
+
+
+def has_critic(run: Run) -> bool:
+    """Tell whether a critic is trained. An estimator of the user's has one if it is given its weights."""
+    return estimator(run) == "gae" or (run.algorithm.baseline == "native" and bool(native_keys(run).get(CRITIC)))
+
+
+def prompts_per_update(run: Run) -> int:
+    return run.algorithm.prompts_per_step // run.algorithm.minibatches
+
+
+def placement(run: Run, gpus: int | None = None) -> Placement:
+    """Lay out the GPUs that train the policy, or as many as are given."""
+    gpus = gpus or run.training_gpus
+    per_node = max(1, min(gpus, run.hardware.gpus_per_node))
+    return Placement(max(1, gpus // per_node), per_node)
+
+
+def own_gpus(run: Run) -> dict[str, Placement]:
+    """Return the GPUs of each model that does not share the policy's: trainer.py, build_models."""
+    native, found = native_keys(run), dict[str, Placement]()
+
+    def placed(role: str, usual: Placement) -> Placement:
+        return Placement(*map(native.count, placement_keys(role), usual))
+
+    if not run.rollout.separate_gpus:
+        return found
+    if run.algorithm.uses_reference and native.get(SHARED_REFERENCE) is False:
+        found["ref"] = placed("ref", placement(run))
+    if has_critic(run):
+        left = run.hardware.reserved_gpus - sum(one.gpus for one in found.values())
+        found["critic"] = placed("critic", placement(run, max(left, 0)))
+    return found
+
+
+def placement_keys(role: str) -> tuple[str, str]:
+    return f"trainer.placement.{role}_num_nodes", f"trainer.placement.{role}_num_gpus_per_node"
+
+
+def _placed(role: str, gpus: Placement, *keys: str) -> list[Setting]:
+    return [Setting(name, size, (key,)) for name, size, key in zip(placement_keys(role), gpus, keys, strict=True)]
 
 
 def lengths(run: Run) -> Lengths:
@@ -179,16 +235,17 @@ def _algorithm(name: str, value: bool | float | str | None, *keys: str) -> Setti
 
 def _policy_loss(run: Run) -> Iterator[Setting]:
     algorithm = run.algorithm
-    is_grpo = algorithm.baseline == "group_mean"
+    may_normalize = algorithm.baseline in ("group_mean", "native")
     yield _algorithm("advantage_estimator", ESTIMATORS.get(algorithm.baseline), "baseline")
-    yield from only_if(is_grpo, _algorithm("grpo_norm_by_std", algorithm.normalize_by_std, "normalize_by_std"))
+    yield from only_if(may_normalize, _algorithm("grpo_norm_by_std", algorithm.normalize_by_std, "normalize_by_std"))
     yield _algorithm("dynamic_sampling.type", "filter" if algorithm.dynamic_sampling else None, "dynamic_sampling")
 
-    has_dual_clip = algorithm.dual_clip and algorithm.policy_loss == "ppo"
+    has_dual_clip = algorithm.dual_clip and algorithm.policy_loss in ("ppo", "native")
     loss = "dual_clip" if has_dual_clip else LOSSES.get(algorithm.policy_loss)
     yield _algorithm("policy_loss_type", loss, "policy_loss", "dual_clip")
     yield _algorithm("clip_ratio_c", algorithm.dual_clip, "dual_clip")
-    for prefix, is_read in (("", loss != "cispo"), ("cispo.cispo_", loss == "cispo")):
+    is_cispo = (native_keys(run).get(LOSS) if algorithm.policy_loss == "native" else loss) == "cispo"
+    for prefix, is_read in (("", not is_cispo), ("cispo.cispo_", is_cispo)):
         yield from only_if(
             is_read,
             _algorithm(f"{prefix}eps_clip_low", algorithm.clamp_eps_lower, "clamp_eps_lower"),
@@ -262,8 +319,7 @@ def _optimizer(run: Run) -> Iterator[Setting]:
 
 
 def _batches(run: Run) -> Iterator[Setting]:
-    algorithm, budget, limits = run.algorithm, run.optim.micro_batch_tokens, lengths(run)
-    prompts = algorithm.prompts_per_step // algorithm.minibatches
+    prompts, budget, limits = prompts_per_update(run), run.optim.micro_batch_tokens, lengths(run)
     yield Setting("trainer.policy_mini_batch_size", prompts, ("algorithm.minibatches", "algorithm.prompts_per_step"))
     yield Setting("trainer.max_tokens_per_microbatch", budget, ("optim.micro_batch_tokens",))
     samples = None if budget else micro_batch_size(run)
@@ -295,15 +351,16 @@ def _layout(run: Run) -> Iterator[Setting]:
     engines = run.generating_gpus // rollout.engine_gpus
     yield Setting(f"{ENGINE}.num_engines", engines, ("rollout.engine_gpus", "rollout.separate_gpus"))
 
-    # The reference model inherits neither the policy's GPUs nor its parallelism.
-    nodes, per_node = placement(run)
+    # The other models inherit neither the policy's GPUs nor its parallelism.
+    apart, size_keys = own_gpus(run), ("hardware.nodes", "hardware.gpus_per_node")
+    if has_critic(run) and "critic" not in apart:
+        yield from _placed("critic", placement(run), *size_keys)
     for role, is_built in (("policy", True), ("ref", run.algorithm.uses_reference)):
         ulysses = {f"trainer.{role}.sequence_parallel_size": "model.parallel.context"}
         megatron = {f"trainer.{role}.megatron_config.{name}": key for name, key in MEGATRON_RENAMES.items()}
         yield from only_if(
             is_built,
-            Setting(f"trainer.placement.{role}_num_nodes", nodes, ("hardware.nodes",)),
-            Setting(f"trainer.placement.{role}_num_gpus_per_node", per_node, ("hardware.gpus_per_node",)),
+            *([] if role in apart else _placed(role, placement(run), *size_keys)),
             *only_if(not is_megatron, *renamed(run, ulysses)),
             *only_if(is_megatron, *renamed(run, megatron)),
         )

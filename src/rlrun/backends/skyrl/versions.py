@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,8 @@ class SkyRLVersion(Version):
     """Whether the length of its schedule counts updates, as its scheduler does."""
     passes_betas_to_megatron: bool
     takes_several_loggers: bool
+    choices: Mapping[str, tuple[str, ...]]
+    """The estimators, losses and reductions that it comes with, by their keys in the algorithm's section."""
 
 
 _KEY_NAMES_0_3 = {
@@ -60,6 +63,9 @@ _METRICS = {
     "loss": "policy/final_loss",
     "lr": "policy/policy_lr",
 }
+_ESTIMATORS = ("grpo", "rloo", "reinforce++", "gae")
+_LOSSES = ("regular", "dual_clip", "gspo", "cispo", "clip_cov", "kl_cov", "sapo")
+_REDUCTIONS = ("token_mean", "sequence_mean", "seq_mean_token_sum_norm")
 
 V0_4_0 = SkyRLVersion(
     framework="SkyRL",
@@ -100,6 +106,11 @@ V0_4_0 = SkyRLVersion(
     schedules_by_update=True,
     passes_betas_to_megatron=True,
     takes_several_loggers=False,
+    choices={
+        "advantage_estimator": (*_ESTIMATORS, "maxrl"),
+        "policy_loss_type": (*_LOSSES, "rollout_is", "cross_entropy", "importance_sampling", "dppo"),
+        "loss_reduction": (*_REDUCTIONS, "token_mean_legacy", "prompt_mean"),
+    },
 )
 
 V0_3_1 = SkyRLVersion(
@@ -150,6 +161,7 @@ V0_3_1 = SkyRLVersion(
     schedules_by_update=False,
     passes_betas_to_megatron=False,
     takes_several_loggers=True,
+    choices={"advantage_estimator": _ESTIMATORS, "policy_loss_type": _LOSSES, "loss_reduction": _REDUCTIONS},
 )
 
 VERSIONS = (V0_4_0, V0_3_1)

@@ -54,12 +54,36 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         yield from _offloading(run)
         yield from _allocator(run)
         yield from checks.check_batch(run, "slime", micro_batch_size(run))
+    yield from _algorithm(run, facts)
     yield from _lengths(run)
     yield from _placeholder_lengths(run)
     yield from _asynchronous(run)
     yield from _schedule(run, facts)
     yield from _oversampling(run)
     yield from _evaluation_data(run)
+
+
+def _algorithm(run: Run, facts: Facts) -> Iterator[Finding]:
+    algorithm, estimator = run.algorithm, translate.estimator(run)
+    loss = estimator if estimator in ("gspo", "cispo") else "ppo"  # loss.py, policy_loss_function
+    if algorithm.policy_loss not in (loss, "native"):
+        message = (
+            f"slime chooses the advantages and the loss with one flag, and --{translate.ESTIMATOR} {estimator} has the "
+            f"loss {loss}, not {algorithm.policy_loss}."
+        )
+        keys = ("algorithm.policy_loss", "algorithm.baseline")
+        yield error("unsupported", message, *keys, fix=[f"algorithm.policy_loss={loss}"])
+    key = "algorithm.kl_reward_beta"
+    if algorithm.kl_reward_beta and algorithm.compares_within_groups:  # ppo_utils.py, get_grpo_returns
+        message = f"slime would ignore {key}={algorithm.kl_reward_beta:g} with algorithm.baseline={algorithm.baseline}."
+        yield error("unsupported", message, key, "algorithm.baseline", fix=[f"{key}=0"])
+    else:
+        yield from checks.check_one_kl(run, "slime")
+    warmup = native_count(run, "num-critic-only-steps") or 0
+    if translate.has_critic(run) and 0 < facts.steps <= warmup:  # train.py saves the policy only once it trains.
+        key = key_of("num-critic-only-steps")
+        message = f"With {key}={warmup}, none of the run's {facts.steps} steps would train or save the policy."
+        yield error("conflict", message, key, "run.steps", fix=[f"{key}={facts.steps - 1}"])
 
 
 def _lengths(run: Run) -> Iterator[Finding]:

@@ -47,6 +47,7 @@ def adapter_files(run: Run) -> dict[str, Path]:
     modules = {
         translate.REWARD_MODULE: run.env.is_portable,
         metrics.EVALUATION_MODULE: metrics.records_evaluations(run),
+        translate.CRITIC_MODULE: translate.has_critic(run),
         metrics.RATE_MODULE: metrics.records_rates(run),
     }
     names = (f"{module}.py" for module, is_used in modules.items() if is_used)

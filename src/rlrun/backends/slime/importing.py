@@ -81,9 +81,33 @@ class SlimeReader(Reader):
         _checkpoints(state)
 
 
+def _baseline(state: ImportState) -> str:
+    estimator = state[translate.ESTIMATOR]
+    if "custom-advantage-function-path" in state:
+        return "native"
+    if estimator in translate.ADVANTAGE_ESTIMATORS.values():
+        return "group_mean"
+    has_other_kl = state["kl-coef"] and state["kl-loss-type"] != "k1"
+    if has_other_kl or estimator not in translate.BASELINES.values():
+        return "native"
+    return state.key_for(translate.BASELINES, translate.ESTIMATOR)
+
+
+def _policy_loss(state: ImportState) -> str:
+    if state[translate.ESTIMATOR] in ("gspo", "cispo"):
+        return state.key_for(translate.ADVANTAGE_ESTIMATORS, translate.ESTIMATOR)
+    return "ppo" if state["loss-type"] in (None, "policy_loss") else "native"
+
+
 def _loss(state: ImportState) -> None:
-    state.derive("algorithm.policy_loss", lambda: state.key_for(translate.ADVANTAGE_ESTIMATORS, "advantage-estimator"))
-    state.derive("algorithm.normalize_by_std", lambda: not state["disable-grpo-std-normalization"])
+    state.derive("algorithm.baseline", lambda: _baseline(state))
+    state.derive("algorithm.policy_loss", lambda: _policy_loss(state))
+    if state.values.get("algorithm.baseline") in translate.BASELINES:
+        state.derive("algorithm.normalize_by_std", lambda: bool(state["normalize-advantages"]))
+    else:
+        state.derive("algorithm.normalize_by_std", lambda: not state["disable-grpo-std-normalization"])
+    if state.text(translate.ESTIMATOR) == translate.BASELINES["critic"]:
+        state.mark_equivalent("it keeps the critic's checkpoints from overwriting the policy's", translate.INIT_HOOK)
     if state.known_is("algorithm.kl_beta", 0):
         reason = "with a coefficient of 0, the reference model is not loaded and its KL not logged"
         state.mark_equivalent(reason, "use-kl-loss")

@@ -92,8 +92,6 @@ _NEVER_READ: Mapping[str, str | None] = {
     "wandb-save-dir": "wandb-dir",
     **dict.fromkeys(("log-probs-max-tokens-per-gpu", "http-proxy", "eval-iters", "perform-rl-step")),
     **dict.fromkeys(("exit-interval", "exit-duration-in-mins", "exit-signal", "exit-signal-handler")),
-    # Only the critic and the estimators that rlrun does not choose read these: loss.py.
-    **dict.fromkeys(("gamma", "lambd", "value-clip", "num-critic-only-steps")),
 }
 """Each with the Run's key or the flag that does its job, if any does. Most are for Megatron's own training loop."""
 _OF_MEGATRONS_OWN_LOOP = r"(no-)?(grpo|rl|langrl|inprocess|one-logger|inference-dynamic-batching)-.*"
@@ -101,6 +99,7 @@ _DETERMINISTIC_REDUCTIONS = ("Tree", "Ring", "CollnetDirect", "CollnetChain", "^
 _ON_DISK = among("update-weight-transport", "disk")
 _DELTA = among("update-weight-mode", "delta")
 _KL_LOSS = above("algorithm.kl_beta", 0, 0.001)
+_CRITIC = (one_of("algorithm.baseline", "critic"), one_of("algorithm.baseline", "native"))
 
 RULES: Sequence[Rule] = (
     *mcore_native.RULES,
@@ -115,6 +114,9 @@ RULES: Sequence[Rule] = (
     ),
     when("get-mismatch-metrics").requires("custom-tis-function-path"),
     when("enable-mtp-training").requires(is_set("mtp-num-layers", 1)),
+    when(among(translate.ESTIMATOR, "reinforce_plus_plus", "reinforce_plus_plus_baseline")).requires(
+        on("normalize-advantages")
+    ),
     when("use-opd").requires("opd-type"),
     when("opd-teacher-load").requires(on("use-opd"), one_of("opd-type", "megatron")),
     when(among("opd-type", "megatron"), "use-opd").requires("opd-teacher-load"),
@@ -135,7 +137,7 @@ RULES: Sequence[Rule] = (
     ),
     when("only-train-params-name-list").excludes("freeze-params-name-list"),
     when("debug-rollout-only").excludes("debug-train-only", "load-debug-rollout-data"),
-    when("release-train").excludes("keep-old-actor", _DELTA),
+    when("release-train").excludes("keep-old-actor", _DELTA, among(translate.ESTIMATOR, "ppo")),
     when(_DELTA).excludes("colocate"),
     when("disable-rollout-global-dataset").excludes("num-epoch"),
     # _validate_allgather_cp_supported, for rlrun's families
@@ -145,6 +147,8 @@ RULES: Sequence[Rule] = (
     when("prefill-num-servers").excludes("rollout-external-engine-addrs"),
     # loss.py: policy_loss_function and loss_function
     when("use-unbiased-kl").unused_unless(_KL_LOSS),
+    *(when(name).unused_unless(*_CRITIC) for name in ("lambd", "value-clip", "num-critic-only-steps")),
+    when("gamma").unused_unless(*_CRITIC, one_of("algorithm.baseline", "batch_mean")),
     when("opsm-delta").unused_unless(on("use-opsm")),
     when("custom-loss-function-path").unused_unless(one_of("loss-type", "custom_loss")),
     *(when(name).unused_unless("use-opd") for name in ("opd-type", "opd-kl-coef")),
@@ -152,7 +156,7 @@ RULES: Sequence[Rule] = (
         when(name).unused_unless(above("algorithm.tis_cap", 0, 2), "get-mismatch-metrics")
         for name in ("tis-clip-low", "custom-tis-function-path")
     ),
-    when("ref-update-interval").unused_unless(_KL_LOSS),  # actor.py, train_actor
+    when("ref-update-interval").unused_unless(_KL_LOSS, above("algorithm.kl_reward_beta", 0)),  # actor.py, train_actor
     when("mask-offpolicy-in-partial-rollout").unused_unless(on("rollout.partial")),  # sglang_rollout.py
     when("wandb-project").unused_unless(on("use-wandb")),  # wandb_utils.py
     when("moe-use-upcycling").refused("it is refused as the model is built"),  # model.py, setup_model_and_optimizer
@@ -209,6 +213,10 @@ SPEC = NativeSpec(
     memory_and_speed=_MEMORY_AND_SPEED,
     conflicting=lambda run: _CONFLICTING,
     aliases=_ALIASES,
+    algorithm_keys={
+        "algorithm.baseline": (translate.ESTIMATOR, "kl-loss-type", "custom-advantage-function-path"),
+        "algorithm.policy_loss": ("loss-type", "kl-loss-type", "custom-loss-function-path", "pg-loss-type"),
+    },
     look_alikes=_LOOK_ALIKES,
     prefix="sglang-",
     implied={"use-distributed-optimizer": True},  # megatron_utils/arguments.py, _set_default_megatron_args

@@ -30,14 +30,16 @@ _EXACT = (
 )
 CELLS: Mapping[str, Support] = {
     **dict.fromkeys(_EXACT, exact("read")),
-    "algorithm.policy_loss": exact("read", only=tuple(translate.ADVANTAGE_ESTIMATORS)),
+    "algorithm.policy_loss": exact("read", only=(*translate.ADVANTAGE_ESTIMATORS, "native")),
     "algorithm.kl_estimator": exact("read", only=tuple(translate.KL_TYPES)),
     "algorithm.passes": unsupported("Always one"),
-    "algorithm.kl_reward_beta": unsupported("GRPO ignores --kl-coef"),
+    "algorithm.kl_reward_beta": exact("read", "Not with `group_mean`"),
     "algorithm.dynamic_sampling": differs("read", "No retry limit"),
     "algorithm.overlong_fraction": exact("read", "Needs `env.reward`"),
     "algorithm.overlong_penalty": exact("read", "Needs `env.reward`"),
-    "algorithm.baseline": exact("read", only=("group_mean",)),
+    "algorithm.baseline": exact(
+        "read", "`batch_mean` and `critic` with PPO's loss only", only=("group_mean", *translate.BASELINES, "native")
+    ),
     "algorithm.loss_aggregation": exact("read", only=("token_mean", "sequence_mean")),
     "algorithm.loss_divisor": unsupported("Needs a custom reducer"),
     "rollout.top_p": differs("read", "Also renormalises training"),
@@ -54,6 +56,7 @@ CELLS: Mapping[str, Support] = {
     "model.from_scratch": unsupported(),
     "model.tokenizer": unsupported("Comes with model.path"),
     "backend.engine": exact("read", only=(None, "megatron")),
+    "hardware.reserved_gpus": unsupported("Its critic and its teacher share the policy's GPUs"),
     "run.exit_every": unsupported(),
 }
 
@@ -87,7 +90,8 @@ def _sampling(run: Run) -> Iterator[Finding]:
             "A sample that an update interrupts is taken up again, whatever rollout.partial says."
         )
         yield difference("staleness-differs", message, "rollout.asynchronous")
-    if native.get(translate.GENERATOR) and not native.get("custom-reward-post-process-path"):
+    has_groups = run.algorithm.baseline not in translate.BASELINES
+    if has_groups and native.get(translate.GENERATOR) and not native.get("custom-reward-post-process-path"):
         message = (
             f"slime {VERSIONS[0].name} finds groups by position. If {native[translate.GENERATOR]} returns other than "
             f"{run.algorithm.samples_per_step} samples for a rollout, they are all normalised as one group. "

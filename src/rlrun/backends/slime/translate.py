@@ -20,6 +20,8 @@ ROLLOUT_FUNCTION = "rollout-function-path"
 
 ASYNCHRONOUS_ROLLOUT = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 UNEQUAL_REWARDS_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
+ESTIMATOR, INIT_HOOK = "advantage-estimator", "custom-megatron-init-path"
+CRITIC_MODULE = "rlrun_slime_critic"
 REWARD_MODULE = "rlrun_slime_reward"
 STEP_HOOK = "rollout-all-samples-process-path"
 _EVALUATION_LIMIT = "eval-max-prompt-len"
@@ -60,7 +62,9 @@ EVALUATION_RENAMES = {
 }
 
 ADVANTAGE_ESTIMATORS = {"ppo": "grpo", "gspo": "gspo", "cispo": "cispo"}
-"""This flag chooses the loss; all three have GRPO's advantages. slime's own `ppo` would add a critic."""
+"""One flag chooses both the loss and the advantages. These three losses have GRPO's advantages."""
+BASELINES = {"batch_mean": "reinforce_plus_plus", "critic": "ppo"}
+"""The same flag's values for other advantages, which have PPO's loss."""
 
 KL_TYPES = {"k1": "k1", "k2": "k2", "k3": "low_var_kl"}
 """slime's `k3` lacks the cap at 10."""
@@ -103,11 +107,23 @@ def allocator_variables(run: Run) -> dict[str, str]:
     return {ALLOCATOR: "expandable_segments:False"} if offloads_trainer(run) else {}
 
 
+def estimator(run: Run) -> str:
+    algorithm = run.algorithm
+    by_loss = ADVANTAGE_ESTIMATORS.get(algorithm.policy_loss, "grpo")
+    if algorithm.baseline == "native":
+        return str(run.native_args.get(ESTIMATOR, by_loss))
+    return BASELINES.get(algorithm.baseline, by_loss)
+
+
+def has_critic(run: Run) -> bool:
+    return estimator(run) == BASELINES["critic"]
+
+
 def offloads_trainer(run: Run) -> bool:
     """Tell whether the trainer's processes use torch_memory_saver, which refuses expandable segments."""
     native = run.native_args
     by_default = not run.rollout.separate_gpus and not native.get("no-offload-train")
-    return bool(by_default or native.get("offload-train") or native.get("offload"))
+    return bool(by_default or has_critic(run) or native.get("offload-train") or native.get("offload"))
 
 
 def is_asynchronous(run: Run) -> bool:
@@ -153,15 +169,23 @@ def placeholder_length(run: Run) -> int:
 
 def _loss(run: Run) -> Iterator[Setting]:
     algorithm = run.algorithm
-    yield Setting("advantage-estimator", ADVANTAGE_ESTIMATORS.get(algorithm.policy_loss), ("algorithm.policy_loss",))
-    yield Setting("disable-grpo-std-normalization", not algorithm.normalize_by_std, ("algorithm.normalize_by_std",))
+    by_loss, normalize = algorithm.compares_within_groups, ("algorithm.normalize_by_std",)
+    choice = ("algorithm.policy_loss", "algorithm.baseline") if by_loss else ("algorithm.baseline",)
+    yield Setting(ESTIMATOR, estimator(run), choice)
+    over_rollout = algorithm.baseline in BASELINES
+    yield Setting("disable-grpo-std-normalization", not (algorithm.normalize_by_std or over_rollout), normalize)
+    if over_rollout:
+        yield Setting("normalize-advantages", algorithm.normalize_by_std, normalize)
     per_token = algorithm.loss_aggregation == "token_mean"
     yield Setting("calculate-per-token-loss", per_token, ("algorithm.loss_aggregation",))
     # A coefficient does nothing without its switch.
     yield Setting("use-tis", algorithm.tis_cap is not None, ("algorithm.tis_cap",))
     yield Setting("use-kl-loss", algorithm.kl_beta > 0, ("algorithm.kl_beta",))
-    kl_type = KL_TYPES.get(algorithm.kl_estimator) if algorithm.kl_beta else None
-    yield Setting("kl-loss-type", kl_type, ("algorithm.kl_estimator",))
+    if algorithm.kl_reward_beta and not algorithm.kl_beta:  # The two kinds of KL share an estimator.
+        yield Setting("kl-loss-type", "k1", ("algorithm.kl_reward_beta",))
+    else:
+        kl_type = KL_TYPES.get(algorithm.kl_estimator) if algorithm.kl_beta else None
+        yield Setting("kl-loss-type", kl_type, ("algorithm.kl_estimator",))
 
 
 def _optimizer(run: Run) -> Iterator[Setting]:
@@ -235,6 +259,8 @@ def _checkpoints(run: Run, run_dir: Path) -> Iterator[Setting]:
     start = "model.megatron_checkpoint" if run.model.megatron_checkpoint else "model.path"
     yield Setting("ref-load", required(run, start), (start,))
     yield from (Setting(name, str(run_dir / CHECKPOINTS), ("run.root",)) for name in ("load", "save"))
+    if has_critic(run):
+        yield Setting(INIT_HOOK, f"{CRITIC_MODULE}.install", ("algorithm.baseline",))
     # With any interval slime also saves after its last rollout; with none, never.
     interval = run.run.save_every or run.run.steps or LONGER_THAN_ANY_RUN
     yield Setting("save-interval", interval, ("run.save_every",))

@@ -15,6 +15,6 @@ FILE = Path(__file__).parents[1] / "slime-rates.jsonl"
 
 
 def record(args: Any, rollout_id: int, step_id: int, model: Any, optimizer: Any, scheduler: Any) -> None:
-    if torch.distributed.get_rank() == 0:
+    if torch.distributed.get_rank() == 0 and getattr(model[0], "role", "actor") == "actor":
         with FILE.open("a") as file:
             file.write(json.dumps({"step": rollout_id + 1, "lr": scheduler.get_lr(optimizer.param_groups[0])}) + "\n")
