@@ -164,7 +164,7 @@ def test_without_shuffling_the_data_keeps_its_order(trainer):
     assert [prompt.problem.answer for prompt in trainer("env.shuffle=false").order.batch(2)] == expected
 
 
-@pytest.mark.parametrize("algorithm", ["dapo", "dr_grpo", "gspo", "cispo", "rloo"])
+@pytest.mark.parametrize("algorithm", ["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"])
 def test_each_algorithm_learns(trainer, algorithm):
     assert trained(trainer(f"algorithm={algorithm}"))[-1]["eval_reward"] >= 0.6
 

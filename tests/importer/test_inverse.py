@@ -13,7 +13,7 @@ from tests.importer.examples import VERL
 from tests.rigs.verl_config import RIG, composed, resolved
 
 CHOICES = {
-    "algorithm": ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo"],
+    "algorithm": ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "ppo", "reinforce_pp"],
     "model": ["qwen3_4b", "qwen2_5_7b", "llama3_1_8b", "qwen3_30b_a3b"],
     "hardware": ["1x8h100", "2x8h100"],
     "algorithm.minibatches": [1, 2, 4],

@@ -14,16 +14,22 @@ from tests.training.trainers import TRAINERS
 pytestmark = pytest.mark.heavy
 
 CASES = {
-    **{file.stem: (f"algorithm={file.stem}",) for file in sorted(ROOT.glob("conf/algorithm/*.yaml"))},
+    # The embedded trainer has no critic.
+    **{one.stem: (f"algorithm={one.stem}",) for one in sorted(ROOT.glob("conf/algorithm/*.yaml")) if one.stem != "ppo"},
     # No preset has a KL term in its loss. This is the GRPO paper's form, with a beta that shows within three steps.
     "grpo-kl": ("algorithm=grpo", "algorithm.kl_beta=0.2", "algorithm.loss_aggregation=sequence_mean"),
 }
-SEEDS = {"cispo": 0, "dapo": 3, "dr_grpo": 5, "grpo": 4, "gspo": 1, "rloo": 5, "grpo-kl": 2}
+SEEDS = {"cispo": 0, "dapo": 3, "dr_grpo": 5, "grpo": 4, "gspo": 1, "reinforce_pp": 0, "rloo": 5, "grpo-kl": 2}
 """Of scripts in which no ratio comes within MARGIN of the clamp. One token rounded across it weighs as a wrong eps."""
 MARGIN = 0.006
 BF16_STEP = 2**-6
 """Between neighbouring log-probabilities from -2 to -4."""
-REFUSED = {"verl": (), "skyrl": (), "slime": ("dr_grpo", "rloo"), "megatron": ("cispo", "dr_grpo", "gspo", "rloo")}
+REFUSED = {
+    "verl": (),
+    "skyrl": (),
+    "slime": ("dr_grpo", "rloo"),
+    "megatron": ("cispo", "dr_grpo", "gspo", "reinforce_pp", "rloo"),
+}
 QUICK = {("verl", "grpo-kl")}
 TWO_RANKS = {"grpo-kl", "dapo"}
 """Under --full, these cases have two data-parallel ranks."""

@@ -69,7 +69,6 @@ def overrides(text):
         ("no-effect", "trainer.policy.megatron_config.moe_aux_loss_coeff=0.1", "backend.engine=megatron"),
         ("no-effect", "trainer.policy.model.lora.dropout=0.1", "model.lora.rank=32"),
         ("no-effect", "trainer.update_ref_every_epoch=true", "algorithm.kl_beta=0.001"),
-        ("ignored-key", "trainer.algorithm.gamma=0.9", "~trainer.algorithm.gamma"),
         ("unknown-env", "env=native environment.env_class=gsm8", "environment.env_class=gsm8k"),
         ("conflict", "trainer.policy.fsdp_config.fsdp_size=3", "~trainer.policy.fsdp_config.fsdp_size"),
         (

@@ -27,7 +27,8 @@ def loss_notes(*overrides):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *(f"algorithm={name}" for name in open_catalog().options("algorithm")),
+        *(f"algorithm={name}" for name in open_catalog().options("algorithm") if name != "ppo"),
+        *(f"algorithm=reinforce_pp algorithm.kl_reward_beta={beta}" for beta in (0, 0.05)),
         "algorithm.dual_clip=1.5",
         "algorithm.clamp_eps_lower=0.1 algorithm.clamp_eps_upper=0.4 optim.micro_batch_size=4",
         "algorithm=cispo algorithm.clamp_eps_lower=0.3 algorithm.clamp_eps_upper=0.5",
@@ -42,7 +43,7 @@ def test_advantages_loss_and_gradients_are_the_embedded_trainers(overrides, samp
     planned = job(*SKYRL, *overrides.split())
     assert loss_notes(*overrides.split()) == set()
     for seed in range(samples(3, 20)):
-        batch = random_batch(planned.run, seed)
+        batch = random_batch(planned.run, seed, prompts=3 if planned.run.algorithm.group_size > 1 else 12)
         assert computed(planned, batch) == close_to(embedded_result(planned.run, batch))
 
 

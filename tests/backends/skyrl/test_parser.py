@@ -33,6 +33,9 @@ def read_algorithm(config, is_old):
     else:
         is_on = native["off_policy_correction.tis_ratio_type"] == "token"
         tis_cap = native["off_policy_correction.token_tis_ratio_clip_high"] if is_on else None
+    baselines = {"grpo": "group_mean", "rloo": "leave_one_out", "reinforce++": "batch_mean", "gae": "critic"}
+    baseline = baselines[native["advantage_estimator"]]
+    assert bool(config["trainer.critic.model.path"]) == (baseline == "critic")
     read = {
         "policy_loss": {"regular": "ppo", "dual_clip": "ppo"}.get(loss, loss),
         "clamp_eps_lower": native[f"{eps}_clip_low"],
@@ -47,8 +50,8 @@ def read_algorithm(config, is_old):
         "entropy_bonus": native["entropy_loss_coef"] * native["use_entropy_loss"],
         "tis_cap": tis_cap,
         "dynamic_sampling": native["dynamic_sampling.type"] == "filter",
-        "baseline": {"grpo": "group_mean", "rloo": "leave_one_out"}[native["advantage_estimator"]],
-        "normalize_by_std": native["advantage_estimator"] == "grpo" and native["grpo_norm_by_std"],
+        "baseline": baseline,
+        "normalize_by_std": native["grpo_norm_by_std"] if baseline == "group_mean" else baseline != "leave_one_out",
         "loss_aggregation": native["loss_reduction"].replace("seq_mean_token_sum_norm", "constant"),
     }
     if native["use_kl_loss"]:
@@ -167,7 +170,7 @@ def test_every_model_and_algorithm_resolves_as_meant(version, samples):
 # One entry is drawn from each row. Keys that exclude one another share a row, so that most draws are valid.
 CHOICES = [
     [
-        *(f"algorithm={name}" for name in ("gspo", "cispo", "dr_grpo", "rloo")),
+        *(f"algorithm={name}" for name in ("gspo", "cispo", "dr_grpo", "rloo", "ppo", "reinforce_pp")),
         "algorithm.dual_clip=2.5 algorithm.tis_cap=3",
         "algorithm.clamp_eps_lower=0.1 algorithm.clamp_eps_upper=0.35 algorithm.kl_reward_beta=1e-5",
     ],

@@ -31,7 +31,7 @@ def test_pull_1317_an_evaluation_key_does_not_reset_the_evaluations_length():
 def test_pull_1230_a_colocated_critic_without_its_gpus():
     critic = ("native.skyrl.trainer.critic.model.path=/critic", "native.skyrl.trainer.critic_mini_batch_size=16")
     assert verdict(*critic) is None
-    fixed("unsupported", *SKYRL, *critic)
+    fixed("conflict", *SKYRL, *critic)
 
 
 def test_pull_1230_a_colocated_reference_has_the_policys_gpus():
