@@ -109,7 +109,10 @@ class Flags(Syntax):
                 raise BadArgumentError(at, "belongs to no flag")
         args = []
         for name, texts, at in found:
-            is_text = (table.find(name) or Key()).types[0] in ("str", "json")
+            types = (table.find(name) or Key()).types
+            if not texts and types in (("str",), ("json",), ("int",), ("float",)):
+                texts.append("")  # Bash drops an empty word that is not quoted. The flag is no switch for that.
+            is_text = types[0] in ("str", "json")
             values = [text if is_text else _number_or_text(text) for text in texts]
             args.append(NativeArg(name, _flag_value(values), at))
         return args
