@@ -20,6 +20,7 @@ from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, note, warning
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.shell.source import Place, unreadable
+from rlrun.importer.shell.state import is_placeholder
 from rlrun.importer.shell.unknowns import Unknown
 from rlrun.runtime.secrets import is_secret, names_a_credential
 
@@ -47,7 +48,8 @@ class Arguments:
         self.places[name] = place
         if secret := _secret_in(name, value, script):
             self.secrets[name] = secret
-            self.secret_values.add(str(value))
+            if not is_placeholder(str(value)):
+                self.secret_values.add(str(value))
         else:
             self.values[name] = value
 
@@ -64,7 +66,7 @@ def parse(launch: Launch, script: Script, reader: Reader, version: str) -> Argum
         by_name.setdefault(one.name, []).append(one)
     for name, repeats in by_name.items():
         value, label = repeats[-1].value, reader.as_written(name)
-        places = _places(repeats, launch, script.places_of(label))
+        places = _places(repeats, launch, script, label)
         found.add(name, value, places[-1], launch, script)
         if name in found.secrets:
             continue
@@ -125,9 +127,21 @@ def variable_for(argument: str) -> str:
     return "WANDB_API_KEY" if argument == "wandb-key" else re.sub(r"\W", "_", argument.rpartition(".")[2]).upper()
 
 
-def _places(repeats: Sequence[NativeArg], launch: Launch, written: Sequence[Place]) -> list[Place]:
-    own = [launch.arguments[one.at].place for one in repeats]
-    return list(written) if len(written) == len(own) and not set(own) <= set(written) else own
+def _places(repeats: Sequence[NativeArg], launch: Launch, script: Script, label: str) -> list[Place]:
+    """Find where each repeat is written. Variables may be used in another order than they are set in."""
+    own, written = [launch.arguments[one.at].place for one in repeats], script.places_of(label)
+    if len(written) != len(own):
+        return own
+    found = {at: place for at, place in enumerate(own) if place in written}
+    for at, one in enumerate(repeats):
+        _, equals, value = launch.words[one.at].partition("=")
+        value = value if equals else "".join(launch.words[one.at + 1 : one.at + 2])
+        given = re.compile(rf"""{re.escape(label)}[\s="']+{re.escape(value)}(?![\w./-])""")
+        free = (place for place in written if place not in found.values())
+        if at not in found and (match := next((place for place in free if given.search(script.line(place))), None)):
+            found[at] = match
+    left = [place for place in written if place not in found.values()]
+    return [found.get(at) or (left[0] if len(left) == 1 else place) for at, place in enumerate(own)]
 
 
 def _secret_in(name: str, value: Any, script: Script) -> str | None:

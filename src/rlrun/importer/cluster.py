@@ -1,14 +1,17 @@
-"""Translate a script's #SBATCH lines and wrappers (srun, torchrun, Ray) into Run keys."""
+"""Translate a script's #SBATCH lines and wrappers (sbatch, srun, torchrun, Ray) into Run keys."""
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlrun.importer.launch import Program
+from rlrun.importer.shell.evaluator import Call, Job
 from rlrun.importer.shell.source import Place, too_large, unreadable
+from rlrun.importer.shell.state import Field
 
 MAX_RUNS = 256
 
@@ -20,7 +23,7 @@ _SHORT = {
 _PLAIN = {**{name: name for name in ("account", "partition", "qos", "constraint", "time")}, "mem": "memory"}
 _MANAGED = re.compile(
     r"job-name|output|error|array|chdir|nodes|ntasks.*|tasks-per-node|gpus.*|gres|cpus-per-(task|gpu)|open-mode"
-    r"|(no-)?requeue|signal|export|wait"
+    r"|(no-)?requeue|signal|export|wait|wrap|parsable|quiet|verbose"
 )
 """Options that follow from the hardware, or that rlrun needs for itself."""
 _THIS_MACHINE = re.compile(r"(\w+://)?(127\.0\.0\.1|localhost|0\.0\.0\.0|auto)\b")
@@ -45,24 +48,55 @@ def sbatch_options(text: str, script: str) -> dict[str, str | bool]:
             words = shlex.split(line.removeprefix("#SBATCH"), comments=True) if line.startswith("#SBATCH") else []
         except ValueError as problem:
             raise unreadable(Place(script, number), "this quote is never closed.") from problem
-        name = ""
-        for word in words:
-            if match := re.fullmatch(r"--([\w-]+)(?:=(.*))?|-(\w)=?(.+)?", word):
-                name = match[1] or _SHORT.get(match[3], "")
-                options[name] = match[2] or match[4] or True
-            else:
-                options[name] = word
+        options |= _options(words)
+    return options
+
+
+def wrapped_jobs(call: Call, given: Mapping[str, str]) -> list[Job]:
+    """Read `sbatch --wrap COMMAND` as a job, or as one for each task of its array."""
+    start = next((at for at, word in enumerate(call.words) if os.path.basename(word) == "sbatch"), None)
+    options = {} if start is None or call.words[0] == "ssh" else _options(call.words[start + 1 :])
+    if not isinstance(text := options.get("wrap"), str):
+        return []
+    command = Field(text, next(field.place for field in call.fields if field.text.endswith(text)))
+    exported = (item.partition("=") for item in str(options.get("export", "")).split(","))
+    variables = {name: value for name, equals, value in exported if equals}
+    directory = str(options.get("chdir", "."))
+    return [
+        Job(command, options, variables | {name: value for name, value in task.items() if name not in given}, directory)
+        for task in task_variables(options, given, call.place)
+    ]
+
+
+def task_variables(options: Mapping[str, str | bool], given: Mapping[str, str], place: Place) -> list[dict[str, str]]:
+    """Return the variables that SLURM would set in each task of a job's array, or in the job if it has none."""
+    tasks = [] if "SLURM_ARRAY_TASK_ID" in given else _array_tasks(options, place)
+    variables = _slurm_variables(allocation(options))
+    return [{**variables, "SLURM_ARRAY_TASK_ID": str(task)} for task in tasks] or [variables]
+
+
+def _options(words: Iterable[str]) -> dict[str, str | bool]:
+    options: dict[str, str | bool] = {}
+    name = ""
+    for word in words:
+        if match := re.fullmatch(r"--([\w-]+)(?:=(.*))?|-(\w)=?(.+)?", word, re.DOTALL):
+            name = match[1] or _SHORT.get(match[3], "")
+            options[name] = match[2] or match[4] or True
+        elif options.get(name) is True:
+            options[name] = word
     options.pop("", None)
     return options
 
 
-def array_tasks(options: Mapping[str, str | bool], script: str) -> list[int]:
+def _array_tasks(options: Mapping[str, str | bool], place: Place) -> list[int]:
     tasks: list[int] = []
     ranges = str(options.get("array", "")).split("%")[0]
+    if "\0" in ranges:
+        raise unreadable(place, "only a run could tell the array's tasks. Add --env SLURM_ARRAY_TASK_ID=N for one.")
     for first, last, step in re.findall(r"(\d{1,9})(?:-(\d{1,9})(?::(\d{1,9}))?)?", ranges):
         numbers = range(int(first), int(last or first) + 1, int(step or 1) or 1)
         if len(tasks) + len(numbers) > MAX_RUNS:
-            raise too_large(Place(script, 1), f"the array has over {MAX_RUNS} tasks")
+            raise too_large(place, f"the array has over {MAX_RUNS} tasks")
         tasks += numbers
     return tasks
 
@@ -93,7 +127,7 @@ def allocation(options: Mapping[str, str | bool]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value}
 
 
-def slurm_variables(values: Mapping[str, Any]) -> dict[str, str]:
+def _slurm_variables(values: Mapping[str, Any]) -> dict[str, str]:
     """Return the variables that SLURM would set in a job with this allocation."""
     names = {
         "hardware.nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),

@@ -55,6 +55,9 @@ class Script:
     texts: dict[str, str] = field(default_factory=dict)
     missing_sources: list[str] = field(default_factory=list)
 
+    def line(self, place: Place) -> str:
+        return self.texts[place.file].split("\n")[place.line - 1]
+
     def places_of(self, name: str) -> list[Place]:
         """Find the lines that mention a native key. An argument from a variable has only its command's place."""
         written = re.compile(rf"^[^#]*(?<![\w.-]){re.escape(name)}(?![\w.-])")

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from rlrun import backends
 from rlrun.backends.importing import readers
 from rlrun.findings import Finding, RlrunError, count, error, note, warning
-from rlrun.importer import cluster
+from rlrun.importer import cluster, stages
 from rlrun.importer.arguments import map_strings, variable_for
 from rlrun.importer.launch import Launch, Program, Script, program_in
-from rlrun.importer.shell.evaluator import Call, Shell
+from rlrun.importer.shell.evaluator import Call, Job, Shell
 from rlrun.importer.shell.source import Budget, Place, read_script, too_large
 from rlrun.importer.shell.state import Field
 from rlrun.importer.shell.unknowns import Unknown
@@ -26,23 +27,41 @@ _MAX_ARGUMENTS = 30
 _MAX_WORDS = 2000
 
 
+class _LaunchShell(Shell):
+    """A shell that knows of sbatch, and of the files that trainers write."""
+
+    users_variables: Mapping[str, str]
+    """Those of `--env`, without what SLURM sets for the script's own job."""
+
+    @cached_property
+    def outputs(self) -> stages.Outputs:
+        return stages.Outputs(self)
+
+    def jobs_in(self, call: Call) -> Sequence[Job]:
+        return cluster.wrapped_jobs(call, self.users_variables)
+
+    def may_appear(self, path: str) -> bool:
+        return super().may_appear(path) or self.outputs.holds(path)
+
+
 def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line: int | None = None) -> Script:
     script, text, budget = Script(path), read_script(path), Budget()
     options = cluster.sbatch_options(text, path)
     allocation = cluster.allocation(options)
-    tasks = [] if "SLURM_ARRAY_TASK_ID" in given else cluster.array_tasks(options, path)
-    for task in [{"SLURM_ARRAY_TASK_ID": str(task)} for task in tasks] or [{}]:
-        variables = {**cluster.slurm_variables(allocation), **task, **given}
-        shell = _evaluate(script, text, arguments, variables, budget)
+    for task in cluster.task_variables(options, given, Place(path, 1)):
+        shell = _evaluate(script, text, arguments, task, given, budget)
         script.texts |= shell.texts
         script.missing_sources += shell.missing_sources
         script.findings += shell.findings
+        passes = shell.outputs.passes()
         if line is not None and shell.trainers:
             shell.trainers = _on_line(shell.trainers, line)
+        _refuse_several(shell.trainers)
+        shell.trainers, found = stages.first_stages(passes, shell.trainers, is_asked=line is not None)
+        script.findings += found
         launches = [_launch(call, shell, allocation, script) for call in shell.trainers]
         if not launches:
             launches = [_partial(shell, allocation, script)]
-        _refuse_stages(shell.trainers)
         script.launches += _distinct(launches, script)
         if shell.trainers:
             script.findings += _cut_short(shell, shell.trainers[0])
@@ -51,15 +70,24 @@ def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line:
 
 
 def _evaluate(
-    script: Script, text: str, arguments: Sequence[str], variables: Mapping[str, str], budget: Budget
-) -> Shell:
+    script: Script,
+    text: str,
+    arguments: Sequence[str],
+    task: Mapping[str, str],
+    given: Mapping[str, str],
+    budget: Budget,
+) -> _LaunchShell:
     """Evaluate a script. If it starts no trainer, retry with unknowns for the arguments and variables that it lacks."""
 
-    def follow(arguments: Sequence[str], variables: Mapping[str, str]) -> Shell:
-        shell = Shell(script.path, arguments, variables, lambda call: bool(_backend_of(call)), budget, script.unknowns)
+    def follow(arguments: Sequence[str], variables: Mapping[str, str]) -> _LaunchShell:
+        shell = _LaunchShell(
+            script.path, arguments, variables, lambda call: bool(_backend_of(call)), budget, script.unknowns
+        )
+        shell.users_variables = given
         shell.follow(text)
         return shell
 
+    variables = {**task, **given}
     first = follow(arguments, variables)
     if first.trainers or not (first.exit or "python" in text):
         return first
@@ -115,8 +143,8 @@ def _on_line(calls: Sequence[Call], line: int) -> list[Call]:
     raise RlrunError(error("usage", f"--line {line} is not where a trainer starts. The script has one at {lines}."))
 
 
-def _refuse_stages(calls: Sequence[Call]) -> None:
-    """Refuse several trainer commands, which may be stages or alternatives. One command in a loop is a sweep."""
+def _refuse_several(calls: Sequence[Call]) -> None:
+    """Refuse several trainer commands, which may be stages or alternatives. One command in a loop may be a sweep."""
     commands = {call.place: call for call in calls}
     undecided = next((call.undecided for call in calls if call.undecided), None)
     if len({tuple(program.words) for _, program in filter(None, map(_backend_of, calls))}) < 2:
@@ -135,6 +163,8 @@ def _launch(call: Call, shell: Shell, allocation: Mapping[str, Any], script: Scr
     found = _backend_of(call)
     assert found is not None
     backend, program = found
+    if call.job:  # It is a job of its own, whatever the script's #SBATCH lines ask for.
+        allocation = cluster.allocation(call.job.options)
     try:
         variables = {**call.variables, **program.variables(call.directory)}
     except (ValueError, RecursionError, RlrunError):
@@ -176,7 +206,7 @@ def _partial(shell: Shell, allocation: Mapping[str, Any], script: Script) -> Lau
             return Launch(
                 backend, entrypoint, arguments, unknown_lists, variables, hints, folder, places[0], is_partial=True
             )
-    raise RlrunError(_no_trainer(shell, script), *shell.findings)
+    raise RlrunError(_no_trainer(shell, script), *{one.message: one for one in shell.findings}.values())
 
 
 def _deduplicate_path(name: str, text: str) -> str:
@@ -238,8 +268,11 @@ def _no_trainer(shell: Shell, script: Script) -> Finding:
     unset = ", ".join(dict.fromkeys(one.variable for one in shell.assumptions if one.variable))
     if shell.exit:
         reason = f"{shell.exit}: the script exits here, before it starts a trainer"
-    elif submit := next((call for call in shell.calls if call.words[0] == "sbatch"), None):
+    elif submit := next((call for call in shell.calls if _submits_a_file(call, shell)), None):
         return error("no-trainer", f"{submit.place}: the script submits a job, which is not read. Import its script.")
+    elif not programs and (inner := next((call for call in shell.calls if call.job), None)):
+        message = f"{inner.origin}: the job starts no trainer of {titles}. Check that the files it runs are here."
+        return error("no-trainer", message)
     elif programs and not unset:
         call, program = max(programs, key=lambda pair: len(pair[1].arguments))
         if cut := next(_cut_short(shell, call), None):
@@ -252,6 +285,10 @@ def _no_trainer(shell: Shell, script: Script) -> Finding:
     unmet = f" Its conditions read {unset}, which nothing sets." if unset else ""
     message = f"{reason}.{unmet} Give its variables with --env NAME=VALUE, and its arguments after `--`."
     return error("no-trainer", message)
+
+
+def _submits_a_file(call: Call, shell: Shell) -> bool:
+    return call.words[0] == "sbatch" and not shell.jobs_in(call)
 
 
 def _cut_short(shell: Shell, trainer: Call) -> Iterator[Finding]:

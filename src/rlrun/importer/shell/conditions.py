@@ -95,7 +95,7 @@ class _Test:
             return shell.is_empty(text) if symbol == "-z" else negated(shell.is_empty(text))
         if symbol == "-v":
             return None if "\0" in text else text in shell.state.variables or bool(shell.absent(text))
-        if symbol not in _FILE_TESTS:
+        if symbol not in _FILE_TESTS or shell.may_appear(shell.path(text)):
             return None
         shell.assumptions.append(Assumption(shell.place, None))
         return bool(text) and "\0" not in shell.path(text) and _FILE_TESTS[symbol](shell.path(text))

@@ -19,6 +19,7 @@ from rlrun.importer.shell.unknowns import Unknowns
 from rlrun.importer.shell.words import Redirect, Text, Token, Word
 
 Action = Callable[[], object]
+_MAX_WAITS = 100
 
 
 @dataclass
@@ -308,6 +309,7 @@ class Control(Branching):
                 self.run(body)
 
         self.loops += 1
+        was_waiting, before, waits = self.is_waiting, self.state.copy(), 0
         try:
             with self.jump_target("break"):
                 waiting, progress, last = len(self.jumped), self.progress, None
@@ -316,14 +318,23 @@ class Control(Branching):
                     if truth is None:
                         self.run_both(node.place, once, _nothing)
                         break
+                    sleeps = self.sleeps
                     once()
                     # A loop that waits or retries tells nothing more.
                     now = (self.state.variables.copy(), self.state.arguments, self.stdin)
-                    is_retry, last = self.progress > progress and now == last, now
-                    if node.kind == "while_statement" and (len(self.jumped) > waiting + 1 or is_retry):
+                    is_same, last = now == last, now
+                    if node.kind != "while_statement":
+                        continue
+                    has_slept, has_trained = self.sleeps > sleeps, self.progress > progress
+                    if len(self.jumped) > waiting + 1 or (is_same and (has_trained or has_slept)):
+                        break
+                    self.is_waiting = has_slept and not has_trained
+                    waits += self.is_waiting
+                    if waits > _MAX_WAITS:  # It counts its passes, and so what it has changed is not known.
+                        self.merge(before, node.place)
                         break
         finally:
-            self.loops -= 1
+            self.loops, self.is_waiting = self.loops - 1, was_waiting
 
     def _iterations(self, node: Node) -> Iterator[Truth]:
         """Set up each iteration of a loop. Yield None for one that may not happen."""

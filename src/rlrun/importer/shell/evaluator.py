@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from rlrun.findings import RlrunError, warning
 from rlrun.importer.shell import builtins, conditions, utilities
@@ -23,6 +25,16 @@ _ADD_ARGUMENTS = ("xargs", "parallel")
 _ONLY_NAME_PROGRAMS = ("pkill", "pgrep", "grep", "which", "type", "ssh", "chmod", "cp", "mv", "rm", "ln", "ls")
 
 
+class Job(NamedTuple):
+    """A command that the script submits, as with `sbatch --wrap`."""
+
+    command: Field
+    options: Mapping[str, str | bool]
+    variables: Mapping[str, str]
+    """Those that it has besides the exported ones."""
+    directory: str
+
+
 @dataclass(frozen=True)
 class Call:
     """A program that the script would start."""
@@ -36,6 +48,10 @@ class Call:
     is_in_loop: bool
     origin: Place
     """The command itself, or the call of the outermost function that it is in."""
+    job: Job | None
+    """The submitted job that it is in."""
+    moment: int
+    """How long the history of unknowns was when it started."""
 
     @property
     def place(self) -> Place:
@@ -67,11 +83,16 @@ class Shell(Control):
         self.texts: dict[str, str] = {}
         self.missing_sources: list[str] = []
         self._callers: list[Place] = []
+        self._job: Job | None = None
         self._is_trainer = is_trainer
 
     @property
     def progress(self) -> int:
         return len(self.trainers)
+
+    def jobs_in(self, call: Call) -> Sequence[Job]:
+        """List the jobs that a program submits. Bash itself knows of none."""
+        return ()
 
     def follow(self, text: str) -> None:
         """Evaluate a script. An error after the trainer has started is only a warning."""
@@ -232,9 +253,14 @@ class Shell(Control):
         }
         undecided = self.undecided[-1] if self.undecided else None
         origin = self._callers[0] if self._callers else self.place
-        call = Call(fields, variables, state.directory, undecided, is_in_loop=self.loops > 0, origin=origin)
+        moment = len(self.unknowns.history)
+        call = Call(fields, variables, state.directory, undecided, self.loops > 0, origin, self._job, moment)
         self.calls.append(call)
-        if words[0] not in _ONLY_NAME_PROGRAMS and not self._inner_shell(words) and self._is_trainer(call):
+        self.sleeps += os.path.basename(words[0]) == "sleep"
+        if jobs := self.jobs_in(call):
+            for job in jobs:
+                self._submit(job)
+        elif words[0] not in _ONLY_NAME_PROGRAMS and not self._inner_shell(words) and self._is_trainer(call):
             if feeder := next((word for word in words[:3] if word in _ADD_ARGUMENTS), None):
                 reason = f"{feeder} makes the trainer's arguments. Import a copy with a `for` loop."
                 raise unreadable(call.place, reason)
@@ -242,6 +268,17 @@ class Shell(Control):
         for name, text in logins(words):
             self.secret(name, text)
         self.stdout.append(self._output(words[0], ()))
+
+    def _submit(self, job: Job) -> None:
+        outer, self._job, place = self._job, job, self.place
+        self._callers.append(place)
+        try:
+            with self.capturing(), self._new_shell("sh", (), job.variables):
+                self.state.directory = self.path(job.directory)
+                self._run_text(job.command.text, job.command.place)
+        finally:
+            self._callers.pop()
+            self._job, self.place = outer, place
 
     def _inner_shell(self, words: Sequence[str]) -> bool:
         """Evaluate `bash -c TEXT` or `bash FILE`, behind any wrapper. Return whether the command was one."""
@@ -270,13 +307,20 @@ class Shell(Control):
             message = f"{self.place} runs {self.unknowns.shown(rest[0])}, which is not there, and so was not read."
             self.findings.append(warning("missing-source", message))
             return True
+        assignments = (word.partition("=") for word in words[:at] if re.match(r"[A-Z_]\w*=", word))
+        with self._new_shell(script, arguments, {name: value for name, _, value in assignments}):
+            self._run_text(text, start)
+        return True
+
+    @contextlib.contextmanager
+    def _new_shell(self, script: str, arguments: Sequence[str], added: Mapping[str, str]) -> Iterator[None]:
+        """Enter another process, which has only the exported variables and those that are added."""
         with self.subshell():
             kept = self.state.exported | {"HOME", "USER", *self.given}
             variables = {name: value for name, value in self.state.variables.items() if name in kept}
             self.state = replace(self.state, script=script, arguments=arguments, variables=variables, hidden=())
             self.state.attributes, self.state.references, self.state.options = {}, {}, frozenset()
-            for name, _, value in (word.partition("=") for word in words[:at] if re.match(r"[A-Z_]\w*=", word)):
+            for name, value in added.items():
                 self.assign(name, value)
                 self.state.exported |= {name}
-            self._run_text(text, start)
-        return True
+            yield

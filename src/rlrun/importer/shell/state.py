@@ -22,6 +22,18 @@ Truth = bool | None
 """None where it cannot be known."""
 
 _LISTS = re.compile(r"(ARGS|OPTS|OPTIONS|FLAGS|PARAMS|OVERRIDES)$", re.IGNORECASE)
+_ASKS_FOR_A_VALUE = r"your|fill|filled|todo|tbd|here|change|replace|insert|placeholder|dummy|empty|example|xxx"
+_PLACEHOLDER = re.compile(
+    rf"(?=.*({_ASKS_FOR_A_VALUE}))({_ASKS_FOR_A_VALUE}|to|be|me|my|in|this|with|own|put|enter|api|access|key|token"
+    r"|secret|password|wandb|swanlab|openai|huggingface|hf|sk|[-_ .<>\[\]])+",
+    re.IGNORECASE,
+)
+"""Only these words: a text with any other may be a real password."""
+
+
+def is_placeholder(text: str) -> bool:
+    """Tell whether a text, such as TO_BE_FILLED, only shows where a secret goes."""
+    return len(text) < 60 and bool(_PLACEHOLDER.fullmatch(re.sub("(?i)x{3,}", "xxx", text)))
 
 
 class Field(NamedTuple):
@@ -83,6 +95,9 @@ class Context:
         self.secrets: dict[str, str] = {}
         """Each secret value, with the mark that stands for it."""
         self.stdin = self.unknown("input", "is read while the script runs")
+        self.sleeps = 0
+        self.is_waiting = False
+        """Whether the present loop has slept, and started no trainer."""
         self._is_testing = False
         self.given: dict[str, Value] = {name: self._as_given(name, value) for name, value in given.items()}
         state.variables |= self.given
@@ -91,8 +106,14 @@ class Context:
         return self.unknowns.mark(Unknown(name, kind, self.place, reason, is_list))
 
     def secret(self, name: str, text: str) -> str:
-        self.secrets[text] = self.unknown(name, "is a secret", "secret")
-        return self.secrets[text]
+        mark = self.unknown(name, "is a secret", "secret")
+        if not is_placeholder(text):  # The same placeholder may stand for a path or a name elsewhere.
+            self.secrets[text] = mark
+        return mark
+
+    def may_appear(self, path: str) -> bool:
+        """Tell whether a file may come to be while the script runs, so that this machine cannot answer for it."""
+        return self.is_waiting
 
     def derived_from(self, *texts: str) -> str:
         return self.unknowns.derived_from("".join(texts), self.place)

@@ -40,10 +40,14 @@ class Unknowns:
         self._numbers: dict[Unknown, int] = {}
         self._all: list[Unknown] = []
         self._by_variable: dict[tuple[str, Kind, bool], Unknown] = {}
+        self.history: list[Unknown] = []
+        """Each computed unknown, every time that it is computed."""
 
     def mark(self, unknown: Unknown) -> str:
         if unknown.kind != "computed":  # A variable is one value, wherever it is read.
             unknown = self._by_variable.setdefault((unknown.name, unknown.kind, unknown.is_list), unknown)
+        else:
+            self.history.append(unknown)
         if unknown not in self._numbers:
             self._numbers[unknown] = len(self._all)
             self._all.append(unknown)
