@@ -18,14 +18,13 @@ from rlrun.envs.contents import Contents
 from rlrun.envs.layout import Layout
 from rlrun.findings import Finding, error
 from rlrun.memory.usage import Usage
-from rlrun.probe.installs import Installed
 from rlrun.probe.needs import Need
 from rlrun.runtime.checkpoints import CheckpointLayout
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.launch_spec import Starts
 from rlrun.runtime.state import SaveMarker
 
-_NO_SUPPORT = dict.fromkeys(VOCABULARY, unsupported())
+NO_SUPPORT = dict.fromkeys(VOCABULARY, unsupported())
 
 
 class Argument(NamedTuple):
@@ -68,6 +67,8 @@ class Command:
     """More files for the run folder, such as adapters, by relative path: a file to copy, or text to write."""
     closing_evaluation: Sequence[str] | None = None
     """For a trainer that saves its last step before it evaluates it: the arguments that make only that evaluation."""
+    writes_marker: bool = True
+    """Whether the trainer says which step it has saved. If not, only its exit status tells that it has finished."""
 
     @property
     def args(self) -> list[str]:
@@ -100,10 +101,10 @@ class Facts:
     """Of the inputs' contents, by the key that names each."""
     env: Contents | None = None
     """A portable env's data and reward, if both could be read."""
-    installed: Installed | None = None
-    """The framework's own keys, if `rlrun doctor` has read them from this very install."""
     too_long: TooLong | None = None
     """None if they could not be counted."""
+    id_covers_install: bool = False
+    """Whether the version and the defaults that were read from the install went into the id."""
 
     @property
     def eval_problems(self) -> int | None:
@@ -134,6 +135,8 @@ class Backend(ABC):
     """The key under which its folder of checkpoints, marker and all, can be given to another run as it is."""
     inspector: Path | None = None
     """A file that `rlrun doctor` and `--deep` run in the framework's interpreter: see `runtime/inspection.py`."""
+    packages: Sequence[str] = ()
+    """The framework's top-level packages. Planning has the inspector `read` the source of the first that it finds."""
 
     @abstractmethod
     def needs(self, run: Run) -> Iterable[Need]:
@@ -154,6 +157,10 @@ class Backend(ABC):
     def input_files(self, run: Run) -> Mapping[str, str]:
         """Return the files that native keys name and whose contents decide the result, by key."""
         return {}
+
+    def install_digest(self, run: Run) -> str | None:
+        """Hash what in `run.installed` decides the result, unless that is just the release that the run names."""
+        return None
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         """Return the native keys that belong in the run's id: all but those for logging."""
@@ -186,7 +193,7 @@ class Backend(ABC):
 
     def averages_by_micro_batch(self, run: Run) -> bool:
         """Tell whether the size of a forward pass changes the loss."""
-        return self.support_for(run.backend.version)["algorithm.loss_aggregation"].level == "differs"
+        return self.support_of(run)["algorithm.loss_aggregation"].level == "differs"
 
     def ratio_moves_at_once(self, run: Run) -> bool:
         """Tell whether the ratio can differ from 1 in a rollout's first update, so that one update can clamp."""
@@ -223,9 +230,8 @@ class Backend(ABC):
     def support_for(self, version: str | None) -> Mapping[str, Support]:
         """Return a version's support table, with a cell for every key of the vocabulary."""
         table = self.support.get(version) or next(iter(self.support.values()))
-        return {**_NO_SUPPORT, **table}
+        return {**NO_SUPPORT, **table}
 
-    def allowed_values(self, version: str | None) -> Mapping[str, tuple[object, ...]]:
-        """Return the values that a run may have, for each key that is limited to some."""
-        allowed = {key: cell.allowed(key) for key, cell in self.support_for(version).items()}
-        return {key: values for key, values in allowed.items() if values is not None}
+    def support_of(self, run: Run) -> Mapping[str, Support]:
+        """Return the support table of a run's install, or else of its version."""
+        return self.support_for(run.backend.version)

@@ -177,13 +177,13 @@ def check_native_graders(run: Run, keys: Iterable[str], graders: str) -> Iterato
             yield error("unsupported", message, key, fix=[assignment(key, DEFAULTS[key])], otherwise=otherwise)
 
 
-def check_step_hook(run: Run, key: str) -> Iterator[Finding]:
+def check_step_hook(run: Run, key: str, cause: str | None = None) -> Iterator[Finding]:
     """Report a native key that takes the hook through which an adapter sees a whole step's rewards."""
     if not run.env.is_portable:
         return
     problem = (
-        f"With {key}, rlrun cannot see a step's rewards together, so the run stops only once a step's worth of calls "
-        "have failed in a row"
+        f"With {cause or key}, rlrun cannot see a step's rewards together, so the run stops only once a step's "
+        "worth of calls have failed in a row"
     )
     if run.env.failed_reward is None:
         message = f"{problem}, and a failed sample may rank above a graded one. Set env.failed_reward below any score."

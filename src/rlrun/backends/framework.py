@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from rlrun.backends.base import Argument, Backend, Facts, Setting
+from rlrun.backends.base import NO_SUPPORT, Argument, Backend, Facts, Setting
 from rlrun.backends.mapping import native_settings, required
 from rlrun.backends.native.check import NativeSpec, check_native_keys
 from rlrun.backends.native.conditions import EffectiveConfig
 from rlrun.backends.native.fixes import ManagedKeys
-from rlrun.backends.native.version import NativeKeys, Version, choose
+from rlrun.backends.native.missing import Missing, check_missing, find_missing
+from rlrun.backends.native.table import KeyTable
+from rlrun.backends.native.version import NativeKeys, Version, choose, numbers
 from rlrun.backends.support import Support, with_evidence
 from rlrun.backends.weights import Converter
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.findings import Finding, error
 from rlrun.probe.needs import File, Need, SitePath
+
+SHARED_ADAPTER_FOLDER = Path(__file__).with_name("native") / "adapter"
+"""Modules that any backend's inspector may import."""
 
 
 class FrameworkBackend(Backend):
@@ -48,7 +55,21 @@ class FrameworkBackend(Backend):
         """Check everything except the native keys."""
 
     def version_of(self, run: Run) -> Version:
-        return choose(self.versions, run.backend.version)
+        return choose(self.versions, run.backend.version, run.installed)
+
+    def table(self, run: Run) -> KeyTable:
+        version = self.version_of(run)
+        return version.table(version.engine_of(run))
+
+    def support_of(self, run: Run) -> Mapping[str, Support]:
+        return _support(self, self.version_of(run))
+
+    def install_digest(self, run: Run) -> str | None:
+        version, release = self.version_of(run), choose(self.versions, run.backend.version)
+        engine = version.engine_of(run)
+        own = _digest(self, version.table(engine))
+        is_named = numbers(release.name) == numbers(run.backend.version) and engine in release.engines
+        return None if is_named and own == _digest(self, release.table(engine)) else own
 
     def entrypoint(self, run: Run) -> str:
         return run.backend.entrypoint or self.version_of(run).entrypoint
@@ -64,20 +85,30 @@ class FrameworkBackend(Backend):
         return {name for key in self.native.algorithm_keys for name in self.native_algorithm(run, key)}
 
     def managed(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
-        """List the keys that the Run's own keys decide, by the names of the run's version."""
-        settings, handed_over = (
-            self.version_of(run).own_settings(self.managed_settings(run, steps, run_dir)),
-            self.handed_over(run),
-        )
-        return [setting for setting in settings if setting.name not in handed_over]
+        """List the keys that the Run's own keys decide and that its version has, by that version's names."""
+        table = self.table(run)
+        return [setting for setting in self._wanted(run, steps, run_dir) if table.has(setting.name)]
+
+    def _wanted(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
+        settings = self.version_of(run).own_settings(self.managed_settings(run, steps, run_dir))
+        handed_over = self.handed_over(run)
+        return [setting for setting in settings if setting.name not in handed_over] if handed_over else settings
+
+    def _missing(self, run: Run, steps: int) -> Iterator[Missing]:
+        return find_missing(run, self.version_of(run), self._wanted(run, steps, Path()))
+
+    def _defaults(self, run: Run, run_dir: Path) -> list[Setting]:
+        settings, table = self.version_of(run).own_settings(self.default_settings(run, run_dir)), self.table(run)
+        return [setting for setting in settings if table.has(setting.name)]
 
     def settings(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
         """List all that rlrun writes, by the names of the run's version."""
-        version = self.version_of(run)
-        defaults = version.own_settings(self.default_settings(run, run_dir))
+        defaults = self._defaults(run, run_dir)
         managed = self.managed(run, steps, run_dir)
         taken = {*run.native_args, *(setting.name for setting in managed)}
-        return [*managed, *(setting for setting in defaults if setting.name not in taken)]
+        settings, table = [*managed, *(setting for setting in defaults if setting.name not in taken)], self.table(run)
+        # A key that the config lacks is added only to change what the code takes for it.
+        return [one for one in settings if table.is_in_config(one.name) or one.value != table.default(one.name)]
 
     def arguments(self, run: Run, facts: Facts, run_dir: Path) -> list[Argument]:
         return self.version_of(run).arguments(run, [*self.settings(run, facts.steps, run_dir), *native_settings(run)])
@@ -92,21 +123,25 @@ class FrameworkBackend(Backend):
         if handed_over := self.handed_over(run):
             conflicting = {name: key for name, key in conflicting.items() if name not in handed_over}
         managed = ManagedKeys(run, translate, conflicting, version.with_own_names(self.native.aliases))
-        defaults = {setting.name: setting for setting in version.own_settings(self.default_settings(run, Path()))}
-        table = version.table(version.engine_of(run), facts.installed)
-        return EffectiveConfig(run, version, table, managed, run.native_args, defaults, self.native.implied)
+        defaults = {setting.name: setting for setting in self._defaults(run, Path())}
+        return EffectiveConfig(run, version, self.table(run), managed, run.native_args, defaults, self.native.implied)
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
         yield from check_native_keys(self.native, self.versions, self.effective_config(run, facts))
+        yield from check_missing(run, self.version_of(run), self.versions, partial(self._missing, steps=facts.steps))
         yield from self._check_native_algorithm(run)
         yield from self.check_run(run, facts)
 
     def _check_native_algorithm(self, run: Run) -> Iterator[Finding]:
         """Refuse `native` where no key of this framework says what it is, as after a move from another."""
         for key, (chief, *_) in self.native.algorithm_keys.items():
-            if run.value(key) != "native" or self.native_algorithm(run, key):
+            if run.value(key) != "native":
                 continue
-            native_key = NativeKeys(run, self.version_of(run)).key(chief)
+            native = NativeKeys(run, self.version_of(run))
+            has_chief = self.table(run).has(native.version.key_name(chief))
+            if chief in native or (self.native_algorithm(run, key) and not has_chief):
+                continue
+            native_key = native.key(chief)
             others = sorted(run.native.keys() - {run.backend.name})
             if others:
                 message = (
@@ -115,18 +150,36 @@ class FrameworkBackend(Backend):
                 fix, otherwise = [f"backend={others[0]}"], f"name an algorithm of {self.title} in {native_key}"
                 yield error("not-portable", message, key, fix=fix, otherwise=otherwise)
             else:
-                message = f"{key}=native leaves the choice to native keys, and none is set. Add {native_key}=NAME."
+                message = (
+                    f"{key}=native leaves the choice to native keys, and the chief one is not set. Add "
+                    f"{native_key}=NAME."
+                )
                 yield error("missing-value", message, key, native_key)
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         omits = self.version_of(run).syntax.omits
         return {name: value for name, value in run.native_args.items() if not (omits(value) or _logs(self, name))}
 
+    def only_logs(self, native_key: str) -> bool:
+        return _logs(self, native_key)
+
     def leaves_maths_alone(self, native_key: str) -> bool:
         return _logs(self, native_key) or bool(self.native.memory_and_speed.fullmatch(native_key))
 
     def why_not_evaluate(self, run: Run) -> str | None:
         return None
+
+
+@cache
+def _support(backend: FrameworkBackend, version: Version) -> Mapping[str, Support]:
+    return {**NO_SUPPORT, **with_evidence(backend.cells, version.evidence), **version.support}
+
+
+@cache
+def _digest(backend: FrameworkBackend, table: KeyTable) -> str:
+    """Hash the defaults that may decide a result."""
+    defaults = {name: value for name, value in table.defaults.items() if not backend.leaves_maths_alone(name)}
+    return hashlib.sha256(json.dumps(defaults, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @cache  # Each point of a sweep asks again.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,11 +24,13 @@ from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.native.syntax import NativeArg
 from rlrun.backends.native.version import Version, choose
 from rlrun.config import keys
+from rlrun.config.installed import Installed
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, warning
 
 USUAL_NODE_GPUS = 8
+_PLACEHOLDER = re.compile(r"[A-Z]+(_[A-Z]+)+|<.*>|\?\?\?|TODO|[xX]{3,}")
 
 
 class UnknownValueError(Exception):
@@ -49,6 +52,8 @@ class ImportState:
     entrypoint: str
     hints: Mapping[str, Any] = field(default_factory=dict)
     """The Run keys that the script's wrappers and #SBATCH lines give."""
+    installed: Installed | None = None
+    """The script's own copy of the framework, if it was found."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """The framework's own values."""
     values: dict[str, Any] = field(default_factory=dict)
@@ -79,6 +84,8 @@ class ImportState:
         text = "".join(map(str, value)) if isinstance(value, list) else str(value)
         if "\0" in text:
             raise UnknownValueError(text)
+        if _PLACEHOLDER.fullmatch(text):
+            raise UnknownValueError(f"is {text} in the script")
         return value
 
     def typed(self, name: str) -> Any:
@@ -194,7 +201,7 @@ class ImportState:
 
     def relocated(self, path: str, absolute: str) -> str:
         """Replace a relative path in the script's arguments with its absolute form."""
-        self.args |= {name: absolute for name, value in self.args.items() if value == path}
+        self.args |= {name: absolute for name, value in self.args.items() if value in (path, [path])}
         return absolute
 
     def one_file(self, key: str, name: str) -> None:
@@ -204,23 +211,30 @@ class ImportState:
             self.derive(key, lambda: self.text(name)[0] if isinstance(files, list) else self.text(name))
 
     def place(
-        self, nodes: Callable[[], int], gpus: Callable[[], int], separate: Callable[[], int], width: int = 0
+        self,
+        nodes: Callable[[], int],
+        gpus: Callable[[], int],
+        separate: Callable[[], int],
+        width: int = 0,
+        reserved: Callable[[], int] = lambda: 0,
     ) -> None:
-        """Derive the hardware from the nodes that train, the GPUs of each, and the further GPUs that only generate."""
+        """Derive the hardware from the nodes that train, the GPUs of each, and the GPUs that are set apart."""
         width = width or self.hints.get("hardware.gpus_per_node") or USUAL_NODE_GPUS
 
-        def share_a_node() -> bool:
-            return bool(separate()) and nodes() == 1 and gpus() + separate() <= width
+        def apart() -> int:
+            return separate() + reserved()
 
         def gpus_per_node() -> int:
-            if share_a_node():
-                return gpus() + separate()
-            return width if separate() and nodes() == 1 and (gpus() + separate()) % width == 0 else gpus()
+            if not apart() or nodes() > 1:
+                return gpus()
+            together = gpus() + apart()
+            return min(together, width) if together <= width or together % width == 0 else gpus()
 
         self.derive("rollout.separate_gpus", separate)
+        self.derive("hardware.reserved_gpus", reserved)
         self.derive("hardware.gpus_per_node", gpus_per_node)
         self.derive(
-            "hardware.nodes", lambda: whole(nodes() * gpus() + separate(), gpus_per_node()) if separate() else nodes()
+            "hardware.nodes", lambda: whole(nodes() * gpus() + apart(), gpus_per_node()) if apart() else nodes()
         )
 
 
@@ -262,9 +276,13 @@ class Reader(ABC):
     def read(self, state: ImportState, version: str) -> None:
         """Derive every Run key that the arguments or the framework's defaults decide."""
 
-    def parse(self, words: Sequence[str], version: str) -> list[NativeArg]:
+    def fitting(self, entrypoint: str, words: Sequence[str]) -> Sequence[str]:
+        """List the versions that fit equally well, with the chosen one first."""
+        return [self.version(entrypoint, words)]
+
+    def parse(self, words: Sequence[str], version: str, installed: Installed | None = None) -> list[NativeArg]:
         """Read the arguments as the framework's parser would, with any repeats."""
-        chosen = choose(self.backend.versions, version)
+        chosen = choose(self.backend.versions, version, installed)
         return chosen.syntax.parse(words, chosen.table())
 
     def managed(self, run: Run) -> Iterable[Setting]:

@@ -54,6 +54,10 @@ class Support:
             return _BASIC_VALUES.get(key, (keys.DEFAULTS.get(key),))
         return self.only
 
+    def covers(self, key: str, value: object) -> bool:
+        allowed = self.allowed(key)
+        return allowed is None or value in allowed
+
 
 @cache
 def named_values(key: str) -> tuple[object, ...]:

@@ -172,6 +172,9 @@ class Site:
         path = settings.origins.get("model.path")
         if path and path.rank > Rank.SITE and settings.get("model.path"):
             values.pop("model.megatron_checkpoint", None)  # It is a conversion of other weights than those typed.
+        checkout = settings.origins.get("backend.checkout")
+        if checkout and checkout.group != "backend" and settings.get("backend.checkout"):
+            values.pop("backend.checkout", None)  # An experiment's own fork is a part of what it trains.
         # A search path grows: the presets' entries are still needed.
         if _SEARCH_PATH in values and (presets_path := settings.get(_SEARCH_PATH)):
             values[_SEARCH_PATH] = f"{presets_path}{os.pathsep}{values[_SEARCH_PATH]}"

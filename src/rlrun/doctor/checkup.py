@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,12 +18,11 @@ from rlrun.config.site import Installs
 from rlrun.config.sweep.expand import expand
 from rlrun.findings import Finding, RlrunError, count, did_you_mean, error, needs, note, warning
 from rlrun.launch.base import Scheduler
-from rlrun.plan import deep
+from rlrun.plan import deep, install, install_cache
 from rlrun.plan.planner import PlannedRun, Request, open_catalog, plan_one
-from rlrun.plan.probe import install_of, without_downloads
-from rlrun.probe import extras, hub, installs, machine
+from rlrun.plan.probe import without_downloads
+from rlrun.probe import extras, hub, machine
 from rlrun.probe.needs import Need, Pretrained, SitePath
-from rlrun.runtime.files import stamp
 from rlrun.store.job import Job
 
 _MINIMAL_RUN = ("model=tiny", "env=copy")
@@ -197,7 +195,8 @@ def _check_install(checkup: Checkup, name: str, version: str | None) -> Check:
     except RlrunError as problem:
         return Check(subject, "cannot be read", problem.findings)
     job, settings = planned.job, planned.job.run.backend
-    findings = [found for found in _about(planned, "backend.", "site.") if found.level != "note"]
+    about = _about(planned, "backend.", "site.")
+    findings = [found for found in about if found.level != "note" and found.code != "other-dialect"]
     place = ", ".join(filter(None, [settings.python, settings.checkout, settings.container]))
     inspector = backends.get(name).inspector
     if inspector is None or any(finding.level == "needs" for finding in findings):
@@ -206,7 +205,7 @@ def _check_install(checkup: Checkup, name: str, version: str | None) -> Check:
         message = f"{subject} was not asked for its version and keys, as {reason}. rlrun's own table stands in."
         return Check(subject, place, [*findings, note("install-not-read", message)])
     try:
-        version_found, more = _read_install(job, inspector)
+        version_found, more = _read_install(job, inspector, version)
     except deep.NoAnswerError as problem:
         fix = f"Install it there, or change backends.{name} in the site file."
         message = f"{subject} could not be loaded in {settings.python}: {problem}. {fix}"
@@ -214,43 +213,26 @@ def _check_install(checkup: Checkup, name: str, version: str | None) -> Check:
     return Check(subject, f"{version_found or 'a version with no number'} in {place}", [*findings, *more])
 
 
-def _read_install(job: Job, inspector: Path) -> tuple[str | None, list[Finding]]:
+def _read_install(job: Job, inspector: Path, asked: str | None) -> tuple[str | None, list[Finding]]:
     settings = job.run.backend
     backend = backends.get(settings.name)
     answer = deep.ask(job, inspector, {"version": settings.version, "checkout": settings.checkout})
-    version = answer.get("version")
-    sources = {path: stamp(path) for path in filter(None, [*answer.get("sources", ()), settings.container])}
-    key_version = answer.get("keys_version") or _nearest(version, list(filter(None, backend.support)))
-    if key_version and key_version != settings.version and settings.version in backend.support:
+    installed = install_cache.from_answer(answer, *filter(None, [settings.container]))
+    own, findings = install.number_of(installed), []
+    if asked and own and install.is_other_version(asked, installed):
         message = (
-            f"This is {backend.title} {version}, whose keys are those of {key_version}, but runs are planned for "
-            f'{settings.version}. List it under backends.{settings.name}.versions as "{key_version}", and add '
-            f"backend.version={key_version} to its runs."
+            f"This is {backend.title} {own}, but the site file lists it as {asked}. List it under "
+            f'backends.{settings.name}.versions as "{own}".'
         )
-        findings = [warning("other-dialect", message, "backend.version")]
-    elif version and _numbers(version) != _numbers(settings.version or ""):
+        findings.append(warning("other-dialect", message, "backend.version"))
+    elif own and own not in backend.support:
         message = (
-            f"This is {backend.title} {version}. Native keys are now checked against its own table, but the maths was "
-            f"checked on {key_version}."
+            f"This is {backend.title} {own}. Runs are planned for its own keys, but its maths has not been checked."
         )
-        findings = [note("unverified-version", message, "backend.version")]
-    else:
-        findings = []
+        findings.append(note("unverified-version", message, "backend.version"))
     try:
-        installs.keep(install_of(job.run), installs.Installed(version, answer["tables"], sources))
+        install_cache.keep(install.install_of(job.run, asked), installed)
     except OSError as problem:
         message = f"Its keys could not be kept in {problem.filename}: {problem.strerror}. XDG_CACHE_HOME moves that."
         findings.append(warning("install-not-read", message))
-    return version, findings
-
-
-def _nearest(version: str | None, known: Sequence[str]) -> str | None:
-    """Return the newest known version that is not newer than `version`, or else the oldest."""
-    if not version or not known:
-        return None
-    in_order = sorted(known, key=_numbers)
-    return next((one for one in reversed(in_order) if _numbers(one) <= _numbers(version)), in_order[0])
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+    return installed.version, findings

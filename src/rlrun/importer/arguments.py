@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from rlrun.backends.importing import Reader
 from rlrun.backends.native.syntax import BadArgumentError, NativeArg, flattened
 from rlrun.config import secrets
+from rlrun.config.installed import Installed
 from rlrun.config.overrides import format_value
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, note, warning
@@ -54,9 +55,11 @@ class Arguments:
             self.values[name] = value
 
 
-def parse(launch: Launch, script: Script, reader: Reader, version: str) -> Arguments:
+def parse(
+    launch: Launch, script: Script, reader: Reader, version: str, installed: Installed | None = None
+) -> Arguments:
     try:
-        given = reader.parse(launch.words, version)
+        given = reader.parse(launch.words, version, installed)
     except BadArgumentError as problem:
         at, reason = problem.args
         raise unreadable(launch.arguments[at].place, f"the trainer's argument number {at + 1} {reason}.") from problem

@@ -132,7 +132,7 @@ class Document:
             return f"Site value: models.{draft.values['model.name']}.{rest}"
         if key in ("env.train_data", "env.eval_data") and value:
             return f"Site value: backends.{backend}.data.{self.name}.{rest}"
-        if key in ("backend.python", "backend.checkout", "backend.container", "backend.mounts"):
+        if key in ("backend.python", "backend.container", "backend.mounts"):
             return f"Site value: backends.{backend}.{rest}"
         return f"Site value: launchers.{draft.options['launcher']}.{rest}" if section == "launcher" else ""
 

@@ -13,19 +13,24 @@ from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.backends.importing import USUAL_NODE_GPUS, ImportState, Reader, UnknownValueError, readers
 from rlrun.backends.mapping import Setting
+from rlrun.backends.native.syntax import CONFIG_FLAGS
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys, secrets
 from rlrun.config.catalog import Catalog
+from rlrun.config.installed import Installed
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import format_value, literal, removal
 from rlrun.config.resolve import resolve
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, RlrunError, error, note, warning
+from rlrun.findings import Finding, RlrunError, count, error, note, warning
 from rlrun.importer import arguments, cluster, presets
 from rlrun.importer.arguments import Arguments, is_plain, map_strings, same
+from rlrun.importer.checkout import Tree
 from rlrun.importer.launch import Launch, Script
 from rlrun.importer.shell.source import unreadable
 from rlrun.importer.shell.unknowns import Unknowns
+from rlrun.plan import install
+from rlrun.plan.install_cache import Source
 from rlrun.runtime.secrets import is_secret, names_a_credential
 
 _FILE = re.compile(r"\.\.?/.*|[^/\0~].*\.(py|ya?ml|jsonl?|parquet|jinja2?|txt)")
@@ -56,6 +61,7 @@ class Draft:
     version: str
     arguments: Arguments
     state: ImportState
+    tree: Tree | None = None
     options: dict[str, str] = field(default_factory=dict)
     base: Mapping[str, Any] = field(default_factory=dict)
     """The values that the options set."""
@@ -63,6 +69,8 @@ class Draft:
     """Every key that must have a certain value, also where the options give it that."""
     unknown: dict[str, str] = field(default_factory=dict)
     """The keys that are left for the user, each with the text that holds its unknown, or a reason."""
+    assumed: dict[str, Any] = field(default_factory=dict)
+    """The likeliest values of some of those."""
     defaulted: set[str] = field(default_factory=set)
     refused: set[str] = field(default_factory=set)
     """Native keys whose values no Run gives."""
@@ -82,28 +90,43 @@ class Draft:
                 return usual
             return _DUMMY_TEXT if keys.takes_text(key) else 1
 
-        return {key: dummy(key) if key in keys.FIELDS else None for key in self.unknown}
+        return {key: dummy(key) if key in keys.FIELDS else None for key in self.unknown} | self.assumed
+
+    def leave_open(self, key: str, reason: str) -> None:
+        """Leave a key to the user, though a value has been derived, with which the rest is checked meanwhile."""
+        self.unknown[key], self.assumed[key] = reason, self.values.pop(key, keys.DEFAULTS[key])
 
     def native_key(self, name: str) -> str:
         return f"native.{self.launch.backend}.{name}"
 
     def parsed(self, arguments: Iterable[Sequence[str]]) -> Iterator[tuple[str, Any]]:
         """Parse planned arguments as the script's were parsed."""
-        return ((name, value) for words in arguments for name, value, _ in self.reader.parse(words, self.version))
+        for words in arguments:
+            for name, value, _ in self.reader.parse(words, self.version, self.state.installed):
+                yield name.removeprefix("--") if self.tree else name, value
 
 
 def make_draft(
-    launch: Launch, script: Script, name: str, catalog: Catalog, version: str | None, *, any_model: bool = False
+    launch: Launch, script: Script, name: str, catalog: Catalog, origin: str | Tree, *, any_model: bool = False
 ) -> Draft:
-    reader = readers()[launch.backend]
-    version = version or reader.version(launch.entrypoint, launch.words)
-    found = arguments.parse(launch, script, reader, version)
-    arguments.add_config_file(found, launch, script, reader.own_configs)
-    if not reader.starts_in_checkout:
-        for key, value in found.values.items():
-            if not key.startswith("--config-"):
-                found.values[key] = map_strings(value, lambda text: _absolute(text, launch))
-    state = ImportState(found.values, launch.entrypoint, launch.hints)
+    """Derive a Run from a launch. `origin` is the release that it was written for, or its own copy of the framework."""
+    reader, tree = readers()[launch.backend], origin if isinstance(origin, Tree) else None
+    version = reader.version(launch.entrypoint, launch.words) if tree else str(origin)
+    found, installed = arguments.parse(launch, script, reader, version), None
+    if tree:
+        installed = _read_tree(tree, launch, found)
+        version = install.number_of(installed) or version
+        found = arguments.parse(launch, script, reader, version, installed)
+        for flag in CONFIG_FLAGS:  # The tree has the file, so the flags are kept.
+            if f"--{flag}" in found.values:
+                found.values[flag], found.places[flag] = found.values.pop(f"--{flag}"), found.places[f"--{flag}"]
+    else:
+        arguments.add_config_file(found, launch, script, reader.own_configs)
+    starts_there = launch.directory == tree.checkout if tree else reader.starts_in_checkout
+    for key, value in found.values.items():
+        if not (starts_there or key.lstrip("-") in CONFIG_FLAGS):
+            found.values[key] = map_strings(value, lambda text: _absolute(text, launch))
+    state = ImportState(found.values, launch.entrypoint, launch.hints, installed)
     try:
         reader.read(state, version)
     except UnknownValueError as problem:
@@ -115,7 +138,7 @@ def make_draft(
         reason = "the trainer's config is not here, or does more than add keys to the framework's own."
         raise unreadable(found.places[config], f"{config}: {reason} Its settings cannot be known.")
 
-    draft = Draft(launch, version, found, state, values=dict(state.values), unknown=dict(state.unknown))
+    draft = Draft(launch, version, found, state, tree, values=dict(state.values), unknown=dict(state.unknown))
     draft.defaulted, draft.findings = set(state.defaulted), [*found.findings, *state.findings]
     _add_cluster(draft)
     _resolve_paths(draft)
@@ -126,6 +149,17 @@ def make_draft(
     return draft
 
 
+def _read_tree(tree: Tree, launch: Launch, found: Arguments) -> Installed:
+    config = tuple(found.values.get(f"--{flag}") for flag in CONFIG_FLAGS)
+    is_own = launch.entrypoint == readers()[launch.backend].backend.versions[0].entrypoint
+    entrypoint = None if is_own or "\0" in launch.entrypoint else launch.entrypoint
+    try:
+        return install.read_source(Source(launch.backend, None, tree.folders, entrypoint, config))
+    except install.UnreadError as problem:
+        message = f"{problem} Add --backend-version VERSION to import the script without them."
+        raise RlrunError(error("install-not-read", message)) from problem
+
+
 def _absolute(text: str, launch: Launch) -> str:
     """Make a relative file path absolute, since the trainer will not start in the script's folder."""
     is_relative = _FILE.fullmatch(text) and not re.search(r"://|\$\{|\s", text)
@@ -134,6 +168,7 @@ def _absolute(text: str, launch: Launch) -> str:
 
 def _add_cluster(draft: Draft) -> None:
     values = draft.values
+    _reserve_spare_gpus(draft)
     for key, value in draft.launch.hints.items():
         if key in _SIZE and (key in values or key in draft.unknown):
             if values.get(key, value) != value:
@@ -150,17 +185,39 @@ def _add_cluster(draft: Draft) -> None:
         draft.findings.append(warning("not-in-script", message, key))
 
 
+def _reserve_spare_gpus(draft: Draft) -> None:
+    """Keep a job's size where its trainer takes only a part, since a fork may place another model on the rest."""
+    values, key = draft.values, "hardware.reserved_gpus"
+    sizes: list[Any] = [source.get(size) for source in (values, {**values, **draft.launch.hints}) for size in _SIZE]
+    if not (draft.tree and all(type(size) is int for size in sizes)):
+        return
+    nodes, width, job_nodes, job_width = sizes
+    spare = job_nodes * job_width - nodes * width
+    has_cell = draft.reader.backend.support_for(None)[key].covers(key, spare)
+    if spare > 0 and has_cell and (width == job_width or nodes == job_nodes == 1):
+        values |= {_SIZE[0]: job_nodes, _SIZE[1]: job_width, key: values.get(key, 0) + spare}
+        message = (
+            f"The job has {count(spare, 'GPU')} more than the trainer's keys place, which the experiment reserves."
+        )
+        fix = [f"{_SIZE[0]}={nodes}", f"{_SIZE[1]}={width}", f"{key}={values[key] - spare}"]
+        draft.findings.append(warning("allocation-differs", message, key, fix=fix, otherwise="leave it as it is"))
+
+
 def _resolve_paths(draft: Draft) -> None:
     launch, values = draft.launch, draft.values
     has_moved = launch.directory != os.getcwd()
     for key in _INPUTS:
         path = values.get(key) or ""
-        if has_moved and re.match(r"\.\.?/|[^/\0~]+/.*/", path):
+        is_path = re.match(r"\.\.?/|[^/\0~]+/.*/", path) or _absolute(path, launch) != path
+        is_there = path and not re.search(r"^[/~]|\0", path) and os.path.exists(os.path.join(launch.directory, path))
+        if has_moved and (is_path or is_there):
             values[key] = draft.state.relocated(path, os.path.normpath(os.path.join(launch.directory, path)))
         elif path.startswith(f"{os.getcwd()}/") and not any(path in word for word in launch.words):
             values[key] = f"./{os.path.relpath(path)}"  # As in the script, it counts from where the run is started.
     is_script = draft.reader.starts_in_checkout or launch.entrypoint.endswith(".py")
-    if is_script and not launch.entrypoint.startswith(("/", "\0")):
+    if draft.tree:
+        values["backend.checkout"] = draft.tree.checkout
+    elif is_script and not launch.entrypoint.startswith(("/", "\0")):
         path = os.path.join(launch.directory, launch.entrypoint)
         if has_moved or ("\0" not in path and os.path.isfile(path)):
             values["backend.checkout"] = launch.directory
@@ -178,6 +235,10 @@ def _add_variables(draft: Draft, script: Script) -> None:
             left_out.append(name)
         else:
             draft.values[key] = text
+    if draft.tree and draft.tree.framework != draft.tree.checkout:
+        key, framework = "backend.variables.PYTHONPATH", draft.tree.framework
+        others = [one for one in draft.values.get(key, "").split(os.pathsep) if one and one != framework]
+        draft.values[key] = os.pathsep.join([framework, *others])
     if names:
         draft.values["run.secrets"] = sorted({re.sub(r"^(?=\d|$)|[^A-Z\d_]", "_", name) for name in names})
     if left_out:
@@ -200,7 +261,7 @@ def _choose_presets(draft: Draft, script: Script, name: str, catalog: Catalog, *
     if own in catalog.options("model"):
         own += "_imported"
     values["model.name"] = model if has_preset_weights else own
-    values |= {"backend.version": draft.version, "env.name": name}
+    values |= {"env.name": name} if draft.tree else {"backend.version": draft.version, "env.name": name}
     if hardware == presets.ANY_GPU:
         size = "x".join(str(values.get(key, "n")) for key in _SIZE)
         values["hardware.name"] = size + values.get("hardware.gpu", "gpu")
@@ -257,6 +318,10 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
         if not same(written[name], rewritten.get(name)):
             native[name] = given[name]
     draft.findings += (_refusal(draft, managed[name], native[name]) for name in native if name in draft.refused)
+    if draft.tree:  # Its code may read what the framework's own would not.
+        unread = draft.reader.backend.native.read_by_forks(_resolve_run(draft, values))
+        left_out = (name for name in given if name not in rewritten and re.fullmatch(unread, name))
+        native |= {name: given[name] for name in left_out if not same(given[name], state.defaults.get(name))}
     if not draft.launch.is_partial:
         native |= _framework_defaults(draft, {name: value for name, value in written.items() if name not in managed})
 
@@ -272,12 +337,13 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
 
 def _framework_defaults(draft: Draft, rlrun_defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return the framework's defaults, which the script relied on, for the keys where rlrun's default differs."""
-    kept, backend = {}, backends.get(draft.launch.backend)
+    kept, backend = {}, draft.reader.backend
     for name, value in rlrun_defaults.items():
         default, is_from_preset = draft.state.defaults.get(name), draft.native_key(name) in draft.base
         if name in draft.state.args or same(default, value):
             continue
-        if is_from_preset or (is_plain(default) and not backend.leaves_maths_alone(name)):
+        matters = not backend.leaves_maths_alone(name) or (draft.tree and not backend.only_logs(name))
+        if is_from_preset or (is_plain(default) and matters):
             kept[name] = None if is_from_preset else default
             draft.defaulted.add(draft.native_key(name))
     return kept
@@ -287,7 +353,7 @@ def _resolve_run(draft: Draft, values: Mapping[str, Any]) -> Run:
     merged = {**draft.base, **{key: map_strings(value, literal) for key, value in values.items()}}
     settings = Settings({key: value for key, value in merged.items() if value is not None or key in keys.FIELDS})
     try:
-        return resolve(settings, Settings(dict(draft.base)))
+        return resolve(settings, Settings(dict(draft.base))).with_installed(draft.state.installed)
     except RlrunError as problem:
         raise unreadable(draft.launch.place, f"the trainer's arguments make no Run. {problem}") from problem
 

@@ -49,6 +49,8 @@ class Script:
     """A launch script after evaluation: its launches, its unknowns, and the text of each file that it read."""
 
     path: str
+    directory: str | None = None
+    """Where it is started, if not in the working folder."""
     unknowns: Unknowns = field(default_factory=Unknowns)
     launches: list[Launch] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)

@@ -44,8 +44,15 @@ class _LaunchShell(Shell):
         return super().may_appear(path) or self.outputs.holds(path)
 
 
-def read(path: str, arguments: Sequence[str], given: Mapping[str, str], *, line: int | None = None) -> Script:
-    script, text, budget = Script(path), read_script(path), Budget()
+def read(
+    path: str,
+    arguments: Sequence[str],
+    given: Mapping[str, str],
+    *,
+    line: int | None = None,
+    directory: str | None = None,
+) -> Script:
+    script, text, budget = Script(path, directory), read_script(path), Budget()
     options = cluster.sbatch_options(text, path)
     allocation = cluster.allocation(options)
     for task in cluster.task_variables(options, given, Place(path, 1)):
@@ -81,7 +88,13 @@ def _evaluate(
 
     def follow(arguments: Sequence[str], variables: Mapping[str, str]) -> _LaunchShell:
         shell = _LaunchShell(
-            script.path, arguments, variables, lambda call: bool(_backend_of(call)), budget, script.unknowns
+            script.path,
+            arguments,
+            variables,
+            lambda call: bool(_backend_of(call)),
+            budget,
+            script.unknowns,
+            script.directory,
         )
         shell.users_variables = given
         shell.follow(text)

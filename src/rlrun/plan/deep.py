@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from rlrun import backends
+from rlrun.backends.framework import SHARED_ADAPTER_FOLDER
 from rlrun.findings import Finding, error, note, warning
-from rlrun.plan.probe import install_of
+from rlrun.plan.install import install_of
 from rlrun.runtime import environment, inspection
 from rlrun.runtime.reward import one_safe_line
 from rlrun.store.job import Job
@@ -31,7 +32,7 @@ def check(jobs: Sequence[Job]) -> dict[str, list[Finding]]:
     """Check each job with its framework's parser, in one process for each install. Return the findings by run id."""
     by_install = defaultdict(list)
     for job in jobs:
-        by_install[install_of(job.run), job.command.variables.get("PYTHONPATH")].append(job)
+        by_install[install_of(job.run, job.run.backend.version), job.command.variables.get("PYTHONPATH")].append(job)
     found: dict[str, list[Finding]] = {}
     for group in by_install.values():
         backend = backends.get(group[0].run.backend.name)
@@ -65,6 +66,8 @@ def ask(job: Job, inspector: Path, question: Mapping[str, Any]) -> dict[str, Any
         folder = Path(temporary)
         # A container then needs to see only this one folder of rlrun's.
         code = shutil.copytree(inspector.parent, folder / "code", ignore=shutil.ignore_patterns("__pycache__"))
+        for module in SHARED_ADAPTER_FOLDER.glob("*.py"):
+            shutil.copy(module, code)
         driver = shutil.copy(inspection.__file__, folder)
         asked, answered, empty = folder / "question.json", folder / "answer.json", folder / "work"
         asked.write_text(json.dumps(question))

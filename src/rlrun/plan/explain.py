@@ -31,7 +31,7 @@ def flat_values(run: Run) -> dict[str, Any]:
 
 def explain(planned: PlannedRun) -> Iterator[Explanation]:
     run, origins = planned.job.run, planned.composed.settings.origins
-    table = backends.get(run.backend.name).support_for(run.backend.version)
+    table = backends.get(run.backend.name).support_of(run)
     shape_was_read = planned.composed.run.model.architecture is None
     for key, value in flat_values(run).items():
         if key in origins:

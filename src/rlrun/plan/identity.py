@@ -18,8 +18,9 @@ from rlrun.config.schema import Run
 from rlrun.config.types import Mark
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.envs.reward_code import file_digest
-from rlrun.findings import Finding, warning
+from rlrun.findings import Finding, RlrunError, warning
 from rlrun.runtime.state import read_state, read_submission
+from rlrun.store.folder import RunFolder
 from rlrun.store.layout import CODE_FOLDER
 
 ID_LENGTH = 12
@@ -95,13 +96,25 @@ def identify(composed: Composed, backend: Backend, facts: Facts, *, fresh: bool)
     for candidate in versions:
         for with_defaults in forms:
             folder = Path(run.run.root, run_id(run, backend, candidate, before_site, with_defaults=with_defaults))
-            has_begun = os.path.isdir(folder) and (read_state(folder).attempt or read_submission(folder))
-            if not has_begun:
+            if not _has_begun(folder):
                 continue
             begun = facts if candidate is facts else _with_frozen_reward(candidate, folder)
             if begun:
                 return folder.name, begun
     return identity, facts
+
+
+def began_without_install(composed: Composed, backend: Backend, facts: Facts) -> bool:
+    """Tell whether this run has begun under an id that leaves its install out, which it then keeps."""
+    folder = Path(composed.run.run.root, identify(composed, backend, facts, fresh=False)[0])
+    try:
+        return _has_begun(folder) and not RunFolder(folder).read().id_covers_install
+    except RlrunError:
+        return False
+
+
+def _has_begun(folder: Path) -> bool:
+    return os.path.isdir(folder) and bool(read_state(folder).attempt or read_submission(folder))
 
 
 def check_earlier_reward(reward: str | None, newest: Facts, begun: Facts) -> Iterator[Finding]:

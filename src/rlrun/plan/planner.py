@@ -21,7 +21,7 @@ from rlrun.config.sweep.expand import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.memory.estimate import Estimate
-from rlrun.plan import branching, costs, identity, native_env
+from rlrun.plan import branching, costs, identity, install, native_env
 from rlrun.plan.checks import config, env, no_effect, wandb
 from rlrun.plan.checks.memory import MemoryAdvisor
 from rlrun.plan.checks.resume import ExistingRuns
@@ -93,8 +93,9 @@ def plan_point(composed: Composed, context: _Context) -> PlannedRun:
     """Plan one point of a sweep: resolve, probe, translate, check."""
     backend = backends.get(composed.run.backend.name)
     origin = context.probe.origin(composed.run)
-    composed = _resolve(composed, backend, origin)
-    probed = _probe(composed, backend, origin, context)
+    found = context.probe.installs.find(composed)
+    composed = _resolve(composed, backend, origin, found)
+    composed, probed = _probe(composed, backend, origin, found, context)
     coordinates = _coordinates(composed, context.sweep.axes)
     job = _translate(composed, probed, backend, coordinates)
     memory, findings = _check(composed, probed, job, backend, context)
@@ -125,28 +126,39 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(root)))
 
 
-def _resolve(composed: Composed, backend: Backend, origin: branching.Origin | None) -> Composed:
-    """Decide what composition left open: the native or the portable env, the parent's step, and the tokenizer."""
+def _resolve(composed: Composed, backend: Backend, origin: branching.Origin | None, found: install.Found) -> Composed:
+    """Decide what composition left open: the env, the install, the parent's step, and the tokenizer."""
     composed = native_env.choose_env(composed, backend)
     run, key = composed.run, "model.tokenizer"
+    if found.installed:
+        run = run.with_installed(found.installed)
     if origin:  # The parent's id and step, and no path, go into the branch's id.
         run = run.with_values({branching.KEY: origin.reference})
     from_site = key in composed.before_site
-    if from_site and not config.supports(run.backend.name, key, run.model.tokenizer, run.backend.version):
+    if from_site and not backend.support_of(run)[key].covers(key, run.model.tokenizer):
         run = run.with_values({key: composed.before_site[key]})  # The site lists it for another backend.
     return replace(composed, run=run)
 
 
-def _probe(composed: Composed, backend: Backend, origin: branching.Origin | None, context: _Context) -> _Probed:
+def _probe(
+    composed: Composed,
+    backend: Backend,
+    origin: branching.Origin | None,
+    found: install.Found,
+    context: _Context,
+) -> tuple[Composed, _Probed]:
     """Read the run's inputs, whose contents give its id and folder, and find the weights that it starts from."""
     probe, fresh = context.probe, context.request.fresh
     current = probe.facts(composed, backend)
+    findings = [*found.findings, *install.check_version(composed, backend)]
+    if found.from_source and (fresh or not identity.began_without_install(composed, backend, current)):
+        composed, current = install.with_install_in_id(composed, backend, current, found.from_source)
     run_id, facts = identity.identify(composed, backend, current, fresh=fresh)
     directory = Path(composed.run.run.root, run_id)
     run = with_run_dir(probe.with_shape(composed.run), str(directory))
     start = branching.plan_start(origin, replace(composed, run=run), facts, directory, fresh=fresh)
-    findings = [*start.findings, *identity.check_earlier_reward(run.env.reward, current, facts)]
-    return _Probed(run_id, directory, run, facts, start, findings)
+    findings += [*start.findings, *identity.check_earlier_reward(run.env.reward, current, facts)]
+    return composed, _Probed(run_id, directory, run, facts, start, findings)
 
 
 def _translate(composed: Composed, probed: _Probed, backend: Backend, coordinates: Sequence[Override]) -> Job:

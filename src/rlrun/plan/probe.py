@@ -31,7 +31,8 @@ from rlrun.envs.reward_code import RewardCode, find_reward
 from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
 from rlrun.findings import Finding, RlrunError, call_once, did_you_mean, error, is_placeholder, needs, note
 from rlrun.plan.branching import Origin, find_origin
-from rlrun.probe import digests, downloads, hub, installs, tokenizer
+from rlrun.plan.install import InstallProbe
+from rlrun.probe import digests, downloads, hub, tokenizer
 from rlrun.probe.hub import Cache
 from rlrun.probe.needs import Extra, HubDataset, Need, Pretrained
 from rlrun.store.base_model import cache_of
@@ -51,7 +52,7 @@ class Probe:
         self.envs = EnvProbe(launching=use_network)
         self._count, self._download = cache(_count), cache(_download)
         self._checked = cache(self._check)
-        self._installed = cache(installs.recall)
+        self.installs = InstallProbe()
         self._origin = cache(find_origin)
         self._digest = cache(digests.digest)
         self._shape = cache(lambda source, downloads: from_hf_config(hub.read_config(source, downloads)))
@@ -96,7 +97,7 @@ class Probe:
                 placeholder = path if path and key not in composed.before_site else run.env.name
                 found[key] = (path and self._digest(Path(path))) or placeholder
         steps = run.run.steps or (run.run.epochs or 0) * ((problems or 0) // run.algorithm.prompts_per_step)
-        return Facts(steps, problems, found, contents, self._installed(install_of(run)), too_long)
+        return Facts(steps, problems, found, contents, too_long)
 
     def _too_long(self, run: Run, backend: Backend, data: Data) -> TooLong | None:
         """Count the prompts that the trainer would leave out, or return None if the tokenizer is not available."""
@@ -200,11 +201,6 @@ class EnvProbe:
     def _require(self, module: str) -> None:
         if missing := self.missing_extra(module):
             raise RlrunError(missing)
-
-
-def install_of(run: Run) -> installs.Install:
-    backend = run.backend
-    return installs.Install(backend.name, backend.version, backend.python, backend.checkout, backend.container)
 
 
 def without_downloads(found: Finding, run: Run) -> Finding:

@@ -1,8 +1,9 @@
 """Asks a framework about itself, in its own interpreter: `python inspection.py INSPECTOR QUESTION ANSWER`.
 
 The inspector is a backend's file. Its `describe(install)` gives the framework's version and keys, and its `parse(case)`
-raises if the framework refuses a command, or NotImplementedError if it cannot tell. This imports nothing of rlrun's,
-and no module that has a namesake beside it.
+raises if the framework refuses a command, or NotImplementedError if it cannot tell. Its `read(install)` describes the
+source in `install["folders"]`, and imports none of it. This imports nothing of rlrun's, and no module that has a
+namesake beside it.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ def main(inspector: str, question_file: str, answer_file: str) -> None:
             with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as stderr:
                 answer = {"verdicts": [_verdict(module, case, stderr) for case in question["cases"]]}
         else:
-            answer = module.describe(question)
+            answer = module.read(question) if "folders" in question else module.describe(question)
     except (Exception, SystemExit) as problem:
         answer = {"problem": _describe(problem)}
     with open(answer_file, "w", encoding="utf-8") as file:

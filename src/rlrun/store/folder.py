@@ -87,6 +87,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     finished: list[int] = []
     """The lengths at which it was done before it was extended."""
     held_out: HeldOut | None = None
+    id_covers_install: bool = False
 
     @property
     def training(self) -> str | None:

@@ -191,7 +191,7 @@ def load_job(folder: RunFolder) -> Job:
         marker=record.marker,
         starts=saved["starts"],
     )
-    facts = Facts(record.steps, None, record.digests)
+    facts = Facts(record.steps, None, record.digests, id_covers_install=record.id_covers_install)
     fields = record.id, record.name, home, record.run, facts, command, saved["overrides"]
     return Job(*fields, is_frozen=True, parent=read_parent(home), pins=record.pins)
 
@@ -204,6 +204,7 @@ def _record(job: Job) -> dict[str, Any]:
         "composition": job.composition(),
         "marker": asdict(job.command.marker),
         "digests": dict(job.facts.digests),
+        "id_covers_install": job.facts.id_covers_install,
         "pins": {key: asdict(pin) for key, pin in job.pins.items()},
         "held_out": env and asdict(HeldOut(env.data.held_out_digest, too_long.eval if too_long else None)),
         "finished": list(job.finished),

@@ -24,7 +24,7 @@ _MOST_LINKS = 8
 def launch_spec_of(job: Job) -> LaunchSpec:
     run, command, launcher = pinned(job.run, job.pins), job.command, job.run.launcher
     return LaunchSpec(
-        steps=job.facts.steps,
+        steps=job.facts.steps if job.command.writes_marker else 0,
         marker=command.marker,
         launcher=launcher.name,
         starts=command.starts,

@@ -17,9 +17,9 @@ from rlrun.backends.native.version import Version
 from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import Finding, Level, error, finding, is_placeholder, note, shell_words
+from rlrun.findings import Finding, Level, error, finding, is_placeholder, note, shell_words, warning
 
-_DOCTOR = "`rlrun doctor` reads the keys of a fork or another version."
+_DOCTOR = "Given backend.checkout or backend.python, rlrun reads the keys of a fork or another version."
 
 
 class Limit(NamedTuple):
@@ -30,6 +30,8 @@ class Limit(NamedTuple):
     choices: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None
     may_be_empty: bool = True
+    is_open: bool = False
+    """Whether the user's code may add to the choices."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,8 @@ class NativeSpec:
     algorithm_keys: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The keys that `algorithm.baseline=native` and `algorithm.policy_loss=native` each hand to the user, the chief one
     first. Any that the user leaves out is still written from its Run key."""
+    read_by_forks: Callable[[Run], str] = lambda run: ""
+    """A pattern of managed keys that the framework does not read while rlrun leaves them out, and a fork may."""
     look_alikes: Mapping[str, str] = field(default_factory=dict)
     """Keys that one would expect the framework to have, each with the Run key for that."""
     prefix: str = ""
@@ -63,8 +67,8 @@ class NativeSpec:
     other_reader: Callable[[Run, str], str | None] = lambda run, name: None
     """Names the user's code, besides an entry point, that is handed a key."""
     checkout_may: Literal["declare", "look-up"] | None = None
-    """When `backend.checkout` turns an unknown key's error into a warning. `declare`: for any key, until `rlrun doctor`
-    has read the checkout. `look-up`: for any key that the config does not refuse."""
+    """When `backend.checkout` turns an unknown key's error into a warning. `declare`: for any key, until the checkout
+    has been read. `look-up`: for any key that the config does not refuse."""
     drops_unknown_keys: bool = False
     """Whether its parser ignores unknown keys. A fork then gets a note of all that it may drop, rlrun's keys too."""
     is_loosely_typed: bool = False
@@ -74,9 +78,9 @@ class NativeSpec:
 
 
 def check_native_keys(spec: NativeSpec, versions: Sequence[Version], config: EffectiveConfig) -> Iterator[Finding]:
-    """Check each native key by itself, then the keys that rlrun writes, and then the rules among them."""
+    """Check each native key by itself, and then the rules among them."""
     checker = _Checker(spec, versions, config)
-    found = [*checker.check_each_key(), *checker.check_written_keys()]
+    found = list(checker.check_each_key())
     config = checker.without_refused(config, found)
     rules, explained = list(spec.rules(config)), set[str]()
     found += check_rules([rule for rule in rules if isinstance(rule, Ignored)], config, explained)
@@ -94,13 +98,22 @@ class _Checker:
         self.spec, self.versions, self.config = spec, versions, config
         self.run, self.version, self.table, self.managed = config.run, config.version, config.table, config.managed
         self.syntax, self.prefix = self.version.syntax, self.managed.key("")
-        self.recorded = self.version.table(self.version.engine_of(self.run))
         self.limits = tuple(spec.limits(self.run))
         self.accepted = _accepted_values(self.version, self.table, self.limits)
 
     def check_each_key(self) -> Iterator[Finding]:
-        unverified = []
+        unverified, for_fork = [], [name for name in self.run.native_args if self._is_for_fork(name)]
+        if for_fork:
+            keys = [self.managed.key(name) for name in for_fork]
+            message = (
+                f"{self.version.framework}'s own code does not read {', '.join(keys)} in this run. Unless your "
+                "checkout does, use "
+                f"{' or '.join(dict.fromkeys(str(self.managed.owner(name)) for name in for_fork))}."
+            )
+            yield warning("unverified-key", message, *keys)
         for name, value in self.run.native_args.items():
+            if name in for_fork:
+                continue
             refusal = self.spec.first_check(self.config, name) or self._check_owner(name, value)
             if refusal:
                 yield refusal
@@ -108,7 +121,7 @@ class _Checker:
                 continue
             elif key := self._find(name):
                 yield from self._check_value(name, key, value)
-            elif self.syntax.omits(value) and self.recorded.find(name):
+            elif self.syntax.omits(value) and self.version.recorded_table().find(name):
                 continue  # An older install need not have a flag that a preset leaves out.
             elif self._reader(name) and self.syntax.can_write(name):
                 unverified.append(name)
@@ -119,28 +132,17 @@ class _Checker:
         else:
             yield from (self._note_unverified([name]) for name in unverified)
 
-    def check_written_keys(self) -> Iterator[Finding]:
-        """Refuse an install that lacks keys which rlrun writes for the declared version."""
-        is_fork = self.version.runs_users_code(self.run)
-        if not self.table.is_installed or (is_fork and not self.spec.drops_unknown_keys):
-            return
-        lost = [one for name, one in self.managed.written.items() if self.syntax.lacks(self.table, self.recorded, name)]
-        if not lost:
-            return
-        names = ", ".join(setting.name for setting in lost[:3])
-        if len(lost) > 3:
-            names += f" and {len(lost) - 3} more"
-        message = f"rlrun writes {names} for {self.recorded.title}, which {self.table.title} does not have."
-        otherwise = f"an install of {self.recorded.title} under backends.{self.run.backend.name} in the site file"
-        keys = (*dict.fromkeys(setting.keys[0] for setting in lost), "backend.version")
-        fix = [f"backend.version={version.name}" for version in self._nearer_versions()[:1]]
-        yield finding("note" if is_fork else "error", "other-dialect", message, *keys, fix=fix, otherwise=otherwise)
-
     def without_refused(self, config: EffectiveConfig, found: Iterable[Finding]) -> EffectiveConfig:
         if not self.spec.rules_skip_refused:
             return config
         refused = {key for one in found if one.level == "error" for key in one.keys}
         return config.changed({name: None for name in config.user_keys if self.managed.key(name) in refused})
+
+    def _is_for_fork(self, name: str) -> bool:
+        if not (self.run.backend.checkout and self.table.is_installed and self.managed.owner(name)):
+            return False
+        is_left_out = name not in self.managed.settings or self.managed.settings[name].value is None
+        return is_left_out and bool(re.fullmatch(self.spec.read_by_forks(self.run), name))
 
     def _check_owner(self, name: str, value: NativeValue) -> Finding | None:
         if refusal := self.syntax.check_name(self.prefix, name):
@@ -164,7 +166,9 @@ class _Checker:
         typed = self.managed.key(name)
         message = f"{typed} is {format_value(value)}, but in {self.table.title} it takes {wanted}."
         # Other versions add choices; they do not change types.
-        if not (self.config.has_exact_table or self.syntax.objection(key._replace(choices=()), value)):
+        limit = self._limit(name)
+        is_open = not self.config.has_exact_table or (limit and limit.is_open)
+        if is_open and not self.syntax.objection(key._replace(choices=()), value):
             yield note("unverified-value", f"{message} Check that your version has this choice.", typed)
             return
         if isinstance(value, int | float) and value > key.bounds[1]:
@@ -175,16 +179,23 @@ class _Checker:
             return not (is_left_out or self.syntax.objection(key, guess))
 
         meant = guess_value(value, suits, key.choices)
-        yield error("bad-value", message, typed, fix=[removal(typed) if meant is None else assignment(typed, meant)])
+        # A fork's YAML shows a key's type only by its default.
+        is_guessed = self.spec.is_loosely_typed and self.table.is_installed and not self._other_version(name)
+        fix = [removal(typed) if meant is None else assignment(typed, meant)]
+        yield finding("warning" if is_guessed else "error", "bad-value", message, typed, fix=fix)
 
     def _limited(self, name: str, key: Key, value: NativeValue) -> Key:
         if self.spec.is_loosely_typed and key.types == ("str",) and isinstance(value, list):
             key = key._replace(types=("list",))
-        for limit in self.limits:
-            if any(re.fullmatch(limit.pattern, newest) for newest in self.version.newest_names(name)):
-                types, choices = limit.types or key.types, limit.choices or key.choices
-                return Key(types, key.default, choices, limit.bounds or key.bounds, limit.may_be_empty)
-        return key
+        limit = self._limit(name)
+        if limit is None:
+            return key
+        types, choices = limit.types or key.types, limit.choices or key.choices
+        return Key(types, key.default, choices, limit.bounds or key.bounds, limit.may_be_empty)
+
+    def _limit(self, name: str) -> Limit | None:
+        names = self.version.newest_names(name)
+        return next((limit for limit in self.limits if any(re.fullmatch(limit.pattern, one) for one in names)), None)
 
     def _reader(self, name: str) -> str | None:
         """Name the code that may read a key which the table lacks."""
@@ -245,6 +256,9 @@ class _Checker:
             target = self._nearest(name)
         if target:
             message += f" Did you mean {self.managed.key(target)}?"
+        if self.table.is_installed and level == "warning":
+            message += " It has an effect only if your code looks it up."
+            return finding(level, "unknown-key", message, key)
         if self.table.is_installed:
             return replace_key(level, "unknown-key", message, name, target, self.config)
         message += f" {_DOCTOR}"
@@ -267,14 +281,6 @@ class _Checker:
             if name in version.known_keys or (has_table and name in version.table().entries):
                 return version
         return None
-
-    def _nearer_versions(self) -> list[Version]:
-        """List the other versions that fit the install better than the declared one, the best first."""
-
-        def misfits(version: Version) -> int:
-            return len(set(version.table().names).symmetric_difference(self.table.names))
-
-        return sorted((one for one in self.versions if misfits(one) < misfits(self.version)), key=misfits)
 
     def _nearest(self, name: str) -> str | None:
         """Guess a misspelt key, chiefly by its last part: a long shared section does not make two keys alike."""

@@ -77,7 +77,7 @@ class ManagedKeys:
         if isinstance(value, list) and len(value) == len(keys) > 1:
             changes = dict(zip(keys, value, strict=True))
         fix = [removal(self.key(name))]
-        changed = _changed(self.run, changes)
+        changed = with_checked_values(self.run, changes)
         if changed and (spelling in self.aliases or (spelling, value) in [one[:2] for one in self.translate(changed)]):
             fix += [assignment(key, new) for key, new in changes.items()]
         return fix
@@ -114,7 +114,7 @@ def _guesses(value: NativeScalar, choices: Sequence[str]) -> Iterator[NativeScal
         yield text
 
 
-def _changed(run: Run, changes: Mapping[str, NativeValue]) -> Run | None:
+def with_checked_values(run: Run, changes: Mapping[str, NativeValue | None]) -> Run | None:
     """Return the run with new values for some keys, or None if those keys cannot have them."""
     if not changes.keys() <= DEFAULTS.keys():
         return None
@@ -126,7 +126,7 @@ def _changed(run: Run, changes: Mapping[str, NativeValue]) -> Run | None:
     return run
 
 
-def _with_value(section: _Section, path: Sequence[str], value: NativeValue) -> _Section:
+def _with_value(section: _Section, path: Sequence[str], value: NativeValue | None) -> _Section:
     name, *rest = path
     if rest:
         return section.model_copy(update={name: _with_value(getattr(section, name), rest, value)})

@@ -25,6 +25,8 @@ from rlrun.findings import Finding, error
 UNKNOWN = re.compile(r"\0(\d+)\0")
 """Inside a script's text, a part whose value is not known. No argument can hold a NUL, so no user's text matches."""
 
+CONFIG_FLAGS = ("config-path", "config-name")
+"""Hydra's flags that choose another config file. They are native keys too."""
 _STAND_IN = re.compile(r"rlrununknown(\d+)x")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
 _HYDRAS_FLAGS = {"-cn": "--config-name", "-cp": "--config-path", "-cd": "--config-dir"}
@@ -83,10 +85,6 @@ class Syntax(ABC):
     def as_written(self, name: str) -> str:
         """Return a key as a script has it."""
         return name
-
-    def lacks(self, installed: KeyTable, recorded: KeyTable, name: str) -> bool:
-        """Tell whether an install would not take a key as it is written for the recorded version."""
-        return recorded.find(name) is not None and installed.find(name) is None
 
 
 class Flags(Syntax):
@@ -154,9 +152,6 @@ class Flags(Syntax):
     def as_written(self, name: str) -> str:
         return f"--{name}"
 
-    def lacks(self, installed: KeyTable, recorded: KeyTable, name: str) -> bool:
-        return installed.find(name) is None
-
 
 class _KeyValues(Syntax):
     """Words of the form KEY=VALUE."""
@@ -192,13 +187,16 @@ class _KeyValues(Syntax):
 class HydraOverrides(_KeyValues):
     """Hydra's override grammar."""
 
+    def write(self, settings: Iterable[Setting], table: KeyTable) -> list[Argument]:
+        # Hydra takes no flag between two overrides.
+        return sorted(super().write(settings, table), key=lambda argument: not argument.words[0].startswith("--"))
+
     def argument(self, setting: Setting, table: KeyTable) -> Argument:
+        if setting.name in CONFIG_FLAGS:
+            return Argument((f"--{setting.name}={setting.value}",), setting.keys)
         # `++` adds a key to Hydra's config, and also overrides one that a fork has added.
         prefix = "" if table.is_in_config(setting.name) else "++"
         return _shared_argument((f"{prefix}{setting.name}={format_value(literal(setting.value))}",), setting.keys)
-
-    def lacks(self, installed: KeyTable, recorded: KeyTable, name: str) -> bool:
-        return recorded.is_in_config(name) and not installed.is_in_config(name)
 
     def _read_value(self, text: str) -> Any:
         return _hydra_value(text)

@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from rlrun.config.types import NativeValue
@@ -21,8 +21,10 @@ Entries = Mapping[str, Sequence[Any]]
 
 A type is `bool`, `int`, `float`, `str`, `json`, `dict`, `any`, `list` or `list[TYPE]`, or several joined by `|`.
 `+TYPE` marks a key that Hydra's config lacks until it is given, and `closed` a section that refuses other names.
+`@NAME`, of the type `feature`, is something that the framework's code does, and no key.
 """
 
+_NO_KEYS = ("closed", "feature")
 _SCALARS: Mapping[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "str": (str,)}
 _TYPE_NAMES = {
     "bool": "true or false",
@@ -72,7 +74,7 @@ class KeyTable:
     @cached_property
     def names(self) -> list[str]:
         """The keys that take a value."""
-        return [name for name, (kind, *_) in self.entries.items() if kind != "closed" and not name.endswith(".*")]
+        return [name for name, (kind, *_) in self.entries.items() if kind not in _NO_KEYS and not name.endswith(".*")]
 
     @property
     def defaults(self) -> dict[str, NativeValue | None]:
@@ -82,11 +84,19 @@ class KeyTable:
         entry = self.entries.get(name, ())
         return entry[1] if len(entry) > 1 else None
 
+    def choices(self, name: str) -> Sequence[str]:
+        entry = self.entries.get(name, ())
+        return tuple(entry[2]) if len(entry) > 2 else ()
+
+    def has(self, name: str) -> bool:
+        """Tell whether the framework is known to take a key, or to have a feature. Only such a key is written."""
+        return name in self.entries or any(f"{section}.*" in self.entries for section in _sections(name))
+
     def find(self, name: str) -> Key | None:
         """Return what a key takes, or None if the framework has no such key."""
         if name in self.entries:
-            return None if self.entries[name][0] == "closed" else _key(*self.entries[name])
-        if any(f"{section}.*" in self.entries for section in _sections(name)):
+            return None if self.entries[name][0] in _NO_KEYS else _key(*self.entries[name])
+        if self.has(name):
             return Key()
         match = re.fullmatch(self.undeclared, name)
         if match is None or self._is_in_closed_section(name):
@@ -138,6 +148,7 @@ def _key(kind: str, default: NativeValue | None = None, choices: Sequence[str] =
     return Key(tuple(kind.removeprefix("+").split("|")), default, tuple(choices))
 
 
+@cache
 def _sections(name: str) -> list[str]:
     """List the sections that hold a key, innermost first."""
     parts = name.split(".")

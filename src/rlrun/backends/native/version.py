@@ -6,22 +6,25 @@ A backend's code names each key as one release does, which is called the newest:
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from rlrun.backends.base import Argument, Setting
 from rlrun.backends.native.syntax import Syntax
 from rlrun.backends.native.table import KeyTable, parse_entries
 from rlrun.backends.support import Evidence, Support
 from rlrun.config import overrides
+from rlrun.config.installed import Installed
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.probe.installs import Installed
 
 _V = TypeVar("_V", bound="Version")
+Implied = NativeValue | Callable[[Run], NativeValue | None] | None
+"""A key's value, or a function of the run that gives it. None is for a key that any run can do without."""
 ANY_ENGINE = "any"
 """The name of the key table of a framework that has only one."""
 
@@ -51,8 +54,9 @@ class Version:
     """See `KeyTable.undeclared`."""
     key_names: Mapping[str, str] = field(default_factory=dict)
     """Its own name for each key that the newest release names otherwise."""
-    unwritten_keys: Collection[str] = ()
-    """Keys that rlrun writes for the newest release and not for this one. `support` refuses what needs them."""
+    without_key: Mapping[str, Implied] = field(default_factory=dict)
+    """What the framework did before it had each key that rlrun writes, by the key's newest name. If its table lacks
+    the key, a run that asks for just that leaves the key out, and any other is unsupported."""
     moved_keys: Sequence[tuple[str, str]] = ()
     """Names that users bring from other releases, each with its name in this one."""
     removed_keys: Mapping[str, str] = field(default_factory=dict)
@@ -65,6 +69,8 @@ class Version:
     """The strongest that it has. The cells that it takes from the backend's table claim no more."""
     metrics: Mapping[str, str] = field(default_factory=dict)
     """Its name, or a pattern of names, for each of rlrun's metrics."""
+    installed: Installed | None = None
+    """The user's own install, whose keys take the place of the recorded ones."""
 
     def key_name(self, name: str) -> str:
         """Return this release's name for a key of the newest."""
@@ -80,11 +86,10 @@ class Version:
         return {**{self.key_name(name): value for name, value in table.items()}, **table} if self.key_names else table
 
     def own_settings(self, settings: Iterable[Setting]) -> list[Setting]:
-        """Rename settings for this release, and drop those that it has no key for."""
-        if not (self.key_names or self.unwritten_keys):
+        """Rename settings for this release."""
+        if not self.key_names:
             return list(settings)
-        written = (setting for setting in settings if setting.name not in self.unwritten_keys)
-        return [Setting(self.key_name(name), value, keys) for name, value, keys in written]
+        return [Setting(self.key_name(name), value, keys) for name, value, keys in settings]
 
     def moved_to(self, name: str) -> Iterator[str]:
         """List the names that a key of another release may have in this one."""
@@ -93,12 +98,20 @@ class Version:
     def engine_of(self, run: Run) -> str:
         return run.training_engine if run.training_engine in self.engines else self.engines[0]
 
-    def table(self, engine: str | None = None, installed: Installed | None = None) -> KeyTable:
-        """Return the keys that `rlrun doctor` read from the user's install, or else the recorded ones."""
+    def table(self, engine: str | None = None) -> KeyTable:
+        """Return the keys of the user's install, or else the recorded ones."""
         engine = engine or self.engines[0]
-        if installed and engine in installed.tables:
-            return _installed_table(self, engine, installed)
-        return _recorded_table(self, engine)
+        if self.installed and engine in self.installed.tables:
+            return installed_table(self.framework, self.installed, engine, self.undeclared_keys)
+        return self.recorded_table(engine)
+
+    def recorded_table(self, engine: str | None = None) -> KeyTable:
+        release, engine = self.nearest_recorded or self.name, engine or self.engines[0]
+        return recorded_table(self.framework, self.keys_folder, release, engine, self.undeclared_keys)
+
+    def fitted(self, installed: Installed) -> Self:
+        """Return this release with an install's keys. A subclass may also work its features out from them."""
+        return replace(self, installed=installed)
 
     def arguments(self, run: Run, settings: Iterable[Setting]) -> list[Argument]:
         """Write settings, which have this release's names, for its command line."""
@@ -109,12 +122,29 @@ class Version:
         return run.backend.entrypoint is not None and run.backend.entrypoint not in self.other_entrypoints
 
 
-def choose(versions: Sequence[_V], name: str | None) -> _V:
-    """Return the version of this name. A plan refuses any other name, and shows its command for the first version."""
+def choose(versions: Sequence[_V], name: str | None, installed: Installed | None = None) -> _V:
+    """Return the version of this name, or the one that an install is.
+
+    Any other name is an install's own number, or is refused by the plan. The nearest older release stands in for it.
+    """
+    if installed:
+        return cast(_V, _fitted(choose(versions, installed.release or installed.version or name), installed))
     for version in versions:
         if version.name == name:
             return version
-    return versions[0]
+    numbered = sorted((version for version in versions if numbers(version.name)), key=lambda one: numbers(one.name))
+    older = [version for version in numbered if numbers(version.name)[:2] <= numbers(name)[:2]]
+    return (older or numbered[:1])[-1] if numbers(name) and numbered else versions[0]
+
+
+def numbers(version: str | None) -> list[int]:
+    """Return the numbers that a version starts with: [0, 5, 0] for `0.5.0.dev`."""
+    return [int(number) for number in re.findall(r"\d{1,9}", version or "")[:3]]
+
+
+@cache
+def _fitted(version: Version, installed: Installed) -> Version:
+    return version.fitted(installed)
 
 
 @dataclass(frozen=True)
@@ -158,14 +188,16 @@ def _renamed(name: str, pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 
 @cache
-def _recorded_table(version: Version, engine: str) -> KeyTable:
-    release = version.nearest_recorded or version.name
-    stem = release if engine == ANY_ENGINE else f"{release}-{engine}"
-    entries = parse_entries((version.keys_folder / f"{stem}.txt").read_text(encoding="utf-8"))
-    return KeyTable(f"{version.framework} {release}", entries, undeclared=version.undeclared_keys)
+def recorded_table(framework: str, folder: Path, release: str, engine: str, undeclared: str) -> KeyTable:
+    entries = parse_entries(table_file(folder, release, engine).read_text(encoding="utf-8"))
+    return KeyTable(f"{framework} {release}", entries, undeclared=undeclared)
 
 
 @cache
-def _installed_table(version: Version, engine: str, installed: Installed) -> KeyTable:
-    title = f"your {version.framework} {installed.version or ''}".rstrip()
-    return KeyTable(title, installed.tables[engine], is_installed=True, undeclared=version.undeclared_keys)
+def installed_table(framework: str, installed: Installed, engine: str, undeclared: str) -> KeyTable:
+    title = f"your {framework} {installed.version or ''}".rstrip()
+    return KeyTable(title, installed.tables[engine], is_installed=True, undeclared=undeclared)
+
+
+def table_file(folder: Path, release: str, engine: str) -> Path:
+    return folder / (f"{release}.txt" if engine == ANY_ENGINE else f"{release}-{engine}.txt")

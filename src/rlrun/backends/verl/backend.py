@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlrun.backends import framework
-from rlrun.backends.base import Command, Facts
+from rlrun.backends.base import Argument, Command, Facts, Setting
 from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.mapping import data_need, interpreter_need, listed_data, several_files, weights_need
 from rlrun.backends.verl import checkpoints, checks, env, memory, metrics, native, support, translate
@@ -30,7 +30,9 @@ class Verl(FrameworkBackend):
     usual_engine = "vllm"
     reads_data_files = True
     inspector = env.ADAPTER_FOLDER / "rlrun_verl_inspector.py"
+    packages = ("verl",)
 
+    version_of = staticmethod(version_of)
     managed_settings = staticmethod(translate.managed_settings)
     default_settings = staticmethod(translate.default_settings)
     layout_for = staticmethod(env.data_layout)
@@ -70,11 +72,24 @@ class Verl(FrameworkBackend):
             variables=framework.variables_with_checkout(run) | metrics.variables(run, run_dir),
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{translate.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
+            writes_marker=version_of(run).has("@marks_checkpoints"),
             starts="alone" if translate.starts_its_own_ray(run) else "ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
             closing_evaluation=tuple(f"++{version_of(run).key_name(name)}=true" for name in _EVALUATE_ONLY),
         )
+
+    def arguments(self, run: Run, facts: Facts, run_dir: Path) -> list[Argument]:
+        # The oldest trees copy each checkpoint to a folder that all runs share, and fail without Hadoop.
+        name, version = "trainer.default_hdfs_dir", version_of(run)
+        copies = version.keys.default(name) and name not in run.native_args
+        nulls = [version.syntax.argument(Setting(name, None, ("run.root",)), version.keys)] if copies else []
+        return [*super().arguments(run, facts, run_dir), *nulls]
+
+    def why_not_extend(self, run: Run) -> str | None:
+        if not version_of(run).has("@marks_checkpoints"):
+            return "this verl cannot resume"
+        return "its warm-up is a share of its length" if native_keys(run).get(translate.WARMUP_SHARE) else None
 
     def ratio_moves_at_once(self, run: Run) -> bool:
         # verl/trainer/ppo/v1/trainer_base.py, _compute_old_log_prob, then takes the sampler's probabilities as old.

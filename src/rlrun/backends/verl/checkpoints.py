@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rlrun.backends import framework
 from rlrun.backends.verl.env import ADAPTER_FOLDER
+from rlrun.backends.verl.translate import has_critic
 from rlrun.backends.verl.versions import ACTOR, MODEL, native_keys, on_megatron, version_of
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
@@ -13,12 +14,14 @@ from rlrun.runtime.checkpoints import CheckpointLayout
 _SCRIPT = ADAPTER_FOLDER / "rlrun_verl_export.py"
 
 
-def layout(run: Run) -> CheckpointLayout:
+def layout(run: Run) -> CheckpointLayout | None:
     """Describe a whole checkpoint. verl counts only those that it saved since it last started, so rlrun prunes too."""
-    if on_megatron(run):
-        return CheckpointLayout("global_step_", ("actor/model", "data.pt"), ("optimizer",), pruned_by_rlrun=True)
-    holding = ("actor/model_world_size_*.pt", "data.pt")
-    return CheckpointLayout("global_step_", holding, ("optim_world_size_*",), pruned_by_rlrun=True)
+    version, roles = version_of(run), ("actor", "critic") if has_critic(run) else ("actor",)
+    if not version.has("@marks_checkpoints") or version.has("@megatron_config"):
+        return None
+    weights, optimizer = ("model", "optimizer") if on_megatron(run) else ("model_world_size_*.pt", "optim_world_size_*")
+    holding = (*(f"{role}/{weights}" for role in roles), "data.pt")
+    return CheckpointLayout("global_step_", holding, (optimizer,), pruned_by_rlrun=True)
 
 
 def converter(run: Run, export: Export) -> Converter | Finding:
@@ -38,6 +41,8 @@ def converter(run: Run, export: Export) -> Converter | Finding:
 
 def _obstacle(run: Run) -> str | None:
     native = native_keys(run)
+    if not version_of(run).has("@model_merger"):
+        return "This verl has no converter in its package. Run scripts/model_merger.py of its repository."
     if native.get(f"{ACTOR}.checkpoint.save_lora_only"):
         return "verl's converter needs the whole model, and this run saved only its adapters. Load them with torch."
     if not on_megatron(run):

@@ -18,6 +18,7 @@ from rlrun.backends.verl.versions import (
     REF,
     ROLLOUT,
     inference_engine,
+    is_fork,
     native_keys,
     on_megatron,
     version_of,
@@ -34,7 +35,6 @@ _PARTNERS = (
 )
 """The keys that give the model something to take turns with."""
 _WHOLE_CHECKPOINT = ("model", "optimizer", "extra")
-_OTHER_POOLS = ("reward.reward_model.enable_resource_pool", "distillation.enabled")
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
@@ -52,7 +52,8 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
         # verl's `validate_config` checks a part of this, and none of it under a token budget.
         yield from _placement(run)
         yield from _megatron_splits(run) if on_megatron(run) else _fsdp_splits(run)
-        yield from _batches(run)
+        if not translate.has_larger_minibatch(run):
+            yield from _batches(run)
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
@@ -85,18 +86,24 @@ def _lengths(run: Run) -> Iterator[Finding]:
 
 
 def _training(run: Run, facts: Facts) -> Iterator[Finding]:
-    algorithm, optim, limits = run.algorithm, run.optim, translate.lengths(run)
-    version = version_of(run)
-    if optim.schedule == "linear" and version.has_model_engine and not on_megatron(run):
+    algorithm, optim, version = run.algorithm, run.optim, version_of(run)
+    if optim.schedule == "linear" and not on_megatron(run) and not version.keys.choices(f"{ACTOR}.optim.warmup_style"):
         message = "verl's FSDP engine has no linear schedule."
         keys = ("optim.schedule", "backend.engine")
         yield error("unsupported", message, *keys, fix=["optim.schedule=cosine"], otherwise="backend.engine=megatron")
     if on_megatron(run):
         yield from mcore_checks.check_warmup(run, facts.steps)
-    divisor = algorithm.loss_divisor if algorithm.loss_aggregation == "constant" else None
-    if not version.has_model_engine and limits and divisor not in (None, 1, limits.response):
-        message = f"verl {version.name} divides a sample's loss by 1 or by the response limit, not by {divisor:g}."
-        yield error("unsupported", message, "algorithm.loss_divisor", fix=[f"algorithm.loss_divisor={limits.response}"])
+    if algorithm.baseline == "critic" and not algorithm.normalize_by_std:
+        message = "verl always divides a critic's advantages by their standard deviation."
+        keys = ("algorithm.normalize_by_std", "algorithm.baseline")
+        yield error("unsupported", message, *keys, fix=["algorithm.normalize_by_std=true"])
+    if optim.warmup_steps and not (run.run.steps or version.has(f"{ACTOR}.optim.lr_warmup_steps")):
+        message = f"{version.title} counts its warm-up as a share of the steps, which a run in epochs does not give."
+        otherwise = f"{native_keys(run).key(translate.WARMUP_SHARE)}=SHARE with it"
+        yield error("unsupported", message, "optim.warmup_steps", fix=["optim.warmup_steps=0"], otherwise=otherwise)
+    if not version.has("@marks_checkpoints"):
+        message = f"{version.title} cannot resume: a run that is stopped or requeued starts over, and is not exported."
+        yield warning("partial-checkpoint", message, "run.save_every")
 
 
 def _lora(run: Run) -> Iterator[Finding]:
@@ -104,22 +111,22 @@ def _lora(run: Run) -> Iterator[Finding]:
     if engine == "vllm" and rank > MAX_VLLM_LORA_RANK:
         message = f"model.lora.rank={rank} is more than vLLM serves."
         yield error("bad-value", message, "model.lora.rank", fix=[f"model.lora.rank={MAX_VLLM_LORA_RANK}"])
-    elif engine == "sglang" and rank and not version.has_agent_loop:
-        message = f"verl {version.name} sends LoRA adapters to vLLM only."
+    elif engine == "sglang" and rank and not (version.has_agent_loop or is_fork(run)):
+        message = f"{version.title} sends LoRA adapters to vLLM only."
         yield error("unsupported", message, "model.lora.rank", "rollout.engine", fix=["rollout.engine=vllm"])
 
 
 def _turns(run: Run) -> Iterator[Finding]:
     turns, version = run.rollout.max_turns, version_of(run)
-    if turns == 1:
+    if turns == 1 or run.backend.entrypoint or (run.installed and is_fork(run)):
         return
-    if not run.backend.entrypoint and not any(f"{ROLLOUT}.{name}" in native_keys(run) for name in _PARTNERS):
+    if not any(f"{ROLLOUT}.{name}" in native_keys(run) for name in _PARTNERS):
         message = f"rollout.max_turns={turns}, but nothing would answer the model's first turn."
         tools = native_keys(run).key(f"{ROLLOUT}.{_PARTNERS[0]}")
         fix = ["rollout.max_turns=1"]
         yield error("no-tools", message, "rollout.max_turns", fix=fix, otherwise=f"name the tools' file in {tools}")
     if not version.has_agent_loop and (run.rollout.engine != "sglang" or run.algorithm.baseline != "group_mean"):
-        message = f"verl {version.name} takes several turns only with SGLang and the group's mean."
+        message = f"{version.title} takes several turns only with SGLang and the group's mean."
         keys = ("rollout.max_turns", "rollout.engine", "algorithm.baseline")
         yield error("unsupported", message, *keys, fix=["rollout.engine=sglang", "algorithm.baseline=group_mean"])
 
@@ -160,7 +167,7 @@ def _native_lengths(run: Run) -> Iterator[Finding]:
     # In 0.4.1, verl/workers/rollout/vllm_rollout/vllm_rollout_spmd.py, vLLMRollout.__init__.
     version, is_chunked = version_of(run), native.get(f"{ROLLOUT}.enable_chunked_prefill", True)
     if not version.has_agent_loop and inference_engine(run) == "vllm" and is_chunked:
-        why = f"verl {version.name} wants room in vLLM for a sample of {longest} tokens"
+        why = f"{version.title} wants room in vLLM for a sample of {longest} tokens"
         yield from at_least(f"{ROLLOUT}.max_num_batched_tokens", longest, why)
 
 
@@ -201,13 +208,27 @@ def _ray(run: Run) -> Iterator[Finding]:
         message = f"{native.key(name)}={native.get(name)} gives Ray fewer GPUs than the run's {gpus}."
         fix = [native.assignment(name, gpus)]
         yield error("ray-too-small", message, native.key(name), "hardware.gpus_per_node", fix=fix)
-    if has_cluster:
-        return
-    yield from _ray_cpus(run)
-    for name in filter(native.get, _OTHER_POOLS):  # verl/trainer/ppo/v1/trainer_base.py, _init_resource_pool_mgr.
-        message = f"{native.key(name)} asks Ray for a pool of its own, but the policy takes all {gpus} GPUs of the job."
-        fix, otherwise = [native.removal(name)], "launcher=ray on a cluster with GPUs to spare"
-        yield error("ray-too-small", message, native.key(name), "hardware.nodes", fix=fix, otherwise=otherwise)
+    if not has_cluster:
+        yield from _ray_cpus(run)
+        yield from _own_pools(run)
+
+
+def _own_pools(run: Run) -> Iterator[Finding]:
+    # verl/trainer/ppo/v1/trainer_base.py, _init_resource_pool_mgr.
+    native, key, reserved = native_keys(run), "hardware.reserved_gpus", run.hardware.reserved_gpus
+    sizes = {native.key(switch): translate.pool_gpus(run, name) for switch, name in translate.own_pools(run).items()}
+    asking, gpus = " and ".join(sizes), sum(sizes.values())
+    if reserved and len(sizes) > 1 and not all(sizes.values()):
+        message = f"{asking} share {key}={reserved}. Give each its nnodes and n_gpus_per_node."
+        yield error("ray-too-small", message, *sizes, key)
+    elif sizes and not 0 < gpus <= reserved:
+        wanted = gpus or (run.hardware.gpus_per_node if run.hardware.nodes > 1 else run.hardware.gpus // 2)
+        message = f"{asking} must have {gpus or 'some'} GPUs apart from the policy's, and {key} leaves {reserved}."
+        otherwise = "launcher=ray on a cluster with GPUs to spare"
+        yield error("ray-too-small", message, *sizes, key, fix=[f"{key}={wanted}"], otherwise=otherwise)
+    elif reserved and not (sizes or is_fork(run)):
+        message = f"No native key starts a teacher or a reward model on the {reserved} GPUs of {key}."
+        yield warning("no-effect", message, key, fix=[f"{key}=0"])
 
 
 def _joining_ray(run: Run) -> Iterator[Finding]:
@@ -306,4 +327,5 @@ def _batches(run: Run) -> Iterator[Finding]:
     # verl checks a whole step against all GPUs, also where several share each sample.
     checks_step = not version_of(run).has_model_engine or (micro and not on_megatron(run))
     step_unit = run.training_gpus if checks_step else 1
-    return checks.check_batch(run, "verl", micro or 1, whole_groups=True, step_unit=step_unit)
+    whole_groups = version_of(run).has("@minibatch_in_prompts")
+    return checks.check_batch(run, "verl", micro or 1, whole_groups=whole_groups, step_unit=step_unit)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ _JSON_LINES, _PARQUET = Layout("jsonl", _row), Layout("parquet", _row)
 
 
 def data_layout(run: Run) -> Layout:
-    return _JSON_LINES if version_of(run).reads_jsonl else _PARQUET
+    return _JSON_LINES if version_of(run).has("@jsonl") else _PARQUET
 
 
 def evaluates(run: Run) -> bool:
@@ -104,6 +104,15 @@ def check(run: Run) -> Iterator[Finding]:
             yield from checks.check_step_hook(run, native.key(f"{_SAMPLER}.path"))
         if not native.get("trainer.use_v1", True):
             yield from checks.check_step_hook(run, native.key("trainer.use_v1"))
+    elif version_of(run).has_agent_loop:
+        yield from checks.check_step_hook(run, "backend.version", f"the agent loop of {version_of(run).title}")
+    elif version_of(run).has("reward.custom_reward_function.path") and not version_of(run).has("@reward_dicts"):
+        message = (
+            f"{version_of(run).title} takes only a number from a reward, so env.reward could not report a failure."
+        )
+        yield error(
+            "unsupported", message, "env.reward", otherwise="env=native, with verl's own custom_reward_function"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +120,7 @@ class Rows(ChatRows):
     """A need: rows in verl's own layout, each from a source that has a grader."""
 
     source_column: str
-    graded: tuple[str, ...] | None
+    graded: Sequence[str] | None
     """The sources that have a grader; None if the user's code grades them."""
     reward_key: str
 
@@ -149,22 +158,27 @@ def native_rows(run: Run) -> Iterator[Rows]:
                 least,
                 prompt_column=str(native.get("data.prompt_key", "prompt")),
                 source_column=str(native.get("data.reward_fn_key", "data_source")),
-                graded=version_of(run).reward_sources if uses_builtin_reward else None,
+                graded=version_of(run).keys.choices("@reward_sources") if uses_builtin_reward else None,
                 reward_key=native.key("reward.custom_reward_function.path"),
             )
 
 
 def _check_formats(run: Run) -> Iterator[Finding]:
-    suffixes = (".parquet", ".json", ".jsonl") if version_of(run).reads_jsonl else (".parquet",)
+    suffixes = (".parquet", ".json", ".jsonl") if version_of(run).has("@jsonl") else (".parquet",)
     for key in ("env.train_data", "env.eval_data"):
         path = run.value(key)
         if path and "/" in path and not path.endswith(suffixes):
-            message = f"{key} is {path}, but verl {run.backend.version} reads only {', '.join(suffixes)} files."
+            message = f"{key} is {path}, but {version_of(run).title} reads only {', '.join(suffixes)} files."
             yield warning("data-format", f"{message} Convert it to Parquet.", key)
 
 
+def _awaits_reward(run: Run) -> bool:
+    """Tell whether each response is graded by itself, as it ends. Otherwise the adapter wraps the reward manager."""
+    return version_of(run).has_agent_loop and version_of(run).has("@async_reward")
+
+
 def _reward_file(run: Run) -> str:
-    return _REWARD if version_of(run).awaits_reward else _REWARD_MANAGER
+    return _REWARD if _awaits_reward(run) else _REWARD_MANAGER
 
 
 def _hook_files(run: Run) -> list[str]:

@@ -9,7 +9,7 @@ from rlrun.backends.verl import translate
 from rlrun.backends.verl.versions import inference_engine, native_keys, on_megatron, version_of
 from rlrun.config.schema import Run
 from rlrun.memory import engines
-from rlrun.memory.usage import BF16, FP32, Engine, Parallelism, Pass, Remedy, Usage, held, unpadded_tokens
+from rlrun.memory.usage import BF16, FP32, Critic, Engine, Parallelism, Pass, Remedy, Usage, held, unpadded_tokens
 
 USUAL_FRACTION = 0.5
 _WORKERS = "actor_rollout_ref"
@@ -30,7 +30,7 @@ def usage(run: Run, facts: Facts) -> Usage | None:
     # BaseEngineCtx._context_switch: both offloads end when an update starts, so neither lowers its peak.
     parked = held(weights=parks_weights, gradients=parks_weights, optimizer=run.optim.offload)
     # With LoRA the reference is the policy without its adapters.
-    has_reference = run.algorithm.uses_reference and not run.model.lora.rank
+    has_reference = translate.has_reference(run) and not run.model.lora.rank
     if is_megatron:
         state = engines.megatron(
             has_reference=has_reference,
@@ -66,4 +66,17 @@ def usage(run: Run, facts: Facts) -> Usage | None:
         sample_tokens=lengths.total,
         expert_tensor=keys.count(f"{_WORKERS}.{section}.expert_tensor_parallel_size") or None,
         remedies=remedies,
+        critic=_critic(run) if translate.has_critic(run) else None,
     )
+
+
+def _critic(run: Run) -> Critic:
+    keys = native_keys(run)
+    if on_megatron(run):
+        section, state = "critic.megatron", engines.megatron(has_reference=False, offloads_optimizer=False)
+    else:
+        section = "critic.fsdp" if version_of(run).has("critic.fsdp.param_offload") else "critic.model.fsdp_config"
+        state = engines.fsdp(has_reference=False, offloads_all=False, shards=keys.count(f"{section}.fsdp_size") or None)
+    weights, optimizer = (keys.get(f"{section}.{part}_offload") for part in ("param", "optimizer"))
+    parked = held(weights=weights, gradients=weights, optimizer=optimizer)
+    return Critic(replace(state, parked=parked), lora_rank=keys.count("critic.model.lora_rank"))

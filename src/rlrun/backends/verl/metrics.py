@@ -52,8 +52,8 @@ def _names(run: Run) -> dict[str, str]:
     evaluated = "acc" if run.env.is_portable else "reward"
     return {
         **version_of(run).metrics,
-        "eval_reward": rf"val-(core|aux)/.+/{evaluated}/mean@\d+",
-        "kl": "actor/kl_loss" if run.algorithm.kl_beta else "actor/reward_kl_penalty",
+        "eval_reward": rf"val-(core|aux)/.+/{evaluated}/mean@\d+|val/test_score/.+",
+        "kl": "actor/kl_loss" if run.algorithm.kl_beta else "actor/reward_kl_penalty|critic/kl",
     }
 
 
@@ -72,4 +72,4 @@ def _has_file(run: Run) -> bool:
 
 def _can_have_file(run: Run) -> bool:
     user_places_it = any(name.endswith((_PATH, _ROOT)) for name in (*run.variables, *run.native_args))
-    return version_of(run).has_file_logger and not user_places_it
+    return version_of(run).has("@file_logger") and not user_places_it

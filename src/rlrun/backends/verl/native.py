@@ -29,6 +29,7 @@ from rlrun.backends.verl.versions import (
     REF,
     ROLLOUT,
     inference_engine,
+    is_fork,
     native_keys,
     on_megatron,
     version_of,
@@ -54,6 +55,7 @@ _ALIASES = {
     **translate.RENAMES,
     **translate.MEGATRON_RENAMES,
     **translate.FSDP_RENAMES,
+    translate.REFERENCE_SPLIT: "model.parallel.context",
     f"{ACTOR}.ulysses_sequence_parallel_size": "model.parallel.context",
     f"{ACTOR}.optim.warmup_style": "optim.schedule",
     **dict.fromkeys([f"{ACTOR}.grad_clip", f"{ACTOR}.optim.grad_clip", f"{ACTOR}.optim.clip_grad"], "optim.grad_clip"),
@@ -83,12 +85,12 @@ _CONFLICTING = {
     **dict.fromkeys(
         [
             f"{ACTOR}.ppo_micro_batch_size",
-            *(f"{role}.log_prob_{name}" for role in (REF, ROLLOUT) for name in ("micro_batch_size", "use_dynamic_bsz")),
+            *(f"{role}.log_prob_use_dynamic_bsz" for role in (REF, ROLLOUT)),
         ],
         "optim.micro_batch_size",
     ),
-    f"{ACTOR}.optim.lr_warmup_steps_ratio": "optim.warmup_steps",
-    f"{ROLLOUT}.multi_turn.enable": "rollout.max_turns",
+    translate.WARMUP_SHARE: "optim.warmup_steps",
+    translate.TURNS_SWITCH: "rollout.max_turns",
     f"{ROLLOUT}.val_kwargs.do_sample": "rollout.eval_temperature",
     f"{ROLLOUT}.nnodes": "rollout.separate_gpus",
     "trainer.resume_from_path": "run.init_from",
@@ -96,15 +98,51 @@ _CONFLICTING = {
 }
 """Keys that would undo a Run key, in the versions and engines where it does not become them."""
 _FORKS_MAY_SET = re.compile(r"^trainer\.seed$|\.(megatron|override_optimizer_config)\.")
+_CHECKOUTS_MAY_SET = re.compile(r"^trainer\.seed$|log_prob_use_dynamic_bsz$")
+_READ_BY_FORKS = (
+    r"algorithm\.(kl_ctrl\..*|kl_penalty|norm_adv_by_std_in_grpo|rollout_correction\.rollout_is_threshold)"
+    rf"|{ACTOR}\.(kl_loss_(coef|type)|clip_ratio(_c)?|ppo_(max_token_len|micro_batch_size)_per_gpu)"
+    rf"|{ROLLOUT}\.(val_kwargs\.(temperature|do_sample)|calculate_log_probs|multi_turn\.(enable|max_assistant_turns))"
+    rf"|{MODEL}\.lora_alpha"
+)
 _COUNTS = Limit(
     r".*((?<!dataloader_)num_workers|_parallel_size|\.(num_data_storage_units|max_num_seqs|max_num_batched_tokens"
-    r"|max_model_len|val_batch_size|gen_batch_size|log_prob_max_token_len_per_gpu|num_cpus))",
+    r"|max_model_len|val_batch_size|gen_batch_size|log_prob_max_token_len_per_gpu)|ray_init\.num_cpus)",
     ("int",),
     bounds=(1, math.inf),
 )
-_ANY_TYPE = Limit(r"trainer\.logger|.*(_name|_dtype|nsight_options.*)", ("any",))
+_ANY_TYPE = Limit(r".*(_name|_dtype|nsight_options.*)", ("any",))
+_ROLE = r"actor_rollout_ref\.(actor|ref)"
+_V1_LIMITS = (
+    Limit(f"{_ROLE}.megatron.dtype", choices=("bfloat16", "float16")),
+    Limit(f"{_ROLE}.megatron.router_replay.mode", choices=("disabled", "R2", "R3")),
+    Limit(
+        f"{ACTOR}.optim.(main_grads|exp_avg|exp_avg_sq)_dtype", ("any",), ("fp32", "float32", "bf16", "bfloat16", "32")
+    ),
+    Limit(f"{ROLLOUT}.mode", choices=("async",)),
+    Limit(f"{ROLLOUT}.(pipeline_model|moe_tensor)_parallel_size", ("int",), bounds=(1, 1)),
+    Limit(f"{ACTOR}.checkpoint.(save|load)_contents", choices=("model", "optimizer", "extra", "hf_model")),
+)
+"""verl/workers/config, each dataclass's __post_init__."""
+_REGISTERED = (
+    Limit("reward.reward_manager.name", choices=("naive", "dapo", "gdpo", "remote")),
+    Limit(f"{ROLLOUT}.agent.default_agent_loop", choices=("single_turn_agent", "tool_agent")),
+)
+"""verl/experimental, the @register of each."""
+_ALGORITHM_KEYS = {
+    "algorithm.baseline": (
+        translate.ESTIMATOR,
+        *(f"algorithm.{name}" for name in ("norm_adv_by_std_in_grpo", "kl_penalty", "kl_ctrl.type")),
+    ),
+    "algorithm.policy_loss": (
+        translate.LOSS,
+        *(f"{ACTOR}.{name}" for name in ("loss_agg_mode", "kl_loss_type", "clip_ratio_low", "clip_ratio_c")),
+        *(f"algorithm.rollout_correction.rollout_is{end}" for end in ("", "_threshold")),
+        f"{ROLLOUT}.calculate_log_probs",
+    ),
+}
 _TORCH_OPTIMIZERS = ("AdamW", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
-"""Those that take the `eps` which rlrun passes: verl/workers/config/optimizer.py, build_optimizer."""
+"""Those that take the `eps` which rlrun may pass: verl/workers/config/optimizer.py, build_optimizer."""
 _OWN_CODE = ("loop_config_path", "external_lib", "reward_manager.source", "manager_class")
 _NEVER_READ = {
     f"{ROLLOUT}.do_sample": "rollout.temperature decides how it samples",
@@ -112,8 +150,6 @@ _NEVER_READ = {
     f"{REF}.fsdp_config.param_offload": "it always offloads the reference model",
     "data.truncation": "rlrun has it leave out the prompts over rollout.max_prompt_tokens",
     "data.return_raw_input_ids": "its agent loop tokenizes the prompts",
-    "algorithm.gamma": "a group's baseline has no discount",
-    "algorithm.lam": "a group's baseline has no discount",
 }
 """In verl/trainer/ppo/v1 and all that it calls, each of these is at most stored."""
 _NOT_READ_BY_V1 = {
@@ -130,20 +166,38 @@ _OVERWRITTEN = {
 
 def _conflicting(run: Run) -> dict[str, str]:
     names = (name for name in _ALIASES if not (run.backend.entrypoint and _FORKS_MAY_SET.search(name)))
-    return {name: _ALIASES[name].split()[0] for name in names} | _CONFLICTING
+    found, version = {name: _ALIASES[name].split()[0] for name in names} | _CONFLICTING, version_of(run)
+    if not run.optim.warmup_steps:  # A share of the steps is all that a run in epochs can give.
+        del found[translate.WARMUP_SHARE]
+    if translate.has_native_turns(run):
+        del found[translate.TURNS_SWITCH]
+    if run.env.is_portable and version.has("@migrates_reward_keys"):
+        found |= dict.fromkeys(("custom_reward_function.path", "custom_reward_function.name"), "env.reward")
+    if not (run.installed and is_fork(run)):
+        return found
+    # In a fork that lacks verl's key, one of that name is the fork's own.
+    return {name: key for name, key in found.items() if version.has(name) and not _CHECKOUTS_MAY_SET.search(name)}
+
+
+def _read_by_forks(run: Run) -> str:
+    return _READ_BY_FORKS if run.optim.micro_batch_size else f"{_READ_BY_FORKS}|{translate.MICRO_BATCH}"
 
 
 def _limits(run: Run) -> Iterator[Limit]:
     """List what keys take. verl's dataclasses check no types, and most names are looked up only when first used."""
-    version = version_of(run)
+    has_own_code = is_fork(run) or "VERL_USE_EXTERNAL_MODULES" in run.variables
+    has_own_code = has_own_code or any(name.endswith(_OWN_CODE) for name in run.native_args)
+    yield Limit("|".join((translate.ESTIMATOR, translate.LOSS, f"{ACTOR}.loss_agg_mode")), is_open=has_own_code)
+    yield Limit(r"trainer\.logger", ("any",), is_open=bool(run.backend.entrypoint))
     if not run.backend.entrypoint:
-        yield from version.limits
+        yield Limit(f"{_ROLE}.strategy", choices=("fsdp", "fsdp2", "fsdp_turbo", "megatron"), is_open=is_fork(run))
+    if not run.backend.entrypoint and version_of(run).has_v1_trainer:
+        yield from _V1_LIMITS
         is_torchs = native_keys(run).get(f"{ACTOR}.optim.optimizer_impl", "torch.optim") == "torch.optim"
         if is_torchs and not on_megatron(run):
             yield Limit(f"{ACTOR}.optim.optimizer", choices=_TORCH_OPTIMIZERS)
-        has_own_code = run.backend.checkout or "VERL_USE_EXTERNAL_MODULES" in run.variables
-        if not (has_own_code or any(name.endswith(_OWN_CODE) for name in run.native_args)):
-            yield from version.registered
+        if not has_own_code:
+            yield from _REGISTERED
     yield from (_COUNTS, _ANY_TYPE)
 
 
@@ -174,6 +228,13 @@ def _rules(config: EffectiveConfig) -> Iterator[Rule]:
     is_fsdp1 = native.get(f"{ACTOR}.strategy", "fsdp") == "fsdp" and not on_megatron(run)
     if is_fsdp1 and run.training_gpus > 1 and native.count(shards) == 1:
         yield _conflict(shards, "it keeps FSDP 1 from averaging gradients, so each GPU would train a model of its own")
+    # verl/utils/config.py, check_mutually_exclusive.
+    for name in (
+        *(f"{role}.log_prob_micro_batch_size" for role in translate.scoring_roles(run)),
+        "critic.ppo_micro_batch_size",
+    ):
+        if run.optim.micro_batch_size and name in native and f"{name}_per_gpu" in native:
+            yield when(name).excludes(f"{name}_per_gpu")
     if version_of(run).has_v1_trainer:
         yield from _v1_conflicts(config)
         if not run.backend.entrypoint:
@@ -189,9 +250,10 @@ def _v1_conflicts(config: EffectiveConfig) -> Iterator[Rule]:
     run, native, rollout = config.run, config.native, config.run.rollout
     if run.algorithm.dynamic_sampling or rollout.asynchronous:
         yield _conflict(among("trainer.use_v1", False), "that trainer neither filters groups nor runs asynchronously")
-    if not run.backend.entrypoint:
-        reason = "it trains a critic, but the advantages come from each group's rewards"
-        yield _conflict(nonempty("critic.enable"), reason)
+    if run.algorithm.baseline == "critic":
+        yield _conflict(among("critic.enable", False), "the advantages come from the critic")
+    elif not (run.backend.entrypoint or run.algorithm.baseline == "native"):
+        yield _conflict(nonempty("critic.enable"), "it trains a critic, but the advantages come from the rewards alone")
     # verl/trainer/ppo/v1/trainer_base.py, _save_checkpoint: only Megatron's manager marks such a checkpoint as whole.
     if not on_megatron(run):
         reason = "it keeps FSDP's checkpoints from being marked as whole, so the run could never resume"
@@ -217,9 +279,16 @@ def _v1_conflicts(config: EffectiveConfig) -> Iterator[Rule]:
 
 
 def _ignored(config: EffectiveConfig) -> Iterator[Rule]:
-    native = config.native
-    yield when(any_known(r"critic\.(?!enable$).*")).ignored("the run has no critic")
+    native, algorithm = config.native, config.run.algorithm
+    if not translate.has_critic(config.run):
+        yield when(any_known(r"critic\.(?!enable$).*")).ignored("the run has no critic")
     reasons = _NEVER_READ | (_NOT_READ_BY_V1 if native.get("trainer.use_v1", True) else {})
+    if algorithm.compares_within_groups:
+        reasons |= dict.fromkeys(("algorithm.gamma", "algorithm.lam"), "a group's baseline has no discount")
+    elif algorithm.baseline == "batch_mean":
+        reasons["algorithm.lam"] = "the run has no critic"
+    if native.get("data.filter_overlong_prompts") is False:
+        del reasons["data.truncation"]
     yield from (when(any_known(name)).ignored(reason) for name, reason in reasons.items() if name in native)
     # verl/workers/engine/fsdp/transformer_impl.py reads `model.lora_*`, and its Megatron twin `model.lora.*`.
     if on_megatron(config.run):
@@ -242,7 +311,8 @@ def _unused(config: EffectiveConfig) -> Iterator[Rule]:
     yield when(any_known(rf"{REF}\..*")).unused_unless(*reference)
     yield when(any_known(".*log_prob_max_token_len.*")).unused_unless(absent("optim.micro_batch_size"))
     yield when(any_known(r"algorithm\.filter_groups\..*")).unused_unless(on("algorithm.dynamic_sampling"))
-    if not any("loop" in name for name in config.user_keys_under(f"{ROLLOUT}.agent")):
+    has_own_loop = any("loop" in name for name in config.user_keys_under(f"{ROLLOUT}.agent"))
+    if not (has_own_loop or translate.has_native_turns(config.run)):
         tools = any_known(r".*\.multi_turn\.(tool_config|function_tool)_path")
         yield when(tools).unused_unless(above("rollout.max_turns", 1, 4))
     yield when(any_known(f"{ACTOR}.fsdp_config.seed")).unused_unless(on(f"{ACTOR}.fsdp_config.full_determinism"))
@@ -282,6 +352,8 @@ SPEC = NativeSpec(
     memory_and_speed=_MEMORY_AND_SPEED,
     conflicting=_conflicting,
     aliases=_ALIASES,
+    read_by_forks=_read_by_forks,
+    algorithm_keys=_ALGORITHM_KEYS,
     limits=_limits,
     rules=_rules,
     first_check=_first_check,

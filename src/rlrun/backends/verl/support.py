@@ -8,7 +8,7 @@ from rlrun.backends.checks import note_group_of_one
 from rlrun.backends.mcore.checks import note_weight_decay
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.backends.verl import env, translate
-from rlrun.backends.verl.versions import MEGATRON_SPLITS, inference_engine, on_megatron, version_of
+from rlrun.backends.verl.versions import MEGATRON_SPLITS, ROLLOUT, inference_engine, on_megatron, version_of
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, difference, note, warning
 
@@ -30,8 +30,8 @@ CELLS: Mapping[str, Support] = {
     **dict.fromkeys(_COMPUTED, exact("computed")),
     **dict.fromkeys(MEGATRON_SPLITS, exact("parsed", "Megatron engine")),
     **dict.fromkeys(("optim.adam_eps", "model.tokenizer", "backend.engine"), exact("parsed")),
-    "algorithm.policy_loss": exact("computed", only=tuple(translate.LOSSES)),
-    "algorithm.baseline": exact("computed", only=tuple(translate.ESTIMATORS)),
+    "algorithm.policy_loss": exact("computed", only=(*translate.LOSSES, "native")),
+    "algorithm.baseline": exact("computed", only=(*translate.ESTIMATORS, "native")),
     "algorithm.kl_estimator": exact("computed", only=tuple(translate.KL_TYPES)),
     "algorithm.loss_aggregation": exact("computed", only=tuple(translate.AGGREGATIONS)),
     "algorithm.group_size": differs("parsed", "A group of one has no baseline"),
@@ -48,6 +48,7 @@ CELLS: Mapping[str, Support] = {
     "optim.weight_decay": differs("parsed", "Megatron does not decay biases or norms"),
     "optim.offload": exact("parsed", "Between updates"),
     "model.parallel.context": exact("parsed", "Ulysses on FSDP"),
+    "hardware.reserved_gpus": exact("parsed", "For a reward model or a teacher"),
     "model.from_scratch": unsupported(),
     "run.seed": differs("parsed", "Offset for each vLLM engine; SGLang is not seeded"),
     "run.keep_every": exact("read", "Pruned by rlrun"),
@@ -60,6 +61,11 @@ def differences(run: Run) -> Iterator[Finding]:
     version = version_of(run)
     if version.has_v1_trainer:
         yield from _v1_trainer(run)
+    elif run.algorithm.dynamic_sampling and version.has("algorithm.filter_groups.enable"):
+        message = "The entry point redraws by its own rule, and its native keys set the limit."
+        yield difference("dynamic-sampling-differs", message, "algorithm.dynamic_sampling")
+    if on_megatron(run):
+        yield from note_weight_decay(run)
     if not version.has_model_engine:
         yield from _micro_batch_loss(run)
     yield from _seeds(run)
@@ -128,12 +134,10 @@ def _v1_trainer(run: Run) -> Iterator[Finding]:
         )
         keys = ("rollout.separate_gpus", "algorithm.minibatches", "algorithm.passes")
         yield difference("update-differs", message, *keys)
-    if on_megatron(run):
-        yield from note_weight_decay(run)
 
 
 def _micro_batch_loss(run: Run) -> Iterator[Finding]:
-    algorithm, verl = run.algorithm, f"verl {version_of(run).name}"
+    algorithm, verl = run.algorithm, version_of(run).title
     if algorithm.loss_aggregation == "token_mean":
         message = (
             f"{verl} averages over the tokens of each micro-batch, and then over those, so a long response counts "
@@ -149,19 +153,22 @@ def _micro_batch_loss(run: Run) -> Iterator[Finding]:
 
 
 def _seeds(run: Run) -> Iterator[Finding]:
-    verl, engine = f"verl {version_of(run).name}", inference_engine(run)
-    if version_of(run).has_agent_loop:
+    verl, engine = version_of(run).title, inference_engine(run)
+    if version_of(run).has(f"{ROLLOUT}.seed") and version_of(run).has_agent_loop:
         if engine == "sglang":
             message = "verl does not pass run.seed to SGLang, so sampling is not seeded."
             yield difference("seed-differs", message, "run.seed")
-        elif run.run.seed and run.hardware.gpus > run.rollout.engine_gpus:
+        elif run.run.seed and run.policy_gpus > run.rollout.engine_gpus:
             message = (
                 "verl gives each vLLM engine run.seed + its number, so runs with nearby seeds share random streams."
             )
             yield difference("seed-differs", message, "run.seed")
+    elif not version_of(run).has("data.seed"):
+        if run.run.seed:
+            yield note("no-effect", f"{verl} takes no seed.", "run.seed")
     elif not run.env.shuffle and engine == "vllm":
         message = f"On {verl}, run.seed only orders the data, which is not shuffled."
         yield note("no-effect", message, "run.seed", "env.shuffle", fix=["env.shuffle=true"])
     elif run.run.seed:
-        message = f"{verl} seeds its sampling with each GPU's rank; run.seed only orders the data, under env.shuffle."
+        message = f"{verl} does not take a seed for its sampling; run.seed only orders the data, under env.shuffle."
         yield difference("seed-differs", message, "run.seed")

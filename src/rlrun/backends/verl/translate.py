@@ -13,6 +13,7 @@ from rlrun.backends.mapping import LENGTH_KEYS, only_if, renamed, required, seve
 from rlrun.backends.verl import env, metrics
 from rlrun.backends.verl.versions import (
     ACTOR,
+    ADAM_DEFAULTS,
     MODEL,
     REF,
     ROLLOUT,
@@ -70,13 +71,18 @@ FSDP_RENAMES = {
     f"{MODEL}.enable_gradient_checkpointing": "model.recompute",
     f"{MODEL}.lora_rank": "model.lora.rank",
     f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": "model.parallel.context",
-    f"{REF}.fsdp_config.ulysses_sequence_parallel_size": "model.parallel.context",
     f"{ACTOR}.optim.lr_scheduler_type": "optim.schedule",
     f"{ACTOR}.optim.override_optimizer_config.eps": "optim.adam_eps",
 }
 
+ESTIMATOR, LOSS = "algorithm.adv_estimator", f"{ACTOR}.policy_loss.loss_mode"
+TURNS_SWITCH, WARMUP_SHARE = f"{ROLLOUT}.multi_turn.enable", f"{ACTOR}.optim.lr_warmup_steps_ratio"
+MINIBATCH, MICRO_BATCH = f"{ACTOR}.ppo_mini_batch_size", f"{ACTOR}.ppo_micro_batch_size"
+REFERENCE_SPLIT = f"{REF}.fsdp_config.ulysses_sequence_parallel_size"
+OWN_POOLS = {"reward.reward_model.enable_resource_pool": "reward.reward_model", "distillation.enabled": "distillation"}
+"""The switches that give a model GPUs of its own, each with the section that sizes them."""
 _CORRECTION = "algorithm.rollout_correction"
-ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo"}
+ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo", "batch_mean": "reinforce_plus_plus", "critic": "gae"}
 LOSSES = {"ppo": "vanilla", "gspo": "gspo", "cispo": "cispo"}
 KL_TYPES = {"k1": "kl", "k2": "mse", "k3": "low_var_kl"}
 AGGREGATIONS = {
@@ -106,7 +112,7 @@ class Pool(NamedTuple):
 
 
 def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
-    yield Setting("model_engine", "megatron" if on_megatron(run) else None, ("backend.engine",))
+    yield from _engine(run)
     yield from _inputs(run, run_dir)
     yield from renamed(run, RENAMES)
     yield from _advantages(run)
@@ -120,34 +126,39 @@ def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
 
 
 def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
-    limits, backend = lengths(run), ("backend.name",)
+    limits, backend, native = lengths(run), ("backend.name",), native_keys(run)
     yield from metrics.default_settings(run, run_dir)
     # Left to itself, `ray.init` counts the machine's cores, which may be too few, or far more than a job may use.
     if starts_its_own_ray(run) and not run.launcher.properties.has_ray_cluster:
         yield Setting(f"{RAY_INIT}.num_cpus", ample_cpus(run), ("hardware.gpus_per_node",))
     yield from env.hook_settings(run, run_dir)
     yield Setting("trainer.critic_warmup", 0, backend)
+    yield from _critic(run)
+    yield from _own_pool(run)
+    if not run.env.is_portable:  # Otherwise a long prompt is cut from the left.
+        yield Setting("data.filter_overlong_prompts", True, ("rollout.max_prompt_tokens",))
     if not run.evaluates_only:
         yield Setting("trainer.val_before_train", run.run.eval_every is not None, ("run.eval_every",))
     # The passes for the old and the reference probabilities inherit a token budget, but not a number of samples.
     for role in scoring_roles(run):
-        size = run.optim.micro_batch_size
-        yield Setting(f"{role}.log_prob_micro_batch_size_per_gpu", size, ("optim.micro_batch_size",))
+        if f"{role}.log_prob_micro_batch_size" not in native:
+            yield _micro_batch(run, f"{role}.log_prob_micro_batch_size")
     yield Setting(f"{ACTOR}.shuffle", False, backend)
     yield Setting(f"{ROLLOUT}.top_k", -1, backend)
     yield Setting(f"{MODEL}.use_remove_padding", True, backend)
     if run.backend.checkout:
         yield Setting("hydra.run.dir", str(run_dir / "hydra"), ("run.root",))
+    if run.algorithm.dynamic_sampling:
+        metric = "reward" if version_of(run).has_v1_trainer else "seq_reward"
+        yield Setting("algorithm.filter_groups.metric", metric, ("algorithm.dynamic_sampling",))
     if not version_of(run).has_agent_loop:
         if limits and inference_engine(run) == "vllm":
             # It refuses to start vLLM with less room than the longest sample.
             tokens = max(limits.total, 8192)
             yield Setting(f"{ROLLOUT}.max_num_batched_tokens", tokens, ("rollout.max_response_tokens",))
         return
-    if limits and inference_engine(run) == "vllm":
+    if limits and inference_engine(run) == "vllm" and version_of(run).has_model_engine:
         yield Setting(f"{ROLLOUT}.max_model_len", within_context(run, limits.total), LENGTH_KEYS)
-    if run.algorithm.dynamic_sampling:
-        yield Setting("algorithm.filter_groups.metric", "reward", ("algorithm.dynamic_sampling",))
     if run.rollout.max_turns > 1:
         yield Setting(f"{ROLLOUT}.agent.default_agent_loop", "tool_agent", ("rollout.max_turns",))
     if run.rollout.separate_gpus:
@@ -186,16 +197,54 @@ def token_budget(run: Run) -> int | None:
 
 
 def pools(run: Run) -> tuple[Pool, Pool]:
-    """Return the GPUs that train, and those that only generate: whole nodes, or the two parts of a single one."""
-    nodes, width, separate = run.hardware.nodes, run.hardware.gpus_per_node, run.rollout.separate_gpus
-    if nodes == 1 or not width:
-        return Pool(nodes, width - separate), Pool(1, separate)
-    return Pool(nodes - separate // width, width), Pool(separate // width, width)
+    """Return the GPUs that train, and those that only generate."""
+    return _pool(run, run.training_gpus), _pool(run, run.rollout.separate_gpus)
+
+
+def own_pools(run: Run) -> dict[str, str]:
+    """Return the switches and sections of the models that have GPUs of their own."""
+    native = native_keys(run)
+    return {switch: section for switch, section in OWN_POOLS.items() if native.get(switch)}
+
+
+def pool_gpus(run: Run, section: str) -> int:
+    """Count the GPUs that a model's own pool asks for."""
+    native, placed = native_keys(run), {setting.name: setting.value for setting in _own_pool(run)}
+
+    def size(name: str) -> int:
+        usual = placed.get(name) or version_of(run).keys.default(native.version.key_name(name))
+        return native.count(name, usual if isinstance(usual, int) else 0)
+
+    return size(f"{section}.nnodes") * size(f"{section}.n_gpus_per_node")
+
+
+def has_critic(run: Run) -> bool:
+    # verl/trainer/ppo/utils.py, need_critic.
+    native, baseline = native_keys(run), run.algorithm.baseline
+    if baseline != "native":
+        return baseline == "critic"
+    return bool(native.get("critic.enable", native.get(ESTIMATOR) == "gae"))
+
+
+def has_native_turns(run: Run) -> bool:
+    """Tell whether native keys decide on the turns, as they must where those have no limit."""
+    return TURNS_SWITCH in native_keys(run) and run.rollout.max_turns == 1 and not run.env.is_portable
+
+
+def has_larger_minibatch(run: Run) -> bool:
+    """Tell whether a native key sets a mini-batch beyond the batch. That is one update, with its loss scaled down."""
+    size = native_keys(run).count(MINIBATCH)
+    return run.algorithm.minibatches == 1 and size > _minibatch(run) and not version_of(run).has_model_engine
 
 
 def scoring_roles(run: Run) -> tuple[str, ...]:
     """List the sections that size the passes for the old and the reference probabilities."""
-    return (ROLLOUT, REF) if run.algorithm.uses_reference else (ROLLOUT,)
+    return (ROLLOUT, REF) if has_reference(run) else (ROLLOUT,)
+
+
+def has_reference(run: Run) -> bool:
+    """Tell whether the reference model is loaded. Before it had a switch for the KL in the reward, it always was."""
+    return run.algorithm.uses_reference or not version_of(run).has("algorithm.use_kl_in_reward")
 
 
 def ray_sizing_keys(run: Run) -> list[str]:
@@ -219,11 +268,48 @@ def ample_cpus(run: Run) -> int:
     return least_cpus(run) + run.hardware.gpus_per_node + 6
 
 
+def _pool(run: Run, gpus: int) -> Pool:
+    """Place GPUs on whole nodes, or on a part of the only one."""
+    nodes, width = run.hardware.nodes, run.hardware.gpus_per_node
+    return Pool(nodes, gpus) if nodes == 1 or not width else Pool(gpus // width, width)
+
+
+def _own_pool(run: Run) -> Iterator[Setting]:
+    sections, keys = list(own_pools(run).values()), ("hardware.reserved_gpus",)
+    if len(sections) == 1 and run.hardware.reserved_gpus:
+        nodes, width = _pool(run, run.hardware.reserved_gpus)
+        yield Setting(f"{sections[0]}.nnodes", nodes, keys)
+        yield Setting(f"{sections[0]}.n_gpus_per_node", width, keys)
+
+
+def _critic(run: Run) -> Iterator[Setting]:
+    if not has_critic(run):
+        return
+    yield Setting("critic.model.path", required(run, "model.path"), ("model.path",))
+    if "critic.ppo_micro_batch_size" not in native_keys(run):
+        yield _micro_batch(run, "critic.ppo_micro_batch_size")
+    size, budget = run.optim.micro_batch_size, token_budget(run)
+    yield Setting("critic.ppo_max_token_len_per_gpu", budget, ("optim.micro_batch_tokens",))
+    if version_of(run).has_model_engine:  # Its trainer sizes the critic's passes by these.
+        yield Setting("critic.ppo_infer_max_token_len_per_gpu", budget, ("optim.micro_batch_tokens",))
+        yield Setting("critic.ppo_infer_micro_batch_size_per_gpu", size, ("optim.micro_batch_size",))
+
+
+def _engine(run: Run) -> Iterator[Setting]:
+    version, keys = version_of(run), ("backend.engine",)
+    if version.has("@megatron_config"):
+        yield Setting("config-name", "ppo_megatron_trainer", keys)
+    elif version.has_model_engine and len(version.engines) > 1:
+        yield Setting("model_engine", "megatron" if on_megatron(run) else None, keys)
+
+
 def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
     limits, total = lengths(run), "rollout.max_total_tokens"
     yield Setting(f"{MODEL}.path", required(run, "model.path"), ("model.path",))
     if run.env.is_portable:
         yield from env.managed_settings(run, run_dir)
+        # Otherwise a long prompt is cut from the left.
+        yield Setting("data.filter_overlong_prompts", True, ("rollout.max_prompt_tokens",))
     else:
         native = native_keys(run)
         for key, name in DATA.items():
@@ -233,29 +319,31 @@ def _inputs(run: Run, run_dir: Path) -> Iterator[Setting]:
     prompt, response = limits or (None, None)
     yield Setting("data.max_prompt_length", prompt, ("rollout.max_prompt_tokens", total))
     yield Setting("data.max_response_length", response, ("rollout.max_response_tokens", total, "rollout.max_turns"))
-    # Otherwise a long prompt is cut from the left.
-    yield Setting("data.filter_overlong_prompts", True, ("rollout.max_prompt_tokens",))
     yield Setting("data.seed", run.run.seed if run.env.shuffle else None, ("run.seed", "env.shuffle"))
 
 
 def _advantages(run: Run) -> Iterator[Setting]:
     algorithm = run.algorithm
-    yield Setting("algorithm.adv_estimator", ESTIMATORS.get(algorithm.baseline), ("algorithm.baseline",))
-    normalize = algorithm.normalize_by_std if algorithm.baseline == "group_mean" else None
+    yield Setting(ESTIMATOR, ESTIMATORS.get(algorithm.baseline), ("algorithm.baseline",))
+    normalize = algorithm.normalize_by_std if algorithm.baseline in ("group_mean", "native") else None
     yield Setting("algorithm.norm_adv_by_std_in_grpo", normalize, ("algorithm.normalize_by_std",))
-    beta = algorithm.kl_reward_beta
-    yield from _switched(
-        Setting("algorithm.use_kl_in_reward", beta > 0, ("algorithm.kl_reward_beta",)),
-        {"algorithm.kl_ctrl.kl_coef": beta, "algorithm.kl_ctrl.type": "fixed", "algorithm.kl_penalty": "kl"},
+    beta, keys = algorithm.kl_reward_beta, ("algorithm.kl_reward_beta",)
+    yield Setting("algorithm.use_kl_in_reward", beta > 0, keys)
+    is_read = beta > 0 or not (algorithm.kl_beta or version_of(run).has("algorithm.use_kl_in_reward"))
+    yield from only_if(
+        is_read,
+        Setting("algorithm.kl_ctrl.kl_coef", beta, keys),
+        Setting("algorithm.kl_ctrl.type", "fixed", keys),
+        Setting("algorithm.kl_penalty", "kl", keys),
     )
     yield Setting("algorithm.filter_groups.enable", algorithm.dynamic_sampling, ("algorithm.dynamic_sampling",))
 
 
 def _loss(run: Run) -> Iterator[Setting]:
     algorithm = run.algorithm
-    yield Setting(f"{ACTOR}.policy_loss.loss_mode", LOSSES.get(algorithm.policy_loss), ("algorithm.policy_loss",))
+    yield Setting(LOSS, LOSSES.get(algorithm.policy_loss), ("algorithm.policy_loss",))
     # verl's dual clip has no switch.
-    dual_clip = (algorithm.dual_clip or math.inf) if algorithm.policy_loss == "ppo" else None
+    dual_clip = (algorithm.dual_clip or math.inf) if algorithm.policy_loss in ("ppo", "native") else None
     yield Setting(f"{ACTOR}.clip_ratio_c", dual_clip, ("algorithm.dual_clip",))
     yield from _switched(
         Setting(f"{ACTOR}.use_kl_loss", algorithm.kl_beta > 0, ("algorithm.kl_beta",)),
@@ -288,19 +376,36 @@ def _overlong_penalty(run: Run) -> Iterator[Setting]:
 
 
 def _batches(run: Run) -> Iterator[Setting]:
-    algorithm, size, budget = run.algorithm, run.optim.micro_batch_size, token_budget(run)
-    prompts = algorithm.prompts_per_step // algorithm.minibatches
-    yield Setting(f"{ACTOR}.ppo_mini_batch_size", prompts, ("algorithm.minibatches", "algorithm.prompts_per_step"))
+    budget = token_budget(run)
+    if not has_larger_minibatch(run):
+        yield Setting(MINIBATCH, _minibatch(run), ("algorithm.minibatches", "algorithm.prompts_per_step"))
     yield from _switched(
         Setting(f"{ACTOR}.use_dynamic_bsz", budget is not None, ("optim.micro_batch_tokens", "optim.micro_batch_size")),
         {f"{ACTOR}.ppo_max_token_len_per_gpu": budget},
     )
-    yield Setting(f"{ACTOR}.ppo_micro_batch_size_per_gpu", size, ("optim.micro_batch_size",))
+    yield _micro_batch(run, MICRO_BATCH)
+
+
+def _minibatch(run: Run) -> int:
+    algorithm = run.algorithm
+    if version_of(run).has("@minibatch_in_prompts"):
+        return algorithm.prompts_per_step // algorithm.minibatches
+    return algorithm.samples_per_update
+
+
+def _micro_batch(run: Run, name: str) -> Setting:
+    """Size a forward pass for each GPU, or for all together where verl has only that key."""
+    size, keys = run.optim.micro_batch_size, ("optim.micro_batch_size",)
+    if version_of(run).has(f"{name}_per_gpu"):
+        return Setting(f"{name}_per_gpu", size, keys)
+    return Setting(name, size and size * max(1, run.training_gpus // run.model.parallel.context), keys)
 
 
 def _fsdp(run: Run) -> Iterator[Setting]:
     optim, lora = run.optim, run.model.lora
-    yield from renamed(run, FSDP_RENAMES)
+    yield from map(_unless_usual, renamed(run, FSDP_RENAMES))
+    if version_of(run).has_model_engine:  # Otherwise the reference model's size follows the actor's.
+        yield from renamed(run, {REFERENCE_SPLIT: "model.parallel.context"})
     yield Setting(f"{MODEL}.lora_alpha", lora.alpha if lora.rank else None, ("model.lora.alpha",))
     betas = ("optim.adam_beta1", "optim.adam_beta2")
     yield Setting(f"{ACTOR}.optim.betas", [optim.adam_beta1, optim.adam_beta2], betas)
@@ -310,7 +415,7 @@ def _fsdp(run: Run) -> Iterator[Setting]:
 
 def _megatron(run: Run) -> Iterator[Setting]:
     lora = run.model.lora
-    yield from renamed(run, MEGATRON_RENAMES)
+    yield from map(_unless_usual, renamed(run, MEGATRON_RENAMES))
     yield Setting(f"{MODEL}.lora.alpha", lora.alpha if lora.rank else None, ("model.lora.alpha",))
     yield Setting(f"{ACTOR}.optim.clip_grad", run.optim.grad_clip or 0.0, ("optim.grad_clip",))
     if run.model.recompute:
@@ -323,19 +428,20 @@ def _megatron(run: Run) -> Iterator[Setting]:
 def _generation(run: Run) -> Iterator[Setting]:
     rollout, engine = run.rollout, inference_engine(run)
     yield Setting(f"{ROLLOUT}.name", engine, ("rollout.engine",))
-    temperature, turns = ("rollout.eval_temperature",), ("rollout.max_turns",)
-    if version_of(run).has_agent_loop:
-        yield Setting(f"{ROLLOUT}.val_kwargs.temperature", rollout.eval_temperature, temperature)
-        yield Setting(f"{ROLLOUT}.multi_turn.max_assistant_turns", rollout.max_turns, turns)
+    version, keys = version_of(run), ("rollout.eval_temperature",)
+    if version.has_agent_loop:
         yield Setting(f"{ROLLOUT}.seed", run.run.seed if engine == "vllm" else None, ("run.seed",))
+    else:
+        yield Setting(f"{ROLLOUT}.val_kwargs.do_sample", rollout.eval_temperature > 0, keys)
+    if version.has_agent_loop or rollout.eval_temperature:
+        yield Setting(f"{ROLLOUT}.val_kwargs.temperature", rollout.eval_temperature, keys)
+    if has_native_turns(run):
         return
-    yield Setting(f"{ROLLOUT}.val_kwargs.do_sample", rollout.eval_temperature > 0, temperature)
-    if rollout.eval_temperature:
-        yield Setting(f"{ROLLOUT}.val_kwargs.temperature", rollout.eval_temperature, temperature)
-    yield from _switched(
-        Setting(f"{ROLLOUT}.multi_turn.enable", rollout.max_turns > 1, turns),
-        {f"{ROLLOUT}.multi_turn.max_assistant_turns": rollout.max_turns},
-    )
+    keys = ("rollout.max_turns",)
+    if not version.has_v1_trainer:
+        yield Setting(TURNS_SWITCH, rollout.max_turns > 1, keys)
+    turns = rollout.max_turns if version.has_agent_loop or rollout.max_turns > 1 else None
+    yield Setting(f"{ROLLOUT}.multi_turn.max_assistant_turns", turns, keys)
 
 
 def _placement(run: Run) -> Iterator[Setting]:
@@ -363,12 +469,15 @@ def _steps(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("trainer.val_only", run.evaluates_only or None, ("run.steps",))
     if run.evaluates_only:
         yield Setting("trainer.val_before_train", True, ("run.steps",))
-    yield Setting("trainer.total_training_steps", steps, ("run.steps",))
+    total = steps and steps + (not version_of(run).has("@takes_last_step"))
+    yield Setting("trainer.total_training_steps", total, ("run.steps",))
     # verl stops at whichever limit comes first, and then does not save. An epoch has at least one step.
     yield Setting("trainer.total_epochs", settings.epochs or steps, ("run.epochs", "run.steps"))
     # With separate GPUs the scheduler moves after each mini-batch.
     warmup = run.optim.warmup_steps * (run.algorithm.minibatches if run.rollout.separate_gpus else 1)
     yield Setting(f"{ACTOR}.optim.lr_warmup_steps", warmup or -1, ("optim.warmup_steps",))
+    if not version_of(run).has(f"{ACTOR}.optim.lr_warmup_steps") and warmup and total:
+        yield Setting(WARMUP_SHARE, (warmup + 0.5) / total, ("optim.warmup_steps",))  # verl rounds the product down.
     yield Setting("trainer.test_freq", settings.eval_every or -1, ("run.eval_every",))
     # Any positive interval also saves at the last step.
     yield Setting("trainer.save_freq", settings.save_every or settings.steps or NEVER, ("run.save_every",))
@@ -378,6 +487,11 @@ def _steps(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("trainer.max_actor_ckpt_to_keep", kept, ("run.keep_checkpoints",))
     yield Setting("trainer.default_local_dir", str(run_dir / CHECKPOINTS), ("run.root",))
     yield Setting("trainer.resume_mode", "auto", ("run.root",))
+
+
+def _unless_usual(setting: Setting) -> Setting:
+    """Leave out an argument for the optimiser that is Adam's own default."""
+    return setting._replace(value=None) if ADAM_DEFAULTS.get(setting.name) == setting.value else setting
 
 
 def _switched(switch: Setting, values: dict[str, float | str | None]) -> Iterator[Setting]:

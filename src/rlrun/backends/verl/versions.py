@@ -1,46 +1,142 @@
-"""The releases of verl whose keys rlrun writes."""
+"""The releases of verl, and the user's own: what follows from each one's key table."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from rlrun.backends.native.check import Limit
 from rlrun.backends.native.syntax import HydraOverrides
-from rlrun.backends.native.version import NativeKeys, Version, choose
-from rlrun.backends.support import differs, exact, unsupported
+from rlrun.backends.native.table import KeyTable
+from rlrun.backends.native.version import Implied, NativeKeys, Version, choose, numbers
+from rlrun.backends.support import Support, differs, exact, unsupported
+from rlrun.config.installed import Installed
 from rlrun.config.schema import Run
 
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("actor", "model", "ref", "rollout"))
 MEGATRON_SPLITS = ("model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert")
+ADAM_DEFAULTS = {
+    f"{ACTOR}.optim.override_optimizer_config.{name}": value
+    for name, value in {"eps": 1e-8, "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}.items()
+}
+_KEYS_FOLDER = Path(__file__).with_name("keys")
+_TRAINED = "0.9.1"
+_MODE, _WORKERS = f"{ROLLOUT}.mode", "trainer.use_legacy_worker_impl"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class VerlVersion(Version):
-    """A release of verl, and the features in which its releases differ."""
+    """A tree of verl. `has` tells of its keys, and of these features, which `rlrun_verl_keys.py` finds in its code:
 
-    has_v1_trainer: bool
+    `@minibatch_in_prompts`: a mini-batch is counted in prompts, and not in samples.
+    `@takes_last_step`: it takes `total_training_steps` steps, and not one fewer.
+    `@marks_checkpoints`: it saves whole checkpoints, from which it can resume.
+    `@file_logger`, `@jsonl`, `@model_merger`: it has that logger, reads that format, and has that converter.
+    `@reward_dicts`, `@async_reward`: a reward function may return a dict, and in the agent loop be async.
+    `@migrates_reward_keys`: it still reads the older names of the keys under `reward`.
+    `@megatron_config`: Megatron is chosen by a config file, and not by `model_engine`.
+    `@reward_sources`: its choices are the data sources that it can grade.
+    """
+
+    engine: str
+    """The training engine that the other fields describe."""
+    has_v1_trainer: bool = False
     """The trainer that queues samples. It has the hook for rlrun's adapter, and `native.py` has its rules."""
-    has_agent_loop: bool
-    """Whether it generates through servers, which take turns, a seed and a window; or in its training workers."""
-    has_model_engine: bool
+    has_agent_loop: bool = False
+    """Whether it generates through servers, which take turns and a window; or in its training workers."""
+    has_model_engine: bool = False
     """Whether the loss is averaged over a whole mini-batch, with any divisor; or within each micro-batch."""
-    has_file_logger: bool
-    reads_jsonl: bool
-    awaits_reward: bool
-    """Whether a reward function may be async. Otherwise the adapter wraps its reward manager."""
-    data_seed: int | None
-    """What orders the data by default, if that is not left to chance."""
-    reward_sources: tuple[str, ...]
-    """verl/utils/reward_score/__init__.py, default_compute_score, which also takes any that starts with `aime`."""
-    limits: Sequence[Limit]
-    """The choices that verl's own code has for a key."""
-    registered: Sequence[Limit] = ()
-    """The choices to which a user's code may add."""
+
+    @property
+    def keys(self) -> KeyTable:
+        return self.table(self.engine)
+
+    @property
+    def title(self) -> str:
+        return self.keys.title
+
+    def has(self, name: str) -> bool:
+        return self.keys.has(self.key_name(name))
+
+    def fitted(self, installed: Installed) -> VerlVersion:
+        engines = tuple(installed.tables)
+        return _described(replace(self, installed=installed, engines=engines), engines[0])
 
 
+_OTHER_NAMES = {
+    "reward.custom_reward_function.path": ["custom_reward_function.path"],
+    "reward.custom_reward_function.name": ["custom_reward_function.name"],
+    "reward.reward_manager.name": ["reward_manager.name", "reward_model.reward_manager"],
+    "reward.reward_kwargs.*": ["reward_model.reward_kwargs.*"],
+    **{
+        f"reward.reward_model.{name}": [f"reward_model.{name}"]
+        for name in ("enable", "enable_resource_pool", "nnodes", "n_gpus_per_node")
+    },
+    f"{ACTOR}.optim.lr_scheduler_type": [f"{ACTOR}.optim.warmup_style"],
+    f"{ACTOR}.clip_ratio_low": [f"{ACTOR}.clip_ratio"],
+    f"{ROLLOUT}.multi_turn.max_assistant_turns": [f"{ROLLOUT}.multi_turn.max_turns"],
+}
+"""Keys that other releases name otherwise. A tree has the first name that is in its table."""
+_OWN_WORKERS_READ = {
+    f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
+    f"{ACTOR}.optim.clip_grad": f"{ACTOR}.grad_clip",
+}
+"""verl/workers/fsdp_workers.py reads the older name, also in the releases that have both."""
+_WITHOUT_KEY: Mapping[str, Implied] = {
+    # The loss.
+    f"{ACTOR}.policy_loss.loss_mode": "vanilla",
+    f"{ACTOR}.clip_ratio_high": lambda run: run.algorithm.clamp_eps_lower,
+    f"{ACTOR}.clip_ratio_c": math.inf,
+    f"{ACTOR}.loss_agg_mode": "token-mean",
+    f"{ACTOR}.loss_scale_factor": lambda run: run.rollout.max_response_tokens,
+    f"{ACTOR}.use_kl_loss": False,
+    # The advantages. The KL was in the reward, with its coefficient, whenever it was not in the loss.
+    "algorithm.use_kl_in_reward": lambda run: False if run.algorithm.kl_beta else None,
+    "algorithm.norm_adv_by_std_in_grpo": True,
+    "algorithm.filter_groups.enable": False,
+    # The optimiser.
+    f"{ACTOR}.optim.betas": [0.9, 0.999],
+    f"{ACTOR}.optim.lr_warmup_steps": None,
+    f"{ACTOR}.optim.lr_scheduler_type": "constant",
+    **ADAM_DEFAULTS,
+    # The model and its split.
+    f"{MODEL}.lora_rank": 0,
+    f"{MODEL}.lora.rank": 0,
+    f"{ACTOR}.use_dynamic_bsz": False,
+    f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": 1,
+    # Sampling. Evaluations were greedy.
+    f"{ROLLOUT}.n": 1,
+    f"{ROLLOUT}.val_kwargs.n": 1,
+    f"{ROLLOUT}.val_kwargs.top_p": 1.0,
+    f"{ROLLOUT}.val_kwargs.do_sample": False,
+    f"{ROLLOUT}.multi_turn.enable": False,
+    f"{ROLLOUT}.multi_turn.max_assistant_turns": 1,
+    # What the run can do without. `support.py` has the notes.
+    "data.shuffle": True,
+    "data.filter_overlong_prompts": None,
+    "data.seed": None,
+    f"{ROLLOUT}.seed": None,
+    "trainer.resume_mode": None,
+    "trainer.max_actor_ckpt_to_keep": None,
+}
+_NEEDED_BY = {
+    "algorithm.dual_clip": f"{ACTOR}.clip_ratio_c",
+    "algorithm.tis_cap": "algorithm.rollout_correction.rollout_is",
+    "algorithm.dynamic_sampling": "algorithm.filter_groups.enable",
+    "algorithm.overlong_fraction": "reward.reward_kwargs.max_resp_len",
+    "optim.adam_eps": f"{ACTOR}.optim.override_optimizer_config.eps",
+    "model.tokenizer": f"{MODEL}.tokenizer_path",
+    "model.lora.rank": f"{MODEL}.lora_rank",
+    "rollout.max_turns": f"{ROLLOUT}.multi_turn.enable",
+    **dict.fromkeys(
+        ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples"), f"{ROLLOUT}.val_kwargs.n"
+    ),
+    **dict.fromkeys(("rollout.separate_gpus", "rollout.asynchronous", "rollout.partial"), "trainer.v1.trainer_mode"),
+}
+"""Run keys that can have only their default in an FSDP tree without this key."""
 _MOVES = {
     "custom_reward_function.": "reward.custom_reward_function.",
     "sandbox_fusion.": "reward.sandbox_fusion.",
@@ -91,124 +187,113 @@ _UNDECLARED = (
     r"|data\.(cache_dir|chat_template_func|filter_prompts|need_tools_kwargs|dataloader_num_workers|gen_batch_size)"
     r"|algorithm\.gdpo_reward_.*|.*\.rollout\.(seed|limit_images)|.*\.fsdp_config\.(model_dtype|mixed_precision\..*)"
 )
-_NUMINA_SETS = ("aops_forum", "synthetic_math", "amc_aime", "synthetic_amc", "cn_k12", "olympiads")
-_SEARCH_SETS = ("nq", "triviaqa", "popqa", "hotpotqa", "2wikimultihopqa", "musique", "bamboogle")
-_REWARD_SOURCES = (
-    *("openai/gsm8k", "lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "math_dapo", "hiyouga/geometry3k"),
-    *("codecontests", "apps", "codeforces", "taco"),
-    *(f"numina_{name}" for name in _NUMINA_SETS),
-    *(f"searchR1_{name}" for name in _SEARCH_SETS),
-)
-_LOGGERS = ("console", "wandb", "mlflow", "swanlab", "vemlp_wandb", "tensorboard", "clearml", "tracking")
-_OPTIMIZER_DTYPES = ("fp32", "float32", "bf16", "bfloat16", "32")
 _METRICS = {
     "reward": "critic/score/mean",
-    "entropy": "actor/entropy",
+    "entropy": "actor/entropy(_loss)?",
     "clip_fraction": "actor/pg_clipfrac",
     "response_tokens": "response_length/mean",
     "grad_norm": "actor/grad_norm",
     "logprob_gap": "rlrun/logprob_gap",
 }
-_ROLE = r"actor_rollout_ref\.(actor|ref)"
 
-V0_9_1 = VerlVersion(
-    framework="verl",
-    name="0.9.1",
-    entrypoint="verl.trainer.main_ppo",
-    syntax=HydraOverrides(),
-    keys_folder=Path(__file__).with_name("keys"),
-    engines=("fsdp", "megatron"),
-    undeclared_keys=_UNDECLARED,
-    moved_keys=list(_MOVES.items()),
-    removed_keys={_GONE: "it has nothing in its place"},
-    # `main_ppo` no longer calls `migrate_legacy_reward_impl` on these.
-    stale_keys=r"(custom_reward_function|sandbox_fusion|reward_model)\..*",
-    evidence="trained",
-    metrics=_METRICS | {"loss": "actor/loss", "lr": "actor/lr"},
-    has_v1_trainer=True,
-    has_agent_loop=True,
-    has_model_engine=True,
-    has_file_logger=True,
-    reads_jsonl=True,
-    awaits_reward=True,
-    data_seed=None,
-    reward_sources=(*_REWARD_SOURCES, "HuggingFaceH4/MATH-500", "math", "math_dapo_reasoning"),
-    limits=(
-        # verl/utils/tracking.py, Tracking.supported_backend.
-        Limit("trainer.logger", ("any",), (*_LOGGERS, "file", "trackio", "rl_insight")),
-        # verl/workers/config, each dataclass's __post_init__.
-        Limit(f"{_ROLE}.strategy", choices=("fsdp", "fsdp2", "fsdp_turbo", "megatron")),
-        Limit(f"{_ROLE}.megatron.dtype", choices=("bfloat16", "float16")),
-        Limit(f"{_ROLE}.megatron.router_replay.mode", choices=("disabled", "R2", "R3")),
-        Limit(f"{ACTOR}.optim.(main_grads|exp_avg|exp_avg_sq)_dtype", ("any",), _OPTIMIZER_DTYPES),
-        Limit(f"{ROLLOUT}.mode", choices=("async",)),
-        Limit(f"{ROLLOUT}.(pipeline_model|moe_tensor)_parallel_size", ("int",), bounds=(1, 1)),
-        Limit(f"{ACTOR}.checkpoint.(save|load)_contents", choices=("model", "optimizer", "extra", "hf_model")),
-    ),
-    registered=(
-        # verl/experimental, the @register of each.
-        Limit("reward.reward_manager.name", choices=("naive", "dapo", "gdpo", "remote")),
-        Limit(f"{ROLLOUT}.agent.default_agent_loop", choices=("single_turn_agent", "tool_agent")),
-    ),
-)
 
-V0_4_1 = replace(
-    V0_9_1,
-    name="0.4.1",
-    engines=("fsdp",),
-    key_names={
-        "ray_kwargs.ray_init.": "ray_init.",
-        "reward.custom_reward_function.": "custom_reward_function.",
-        "reward.reward_manager.name": "reward_model.reward_manager",
-        "reward.reward_kwargs.": "reward_model.reward_kwargs.",
-        f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
-        f"{ACTOR}.optim.lr_scheduler_type": f"{ACTOR}.optim.warmup_style",
-        f"{ACTOR}.optim.clip_grad": f"{ACTOR}.grad_clip",
-    },
-    unwritten_keys={
-        *("algorithm.filter_groups.enable", "algorithm.filter_groups.metric", f"{ACTOR}.loss_scale_factor"),
-        *("algorithm.rollout_correction.rollout_is", "algorithm.rollout_correction.rollout_is_threshold"),
-        *(f"{REF}.fsdp_config.ulysses_sequence_parallel_size", f"{ACTOR}.optim.override_optimizer_config.eps"),
-        f"{ROLLOUT}.calculate_log_probs",
-    },
-    moved_keys=[(new, old) for old, new in _MOVES.items()],
-    removed_keys={},
-    stale_keys="",
-    support={
-        **dict.fromkeys(MEGATRON_SPLITS, unsupported("FSDP only")),
-        **dict.fromkeys(
-            ("algorithm.policy_loss", "algorithm.tis_cap", "optim.adam_eps", "model.tokenizer"), unsupported()
-        ),
-        **dict.fromkeys(("rollout.separate_gpus", "rollout.asynchronous", "rollout.partial"), unsupported()),
-        "algorithm.minibatches": differs("read", "On several GPUs, a group can span two mini-batches"),
-        "algorithm.loss_aggregation": differs("read", "Averaged within each micro-batch"),
-        "algorithm.loss_divisor": differs("read", "Only 1, or the response limit"),
-        "algorithm.dynamic_sampling": unsupported("Not in main_ppo"),
-        "optim.schedule": exact("parsed", only=("constant", "cosine")),
-        "optim.weight_decay": exact("parsed"),
-        "backend.engine": exact("parsed", only=(None, "fsdp")),
-        "run.seed": differs("parsed", "Seeds only the data order"),
-    },
-    evidence="parsed",
-    # It prints three decimals, so any usual learning rate would read 0.
-    metrics=_METRICS | {"loss": "actor/pg_loss"},
-    has_v1_trainer=False,
-    has_agent_loop=False,
-    has_model_engine=False,
-    has_file_logger=False,
-    reads_jsonl=False,
-    awaits_reward=False,
-    data_seed=1,
-    reward_sources=_REWARD_SOURCES,
-    limits=(Limit("trainer.logger", ("any",), _LOGGERS), Limit(f"{ACTOR}.strategy", choices=("fsdp", "fsdp2"))),
-    registered=(),
-)
+def _release(name: str) -> VerlVersion:
+    engines = tuple(engine for engine in ("fsdp", "megatron") if (_KEYS_FOLDER / f"{name}-{engine}.txt").exists())
+    release = VerlVersion(
+        framework="verl",
+        name=name,
+        entrypoint="verl.trainer.main_ppo",
+        syntax=HydraOverrides(),
+        keys_folder=_KEYS_FOLDER,
+        engines=engines,
+        engine=engines[0],
+        undeclared_keys=_UNDECLARED,
+        without_key=_WITHOUT_KEY,
+        moved_keys=[*_MOVES.items(), *((new, old) for old, new in _MOVES.items())],
+        evidence="trained" if name == _TRAINED else "parsed",
+    )
+    return _described(release, release.engine)
 
-VERSIONS = (V0_9_1, V0_4_1)
+
+@cache
+def _described(version: VerlVersion, engine: str, mode: str | None = None, workers: str | None = None) -> VerlVersion:
+    """Work out a tree's names and features. `mode` and `workers` are the native keys that choose between its parts."""
+    table = version.table(engine)
+    is_v1 = table.has("trainer.v1.trainer_mode")
+    has_model_engine = not table.has("@own_workers") or (workers or table.default(_WORKERS)) == "disable"
+    names = dict(_own_names(table))
+    if engine == "fsdp" and not has_model_engine:
+        names |= _OWN_WORKERS_READ
+    ignores_old_names = table.has("reward.custom_reward_function.path") and not table.has("@migrates_reward_keys")
+    # Without the adapter, the learning rate is that of the next step, and on the console any usual one reads 0.
+    metrics = _METRICS | ({"loss": "actor/loss", "lr": "actor/lr"} if is_v1 else {"loss": "actor/pg_loss"})
+    described = replace(
+        version,
+        engine=engine,
+        key_names=names,
+        removed_keys={_GONE: "it has nothing in its place"} if is_v1 else {},
+        stale_keys=r"(custom_reward_function|sandbox_fusion|reward_model)\..*" if ignores_old_names and is_v1 else "",
+        metrics=metrics,
+        has_v1_trainer=is_v1,
+        has_agent_loop=(mode or table.default(_MODE)) == "async",
+        has_model_engine=has_model_engine,
+    )
+    return replace(described, support=dict(_cells(described)))
+
+
+def _own_names(table: KeyTable) -> Iterator[tuple[str, str]]:
+    for newest, others in _OTHER_NAMES.items():
+        own = next(filter(table.has, [newest, *others]), newest)
+        if own != newest:
+            yield newest.removesuffix("*"), own.removesuffix("*")
+    if not table.has("ray_kwargs.ray_init.num_cpus"):
+        yield "ray_kwargs.ray_init.", "ray_init."
+
+
+def _cells(version: VerlVersion) -> Iterator[tuple[str, Support]]:
+    """List the cells in which a tree differs from the newest release."""
+    if "megatron" not in version.engines:
+        yield from dict.fromkeys(MEGATRON_SPLITS, unsupported("FSDP only")).items()
+        yield "backend.engine", exact("parsed", only=(None, "fsdp"))
+        yield "optim.weight_decay", exact("parsed")
+    if not version.has_model_engine:
+        yield "algorithm.loss_aggregation", differs("read", "Averaged within each micro-batch")
+        yield "algorithm.loss_divisor", differs("read", "Each micro-batch is summed")
+    if not version.has_v1_trainer:
+        yield "algorithm.minibatches", differs("read", "On several GPUs, a group can span two mini-batches")
+        yield "algorithm.dynamic_sampling", differs("parsed", "By the entry point's own limit on redraws")
+    if not version.has(f"{ROLLOUT}.seed"):
+        yield "run.seed", differs("parsed", "Seeds only the data order")
+    for key, name in _NEEDED_BY.items():
+        is_fsdps = key in ("optim.adam_eps", "model.lora.rank")
+        if not (version.has(name) or (is_fsdps and version.engine != "fsdp")):
+            yield key, unsupported(f"It has no {name.removeprefix('actor_rollout_ref.')}")
+
+
+def _recorded() -> list[str]:
+    """List the releases that have a table: the default one, and then the others from the newest."""
+    names = (file.name.removesuffix("-fsdp.txt") for file in _KEYS_FOLDER.glob("*-fsdp.txt"))
+    return sorted(names, key=lambda name: (name == _TRAINED, numbers(name)), reverse=True)
+
+
+VERSIONS = tuple(map(_release, _recorded()))
 
 
 def version_of(run: Run) -> VerlVersion:
-    return choose(VERSIONS, run.backend.version)
+    version = choose(VERSIONS, run.backend.version, run.installed)
+    return variant(version, version.engine_of(run), run.native_args)
+
+
+def variant(version: VerlVersion, engine: str, native: Mapping[str, object]) -> VerlVersion:
+    """Describe the parts of a tree that an engine and these native keys choose."""
+    if engine == version.engine and _MODE not in native and _WORKERS not in native:
+        return version
+    return _described(version, engine, *(str(native[name]) if name in native else None for name in (_MODE, _WORKERS)))
+
+
+def is_fork(run: Run) -> bool:
+    """Tell whether the user's code may have lifted a limit of verl's own."""
+    return bool(run.backend.checkout or run.backend.entrypoint)
 
 
 def native_keys(run: Run) -> NativeKeys:
@@ -216,7 +301,7 @@ def native_keys(run: Run) -> NativeKeys:
 
 
 def on_megatron(run: Run) -> bool:
-    return version_of(run).engine_of(run) == "megatron"
+    return version_of(run).engine == "megatron"
 
 
 def inference_engine(run: Run) -> str:

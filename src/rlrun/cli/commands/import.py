@@ -32,7 +32,9 @@ def parser() -> Parser:
     parser.add_argument("--name", help="the experiment's name; by default, the script's")
     parser.add_argument("--config-dir", "-cd", default="conf", metavar="DIR", help="write DIR/experiment/NAME.yaml")
     parser.add_switch("--force", summary="overwrite that file")
-    summary = "the framework's version, if not the one that fits best"
+    summary = "the copy or fork of the framework that it was written for; by default, the repository around it"
+    parser.add_argument("--checkout", metavar="DIR", help=summary)
+    summary = "the release that it was written for, where there is no checkout"
     parser.add_argument("--backend-version", metavar="VERSION", help=summary)
     parser.add_argument("--line", type=int, metavar="N", help="of several trainers, the one that starts on this line")
     parser.add_json()
@@ -55,6 +57,7 @@ def run(options: Options) -> int:
         name=options.name,
         config_dir=options.config_dir,
         version=options.backend_version,
+        checkout=options.checkout,
         line=options.line,
         overwrite=options.force,
     )

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rlrun import backends
@@ -19,7 +20,8 @@ from rlrun.importer.round_trip import DIFFERENCES, Line
 def print_import(imported: Imported) -> None:
     files = " and ".join(output.short_path(path.absolute()) for path in imported.files)
     runs = count(len(imported.script_args), "run")
-    print(f"Wrote {files}: {runs} on {backends.get(imported.backend).title} {imported.version}.")
+    source = f", from {output.short_path(Path(imported.checkout))}" if imported.checkout else ""
+    print(f"Wrote {files}: {runs} on {backends.get(imported.backend).title} {imported.version}{source}.")
     if imported.lines:
         _print_round_trip(imported.lines)
     else:

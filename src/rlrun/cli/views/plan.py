@@ -153,7 +153,9 @@ def _parent_description(job: Job) -> list[tuple[str, str]]:
 def _description(job: Job) -> list[tuple[str, str]]:
     run, algorithm, optim = job.run, job.run.algorithm, job.run.optim
     tuning = f"LoRA rank {run.model.lora.rank}" if run.model.lora.rank else "all weights"
-    trainer = " ".join(filter(None, [backends.get(run.backend.name).title, run.backend.version]))
+    title = backends.get(run.backend.name).title
+    words = ["your", title, run.installed.version] if run.installed else [title, run.backend.version]
+    trainer = " ".join(filter(None, words))
     samples = f"{count(algorithm.prompts_per_step, 'prompt')} x {count(algorithm.group_size, 'sample')}"
     updates = (
         f"{count(algorithm.updates_per_step, 'update')} a rollout, of {count(algorithm.samples_per_update, 'sample')}"

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from functools import cache
 from operator import attrgetter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
+from rlrun.config.installed import Installed
 from rlrun.config.schema.env import Env
 from rlrun.config.schema.lifetime import RunSettings, Wandb
 from rlrun.config.schema.model import Lora, Model, Parallel
@@ -37,6 +38,19 @@ class Run(Section):
     wandb: Annotated[Wandb, Mark.SITE] = Wandb()
     native: dict[str, dict[str, NativeValue]] = {}
     """`native.BACKEND.KEY`: any of a framework's own keys, or a flag without its dashes."""
+
+    _installed: Installed | None = None
+
+    @property
+    def installed(self) -> Installed | None:
+        """The framework's own keys, once planning has read them. They are no setting, and are not stored."""
+        private: Any = self.__pydantic_private__  # Pydantic's own lookup is slow, and a sweep asks often.
+        return cast(Installed | None, private["_installed"])
+
+    def with_installed(self, installed: Installed | None) -> Run:
+        run = self.model_copy()
+        run._installed = installed
+        return run
 
     @property
     def native_args(self) -> dict[str, NativeValue]:

@@ -42,7 +42,7 @@ class BackendSettings(Section):
     name: Annotated[Text, Mark.PLACEMENT]
     """Which trainer runs. Choose it with `backend=`."""
     version: Annotated[Text | None, Mark.PLACEMENT] = None
-    """The framework version whose keys are emitted."""
+    """The release whose keys are written. Left unset beside a checkout or an install, it is what is found there."""
     engine: Annotated[Literal["fsdp", "megatron"] | None, Mark.NO_MATHS] = None
     """Where the framework has both; null is `megatron` if a tensor, pipeline or expert size needs it."""
     python: Annotated[Text | None, Mark.SITE] = None

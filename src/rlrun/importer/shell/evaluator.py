@@ -73,9 +73,10 @@ class Shell(Control):
         is_trainer: Callable[[Call], bool],
         budget: Budget | None = None,
         unknowns: Unknowns | None = None,
+        directory: str | None = None,
     ) -> None:
         own: dict[str, Value] = {name: os.environ[name] for name in ("HOME", "USER") if name in os.environ}
-        state = State(os.getcwd(), os.path.abspath(script), list(arguments), own)
+        state = State(directory or os.getcwd(), os.path.abspath(script), list(arguments), own)
         super().__init__(state, given, budget or Budget(), unknowns or Unknowns())
         self.calls: list[Call] = []
         self.trainers: list[Call] = []

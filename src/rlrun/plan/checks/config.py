@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rlrun import backends, envs
 from rlrun.backends.base import Backend, Command, Facts
+from rlrun.backends.support import Support
 from rlrun.config import keys
 from rlrun.config.architecture import Architecture, differing_size
 from rlrun.config.compose import Composed
@@ -101,52 +102,50 @@ def check_left_behind(composed: Composed, *, allow_left_behind: bool) -> Iterato
 
 def _version(run: Run, backend: Backend) -> Iterator[Finding]:
     versions = [version for version in backend.support if version]
-    if versions and run.backend.version not in versions:
+    if versions and run.backend.version not in versions and not run.installed:
         message = (
             f"backend.version is {format_value(run.backend.version)}, but rlrun knows the keys of "
-            f"{' and '.join(versions)} only."
+            f"{', '.join(versions)} only."
         )
         if len(versions) == 1:
             yield warning("unverified-version", message, "backend.version")
         else:
-            fix, otherwise = [f"backend.version={versions[0]}"], "another if it is nearer; `rlrun doctor` tells"
+            fix, otherwise = [f"backend.version={versions[0]}"], "backend.checkout=DIR, whose keys are then read"
             yield error("unknown-version", message, "backend.version", fix=fix, otherwise=otherwise)
 
 
 def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
-    name, table = run.backend.name, backend.support_for(run.backend.version)
-    fixes = _refused(run, name, run.backend.version)
+    name, table = run.backend.name, backend.support_of(run)
+    fixes = _refused(run, table)
     if not fixes:
         return
-    elsewhere = [f"backend.version={version}" for version in backend.support if not _refused(run, name, version)]
-    others = [other for other in backends.names() if other != name and not _refused(run, other)]
+    versions = () if run.installed else backend.support
+    elsewhere = [f"backend.version={one}" for one in versions if not _refused(run, backend.support_for(one))][:1]
+    usual = {other: backends.get(other).support_for(None) for other in backends.names() if other != name}
+    others = [other for other, cells in usual.items() if not _refused(run, cells)]
     if others:
         elsewhere.append(f"backend={' or '.join(others)}")
     trainer = " ".join(filter(None, [backend.title, run.backend.version]))
     for key, fix in fixes.items():
         why = f" ({table[key].note})" if table[key].note and table[key].level == "unsupported" else ""
         message = f"{key}={format_value(run.value(key))} is not supported by {trainer}{why}."
-        partly = [one for one in backends.names() if one not in (name, *others) and supports(one, key, run.value(key))]
+        partly = [one for one in usual if one not in others and usual[one][key].covers(key, run.value(key))]
         if partly:
             message += f" It is supported by {' and '.join(partly)}, but not with the rest of this run."
         also = fixes.get(_DEMANDED_BY.get(key, ""), [])
         yield error("unsupported", message, key, fix=[*fix, *also], otherwise=", or ".join(elsewhere))
 
 
-def _refused(run: Run, backend: str, version: str | None = None) -> dict[str, list[str]]:
+def _refused(run: Run, table: Mapping[str, Support]) -> dict[str, list[str]]:
     """Return each key whose value the backend does not have, with the overrides that give the nearest that it has."""
     fixes = {}
-    for key, allowed in backends.get(backend).allowed_values(version).items():
-        value = run.value(key)
-        if value not in allowed:
+    for key, cell in table.items():
+        allowed = cell.allowed(key)
+        if allowed is not None and run.value(key) not in allowed:
+            value = run.value(key)
             nearest = min(allowed, key=lambda one: abs(one - value) if type(one) is type(value) is int else 0)
             fixes[key] = _OTHER_LENGTH.get(key) or [assignment(key, nearest)]
     return fixes
-
-
-def supports(backend: str, key: str, value: object, version: str | None = None) -> bool:
-    allowed = backends.get(backend).allowed_values(version).get(key)
-    return allowed is None or value in allowed
 
 
 def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:

@@ -104,7 +104,7 @@ def _search(run: Run, backend: Backend, facts: Facts) -> list[list[str]]:
         found = (*config.check(one, backend, facts), *backend.check(one, facts))
         return {(finding.code, finding.keys) for finding in found if finding.level in ("error", "warning")}
 
-    support, already = backend.support_for(run.backend.version), objections(run)
+    support, already = backend.support_of(run), objections(run)
     remedies = nearest_fits(
         run,
         describe=lambda one: backend.memory(one, facts),

@@ -27,7 +27,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     if run.evaluates_only:
         return
     if run.algorithm.group_size == 1 and run.algorithm.compares_within_groups:
-        support = backends.get(run.backend.name).support_for(run.backend.version).get("algorithm.group_size")
+        support = backends.get(run.backend.name).support_of(run).get("algorithm.group_size")
         # A backend that treats it otherwise has a note of its own.
         is_zero = support is None or support.level != "differs"
         outcome = "every advantage is 0, so nothing is learnt" if is_zero else "no sample has others to compare with"
