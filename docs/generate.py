@@ -116,9 +116,9 @@ def support_cell(key, cell):
 def support_page():
     every = [backends.get(name) for name in backends.names()]
     lines = [SUPPORT_PREFACE]
-    for section in ("algorithm", "rollout", "optim", ("model", "backend", "env", "run")):
+    for section in ("algorithm", "rollout", "optim", ("model", "hardware", "backend", "env", "run")):
         rows = [key for key in VOCABULARY if key.startswith(section)]
-        heading = section if isinstance(section, str) else "model, backend, env and run"
+        heading = section if isinstance(section, str) else "model, hardware, backend, env and run"
         titles = [" ".join(filter(None, [backend.title, next(iter(backend.support))])) for backend in every]
         lines += [f"## {heading}", "", f"| Key | {' | '.join(titles)} |", "|---" * (len(every) + 1) + "|"]
         for key in rows:
@@ -126,7 +126,7 @@ def support_page():
             lines.append(f"| `{key}` | {' | '.join(cells)} |")
         lines.append("")
     for backend in every:
-        (usual, table), *others = backend.support.items()
+        (usual, table), *others = ((version, backend.support_for(version)) for version in backend.support)
         for version, other in others:
             changed = [key for key in VOCABULARY if meaning(key, other[key]) != meaning(key, table[key])]
             evidence = " or ".join(sorted({other[key].evidence for key in VOCABULARY if key not in changed}))

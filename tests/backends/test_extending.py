@@ -79,7 +79,7 @@ def test_a_new_key_or_section_is_unsupported_and_changes_only_the_ids_that_set_i
 
 
 @pytest.mark.heavy
-def test_a_release_with_other_key_names_takes_key_files_and_one_version():
+def test_a_release_with_other_key_names_takes_key_files_and_its_names():
     names = {"actor_rollout_ref.rollout.": "generation.", "data.train_batch_size": "data.prompts"}
 
     def renamed(text):
@@ -90,8 +90,8 @@ def test_a_release_with_other_key_names_takes_key_files_and_one_version():
     for recorded in list((COPY / "backends/verl/keys").glob("0.9.1-*")):
         text = renamed(recorded.read_text()).replace("actor_rollout_ref.rollout\t", "generation\t")
         recorded.with_name(recorded.name.replace("0.9.1", "0.10.0")).write_text(text)
-    version = f'replace(V0_9_1, name="0.10.0", key_names={names})'
-    edit("backends/verl/versions.py", "VERSIONS = (V0_9_1, V0_4_1)", f"VERSIONS = (V0_9_1, V0_4_1, {version})")
+    lines = '"actor_rollout_ref.rollout.*": ["generation.*"], "data.train_batch_size": ["data.prompts"],'
+    edit("backends/verl/versions.py", "_OTHER_NAMES = {", "_OTHER_NAMES = {" + lines)
 
     base = ("train", *QWEN, "backend=verl", "backend.version=0.10.0", "--dry-run")
     (run,) = call(*base, "native.verl.generation.max_num_seqs=64")["runs"]

@@ -3,10 +3,12 @@
 A question has `args`, and perhaps a `batch` of tests/parity.py. The answer has `refused`, or else `resolved`, the
 flat config, and for a batch the `advantages`, `loss` and `gradients` of verl's own functions.
 Or it has `inspect`, a function of rlrun's inspector and its argument, and gets that function's `answer`.
+Or it has `fields`, a dataclass's dotted name, and gets the names of its fields as its `answer`.
 """
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import sys
 import traceback
@@ -15,6 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import rlrun_verl_inspector as inspector
 import torch
+from hydra.utils import get_class
 from tensordict import TensorDict
 from verl import DataProto
 from verl.experimental.reward_loop.reward_manager import get_reward_manager_cls
@@ -61,7 +64,9 @@ def with_advantages(config, batch):
     if config.actor_rollout_ref.rollout.calculate_log_probs:
         data, _ = compute_rollout_correction_and_add_to_batch(data, algorithm.rollout_correction)
     normalize = algorithm.norm_adv_by_std_in_grpo
-    return compute_advantage(data, algorithm.adv_estimator, norm_adv_by_std_in_grpo=normalize, config=algorithm).batch
+    return compute_advantage(
+        data, algorithm.adv_estimator, algorithm.gamma, norm_adv_by_std_in_grpo=normalize, config=algorithm
+    ).batch
 
 
 def computed(config, batch):
@@ -88,13 +93,15 @@ def computed(config, batch):
     return {"advantages": data["advantages"][:, 0].tolist(), "loss": loss.item(), "gradients": gradients.tolist()}
 
 
-def answer(args=(), batch=None, inspect=None):
+def answer(args=(), batch=None, inspect=None, fields=None):
     try:
+        if fields:
+            return {"answer": [one.name for one in dataclasses.fields(get_class(fields)) if one.name[0] != "_"]}
         if inspect:
             return {"answer": getattr(inspector, inspect[0])(inspect[1])}
         config = composed_quickly("0.9.1", args)
         inspector.validate(config)
-        assert not need_critic(config)
+        assert need_critic(config) == (config.algorithm.adv_estimator == "gae")
         return {"resolved": resolved(config), **(computed(config, batch) if batch else {})}
     except Exception:
         return {"refused": traceback.format_exc()}

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from rlrun import envs
 from rlrun.backends.mapping import rate_changes
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.overrides import assignment
@@ -185,7 +186,7 @@ def check_step_hook(run: Run, key: str, cause: str | None = None) -> Iterator[Fi
         f"With {cause or key}, rlrun cannot see a step's rewards together, so the run stops only once a step's "
         "worth of calls have failed in a row"
     )
-    if run.env.failed_reward is None:
+    if run.env.failed_reward is None and run.env.reward not in envs.REWARDS:  # Those score no lower than a failure.
         message = f"{problem}, and a failed sample may rank above a graded one. Set env.failed_reward below any score."
         yield error("unsupported", message, key, "env.failed_reward")
     else:

@@ -135,7 +135,8 @@ def _resolve(composed: Composed, backend: Backend, origin: branching.Origin | No
     if origin:  # The parent's id and step, and no path, go into the branch's id.
         run = run.with_values({branching.KEY: origin.reference})
     from_site = key in composed.before_site
-    if from_site and not backend.support_of(run)[key].covers(key, run.model.tokenizer):
+    cell = backend.support_of(run).get(key) if from_site else None
+    if cell and not cell.covers(key, run.model.tokenizer):
         run = run.with_values({key: composed.before_site[key]})  # The site lists it for another backend.
     return replace(composed, run=run)
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from rlrun.backends.verl.versions import V0_4_1, V0_9_1
+from rlrun.backends.native.version import choose
+from rlrun.backends.verl.versions import VERSIONS
 from tests.backends.verl.runs import ACTOR, ASYNC, OLD, OWN_ENV, QWEN, ROLLOUT, parsed
 from tests.helpers import findings, fixed, job, the_error
 
@@ -123,7 +124,7 @@ def test_a_swept_key_that_the_run_leaves_idle_is_an_inert_axis():
 
 
 def test_each_key_of_the_old_verl_that_has_moved_arrives_at_one_of_the_new():
-    old, new = V0_4_1.table(), V0_9_1.table()
-    moved = {name: next(V0_9_1.moved_to(name), None) for name in old.names if not name.startswith("reward_model.")}
+    old, new = choose(VERSIONS, "0.4.1").table(), VERSIONS[0].table()
+    moved = {name: next(VERSIONS[0].moved_to(name), None) for name in old.names if not name.startswith("reward_model.")}
     assert [name for name, there in moved.items() if there and not new.find(there)] == []
     assert sum(map(bool, moved.values())) > 15

@@ -4,10 +4,8 @@ import ast
 import functools
 import itertools
 import json
-import math
 import os
 import random
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,34 +15,24 @@ import pytest
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationKeyError
 
-from rlrun.backends import verl as package
-from rlrun.backends.base import Facts
-from rlrun.backends.native.table import format_entries
 from rlrun.backends.native.version import choose
 from rlrun.backends.verl.backend import BACKEND
-from rlrun.backends.verl.versions import V0_4_1
 from rlrun.config.catalog import Catalog
 from rlrun.config.overrides import format_value
-from rlrun.probe.installs import Installed
 from tests import parity
+from tests.backends.verl.meaning import assert_as_intended
 from tests.helpers import (
     AWKWARD,
     RIGS,
-    findings,
-    fixed,
     job,
     plan,
     require_rig,
-    the_error,
-    write,
-    write_site,
 )
 from tests.rigs.verl_config import (
     RIG,
     VERSIONS,
     composed,
     composed_quickly,
-    described,
     resolved,
     variables,
 )
@@ -98,159 +86,20 @@ def resolve(ask):
     return resolve
 
 
-def meaning(found, version):
-    """The Run that a resolved config amounts to, read as verl's source reads it."""
-    is_old, on_megatron = version == "0.4.1", found[f"{ACTOR}.strategy"] == "megatron"
-    engine = f"{ACTOR}.megatron" if on_megatron else f"{ACTOR}.fsdp_config"
-    mode = found.get("trainer.v1.trainer_mode", "sync")
-    ticks = found["trainer.v1.separate_async.parameter_sync_step"] if mode == "separate_async" else 1
-    is_dynamic = found[f"{ACTOR}.use_dynamic_bsz"]
-    kwargs = "reward_model.reward_kwargs" if is_old else "reward.reward_kwargs"
-    is_dapo = found["reward_model.reward_manager" if is_old else "reward.reward_manager.name"] == "dapo"
-    clip = found[f"{ACTOR}.grad_clip" if is_old else f"{ACTOR}.optim.clip_grad"]
-    values = {
-        "algorithm.prompts_per_step": found["data.train_batch_size"],
-        "algorithm.group_size": found[f"{ROLLOUT}.n"],
-        "algorithm.minibatches": found["data.train_batch_size"] / found[f"{ACTOR}.ppo_mini_batch_size"],
-        "algorithm.passes": found[f"{ACTOR}.ppo_epochs"],
-        "algorithm.policy_loss": found[f"{ACTOR}.policy_loss.loss_mode"].replace("vanilla", "ppo"),
-        "algorithm.clamp_eps_lower": found[f"{ACTOR}.clip_ratio_low"],
-        "algorithm.clamp_eps_upper": found[f"{ACTOR}.clip_ratio_high"],
-        "algorithm.kl_beta": found[f"{ACTOR}.use_kl_loss"] * found[f"{ACTOR}.kl_loss_coef"],
-        "algorithm.kl_reward_beta": found["algorithm.use_kl_in_reward"] * found["algorithm.kl_ctrl.kl_coef"],
-        "algorithm.entropy_bonus": found[f"{ACTOR}.entropy_coeff"],
-        "algorithm.baseline": {"grpo": "group_mean", "rloo": "leave_one_out"}[found["algorithm.adv_estimator"]],
-        "algorithm.normalize_by_std": found["algorithm.adv_estimator"] == "grpo"
-        and found["algorithm.norm_adv_by_std_in_grpo"],
-        "algorithm.dynamic_sampling": found.get("algorithm.filter_groups.enable", False),
-        "overlong_buffer_tokens": is_dapo and found[f"{kwargs}.overlong_buffer_cfg.len"],
-        "rollout.temperature": found[f"{ROLLOUT}.temperature"],
-        "rollout.top_p": found[f"{ROLLOUT}.top_p"],
-        "rollout.eval_temperature": found[f"{ROLLOUT}.val_kwargs.temperature"]
-        * (not is_old or found[f"{ROLLOUT}.val_kwargs.do_sample"]),
-        "rollout.eval_top_p": found[f"{ROLLOUT}.val_kwargs.top_p"],
-        "rollout.eval_samples": found[f"{ROLLOUT}.val_kwargs.n"],
-        "rollout.max_prompt_tokens": found["data.filter_overlong_prompts"] and found[f"{ROLLOUT}.prompt_length"],
-        "rollout.max_turns": found[f"{ROLLOUT}.multi_turn.max_assistant_turns"] or 1,
-        "rollout.engine_gpus": found[f"{ROLLOUT}.tensor_model_parallel_size"],
-        "rollout.separate_gpus": found.get(f"{ROLLOUT}.nnodes", 0) * found.get(f"{ROLLOUT}.n_gpus_per_node", 0),
-        "rollout.asynchronous": mode != "sync",
-        "rollout.partial": mode != "sync",
-        "optim.lr": found[f"{ACTOR}.optim.lr"],
-        "optim.warmup_steps": max(found[f"{ACTOR}.optim.lr_warmup_steps"], 0) / ticks,
-        "optim.weight_decay": found[f"{ACTOR}.optim.weight_decay"],
-        "optim.grad_clip": None if clip == (0 if on_megatron else math.inf) else clip,
-        "optim.micro_batch_size": None if is_dynamic else found[f"{ACTOR}.ppo_micro_batch_size_per_gpu"],
-        "optim.offload": found[f"{engine}.optimizer_offload"],
-        "model.lora.rank": found[f"{MODEL}.lora.rank" if on_megatron else f"{MODEL}.lora_rank"],
-        "model.tokenizer": found.get(f"{MODEL}.tokenizer_path"),
-        "training_engine": found[f"{ACTOR}.strategy"],
-        "training_gpus": found["trainer.nnodes"] * found["trainer.n_gpus_per_node"],
-        "env.shuffle": found["data.shuffle"],
-        "run.steps": found["trainer.total_training_steps"],
-        "run.eval_every": max(found["trainer.test_freq"], 0) or None,
-        "run.keep_checkpoints": found["trainer.max_actor_ckpt_to_keep"],
-    }
-    if values["algorithm.policy_loss"] == "ppo":
-        values["algorithm.dual_clip"] = None if (c := found[f"{ACTOR}.clip_ratio_c"]) == math.inf else c
-    if values["algorithm.kl_beta"]:
-        values["algorithm.kl_estimator"] = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}[found[f"{ACTOR}.kl_loss_type"]]
-    if is_dapo:
-        values["algorithm.overlong_penalty"] = found[f"{kwargs}.overlong_buffer_cfg.penalty_factor"]
-    if values["model.lora.rank"]:
-        values["model.lora.alpha"] = found[f"{MODEL}.lora.alpha" if on_megatron else f"{MODEL}.lora_alpha"]
-    if values["env.shuffle"]:
-        values["run.seed"] = found["data.seed"]
-    return values | (megatron_meaning(found) if on_megatron else fsdp_meaning(found, is_old))
-
-
-def megatron_meaning(found):
-    sizes = {"tensor": "tensor_model", "pipeline": "pipeline_model", "context": "context", "expert": "expert_model"}
-    adam = ("adam_beta1", "adam_beta2", "adam_eps")
-    return {
-        **{f"model.parallel.{key}": found[f"{REF}.megatron.{name}_parallel_size"] for key, name in sizes.items()},
-        **{f"optim.{name}": found[f"{ACTOR}.optim.override_optimizer_config.{name}"] for name in adam},
-        "optim.schedule": found[f"{ACTOR}.optim.lr_decay_style"],
-        "model.recompute": found[f"{ACTOR}.megatron.override_transformer_config.recompute_granularity"] == "full",
-        "run.seed": found[f"{ACTOR}.megatron.seed"],
-    }
-
-
-def fsdp_meaning(found, is_old):
-    ulysses = "ulysses_sequence_parallel_size" if is_old else "fsdp_config.ulysses_sequence_parallel_size"
-    assert found[f"{REF}.{ulysses}"] == found[f"{ACTOR}.{ulysses}"]
-    return {
-        **dict.fromkeys(["model.parallel.tensor", "model.parallel.pipeline", "model.parallel.expert"], 1),
-        "model.parallel.context": found[f"{ACTOR}.{ulysses}"],
-        **dict(zip(["optim.adam_beta1", "optim.adam_beta2"], found[f"{ACTOR}.optim.betas"], strict=True)),
-        "optim.adam_eps": found.get(f"{ACTOR}.optim.override_optimizer_config.eps", 1e-8),
-        "optim.schedule": found[f"{ACTOR}.optim.{'warmup_style' if is_old else 'lr_scheduler_type'}"],
-        "model.recompute": found[f"{MODEL}.enable_gradient_checkpointing"],
-    }
-
-
-def assert_as_intended(planned, found):
-    run, rollout = planned.run, planned.run.rollout
-    values = meaning(found, run.backend.version)
-    assert values == {key: run.value(key) for key in values}, planned.overrides
-    longest = rollout.max_prompt_tokens + rollout.max_response_tokens * rollout.max_turns
-    longest = min(longest, rollout.max_total_tokens or longest)
-    assert found[f"{ROLLOUT}.prompt_length"] + found[f"{ROLLOUT}.response_length"] == longest
-    if found[f"{ROLLOUT}.log_prob_use_dynamic_bsz"]:
-        budget = found[f"{ROLLOUT}.log_prob_max_token_len_per_gpu"]
-        assert budget * run.model.parallel.context >= longest
-        assert run.optim.micro_batch_tokens in (None, budget)
-    assert found[f"{ROLLOUT}.name"] == (rollout.engine or "vllm")
-    assert found[f"{ROLLOUT}.gpu_memory_utilization"] == (rollout.engine_memory_fraction or 0.5)
-    assert found["trainer.total_epochs"] == (run.run.epochs or run.run.steps)
-    assert found["trainer.save_freq"] >= 1
-    assert run.run.save_every in (None, found["trainer.save_freq"])
-    assert found["trainer.default_local_dir"] == str(planned.directory / "checkpoints")
-    loggers = ["console"] if planned.run.backend.version == "0.4.1" else ["console", "file"]
-    assert (found["trainer.resume_mode"], found["trainer.logger"]) == ("auto", loggers)
-
-
 def accepted(*overrides):
     planned = plan(*overrides)
     return None if planned.is_refused(launching=False) else planned.runs[0].job
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_the_recorded_keys_are_verls(ask, version):
-    install = ask(inspect=["describe", {}])["answer"] if version == "0.9.1" else described(version)
-    recorded = {file.name: file.read_text() for file in Path(package.__file__).with_name("keys").glob(f"{version}-*")}
-    assert recorded == {f"{version}-{engine}.txt": format_entries(table) for engine, table in install["tables"].items()}
-    assert install["version"] == version
-
-
-def test_doctor_reads_a_forks_keys_for_later_plans(rlrun):
-    fork = shutil.copytree(RIG / "0.4.1" / "verl" / "trainer" / "config", "fork/verl/trainer/config")
-    write("fork/verl/__init__.py", "")
-    write("fork/verl/trainer/main_ppo.py", "")
-    write("fork/verl/version/version", "0.4.1.dev0")
-    config = Path(fork, "ppo_trainer.yaml")
-    config.write_text(config.read_text() + "\ncurriculum:\n  stages: 3\n")
-    install = {"python": sys.executable, "checkout": os.path.abspath("fork")}
-    write_site(json.dumps({"backends": {"verl": {"versions": {"0.4.1": install}}}}))
-    forks_key = (*QWEN, "backend.version=0.4.1", "native.verl.curriculum.stages=4")
-    assert "rlrun doctor" in findings(*forks_key, code="unknown-key")[0].message
-    before = job(*forks_key).id
-
-    assert "0.4.1.dev0" in rlrun("doctor", "verl").out
-    assert (findings(*forks_key, code="unknown-key"), job(*forks_key).id) == ([], before)
-    assert "your verl 0.4.1.dev0" in fixed("unknown-key", *forks_key, "native.verl.curriculum.stage=4").message
-    assert the_error(*forks_key, "native.verl.curriculum.stages=many").code == "bad-value"
-
-
-def test_an_install_of_another_version_is_refused(ask):
-    installed = Installed("0.4.1", {"fsdp": V0_4_1.table().entries})
-    (found,) = (
-        one for one in BACKEND.check(job(*QWEN).run, Facts(1, None, {}, installed=installed)) if one.level == "error"
-    )
-    assert (found.code, list(found.fix)) == ("other-dialect", ["backend.version=0.4.1"])
-    assert "refused" in ask(
-        job(*QWEN, "backend.version=0.4.1", f"native.verl.{ROLLOUT}.use_fire_sampling=true").command.args
-    )
+def test_the_dataclass_fields_that_are_read_from_source_are_those_that_python_finds(ask):
+    table = BACKEND.versions[0].table()
+    found = ask(job(*QWEN).command.args)["resolved"]
+    built = {name.removesuffix("._target_"): target for name, target in found.items() if name.endswith("._target_")}
+    closed = {section: target for section, target in built.items() if table.entries.get(section, [""])[0] == "closed"}
+    assert len(closed) > 20
+    for section, target in closed.items():
+        inside = (name.removeprefix(f"{section}.") for name in table.entries if name.startswith(f"{section}."))
+        assert {name.partition(".")[0] for name in inside} >= set(ask(fields=target)["answer"]), section
 
 
 @pytest.mark.slow
@@ -394,7 +243,8 @@ def legacy_verdict(args):
     try:
         config = composed_quickly("0.4.1", args)
         uses_reference = config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss
-        legacy_validator()(SimpleNamespace(config=config, use_reference_policy=uses_reference, use_critic=False))
+        has_critic = config.algorithm.adv_estimator == "gae"
+        legacy_validator()(SimpleNamespace(config=config, use_reference_policy=uses_reference, use_critic=has_critic))
     except Exception as problem:
         return {"refused": repr(problem)}
     return {}
@@ -482,7 +332,6 @@ def test_travelplanner_adds_nothing_but_what_the_script_got_by_default():
     script = json.loads(Path(__file__).with_name("travelplanner.json").read_text())
     planned = job("experiment=travelplanner", *script["site"])
     ours, theirs = resolved(composed("0.4.1", planned.command.args)), resolved(composed("0.4.1", script["args"]))
-    assert ours.pop(f"{ACTOR}.optim.betas") == [0.9, 0.999]  # The worker's fallback for this key.
     assert {key for key in ours.keys() | theirs.keys() if ours[key] != theirs[key]} == {
         "trainer.default_local_dir",
         f"{ACTOR}.ppo_micro_batch_size_per_gpu",
@@ -495,7 +344,8 @@ def test_travelplanner_adds_nothing_but_what_the_script_got_by_default():
 @pytest.mark.parametrize(
     "overrides",
     [
-        *(f"algorithm={name}" for name in ALGORITHMS),
+        *(f"algorithm={name}" for name in ALGORITHMS if name != "ppo"),
+        "algorithm=reinforce_pp algorithm.kl_reward_beta=0.3 algorithm.group_size=3",
         "algorithm.dual_clip=1.5 algorithm.clamp_eps_lower=0.1",
         "algorithm.kl_beta=0.3 algorithm.kl_estimator=k1",
         "algorithm.kl_beta=0.3 algorithm.kl_estimator=k2 algorithm.loss_aggregation=sequence_mean",

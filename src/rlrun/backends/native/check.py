@@ -150,7 +150,11 @@ class _Checker:
         # Leaving a flag out undoes nothing, unless rlrun writes that flag.
         if self.syntax.omits(value) and name not in self.managed.written:
             return None
-        return self.managed.check(name)
+        refusal = self.managed.check(name)
+        for key, (chief, *_) in self.spec.algorithm_keys.items():
+            if refusal and name == self.version.key_name(chief) and len(refusal.fix) == 1:  # rlrun has no word for it.
+                return error(refusal.code, refusal.message, *refusal.keys, fix=[f"{key}=native"])
+        return refusal
 
     def _find(self, name: str) -> Key | None:
         return None if re.fullmatch(self.version.stale_keys, name) else self.table.find(name)

@@ -134,6 +134,7 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield from env.hook_settings(run, run_dir)
     yield Setting("trainer.critic_warmup", 0, backend)
     yield from _critic(run)
+    yield from _other_models_splits(run)
     yield from _own_pool(run)
     if not run.env.is_portable:  # Otherwise a long prompt is cut from the left.
         yield Setting("data.filter_overlong_prompts", True, ("rollout.max_prompt_tokens",))
@@ -293,6 +294,15 @@ def _critic(run: Run) -> Iterator[Setting]:
     if version_of(run).has_model_engine:  # Its trainer sizes the critic's passes by these.
         yield Setting("critic.ppo_infer_max_token_len_per_gpu", budget, ("optim.micro_batch_tokens",))
         yield Setting("critic.ppo_infer_micro_batch_size_per_gpu", size, ("optim.micro_batch_size",))
+
+
+def _other_models_splits(run: Run) -> Iterator[Setting]:
+    """Split the reference model and the critic as the actor is, where Megatron's config does not do so itself."""
+    roles = [role for role, is_built in ((REF, has_reference(run)), ("critic", has_critic(run))) if is_built]
+    splits = {name: key for name, key in MEGATRON_RENAMES.items() if key.startswith("model.parallel.")}
+    for role in roles if on_megatron(run) else ():
+        own = {name.replace(ACTOR, role): key for name, key in splits.items()}
+        yield from (setting for setting in renamed(run, own) if version_of(run).keys.default(setting.name))
 
 
 def _engine(run: Run) -> Iterator[Setting]:

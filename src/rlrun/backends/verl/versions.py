@@ -79,7 +79,7 @@ _OTHER_NAMES = {
     f"{ACTOR}.clip_ratio_low": [f"{ACTOR}.clip_ratio"],
     f"{ROLLOUT}.multi_turn.max_assistant_turns": [f"{ROLLOUT}.multi_turn.max_turns"],
 }
-"""Keys that other releases name otherwise. A tree has the first name that is in its table."""
+"""Keys, and sections, that other releases name otherwise. A tree has the first name that is in its table."""
 _OWN_WORKERS_READ = {
     f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
     f"{ACTOR}.optim.clip_grad": f"{ACTOR}.grad_clip",
@@ -216,12 +216,13 @@ def _release(name: str) -> VerlVersion:
 
 
 @cache
-def _described(version: VerlVersion, engine: str, mode: str | None = None, workers: str | None = None) -> VerlVersion:
+def _described(version: VerlVersion, engine: str, mode: str = "", workers: str = "") -> VerlVersion:
     """Work out a tree's names and features. `mode` and `workers` are the native keys that choose between its parts."""
     table = version.table(engine)
-    is_v1 = table.has("trainer.v1.trainer_mode")
-    has_model_engine = not table.has("@own_workers") or (workers or table.default(_WORKERS)) == "disable"
     names = dict(_own_names(table))
+    own_name = replace(version, key_names=dict(names)).key_name
+    is_v1 = table.has(own_name("trainer.v1.trainer_mode"))
+    has_model_engine = not table.has("@own_workers") or (workers or table.default(_WORKERS)) == "disable"
     if engine == "fsdp" and not has_model_engine:
         names |= _OWN_WORKERS_READ
     ignores_old_names = table.has("reward.custom_reward_function.path") and not table.has("@migrates_reward_keys")
@@ -235,7 +236,7 @@ def _described(version: VerlVersion, engine: str, mode: str | None = None, worke
         stale_keys=r"(custom_reward_function|sandbox_fusion|reward_model)\..*" if ignores_old_names and is_v1 else "",
         metrics=metrics,
         has_v1_trainer=is_v1,
-        has_agent_loop=(mode or table.default(_MODE)) == "async",
+        has_agent_loop=(mode or table.default(own_name(_MODE))) == "async",
         has_model_engine=has_model_engine,
     )
     return replace(described, support=dict(_cells(described)))
@@ -243,7 +244,8 @@ def _described(version: VerlVersion, engine: str, mode: str | None = None, worke
 
 def _own_names(table: KeyTable) -> Iterator[tuple[str, str]]:
     for newest, others in _OTHER_NAMES.items():
-        own = next(filter(table.has, [newest, *others]), newest)
+        found = (name for name in (newest, *others) if table.has(name) or table.is_section(name.removesuffix(".*")))
+        own = next(found, newest)
         if own != newest:
             yield newest.removesuffix("*"), own.removesuffix("*")
     if not table.has("ray_kwargs.ray_init.num_cpus"):
@@ -286,9 +288,10 @@ def version_of(run: Run) -> VerlVersion:
 
 def variant(version: VerlVersion, engine: str, native: Mapping[str, object]) -> VerlVersion:
     """Describe the parts of a tree that an engine and these native keys choose."""
-    if engine == version.engine and _MODE not in native and _WORKERS not in native:
+    mode, workers = native.get(version.key_name(_MODE)), native.get(_WORKERS)
+    if engine == version.engine and mode is None and workers is None:
         return version
-    return _described(version, engine, *(str(native[name]) if name in native else None for name in (_MODE, _WORKERS)))
+    return _described(version, engine, str(mode or ""), str(workers or ""))
 
 
 def is_fork(run: Run) -> bool:

@@ -42,7 +42,7 @@ def validate(config: Any) -> None:
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
     roles, uses_reference = config.actor_rollout_ref, need_reference_policy(config)
-    validate_config(config, uses_reference, need_critic(config))
+    validate_config(_without_critics_model(config), uses_reference, need_critic(config))
     omega_conf_to_dataclass(roles.rollout)
     if uses_reference:
         omega_conf_to_dataclass(_as_an_actor(roles.ref))
@@ -52,11 +52,20 @@ def validate(config: Any) -> None:
         if unknown := set(roles.model) - fields:
             raise TypeError(f"actor_rollout_ref.model has no {', '.join(sorted(unknown))}")
     core_algos.get_adv_estimator_fn(config.algorithm.adv_estimator)
-    if need_critic(config):
-        omega_conf_to_dataclass(config.critic.optim)
     core_algos.get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
     with contextlib.suppress(ImportError):  # Only newer releases have these, and an optimiser may need CUDA.
         _build_what_is_named(config)
+
+
+def _without_critics_model(config: Any) -> Any:
+    """Keep the critic's model from being built, which would load a tokenizer."""
+    from omegaconf import open_dict
+
+    config = copy.deepcopy(config)
+    if str(config.critic.model.get("_target_")).endswith("HFModelConfig"):
+        with open_dict(config):
+            del config.critic.model["_target_"]
+    return config
 
 
 def _as_an_actor(reference: Any) -> Any:
