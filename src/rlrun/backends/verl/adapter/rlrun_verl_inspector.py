@@ -7,6 +7,7 @@ import copy
 import dataclasses
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 from rlrun_source_tree import SourceTree
 from rlrun_verl_keys import ENTRYPOINT, read
@@ -42,7 +43,8 @@ def validate(config: Any) -> None:
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
     roles, uses_reference = config.actor_rollout_ref, need_reference_policy(config)
-    validate_config(_without_critics_model(config), uses_reference, need_critic(config))
+    with mock.patch("verl.workers.config.HFModelConfig.__post_init__"):  # It would load the critic's tokenizer.
+        validate_config(config, uses_reference, need_critic(config))
     omega_conf_to_dataclass(roles.rollout)
     if uses_reference:
         omega_conf_to_dataclass(_as_an_actor(roles.ref))
@@ -55,17 +57,6 @@ def validate(config: Any) -> None:
     core_algos.get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
     with contextlib.suppress(ImportError):  # Only newer releases have these, and an optimiser may need CUDA.
         _build_what_is_named(config)
-
-
-def _without_critics_model(config: Any) -> Any:
-    """Keep the critic's model from being built, which would load a tokenizer."""
-    from omegaconf import open_dict
-
-    config = copy.deepcopy(config)
-    if str(config.critic.model.get("_target_")).endswith("HFModelConfig"):
-        with open_dict(config):
-            del config.critic.model["_target_"]
-    return config
 
 
 def _as_an_actor(reference: Any) -> Any:
