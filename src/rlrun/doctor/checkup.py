@@ -23,6 +23,7 @@ from rlrun.plan.planner import PlannedRun, Request, open_catalog, plan_one
 from rlrun.plan.probe import without_downloads
 from rlrun.probe import extras, hub, machine
 from rlrun.probe.needs import Need, Pretrained, SitePath
+from rlrun.store.image import is_checked_in_job
 from rlrun.store.job import Job
 
 _MINIMAL_RUN = ("model=tiny", "env=copy")
@@ -202,7 +203,10 @@ def _check_install(checkup: Checkup, name: str, version: str | None) -> Check:
     if inspector is None or any(finding.level == "needs" for finding in findings):
         return Check(subject, place or "not in the site file", findings)
     if reason := deep.why_unreachable(job):
-        message = f"{subject} was not asked for its version and keys, as {reason}. rlrun's own table stands in."
+        instead = "Planning has its keys already" if job.run.installed else "rlrun's own table stands in"
+        if is_checked_in_job(job.run):
+            instead += ", and each job checks the image's keys before its trainer starts"
+        message = f"{subject} was not asked for its version and keys, as {reason}. {instead}."
         return Check(subject, place, [*findings, note("install-not-read", message)])
     try:
         version_found, more = _read_install(job, inspector, version)

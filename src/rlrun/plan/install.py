@@ -18,18 +18,18 @@ from typing import NamedTuple
 from rlrun import backends
 from rlrun.backends.base import Backend, Facts
 from rlrun.backends.framework import SHARED_ADAPTER_FOLDER
-from rlrun.backends.native.syntax import CONFIG_FLAGS
 from rlrun.backends.native.version import numbers
 from rlrun.config.compose import Composed
 from rlrun.config.installed import Installed
 from rlrun.config.layers import Rank
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, Level, finding, warning
+from rlrun.findings import Finding, Level, finding, note, warning
 from rlrun.plan import install_cache
 from rlrun.plan.install_cache import Install, Source
 from rlrun.runtime import inspection
 from rlrun.runtime.reward import one_safe_line
+from rlrun.store import image
 
 DIGEST_KEY = "backend.defaults"
 _SECONDS = 120
@@ -60,13 +60,27 @@ class InstallProbe:
     """Finds and reads each install once for a whole sweep."""
 
     def __init__(self) -> None:
-        self._found = cache(_find)
+        self._found, self._from_job = cache(_find), cache(install_cache.recall_from_job)
 
     def find(self, composed: Composed) -> Found:
         run = composed.run
         install = install_of(run, asked_version(composed))
-        config = tuple(str(run.native_args[name]) if name in run.native_args else None for name in CONFIG_FLAGS)
-        return self._found(install, run.variables.get("PYTHONPATH"), run.backend.entrypoint, config)
+        found = self._found(install, run.variables.get("PYTHONPATH"), run.backend.entrypoint, image.config_flags(run))
+        file = image.tables_file(run)
+        if file is None:
+            return found
+        from_job = None if found.from_source else self._from_job(file)
+        installed, findings = from_job or found.installed, [*found.findings]
+        if image.is_checked_in_job(run.with_installed(installed)):
+            findings.append(_note_check_in_job(run, file if from_job else None))
+        return found._replace(installed=installed, findings=findings)
+
+
+def _note_check_in_job(run: Run, kept: Path | None) -> Finding:
+    message = f"The job checks that {run.backend.container} has the command's keys, before the trainer starts."
+    if kept:  # Keys that are out of date may refuse the very job that would read them again.
+        message += f" This plan uses those that an earlier job read. If the tag has moved since, delete {kept}."
+    return note("checked-in-job", message, "backend.container")
 
 
 def install_of(run: Run, version: str | None) -> Install:
@@ -134,8 +148,7 @@ def read_source(source: Source) -> Installed:
     if "problem" in answer:
         problem = one_safe_line(answer["problem"], ()).rstrip(".")
         raise UnreadError(f"The keys of the {backend.title} in {source.folders[-1]} could not be read: {problem}.")
-    readers = (*backend.inspector.parent.glob("*.py"), *SHARED_ADAPTER_FOLDER.glob("*.py"))
-    installed = install_cache.from_answer(answer, *readers)
+    installed = install_cache.from_answer(answer, *image.inspector_files(backend.inspector))
     with contextlib.suppress(OSError):  # Without a cache, the next plan reads them again.
         install_cache.keep(source, installed)
     return installed

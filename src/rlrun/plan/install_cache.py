@@ -41,9 +41,7 @@ class Source(NamedTuple):
 
 def from_answer(answer: Mapping[str, Any], *more_sources: str | Path) -> Installed:
     """Build the record of an inspector's answer, which holds for as long as its sources stay as they are."""
-    sources = {str(path): stamp(path) for path in (*answer.get("sources", ()), *more_sources)}
-    release, entrypoint = answer.get("keys_version"), answer.get("entrypoint")
-    return Installed(answer.get("version"), answer["tables"], sources, release, entrypoint)
+    return _installed(answer, {str(path): stamp(path) for path in (*answer.get("sources", ()), *more_sources)})
 
 
 def keep(install: Install | Source, installed: Installed) -> None:
@@ -57,6 +55,24 @@ def recall(install: Install | Source) -> Installed | None:
         installed = Installed(**json.loads(_file(install).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
+    return _if_unchanged(installed)
+
+
+def recall_from_job(file: Path) -> Installed | None:
+    """Return what a job read in its image, whose sources it has stamped itself."""
+    try:
+        answer = json.loads(file.read_bytes())
+        return _if_unchanged(_installed(answer, dict(answer["sources"])))
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _installed(answer: Mapping[str, Any], sources: Mapping[str, str | None]) -> Installed:
+    release, entrypoint = answer.get("keys_version"), answer.get("entrypoint")
+    return Installed(answer.get("version"), answer["tables"], sources, release, entrypoint)
+
+
+def _if_unchanged(installed: Installed) -> Installed | None:
     return installed if all(stamp(path) == then for path, then in installed.sources.items()) else None
 
 

@@ -17,6 +17,7 @@ from rlrun.runtime.files import write_atomically
 from rlrun.runtime.state import SILENT_SECONDS
 
 SAVE, HALT, HEAD = "save", "halt", "head"
+CHECK_IMAGE, IMAGE_CHECKED = "check-image", "image-checked"
 _OUTCOME, _HOSTS = "outcome-", "hosts-"
 
 
@@ -30,6 +31,8 @@ class Outcome:
     lost_a_process: bool = False
     """Whether something was killed, which is more often the machine's doing than the code's."""
     time: float = field(default_factory=time.time)
+    is_final: bool = False
+    """Whether another attempt would end in the same way."""
 
     @classmethod
     def of(cls, who: str, status: int) -> Outcome:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from rlrun.runtime import environment, processes, ray_cluster
+from rlrun.runtime import environment, image_check, processes, ray_cluster
+from rlrun.runtime.image_check import ImageCheck
 from rlrun.runtime.job_environment import job_environment
 from rlrun.runtime.launch_spec import FIRST_NODE, read_launch_spec
-from rlrun.runtime.mailbox import HALT, HEAD, SAVE, Mailbox, Outcome
+from rlrun.runtime.mailbox import CHECK_IMAGE, HALT, HEAD, IMAGE_CHECKED, SAVE, Mailbox, Outcome
 from rlrun.runtime.processes import Relay
 from rlrun.runtime.ray_cluster import PrivateRay
 from rlrun.runtime.secrets import Redactor, hub_token, secret_values
@@ -71,6 +75,8 @@ class Node:
 
     def _train(self) -> Outcome:
         environment.prepare(self._command[0], self._spec.variables)
+        if CHECK_IMAGE in self._mailbox.names() and (check := image_check.read_check(self._run_dir)):
+            self._await_image_check(check)
         if environment.has_proxy():
             environment.bypass_proxy(self._hosts())
         elif self._spec.nodes > 1:
@@ -90,6 +96,51 @@ class Node:
         if_orphaned = signal.SIGTERM if starts == "torchrun" else signal.SIGKILL
         self._trainer = processes.start(command, self._relay.inlet, if_orphaned=if_orphaned)
         return self._watch(self._trainer)
+
+    def _await_image_check(self, check: ImageCheck) -> None:
+        """Have the first node check the image while the others wait. That time is no part of the start-up."""
+        if self._index == 0:
+            self._check_image(check)
+            (self._run_dir / image_check.CHECKED_FILE).touch()
+            self._mailbox.post(IMAGE_CHECKED)
+        self._deadline += check.seconds
+        self._await(lambda: IMAGE_CHECKED in self._mailbox.names(), "the first node did not start")
+        self._deadline = time.monotonic() + self._spec.startup_seconds
+
+    def _check_image(self, check: ImageCheck) -> None:
+        answer = self._ask_inspector(check)
+        if "problem" in answer:
+            self._log(f"The keys of {check.image} could not be read, so the run starts unchecked: {answer['problem']}")
+            return
+        try:
+            check.keep(self._run_dir, answer)
+        except OSError as problem:
+            self._log(f"The image's keys could not be kept, so set backend.version to its version: {problem}")
+        if missing := check.missing(answer["tables"]):
+            self._log(check.refusal(answer.get("version"), missing, most=len(missing)))
+            raise _AttemptOverError(Outcome(1, check.refusal(answer.get("version"), missing), is_final=True))
+        self._log(f"The {check.framework} in {check.image} has the command's keys")
+
+    def _ask_inspector(self, check: ImageCheck) -> dict[str, Any]:
+        file, deadline = self._mailbox.path / "answer", time.monotonic() + check.seconds
+        # What an import prints would be taken for the trainer's metrics, or for the cause of its failure.
+        inspector = processes.start(check.command(self._command[0], self._run_dir, file), subprocess.DEVNULL)
+        try:
+            while inspector.poll() is None:
+                if time.monotonic() > deadline:
+                    return {"problem": f"there was no answer in {check.seconds} s"}
+                self._pause()
+            if self._signals.received:  # The next attempt asks again.
+                raise _AttemptOverError
+            return dict(json.loads(Redactor(self._secrets).masked(file.read_bytes())))
+        except (OSError, ValueError):
+            return {"problem": Outcome.of("their reader", inspector.wait()).reason}
+        finally:
+            processes.stop(inspector, grace_seconds=0)
+            file.unlink(missing_ok=True)
+
+    def _log(self, sentence: str) -> None:
+        os.write(self._relay.inlet, f"rlrun: {sentence.rstrip('.')}.\n".encode(errors="replace"))
 
     def _watch(self, trainer: processes.Process) -> Outcome:
         asked = False

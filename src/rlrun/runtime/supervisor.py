@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime import inheritance, metrics, processes
+from rlrun.runtime import image_check, inheritance, metrics, processes
 from rlrun.runtime.base_model import digests_of
 from rlrun.runtime.checkpoints import DAMAGED, Pruner
 from rlrun.runtime.code import admit
@@ -21,7 +21,7 @@ from rlrun.runtime.duration import as_slurm_time
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.job_environment import JobEnvironment, JobOutcome, job_environment
 from rlrun.runtime.launch_spec import SCRIPT_FILE, LaunchSpec, read_launch_spec
-from rlrun.runtime.mailbox import HALT, SAVE, Mailbox, Outcome
+from rlrun.runtime.mailbox import CHECK_IMAGE, HALT, SAVE, Mailbox, Outcome
 from rlrun.runtime.pace import Pace
 from rlrun.runtime.processes import accompanied
 from rlrun.runtime.reward_failures import forget_stop, why_stop
@@ -197,6 +197,8 @@ class Supervisor:
             return _final_state(self._run_dir)
         if self._is_cancelled():
             return "cancelled", None
+        if outcome.is_final:
+            return "failed", outcome.reason
         if self._is_leaving():
             why = "it was preempted or requeued" if self._job_outcome == "requeued" else "its allocation ended"
             return self._give_up(f"{why} before a checkpoint") if is_exhausted else ("pending", why)
@@ -334,6 +336,8 @@ class Attempt:
         self._mailbox, self._runner, self._asked_to_save = Mailbox(run_dir, number), job.node_runner, False
         self._run_dir = run_dir
         self._mailbox.open()
+        if image_check.is_due(run_dir):
+            self._mailbox.post(CHECK_IMAGE)
         command = [*spec.container, "sh", str(run_dir / SCRIPT_FILE), "--node", f"--attempt={number}"]
         command += [f"--save-every={state.save_every}"] if state.save_every else []
         command = job.on_all_nodes([*command, "--under-srun"]) if job.node_runner else command

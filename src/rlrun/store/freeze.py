@@ -24,6 +24,7 @@ from rlrun import runtime
 from rlrun.backends.base import Argument, Command, Facts
 from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import try_lock, write_atomically
+from rlrun.runtime.image_check import CHECKED_FILE
 from rlrun.runtime.launch_spec import LAUNCH_SPEC_FILE, SCRIPT_FILE
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, Submission, read_state, write_state, write_submission
@@ -31,6 +32,7 @@ from rlrun.store.base_model import cache_of
 from rlrun.store.checkpoints import read_parent
 from rlrun.store.env import write_env
 from rlrun.store.folder import FORMAT_VERSION, HeldOut, RunFolder
+from rlrun.store.image import write_image_check
 from rlrun.store.inheritance import arrange_import, has_inherited, inherit
 from rlrun.store.job import Job
 from rlrun.store.launch_spec import launch_spec_of
@@ -92,11 +94,12 @@ def freeze(
                 write_atomically(folder / QUEUE_FILE, queue)
             write_submission(folder, submission)
             write_state(folder, State("pending", state.attempt))
-            for stale in (CANCEL_FILE, SECRETS_FILE):
+            for stale in (CANCEL_FILE, SECRETS_FILE, CHECKED_FILE):
                 (folder / stale).unlink(missing_ok=True)
             if not job.is_frozen:
                 write_env(job)
                 arrange_import(job)
+                write_image_check(job)
                 write_atomically(folder / RUNTIME_FILE, _runtime_archive())
                 write_atomically(folder / LAUNCH_SPEC_FILE, json.dumps(asdict(launch_spec_of(job)), indent=1) + "\n")
                 write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
