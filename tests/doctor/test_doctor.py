@@ -94,12 +94,12 @@ def test_the_keys_are_kept_until_their_file_changes_and_leave_the_id_alone(rlrun
     framework("VERSION = '0.9.2.dev0'")
     before = job(*VERL)
     result = rlrun("doctor", "verl", "--json")
-    assert (result.status, codes(result), before.facts.installed) == (0, ["unverified-version"], None)
+    assert (result.status, codes(result), before.run.installed) == (0, ["unverified-version"], None)
     after = job(*VERL)
-    assert after.facts.installed.tables == {"seen": {"version": "0.9.1", "checkout": None}}
-    assert (after.id, job(*VERL, "backend.python=python3").facts.installed) == (before.id, None)
+    assert after.run.installed.tables == {"seen": {"version": "0.9.1", "checkout": None}}
+    assert (after.id, job(*VERL, "backend.python=python3").run.installed) == (before.id, None)
     framework("VERSION = '0.9.3'")
-    assert job(*VERL).facts.installed is None
+    assert job(*VERL).run.installed is None
 
 
 @pytest.mark.parametrize(

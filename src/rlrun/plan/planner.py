@@ -153,7 +153,9 @@ def _probe(
     findings = [*found.findings, *install.check_version(composed, backend)]
     if found.from_source and (fresh or not identity.began_without_install(composed, backend, current)):
         composed, current = install.with_install_in_id(composed, backend, current, found.from_source)
-    run_id, facts = identity.identify(composed, backend, current, fresh=fresh)
+    # Keys that the doctor or a job has read come and go, and the id must stay.
+    for_id = replace(composed, run=composed.run.with_installed(found.from_source)) if found.installed else composed
+    run_id, facts = identity.identify(for_id, backend, current, fresh=fresh)
     directory = Path(composed.run.run.root, run_id)
     run = with_run_dir(probe.with_shape(composed.run), str(directory))
     start = branching.plan_start(origin, replace(composed, run=run), facts, directory, fresh=fresh)
