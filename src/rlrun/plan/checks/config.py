@@ -129,7 +129,7 @@ def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
     for key, fix in fixes.items():
         why = f" ({table[key].note})" if table[key].note and table[key].level == "unsupported" else ""
         message = f"{key}={format_value(run.value(key))} is not supported by {trainer}{why}."
-        partly = [one for one in usual if one not in others and usual[one][key].covers(key, run.value(key))]
+        partly = [one for one in usual if one not in others and key not in _refused(run, usual[one])]
         if partly:
             message += f" It is supported by {' and '.join(partly)}, but not with the rest of this run."
         also = fixes.get(_DEMANDED_BY.get(key, ""), [])
