@@ -105,7 +105,6 @@ def test_the_keys_are_kept_until_their_file_changes_and_leave_the_id_alone(rlrun
 @pytest.mark.parametrize(
     ("source", "status", "code", "words"),
     [
-        ("VERSION = '0.4.1'", 0, "other-dialect", "backend.version=0.4.1"),
         ("import absent", 1, "broken-install", "No module named 'absent'"),
         ("import os; os.write(2, os.environb[b'JUDGE']); os._exit(7)", 1, "broken-install", "status 7: [secret]"),
     ],
@@ -115,6 +114,20 @@ def test_an_install_that_is_not_what_the_site_says(rlrun, framework, source, sta
     result = rlrun("doctor", "verl", "--json")
     assert (result.status, codes(result), words in result.out) == (status, [code], True)
     assert "Nothing is amiss" not in rlrun("doctor", "verl").out
+
+
+def test_an_unset_version_is_the_installs_and_a_listed_one_must_be(rlrun, framework):
+    framework("VERSION = '0.4.1'")
+    assert (codes(rlrun("doctor", "verl", "--json")), job(*VERL).run.installed.version) == ([], "0.4.1")
+    framework("VERSION = '0.4.1'", versions={"0.9.1": {}})
+    result = rlrun("doctor", "verl", "--json")
+    assert (result.status, codes(result), "lists it as 0.9.1" in result.out) == (0, ["other-dialect"], True)
+
+
+def test_a_pyxis_image_is_left_to_the_job(rlrun, framework):
+    framework("", container="verl:latest", container_runtime="pyxis")
+    found = rlrun("doctor", "verl", "--json").json["findings"]
+    assert any("each job checks the image's keys" in finding["message"] for finding in found), found
 
 
 def test_a_process_that_the_framework_leaves_behind_is_not_waited_for(rlrun, framework, tmp_path):

@@ -176,7 +176,7 @@ def test_hydra_needs_a_key_without_a_plus_in_its_config():
 @pytest.mark.parametrize("backend", ["megatron", "skyrl", "slime"])
 def test_every_framework_gets_its_keys_checked(backend):
     inside = ["backend.container=x.sif", "backend.python=/inside/python", "backend.checkout=/inside/tree"]
-    planned = job("model=qwen3_0_6b", "env=pick", "hardware=1x8h100", f"backend={backend}", *inside)
+    planned = job("model=qwen3_4b", "env=gsm8k", "hardware=1x8h100", f"backend={backend}", *inside)
     freeze(planned, fresh=False)
     check = ImageCheck(**json.loads((planned.directory / CHECK_FILE).read_text()))
     table = backends.get(backend).table(planned.run).entries
