@@ -125,9 +125,9 @@ def test_an_unset_version_is_the_installs_and_a_listed_one_must_be(rlrun, framew
 
 
 def test_a_pyxis_image_is_left_to_the_job(rlrun, framework):
-    framework("", container="verl:latest", container_runtime="pyxis")
-    found = rlrun("doctor", "verl", "--json").json["findings"]
-    assert any("each job checks the image's keys" in finding["message"] for finding in found), found
+    framework("", container="verl:latest")
+    result = rlrun("doctor", "verl", "--json")
+    assert (result.status, codes(result), "each job checks" in result.out) == (0, ["install-not-read"], True)
 
 
 def test_a_process_that_the_framework_leaves_behind_is_not_waited_for(rlrun, framework, tmp_path):

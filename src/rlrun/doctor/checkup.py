@@ -25,6 +25,7 @@ from rlrun.probe import extras, hub, machine
 from rlrun.probe.needs import Need, Pretrained, SitePath
 from rlrun.store.image import is_checked_in_job
 from rlrun.store.job import Job
+from rlrun.store.launch_spec import container_runtime
 
 _MINIMAL_RUN = ("model=tiny", "env=copy")
 
@@ -192,6 +193,8 @@ def _check_install(checkup: Checkup, name: str, version: str | None) -> Check:
     subject = f"{name} {version}" if version else name
     overrides = [assignment("backend.version", version)] if version else []
     try:
+        if container_runtime(checkup.compose(f"backend={name}", *overrides, "launcher=slurm")) == "pyxis":
+            overrides.append("launcher=slurm")  # The only launcher that can run it.
         planned = checkup.plan(f"backend={name}", *overrides)
     except RlrunError as problem:
         return Check(subject, "cannot be read", problem.findings)

@@ -42,7 +42,7 @@ class ImageCheck:
         return [python, *map(str, files)]
 
     def missing(self, tables: Mapping[str, Any]) -> list[str]:
-        table = tables.get(self.engine) or next(iter(tables.values()), {})
+        table: Mapping[str, Any] = tables.get(self.engine) or next(iter(tables.values()), {})
         open_sections = tuple(name.removesuffix("*") for name in table if name.endswith(".*"))
 
         def has(name: str) -> bool:
@@ -81,7 +81,7 @@ def is_due(run_dir: Path) -> bool:
     now = stamp(check.image) or ""
     with contextlib.suppress(FileNotFoundError):
         if (run_dir / _STAMP_FILE).read_text() == now:
-            return Path(CHECKED_FILE).name not in (file.name for file in (run_dir / FOLDER).iterdir())
+            return run_dir / CHECKED_FILE not in (run_dir / FOLDER).iterdir()  # NFS caches a missing file.
     (run_dir / CHECKED_FILE).unlink(missing_ok=True)
     write_atomically(run_dir / _STAMP_FILE, now)
     return True
