@@ -94,18 +94,17 @@ def test_the_keys_are_kept_until_their_file_changes_and_leave_the_id_alone(rlrun
     framework("VERSION = '0.9.2.dev0'")
     before = job(*VERL)
     result = rlrun("doctor", "verl", "--json")
-    assert (result.status, codes(result), before.facts.installed) == (0, ["unverified-version"], None)
+    assert (result.status, codes(result), before.run.installed) == (0, ["unverified-version"], None)
     after = job(*VERL)
-    assert after.facts.installed.tables == {"seen": {"version": "0.9.1", "checkout": None}}
-    assert (after.id, job(*VERL, "backend.python=python3").facts.installed) == (before.id, None)
+    assert after.run.installed.tables == {"seen": {"version": "0.9.1", "checkout": None}}
+    assert (after.id, job(*VERL, "backend.python=python3").run.installed) == (before.id, None)
     framework("VERSION = '0.9.3'")
-    assert job(*VERL).facts.installed is None
+    assert job(*VERL).run.installed is None
 
 
 @pytest.mark.parametrize(
     ("source", "status", "code", "words"),
     [
-        ("VERSION = '0.4.1'", 0, "other-dialect", "backend.version=0.4.1"),
         ("import absent", 1, "broken-install", "No module named 'absent'"),
         ("import os; os.write(2, os.environb[b'JUDGE']); os._exit(7)", 1, "broken-install", "status 7: [secret]"),
     ],
@@ -115,6 +114,20 @@ def test_an_install_that_is_not_what_the_site_says(rlrun, framework, source, sta
     result = rlrun("doctor", "verl", "--json")
     assert (result.status, codes(result), words in result.out) == (status, [code], True)
     assert "Nothing is amiss" not in rlrun("doctor", "verl").out
+
+
+def test_an_unset_version_is_the_installs_and_a_listed_one_must_be(rlrun, framework):
+    framework("VERSION = '0.4.1'")
+    assert (codes(rlrun("doctor", "verl", "--json")), job(*VERL).run.installed.version) == ([], "0.4.1")
+    framework("VERSION = '0.4.1'", versions={"0.9.1": {}})
+    result = rlrun("doctor", "verl", "--json")
+    assert (result.status, codes(result), "lists it as 0.9.1" in result.out) == (0, ["other-dialect"], True)
+
+
+def test_a_pyxis_image_is_left_to_the_job(rlrun, framework):
+    framework("", container="verl:latest")
+    result = rlrun("doctor", "verl", "--json")
+    assert (result.status, codes(result), "each job checks" in result.out) == (0, ["install-not-read"], True)
 
 
 def test_a_process_that_the_framework_leaves_behind_is_not_waited_for(rlrun, framework, tmp_path):
