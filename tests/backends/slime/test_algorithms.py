@@ -87,8 +87,8 @@ def test_a_critic_doubles_a_checkpoint_and_takes_turns_with_the_policy():
 )
 def test_a_script_imports_with_its_algorithm(words, values, kept):
     usual = (
-        "--hf-checkpoint /m/Qwen3-4B --prompt-data /a.jsonl --rm-type math --num-rollout 9 --rollout-batch-size 32 "
-        "--global-batch-size 32 --rollout-max-response-len 99 --colocate"
+        "--hf-checkpoint /m/Qwen3-4B --prompt-data /a.jsonl --rm-type math --label-key a --num-rollout 9 "
+        "--rollout-batch-size 32 --global-batch-size 32 --rollout-max-response-len 99 --colocate"
     )
     write("train.sh", f"source scripts/models/qwen3-4B.sh\npython train.py ${{MODEL_ARGS[@]}} {usual} {words}")
     imported = import_script(Import(script="train.sh"))

@@ -7,9 +7,11 @@ are also pruned, and resumed from, together.
 from __future__ import annotations
 
 import functools
+import importlib
 from pathlib import Path
 from typing import Any
 
+import torch
 from megatron.training import get_args
 from slime.backends.megatron_utils import actor
 
@@ -27,6 +29,8 @@ def install(_: Any) -> None:
             args.untie_embeddings_and_output_weights = True
             if MARKER.exists():
                 args.load = _folder(int(MARKER.read_text()))
+            elif Path(args.load, "config.json").exists():
+                _give_the_head_a_bias()
         return build(args, role)
 
     @functools.wraps(save)
@@ -38,6 +42,20 @@ def install(_: Any) -> None:
         save(rollout, model, *more, **named)
 
     actor.initialize_model_and_optimizer, actor.save = build_from_own_folder, save_in_own_folder
+
+
+def _give_the_head_a_bias() -> None:
+    """Let a critic start from Hugging Face weights. slime's loader skips the head's weight, but fails on its bias."""
+    loaders: Any = importlib.import_module("slime.backends.megatron_utils.hf_to_megatron")
+    load = loaders.load_model_hf_weights
+
+    def load_with_bias(args: Any, model: Any, path: Any, config: Any, find: Any) -> None:
+        def find_or_zero(name: str, *more: Any) -> Any:
+            return torch.zeros(1) if name.endswith("output_layer.bias") else find(name, *more)
+
+        load(args, model, path, config, find_or_zero)
+
+    loaders.load_model_hf_weights = load_with_bias
 
 
 def _folder(rollout: int) -> str:
