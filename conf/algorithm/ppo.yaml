@@ -4,3 +4,4 @@
 # lambda are the framework's own, and are set with native keys.
 baseline: critic
 group_size: 1
+prompts_per_step: 256  # An env's own number counts on several samples a prompt.

@@ -4,5 +4,6 @@
 baseline: batch_mean
 normalize_by_std: true
 group_size: 1
+prompts_per_step: 256  # An env's own number counts on several samples a prompt.
 kl_beta: 0.0
 kl_reward_beta: 0.001

@@ -22,6 +22,8 @@ def test_ppo_resumes_its_critic_and_exports_its_policy(trainer, node, slurm):
     reference.write_task()
     ppo = [*TRAINERS[trainer](), *task.SETTINGS, "algorithm=ppo", "optim.lr=3e-3", "run.eval_every=null"]
     ppo += ["run.save_every=1", "run.keep_checkpoints=1", "algorithm.kl_reward_beta=0.01"]
+    if trainer == "skyrl":  # Its critic packs samples only with real flash attention.
+        ppo.append("native.skyrl.trainer.remove_microbatch_padding=false")
     folder = node.train(*ppo, "run.steps=2")
     assert node.checkpoints(folder) == [2]
     assert node.train(*ppo, "run.steps=4") == folder
