@@ -14,7 +14,8 @@ pytestmark = pytest.mark.heavy
 
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100", "algorithm.prompts_per_step=64")
 SETTINGS = [
-    *(f"algorithm={name}" for name in ("gspo", "cispo", "dr_grpo", "rloo", "dapo")),
+    *(f"algorithm={name}" for name in ("gspo", "cispo", "dr_grpo", "rloo", "dapo", "ppo", "reinforce_pp")),
+    *(f"algorithm=ppo rollout.separate_gpus=2 hardware.reserved_gpus={n}" for n in (2, 3)),
     *(f"algorithm.{key}={n}" for key in ("prompts_per_step", "group_size", "minibatches") for n in (1, 2, 6, 16)),
     *(f"model.parallel.{key}={n}" for key in ("tensor", "pipeline", "context", "expert") for n in (2, 3, 4)),
     *(f"rollout.{key}={n}" for key in ("engine_gpus", "separate_gpus") for n in (2, 3, 4, 8, 16)),

@@ -114,9 +114,6 @@ RULES: Sequence[Rule] = (
     ),
     when("get-mismatch-metrics").requires("custom-tis-function-path"),
     when("enable-mtp-training").requires(is_set("mtp-num-layers", 1)),
-    when(among(translate.ESTIMATOR, "reinforce_plus_plus", "reinforce_plus_plus_baseline")).requires(
-        on("normalize-advantages")
-    ),
     when("use-opd").requires("opd-type"),
     when("opd-teacher-load").requires(on("use-opd"), one_of("opd-type", "megatron")),
     when(among("opd-type", "megatron"), "use-opd").requires("opd-teacher-load"),
@@ -181,6 +178,9 @@ def _rules(config: EffectiveConfig) -> Iterator[Rule]:
     yield from RULES
     if is_recorded(run):
         yield from _IGNORED
+    if run.algorithm.baseline == "native":
+        over_rollout = among(translate.ESTIMATOR, "reinforce_plus_plus", "reinforce_plus_plus_baseline")
+        yield when(over_rollout).requires(on("normalize-advantages"))
     if "TENSORBOARD_DIR" not in run.variables:  # tensorboard_utils.py
         yield when("use-tensorboard").requires(is_set("tb-project-name", "rlrun"))
     if not run.native_args.get(translate.ROLLOUT_FUNCTION):  # sglang_rollout.py, generate_rollout
