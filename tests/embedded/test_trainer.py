@@ -164,7 +164,10 @@ def test_without_shuffling_the_data_keeps_its_order(trainer):
     assert [prompt.problem.answer for prompt in trainer("env.shuffle=false").order.batch(2)] == expected
 
 
-@pytest.mark.parametrize("algorithm", ["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp algorithm.prompts_per_step=64"])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp algorithm.prompts_per_step=64"],
+)
 def test_each_algorithm_learns(trainer, algorithm):
     assert trained(trainer(*f"algorithm={algorithm}".split()))[-1]["eval_reward"] >= 0.6
 
