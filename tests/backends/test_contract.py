@@ -189,7 +189,7 @@ def is_verls(key, table):
     return is_removed or table.find(key) or table.find(f"actor_rollout_ref.{key}")
 
 
-NOT_KEYS = {"run.json", "run.sh", "run.dir", "model.safetensors"}
+NOT_KEYS = {"backend.defaults", "run.json", "run.sh", "run.dir", "model.safetensors"}
 VERSIONS = [
     (name, version) for name in backends.names() if name != "embedded" for version in backends.get(name).support
 ]

@@ -48,11 +48,11 @@ def refusing_backends(*overrides):
 
 
 def test_a_new_value_is_unsupported_until_a_backend_lists_it():
-    edit("config/schema/training.py", '"group_mean", "leave_one_out"]', '"group_mean", "leave_one_out", "gae"]')
-    assert refusing_backends("algorithm.baseline=gae") == backends.names()
+    edit("config/schema/training.py", '"critic", "native"]', '"critic", "native", "opo"]')
+    assert refusing_backends("algorithm.baseline=opo") == backends.names()
 
-    edit("backends/verl/translate.py", '"leave_one_out": "rloo"', '"leave_one_out": "rloo", "gae": "gae"')
-    assert refusing_backends("algorithm.baseline=gae") == [name for name in backends.names() if name != "verl"]
+    edit("backends/verl/translate.py", '"leave_one_out": "rloo"', '"leave_one_out": "rloo", "opo": "opo"')
+    assert refusing_backends("algorithm.baseline=opo") == [name for name in backends.names() if name != "verl"]
 
 
 def test_a_new_value_is_unsupported_where_the_cell_lists_none():

@@ -6,7 +6,7 @@ export VLLM_USE_V1=1
 export PYTHONPATH=/code/puzzles:$PYTHONPATH
 LR=${LR:-2e-6}
 python3 -m verl.trainer.main_ppo \
-    algorithm.adv_estimator=grpo \
+    algorithm.adv_estimator=grpo algorithm.use_kl_in_reward=False \
     data.train_files=/data/puzzles/train.parquet \
     data.val_files="['/data/puzzles/test.parquet']" \
     data.train_batch_size=128 \

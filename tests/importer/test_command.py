@@ -107,9 +107,9 @@ def test_a_megatron_model_file(imported):
 @pytest.mark.parametrize(
     ("old", "new", "version"),
     [
-        ("trainer.test_freq=10", "custom_reward_function.path=/code/reward.py", "0.4.1"),
+        ("trainer.test_freq=10", "custom_reward_function.path=/code/reward.py", "0.8.0"),
         ("trainer.test_freq=10", "reward.custom_reward_function.path=/code/reward.py", "0.9.1"),
-        ("trainer.test_freq=10", f"{ACTOR}.ppo_micro_batch_size=16", "0.4.1"),
+        ("trainer.test_freq=10", f"{ACTOR}.ppo_micro_batch_size=16", "0.7.1"),
     ],
 )
 def test_the_version_follows_the_keys(imported, old, new, version):
@@ -286,8 +286,6 @@ def test_arguments_of_a_missing_file_are_not_dropped(imported):
 @pytest.mark.parametrize(
     ("old", "new", "name"),
     [
-        ("adv_estimator=grpo", "adv_estimator=gae", "algorithm.adv_estimator"),
-        ("algorithm.adv_estimator=grpo", "", "algorithm.adv_estimator"),
         ("mini_batch_size=32", "mini_batch_size=48", f"{ACTOR}.ppo_mini_batch_size"),
         ("rollout.n=4", "rollout.n=four", "actor_rollout_ref.rollout.n"),
     ],

@@ -60,7 +60,7 @@ def test_a_forks_estimator_and_key_reach_its_training(node, slurm, rlrun):
     site = [override for override in rig if override.startswith(("backend.", "launcher."))]
     folder = node.train("experiment=run", *site)
     assert [row["step"] for row in read_rows(folder) if row.get("grad_norm")] == [1, 2]
-    for line in (folder / "verl-metrics.jsonl").read_text().splitlines():
-        logged = json.loads(line)["data"]
+    (file,) = folder.rglob("*verl-metrics.jsonl")
+    for logged in (json.loads(line)["data"] for line in file.read_text().splitlines()):
         for end in ("min", "max"):
             assert logged[f"critic/advantages/{end}"] == pytest.approx(logged[f"critic/score/{end}"] - 2.5)

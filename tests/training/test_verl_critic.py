@@ -53,7 +53,7 @@ def test_ppo_on_verl_is_killed_and_resumes_with_its_critic(node, slurm):
     rows, last = read_rows(folder), folder / "checkpoints" / f"global_step_{STEPS}"
     assert [row["step"] for row in rows] == list(range(STEPS + 1))
     assert updates_of(last / "critic") == updates_of(last / "actor") == {STEPS * UPDATES}
-    logged = [json.loads(line) for line in (folder / "verl-metrics.jsonl").read_text().splitlines()]
+    logged = [json.loads(line) for line in max(folder.glob("logs/*verl-metrics.jsonl")).read_text().splitlines()]
     assert min(line["step"] for line in logged if "critic/vf_loss" in line["data"]) == 3  # It went on from step 2.
     assert task.held_out_score(node.export(folder, "model")) == rows[-1]["eval_reward"] > rows[0]["eval_reward"]
     (last / "critic" / "model_world_size_1_rank_0.pt").unlink()

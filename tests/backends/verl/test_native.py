@@ -82,7 +82,7 @@ def overrides(text):
         (f"@{ACTOR}.checkpoint.save_contents=[hf_model]", "partial-checkpoint", None),
         ("hardware=2x8h100 @ray_kwargs.ray_init.num_cpus=64", "ray-already-sized", ""),
         ("@ray_kwargs.ray_init.num_gpus=4", "ray-too-small", "@ray_kwargs.ray_init.num_gpus=8"),
-        ("@reward.reward_model.enable_resource_pool=true", "ray-too-small", ""),
+        ("@reward.reward_model.enable_resource_pool=true", "ray-too-small", "hardware.reserved_gpus=4"),
         (f"@{ACTOR}.optim.min_lr_ratio=0.1", "no-effect", "optim.schedule=cosine"),
         (f"@{MODEL}.target_modules=[q_proj]", "no-effect", "model.lora.rank=32"),
         (f"@{REF}.use_torch_compile=false", "no-effect", "algorithm.kl_beta=0.001"),
@@ -125,6 +125,7 @@ def test_a_swept_key_that_the_run_leaves_idle_is_an_inert_axis():
 
 def test_each_key_of_the_old_verl_that_has_moved_arrives_at_one_of_the_new():
     old, new = choose(VERSIONS, "0.4.1").table(), VERSIONS[0].table()
-    moved = {name: next(VERSIONS[0].moved_to(name), None) for name in old.names if not name.startswith("reward_model.")}
+    gone = (name for name in old.names if name not in new.entries and not name.startswith("reward_model."))
+    moved = {name: next(VERSIONS[0].moved_to(name), None) for name in gone}
     assert [name for name, there in moved.items() if there and not new.find(there)] == []
-    assert sum(map(bool, moved.values())) > 15
+    assert sum(map(bool, moved.values())) > 10

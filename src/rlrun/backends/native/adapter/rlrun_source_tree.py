@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -48,7 +49,8 @@ class SourceTree:
         spec = importlib.util.find_spec(package)
         if spec is None or spec.origin is None:
             raise ModuleNotFoundError(f"No module named {package!r}")
-        return cls([*filter(None, [install.get("checkout")]), Path(spec.origin).absolute().parents[1]])
+        given = [install.get("checkout"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        return cls([*filter(None, given), Path(spec.origin).absolute().parents[1]])
 
     def path(self, name: str) -> Path | None:
         """Find a file or a folder by its path inside the tree."""
@@ -69,7 +71,9 @@ class SourceTree:
 
     def text(self, *patterns: str) -> str:
         """Return the code of the files that match, without its comment lines."""
-        files = [file for folder in self.folders for pattern in patterns for file in sorted(folder.glob(pattern))]
+        # Of two copies of a package, Python takes the first.
+        packages = ((self.path(f"{pattern.partition('/')[0]}/__init__.py"), pattern) for pattern in patterns)
+        files = [file for init, pattern in packages if init for file in sorted(init.parents[1].glob(pattern))]
         self.sources.update(file.parent for file in files)  # A new file changes its folder's stamp.
         return re.sub(r"(?m)^\s*#.*", "", "\n".join(map(self.read, dict.fromkeys(files))))
 
