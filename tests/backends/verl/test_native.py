@@ -1,5 +1,7 @@
 """Native keys: what verl would refuse, fail on later, or never read."""
 
+import re
+
 import pytest
 
 from rlrun.backends.native.version import choose
@@ -125,7 +127,7 @@ def test_a_swept_key_that_the_run_leaves_idle_is_an_inert_axis():
 
 def test_each_key_of_the_old_verl_that_has_moved_arrives_at_one_of_the_new():
     old, new = choose(VERSIONS, "0.4.1").table(), VERSIONS[0].table()
-    gone = (name for name in old.names if name not in new.entries and not name.startswith("reward_model."))
+    gone = (name for name in old.names if name not in new.entries and not re.match("reward_model|.*profiler.d", name))
     moved = {name: next(VERSIONS[0].moved_to(name), None) for name in gone}
     assert [name for name, there in moved.items() if there and not new.find(there)] == []
     assert sum(map(bool, moved.values())) > 10

@@ -209,7 +209,7 @@ def _release(name: str) -> VerlVersion:
         engine=engines[0],
         undeclared_keys=_UNDECLARED,
         without_key=_WITHOUT_KEY,
-        moved_keys=[*_MOVES.items(), *((new, old) for old, new in _MOVES.items())],
+        moved_keys=[*_MOVES.items(), *((new, old) for old, new in _MOVES.items())],  # Those that its table has count.
         evidence="trained" if name == _TRAINED else "parsed",
     )
     return _described(release, release.engine)
