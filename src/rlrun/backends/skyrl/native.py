@@ -135,7 +135,10 @@ _MERGE_LORA = f"{POLICY}.lora_config.merge_lora"
 
 _NO_TIS = one_of("algorithm.tis_cap", None)
 _KL_IN_REWARD = above("algorithm.kl_reward_beta", 0, 0.001)
-_CRITIC = (one_of("algorithm.baseline", "critic"), one_of("algorithm.baseline", "native"))
+_OF_A_CRITIC = (
+    r"trainer\.(critic\.(?!model\.path$).+|critic_mini_batch_size|placement\.critic_.+)"
+    rf"|{ALGORITHM}\.(lambd|value_clip|value_head_prefix)"
+)
 _OF_ASYNCHRONOUS_TRAINING = (
     r"trainer\.fully_async\.(max_staleness_steps|num_parallel_generation_workers|sample_full_batch)"
 )
@@ -147,9 +150,10 @@ _READ_ONLY_IF: Mapping[str, tuple[Condition, ...]] = {
     r"trainer\.policy\.model\.lora\..+": (LORA,),
     rf"{ALGORITHM}\.kl_ctrl\..+": (_KL_IN_REWARD,),
     rf"{ALGORITHM}\.kl_ctrl\.(kl_target|horizon)": (one_of(f"{ALGORITHM}.kl_ctrl.type", "adaptive"),),
-    r"trainer\.(critic\.(?!model\.path$).+|critic_mini_batch_size|placement\.critic_.+)": _CRITIC,
-    rf"{ALGORITHM}\.(lambd|value_clip|value_head_prefix)": _CRITIC,
-    rf"{ALGORITHM}\.gamma": (*_CRITIC, one_of("algorithm.baseline", "batch_mean")),
+    rf"{ALGORITHM}\.gamma": (
+        one_of("algorithm.baseline", "critic", "batch_mean", "native"),
+        nonempty("backend.entrypoint"),
+    ),
     rf"{ALGORITHM}\.cispo\..+": (one_of("algorithm.policy_loss", "cispo"), one_of("algorithm.policy_loss", "native")),
     rf"{ALGORITHM}\.dynamic_sampling\.min_replace_ratio": (among(f"{ALGORITHM}.dynamic_sampling.type", "replace"),),
     **{
@@ -167,6 +171,7 @@ _READ_ONLY_IF: Mapping[str, tuple[Condition, ...]] = {
     r"generator\.zero_reward_on_non_stop": (off("generator.batched"),),
 }
 _SHARED_RULES: Sequence[Rule] = (
+    when(any_changed(_OF_A_CRITIC), none_of("algorithm.baseline", "critic", "native")).ignored("the run has no critic"),
     when(any_changed(_OF_ASYNCHRONOUS_TRAINING)).ignored("it is for the asynchronous trainer"),
     when(any_changed(rf"{_SAMPLING}\.additional_kwargs\.({_FIXED_FOR_VLLM}|{_SET_FOR_VLLM})")).ignored(
         "it sets that for vLLM itself", instead=r"\1.\2", level="error"
