@@ -97,7 +97,10 @@ def test_a_checkout_without_the_framework_is_refused(refused):  # noqa: F811
 def test_the_plan_composes_on_the_authors_tree_to_the_scripts_own_config(from_repository, version):
     fork_of(version, "repo")
     edit(CONFIG, "adv_estimator: gae", "adv_estimator: grpo\n  own_beta: 0.1")
-    script = UNDATED.replace("algorithm.adv_estimator=grpo", "algorithm.own_beta=0.3 algorithm.kl_ctrl.kl_coef=0.5")
+    script = UNDATED.replace(
+        "\"['/data/puzzles/test.parquet']\"", "/data/test.parquet critic.model.tokenizer_path=null"
+    )
+    script = script.replace("algorithm.adv_estimator=grpo", "algorithm.own_beta=0.3 algorithm.kl_ctrl.kl_coef=0.5")
     result = from_repository(script)
     planned = job("experiment=train")
     assert (planned.run.backend.checkout, planned.run.algorithm.baseline) == (os.path.abspath("repo"), "group_mean")
@@ -148,3 +151,13 @@ def test_gpus_of_the_job_that_the_trainer_leaves_are_kept(from_repository):
     )
     run = job("experiment=train").run
     assert (run.hardware.gpus, run.training_gpus, len(messages(result, "allocation-differs"))) == (8, 4, 1)
+
+
+@pytest.mark.heavy
+def test_a_config_group_of_the_repository_is_chosen_as_the_script_chooses_it(from_repository):
+    fork_of("0.7.1", "repo")
+    write("repo/verl/trainer/config/data/ours.yaml", "defaults: [legacy_data, _self_]\nshuffle: false\ncrop: 3")
+    edit(CONFIG, "data@data: legacy_data", "data: legacy_data")
+    from_repository(VERL, "--", "data=ours", "data.crop=4")
+    planned = job("experiment=train")
+    assert ({"data=ours", "data.crop=4"} <= {*planned.command.args}, planned.run.env.shuffle) == (True, False)

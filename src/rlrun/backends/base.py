@@ -158,6 +158,10 @@ class Backend(ABC):
         """Return the files that native keys name and whose contents decide the result, by key."""
         return {}
 
+    def config_choice(self, run: Run) -> tuple[str | None, ...]:
+        """Return the native keys that decide which keys an install has: see `Syntax.config_choice`."""
+        return None, None
+
     def install_digest(self, run: Run) -> str | None:
         """Hash what in `run.installed` decides the result, unless that is just the release that the run names."""
         return None

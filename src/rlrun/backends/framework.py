@@ -64,6 +64,9 @@ class FrameworkBackend(Backend):
     def support_of(self, run: Run) -> Mapping[str, Support]:
         return _support(self, self.version_of(run))
 
+    def config_choice(self, run: Run) -> tuple[str | None, ...]:
+        return self.version_of(run).syntax.config_choice(run.native_args)
+
     def install_digest(self, run: Run) -> str | None:
         version, release = self.version_of(run), choose(self.versions, run.backend.version)
         engine = version.engine_of(run)
@@ -105,7 +108,11 @@ class FrameworkBackend(Backend):
         """List all that rlrun writes, by the names of the run's version."""
         defaults = self._defaults(run, run_dir)
         managed = self.managed(run, steps, run_dir)
-        taken = {*run.native_args, *(setting.name for setting in managed)}
+        taken = {
+            *run.native_args,
+            *self.version_of(run).syntax.nulls(run.native_args),
+            *(setting.name for setting in managed),
+        }
         settings, table = [*managed, *(setting for setting in defaults if setting.name not in taken)], self.table(run)
         # A key that the config lacks is added only to change what the code takes for it.
         return [one for one in settings if table.is_in_config(one.name) or one.value != table.default(one.name)]

@@ -13,7 +13,8 @@ from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.backends.importing import USUAL_NODE_GPUS, ImportState, Reader, UnknownValueError, readers
 from rlrun.backends.mapping import Setting
-from rlrun.backends.native.syntax import CONFIG_FLAGS
+from rlrun.backends.native.syntax import CONFIG_FLAGS, NULL_KEYS
+from rlrun.backends.native.version import choose
 from rlrun.backends.support import VOCABULARY
 from rlrun.config import keys, secrets
 from rlrun.config.catalog import Catalog
@@ -114,7 +115,7 @@ def make_draft(
     version = reader.version(launch.entrypoint, launch.words) if tree else str(origin)
     found, installed = arguments.parse(launch, script, reader, version), None
     if tree:
-        installed = _read_tree(tree, launch, found)
+        installed = _read_tree(tree, launch, found, version)
         version = install.number_of(installed) or version
         found = arguments.parse(launch, script, reader, version, installed)
         for flag in CONFIG_FLAGS:  # The tree has the file, so the flags are kept.
@@ -149,9 +150,10 @@ def make_draft(
     return draft
 
 
-def _read_tree(tree: Tree, launch: Launch, found: Arguments) -> Installed:
-    config = tuple(found.values.get(f"--{flag}") for flag in CONFIG_FLAGS)
-    is_own = launch.entrypoint == readers()[launch.backend].backend.versions[0].entrypoint
+def _read_tree(tree: Tree, launch: Launch, found: Arguments, version: str) -> Installed:
+    release = choose(readers()[launch.backend].backend.versions, version)
+    config = release.syntax.config_choice({name.removeprefix("--"): value for name, value in found.values.items()})
+    is_own = launch.entrypoint == release.entrypoint
     entrypoint = None if is_own or "\0" in launch.entrypoint else launch.entrypoint
     try:
         return install.read_source(Source(launch.backend, None, tree.folders, entrypoint, config))
@@ -325,6 +327,9 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
     if not draft.launch.is_partial:
         native |= _framework_defaults(draft, {name: value for name, value in written.items() if name not in managed})
 
+    if nulls := _null_keys(draft, _resolve_run(draft, values | own), rewritten):
+        native[NULL_KEYS] = nulls
+
     for name, value in (native | state.companions).items():
         if isinstance(value, str) and unknowns.whole(value) and not _TAKES_TEXT.search(name):
             draft.unknown[draft.native_key(name)] = value
@@ -335,6 +340,23 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
             draft.unknown[draft.native_key(unknown.name)] = unknowns.mark(unknown)
 
 
+def _null_keys(draft: Draft, run: Run, written: Mapping[str, Any]) -> list[str]:
+    """List the keys that are null for the script, and would not be for the run."""
+    state, backend = draft.state, draft.reader.backend
+    if not backend.version_of(run).syntax.nulls({NULL_KEYS: "any"}):
+        return []
+    config = backend.effective_config(run, Facts(run.run.steps or 0, None, {}))
+    # A table does not tell a default of null from a reference, which only in a tree is worth a line to be sure of.
+    given = [name for name, value in state.args.items() if value is None and (draft.tree or state.defaults.get(name))]
+    by_default = [
+        name
+        for name in (written if draft.tree else ())
+        if config.table.is_in_config(name) and name not in (*state.args, *state.defaults, *state.companions)
+    ]
+    names = (name for name in (*given, *by_default) if not (config.managed.owner(name) or name in state.remarks))
+    return [name for name in names if name in state.args or not backend.only_logs(name)]
+
+
 def _framework_defaults(draft: Draft, rlrun_defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return the framework's defaults, which the script relied on, for the keys where rlrun's default differs."""
     kept, backend = {}, draft.reader.backend
@@ -342,7 +364,7 @@ def _framework_defaults(draft: Draft, rlrun_defaults: Mapping[str, Any]) -> dict
         default, is_from_preset = draft.state.defaults.get(name), draft.native_key(name) in draft.base
         if name in draft.state.args or same(default, value):
             continue
-        matters = not backend.leaves_maths_alone(name) or (draft.tree and not backend.only_logs(name))
+        matters = not backend.leaves_maths_alone(name) or (draft.tree and name not in draft.state.remarks)
         if is_from_preset or (is_plain(default) and matters):
             kept[name] = None if is_from_preset else default
             draft.defaulted.add(draft.native_key(name))

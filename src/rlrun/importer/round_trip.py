@@ -49,7 +49,7 @@ def compare(draft: Draft, job: Job, shown: Callable[[str], str]) -> Iterator[Lin
             planned[name], owners[name] = value, argument.keys
     for name in dict.fromkeys([*given, *planned]):
         value, keys = map_strings(given.get(name), shown), owners.get(name, ())
-        if name in given and value is not None and same(value, planned.get(name)):
+        if name in given and name in planned and same(value, planned[name]):
             verdict, reason = _SAME
         elif not draft.unknown.keys().isdisjoint([*keys, draft.native_key(name)]):
             verdict, reason = "open", ""
@@ -79,7 +79,7 @@ def _judge_given(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> 
         return "unread", f"by {keys[0]}" if keys else ""
     if is_null and name not in state.defaults:
         return "null", ""
-    return "lost", "a native key cannot be null, infinite, an empty mapping or a list of lists"
+    return "lost", "a native key cannot be infinite, an empty mapping or a list of lists"
 
 
 def _judge_added(draft: Draft, name: str, planned: Any, keys: Sequence[str]) -> tuple[Verdict, str]:

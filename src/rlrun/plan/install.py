@@ -65,7 +65,8 @@ class InstallProbe:
     def find(self, composed: Composed) -> Found:
         run = composed.run
         install = install_of(run, asked_version(composed))
-        found = self._found(install, run.variables.get("PYTHONPATH"), run.backend.entrypoint, image.config_flags(run))
+        config = backends.get(run.backend.name).config_choice(run)
+        found = self._found(install, run.variables.get("PYTHONPATH"), run.backend.entrypoint, config)
         file = image.tables_file(run)
         if file is None:
             return found

@@ -36,7 +36,7 @@ class Source(NamedTuple):
     """Those that hold its packages and the entry point."""
     entrypoint: str | None
     config: tuple[str | None, ...] = (None, None)
-    """Hydra's --config-path and --config-name."""
+    """Hydra's --config-path and --config-name, and then what may be overrides of its config groups."""
 
 
 def from_answer(answer: Mapping[str, Any], *more_sources: str | Path) -> Installed:

@@ -13,7 +13,7 @@ from typing import Any
 
 from rlrun import backends
 from rlrun.backends.framework import SHARED_ADAPTER_FOLDER, FrameworkBackend
-from rlrun.backends.native.syntax import CONFIG_FLAGS, HydraOverrides
+from rlrun.backends.native.syntax import HydraOverrides
 from rlrun.config.schema import Run
 from rlrun.runtime import inspection
 from rlrun.runtime.files import make_shared_folder, write_atomically
@@ -30,10 +30,6 @@ def is_checked_in_job(run: Run) -> bool:
     if not (image and backend.inspector and isinstance(backend, FrameworkBackend)):
         return False
     return run.installed is None or run.installed.sources.get(image, "") is None
-
-
-def config_flags(run: Run) -> tuple[str | None, ...]:
-    return tuple(str(run.native_args[name]) if name in run.native_args else None for name in CONFIG_FLAGS)
 
 
 def tables_file(run: Run) -> Path | None:
@@ -87,7 +83,7 @@ def _question(run: Run) -> dict[str, Any]:
         "version": run.backend.version,
         "checkout": run.backend.checkout,
         "entrypoint": run.backend.entrypoint,
-        "config": config_flags(run),
+        "config": backends.get(run.backend.name).config_choice(run),
     }
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from rlrun.backends.native.version import choose
 from rlrun.backends.verl.versions import VERSIONS
-from tests.backends.verl.runs import ACTOR, ASYNC, OLD, OWN_ENV, QWEN, ROLLOUT, parsed
+from tests.backends.verl.runs import ACTOR, ASYNC, OLD, OWN_ENV, QWEN, ROLLOUT, parsed, values_of
 from tests.helpers import findings, fixed, job, the_error
 
 MODEL, REF = "actor_rollout_ref.model", "actor_rollout_ref.ref"
@@ -131,3 +131,11 @@ def test_each_key_of_the_old_verl_that_has_moved_arrives_at_one_of_the_new():
     moved = {name: next(VERSIONS[0].moved_to(name), None) for name in gone}
     assert [name for name, there in moved.items() if there and not new.find(there)] == []
     assert sum(map(bool, moved.values())) > 10
+
+
+def test_keys_can_be_written_as_null():
+    nulls, window = "native.verl.null_keys", f"{ROLLOUT}.max_model_len"
+    values = values_of(f"{nulls}=[{window},{ROLLOUT}.max_num_seqs]")
+    assert (values[window], values[f"{ROLLOUT}.max_num_seqs"]) == (None, None)
+    assert "decided by optim.lr" in fixed("native-key-taken", *QWEN, f"{nulls}={ACTOR}.optim.lr").message
+    assert f"Did you mean {window}?" in fixed("unknown-key", *QWEN, f"{nulls}=[{window}x]").message

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from rlrun.backends.native.conditions import EffectiveConfig
 from rlrun.backends.native.fixes import guess_value
 from rlrun.backends.native.rules import Ignored, Rule, check_rules, replace_key
+from rlrun.backends.native.syntax import NULL_KEYS
 from rlrun.backends.native.table import Key, KeyTable
 from rlrun.backends.native.version import Version
 from rlrun.config.overrides import assignment, format_value, removal
@@ -114,6 +115,9 @@ class _Checker:
         for name, value in self.run.native_args.items():
             if name in for_fork:
                 continue
+            if name == NULL_KEYS and (nulls := self.syntax.nulls(self.run.native_args)):
+                yield from filter(None, map(self._check_null, nulls))
+                continue
             refusal = self.spec.first_check(self.config, name) or self._check_owner(name, value)
             if refusal:
                 yield refusal
@@ -137,6 +141,23 @@ class _Checker:
             return config
         refused = {key for one in found if one.level == "error" for key in one.keys}
         return config.changed({name: None for name in config.user_keys if self.managed.key(name) in refused})
+
+    def _check_null(self, name: str) -> Finding | None:
+        key, others = (
+            self.managed.key(NULL_KEYS),
+            [one for one in self.syntax.nulls(self.run.native_args) if one != name],
+        )
+        fix = [assignment(key, [*others]) if others else removal(key)]
+        if owner := self.managed.owner(name) or (name in self.run.native_args and self.managed.key(name)):
+            return error("native-key-taken", f"{key} has {name}, which is decided by {owner}.", key, owner, fix=fix)
+        if self._find(name) or self._reader(name):
+            return None
+        level: Level = "warning" if self.run.backend.checkout and not self.table.refuses(name) else "error"
+        nearest = self._nearest(name)
+        hint = f" Did you mean {nearest}?" if nearest else ""
+        return finding(
+            level, "unknown-key", f"{key} has {name}, which is not a key of {self.table.title}.{hint}", key, fix=fix
+        )
 
     def _is_for_fork(self, name: str) -> bool:
         if not (self.run.backend.checkout and self.table.is_installed and self.managed.owner(name)):

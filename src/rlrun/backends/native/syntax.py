@@ -27,6 +27,8 @@ UNKNOWN = re.compile(r"\0(\d+)\0")
 
 CONFIG_FLAGS = ("config-path", "config-name")
 """Hydra's flags that choose another config file. They are native keys too."""
+NULL_KEYS = "null_keys"
+"""The native key that lists those to write as null, since a null in rlrun's own config removes a key."""
 _STAND_IN = re.compile(r"rlrununknown(\d+)x")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
 _HYDRAS_FLAGS = {"-cn": "--config-name", "-cp": "--config-path", "-cd": "--config-dir"}
@@ -62,6 +64,14 @@ class Syntax(ABC):
     @abstractmethod
     def parse(self, words: Sequence[str], table: KeyTable) -> list[NativeArg]:
         """Read a script's words as the framework's parser would, with any repeats."""
+
+    def nulls(self, native: Mapping[str, NativeValue]) -> list[str]:
+        """List the keys that a run's native keys set to null."""
+        return []
+
+    def config_choice(self, native: Mapping[str, Any]) -> tuple[str | None, ...]:
+        """Return what in native keys decides which keys there are: the two config flags, then any config groups."""
+        return None, None
 
     def omits(self, value: NativeValue) -> bool:
         """Tell whether a value only leaves its key out of the command."""
@@ -159,6 +169,20 @@ class _KeyValues(Syntax):
     @abstractmethod
     def _read_value(self, text: str) -> Any: ...
 
+    def write(self, settings: Iterable[Setting], table: KeyTable) -> list[Argument]:
+        arguments = []
+        for setting in settings:
+            if setting.name == NULL_KEYS and setting.value is not None:
+                nulls = (Setting(name, None, setting.keys) for name in self.nulls({NULL_KEYS: setting.value}))
+                arguments += [self.argument(null, table) for null in nulls]
+            elif setting.value is not None:
+                arguments.append(self.argument(setting, table))
+        return arguments
+
+    def nulls(self, native: Mapping[str, NativeValue]) -> list[str]:
+        names = native.get(NULL_KEYS, [])
+        return list(map(str, names)) if isinstance(names, list) else [str(names)]
+
     def parse(self, words: Sequence[str], table: KeyTable) -> list[NativeArg]:
         """Read the words. A mapping becomes dotted keys, and Hydra's own flags keep their dashes."""
         args: list[NativeArg] = []
@@ -190,6 +214,12 @@ class HydraOverrides(_KeyValues):
     def write(self, settings: Iterable[Setting], table: KeyTable) -> list[Argument]:
         # Hydra takes no flag between two overrides.
         return sorted(super().write(settings, table), key=lambda argument: not argument.words[0].startswith("--"))
+
+    def config_choice(self, native: Mapping[str, Any]) -> tuple[str | None, ...]:
+        flags = (str(native[name]) if name in native else None for name in CONFIG_FLAGS)
+        top = {name: value for name, value in native.items() if "." not in name and isinstance(value, str)}
+        others = top.keys() - {*CONFIG_FLAGS, NULL_KEYS, "model_engine"}
+        return *flags, *(f"{name}={top[name]}" for name in sorted(others) if re.fullmatch(r"[\w-]+", top[name]))
 
     def argument(self, setting: Setting, table: KeyTable) -> Argument:
         if setting.name in CONFIG_FLAGS:

@@ -21,7 +21,8 @@ Entries = Mapping[str, Sequence[Any]]
 
 A type is `bool`, `int`, `float`, `str`, `json`, `dict`, `any`, `list` or `list[TYPE]`, or several joined by `|`.
 `+TYPE` marks a key that Hydra's config lacks until it is given, and `closed` a section that refuses other names.
-`@NAME`, of the type `feature`, is something that the framework's code does, and no key.
+A `group` is one of Hydra's config groups. `@NAME`, of the type `feature`, is something that the framework's code does,
+and no key.
 """
 
 _NO_KEYS = ("closed", "feature")
@@ -117,7 +118,7 @@ class KeyTable:
 
     def _is_in_closed_section(self, name: str) -> bool:
         innermost = next((one for one in _sections(name) if one in self.entries or self.is_section(one)), None)
-        return innermost in self.entries
+        return innermost in self.entries and self.entries[str(innermost)][0] != "group"
 
     @cached_property
     def _all_sections(self) -> set[str]:
@@ -162,7 +163,7 @@ def _is_of(kind: str, value: NativeValue) -> bool:
         return isinstance(value, list) and all(_is_of(kind[5:-1] or "any", item) for item in value)
     if kind == "json":
         return isinstance(value, str) and _is_json(value)
-    return kind == "any"
+    return kind in ("any", "group")
 
 
 def _is_json(text: str) -> bool:

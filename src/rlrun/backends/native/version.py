@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from rlrun.backends.base import Argument, Setting
-from rlrun.backends.native.syntax import Syntax
+from rlrun.backends.native.syntax import NULL_KEYS, Syntax
 from rlrun.backends.native.table import KeyTable, parse_entries
 from rlrun.backends.support import Evidence, Support
 from rlrun.config import overrides
@@ -155,7 +155,8 @@ class NativeKeys:
     version: Version
 
     def __contains__(self, name: str) -> bool:
-        return self.version.key_name(name) in self.run.native_args
+        own, native = self.version.key_name(name), self.run.native_args
+        return own in native or (NULL_KEYS in native and own in self.version.syntax.nulls(native))
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.run.native_args.get(self.version.key_name(name), default)

@@ -132,7 +132,7 @@ def nulls(run: Run) -> list[Setting]:
 
 def estimator(run: Run) -> object:
     baseline = run.algorithm.baseline
-    return native_keys(run).get(ESTIMATOR) if baseline == "native" else ESTIMATORS[baseline]
+    return native_keys(run).get(ESTIMATOR) if baseline == "native" else ESTIMATORS.get(baseline)
 
 
 def has_critic(run: Run) -> bool:

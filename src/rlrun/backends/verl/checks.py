@@ -25,7 +25,7 @@ from rlrun.backends.verl.versions import (
 )
 from rlrun.config.overrides import assignment, removal
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, error, warning
+from rlrun.findings import Finding, Level, error, finding, warning
 
 MAX_VLLM_LORA_RANK = 512
 """verl/workers/rollout/vllm_rollout/utils.py, get_vllm_max_lora_rank."""
@@ -147,10 +147,10 @@ def _native_lengths(run: Run) -> Iterator[Finding]:
         return
     longest, context = limits.total, run.model.architecture and run.model.architecture.context_tokens
 
-    def at_least(name: str, tokens: int, why: str) -> Iterator[Finding]:
+    def at_least(name: str, tokens: int, why: str, level: Level = "error") -> Iterator[Finding]:
         if 0 < native.count(name) < tokens:
             message, fix = f"{native.key(name)} is {native.get(name)}, but {why}.", [native.assignment(name, tokens)]
-            yield error("budget-too-small", message, native.key(name), "rollout.max_response_tokens", fix=fix)
+            yield finding(level, "budget-too-small", message, native.key(name), "rollout.max_response_tokens", fix=fix)
 
     if translate.token_budget(run):  # verl/utils/seqlen_balancing.py, rearrange_micro_batches.
         why = f"a sample may have {longest} tokens, and verl would fail when a long one turns up"
@@ -158,15 +158,16 @@ def _native_lengths(run: Run) -> Iterator[Finding]:
             yield from at_least(f"{role}.log_prob_max_token_len_per_gpu", translate.least_token_budget(run), why)
     window = f"{ROLLOUT}.max_model_len"
     if not context or longest <= context:
-        yield from at_least(window, longest, f"a sample may have {longest} tokens, so responses would be cut short")
+        why = f"a sample may have {longest} tokens, so responses would be cut short"
+        yield from at_least(window, longest, why, "warning" if run.backend.checkout else "error")
     # verl/workers/rollout/vllm_rollout/vllm_async_server.py, _validate_configs.
     is_stretched = any("override_config" in name or "hf_overrides" in name for name in run.native_args)
     if context and native.count(window) > context and not is_stretched:
         message = f"{native.key(window)} is more than the model's {context} tokens, so the engine would not start."
         yield error("bad-value", message, native.key(window), fix=[native.assignment(window, context)])
-    # In 0.4.1, verl/workers/rollout/vllm_rollout/vllm_rollout_spmd.py, vLLMRollout.__init__.
     version, is_chunked = version_of(run), native.get(f"{ROLLOUT}.enable_chunked_prefill", True)
-    if not version.has_agent_loop and inference_engine(run) == "vllm" and is_chunked:
+    is_checked = version.has("@batches_whole_samples") and not version.has_agent_loop
+    if is_checked and inference_engine(run) == "vllm" and is_chunked:
         why = f"{version.title} wants room in vLLM for a sample of {longest} tokens"
         yield from at_least(f"{ROLLOUT}.max_num_batched_tokens", longest, why)
 

@@ -99,7 +99,7 @@ def check(run: Run) -> Iterator[Finding]:
                 "env.prompt_column names the prompts' column."
             )
             yield error("native-key-taken", message, key, "env.reward", fix=[removal(key)])
-    if version_of(run).has_v1_trainer:
+    if version_of(run).has("@trainer_hooks"):
         if f"{_SAMPLER}.path" in native:
             yield from checks.check_step_hook(run, native.key(f"{_SAMPLER}.path"))
         if not native.get("trainer.use_v1", True):
@@ -190,4 +190,5 @@ def _hook_files(run: Run) -> list[str]:
 
 def _hook_is_free(run: Run) -> bool:
     version = version_of(run)
-    return version.has_v1_trainer and not any(name.startswith(version.key_name(_SAMPLER)) for name in run.native_args)
+    taken = (*run.native_args, *version.syntax.nulls(run.native_args))
+    return version.has("@trainer_hooks") and not any(name.startswith(version.key_name(_SAMPLER)) for name in taken)

@@ -144,7 +144,14 @@ def _inputs(state: ImportState, release: VerlVersion) -> None:
             state.mark_equivalent("it is verl's default, and no prompt is left for it to refuse", "data.truncation")
     # Where the data's order is left to chance, the Run takes the seed of the sampling.
     state.assume("data.seed", release.keys.default("data.seed") or state.text(f"{ROLLOUT}.seed"))
-    state.derive("run.seed", lambda: state.first("data.seed", f"{ACTOR}.megatron.seed", "data.seed"))
+    state.derive("run.seed", lambda: state.first("data.seed", f"{ACTOR}.megatron.seed", "data.seed") or 0)
+    if "data.seed" in state.unmapped:
+        state.unmapped.discard("data.seed")
+        state.mark_changed("run.seed cannot have this value, so the data come in another order", "data.seed")
+    elif state.text("data.seed") is None:
+        state.mark_equivalent(
+            "the script leaves the data's order to torch, and the run takes it from run.seed", "data.seed"
+        )
 
 
 def _advantages(state: ImportState, release: VerlVersion) -> None:
@@ -218,6 +225,8 @@ def _native_algorithm(state: ImportState, release: VerlVersion) -> None:
         usual = {"algorithm.kl_ctrl.type": ("fixed",), "algorithm.kl_penalty": ("kl", "k1")}
         state.unmapped |= {name for name, values in usual.items() if state.text(name) not in values}
         state.mark_equivalent("verl has two names for this estimator", "algorithm.kl_penalty")
+    if state.values.get("algorithm.baseline") == "leave_one_out" and state.known_is("algorithm.group_size", 1):
+        state.unmapped.add(translate.ESTIMATOR)  # A fork draws its groups by a key of its own.
     if state.text("critic.enable") and state.values.get("algorithm.baseline") != "critic":
         state.unmapped.add(translate.ESTIMATOR)
     for key, (chief, *others) in BACKEND.native.algorithm_keys.items():

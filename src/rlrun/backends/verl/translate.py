@@ -153,8 +153,7 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
         metric = "reward" if version_of(run).has_v1_trainer else "seq_reward"
         yield Setting("algorithm.filter_groups.metric", metric, ("algorithm.dynamic_sampling",))
     if not version_of(run).has_agent_loop:
-        if limits and inference_engine(run) == "vllm":
-            # It refuses to start vLLM with less room than the longest sample.
+        if limits and inference_engine(run) == "vllm" and version_of(run).has("@batches_whole_samples"):
             tokens = max(limits.total, 8192)
             yield Setting(f"{ROLLOUT}.max_num_batched_tokens", tokens, ("rollout.max_response_tokens",))
         return

@@ -38,13 +38,15 @@ class VerlVersion(Version):
     `@reward_dicts`, `@async_reward`: a reward function may return a dict, and in the agent loop be async.
     `@migrates_reward_keys`: it still reads the older names of the keys under `reward`.
     `@megatron_config`: Megatron is chosen by a config file, and not by `model_engine`.
+    `@batches_whole_samples`: it starts vLLM only with room for the longest sample in one batch.
+    `@trainer_hooks`: its trainer has the parts that rlrun's adapter extends.
     `@reward_sources`: its choices are the data sources that it can grade.
     """
 
     engine: str
     """The training engine that the other fields describe."""
     has_v1_trainer: bool = False
-    """The trainer that queues samples. It has the hook for rlrun's adapter, and `native.py` has its rules."""
+    """The trainer that queues samples. `native.py` has its rules."""
     has_agent_loop: bool = False
     """Whether it generates through servers, which take turns and a window; or in its training workers."""
     has_model_engine: bool = False

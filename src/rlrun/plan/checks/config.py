@@ -127,7 +127,7 @@ def _unsupported(run: Run, backend: Backend) -> Iterator[Finding]:
         elsewhere.append(f"backend={' or '.join(others)}")
     trainer = " ".join(filter(None, [backend.title, run.backend.version]))
     for key, fix in fixes.items():
-        why = f" ({table[key].note})" if table[key].note and table[key].level == "unsupported" else ""
+        why = f" ({table[key].note})" if table[key].note and table[key].level != "differs" else ""
         message = f"{key}={format_value(run.value(key))} is not supported by {trainer}{why}."
         having = (one for one, cells in usual.items() if key not in cells or cells[key].covers(key, run.value(key)))
         partly = [one for one in having if one not in others]

@@ -150,6 +150,19 @@ class SourceTree:
         return ".".join(filter(None, [package.rsplit(".", node.level - 1)[0], node.module]))
 
 
+def literal(default: ast.expr | None) -> Any:
+    """Return a field's default if it is written out, also inside `field(...)`. Any other is None."""
+    if isinstance(default, ast.Call) and ast.unparse(default.func).endswith("field"):
+        default = next((word.value for word in default.keywords if word.arg in ("default", "default_factory")), None)
+    try:
+        value = ast.literal_eval(default.body if isinstance(default, ast.Lambda) else default or "None")
+    except (ValueError, TypeError):
+        return None
+    if isinstance(value, dict | set):
+        return None
+    return list(value) if isinstance(value, tuple) else value
+
+
 def values(config: Any) -> Iterator[tuple[str, Any, Any]]:
     """List a config section's names, each with its value as written and as resolved, which is None if that fails."""
     from omegaconf import OmegaConf

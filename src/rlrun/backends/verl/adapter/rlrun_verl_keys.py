@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rlrun_source_tree import HydraConfig, SourceTree, values
+from rlrun_source_tree import HydraConfig, SourceTree, literal, values
 
 ENTRYPOINT = "verl.trainer.main_ppo"
 Table = dict[str, list[Any]]
@@ -40,6 +40,11 @@ _FEATURES = {
     "async_reward": (r"iscoroutinefunction", _REWARD_LOOP),
     "reward_dicts": (r"return_dict", "verl/workers/reward_manager/dapo.py"),
     "migrates_reward_keys": (r"= migrate_legacy_reward_impl\(", _OWN_MAIN),
+    "batches_whole_samples": (r"max_num_batched_tokens < max_model_len", "verl/workers/rollout/vllm_rollout/*.py"),
+    "trainer_hooks": (
+        r"(?s)import calculate_debug_metrics.*get_seqlen_balanced_part.*def _build_replay_buffer.*refill_fn=self",
+        "verl/trainer/ppo/v1/trainer_base.py",
+    ),
     "model_merger": (r"def main\(", "verl/model_merger/__main__.py"),
 }
 """What the code does that no key shows. `versions.py` says what each means."""
@@ -64,7 +69,8 @@ _COSINE = (r"get_cosine_schedule_with_warmup\(", _WORKERS, "verl/workers/engine/
 def read(install: dict[str, Any]) -> dict[str, Any]:
     tree = SourceTree.of(install, "verl")
     entrypoint = install.get("entrypoint") or ENTRYPOINT
-    flags = install.get("config") or (None, None)
+    choice = install.get("config") or (None, None)
+    flags, overrides = choice[:2], choice[2:]
     own = tree.hydra_config(entrypoint, *flags)
     if any(flags) and own is None:
         raise FileNotFoundError(f"{entrypoint} has no config {'/'.join(filter(None, flags))}")
@@ -74,10 +80,11 @@ def read(install: dict[str, Any]) -> dict[str, Any]:
     usual = HydraConfig(folder.resolve(), "ppo_trainer")
     config, code = own or usual, _Code(tree, entrypoint if own else ENTRYPOINT)
 
-    first = _table(code, config)
+    groups = [one for one in overrides if (folder / one.partition("=")[0]).is_dir()]
+    first = _table(code, config, *groups)
     tables = {"megatron" if first.get(f"{_ACTOR}.strategy", [])[1:] == ["megatron"] else "fsdp": first}
     if "fsdp" in tables and "model_engine" in first and "@own_workers" not in first:
-        tables["megatron"] = _table(code, config, "model_engine=megatron")
+        tables["megatron"] = _table(code, config, *groups, "model_engine=megatron")
     elif config == usual and (folder / "ppo_megatron_trainer.yaml").is_file():
         megatron = _table(code, usual._replace(name="ppo_megatron_trainer"))
         # Before this key came, the engine had models of its own, and took few of the optimiser's keys.
@@ -112,6 +119,7 @@ class _Code:
 def _table(code: _Code, config: HydraConfig, *overrides: str) -> Table:
     table: Table = {name: ["str"] for name in ("hydra.run.dir", "config-path", "config-name")}
     table |= _entries(code.tree, code.tree.compose(config, overrides))
+    table |= {name: ["group"] for name, _, _ in (one.partition("=") for one in overrides) if name not in table}
     takes_any_name = [name for name, (kind, *_) in table.items() if kind.removeprefix("+") in ("dict", "any")]
     table |= {f"{name}.*": ["any"] for name in takes_any_name}
 
@@ -153,7 +161,7 @@ def _entries(tree: SourceTree, config: Any, section: str = "") -> Iterator[tuple
             yield section + name, [_kind(annotation, written if written == "???" else plain), default]
     for name, field in fields.items():
         if name not in config.keys() and not name.startswith("_"):  # noqa: SIM118  `in` passes over a `???`.
-            yield section + name, [f"+{_kind(field.annotation, None)}"]
+            yield section + name, [f"+{_kind(field.annotation, None)}", literal(field.default)]
 
 
 def _kind(annotation: ast.expr | None, default: Any) -> str:
