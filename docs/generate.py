@@ -147,6 +147,14 @@ def support_page():
     return "\n".join(lines)
 
 
+def span(found, every):
+    """Name some of a backend's versions, briefly if they are all, or neighbours."""
+    first = every.index(found[0])
+    if len(found) > 2 and found == every[first : first + len(found)]:
+        return "All" if found == every else f"{found[-1]} to {found[0]}"
+    return ", ".join(found)
+
+
 def differences_table(name):
     """Return the table of a backend's "differs" cells, with a column of versions where those disagree."""
     support = backends.get(name).support
@@ -159,7 +167,7 @@ def differences_table(name):
     if all(len(found) == len(support) for found in versions.values()):
         rows = [f"| `{key}` | {text} |" for key, text in versions]
         return "\n".join(["| Key | Difference |", "|---|---|", *rows])
-    rows = [f"| `{key}` | {text} | {', '.join(found)} |" for (key, text), found in versions.items()]
+    rows = [f"| `{key}` | {text} | {span(found, [*support])} |" for (key, text), found in versions.items()]
     return "\n".join(["| Key | Difference | Versions |", "|---|---|---|", *rows])
 
 

@@ -173,7 +173,7 @@ def _advantages(state: ImportState, release: VerlVersion) -> None:
             f"The script sets {beta} without {switch}, so this verl ignores it. Up to 0.3.0, verl took that KL off the "
             "reward."
         )
-        state.suggest("older-script", message, {"algorithm.kl_reward_beta": state.text(beta)})
+        state.suggest("ignored-key", message, {"algorithm.kl_reward_beta": state.text(beta)})
     if release.has("algorithm.filter_groups.enable"):
         state.derive("algorithm.dynamic_sampling", lambda: bool(state["algorithm.filter_groups.enable"]))
 
