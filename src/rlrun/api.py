@@ -48,7 +48,7 @@ def dry_run(
         fresh=fresh,
         yes=yes,
         deep=deep,
-        original=None if from_run is None else _reference(from_run),
+        from_run=None if from_run is None else _reference(from_run),
         allow_changed_code=allow_changed_code,
     )
     return _accepted_plan(request, launching=False, strict=strict).to_json()
@@ -84,7 +84,7 @@ def train(
         fresh=fresh,
         yes=yes,
         deep=deep,
-        original=None if from_run is None else _reference(from_run),
+        from_run=None if from_run is None else _reference(from_run),
         allow_changed_code=allow_changed_code,
     )
     plan = _accepted_plan(request, launching=True, strict=strict)

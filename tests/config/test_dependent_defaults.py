@@ -45,7 +45,7 @@ def test_all_weights_are_not_trained_at_loras_rate(model):
 
 def test_a_record_gives_its_own_run_again(own):
     for planned in (frozen(*HF, "model.lora.rank=0"), frozen(*QWEN, *own)):
-        assert job(original=str(planned.directory)).id == planned.id
+        assert job(from_run=str(planned.directory)).id == planned.id
 
 
 @pytest.mark.parametrize(

@@ -118,11 +118,11 @@ def test_another_trainers_checkpoint_reaches_megatron_by_two_conversions():
 
 def test_a_branch_of_a_replayed_run_and_a_replayed_branch(rlrun):
     parent = stored("algorithm.group_size=4")
-    branch = job("run.init_from=tiny-copy", "optim.lr=0.5", original=str(parent))
+    branch = job("run.init_from=tiny-copy", "optim.lr=0.5", from_run=str(parent))
     assert (branch.parent.step, branch.run.algorithm.group_size) == (4, 4)
     freeze(branch, fresh=False)
     save(parent, 6)
-    assert job(original=str(branch.directory)).id == branch.id
+    assert job(from_run=str(branch.directory)).id == branch.id
     differences = rlrun("diff", parent, branch.directory, "--json").json["differences"]
     assert {one["key"] for one in differences if one["in_maths"]} == {"run.init_from", "optim.lr"}
 

@@ -105,7 +105,7 @@ def test_train_and_resume_stop_until_the_new_code_is_allowed(counting, train, rl
     states = [(line["attempt"], line["commit"], bool(line["diff"])) for line in recorded(run_dir)]
     assert states == [(1, first, False), (2, second, False), (3, second, True)]
 
-    shared = {"original": str(run_dir), "code": "trained-with-other-code"}
+    shared = {"from_run": str(run_dir), "code": "trained-with-other-code"}
     assert findings("backend.checkout=fork", "run.root=there", **shared) == []
     git("reset", "-q", "--hard", first)
     assert len(findings("backend.checkout=fork", "run.root=there", **shared)) == 1

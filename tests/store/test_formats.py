@@ -52,8 +52,8 @@ def project(tmp_path):
 
 
 def test_format_1_is_still_the_same_experiment(project):
-    assert job(original=INTERRUPTED).id == job("experiment=small", "env.reward=reward.py").id == INTERRUPTED
-    assert not findings(original=INTERRUPTED, code="not-the-original")
+    assert job(from_run=INTERRUPTED).id == job("experiment=small", "env.reward=reward.py").id == INTERRUPTED
+    assert not findings(from_run=INTERRUPTED, code="not-the-original")
 
 
 @pytest.mark.heavy

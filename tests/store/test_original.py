@@ -62,14 +62,14 @@ def test_on_another_site_it_is_what_its_command_would_be_there(overrides):
     original, record = frozen(*overrides)
     shared = shutil.copy(record, "../shared.json")
     move_to("second_site")
-    replayed, typed = job(original=shared), job(*overrides)
+    replayed, typed = job(from_run=shared), job(*overrides)
     assert replayed.id == original.id
     assert replayed.to_json() == typed.to_json()
     assert "first_site" not in json.dumps(replayed.to_json())
-    assert findings(original=shared) == findings(*overrides)
+    assert findings(from_run=shared) == findings(*overrides)
     freeze(replayed, fresh=False)
     move_to("first_site")
-    assert job(original=str(replayed.directory)).to_json() == original.to_json()
+    assert job(from_run=str(replayed.directory)).to_json() == original.to_json()
 
 
 @pytest.mark.parametrize(
@@ -90,18 +90,18 @@ def test_overrides_may_follow(more):
     overrides = ("model=qwen3_8b", "backend=skyrl", "algorithm=dr_grpo", "optim.lr=2e-6", "run.steps=7")
     _, record = frozen(*overrides)
     rivals = [override for override in overrides if not (override == "run.steps=7" and "run.epochs=2" in more)]
-    replayed, typed = job(*more, original=record), job(*rivals, *more)
+    replayed, typed = job(*more, from_run=record), job(*rivals, *more)
     assert (replayed.id, replayed.run) == (typed.id, typed.run)
-    assert findings(*more, original=record, code="not-the-original", level="warning") == []
+    assert findings(*more, from_run=record, code="not-the-original", level="warning") == []
     freeze(replayed, fresh=False)
-    assert job(original=str(replayed.directory)).id == typed.id
+    assert job(from_run=str(replayed.directory)).id == typed.id
 
 
 def test_a_sweep_beats_the_recorded_overrides_and_a_point_keeps_its_name():
     point = plan(*TINY, "algorithm.kl_beta=0.5,0.7", multirun=True).runs[0].job
     freeze(point, fresh=False)
-    assert job(original=point.id[:6]).name == point.name
-    swept = plan("sweep=grpo_grid", original=point.id)
+    assert job(from_run=point.id[:6]).name == point.name
+    swept = plan("sweep=grpo_grid", from_run=point.id)
     assert [run.job.id for run in swept.runs] == [run.job.id for run in plan(*TINY, "sweep=grpo_grid").runs]
 
 
@@ -112,7 +112,7 @@ def test_it_needs_neither_the_authors_files_nor_shell_nor_machine(monkeypatch):
     original, record = frozen(*TINY, "+tuning=hot", *own, config_dirs=["mine"])
     shutil.rmtree("mine")
     monkeypatch.delenv("HEAT")
-    replayed = job(original=record)
+    replayed = job(from_run=record)
     assert (replayed.id, replayed.run.rollout.temperature, replayed.run.launcher.name) == (original.id, 1.3, "slurm")
     assert "theirs" not in json.dumps(replayed.to_json())
 
@@ -122,22 +122,22 @@ def test_the_reward_comes_with_the_folder_and_other_data_is_noticed(tmp_path):
     write("helper.py", "x = 1")
     original, record = frozen(*overrides, "env.include=[helper.py]")
     os.chdir(write("elsewhere/empty", "").parent)
-    assert job(original=record).run == original.run.model_copy(update={"run": job(original=record).run.run})
+    assert job(from_run=record).run == original.run.model_copy(update={"run": job(from_run=record).run.run})
     write(tmp_path / "reward.py", "def score(response, answer): return 0")
     for name in ("train.jsonl", "eval.jsonl"):
         shutil.move(tmp_path / name, name)
-    assert job(original=record).id == original.id
-    assert the_error(f"run.root={original.directory.parent}", original=record, fresh=True).code == "reward-set-aside"
+    assert job(from_run=record).id == original.id
+    assert the_error(f"run.root={original.directory.parent}", from_run=record, fresh=True).code == "reward-set-aside"
     write("eval.jsonl", '{"question": "another", "answer": 1}')
-    (finding,) = findings(original=record, code="not-the-original")
+    (finding,) = findings(from_run=record, code="not-the-original")
     assert (finding.level, finding.keys) == ("warning", ("env.eval_data",))
     os.remove("eval.jsonl")
-    assert [finding.code for finding in findings(original=record) if finding.level != "note"] == ["missing-path"]
+    assert [finding.code for finding in findings(from_run=record) if finding.level != "note"] == ["missing-path"]
 
 
 def test_what_the_author_left_behind_stays_behind():
     original, record = frozen("experiment=gridsim", "backend=verl", "rollout.max_turns=1", allow_left_behind=True)
-    assert job(original=record).id == original.id
+    assert job(from_run=record).id == original.id
 
 
 def test_an_edit_of_the_recorded_config_is_not_lost_in_silence():
@@ -145,15 +145,15 @@ def test_an_edit_of_the_recorded_config_is_not_lost_in_silence():
     saved = json.loads(Path(record).read_text())
     saved["config"]["optim"]["lr"] = 0.5
     Path(record).write_text(json.dumps(saved))
-    assert "Use optim.lr=0.5" in fixed("not-the-original", original=record).message
+    assert "Use optim.lr=0.5" in fixed("not-the-original", from_run=record).message
 
 
 def test_a_branch_has_its_id_where_its_parent_is_absent():
     parent, _ = trained()
     branch, record = frozen(*TINY, f"run.init_from={parent.directory}")
-    assert job(original=record).id == branch.id
+    assert job(from_run=record).id == branch.id
     move_to("second_site")
-    assert job(original=record).id == branch.id
+    assert job(from_run=record).id == branch.id
 
 
 def test_from_python_and_from_a_file_that_windows_saved(train):
@@ -178,25 +178,25 @@ def test_from_python_and_from_a_file_that_windows_saved(train):
 def test_a_bad_record_is_named(changes, code):
     _, record = frozen(*TINY)
     Path(record).write_text(json.dumps(json.loads(Path(record).read_text()) | changes))
-    finding = the_error(original=record)
+    finding = the_error(from_run=record)
     assert (finding.code, record in finding.message) == (code, True)
 
 
 def test_what_is_no_run_is_refused():
-    assert the_error(original="nowhere/run.json").code == "unknown-run"
-    assert the_error("experiment=gridsim", original=frozen(*TINY)[1]).code == "conflict"
+    assert the_error(from_run="nowhere/run.json").code == "unknown-run"
+    assert the_error("experiment=gridsim", from_run=frozen(*TINY)[1]).code == "conflict"
 
 
 def test_what_belongs_to_the_authors_machine_is_listed_and_can_be_dropped():
     theirs = ("backend.variables.PYTHONPATH=/theirs", "backend.variables.GPU=all", "backend.entrypoint=fork")
     theirs += ("native.verl.trainer.rollout_data_dir=/theirs/dump", "run.secrets=[HF_TOKEN]")
     _, record = frozen("model=qwen3_8b", "backend=verl", *theirs, "run.silence=[from-another-machine]")
-    assert findings(original=record, code="from-another-machine") == []
+    assert findings(from_run=record, code="from-another-machine") == []
     shared = shutil.copy(record, "shared.json")
     write_site("backends: {verl: {variables: {PYTHONPATH: /ours}}}")
-    finding = fixed("from-another-machine", original=shared)
+    finding = fixed("from-another-machine", from_run=shared)
     assert all(override in finding.message for override in theirs)
-    assert findings(*theirs, original=shared, code="from-another-machine") == []
+    assert findings(*theirs, from_run=shared, code="from-another-machine") == []
 
 
 def test_a_record_cannot_bring_a_site_in_its_files_or_in_a_mapping():
@@ -205,5 +205,5 @@ def test_a_record_cannot_bring_a_site_in_its_files_or_in_a_mapping():
     values = {"launcher.setup": ["echo theirs"], "backend.python": "/theirs/python", "backend.variables.A": "1"}
     saved["composition"]["files"].append({"group": "model", "is_packaged": True, "values": values})
     shared = str(write("shared.json", json.dumps(saved)))
-    assert "theirs" not in json.dumps(job(original=shared).to_json())
-    assert findings(original=shared, code="from-another-machine")[0].keys == ("backend.variables.A",)
+    assert "theirs" not in json.dumps(job(from_run=shared).to_json())
+    assert findings(from_run=shared, code="from-another-machine")[0].keys == ("backend.variables.A",)

@@ -211,7 +211,7 @@ def _default_name(run: Run, coordinates: Sequence[Override]) -> str:
 def _open_context(request: Request, *, use_network: bool) -> _Context:
     catalog = open_catalog(request.config_dirs)
     sweep = expand(request.overrides, catalog, multirun=request.multirun)
-    replay = read_original(request.original, catalog, lambda: run_root(None, request.config_dirs))
+    replay = read_original(request.from_run, catalog, lambda: run_root(None, request.config_dirs))
     composer = Composer(catalog, apply_variables=request.from_env, replay=replay)
     probe = Probe(use_network=use_network, is_offline=composer.site.content.offline)
     return _Context(request, sweep, replay, composer, probe, MemoryAdvisor())

@@ -57,7 +57,7 @@ class Request:
     """Go over the site's limit on GPU-hours."""
     deep: bool = False
     """Check each run with its framework's own parser."""
-    original: str | None = None
+    from_run: str | None = None
     """The run, or its `run.json`, that the overrides are applied to."""
     allow_changed_code: bool = False
 
