@@ -155,7 +155,10 @@ def _inputs(state: ImportState, release: VerlVersion) -> None:
 
 
 def _advantages(state: ImportState, release: VerlVersion) -> None:
-    state.derive("algorithm.baseline", lambda: state.key_for(translate.ESTIMATORS, "algorithm.adv_estimator"))
+    # With one sample a prompt, it is a fork that draws the others, by a key of its own.
+    is_alone = state.known_is("algorithm.group_size", 1)
+    words = {own: name for own, name in translate.ESTIMATORS.items() if not (is_alone and own == "leave_one_out")}
+    state.derive("algorithm.baseline", lambda: state.key_for(words, translate.ESTIMATOR))
     baseline = state.values.get("algorithm.baseline")
     if baseline in ("leave_one_out", "batch_mean", "critic"):
         state.values["algorithm.normalize_by_std"] = baseline != "leave_one_out"
@@ -225,8 +228,6 @@ def _native_algorithm(state: ImportState, release: VerlVersion) -> None:
         usual = {"algorithm.kl_ctrl.type": ("fixed",), "algorithm.kl_penalty": ("kl", "k1")}
         state.unmapped |= {name for name, values in usual.items() if state.text(name) not in values}
         state.mark_equivalent("verl has two names for this estimator", "algorithm.kl_penalty")
-    if state.values.get("algorithm.baseline") == "leave_one_out" and state.known_is("algorithm.group_size", 1):
-        state.unmapped.add(translate.ESTIMATOR)  # A fork draws its groups by a key of its own.
     if state.text("critic.enable") and state.values.get("algorithm.baseline") != "critic":
         state.unmapped.add(translate.ESTIMATOR)
     for key, (chief, *others) in BACKEND.native.algorithm_keys.items():
