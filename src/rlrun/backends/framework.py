@@ -7,11 +7,12 @@ import json
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from rlrun.backends.base import NO_SUPPORT, Argument, Backend, Facts, Setting
 from rlrun.backends.mapping import native_settings, required
+from rlrun.backends.native.algorithm import check_native_algorithm, deciding_keys
 from rlrun.backends.native.check import NativeSpec, check_native_keys
 from rlrun.backends.native.conditions import EffectiveConfig
 from rlrun.backends.native.fixes import ManagedKeys
@@ -22,7 +23,7 @@ from rlrun.backends.support import Support, with_evidence
 from rlrun.backends.weights import Converter
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
-from rlrun.findings import Finding, error
+from rlrun.findings import Finding
 from rlrun.probe.needs import File, Need, SitePath
 
 SHARED_ADAPTER_FOLDER = Path(__file__).with_name("native") / "adapter"
@@ -78,10 +79,7 @@ class FrameworkBackend(Backend):
         return run.backend.entrypoint or self.version_of(run).entrypoint
 
     def native_algorithm(self, run: Run, key: str) -> Mapping[str, NativeValue]:
-        names = self.native.algorithm_keys.get(key, ()) if run.value(key) == "native" else ()
-        return {
-            name: run.native_args[name] for name in map(self.version_of(run).key_name, names) if name in run.native_args
-        }
+        return deciding_keys(NativeKeys(run, self.version_of(run)), key, self.native.algorithm_keys.get(key, ()))
 
     def handed_over(self, run: Run) -> set[str]:
         """Return the native keys that take the place of Run keys, under a native algorithm."""
@@ -89,42 +87,38 @@ class FrameworkBackend(Backend):
 
     def managed(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
         """List the keys that the Run's own keys decide and that its version has, by that version's names."""
-        table = self.table(run)
-        return [setting for setting in self._wanted(run, steps, run_dir) if table.has(setting.name)]
+        return self._known(run, self._wanted(run, steps, run_dir))
 
     def _wanted(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
         settings = self.version_of(run).own_settings(self.managed_settings(run, steps, run_dir))
         handed_over = self.handed_over(run)
         return [setting for setting in settings if setting.name not in handed_over] if handed_over else settings
 
-    def _missing(self, run: Run, steps: int) -> Iterator[Missing]:
-        return find_missing(run, self.version_of(run), self._wanted(run, steps, Path()))
-
     def _defaults(self, run: Run, run_dir: Path) -> list[Setting]:
-        settings, table = self.version_of(run).own_settings(self.default_settings(run, run_dir)), self.table(run)
+        return self._known(run, self.version_of(run).own_settings(self.default_settings(run, run_dir)))
+
+    def _known(self, run: Run, settings: Iterable[Setting]) -> list[Setting]:
+        table = self.table(run)
         return [setting for setting in settings if table.has(setting.name)]
 
     def settings(self, run: Run, steps: int, run_dir: Path) -> list[Setting]:
         """List all that rlrun writes, by the names of the run's version."""
-        defaults = self._defaults(run, run_dir)
-        managed = self.managed(run, steps, run_dir)
-        taken = {
-            *run.native_args,
-            *self.version_of(run).syntax.nulls(run.native_args),
-            *(setting.name for setting in managed),
-        }
-        settings, table = [*managed, *(setting for setting in defaults if setting.name not in taken)], self.table(run)
+        managed, table = self.managed(run, steps, run_dir), self.table(run)
+        nulls = self.version_of(run).syntax.nulls(run.native_args)
+        taken = {*run.native_args, *nulls, *(setting.name for setting in managed)}
+        settings = [*managed, *(setting for setting in self._defaults(run, run_dir) if setting.name not in taken)]
         # A key that the config lacks is added only to change what the code takes for it.
         return [one for one in settings if table.is_in_config(one.name) or one.value != table.default(one.name)]
 
     def arguments(self, run: Run, facts: Facts, run_dir: Path) -> list[Argument]:
         return self.version_of(run).arguments(run, [*self.settings(run, facts.steps, run_dir), *native_settings(run)])
 
-    def effective_config(self, run: Run, facts: Facts) -> EffectiveConfig:
+    def effective_config(self, run: Run, facts: Facts, wanted: Sequence[Setting] = ()) -> EffectiveConfig:
+        """Pass `wanted` if the run has just been translated."""
         version = self.version_of(run)
 
         def translate(other: Run) -> list[Setting]:
-            return self.managed(other, facts.steps, Path())
+            return self._known(run, wanted) if wanted and other is run else self.managed(other, facts.steps, Path())
 
         conflicting = version.with_own_names(self.native.conflicting(run))
         if handed_over := self.handed_over(run):
@@ -134,34 +128,17 @@ class FrameworkBackend(Backend):
         return EffectiveConfig(run, version, self.table(run), managed, run.native_args, defaults, self.native.implied)
 
     def check(self, run: Run, facts: Facts) -> Iterator[Finding]:
-        yield from check_native_keys(self.native, self.versions, self.effective_config(run, facts))
-        yield from check_missing(run, self.version_of(run), self.versions, partial(self._missing, steps=facts.steps))
-        yield from self._check_native_algorithm(run)
-        yield from self.check_run(run, facts)
+        wanted = self._wanted(run, facts.steps, Path())
+        config = self.effective_config(run, facts, wanted)
 
-    def _check_native_algorithm(self, run: Run) -> Iterator[Finding]:
-        """Refuse `native` where no key of this framework says what it is, as after a move from another."""
-        for key, (chief, *_) in self.native.algorithm_keys.items():
-            if run.value(key) != "native":
-                continue
-            native = NativeKeys(run, self.version_of(run))
-            has_chief = self.table(run).has(native.version.key_name(chief))
-            if chief in native or (self.native_algorithm(run, key) and not has_chief):
-                continue
-            native_key = native.key(chief)
-            others = sorted(run.native.keys() - {run.backend.name})
-            if others:
-                message = (
-                    f"{key}=native stands for keys of {' or '.join(others)}, so the run cannot move to {self.title}."
-                )
-                fix, otherwise = [f"backend={others[0]}"], f"name an algorithm of {self.title} in {native_key}"
-                yield error("not-portable", message, key, fix=fix, otherwise=otherwise)
-            else:
-                message = (
-                    f"{key}=native leaves the choice to native keys, and the chief one is not set. Add "
-                    f"{native_key}=NAME."
-                )
-                yield error("missing-value", message, key, native_key)
+        def missing(other: Run) -> Iterator[Missing]:
+            settings = wanted if other is run else self._wanted(other, facts.steps, Path())
+            return find_missing(other, self.version_of(other), settings)
+
+        yield from check_native_keys(self.native, self.versions, config)
+        yield from check_missing(run, config.version, self.versions, missing)
+        yield from check_native_algorithm(config.native, config.table, self.native.algorithm_keys, self.title)
+        yield from self.check_run(run, facts)
 
     def deciding_native(self, run: Run) -> Mapping[str, NativeValue]:
         omits = self.version_of(run).syntax.omits
