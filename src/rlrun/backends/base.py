@@ -137,6 +137,8 @@ class Backend(ABC):
     """A file that `rlrun doctor` and `--deep` run in the framework's interpreter: see `runtime/inspection.py`."""
     packages: Sequence[str] = ()
     """The framework's top-level packages. Planning has the inspector `read` the source of the first that it finds."""
+    libraries: Sequence[str] = ()
+    """Packages that add keys to the framework's. The inspector also gets the folders on PYTHONPATH that hold one."""
 
     @abstractmethod
     def needs(self, run: Run) -> Iterable[Need]:

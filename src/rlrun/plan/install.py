@@ -147,8 +147,9 @@ def read_source(source: Source) -> Installed:
         _output(command, path)
         answer = json.loads(answered.read_bytes()) if answered.exists() else {"problem": "its reader gave no answer"}
     if "problem" in answer:
+        home = next((one for one in source.folders if holds_package(one, backend.packages)), source.folders[-1])
         problem = one_safe_line(answer["problem"], ()).rstrip(".")
-        raise UnreadError(f"The keys of the {backend.title} in {source.folders[-1]} could not be read: {problem}.")
+        raise UnreadError(f"The keys of the {backend.title} in {home} could not be read: {problem}.")
     installed = install_cache.from_answer(answer, *image.inspector_files(backend.inspector))
     with contextlib.suppress(OSError):  # Without a cache, the next plan reads them again.
         install_cache.keep(source, installed)
@@ -180,7 +181,10 @@ def _source_folders(install: Install, python_path: str | None) -> tuple[str, ...
     if install.python and not install.container and not any(holds_package(folder, packages) for folder in folders):
         folders += _output([install.python, "-B", "-c", _FIND, *packages], python_path).splitlines()
     at = next((at for at, folder in enumerate(folders) if holds_package(folder, packages)), -1)
-    return tuple(dict.fromkeys(folders[: at + 1]))
+    libraries = [
+        folder for folder in folders[at + 1 :] if holds_package(folder, backends.get(install.backend).libraries)
+    ]
+    return tuple(dict.fromkeys(folders[: at + 1] + libraries)) if at >= 0 else ()
 
 
 def _output(command: Sequence[str], python_path: str | None) -> str:
