@@ -261,6 +261,8 @@ class Reader(ABC):
     """Whether a relative path counts from the framework's source tree."""
     own_configs: Sequence[str] = ()
     """The names that Hydra's --config-name may have."""
+    counts_rays_gpus: bool = False
+    """Whether `ray start --num-gpus` gives the size of a node, where no #SBATCH line does."""
     shape_list: str | None = None
     """The array in which the framework's own files give a model's shape, which a config.json gives too."""
 

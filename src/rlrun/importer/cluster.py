@@ -127,6 +127,13 @@ def allocation(options: Mapping[str, str | bool]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value}
 
 
+def ray_node(calls: Iterable[Call]) -> dict[str, Any]:
+    """Return the GPUs of a node, if every `ray start` that gives them agrees."""
+    starts = (call.words for call in calls if "ray" in call.words and "start" in call.words)
+    sizes = {_count(_options(words).get("num-gpus")) for words in starts} - {None, 0}
+    return {"hardware.gpus_per_node": sizes.pop()} if len(sizes) == 1 else {}
+
+
 def _slurm_variables(values: Mapping[str, Any]) -> dict[str, str]:
     """Return the variables that SLURM would set in a job with this allocation."""
     names = {

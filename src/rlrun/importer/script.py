@@ -192,6 +192,8 @@ def _launch(call: Call, shell: Shell, allocation: Mapping[str, Any], script: Scr
         script.findings.append(note("wrapper-left-out", message, "backend.python"))
     starts_ray = any("start" in other.words and "ray" in other.words for other in shell.calls)
     hints = {**cluster.wrapper_settings(program, starts_ray=starts_ray), **allocation}
+    if readers()[backend].counts_rays_gpus:
+        hints = cluster.ray_node(shell.calls) | hints
     if allocation:
         hints.pop("launcher.address", None)
     hints = {key: map_strings(value, lambda text: _masked(text, shell)) for key, value in hints.items()}
