@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rlrun.backends.native.conditions import EffectiveConfig, above, among, any_set, is_set, none_of, on, one_of
-from rlrun.backends.native.rules import Rule, when
+from rlrun.backends.native.rules import Rule, check_rules, when
 from rlrun.findings import Finding, error, note, warning
 
 _TENSOR, _PIPELINE, _CONTEXT, _EXPERT = (
@@ -104,6 +105,13 @@ def check(config: EffectiveConfig) -> Iterator[Finding]:
         for key in ("optim.adam_beta1", "optim.adam_beta2", "optim.adam_eps"):
             message = f"{key} has no effect with {config.shown('optimizer')}."
             yield note("no-effect", message, key, config.source("optimizer"), fix=config.undo("optimizer"))
+
+
+def check_as_advice(rules: Sequence[Rule], config: EffectiveConfig, release: str) -> Iterator[Finding]:
+    """Hold a run to the rules of a release that is not its own, where each may have been lifted."""
+    for found in check_rules(rules, config, set()):
+        message = f"In {config.version.framework} {release}, though maybe not in yours: {found.message}"
+        yield replace(found, level="warning" if found.level == "error" else found.level, message=message)
 
 
 def _schedule(config: EffectiveConfig) -> Iterator[Finding]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rlrun.backends import framework
 from rlrun.backends.base import Command, Facts
-from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.mapping import interpreter_need, required
+from rlrun.backends.mcore.trainer import FlagsBackend
 from rlrun.backends.megatron import checkpoints, checks, env, memory, metrics, native, support, translate
 from rlrun.backends.megatron.versions import ENV_CONFIG, VERSIONS, key_of, version_of
 from rlrun.config.schema import Run
@@ -24,7 +24,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 _ENV_CONFIG_KEY = key_of(ENV_CONFIG)
 
 
-class Megatron(FrameworkBackend):
+class Megatron(FlagsBackend):
     """Megatron-LM's own GRPO loop."""
 
     title = "Megatron-RL"
@@ -35,6 +35,7 @@ class Megatron(FrameworkBackend):
     starts_from = ("model.megatron_checkpoint", "model.path")
     saves_as = "model.megatron_checkpoint"
     inspector = env.ADAPTER_FOLDER / "rlrun_megatron_inspector.py"
+    packages = ("megatron.rl",)
 
     version_of = staticmethod(version_of)
     managed_settings = staticmethod(translate.managed_settings)
@@ -71,7 +72,7 @@ class Megatron(FrameworkBackend):
 
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         nodes = run.hardware.nodes
-        settings = [*self.settings(run, facts.steps, run_dir), *translate.native_flags(run)]
+        settings = [*self.settings(run, facts.steps, run_dir), *translate.native_flags(self.without_spare_flags(run))]
         arguments = version_of(run).arguments(run, settings)
         return Command(
             runner=[*_torchrun(run, run_dir), str(run_dir / env.ENTRY_SCRIPT)],

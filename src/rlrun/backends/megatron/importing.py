@@ -54,9 +54,10 @@ class MegatronReader(Reader):
         return _ENTRYPOINT, [name for name in _OPTION_STRINGS if name in variables], hints
 
     def read(self, state: ImportState, version: str) -> None:
-        state.begin(choose(VERSIONS, version), mcore_importing.DEFAULTS | DEFAULTS)
+        chosen = choose(VERSIONS, version, state.installed)
+        state.begin(chosen, {**mcore_importing.DEFAULTS, **DEFAULTS, **chosen.defaults})
         folder, script = os.path.split(state.entrypoint)
-        if script == _ENTRYPOINT and folder.startswith(("/", "\0")):
+        if script == _ENTRYPOINT and folder.startswith("\0" if state.installed else ("/", "\0")):
             state.values["backend.checkout"] = folder
         elif state.entrypoint != _ENTRYPOINT:
             state.values["backend.entrypoint"] = state.entrypoint

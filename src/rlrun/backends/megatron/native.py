@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rlrun.backends.mcore import native as mcore_native
 from rlrun.backends.megatron import translate
+from rlrun.backends.megatron.versions import VERSIONS, version_of
 from rlrun.backends.native.check import Limit, NativeSpec
 from rlrun.backends.native.conditions import Condition, EffectiveConfig, above, among, is_set, on
 from rlrun.backends.native.rules import Rule, when
@@ -119,6 +120,16 @@ _LIMITS = (Limit(_LAG, bounds=(-1, math.inf)), Limit(_IN_FLIGHT, bounds=(1, math
 
 
 def _rules(config: EffectiveConfig) -> Iterator[Rule]:
+    if not version_of(config.run).is_other_tree:
+        yield from _release_rules(config)
+
+
+def _check_other_tree(config: EffectiveConfig) -> Iterator[Finding]:
+    if version_of(config.run).is_other_tree:
+        yield from mcore_native.check_as_advice(list(_release_rules(config)), config, VERSIONS[0].name)
+
+
+def _release_rules(config: EffectiveConfig) -> Iterator[Rule]:
     yield from _RULES
     yield when(above(_IN_FLIGHT, config.run.algorithm.samples_per_step)).requires(_AHEAD, fix=_RUN_AHEAD)
 
@@ -174,5 +185,6 @@ SPEC = NativeSpec(
     aliases=_ALIASES,
     limits=lambda run: _LIMITS,
     rules=_rules,
-    extra_checks=(mcore_native.check, _check_sizes, _check_offload),
+    other_reader=lambda run, name: "your Megatron" if version_of(run).has("@computed_flags") else None,
+    extra_checks=(mcore_native.check, _check_other_tree, _check_sizes, _check_offload),
 )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from rlrun.backends.mcore.version import FlagsVersion
 from rlrun.backends.native.syntax import Flags
-from rlrun.backends.native.version import Version
+from rlrun.backends.native.version import Implied, choose
 from rlrun.config.schema import Run
 
 ENV_CONFIG = "langrl-env-config"
@@ -19,8 +21,19 @@ _MOVES = {
 }
 """Flags of older versions and of Megatron's example scripts, with their names today."""
 _REMOVED = "initialize-socket-comms|tokenizer-hf-include-special-tokens|no-weight-decay-cond-type"
+_WITHOUT_KEY: Mapping[str, Implied] = {
+    "inference-dynamic-batching-max-requests": None,
+    "use-gated-attention": None,  # Of a family that is refused by name.
+}
+_ONLY_FOR_SPEED_OR_LOGS = (
+    *("te-rng-tracker", "attention-backend", "cuda-graph-impl", "rl-persist-cuda-graphs"),
+    *("no-mmap-bin-files", "no-create-attention-mask-in-dataloader"),
+    *(f"inference-dynamic-batching-{name}" for name in ("buffer-size-gb", "num-cuda-graphs", "unified-memory-level")),
+    *("log-progress", "log-params-norm", "log-num-zeros-in-grad", "log-throughput", "log-timers-to-tensorboard"),
+    *("timing-log-level", "timing-log-option", "disable-straggler-on-startup", "straggler-minmax-count"),
+)
 
-V0_21_0 = Version(
+V0_21_0 = FlagsVersion(
     framework="Megatron",
     name="0.21.0",
     entrypoint="train_rl.py",
@@ -29,6 +42,8 @@ V0_21_0 = Version(
     # An older checkout has the old names.
     moved_keys=[*_MOVES.items(), *((new, old) for old, new in _MOVES.items())],
     removed_keys={_REMOVED: "it has nothing in its place"},
+    without_key=_WITHOUT_KEY,
+    preset_flags=dict.fromkeys(_ONLY_FOR_SPEED_OR_LOGS),
     evidence="trained",
     # `rl/entropy_term` is left out: it is -p log p of the sampled token, and no entropy.
     metrics={
@@ -47,8 +62,10 @@ VERSIONS = (V0_21_0,)
 _UNRECORDED = replace(V0_21_0, nearest_recorded=V0_21_0.name)
 
 
-def version_of(run: Run) -> Version:
+def version_of(run: Run) -> FlagsVersion:
     """Return the run's version. Megatron is used from any commit, so a plan only warns of one that is not recorded."""
+    if run.installed:
+        return choose(VERSIONS, run.backend.version, run.installed)
     return next((version for version in VERSIONS if version.name == run.backend.version), _UNRECORDED)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rlrun.backends import framework
 from rlrun.backends.base import Command, Facts
-from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.mapping import interpreter_need, required, weights_need
+from rlrun.backends.mcore.trainer import FlagsBackend
 from rlrun.backends.slime import checkpoints, checks, coding_agent, env, memory, metrics, native, support, translate
-from rlrun.backends.slime.versions import ENTRYPOINT, STEP_AHEAD_ENTRYPOINT, VERSIONS, entrypoint_of, key_of
+from rlrun.backends.slime.versions import ENTRYPOINT, STEP_AHEAD_ENTRYPOINT, VERSIONS, entrypoint_of, key_of, version_of
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import Finding, is_placeholder
@@ -20,7 +20,7 @@ from rlrun.probe.needs import File, Need, SitePath
 READ_AT_START = ("custom-config-path", "eval-config", "megatron-config-path", "sglang-config")
 
 
-class Slime(FrameworkBackend):
+class Slime(FlagsBackend):
     """slime's `train.py`, or its `train_async.py`."""
 
     title = "slime"
@@ -33,7 +33,10 @@ class Slime(FrameworkBackend):
     starts_from = ("model.path", "model.megatron_checkpoint")
     saves_as = "model.megatron_checkpoint"
     inspector = env.ADAPTER_FOLDER / "rlrun_slime_inspector.py"
+    packages = ("slime",)
+    libraries = ("megatron.training",)
 
+    version_of = staticmethod(version_of)
     managed_settings = staticmethod(translate.managed_settings)
     default_settings = staticmethod(translate.default_settings)
     checkpoint_layout = staticmethod(checkpoints.layout)
@@ -56,14 +59,14 @@ class Slime(FrameworkBackend):
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         checkout, entrypoint = required(run, "backend.checkout"), entrypoint_of(run)
         files = env.adapter_files(run)
-        variables = metrics.VARIABLES | translate.allocator_variables(run)
+        variables = metrics.variables(run) | translate.allocator_variables(run)
         variables |= framework.variables_with_checkout(run, checkout)
         if files:  # slime imports them by name, in Ray's workers.
             variables["PYTHONPATH"] += f"{os.pathsep}{run_dir / ENV_FOLDER}"
         return Command(
             runner=framework.runner(run, entrypoint),
             entrypoint=entrypoint,
-            arguments=self.arguments(run, facts, run_dir),
+            arguments=self.arguments(self.without_spare_flags(run), facts, run_dir),
             variables=variables,
             directory=checkout,
             marker=checkpoints.MARKER,
@@ -79,6 +82,8 @@ class Slime(FrameworkBackend):
     def why_not_evaluate(self, run: Run) -> str | None:
         if entrypoint_of(run) == STEP_AHEAD_ENTRYPOINT:
             return f"its {STEP_AHEAD_ENTRYPOINT} evaluates only after a rollout, unlike {ENTRYPOINT}"
+        if version_of(run).has("@always_trains"):
+            return f"its {ENTRYPOINT} evaluates only in a run that trains"
         return None
 
 

@@ -8,7 +8,7 @@ import shlex
 from rlrun.backends import framework
 from rlrun.backends.mapping import required
 from rlrun.backends.mcore.translate import DISTRIBUTED, checkpoint_format
-from rlrun.backends.slime.translate import CHECKPOINTS, has_critic
+from rlrun.backends.slime.translate import CHECKPOINTS, keeps_critic
 from rlrun.backends.weights import Converter, Export
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
@@ -29,7 +29,7 @@ def layout(run: Run) -> CheckpointLayout:
     written_last = "mp_rank_*/model_optim_rng.pt" if checkpoint_format(run) == "torch" else ".metadata"
     has_other_data = any(run.native_args.get(flag) for flag in ("disable-rollout-global-dataset", "data-source-path"))
     position = None if has_other_data else DATA_POSITION
-    holding = (written_last, f"critic/iter_*/{written_last}") if has_critic(run) else (written_last,)
+    holding = (written_last, f"critic/iter_*/{written_last}") if keeps_critic(run) else (written_last,)
     return CheckpointLayout("iter_", holding, pruned_by_rlrun=True, data_position=position)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlrun.backends import checks
 from rlrun.backends.base import Facts
@@ -13,7 +13,14 @@ from rlrun.backends.checks import Part
 from rlrun.backends.mapping import micro_batch_size, rate_changes
 from rlrun.backends.mcore import checks as mcore_checks
 from rlrun.backends.slime import translate
-from rlrun.backends.slime.versions import STEP_AHEAD_ENTRYPOINT, VERSIONS, entrypoint_of, is_recorded, key_of
+from rlrun.backends.slime.versions import (
+    STEP_AHEAD_ENTRYPOINT,
+    VERSIONS,
+    entrypoint_of,
+    is_recorded,
+    key_of,
+    version_of,
+)
 from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, error, is_placeholder, needs, shell_words, warning
@@ -46,9 +53,11 @@ class MegatronCheckout:
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from mcore_checks.check_model(run, FAMILIES, "slime")
     yield from checks.check_cuda(run, "slime")
+    is_other = version_of(run).is_other_tree
     if run.hardware.device == "cuda" and run.training_gpus > 0:
         # ray/rollout.py takes an engine's node from its rank: https://github.com/THUDM/slime/pull/2373
-        yield from checks.check_whole_nodes(run, "slime")
+        for found in checks.check_whole_nodes(run, f"slime {VERSIONS[0].name}" if is_other else "slime"):
+            yield replace(found, level="warning") if is_other else found
         yield from _engine_size(run)
         yield from _inner_parallelism(run)
         yield from _offloading(run)
@@ -61,6 +70,42 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _schedule(run, facts)
     yield from _oversampling(run)
     yield from _evaluation_data(run)
+    yield from _older_tree(run, facts)
+    yield from _own_critic(run)
+
+
+def _older_tree(run: Run, facts: Facts) -> Iterator[Finding]:
+    version, every = version_of(run), run.run.save_every
+    title = version.table().title
+    if version.has("@only_megatron_weights") and not run.model.megatron_checkpoint:
+        message = (
+            f"Hugging Face weights are not supported by {title}. Convert model.path with its "
+            "tools/convert_hf_to_torch_dist.py, and add model.megatron_checkpoint=FOLDER."
+        )
+        yield error("unsupported", message, "model.megatron_checkpoint", "model.path")
+    if version.has("@no_last_save") and every and run.run.steps and run.run.steps % every:
+        message = f"Steps after the last multiple of run.save_every={every} are not saved by {title}."
+        yield warning("last-step-not-saved", message, "run.save_every", "run.steps")
+
+
+def _own_critic(run: Run) -> Iterator[Finding]:
+    if not translate.has_critic(run) or translate.keeps_critic(run):
+        return
+    # Its placement_group.py asks Ray for these too, and waits for ever.
+    title, key = version_of(run).table().title, "hardware.reserved_gpus"
+    nodes, width = (native_count(run, name) for name in (translate.CRITIC_NODES, "critic-num-gpus-per-node"))
+    usual_nodes, usual_width = translate.training_pool(run)
+    gpus = (nodes or usual_nodes) * (width or usual_width)
+    if run.hardware.reserved_gpus < gpus:
+        message = (
+            f"The critic of {title} takes {count(gpus, 'GPU')} of its own, but {key}={run.hardware.reserved_gpus}."
+        )
+        yield error("conflict", message, key, "algorithm.baseline", fix=[f"{key}={(run.hardware.gpus + 1) // 2}"])
+    message = (
+        f"rlrun does not save or resume the critic of {title}. {key_of('critic-save')} and {key_of('critic-load')} "
+        "give its folders."
+    )
+    yield warning("critic-not-resumed", message, "algorithm.baseline")
 
 
 def _algorithm(run: Run, facts: Facts) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ from rlrun.backends.mapping import data_need, eval_interval
 from rlrun.backends.slime import metrics, translate
 from rlrun.backends.slime.metrics import EVALUATION_HOOK
 from rlrun.backends.slime.translate import STEP_HOOK
-from rlrun.backends.slime.versions import VERSIONS, is_recorded, key_of
+from rlrun.backends.slime.versions import is_recorded, key_of, version_of
 from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
 from rlrun.envs.files import BadDataError, Row, read_json_lines, read_rows
@@ -47,7 +47,7 @@ def adapter_files(run: Run) -> dict[str, Path]:
     modules = {
         translate.REWARD_MODULE: run.env.is_portable,
         metrics.EVALUATION_MODULE: metrics.records_evaluations(run),
-        translate.CRITIC_MODULE: translate.has_critic(run),
+        translate.CRITIC_MODULE: translate.keeps_critic(run),
         metrics.RATE_MODULE: metrics.records_rates(run),
     }
     names = (f"{module}.py" for module, is_used in modules.items() if is_used)
@@ -215,6 +215,8 @@ def _portable_env(run: Run) -> Iterator[Finding]:
         yield warning("reward-may-be-skipped", message, key_of(name), "env.reward", fix=["env.reward=null"])
     for name in filter(native.get, (STEP_HOOK, EVALUATION_HOOK, translate.ROLLOUT_FUNCTION)):
         yield from checks.check_step_hook(run, key_of(name))
+    if not version_of(run).has(STEP_HOOK):
+        yield from checks.check_step_hook(run, "backend.checkout", f"a slime that has no --{STEP_HOOK}")
 
 
 def _overruled_grader(run: Run) -> Iterator[Finding]:
@@ -231,7 +233,8 @@ def _overruled_grader(run: Run) -> Iterator[Finding]:
 def _native_grader(run: Run) -> Iterator[Finding]:
     native, key, field = run.native_args, key_of("rm-type"), key_of("reward-key")
     rm_type = str(native.get("rm-type") or "")
-    grader = rm_type.removeprefix("boxed_")
+    grader, table = rm_type.removeprefix("boxed_"), version_of(run).table()
+    graders = table.choices("@graders") or GRADERS
     if not grader:
         message = (
             f"env={run.env.name} gives slime no reward. It may be one of slime's graders, a function that "
@@ -240,18 +243,17 @@ def _native_grader(run: Run) -> Iterator[Finding]:
         # An experiment that comes from another framework has left its grader there. It plans, and does not launch.
         level: Level = "needs" if run.native.keys() - {run.backend.name} else "error"
         yield finding(level, "no-reward", message, key, fix=[f"{key}=math"], otherwise="env.reward=FILE.py:FUNCTION")
-    elif grader not in GRADERS:
+    elif grader not in graders:
         usual = "dapo" if native.get("reward-key") else "math"
-        nearest = next(iter(difflib.get_close_matches(grader, GRADERS, n=1)), usual)
-        message = (
-            f"{key} is {rm_type}, but slime {VERSIONS[0].name} has only {', '.join(GRADERS)}, and fails at the first "
-            "reward."
-        )
+        nearest = next(iter(difflib.get_close_matches(grader, graders, n=1)), usual)
+        message = f"{key} is {rm_type}, but {table.title} has only {', '.join(graders)}, and fails at the first reward."
         fix = [f"{key}={rm_type.removesuffix(grader)}{nearest}"]
         if is_recorded(run):
             yield error("bad-value", message, key, fix=fix)
         else:
             yield note("unverified-value", message, key, fix=fix)
+    elif grader not in GRADERS:
+        return  # It is a fork's own.
     elif rm_type in ("boxed_math", "boxed_dapo"):
         message = (
             f"{key}={rm_type} takes the answer out of its box, and the grader {grader} then looks for a marked one, so "

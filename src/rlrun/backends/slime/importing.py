@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from rlrun.backends.importing import ImportState, Reader
+from rlrun.backends.importing import USUAL_NODE_GPUS, ImportState, Reader, UnknownValueError
 from rlrun.backends.mcore import importing as mcore_importing
 from rlrun.backends.native.version import choose
 from rlrun.backends.slime import translate
 from rlrun.backends.slime.backend import BACKEND
-from rlrun.backends.slime.versions import ENTRYPOINT, STEP_AHEAD_ENTRYPOINT, VERSIONS
+from rlrun.backends.slime.versions import ENTRYPOINT, STEP_AHEAD_ENTRYPOINT, VERSIONS, SlimeVersion
+from rlrun.findings import warning
 
 DEFAULTS: dict[str, Any] = {
     "actor-num-nodes": 1,
@@ -37,6 +40,8 @@ DEFAULTS: dict[str, Any] = {
 }
 _SWITCHED = {"kl-loss-coef": "use-kl-loss", "tis-clip": "use-tis", "max-tokens-per-gpu": "use-dynamic-batch-size"}
 """Flags that slime reads only with a switch."""
+_OTHER_GPUS = re.compile(r".+-num-gpus")
+"""How forks name the GPUs of a reward model or a teacher."""
 _DERIVED = ("num-gpus-per-node", "num-epoch")
 
 
@@ -45,6 +50,7 @@ class SlimeReader(Reader):
 
     backend = BACKEND
     starts_in_checkout = True
+    counts_rays_gpus = True
     shape_list = "MODEL_ARGS"
 
     def recognises(self, entrypoint: str, words: Sequence[str]) -> bool:
@@ -55,10 +61,12 @@ class SlimeReader(Reader):
         return next((one.name for one in VERSIONS if not names.isdisjoint(one.known_keys)), VERSIONS[0].name)
 
     def read(self, state: ImportState, version: str) -> None:
-        state.begin(choose(VERSIONS, version), mcore_importing.DEFAULTS | DEFAULTS)
-        state.assume("eps-clip-high", state.text("eps-clip"))
+        chosen = choose(VERSIONS, version, state.installed)
+        state.begin(chosen, {**mcore_importing.DEFAULTS, **DEFAULTS, **chosen.defaults})
+        state.assume("eps-clip-high", chosen.defaults.get("eps-clip-high", state.text("eps-clip")))
         folder, script = os.path.split(state.entrypoint)
         is_own = script in (ENTRYPOINT, STEP_AHEAD_ENTRYPOINT) and folder.startswith(("/", "\0"))
+        is_own = is_own and not (state.installed and folder.startswith("/"))  # It may be outside the tree.
         if is_own:
             state.values["backend.checkout"] = folder
         entrypoint = script if is_own else state.entrypoint
@@ -73,10 +81,10 @@ class SlimeReader(Reader):
                 state.suggest("ignored-key", message, {translate.RENAMES[name]: state.text(name)})
         mcore_importing.training(state)
         mcore_importing.architecture(state)
-        _loss(state)
+        _loss(state, chosen)
         _batches(state)
         _generation(state)
-        _placement(state)
+        _placement(state, chosen)
         _evaluation(state)
         _checkpoints(state)
 
@@ -87,7 +95,7 @@ def _baseline(state: ImportState) -> str:
         return "native"
     if estimator in translate.ADVANTAGE_ESTIMATORS.values():
         return "group_mean"
-    has_other_kl = state["kl-coef"] and state["kl-loss-type"] != "k1"
+    has_other_kl = state["kl-coef"] and state["kl-loss-type"] not in ("k1", "kl")
     if has_other_kl or estimator not in translate.BASELINES.values():
         return "native"
     return state.key_for(translate.BASELINES, translate.ESTIMATOR)
@@ -99,7 +107,7 @@ def _policy_loss(state: ImportState) -> str:
     return "ppo" if state["loss-type"] in (None, "policy_loss") else "native"
 
 
-def _loss(state: ImportState) -> None:
+def _loss(state: ImportState, version: SlimeVersion) -> None:
     state.derive("algorithm.baseline", lambda: _baseline(state))
     state.derive("algorithm.policy_loss", lambda: _policy_loss(state))
     if state.values.get("algorithm.baseline") in translate.BASELINES:
@@ -115,7 +123,7 @@ def _loss(state: ImportState) -> None:
         state.values["algorithm.kl_estimator"] = "k3"
         state.mark_changed("low_var_kl is k3 with a cap at 10", "kl-loss-type")
     else:
-        state.derive("algorithm.kl_estimator", lambda: state.key_for(translate.KL_TYPES, "kl-loss-type"))
+        state.derive("algorithm.kl_estimator", lambda: state.key_for(translate.kl_types(version), "kl-loss-type"))
 
 
 def _batches(state: ImportState) -> None:
@@ -141,14 +149,42 @@ def _generation(state: ImportState) -> None:
     state.values["rollout.asynchronous"] = state.text(translate.ROLLOUT_FUNCTION) == translate.ASYNCHRONOUS_ROLLOUT
 
 
-def _placement(state: ImportState) -> None:
-    width = state.typed("num-gpus-per-node")
-    state.place(
-        lambda: state["actor-num-nodes"],
-        lambda: state["actor-num-gpus-per-node"],
-        lambda: 0 if state["colocate"] else int(state["rollout-num-gpus"]),
-        width if isinstance(width, int) else 0,
-    )
+def _placement(state: ImportState, version: SlimeVersion) -> None:
+    widths = (state.hints.get("hardware.gpus_per_node"), state.typed("num-gpus-per-node"))
+    given = next((width for width in widths if type(width) is int and width > 0), 0)
+    width = given or USUAL_NODE_GPUS
+
+    def separate() -> int:
+        return 0 if state["colocate"] else int(state["rollout-num-gpus"])
+
+    def training() -> int:
+        return int(state["actor-num-nodes"] * state["actor-num-gpus-per-node"])
+
+    others = [name for name in state.args if _OTHER_GPUS.fullmatch(name) and not version.recorded_table().has(name)]
+
+    def reserved() -> int:
+        gpus = sum(state[name] for name in others if type(state[name]) is int)
+        if state[translate.ESTIMATOR] == translate.BASELINES["critic"] and version.has(translate.CRITIC_NODES):
+            nodes = state.first(translate.CRITIC_NODES, "actor-num-nodes")
+            gpus += nodes * state.first("critic-num-gpus-per-node", "actor-num-gpus-per-node")
+        return int(gpus)
+
+    def total() -> int:
+        return training() + separate() + reserved()
+
+    state.place(lambda: state["actor-num-nodes"], lambda: state["actor-num-gpus-per-node"], separate, width, reserved)
+    # slime asks Ray for a number of GPUs, so the flags of a trainer that fills whole nodes say nothing of their size.
+    with suppress(UnknownValueError, TypeError, ValueError):
+        if (given or total() > training()) and total() % width == 0:
+            state.derive("hardware.gpus_per_node", lambda: width)
+            state.derive("hardware.nodes", lambda: total() // width)
+    if others and state.values.get("hardware.reserved_gpus"):
+        message = (
+            f"The experiment reserves {state.values['hardware.reserved_gpus']} GPUs for --{', --'.join(others)}. "
+            "Check that your slime places them beside the policy's."
+        )
+        state.findings.append(warning("allocation-differs", message, "hardware.reserved_gpus"))
+    state.mark_equivalent("slime places by the product of the two", "actor-num-nodes", "actor-num-gpus-per-node")
     state.mark_equivalent("rlrun gives slime a Ray with just the GPUs that it uses", "num-gpus-per-node")
     state.implied("rollout-num-gpus")
     if "colocate" in state and "\0" in str(state.text("rollout-num-gpus")):

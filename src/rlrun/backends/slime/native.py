@@ -14,7 +14,7 @@ from rlrun.backends.native.check import NativeSpec
 from rlrun.backends.native.conditions import EffectiveConfig, above, among, any_known, is_set, on, one_of
 from rlrun.backends.native.rules import Rule, when
 from rlrun.backends.slime import translate
-from rlrun.backends.slime.versions import ENTRYPOINT, VERSIONS, entrypoint_of, is_recorded, key_of
+from rlrun.backends.slime.versions import ENTRYPOINT, VERSIONS, entrypoint_of, is_recorded, key_of, version_of
 from rlrun.findings import Finding, error, note
 
 _LOGGING = re.compile(
@@ -104,7 +104,6 @@ _CRITIC = (one_of("algorithm.baseline", "critic"), one_of("algorithm.baseline", 
 RULES: Sequence[Rule] = (
     *mcore_native.RULES,
     when("use-stateless-adam").requires(on("no-save-optim")),  # model.py, setup_model_and_optimizer
-    when("no-save-optim").requires(on("no-load-optim")),  # Megatron's load_checkpoint, at the first restart
     when("use-wandb").requires(is_set("wandb-group", "rlrun")),  # wandb_utils.py, init_wandb_primary
     when(among("loss-type", "custom_loss")).requires("custom-loss-function-path"),  # loss.py, loss_function
     when(among("memory-recorder", "memray")).requires(is_set("memory-snapshot-num-steps", 1)),  # profile_utils.py
@@ -162,6 +161,9 @@ RULES: Sequence[Rule] = (
     ),
     when("overlap-grad-reduce").refused("an assertion fails at the second step"),  # model.py, train
     when("rampup-batch-size").refused("every update gets the same number of samples"),  # utils/dp_schedule.py
+)
+_OF_ANY_TREE: Sequence[Rule] = (
+    when("no-save-optim").requires(on("no-load-optim")),  # Megatron's load_checkpoint, at the first restart
     # placement_group.py, and Megatron's _load_base_checkpoint
     when("start-rollout-id").refused("each restart would go back to that rollout, whatever was saved"),
     when("ckpt-step").refused("each restart would load that checkpoint, and not the newest"),
@@ -174,6 +176,17 @@ _IGNORED: Sequence[Rule] = (
 
 
 def _rules(config: EffectiveConfig) -> Iterator[Rule]:
+    if not version_of(config.run).is_other_tree:
+        yield from _release_rules(config)
+    yield from _OF_ANY_TREE
+
+
+def _check_other_tree(config: EffectiveConfig) -> Iterator[Finding]:
+    if version_of(config.run).is_other_tree:
+        yield from mcore_native.check_as_advice(list(_release_rules(config)), config, VERSIONS[0].name)
+
+
+def _release_rules(config: EffectiveConfig) -> Iterator[Rule]:
     run = config.run
     yield from RULES
     if is_recorded(run):
@@ -221,6 +234,8 @@ SPEC = NativeSpec(
     prefix="sglang-",
     implied={"use-distributed-optimizer": True},  # megatron_utils/arguments.py, _set_default_megatron_args
     rules=_rules,
-    extra_checks=(mcore_native.check, _check_fork, _check_determinism),
+    extra_checks=(mcore_native.check, _check_other_tree, _check_fork, _check_determinism),
+    other_reader=lambda run, name: version_of(run).unread_library(name),
+    read_by_forks=lambda run: "tis-clip|max-tokens-per-gpu|kl-loss-type",
     drops_unknown_keys=True,
 )

@@ -9,7 +9,7 @@ from rlrun.backends.checks import note_schedule_by_update
 from rlrun.backends.mapping import eval_interval
 from rlrun.backends.mcore.checks import note_weight_decay
 from rlrun.backends.slime import translate
-from rlrun.backends.slime.versions import VERSIONS, key_of
+from rlrun.backends.slime.versions import VERSIONS, key_of, version_of
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.overrides import assignment, removal
@@ -56,7 +56,7 @@ CELLS: Mapping[str, Support] = {
     "model.from_scratch": unsupported(),
     "model.tokenizer": unsupported("Comes with model.path"),
     "backend.engine": exact("read", only=(None, "megatron")),
-    "hardware.reserved_gpus": unsupported("Its critic and its teacher share the policy's GPUs"),
+    "hardware.reserved_gpus": exact("read", "For a model that a fork places"),
     "run.exit_every": unsupported(),
 }
 
@@ -72,7 +72,7 @@ def differences(run: Run) -> Iterator[Finding]:
 
 def _sampling(run: Run) -> Iterator[Finding]:
     rollout, native = run.rollout, run.native_args
-    if rollout.top_p < 1:
+    if rollout.top_p < 1 and not version_of(run).has("@plain_top_p"):
         message = (
             f"slime also trains on probabilities renormalised over the top {rollout.top_p:g}, which raises a token's "
             f"log-probability by up to {-math.log(rollout.top_p):.3f}. This needs its patched SGLang."

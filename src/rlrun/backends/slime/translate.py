@@ -11,6 +11,7 @@ from rlrun.backends.base import Setting
 from rlrun.backends.mapping import eval_interval, micro_batch_size, renamed, required
 from rlrun.backends.mcore import translate as mcore_translate
 from rlrun.backends.slime import metrics
+from rlrun.backends.slime.versions import SlimeVersion, version_of
 from rlrun.config.schema import Run
 from rlrun.envs.layout import Example, Layout
 
@@ -21,6 +22,7 @@ ROLLOUT_FUNCTION = "rollout-function-path"
 ASYNCHRONOUS_ROLLOUT = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 UNEQUAL_REWARDS_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 ESTIMATOR, INIT_HOOK = "advantage-estimator", "custom-megatron-init-path"
+CRITIC_NODES = "critic-num-nodes"
 CRITIC_MODULE = "rlrun_slime_critic"
 REWARD_MODULE = "rlrun_slime_reward"
 STEP_HOOK = "rollout-all-samples-process-path"
@@ -119,6 +121,16 @@ def has_critic(run: Run) -> bool:
     return estimator(run) == BASELINES["critic"]
 
 
+def keeps_critic(run: Run) -> bool:
+    """Tell whether rlrun's hook saves and resumes the critic. An older slime has flags of its own for its critic."""
+    return has_critic(run) and not version_of(run).has(CRITIC_NODES)
+
+
+def kl_types(version: SlimeVersion) -> dict[str, str]:
+    choices = version.table().choices("kl-loss-type")
+    return KL_TYPES | {"k1": "kl"} if "kl" in choices and "k1" not in choices else KL_TYPES
+
+
 def offloads_trainer(run: Run) -> bool:
     """Tell whether the trainer's processes use torch_memory_saver, which refuses expandable segments."""
     native = run.native_args
@@ -182,9 +194,9 @@ def _loss(run: Run) -> Iterator[Setting]:
     yield Setting("use-tis", algorithm.tis_cap is not None, ("algorithm.tis_cap",))
     yield Setting("use-kl-loss", algorithm.kl_beta > 0, ("algorithm.kl_beta",))
     if algorithm.kl_reward_beta and not algorithm.kl_beta:  # The two kinds of KL share an estimator.
-        yield Setting("kl-loss-type", "k1", ("algorithm.kl_reward_beta",))
+        yield Setting("kl-loss-type", kl_types(version_of(run))["k1"], ("algorithm.kl_reward_beta",))
     else:
-        kl_type = KL_TYPES.get(algorithm.kl_estimator) if algorithm.kl_beta else None
+        kl_type = kl_types(version_of(run)).get(algorithm.kl_estimator) if algorithm.kl_beta else None
         yield Setting("kl-loss-type", kl_type, ("algorithm.kl_estimator",))
 
 
@@ -212,9 +224,16 @@ def _generation(run: Run) -> Iterator[Setting]:
         yield Setting(ROLLOUT_FUNCTION, ASYNCHRONOUS_ROLLOUT, ("rollout.asynchronous",))
 
 
-def _placement(run: Run) -> Iterator[Setting]:
+def training_pool(run: Run) -> tuple[int, int]:
+    """Return the nodes that train, and the GPUs of each."""
     per_node = min(run.hardware.gpus_per_node, run.training_gpus)
-    nodes = run.training_gpus // per_node if per_node > 0 else 0
+    if per_node > 0 and run.training_gpus % per_node:  # slime places by the product of the two.
+        per_node = math.gcd(per_node, run.training_gpus)
+    return run.training_gpus // per_node if per_node > 0 else 0, per_node
+
+
+def _placement(run: Run) -> Iterator[Setting]:
+    nodes, per_node = training_pool(run)
     yield Setting("actor-num-nodes", nodes, ("hardware.nodes", "rollout.separate_gpus"))
     yield Setting("actor-num-gpus-per-node", per_node, ("hardware.gpus_per_node", "rollout.separate_gpus"))
     yield Setting("rollout-num-gpus", run.generating_gpus, ("rollout.separate_gpus",))
@@ -259,7 +278,7 @@ def _checkpoints(run: Run, run_dir: Path) -> Iterator[Setting]:
     start = "model.megatron_checkpoint" if run.model.megatron_checkpoint else "model.path"
     yield Setting("ref-load", required(run, start), (start,))
     yield from (Setting(name, str(run_dir / CHECKPOINTS), ("run.root",)) for name in ("load", "save"))
-    if has_critic(run):
+    if keeps_critic(run):
         yield Setting(INIT_HOOK, f"{CRITIC_MODULE}.install", ("algorithm.baseline",))
     # With any interval slime also saves after its last rollout; with none, never.
     interval = run.run.save_every or run.run.steps or LONGER_THAN_ANY_RUN

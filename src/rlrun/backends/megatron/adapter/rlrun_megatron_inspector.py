@@ -15,6 +15,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -23,13 +24,37 @@ import rlrun_megatron_agents_file
 import rlrun_megatron_hooks
 import rlrun_megatron_metrics
 import rlrun_megatron_without_gpu
+from rlrun_argparse import MEGATRON_ARGUMENTS, Entries, fingerprint, read_flags
+from rlrun_source_tree import SourceTree
 
 ENTRYPOINT = "train_rl.py"
+RECORDED_VERSION, RECORDED_FLAGS = "0.21.0", "fa0a9cd6d6fe1bf4"
+"""The commit that has trained is from before that release, and still has the number of the one before."""
 VOCABULARY = 131_072  # The tokenizer would supply it.
 
 _ENTRY_FLAGS = "megatron.inference.utils"
 _KINDS: Mapping[object, str] = {int: "int", float: "float"}
 _GPU_PACKAGES = re.compile(r"\bTE\b|transformer.?engine[ >,]|flashinfer|torch_memory_saver|nvidia.resiliency", re.I)
+
+
+def read(install: dict[str, Any]) -> dict[str, Any]:
+    tree, entrypoint = SourceTree.of(install, "megatron.rl"), install.get("entrypoint") or ENTRYPOINT
+    own, added = read_flags(tree, MEGATRON_ARGUMENTS), read_flags(tree, entrypoint)
+    if "perform-rl-step" not in own:
+        raise FileNotFoundError("megatron/training/arguments.py does not declare the flags of RL")
+    info = tree.read(tree.file("megatron.core.package_info"))
+    number = ".".join(re.findall(r"(?m)^(?:MAJOR|MINOR|PATCH) = (\d+)", info))
+    return {
+        "version": None if _release(own) else number or None,
+        "keys_version": _release(own),
+        "tables": {"any": own | added},
+        "entrypoint": entrypoint if added and entrypoint != ENTRYPOINT else None,
+        "sources": sorted(map(str, tree.sources)),
+    }
+
+
+def _release(own: Entries) -> str | None:
+    return RECORDED_VERSION if fingerprint(own) == RECORDED_FLAGS else None
 
 
 def describe(install: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,6 +69,7 @@ def describe(install: Mapping[str, Any]) -> dict[str, Any]:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("megatron.")]
     return {
         "version": importlib.import_module("megatron.core").__version__.partition("+")[0],
+        "keys_version": _release(read_flags(SourceTree([Path(arguments.__file__).parents[2]]), MEGATRON_ARGUMENTS)),
         "tables": {"any": {flag[2:]: _entry(action) for flag, action in flags.items() if flag.startswith("--")}},
         "sources": [module.__file__ for module in modules if any(part in module.__name__ for part in declaring)],
     }

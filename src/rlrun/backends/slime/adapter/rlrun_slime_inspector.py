@@ -1,4 +1,4 @@
-"""For `rlrun doctor` and `--deep`: the flags and the verdicts of the installed slime's own parsers.
+"""slime's flags as its source declares them, and for `rlrun doctor` and `--deep` as its own parsers have them.
 
 slime hands its command line to several parsers in turn, and each ignores what it does not know. Watching them at work
 finds them all, however a version or a fork arranges them.
@@ -23,9 +23,11 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
-RECORDED_VERSION = "0.3.1"
+from rlrun_argparse import MEGATRON_ARGUMENTS, Entries, fingerprint, read_flags
+from rlrun_source_tree import SourceTree
+
+RECORDED_VERSION, RECORDED_FLAGS = "0.3.1", "f74adb343731fe2c"
 OWN_ENTRY_POINTS = ("train.py", "train_async.py")
-MEGATRON_ARGUMENTS = "megatron.training.arguments"
 FLAG_MODULES = (
     *("slime.utils.arguments", "slime.backends.sglang_utils.arguments"),
     *(MEGATRON_ARGUMENTS, "sglang.srt.server_args", "sglang_router.router_args"),
@@ -39,19 +41,71 @@ class _SeenAll(BaseException):
     """The main parser comes last, and would exit for want of its required flags."""
 
 
+def read(install: dict[str, Any]) -> dict[str, Any]:
+    tree, entrypoint = SourceTree.of(install, "slime"), install.get("entrypoint")
+    file = tree.file(FLAG_MODULES[0])
+    own = _own_flags(tree)
+    if file is None or "rollout-batch-size" not in own:
+        raise FileNotFoundError("slime/utils/arguments.py does not declare its flags")
+    megatrons = {name: [entry[0], None, *entry[2:]] for name, entry in read_flags(tree, MEGATRON_ARGUMENTS).items()}
+    # Unless it has this flag, it builds its parser in some other way.
+    unread = ["@sglang_unread"] if "hidden-size" in megatrons else ["@sglang_unread", "@megatron_unread"]
+    added = read_flags(tree, entrypoint or OWN_ENTRY_POINTS[0])
+    others = {
+        name.replace("_", "-"): ["any"] for name in tree.fields("slime.backends.fsdp_utils.arguments", "FSDPArgs")
+    }
+    features = {name: ["feature"] for name in (*unread, *_features(tree))}
+    tree.sources.add(file.parents[2] / "setup.py")
+    return {
+        "version": _version(file.parents[2]),
+        "keys_version": _release(own),
+        "tables": {"any": others | megatrons | added | own | features | _graders(tree)},
+        "entrypoint": entrypoint if added else None,
+        "sources": sorted(map(str, tree.sources)),
+    }
+
+
+def _own_flags(tree: SourceTree) -> Entries:
+    return read_flags(tree, FLAG_MODULES[1], FLAG_MODULES[0])
+
+
+def _release(own: Entries) -> str:
+    return RECORDED_VERSION if fingerprint(own) == RECORDED_FLAGS else "unverified"
+
+
+def _features(tree: SourceTree) -> Iterator[str]:
+    """List what an older tree does otherwise than the recorded one. `versions.py` says what each means."""
+    trainer, loop = tree.text("slime/backends/megatron_utils/*.py"), tree.read(tree.path(OWN_ENTRY_POINTS[0]))
+    found = {
+        "@only_megatron_weights": "load_checkpoint" in trainer and not re.search("_checkpoint_hf|hf_weights", trainer),
+        "@plain_top_p": trainer and "top_p" not in trainer,
+        "@prints_metrics": re.search(r'print\(f"(\{role_tag\})?step \{', trainer),
+        "@no_last_save": "% args.save_interval" in loop and "num_rollout - 1" not in loop,
+        "@always_trains": "args.num_rollout" in loop and "num_rollout == 0" not in loop,
+        "@no_asynchronous_rollout": trainer and not tree.file("slime.rollout.fully_async_rollout"),
+    }
+    return (name for name, is_so in found.items() if is_so)
+
+
+def _graders(tree: SourceTree) -> Entries:
+    names = re.findall(r"""rm_type == ["'](\w+)""", tree.text("slime/rollout/rm_hub/__init__.py"))
+    return {"@graders": ["feature", None, names]}
+
+
 def describe(install: Mapping[str, Any]) -> dict[str, Any]:
     arguments = _import_arguments()
     with _watching([], stop_at="--rollout-batch-size") as actions, contextlib.suppress(_SeenAll):
         arguments.parse_args()
-    version = _version(Path(str(arguments.__file__)).parents[2])
-    # slime's number stays the same between releases.
-    is_recorded = version == RECORDED_VERSION and "--use-score-centering" not in actions
+    root = Path(str(arguments.__file__)).parents[2]
+    tree = SourceTree([root])
+    flags = {flag.removeprefix("--"): _entry(action) for flag, action in actions.items()}
+    features = {name: ["feature"] for name in _features(tree)} | _graders(tree)
     modules = filter(None, map(sys.modules.get, FLAG_MODULES))
     return {
-        "version": version,
-        "keys_version": RECORDED_VERSION if is_recorded else "unverified",
-        "tables": {"any": {flag.removeprefix("--"): _entry(action) for flag, action in actions.items()}},
-        "sources": [module.__file__ for module in modules],
+        "version": _version(root),
+        "keys_version": _release(_own_flags(tree)),
+        "tables": {"any": flags | features},
+        "sources": [*(module.__file__ for module in modules), *sorted(map(str, tree.sources))],
     }
 
 
