@@ -260,5 +260,7 @@ def _plan_findings(plan: Plan, drafts: Sequence[Draft], document: Document) -> I
     for finding in plan.all_findings():
         if plan.runs and not reported.isdisjoint(finding.keys):
             continue
+        if finding.code == "layout-not-divisible" and reported & {"hardware.nodes", "hardware.gpus_per_node"}:
+            continue
         place = next((places[key] for key in finding.keys[:1] if key in places), None)
         yield replace(finding, message=f"{place}: {finding.message}") if place else finding
