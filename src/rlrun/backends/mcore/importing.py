@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from rlrun.backends.importing import ImportState, UnknownValueError, whole
@@ -29,6 +30,13 @@ DEFAULTS: dict[str, Any] = {
 _SHAPE = "model.architecture"
 _RECOMPUTE = {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
 _OLD_ROPE = "use-rotary-position-embeddings"
+
+
+def is_checkout(state: ImportState, folder: str, arguments: str) -> bool:
+    """Tell whether the folder of the entry point is the framework's. A copy of the script may be outside its tree."""
+    if state.installed and folder.startswith("/"):
+        return os.path.join(os.path.normpath(folder), arguments) in state.installed.sources
+    return folder.startswith(("/", "\0"))
 
 
 def training(state: ImportState) -> None:

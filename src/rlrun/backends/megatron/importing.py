@@ -57,7 +57,7 @@ class MegatronReader(Reader):
         chosen = choose(VERSIONS, version, state.installed)
         state.begin(chosen, {**mcore_importing.DEFAULTS, **DEFAULTS, **chosen.defaults})
         folder, script = os.path.split(state.entrypoint)
-        if script == _ENTRYPOINT and folder.startswith("\0" if state.installed else ("/", "\0")):
+        if script == _ENTRYPOINT and mcore_importing.is_checkout(state, folder, "megatron/training/arguments.py"):
             state.values["backend.checkout"] = folder
         elif state.entrypoint != _ENTRYPOINT:
             state.values["backend.entrypoint"] = state.entrypoint

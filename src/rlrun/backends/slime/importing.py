@@ -42,6 +42,7 @@ _SWITCHED = {"kl-loss-coef": "use-kl-loss", "tis-clip": "use-tis", "max-tokens-p
 """Flags that slime reads only with a switch."""
 _OTHER_GPUS = re.compile(r".+-num-gpus")
 """How forks name the GPUs of a reward model or a teacher."""
+_ARGUMENTS = "slime/utils/arguments.py"
 _DERIVED = ("num-gpus-per-node", "num-epoch")
 
 
@@ -65,8 +66,9 @@ class SlimeReader(Reader):
         state.begin(chosen, {**mcore_importing.DEFAULTS, **DEFAULTS, **chosen.defaults})
         state.assume("eps-clip-high", chosen.defaults.get("eps-clip-high", state.text("eps-clip")))
         folder, script = os.path.split(state.entrypoint)
-        is_own = script in (ENTRYPOINT, STEP_AHEAD_ENTRYPOINT) and folder.startswith(("/", "\0"))
-        is_own = is_own and not (state.installed and folder.startswith("/"))  # It may be outside the tree.
+        is_own = script in (ENTRYPOINT, STEP_AHEAD_ENTRYPOINT) and mcore_importing.is_checkout(
+            state, folder, _ARGUMENTS
+        )
         if is_own:
             state.values["backend.checkout"] = folder
         entrypoint = script if is_own else state.entrypoint
@@ -118,7 +120,8 @@ def _loss(state: ImportState, version: SlimeVersion) -> None:
         state.mark_equivalent("it keeps the critic's checkpoints from overwriting the policy's", translate.INIT_HOOK)
     if state.known_is("algorithm.kl_beta", 0):
         reason = "with a coefficient of 0, the reference model is not loaded and its KL not logged"
-        state.mark_equivalent(reason, "use-kl-loss")
+        if not state.known_is("algorithm.policy_loss", "native"):  # A loss of one's own may read the reference.
+            state.mark_equivalent(reason, "use-kl-loss")
     elif state.text("kl-loss-type") == "k3":
         state.values["algorithm.kl_estimator"] = "k3"
         state.mark_changed("low_var_kl is k3 with a cap at 10", "kl-loss-type")
@@ -143,6 +146,7 @@ def _batches(state: ImportState) -> None:
 
 def _generation(state: ImportState) -> None:
     state.rename({"rollout-max-response-len": "rollout.max_response_tokens"})
+    state.rename({translate.MEMORY_FRACTION: "rollout.engine_memory_fraction"})
     state.rename({"rollout-max-context-len": "rollout.max_total_tokens"})
     group_filter = state.text("dynamic-sampling-filter-path")
     state.values["algorithm.dynamic_sampling"] = group_filter == translate.UNEQUAL_REWARDS_FILTER

@@ -228,7 +228,13 @@ SPEC = NativeSpec(
     aliases=_ALIASES,
     algorithm_keys={
         "algorithm.baseline": (translate.ESTIMATOR, "kl-loss-type", "custom-advantage-function-path"),
-        "algorithm.policy_loss": ("loss-type", "kl-loss-type", "custom-loss-function-path", "pg-loss-type"),
+        "algorithm.policy_loss": (
+            "loss-type",
+            "kl-loss-type",
+            "custom-loss-function-path",
+            "pg-loss-type",
+            "use-kl-loss",
+        ),
     },
     look_alikes=_LOOK_ALIKES,
     prefix="sglang-",
@@ -236,6 +242,6 @@ SPEC = NativeSpec(
     rules=_rules,
     extra_checks=(mcore_native.check, _check_other_tree, _check_fork, _check_determinism),
     other_reader=lambda run, name: version_of(run).unread_library(name),
-    read_by_forks=lambda run: "tis-clip|max-tokens-per-gpu|kl-loss-type",
+    read_by_forks=lambda run: "tis-clip|max-tokens-per-gpu",
     drops_unknown_keys=True,
 )

@@ -19,10 +19,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import rlrun_megatron
 import rlrun_megatron_agents_file
 import rlrun_megatron_hooks
-import rlrun_megatron_metrics
 import rlrun_megatron_without_gpu
 from rlrun_argparse import MEGATRON_ARGUMENTS, Entries, fingerprint, read_flags
 from rlrun_source_tree import SourceTree
@@ -61,6 +59,8 @@ def describe(install: Mapping[str, Any]) -> dict[str, Any]:
     arguments = load(install["checkout"])
     # Training swallows this import's failure, and later says only that megatron.rl is missing.
     if _optional("megatron.rl"):
+        import rlrun_megatron
+
         rlrun_megatron.add_agent_hooks()
         rlrun_megatron_hooks.check()
     parser = _with_entry_flags(arguments.add_megatron_arguments(argparse.ArgumentParser(add_help=False)))
@@ -100,6 +100,8 @@ def parse(case: Mapping[str, Any]) -> list[str]:
 @functools.cache
 def load(checkout: str | None) -> Any:
     """Import Megatron's `arguments` module."""
+    import rlrun_megatron_metrics  # It needs torch, which `read` does without.
+
     os.environ.update(NO_VCS_VERSION="1", WANDB_MODE="disabled", HF_HUB_OFFLINE="1")
     if checkout:
         sys.path.insert(0, checkout)
