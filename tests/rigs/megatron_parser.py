@@ -15,7 +15,7 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "src/rlrun/backends/megatron/adapter"))
+sys.path += [str(Path(__file__).parents[2] / f"src/rlrun/backends/{name}/adapter") for name in ("megatron", "native")]
 import rlrun_megatron_inspector as inspector
 
 

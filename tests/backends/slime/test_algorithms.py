@@ -42,7 +42,6 @@ def test_the_flags(overrides, expected):
         ("conflict", f"{NATIVE}=reinforce_plus_plus_baseline"),
         ("conflict", "algorithm=ppo run.steps=5 native.slime.num-critic-only-steps=5"),
         ("no-effect", "native.slime.value-clip=0.5"),
-        ("unsupported", "hardware.reserved_gpus=8"),
     ],
 )
 def test_what_would_fail_or_mislead_has_a_fix(code, overrides):

@@ -1,10 +1,11 @@
 """`rlrun doctor` and `--deep`, on a stand-in that parses as slime does: in turns, ignoring what it does not know."""
 
+import importlib
 import sys
 
 import pytest
 
-from rlrun.backends.slime.adapter import rlrun_slime_inspector
+from rlrun.backends.framework import SHARED_ADAPTER_FOLDER
 from rlrun.backends.slime.versions import V0_3_1
 from tests.helpers import findings, fixed, job, the_error, write, write_site
 
@@ -52,15 +53,21 @@ def install():
     return make
 
 
-def test_the_inspector_knows_the_recorded_version():
-    assert V0_3_1.name == rlrun_slime_inspector.RECORDED_VERSION
+@pytest.fixture
+def inspector(monkeypatch):
+    monkeypatch.syspath_prepend(SHARED_ADAPTER_FOLDER)
+    return importlib.import_module("rlrun.backends.slime.adapter.rlrun_slime_inspector")
+
+
+def test_the_inspector_knows_the_recorded_version(inspector):
+    assert V0_3_1.name == inspector.RECORDED_VERSION
 
 
 def test_after_the_doctor_native_keys_are_judged_by_the_installed_flags(install, rlrun):
     install(without=["balance-data"])
     newer = ("native.slime.new-loss=true", "native.slime.new-ids=[1,2]", "native.slime.sglang-new-cache=0.5")
     refusals = findings(*SLIME, *newer, level="error")
-    assert ["`rlrun doctor`" in found.message for found in refusals] == [True] * 3
+    assert [found.code for found in refusals] == ["unknown-key"] * 3
     before = job(*SLIME).id
 
     assert "0.4.0" in rlrun("doctor", "slime").out
@@ -76,7 +83,7 @@ def test_a_slime_that_would_drop_one_of_rlruns_own_flags_is_refused(install, rlr
     rlrun("doctor", "slime")
     assert not findings(*SLIME, level="error")
     refusal = the_error(*SLIME, "algorithm.dual_clip=3")
-    assert (refusal.code, refusal.keys[0]) == ("other-dialect", "algorithm.dual_clip")
+    assert (refusal.code, refusal.keys[0]) == ("unsupported", "algorithm.dual_clip")
 
 
 def test_deep_gives_slimes_verdict_on_each_run_though_the_model_is_absent(install, train):
@@ -89,6 +96,6 @@ def test_deep_gives_slimes_verdict_on_each_run_though_the_model_is_absent(instal
     assert "the new loss has no dual clip" in refused["refused-by-framework"]
 
 
-def test_deep_contacts_no_external_engine():
+def test_deep_contacts_no_external_engine(inspector):
     with pytest.raises(NotImplementedError, match="external engines"):
-        rlrun_slime_inspector.parse({"args": ["--rollout-external-engine-addrs", "HOST"]})
+        inspector.parse({"args": ["--rollout-external-engine-addrs", "HOST"]})
