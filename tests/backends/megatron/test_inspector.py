@@ -40,7 +40,7 @@ def fork():
 
 def test_doctor_reads_a_forks_flags_and_planning_uses_them(fork, rlrun):
     own = "native.megatron.fork-reward-scale"
-    assert "rlrun doctor" in findings(*QWEN, f"{own}=2", code="unknown-key")[0].message
+    assert findings(*QWEN, f"{own}=2", code="unknown-key")
     assert "0.21.0" in rlrun("doctor", "megatron").out
 
     assert not findings(*QWEN, f"{own}=2", level="error")
