@@ -9,6 +9,7 @@ from typing import Any
 
 from rlrun.backends.importing import ImportState, Reader
 from rlrun.backends.mcore import importing as mcore_importing
+from rlrun.backends.mcore.translate import SHAPE_RENAMES
 from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.backend import BACKEND
 from rlrun.backends.megatron.versions import ENV_CONFIG, VERSIONS
@@ -55,7 +56,9 @@ class MegatronReader(Reader):
 
     def read(self, state: ImportState, version: str) -> None:
         chosen = choose(VERSIONS, version, state.installed)
-        state.begin(chosen, {**mcore_importing.DEFAULTS, **DEFAULTS, **chosen.defaults})
+        # A dense model has no use for the defaults of experts, and a size that is left out keeps the tree's own.
+        own = {name: value for name, value in chosen.defaults.items() if name not in SHAPE_RENAMES}
+        state.begin(chosen, mcore_importing.DEFAULTS | DEFAULTS | own)
         folder, script = os.path.split(state.entrypoint)
         if script == _ENTRYPOINT and mcore_importing.is_checkout(state, folder, "megatron/training/arguments.py"):
             state.values["backend.checkout"] = folder
