@@ -158,6 +158,10 @@ class Backend(ABC):
         """Return the files that native keys name and whose contents decide the result, by key."""
         return {}
 
+    def packages_of(self, version: str | None) -> Sequence[str]:
+        """Return those of `packages` that a version is, for an interpreter that has several."""
+        return self.packages
+
     def config_choice(self, run: Run) -> tuple[str | None, ...]:
         """Return the native keys that decide which keys an install has: see `Syntax.config_choice`."""
         return None, None

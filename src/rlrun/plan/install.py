@@ -172,14 +172,18 @@ def _find(install: Install, python_path: str | None, entrypoint: str | None, con
 
 def _source_folders(install: Install, python_path: str | None) -> tuple[str, ...]:
     """List the trainer's search path, up to the folder that holds the framework. It is empty if that is not here."""
-    packages = backends.get(install.backend).packages
+    backend = backends.get(install.backend)
+    packages, asked = backend.packages, backend.packages_of(install.version)
     if not packages:
         return ()
+    if install.checkout and holds_package(install.checkout, packages):
+        asked = packages
     folders = [folder for folder in (install.checkout, *(python_path or "").split(os.pathsep)) if folder]
     folders = [os.path.join(install.checkout or "", folder) for folder in folders]
-    if install.python and not install.container and not any(holds_package(folder, packages) for folder in folders):
+    if install.python and not install.container and not any(holds_package(folder, asked) for folder in folders):
         folders += _output([install.python, "-B", "-c", _FIND, *packages], python_path).splitlines()
-    at = next((at for at, folder in enumerate(folders) if holds_package(folder, packages)), -1)
+    holding = (at for names in (asked, packages) for at, folder in enumerate(folders) if holds_package(folder, names))
+    at = next(holding, -1)
     return tuple(dict.fromkeys(folders[: at + 1]))
 
 
