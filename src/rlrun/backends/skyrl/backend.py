@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rlrun.backends import framework
@@ -19,8 +19,9 @@ from rlrun.backends.mapping import (
     several_files,
     weights_need,
 )
+from rlrun.backends.native.syntax import HydraOverrides
 from rlrun.backends.skyrl import checkpoints, checks, env, memory, metrics, native, support, translate
-from rlrun.backends.skyrl.versions import ALGORITHM, VERSIONS, native_keys, version_of
+from rlrun.backends.skyrl.versions import ALGORITHM, PACKAGES, VERSIONS, native_keys, version_of
 from rlrun.config.schema import Run
 from rlrun.findings import Finding
 from rlrun.probe.needs import File, Need
@@ -41,12 +42,19 @@ class SkyRL(FrameworkBackend):
     reads_data_files = True
     layout = env.LAYOUT
     inspector = env.ADAPTER_FOLDER / "rlrun_skyrl_inspector.py"
+    packages = PACKAGES
 
     managed_settings = staticmethod(translate.managed_settings)
     default_settings = staticmethod(translate.default_settings)
     checkpoint_layout = staticmethod(checkpoints.layout)
     converter = staticmethod(checkpoints.converter)
     memory = staticmethod(memory.usage)
+
+    def packages_of(self, version: str | None) -> Sequence[str]:
+        return [one.package for one in VERSIONS if one.name == version] or PACKAGES
+
+    def config_choice(self, run: Run) -> tuple[str | None, ...]:
+        return HydraOverrides().config_choice(run.native_args)  # Whether the tree is Hydra's is not known yet.
 
     def needs(self, run: Run) -> Iterator[Need]:
         yield interpreter_need(run, "the interpreter that has SkyRL")

@@ -185,20 +185,20 @@ def _training_engine(run: Run, facts: Facts) -> Iterator[Finding]:
 def _missing_features(run: Run) -> Iterator[Finding]:
     algorithm, is_megatron, version = run.algorithm, run.training_engine == "megatron", version_of(run)
     decays = run.optim.schedule != "constant" and not is_megatron
-    if decays and algorithm.updates_per_step > 1 and not version.schedules_by_update:
+    if decays and algorithm.updates_per_step > 1 and not version.has("@schedules_by_update"):
         message = (
-            f"SkyRL {version.name} sizes its schedule in rollouts but moves it in each of a rollout's "
+            f"{version.subject} sizes its schedule in rollouts but moves it in each of a rollout's "
             f"{algorithm.updates_per_step} updates, so the rate would reach 0 early."
         )
         yield error("unsupported", message, "optim.schedule", "algorithm.minibatches", fix=["optim.schedule=constant"])
     if algorithm.tis_cap and algorithm.policy_loss not in ("ppo", "native") and not version.has_off_policy_correction:
-        message = f"SkyRL {version.name} has no importance weights for {algorithm.policy_loss}."
+        message = f"{version.subject} has no importance weights for {algorithm.policy_loss}."
         fix = ["algorithm.tis_cap=null"]
         yield error("unsupported", message, "algorithm.tis_cap", "algorithm.policy_loss", fix=fix)
     needs_vllm = is_megatron or run.rollout.engine_gpus > 1 or run.model.lora.rank or algorithm.tis_cap
-    if run.rollout.engine == "sglang" and needs_vllm and not version.has_inference_servers:
+    if run.rollout.engine == "sglang" and needs_vllm and version.has("@sglang"):
         message = (
-            f"SkyRL {version.name} runs SGLang only on one GPU an engine, with FSDP, and without LoRA or importance "
+            f"{version.subject} runs SGLang only on one GPU an engine, with FSDP, and without LoRA or importance "
             "weights."
         )
         yield error("unsupported", message, "rollout.engine", fix=["rollout.engine=vllm"])

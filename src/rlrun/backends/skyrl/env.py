@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends.skyrl.versions import native_keys, version_of
+from rlrun.backends.skyrl.versions import PACKAGES, native_keys, version_of
 from rlrun.config.overrides import assignment, format_value
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
@@ -39,11 +39,15 @@ def adapter_files(run: Run) -> dict[str, Path]:
 
 def adapter_variables(run: Run, steps: int) -> dict[str, str]:
     """Return the settings that SkyRL has no key for."""
-    variables = {}
+    variables, version = {}, version_of(run)
+    if not version.has("@trainer_hooks"):
+        variables["RLRUN_SKYRL_LEAVE_TRAINER"] = "1"
+    if version.package == PACKAGES[0] and not version.has("@unties_embeddings"):  # The other's are always left.
+        variables["RLRUN_SKYRL_LEAVE_WORKERS"] = "1"
     if run.overlong_buffer_tokens:
         variables["RLRUN_SKYRL_OVERLONG_TOKENS"] = str(run.overlong_buffer_tokens)
         variables["RLRUN_SKYRL_OVERLONG_PENALTY"] = str(run.algorithm.overlong_penalty)
-    if steps and not version_of(run).has_step_limit:
+    if steps and not version.has_step_limit:
         variables["RLRUN_SKYRL_STEPS"] = str(steps)
     return variables
 
@@ -90,7 +94,13 @@ def _check_adapter(run: Run) -> Iterator[Finding]:
         "run.steps": run.run.steps and not version_of(run).has_step_limit,
     }
     added = [key for key, is_used in additions.items() if is_used]
-    if entrypoint and added:
+    if not version_of(run).has("@trainer_hooks"):
+        lack = f"The trainer of {version_of(run).table().title} lacks parts that rlrun's adapter extends"
+        yield warning("trainer-not-adapted", f"{lack}, so the run records no metrics.", "backend.checkout")
+        for key, other in (("env.reward", "env=native"), ("run.steps", "run.epochs")):
+            if key in added:
+                yield error("unsupported", f"{lack}, and {key} needs them. Use {other}.", key)
+    elif entrypoint and added:
         own_penalty = " A length penalty of its own would come on top." if run.overlong_buffer_tokens else ""
         message = (
             f"rlrun adds {' and '.join(added)} to the RayPPOTrainer that {entrypoint} builds. It must do so itself or "

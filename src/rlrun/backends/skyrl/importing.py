@@ -8,15 +8,27 @@ from functools import partial
 from typing import Any
 
 from rlrun.backends.importing import ImportState, Reader, whole
-from rlrun.backends.native.syntax import HydraOverrides, resolve_references
+from rlrun.backends.native.syntax import NativeArg, resolve_references
 from rlrun.backends.native.version import choose
 from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.backend import BACKEND
-from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, MEGATRON_OPTIMIZER, OPTIMIZER, REDUCTION
-from rlrun.backends.skyrl.versions import ALGORITHM, ENGINE, VERSIONS, SkyRLVersion
+from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, REDUCTION
+from rlrun.backends.skyrl.versions import (
+    ALGORITHM,
+    ENGINE,
+    MEGATRON_ADAM,
+    MEGATRON_OPTIMIZER,
+    OLD_PACKING,
+    OPTIMIZER,
+    VERSIONS,
+    SkyRLVersion,
+)
 from rlrun.backends.support import named_values
+from rlrun.config.installed import Installed
 
 _OWN_SECTIONS = re.compile(r"\+*(trainer\.(policy|placement|algorithm)\.|generator\.n_samples_per_prompt=)")
+_EVAL = "generator.eval_sampling_params"
+_FLAT = next(version for version in VERSIONS if version.has("@hydra"))
 _LENGTH, _EVAL_LENGTH = (f"generator.{kind}sampling_params.max_generate_length" for kind in ("", "eval_"))
 
 
@@ -31,18 +43,25 @@ class SkyRLReader(Reader):
         return any(entrypoint == one.entrypoint for one in VERSIONS) or any(map(_OWN_SECTIONS.match, words))
 
     def version(self, entrypoint: str, words: Sequence[str]) -> str:
-        def misfits(version: SkyRLVersion) -> tuple[bool, int]:
-            package, is_hydra = version.entrypoint.partition(".")[0], isinstance(version.syntax, HydraOverrides)
-            names = [word.partition("=")[0] for word in words]
-            fitting = [is_hydra if name.startswith(("+", "-")) else version.table().find(name) for name in names]
-            return not entrypoint.startswith(f"{package}."), sum(not fits for fits in fitting)
+        return self.fitting(entrypoint, words)[0]
 
-        return min(VERSIONS, key=misfits).name
+    def fitting(self, entrypoint: str, words: Sequence[str]) -> Sequence[str]:
+        def misfits(version: SkyRLVersion) -> tuple[bool, int]:
+            names, is_hydra = [word.partition("=")[0] for word in words], version.has("@hydra")
+            fitting = [is_hydra if name.startswith(("+", "-")) else version.table().find(name) for name in names]
+            return not entrypoint.startswith(f"{version.package}."), sum(not fits for fits in fitting)
+
+        counts = {version.name: misfits(version) for version in VERSIONS}
+        return [name for name, count in counts.items() if count == min(counts.values())]
+
+    def parse(self, words: Sequence[str], version: str, installed: Installed | None = None) -> list[NativeArg]:
+        """Read the arguments. An older name that the tree's parser renames is given under both names."""
+        release, found = choose(VERSIONS, version, installed), super().parse(words, version, installed)
+        return found + [one._replace(name=name) for one in found if (name := _newer_name(release, one.name))]
 
     def read(self, state: ImportState, version: str) -> None:
-        release = choose(VERSIONS, version)
-        state.begin(release, release.table().defaults)
-        state.assume(f"{OPTIMIZER}.adam_betas", [0.9, 0.999])  # The table has no lists.
+        release = choose(VERSIONS, version, state.installed)
+        state.begin(release, _defaults(state, release))
         resolve_references(state.args, state.defaults)
         if state.entrypoint != release.entrypoint:
             state.values["backend.entrypoint"] = state.entrypoint
@@ -56,10 +75,43 @@ class SkyRLReader(Reader):
         _advantages(state)
         _policy_loss(state)
         _batches(state)
-        _layout(state)
+        _layout(state, release)
         _optimizer(state, release)
         _evaluation(state, release)
         _intervals(state)
+
+
+def _newer_name(release: SkyRLVersion, name: str) -> str | None:
+    """Return the name that a tree's parser gives to one of skyrl-train's keys."""
+    if not release.installed or release.has("@hydra") or release.table().has(name):
+        return None
+    flat = _FLAT.newest_names(name)[0]
+    is_renamed = name == OLD_PACKING or (flat.startswith(ENGINE) and release.table().is_section("@flat"))
+    return flat if is_renamed and release.has(flat) else None
+
+
+def _defaults(state: ImportState, release: SkyRLVersion) -> dict[str, Any]:
+    table = release.table()
+    implied = {name: value for name, value in release.without_key.items() if not release.has(name)}
+    defaults = table.defaults | {release.key_name(name): value for name, value in implied.items()}
+    renamed = {name: newer for name in state.args if (newer := _newer_name(release, name))}
+    for name, newer in renamed.items():
+        state.mark_equivalent(f"this SkyRL reads it as {newer}", name)
+    if not renamed.keys() - {OLD_PACKING}:
+        return defaults
+    # config.py, from_cli_overrides, then starts from the YAML file, whose flat keys replace the nested ones.
+    flat = {name.removeprefix("@flat."): table.default(name) for name in table.entries if name.startswith("@flat.")}
+    moved = {newer: value for name, value in flat.items() if (newer := _newer_name(release, name))}
+    for name in moved.keys() & state.args.keys() - {*renamed.values()}:
+        state.args[name] = moved[name]
+    flat = {name: value for name, value in (flat | moved).items() if name in defaults}
+    resolve_references(flat, defaults | state.args)
+    flat |= {name: state.args[name] for name in flat.keys() & state.args.keys()}
+    # The run has the newer names, and so the dataclasses' defaults, unless these are written out.
+    for name in flat.keys() - state.args.keys():
+        if flat[name] != defaults[name]:
+            state.args[name] = flat[name]
+    return defaults | flat
 
 
 def _advantages(state: ImportState) -> None:
@@ -148,12 +200,11 @@ def _optimizer(state: ImportState, release: SkyRLVersion) -> None:
     state.derive("optim.warmup_steps", lambda: state.in_rollouts(warmup))
     state.derive("optim.grad_clip", lambda: state.positive(f"{OPTIMIZER}.max_grad_norm"))
     is_megatron = state.values.get("backend.engine") == "megatron"
-    if release.passes_betas_to_megatron or not is_megatron:
+    if release.has("@betas_for_megatron") or not is_megatron:
         state.derive("optim.adam_beta1", lambda: state[f"{OPTIMIZER}.adam_betas"][0])
         state.derive("optim.adam_beta2", lambda: state[f"{OPTIMIZER}.adam_betas"][1])
     if is_megatron:
-        names = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
-        for name, default in names.items():
+        for name, default in MEGATRON_ADAM.items():
             state.assume(f"{MEGATRON_OPTIMIZER}.{name}", default)
             state.rename({f"{MEGATRON_OPTIMIZER}.{name}": f"optim.{name}"})
         state.derive("optim.offload", lambda: bool(state[f"{MEGATRON_OPTIMIZER}.optimizer_cpu_offload"]))
@@ -186,16 +237,18 @@ def _evaluation(state: ImportState, release: SkyRLVersion) -> None:
         state.mark_equivalent("0 and -1 both mean never", "trainer.eval_interval")
         return
     state.one_file("env.eval_data", "data.val_data")
-    state.rename(translate.EVAL_RENAMES)
     # In a dataclass, any of the section's keys resets the others. Hydra's config refers to training's length.
-    is_reset = any(name.startswith(state.key_name("generator.eval_sampling_params.")) for name in state.args)
-    if isinstance(release.syntax, HydraOverrides) or not is_reset:
+    is_reset = any(name.startswith(f"{_EVAL}.") for name in state.args)
+    if release.has("@hydra") or not is_reset:
         state.assume(_EVAL_LENGTH, state.text(_LENGTH))
+    elif not any(_newer_name(release, name) for name in state.args.keys() - {OLD_PACKING}):
+        state.assume(f"{_EVAL}.temperature", state.defaults["generator.sampling_params.temperature"])
+    state.rename(translate.EVAL_RENAMES)
     state.mark_changed("an evaluation has the same limit as training", _EVAL_LENGTH)
     state.mark_equivalent("rlrun also evaluates before training", "trainer.eval_before_train")
 
 
-def _layout(state: ImportState) -> None:
+def _layout(state: ImportState, release: SkyRLVersion) -> None:
     engine = {name: f"{ENGINE}.{name}" for name in ("backend", "num_engines", "tensor_parallel_size")}
     state.derive("rollout.engine", lambda: {"vllm": None, "sglang": "sglang"}[state[engine["backend"]]])
     if state["trainer.strategy"] == "megatron":
@@ -205,7 +258,9 @@ def _layout(state: ImportState) -> None:
         )
     else:
         state.rename({"trainer.policy.sequence_parallel_size": "model.parallel.context"})
-        if state.text("trainer.strategy") in ("fsdp", "fsdp2"):
+        if state.text("trainer.strategy") == "fsdp" and release.has("@fsdp1"):
+            state.mark_changed("this is its name for FSDP 1, and rlrun uses FSDP 2", "trainer.strategy")
+        elif state.text("trainer.strategy") in ("fsdp", "fsdp2"):
             state.mark_equivalent("this is its name for FSDP 2, which rlrun uses", "trainer.strategy")
     for kind in ("pipeline", "data"):
         name = f"{ENGINE}.{kind}_parallel_size"
@@ -228,9 +283,7 @@ def _layout(state: ImportState) -> None:
         return sum(state[nodes] * state[each] for nodes, each in sizes)
 
     nodes, each = translate.placement_keys("policy")
-    state.place(lambda: state[nodes], lambda: state[each], lambda: separate() + reserved())
-    state.derive("rollout.separate_gpus", separate)
-    state.derive("hardware.reserved_gpus", reserved)
+    state.place(lambda: state[nodes], lambda: state[each], separate, reserved=reserved)
     state.mark_equivalent("the reference model is split as the policy is", "trainer.ref.sequence_parallel_size")
 
 

@@ -27,8 +27,8 @@ from rlrun.backends.native.conditions import (
 )
 from rlrun.backends.native.rules import Rule, when
 from rlrun.backends.skyrl import translate
-from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, MEGATRON_OPTIMIZER, REDUCTION
-from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, version_of
+from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, REDUCTION
+from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, MEGATRON_OPTIMIZER, version_of
 from rlrun.config.schema import Run
 
 _LOGGING = re.compile(
@@ -187,12 +187,12 @@ def _limits(run: Run) -> Iterator[Limit]:
     """List what keys take. SkyRL's parser checks no value, so most wrong ones fail only in a worker."""
     version = version_of(run)
     yield Limit(_LOGPROBS, ("int",), bounds=(0, version.sampled_logprobs))
-    if version.takes_several_loggers:
+    if version.has("@several_loggers"):
         yield Limit("trainer.logger", ("any",), _CHOICES["trainer.logger"], may_be_empty=False)
     if version.has_inference_servers:  # weight_sync/__init__.py, get_transfer_strategy, takes any other word for nccl.
         yield Limit(_SYNC, choices=("nccl", "delta", "sharded_rdt"), may_be_empty=False)
-    if not (run.backend.entrypoint or run.backend.checkout):  # Either may register more.
-        yield from (Limit(f"{ALGORITHM}.{name}", choices=names) for name, names in version.choices.items())
+    if run.backend.entrypoint or run.backend.checkout:  # Either may register more.
+        yield Limit(f"{ESTIMATOR}|{LOSS}|{REDUCTION}", is_open=True)
     yield from _LIMITS
 
 
@@ -249,12 +249,12 @@ def _actor_engines(config: EffectiveConfig) -> Iterator[Rule]:
     run, sglang = config.run, one_of("rollout.engine", "sglang")
     vllm = one_of("rollout.engine", "vllm", None)
     engines = run.generating_gpus // run.rollout.engine_gpus
-    remote = "generator.remote_inference_engine_urls"
+    remote = f"{ENGINE}.remote_urls"
     urls = Condition(remote, lambda urls: isinstance(urls, list) and len(urls) == engines, f" with {engines} items")
     yield when(any_changed(rf"{_SAMPLING}\.({_FIXED_FOR_VLLM})")).ignored("it sets that for vLLM itself", level="error")
-    yield when(off("generator.run_engines_locally")).requires(urls, _NO_TIS, absent(_LOGPROBS))
-    yield when(off("generator.async_engine"), vllm).requires(on(_BATCHED))
-    yield when(on("generator.enable_http_endpoint")).requires(vllm, on("generator.async_engine"))
+    yield when(off(f"{ENGINE}.run_engines_locally")).requires(urls, _NO_TIS, absent(_LOGPROBS))
+    yield when(off(f"{ENGINE}.async_engine"), vllm).requires(on(_BATCHED))
+    yield when(on(f"{ENGINE}.enable_http_endpoint")).requires(vllm, on(f"{ENGINE}.async_engine"))
     yield when(none_of(_SYNC, "nccl")).requires(FSDP)
     yield when(off(_CONVERSATION), sglang).requires(vllm)
     for section in ("sampling_params", "eval_sampling_params"):

@@ -68,8 +68,7 @@ def differences(run: Run) -> Iterator[Finding]:
     yield from _loss(run)
     yield from _sampling(run)
     yield from _lengths(run)
-    if not version_of(run).averages_over_minibatch:
-        yield from _micro_batch_loss(run)
+    yield from _aggregation(run)
     yield from note_schedule_by_update(run, "SkyRL")
 
 
@@ -92,19 +91,19 @@ def _loss(run: Run) -> Iterator[Finding]:
         yield difference("entropy-differs", message, "algorithm.entropy_bonus", "algorithm.loss_aggregation")
 
 
-def _micro_batch_loss(run: Run) -> Iterator[Finding]:
-    algorithm, lengths = run.algorithm, translate.lengths(run)
-    if algorithm.loss_aggregation == "token_mean":
+def _aggregation(run: Run) -> Iterator[Finding]:
+    algorithm, lengths, version = run.algorithm, translate.lengths(run), version_of(run)
+    if algorithm.loss_aggregation == "token_mean" and not version.has("@minibatch_loss"):
         message = (
-            f"SkyRL {version_of(run).name} takes the token mean in each micro-batch of {micro_batch_size(run)}, and "
+            f"{version.subject} takes the token mean in each micro-batch of {micro_batch_size(run)}, and "
             "weights those equally. With one sample each, that is sequence_mean."
         )
         yield difference("aggregation-differs", message, "algorithm.loss_aggregation", "optim.micro_batch_size")
     elif algorithm.loss_aggregation == "constant" and algorithm.loss_divisor and lengths.context and lengths.response:
         divisor = lengths.context + lengths.response
-        if divisor != algorithm.loss_divisor:
+        if divisor != algorithm.loss_divisor and not version.has_divisor:
             message = (
-                f"SkyRL {version_of(run).name} divides by its input + response limits, {divisor}, and not by "
+                f"{version.subject} divides by its input + response limits, {divisor}, and not by "
                 f"{algorithm.loss_divisor:g}, which multiplies the loss by {algorithm.loss_divisor / divisor:.3g}."
             )
             yield difference("divisor-differs", message, "algorithm.loss_divisor")

@@ -23,11 +23,17 @@ from rlrun.backends.mapping import (
     within_context,
 )
 from rlrun.backends.skyrl import env
-from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, native_keys, version_of
+from rlrun.backends.skyrl.versions import (
+    ALGORITHM,
+    CHAT_TEMPLATE,
+    ENGINE,
+    MEGATRON_OPTIMIZER,
+    OPTIMIZER,
+    native_keys,
+    version_of,
+)
 from rlrun.config.schema import Run
 
-OPTIMIZER = "trainer.policy.optimizer_config"
-MEGATRON_OPTIMIZER = "trainer.policy.megatron_config.optimizer_config_kwargs"
 ESTIMATOR, LOSS = f"{ALGORITHM}.advantage_estimator", f"{ALGORITHM}.policy_loss_type"
 REDUCTION, KL_TYPE = f"{ALGORITHM}.loss_reduction", f"{ALGORITHM}.kl_estimator_type"
 CRITIC, CRITIC_BATCH = "trainer.critic.model.path", "trainer.critic_mini_batch_size"
@@ -122,8 +128,8 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 def nulls(run: Run) -> list[Setting]:
     """List the keys to write as null. With a custom template, agent_loop fails on the default log-probabilities."""
-    native = native_keys(run)
-    if not (native.get(CHAT_TEMPLATE) and version_of(run).has_inference_servers) or run.algorithm.tis_cap:
+    native, usual = native_keys(run), version_of(run).table().default("generator.sampling_params.logprobs")
+    if not native.get(CHAT_TEMPLATE) or usual is None or run.algorithm.tis_cap:
         return []
     sections = ("sampling_params", "eval_sampling_params") if eval_interval(run) else ("sampling_params",)
     names = (f"generator.{section}.logprobs" for section in sections)
@@ -188,9 +194,10 @@ def lengths(run: Run) -> Lengths:
 
 
 def engine_window(run: Run) -> int | None:
-    """Choose vLLM's `max_model_len`. Another entry point's generator may pass the limits, so it gets none."""
-    _, response, context = lengths(run)
-    if not (response and context) or run.rollout.engine == "sglang" or run.backend.entrypoint:
+    """Choose vLLM's `max_model_len`. The generator of a fork or an entry point may pass the limits, so it gets none."""
+    (_, response, context), version = lengths(run), version_of(run)
+    is_fork = run.backend.checkout and version.table().entries.keys() != version.recorded_table().entries.keys()
+    if not (response and context) or run.rollout.engine == "sglang" or run.backend.entrypoint or is_fork:
         return None
     return within_context(run, context + response)
 
@@ -207,7 +214,7 @@ def _paths(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("trainer.policy.model.path", required(run, "model.path"), ("model.path",))
     yield folder("trainer.ckpt_path", CHECKPOINTS)
     yield folder("trainer.export_path", EXPORTS)
-    yield from only_if(version_of(run).has_inference_servers, folder("trainer.log_path", "skyrl_logs"))
+    yield folder("trainer.log_path", "skyrl_logs")
     yield Setting("trainer.resume_mode", "latest", ("run.root",))
     yield from only_if(
         run.model.lora.rank,
@@ -254,7 +261,7 @@ def _policy_loss(run: Run) -> Iterator[Setting]:
 
     yield _algorithm("loss_reduction", REDUCTIONS.get(algorithm.loss_aggregation), "loss_aggregation")
     yield from only_if(
-        algorithm.loss_aggregation == "constant" and version_of(run).averages_over_minibatch,
+        algorithm.loss_aggregation == "constant" and version_of(run).has_divisor,
         _algorithm("max_seq_len", _whole(algorithm.loss_divisor), "loss_divisor"),
     )
 
@@ -300,7 +307,7 @@ def _optimizer(run: Run) -> Iterator[Setting]:
     yield Setting(f"{OPTIMIZER}.num_warmup_steps", warmup, ("optim.warmup_steps", *UPDATE_KEYS))
     yield Setting(f"{OPTIMIZER}.max_grad_norm", optim.grad_clip or 0.0, ("optim.grad_clip",))
 
-    betas_by_name = is_megatron and not version_of(run).passes_betas_to_megatron
+    betas_by_name = is_megatron and not version_of(run).has("@betas_for_megatron")
     betas = ("optim.adam_beta1", "optim.adam_beta2")
     yield from only_if(not betas_by_name, Setting(f"{OPTIMIZER}.adam_betas", [run.value(key) for key in betas], betas))
     by_name = {f"{MEGATRON_OPTIMIZER}.{key.removeprefix('optim.')}": key for key in betas}
@@ -345,7 +352,8 @@ def _evaluation(run: Run) -> Iterator[Setting]:
 
 def _layout(run: Run) -> Iterator[Setting]:
     rollout, is_megatron = run.rollout, run.training_engine == "megatron"
-    yield Setting("trainer.strategy", "megatron" if is_megatron else version_of(run).fsdp_strategy, ("backend.engine",))
+    fsdp = "fsdp2" if version_of(run).has("@fsdp1") else "fsdp"
+    yield Setting("trainer.strategy", "megatron" if is_megatron else fsdp, ("backend.engine",))
     yield Setting("trainer.placement.colocate_all", not rollout.separate_gpus, ("rollout.separate_gpus",))
     yield Setting(f"{ENGINE}.backend", rollout.engine or "vllm", ("rollout.engine",))
     engines = run.generating_gpus // rollout.engine_gpus

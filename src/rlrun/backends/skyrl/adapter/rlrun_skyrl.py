@@ -49,11 +49,12 @@ def extend_trainers(options: Mapping[str, str]) -> None:
     def extend(module: Any) -> None:
         importlib.import_module("rlrun_skyrl_trainer").extend(module.RayPPOTrainer, options)
 
-    for name in _TRAINER_MODULES:
+    for name in () if "LEAVE_TRAINER" in options else _TRAINER_MODULES:
         _after_import(name, extend)
     _after_import("datasets", _keep_dates_as_text)
     _after_import("vllm_router.router_args", _restore_router_field)
-    _after_import(_WORKER_MODULE, _extend_workers)
+    if "LEAVE_WORKERS" not in options:
+        _after_import(_WORKER_MODULE, _extend_workers)
 
 
 def _restore_router_field(module: Any) -> None:
