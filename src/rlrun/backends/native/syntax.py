@@ -196,7 +196,7 @@ class _KeyValues(Syntax):
                 raise BadArgumentError(at, "deletes a key from the config, which a native key cannot do")
             elif name in ("-m", "--multirun"):
                 raise BadArgumentError(at, "starts Hydra's own sweep. Import one point, and sweep it with `train -m`")
-            elif not equals or not re.fullmatch(r"\+{0,2}[\w./@$-]+", name) or name.startswith("-"):
+            elif not equals or not re.fullmatch(r"\+{0,2}[\w./@$:-]+", name) or name.startswith("-"):
                 raise BadArgumentError(at, "is not KEY=VALUE, so the framework's parser would refuse it")
             else:
                 try:
