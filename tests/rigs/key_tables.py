@@ -1,6 +1,7 @@
 """Records the key tables of a release on PyPI, as planning would read them from an install.
 
 python tests/rigs/key_tables.py verl 0.7.1
+python tests/rigs/key_tables.py skyrl 0.3.1 skyrl-train
 """
 
 import subprocess

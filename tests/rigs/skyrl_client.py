@@ -44,3 +44,11 @@ def resolved(job):
 
 def computed(job, batch):
     return accepted(job.run.backend.version, job.command.args, batch=batch)
+
+
+def folder_of(version):
+    """The folder that holds a release's package."""
+    releases = RIG.with_name("skyrl-releases")
+    is_there = all((rig / ".installed").exists() for rig in (RIG, releases))
+    require_rig(is_there, "SkyRL is not installed: run `make rigs`")
+    return {"0.4.0": RIG / "env/lib/python3.12/site-packages", "0.3.1": RIG / "legacy"}.get(version, releases / version)

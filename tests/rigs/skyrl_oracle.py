@@ -10,8 +10,9 @@ import json
 import os
 import sys
 import traceback
+import typing
 from pathlib import Path
-from types import SimpleNamespace
+from types import SimpleNamespace, UnionType
 from unittest import mock
 
 import skyrl_checkpoint
@@ -19,13 +20,14 @@ import skyrl_gpus
 import skyrl_loop
 import torch
 
-sys.path.append(str(Path(__file__).parents[2] / "src/rlrun/backends/skyrl/adapter"))
+sys.path += [str(Path(__file__).parents[2] / f"src/rlrun/backends/{name}/adapter") for name in ("skyrl", "native")]
 import rlrun_skyrl_inspector as inspector
 
 # The inspector is the product's. The adapter beside it must come from a run's folder, as it does on a node.
-sys.path.pop()
+del sys.path[-2:]
 
 LEGACY = Path(sys.prefix).with_name("legacy")
+RELEASES = Path(sys.prefix).parents[1] / "skyrl-releases"
 
 
 def flatten(tree, prefix=""):
@@ -36,7 +38,35 @@ def flatten(tree, prefix=""):
             yield prefix + name, value
 
 
-class Current(inspector.SkyRL):
+def declared(section, defaults, prefix=""):
+    """List a dataclass's keys with their types and defaults. `defaults` is None for a section that is unset."""
+    hints = typing.get_type_hints(section)
+    for field in dataclasses.fields(section):
+        key, default, hint = prefix + field.name, getattr(defaults, field.name, None), hints[field.name]
+        is_union = typing.get_origin(hint) in (typing.Union, UnionType)
+        options = [one for one in (typing.get_args(hint) if is_union else [hint]) if one is not type(None)]
+        if inner := next(filter(dataclasses.is_dataclass, options), None):
+            yield from declared(inner, default, f"{key}.")
+        elif any((typing.get_origin(one) or one) is dict for one in options):
+            yield f"{key}.*", ["any", None]
+        else:
+            yield key, ["|".join(map(kind, options)), None if "/" in str(default) or default == [] else default]
+
+
+def kind(hint):
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    if list in (hint, origin):
+        return f"list[{kind(inner[0]) if inner else 'any'}]"
+    if origin is typing.Literal:
+        return kind(type(inner[0]))
+    return hint.__name__ if hint in (bool, int, float, str) else "any"
+
+
+class Current(inspector.DataclassParser):
+    def keys(self):
+        config = self.parse([])
+        return dict(declared(type(config), config))
+
     def values(self, config):
         return dict(flatten(dataclasses.asdict(config)))
 
@@ -101,8 +131,9 @@ class Current(inspector.SkyRL):
         return {"advantages": advantages, "loss": loss.item(), "gradients": log_probs.grad[mask.bool()].tolist()}
 
 
-class Legacy(inspector.SkyRLTrain):
+class Legacy(inspector.HydraParser):
     def __init__(self):
+        super().__init__("skyrl_train")
         sys.path.insert(0, str(LEGACY))
 
     def values(self, config):
@@ -145,6 +176,8 @@ def main(version):
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     torch.set_num_threads(1)
+    if (RELEASES / version).is_dir():
+        sys.path.insert(0, str(RELEASES / version))
     skyrl = Legacy() if version == "0.3.1" else Current()
     for line in sys.stdin:
         print(json.dumps(answer(skyrl, json.loads(line))), file=replies, flush=True)

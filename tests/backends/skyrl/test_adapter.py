@@ -12,7 +12,7 @@ from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.freeze import freeze
 from tests.helpers import AWKWARD, job, typed, write
-from tests.rigs.skyrl_client import RIG, ask
+from tests.rigs.skyrl_client import RIG, ask, folder_of
 from tests.rigs.skyrl_gpus import CLIPPED, GRAD_NORM, SEEN_FILE, STATUS
 
 pytestmark = pytest.mark.heavy
@@ -59,7 +59,11 @@ def frozen(weights):
     write("reward.py", REWARD)
 
     def make(*overrides, version=CURRENT, env=CUSTOM):
-        settings = (*SMALL, *env, *IN_PROCESS[version], f"backend.version={version}", f"model.path={weights}")
+        settings = (*SMALL, *env, *IN_PROCESS.get(version, ()), f"model.path={weights}")
+        is_recorded = version in (CURRENT, LEGACY)
+        settings += (
+            f"backend.version={version}" if is_recorded else typed("backend.checkout", str(folder_of(version))),
+        )
         planned = job(*settings, *overrides)
         assert freeze(planned, fresh=False) == "ready"
         return planned
@@ -166,6 +170,15 @@ def test_a_killed_run_resumes_with_its_history_whole(frozen, version):
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4, 5]
     assert [row["reward"] for row in rows[1:]] == pytest.approx([1.5 * 2.5 / 7] * 5)
     assert [row["step"] for row in rows if "eval_reward" in row] == [0, 4, 5]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0", "0.5.0"])
+def test_another_release_trains_on_the_functions_rewards_for_exactly_its_steps(frozen, version):
+    planned = frozen("run.steps=3", version=version)
+    steps = trained(planned)
+    assert ([step for step, _ in steps], saved_step(planned)) == ([1, 2, 3], 3)
+    assert [row["step"] for row in read_rows(planned.directory) if "reward" in row] == [1, 2, 3]
 
 
 @each_version

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rlrun.backends.native.version import choose
-from rlrun.backends.skyrl.versions import V0_3_1, V0_4_0, VERSIONS
+from rlrun.backends.skyrl.versions import VERSIONS
 from rlrun.config.overrides import format_value
 from tests.helpers import findings, plan
 from tests.rigs.skyrl_client import accepted
@@ -38,7 +38,7 @@ SHARED_FEATURES = [
 ]
 # Keys that SkyRL checks against one another. A draw takes a part of a line.
 FEATURES = {
-    V0_4_0.name: [
+    "0.4.0": [
         *SHARED_FEATURES,
         "trainer.flash_attn=false trainer.remove_microbatch_padding=false",
         "generator.merge_stepwise_output=true generator.step_wise_trajectories=true",
@@ -64,7 +64,7 @@ FEATURES = {
         f"trainer.policy.language_model_only=true {E_}.language_model_only=true trainer.ref.language_model_only=true",
         f"{P_}.enable=true {P_}.save_path=/traces {P_}.export_type=stacks {P_}.with_stack=false",
     ],
-    V0_3_1.name: [
+    "0.3.1": [
         *SHARED_FEATURES,
         "trainer.flash_attn=false trainer.use_sample_packing=false",
         "generator.async_engine=false generator.batched=true generator.enable_http_endpoint=true",
@@ -97,7 +97,7 @@ def refusals(planned):
 
 
 # Hydra takes ten times as long over the old version's arguments.
-@pytest.mark.parametrize(("version", "counts"), [(V0_4_0.name, (50, 1000)), (V0_3_1.name, (20, 100))])
+@pytest.mark.parametrize(("version", "counts"), [("0.4.0", (50, 1000)), ("0.3.1", (20, 100))])
 def test_skyrl_accepts_every_run_that_rlrun_accepts(version, counts, samples):
     rng, count = random.Random(version), samples(*counts)
     plans = (plan(*draw(rng, version)) for _ in range(count))

@@ -2,12 +2,9 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 
-from rlrun.backends.native.table import format_entries
-from rlrun.backends.skyrl.versions import V0_3_1, V0_4_0
 from rlrun.config.overrides import format_value
 from rlrun.plan.planner import open_catalog
 from tests.helpers import AWKWARD, ROOT, job, plan
@@ -16,7 +13,8 @@ from tests.rigs.skyrl_client import accepted, ask, resolved
 pytestmark = pytest.mark.heavy
 
 SKYRL = ("backend=skyrl", "model=qwen3_4b", "env=gsm8k", "hardware=1x8h100")
-VERSIONS = {V0_4_0.name: (), V0_3_1.name: ("backend.version=0.3.1", "run.epochs=2")}
+CURRENT, LEGACY = "0.4.0", "0.3.1"
+VERSIONS = {CURRENT: (), LEGACY: ("backend.version=0.3.1", "run.epochs=2")}
 each_version = pytest.mark.parametrize("version", VERSIONS)
 
 
@@ -112,7 +110,8 @@ def assert_layout(run, config, is_old):
     assert memory == (rollout.engine_memory_fraction or 0.8)
     assert engines * size == (rollout.separate_gpus or run.hardware.gpus)
     assert config["trainer.placement.colocate_all"] == (rollout.separate_gpus == 0)
-    assert config["trainer.strategy"] == {"fsdp": "fsdp2" if is_old else "fsdp"}.get(run.training_engine, "megatron")
+    fsdp2 = "fsdp2" if run.backend.version in (LEGACY, "0.2.0") else "fsdp"
+    assert config["trainer.strategy"] == {"fsdp": fsdp2}.get(run.training_engine, "megatron")
     for role in ["policy", "ref"] if run.algorithm.uses_reference else ["policy"]:
         nodes, per_node = (config[f"trainer.placement.{role}_num_{what}"] for what in ("nodes", "gpus_per_node"))
         assert nodes * per_node == run.hardware.gpus - rollout.separate_gpus
@@ -126,8 +125,9 @@ def assert_layout(run, config, is_old):
 
 
 def assert_resolves_as_meant(planned):
-    run, config, is_old = planned.run, resolved(planned), planned.run.backend.version == V0_3_1.name
-    for part, read in ((run.algorithm, read_algorithm(config, is_old)), (run.optim, read_optim(config, is_old))):
+    run, config, is_old = planned.run, resolved(planned), planned.run.backend.version == LEGACY
+    is_early = is_old or run.backend.version == "0.2.0"
+    for part, read in ((run.algorithm, read_algorithm(config, is_old)), (run.optim, read_optim(config, is_early))):
         assert read == {name: getattr(part, name) for name in read}
     assert_sampling(run, config)
     assert_layout(run, config, is_old)
@@ -137,7 +137,7 @@ def assert_resolves_as_meant(planned):
     assert trainer["policy.model.lora.alpha"] == run.model.lora.alpha or not run.model.lora.rank
     assert (trainer["gradient_checkpointing"], trainer["seed"]) == (run.model.recompute, run.run.seed)
     assert trainer["epochs"] == (run.run.epochs or run.run.steps)
-    assert is_old or trainer["max_training_steps"] == (planned.facts.steps or None)
+    assert is_early or trainer["max_training_steps"] == (planned.facts.steps or None)
     assert trainer["max_ckpts_to_keep"] == -1  # rlrun removes the old ones.
 
 
@@ -151,7 +151,7 @@ def test_every_model_and_algorithm_resolves_as_meant(version, samples):
     catalog = open_catalog()
     models, algorithms = catalog.options("model"), catalog.options("algorithm")
     # Hydra is slow, so the quick test gives the old version each model with one algorithm.
-    every = version == V0_4_0.name or samples(False, True)
+    every = version == CURRENT or samples(False, True)
     jobs = [
         planned
         for index, model in enumerate(models)
@@ -199,8 +199,8 @@ CHOICES = [
     ["", "run.seed=7 run.keep_checkpoints=null", "run.epochs=3"],
 ]
 OWN_CHOICES = {
-    V0_4_0.name: ["", "algorithm.kl_beta=0.02 algorithm.kl_estimator=k2", "optim.micro_batch_tokens=8192"],
-    V0_3_1.name: ["", "", "rollout.engine=sglang rollout.engine_gpus=1"],
+    CURRENT: ["", "algorithm.kl_beta=0.02 algorithm.kl_estimator=k2", "optim.micro_batch_tokens=8192"],
+    LEGACY: ["", "", "rollout.engine=sglang rollout.engine_gpus=1"],
 }
 
 
@@ -239,21 +239,13 @@ def test_text_arrives_unchanged(version, text):
     assert config["generator.sampling_params.stop"] == [text, "end"]
 
 
-@pytest.mark.parametrize("version", [V0_4_0, V0_3_1], ids=VERSIONS)
-def test_the_recorded_keys_are_skyrls(version):
-    recorded = version.keys_folder / f"{version.name}.txt"
-    read = format_entries(ask(version.name, keys=True)["keys"])
-    Path("read.txt").write_text(read)
-    assert recorded.read_text() == read, f"If the rig's SkyRL is right, copy {Path('read.txt').absolute()} there"
-
-
 def test_the_old_version_divides_by_its_length_limits():
-    config = resolved(job(*SKYRL, *VERSIONS[V0_3_1.name], "algorithm=dr_grpo"))
+    config = resolved(job(*SKYRL, *VERSIONS[LEGACY], "algorithm=dr_grpo"))
     assert config["trainer.algorithm.max_seq_len"] == 512 + 1024
 
 
 def test_the_oracle_can_refuse():
-    assert "refusal" in ask(V0_4_0.name, args=[*job(*SKYRL).command.args, "trainer.policy_mini_batch_size=5"])
+    assert "refusal" in ask(CURRENT, args=[*job(*SKYRL).command.args, "trainer.policy_mini_batch_size=5"])
 
 
 GRIDSIM_EXCEPTIONS = {
@@ -275,7 +267,7 @@ def test_gridsim_is_its_script(tmp_path):
     assert (planned.command.entrypoint, planned.command.variables) == (script["entrypoint"], {})
 
     # Whole configs are compared, so each value that rlrun adds has to equal the script's default.
-    ours, theirs = resolved(planned), accepted(V0_4_0.name, script["args"])["config"]
+    ours, theirs = resolved(planned), accepted(CURRENT, script["args"])["config"]
     for key in ("data.train_data", "data.val_data"):
         theirs[key] = [str(tmp_path / path) for path in theirs[key]]
     changed = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}

@@ -247,7 +247,7 @@ def another_value(key, value):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("version", [(), LEGACY], ids=BACKEND.support)
+@pytest.mark.parametrize("version", [(), LEGACY], ids=["0.4.0", "0.3.1"])
 def test_a_changed_setting_changes_the_command_or_is_reported(version):
     base = (*SKYRL, *version, "algorithm.overlong_fraction=0.25", *(() if version else ("algorithm.kl_beta=0.01",)))
     before = job(*base)

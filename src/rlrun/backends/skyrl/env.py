@@ -20,7 +20,7 @@ STARTER = f"{ENV_FOLDER}/rlrun_skyrl.py"
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")
 _ENV_CLASS_KEY = "environment.env_class"
 _OWN_ENVS = ("gsm8k", "gsm8k_multi_turn", "aime", "text2sql", "search", "lcb", "searchcode")
-_SINGLE_TURN_ENVS = ("gsm8k", "aime", "lcb")
+SINGLE_TURN_ENVS = ("gsm8k", "aime", "lcb")
 
 
 def _row(example: Example) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def _check_env_class(run: Run) -> Iterator[Finding]:
 
 def _check_adapter(run: Run) -> Iterator[Finding]:
     turns, entrypoint, native = run.rollout.max_turns, run.backend.entrypoint, native_keys(run)
-    if turns > 1 and (run.env.is_portable or native.get(_ENV_CLASS_KEY) in _SINGLE_TURN_ENVS):
+    if turns > 1 and (run.env.is_portable or native.get(_ENV_CLASS_KEY) in SINGLE_TURN_ENVS):
         message = f"rollout.max_turns={turns}, but env={run.env.name} ends after one turn."
         otherwise = f"env=native with an env of SkyRL's that has more, in {native.key(_ENV_CLASS_KEY)}"
         yield error("unsupported", message, "rollout.max_turns", fix=["rollout.max_turns=1"], otherwise=otherwise)

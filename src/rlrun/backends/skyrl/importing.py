@@ -10,7 +10,7 @@ from typing import Any
 from rlrun.backends.importing import ImportState, Reader, whole
 from rlrun.backends.native.syntax import NativeArg, resolve_references
 from rlrun.backends.native.version import choose
-from rlrun.backends.skyrl import translate
+from rlrun.backends.skyrl import env, translate
 from rlrun.backends.skyrl.backend import BACKEND
 from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, REDUCTION
 from rlrun.backends.skyrl.versions import (
@@ -69,6 +69,8 @@ class SkyRLReader(Reader):
         state.derive("model.path", lambda: state.text("trainer.policy.model.path"))
         state.one_file("env.train_data", "data.train_data")
         state.lora_alpha("trainer.policy.model.lora.alpha")
+        if state.typed(f"{ALGORITHM}.temperature") == state.text("generator.sampling_params.temperature"):
+            state.mark_equivalent("SkyRL takes it from the sampling's", f"{ALGORITHM}.temperature")
         if "trainer.logger" not in state:
             state.mark_equivalent("SkyRL's default logs to W&B; for that, set wandb.project", "trainer.logger")
         _loss_terms(state)
@@ -106,11 +108,8 @@ def _defaults(state: ImportState, release: SkyRLVersion) -> dict[str, Any]:
         state.args[name] = moved[name]
     flat = {name: value for name, value in (flat | moved).items() if name in defaults}
     resolve_references(flat, defaults | state.args)
-    flat |= {name: state.args[name] for name in flat.keys() & state.args.keys()}
-    # The run has the newer names, and so the dataclasses' defaults, unless these are written out.
-    for name in flat.keys() - state.args.keys():
-        if flat[name] != defaults[name]:
-            state.args[name] = flat[name]
+    # The run has the newer names, and so gets the dataclasses' defaults unless these are written out.
+    state.args |= {name: value for name, value in flat.items() if name not in state.args and value != defaults[name]}
     return defaults | flat
 
 
@@ -226,9 +225,12 @@ def _batches(state: ImportState) -> None:
     state.assume("generator.max_input_length", state.text("trainer.max_prompt_length"))
     if state.values.get("rollout.max_turns") != 1:
         state.derive("rollout.max_total_tokens", lambda: _context(state) + state[_LENGTH])
-    else:
+    elif state.text("environment.env_class") in env.SINGLE_TURN_ENVS and "backend.entrypoint" not in state.values:
         reason = "with one turn, only trainer.max_prompt_length limits the input"
         state.mark_equivalent(reason, "generator.max_input_length")
+    else:
+        reason = "it is the prompt's limit, unless rollout.max_turns is above 1; this env may take more turns"
+        state.mark_changed(reason, "generator.max_input_length")
 
 
 def _evaluation(state: ImportState, release: SkyRLVersion) -> None:
@@ -284,7 +286,12 @@ def _layout(state: ImportState, release: SkyRLVersion) -> None:
 
     nodes, each = translate.placement_keys("policy")
     state.place(lambda: state[nodes], lambda: state[each], separate, reserved=reserved)
-    state.mark_equivalent("the reference model is split as the policy is", "trainer.ref.sequence_parallel_size")
+    if not state.unknown.keys().isdisjoint(("hardware.nodes", "hardware.gpus_per_node")):
+        state.mark_equivalent("the engines fill the GPUs that generate", engine["num_engines"])
+    splits = (f"trainer.ref.megatron_config.{name}" for name in translate.MEGATRON_RENAMES)
+    state.mark_equivalent(
+        "the reference model is split as the policy is", "trainer.ref.sequence_parallel_size", *splits
+    )
 
 
 def _intervals(state: ImportState) -> None:

@@ -68,6 +68,10 @@ _CONFLICTING = {
     "trainer.override_entrypoint": "backend.entrypoint",
     "trainer.resume_path": "model.path",
 }
+_READ_BY_FORKS = (
+    rf"{ALGORITHM}\.(kl_loss_coef|kl_estimator_type|entropy_loss_coef|clip_ratio_c|grpo_norm_by_std|max_seq_len"
+    r"|(cispo\.cispo_)?eps_clip_(low|high))"
+)
 # Where SkyRL reads more, or less, than its declaration or its default shows.
 _TYPES = {
     "target_modules|exclude_modules": ("str", "list[str]"),
@@ -213,7 +217,8 @@ def _rules(config: EffectiveConfig) -> Iterator[Rule]:
 
 def _generator(config: EffectiveConfig) -> Iterator[Rule]:
     # skyrl_gym_generator.py: generate_batched takes one step in the env, and _validate_cfg refuses the others.
-    yield when(on(_BATCHED)).requires(one_of("rollout.max_turns", 1), absent("generator.chat_template_kwargs.*"))
+    one_turn = [] if config.run.backend.entrypoint else [one_of("rollout.max_turns", 1)]  # It may have its own.
+    yield when(on(_BATCHED)).requires(*one_turn, absent("generator.chat_template_kwargs.*"))
     yield when(on(_STEP_WISE)).requires(off(_BATCHED), absent(CHAT_TEMPLATE), on(_CONVERSATION))
     # Its agent_loop raises if the engine returns log-probabilities beside a custom template.
     no_corrections = _NO_TIS, absent(f"{ALGORITHM}.off_policy_correction.*")
@@ -401,6 +406,7 @@ SPEC = NativeSpec(
         "algorithm.baseline": (ESTIMATOR, KL_TYPE, f"{ALGORITHM}.dynamic_sampling.type"),
         "algorithm.policy_loss": (LOSS, KL_TYPE, REDUCTION),
     },
+    read_by_forks=lambda run: _READ_BY_FORKS,
     limits=_limits,
     rules=_rules,
     checkout_may="declare",
