@@ -67,7 +67,7 @@ def test_verl(imported):
 
 
 def test_skyrl(imported):
-    result = imported(SKYRL)
+    result = imported(SKYRL, "--backend-version", "0.4.0")
     assert (result["backend"], result["version"], own_differences(result)) == ("skyrl", "0.4.0", {})
     run = job("experiment=train").run
     assert (run.hardware.gpus, run.rollout.separate_gpus, run.optim.warmup_steps) == (8, 4, 2)
