@@ -133,7 +133,7 @@ def test_a_script_imports_with_its_algorithm(words, values, kept):
     )
     arguments = " ".join(spelt(f"{usual} {words}")).replace("native.skyrl.", "")
     write("train.sh", f"python -m skyrl.train.entrypoints.main_base {arguments}")
-    imported = import_script(Import(script="train.sh"))
+    imported = import_script(Import(script="train.sh", version="0.4.0"))
     run = job("experiment=train").run
     assert [line for line in imported.lines if line.verdict in ("changed", "lost")] == []
     assert {key: run.value(key) for key in values} == values

@@ -36,9 +36,9 @@ def fork(tmp_path):
     (checkout / CONFIG).write_text(source.replace(copy, f"{copy}        assert self.patience < 9, 'too patient'\n"))
 
 
-def test_doctor_reads_a_forks_keys(rlrun, fork):
+def test_planning_and_the_doctor_read_a_forks_keys(rlrun, fork):
     added, dropped = "native.skyrl.trainer.patience=5", "native.skyrl.trainer.dump_data_batch=true"
-    assert findings(*SKYRL, added, code="unknown-key", level="warning")
+    assert not findings(*SKYRL, added, code="unknown-key")
     before = job(*SKYRL, added).id
     rlrun("doctor", "skyrl", "--json")
     assert not findings(*SKYRL, added, code="unknown-key")
@@ -46,7 +46,7 @@ def test_doctor_reads_a_forks_keys(rlrun, fork):
     assert "is not a key of your SkyRL 0.4.0" in fixed("unknown-key", *SKYRL, dropped).message
     fixed("bad-value", *SKYRL, "native.skyrl.trainer.patience=long")
     (lost,) = findings(*SKYRL, "algorithm.entropy_bonus=0.01", level="error")
-    assert (lost.code, lost.keys) == ("other-dialect", ("algorithm.entropy_bonus", "backend.version"))
+    assert (lost.code, lost.keys) == ("unsupported", ("algorithm.entropy_bonus",))
 
 
 @pytest.mark.slow

@@ -99,8 +99,8 @@ def read(install: Mapping[str, Any]) -> dict[str, Any]:
         if entry := table.get(f"trainer.algorithm.{name}"):
             entry.append(sorted(words | {entry[1]} - {None}) if words else [])
 
-    places = [*sorted(home.glob(f"{package.top}-*.dist-info/METADATA")), home / package.top / "__init__.py"]
-    text = "\n".join(tree.read(file) for file in (*places, home / "pyproject.toml") if file.is_file())
+    files = [*sorted(home.glob(f"{package.top}-*.dist-info/METADATA")), home / package.top / "__init__.py"]
+    text = "\n".join(tree.read(file) for file in (*files, home / "pyproject.toml") if file.is_file())
     number = re.search(r"""(?mi)^_*version_* *[:=] *["']?((\d+)\.(\d+)[\w.+]*)""", text)
     is_numbered_apart = number and package is SKYRL and (int(number[2]), int(number[3])) > (0, 4)
     return {
