@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.backends.skyrl.test_parser import SKYRL
-from tests.helpers import findings, job, the_error, typed, write
+from tests.helpers import findings, fixed, job, the_error, typed, write
 from tests.rigs.skyrl_client import accepted, folder_of
 
 pytestmark = pytest.mark.heavy
@@ -138,11 +138,20 @@ def test_one_of_the_evaluations_keys_resets_its_temperature(imported):
 def test_a_flat_key_brings_the_defaults_of_the_yaml_file(imported):
     fork_of("0.2.0")
     # Repositories of that time have this file, and the wheel does not.
-    flat = "generator: {num_inference_engines: 1, max_num_seqs: 7}\ntrainer: {placement: {policy_num_gpus_per_node: 4}}"
+    flat = """
+        trainer: {placement: {policy_num_gpus_per_node: 4}}
+        generator: {num_inference_engines: 1, inference_engine_tensor_parallel_size: 1, max_num_seqs: 7,
+          backend: vllm, gpu_memory_utilization: 0.8, async_engine: true}
+    """
     write("repo/skyrl/train/config/ppo_base_config.yaml", flat)
     (run,) = imported(SCRIPT.format("skyrl.train", "generator.num_inference_engines=4"))["runs"]
     assert run["config"]["hardware"]["gpus_per_node"] == 4
     assert {f"generator.inference_engine.{one}" for one in ("num_engines=4", "max_num_seqs=7")} <= {*run["args"]}
+    fixed("moved-key", "experiment=train", "backend.entrypoint=mine", "native.skyrl.generator.enforce_eager=true")
+    # A fork that always starts from the file reads only the flat keys.
+    edit(CONFIG, "from_dict_config(overrides)", "from_yaml(overrides)")
+    (run,) = imported(SCRIPT.format("skyrl.train", "generator.num_inference_engines=4"))["runs"]
+    assert "generator.num_inference_engines=4" in run["args"]
 
 
 def test_without_a_tree_it_asks_where_the_fitting_releases_differ(rlrun):

@@ -28,7 +28,6 @@ from rlrun.config.installed import Installed
 
 _OWN_SECTIONS = re.compile(r"\+*(trainer\.(policy|placement|algorithm)\.|generator\.n_samples_per_prompt=)")
 _EVAL = "generator.eval_sampling_params"
-_FLAT = next(version for version in VERSIONS if version.has("@hydra"))
 _LENGTH, _EVAL_LENGTH = (f"generator.{kind}sampling_params.max_generate_length" for kind in ("", "eval_"))
 
 
@@ -57,7 +56,7 @@ class SkyRLReader(Reader):
     def parse(self, words: Sequence[str], version: str, installed: Installed | None = None) -> list[NativeArg]:
         """Read the arguments. An older name that the tree's parser renames is given under both names."""
         release, found = choose(VERSIONS, version, installed), super().parse(words, version, installed)
-        return found + [one._replace(name=name) for one in found if (name := _newer_name(release, one.name))]
+        return found + [one._replace(name=name) for one in found if (name := release.newer_name(one.name))]
 
     def read(self, state: ImportState, version: str) -> None:
         release = choose(VERSIONS, version, state.installed)
@@ -83,34 +82,27 @@ class SkyRLReader(Reader):
         _intervals(state)
 
 
-def _newer_name(release: SkyRLVersion, name: str) -> str | None:
-    """Return the name that a tree's parser gives to one of skyrl-train's keys."""
-    if not release.installed or release.has("@hydra") or release.table().has(name):
-        return None
-    flat = _FLAT.newest_names(name)[0]
-    is_renamed = name == OLD_PACKING or (flat.startswith(ENGINE) and release.table().is_section("@flat"))
-    return flat if is_renamed and release.has(flat) else None
-
-
 def _defaults(state: ImportState, release: SkyRLVersion) -> dict[str, Any]:
     table = release.table()
     implied = {name: value for name, value in release.without_key.items() if not release.has(name)}
     defaults = table.defaults | {release.key_name(name): value for name, value in implied.items()}
-    renamed = {name: newer for name in state.args if (newer := _newer_name(release, name))}
+    renamed = {name: newer for name in state.args if (newer := release.newer_name(name))}
     for name, newer in renamed.items():
         state.mark_equivalent(f"this SkyRL reads it as {newer}", name)
     if not renamed.keys() - {OLD_PACKING}:
         return defaults
     # config.py, from_cli_overrides, then starts from the YAML file, whose flat keys replace the nested ones.
     flat = {name.removeprefix("@flat."): table.default(name) for name in table.entries if name.startswith("@flat.")}
-    moved = {newer: value for name, value in flat.items() if (newer := _newer_name(release, name))}
+    moved = {newer: value for name, value in flat.items() if (newer := release.newer_name(name))}
     for name in moved.keys() & state.args.keys() - {*renamed.values()}:
         state.args[name] = moved[name]
     flat = {name: value for name, value in (flat | moved).items() if name in defaults}
-    resolve_references(flat, defaults | state.args)
     # The run has the newer names, and so gets the dataclasses' defaults unless these are written out.
-    state.args |= {name: value for name, value in flat.items() if name not in state.args and value != defaults[name]}
-    return defaults | flat
+    differing = {name: value for name, value in flat.items() if value != defaults[name] and "${" not in str(value)}
+    state.args |= {name: value for name, value in differing.items() if name not in state.args}
+    references = {name: value for name, value in flat.items() if "${" in str(value)}
+    resolve_references(references, defaults | state.args)
+    return defaults | flat | references
 
 
 def _advantages(state: ImportState) -> None:
@@ -241,9 +233,9 @@ def _evaluation(state: ImportState, release: SkyRLVersion) -> None:
     state.one_file("env.eval_data", "data.val_data")
     # In a dataclass, any of the section's keys resets the others. Hydra's config refers to training's length.
     is_reset = any(name.startswith(f"{_EVAL}.") for name in state.args)
-    if release.has("@hydra") or not is_reset:
+    if release.has("@hydra") or release.has("@merges_yaml") or not is_reset:
         state.assume(_EVAL_LENGTH, state.text(_LENGTH))
-    elif not any(_newer_name(release, name) for name in state.args.keys() - {OLD_PACKING}):
+    elif not any(release.newer_name(name) for name in state.args.keys() - {OLD_PACKING}):
         state.assume(f"{_EVAL}.temperature", state.defaults["generator.sampling_params.temperature"])
     state.rename(translate.EVAL_RENAMES)
     state.mark_changed("an evaluation has the same limit as training", _EVAL_LENGTH)

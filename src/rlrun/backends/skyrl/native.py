@@ -25,11 +25,12 @@ from rlrun.backends.native.conditions import (
     on,
     one_of,
 )
-from rlrun.backends.native.rules import Rule, when
+from rlrun.backends.native.rules import Rule, replace_key, when
 from rlrun.backends.skyrl import translate
 from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, REDUCTION
 from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, MEGATRON_OPTIMIZER, version_of
 from rlrun.config.schema import Run
+from rlrun.findings import Finding
 
 _LOGGING = re.compile(
     r"trainer\.(logger|project_name|run_name|tags|hf_save_interval|enable_ray_gpu_monitor|dump_\w+|num_logger_\w+"
@@ -198,6 +199,15 @@ def _limits(run: Run) -> Iterator[Limit]:
     if run.backend.entrypoint or run.backend.checkout:  # Either may register more.
         yield Limit(f"{ESTIMATOR}|{LOSS}|{REDUCTION}", is_open=True)
     yield from _LIMITS
+
+
+def _check_flat_key(config: EffectiveConfig, name: str) -> Finding | None:
+    """Refuse a key of skyrl-train's that makes the parser start from its YAML file, also under another entry point."""
+    newer = version_of(config.run).newer_name(name)
+    if newer is None or not newer.startswith(ENGINE):
+        return None
+    message = f"Given {config.managed.key(name)}, {config.table.title} ignores the keys under {ENGINE}."
+    return replace_key("error", "moved-key", message, name, newer, config)
 
 
 def _rules(config: EffectiveConfig) -> Iterator[Rule]:
@@ -409,6 +419,7 @@ SPEC = NativeSpec(
     read_by_forks=lambda run: _READ_BY_FORKS,
     limits=_limits,
     rules=_rules,
+    first_check=_check_flat_key,
     checkout_may="declare",
     rules_skip_refused=True,
 )

@@ -32,6 +32,7 @@ class SkyRLVersion(Version):
 
     `@hydra`: its config is Hydra's, and not a tree of dataclasses.
     `@flat.KEY`: that key's default in the YAML config on which it falls back, if given a key of skyrl-train's.
+    `@merges_yaml`: it always starts from that config.
     `@fsdp1`: `fsdp` names FSDP 1, and `fsdp2` the FSDP 2 that rlrun uses.
     `@counts_logprobs_from_one`: `logprobs=1`, and not 0, asks for the sampled token's.
     `@minibatch_loss`: the loss is averaged over a whole mini-batch, and not within each micro-batch.
@@ -56,6 +57,14 @@ class SkyRLVersion(Version):
 
     def fitted(self, installed: Installed) -> SkyRLVersion:
         return _described(replace(self, installed=installed))
+
+    def newer_name(self, name: str) -> str | None:
+        """Return the name that an install's parser gives to one of skyrl-train's keys."""
+        if not self.installed or self.has("@hydra") or self.table().has(name):
+            return None
+        if not (name == OLD_PACKING or (name.startswith("generator.") and self.table().is_section("@flat"))):
+            return None
+        return next((other for other in self.moved_to(name) if self.table().has(other) and _is_twin(name, other)), None)
 
     @property
     def preamble(self) -> tuple[str, ...]:
@@ -151,6 +160,10 @@ _ROPE_ADVICE = (
     f"set rope_parameters, the same under {ENGINE}.engine_init_kwargs.hf_overrides and under "
     "trainer.policy.model_config_kwargs"
 )
+
+
+def _is_twin(old: str, new: str) -> bool:
+    return new == PACKING or FLAT_NAMES.get(new, new.replace(f"{ENGINE}.", "generator.")) == old
 
 
 def _release(name: str) -> SkyRLVersion:

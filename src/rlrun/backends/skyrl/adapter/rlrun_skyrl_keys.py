@@ -75,6 +75,7 @@ _CHOICES = {
     "loss_reduction": (r"loss_reduction in (\(.*?\))", _VALIDATOR),
 }
 """The code in which a key's choices stand, each in quotes. An entry point may register more."""
+_FLAT_KEY = re.compile(r"generator\.\w+(\.\*)?")
 _PASSED_ON = ("generator.sampling_params.*", "generator.eval_sampling_params.*")
 """Under Hydra, whatever else is in these goes to the inference engine."""
 
@@ -133,7 +134,7 @@ def _keys(tree: SourceTree, package: Package, entrypoint: str, choice: Sequence[
         return table | dict(_yaml_entries(tree.compose(config, groups))), own is not None
     section, is_own = config_of(tree, entrypoint)
     table = {name: [kind, _portable(default)] for name, kind, default in section.entries()}
-    return table | dict(_flat_keys(tree, package)), is_own
+    return _with_flat_keys(tree, package, table), is_own
 
 
 def _hydra_config(tree: SourceTree, module: str, path: str | None = None, name: str | None = None) -> Any:
@@ -148,14 +149,21 @@ def _hydra_config(tree: SourceTree, module: str, path: str | None = None, name: 
     return next(filter(None, configs), None)
 
 
-def _flat_keys(tree: SourceTree, package: Package) -> Iterator[tuple[str, list[Any]]]:
-    """Describe the YAML config, which some trees fall back on when a command has one of `skyrl-train`'s keys."""
-    found = tree.find(f"{package.name}.config.legacy", "translate_legacy_config")
+def _with_flat_keys(tree: SourceTree, package: Package, table: Table) -> Table:
+    """Add the YAML config that some trees start from, always or when a command has one of `skyrl-train`'s keys."""
     file = tree.path(f"{package.folder}/config/ppo_base_config.yaml")
-    if found and file:
-        config = tree.compose(HydraConfig(file.parent.resolve(), file.stem))
-        for name, (_, default) in _yaml_entries(config, follows=False):
-            yield f"@flat.{name}", ["feature", default]
+    if not (file and tree.find(f"{package.name}.config.legacy", "translate_legacy_config")):
+        return table
+    config = tree.compose(HydraConfig(file.parent.resolve(), file.stem))
+    if "from_dict_config(overrides)" in tree.text(f"{package.folder}/config/config.py"):
+        entries = _yaml_entries(config, follows=False)
+        return table | {f"@flat.{name}": ["feature", default] for name, (_, default) in entries}
+    # The file's flat keys replace the nested ones, whatever a command gives for those.
+    flat = dict(_yaml_entries(config))
+    own = {name: entry for name, entry in flat.items() if name not in table and _FLAT_KEY.fullmatch(name)}
+    replaced = {"generator.inference_engine." + re.sub(r"^generator\.|inference_(engine_)?", "", name) for name in own}
+    kept = {name: [entry[0], flat.get(name, entry)[1]] for name, entry in table.items() if name not in replaced}
+    return kept | own | {"@merges_yaml": ["feature"]}
 
 
 def _yaml_entries(config: Any, section: str = "", *, follows: bool = True) -> Iterator[tuple[str, list[Any]]]:
