@@ -146,7 +146,7 @@ def install_current():
     _stub("skyrl.backends.skyrl_train.workers.fsdp.fsdp_worker", **workers)
     _stub(
         "skyrl.backends.skyrl_train.inference_servers.setup",
-        build_new_inference_client=lambda config, tokenizer, **_: (Engine(config, tokenizer), mock.Mock()),
+        build_new_inference_client=lambda config, tokenizer, **_: (Engine(config, tokenizer), mock.MagicMock()),
     )
     importlib.import_module("skyrl.train.trainer").RayPPOTrainer.build_models = _build_current
     _filter_in_process(importlib.import_module("skyrl.train.dataset").PromptDataset)

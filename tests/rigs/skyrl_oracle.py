@@ -178,6 +178,8 @@ def main(version):
     torch.set_num_threads(1)
     if (RELEASES / version).is_dir():
         sys.path.insert(0, str(RELEASES / version))
+    if version == "0.2.0":  # It needs the older Ray.
+        sys.path.insert(0, str(LEGACY))
     skyrl = Legacy() if version == "0.3.1" else Current()
     for line in sys.stdin:
         print(json.dumps(answer(skyrl, json.loads(line))), file=replies, flush=True)

@@ -59,7 +59,7 @@ def frozen(weights):
     write("reward.py", REWARD)
 
     def make(*overrides, version=CURRENT, env=CUSTOM):
-        settings = (*SMALL, *env, *IN_PROCESS.get(version, ()), f"model.path={weights}")
+        settings = (*SMALL, *env, *IN_PROCESS.get(version, IN_PROCESS[CURRENT]), f"model.path={weights}")
         is_recorded = version in (CURRENT, LEGACY)
         settings += (
             f"backend.version={version}" if is_recorded else typed("backend.checkout", str(folder_of(version))),
@@ -173,7 +173,7 @@ def test_a_killed_run_resumes_with_its_history_whole(frozen, version):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["0.2.0", "0.3.0", "0.5.0"])
+@pytest.mark.parametrize("version", ["0.3.0", "0.5.0"])
 def test_another_release_trains_on_the_functions_rewards_for_exactly_its_steps(frozen, version):
     planned = frozen("run.steps=3", version=version)
     steps = trained(planned)

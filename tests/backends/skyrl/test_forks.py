@@ -141,7 +141,7 @@ def test_a_flat_key_brings_the_defaults_of_the_yaml_file(imported):
     flat = """
         trainer: {placement: {policy_num_gpus_per_node: 4}}
         generator: {num_inference_engines: 1, inference_engine_tensor_parallel_size: 1, max_num_seqs: 7,
-          backend: vllm, gpu_memory_utilization: 0.8, async_engine: true}
+          backend: vllm, gpu_memory_utilization: 0.8, async_engine: true, run_engines_locally: true}
     """
     write("repo/skyrl/train/config/ppo_base_config.yaml", flat)
     (run,) = imported(SCRIPT.format("skyrl.train", "generator.num_inference_engines=4"))["runs"]
