@@ -42,7 +42,7 @@ class SkyRL(FrameworkBackend):
     reads_data_files = True
     layout = env.LAYOUT
     inspector = env.ADAPTER_FOLDER / "rlrun_skyrl_inspector.py"
-    packages = PACKAGES
+    packages = tuple(f"{name}.utils" for name in PACKAGES)  # skyrl-agent has another folder called skyrl_train.
 
     managed_settings = staticmethod(translate.managed_settings)
     default_settings = staticmethod(translate.default_settings)
@@ -51,7 +51,7 @@ class SkyRL(FrameworkBackend):
     memory = staticmethod(memory.usage)
 
     def packages_of(self, version: str | None) -> Sequence[str]:
-        return [one.package for one in VERSIONS if one.name == version] or PACKAGES
+        return [f"{one.package}.utils" for one in VERSIONS if one.name == version] or self.packages
 
     def config_choice(self, run: Run) -> tuple[str | None, ...]:
         return HydraOverrides().config_choice(run.native_args)  # Whether the tree is Hydra's is not known yet.
