@@ -161,3 +161,14 @@ def test_a_config_group_of_the_repository_is_chosen_as_the_script_chooses_it(fro
     from_repository(VERL, "--", "data=ours", "data.crop=4")
     planned = job("experiment=train")
     assert ({"data=ours", "data.crop=4"} <= {*planned.command.args}, planned.run.env.shuffle) == (True, False)
+
+
+@pytest.mark.heavy
+def test_what_only_the_fork_knows_stays_as_the_script_has_it(from_repository):
+    fork_of("0.3.0", "repo")
+    edit("repo/verl/trainer/ppo/ray_trainer.py", "self.config.data.get('seed', 1)", "self.config.data.seed")
+    own = ["+data.seed=42", f"+{ACTOR}.clip_ratio_low=0.1", "actor_rollout_ref.rollout.name=vllm_with_tools"]
+    from_repository(UNDATED, "--", *own, "trainer.total_training_steps=500")
+    command = job("experiment=train").command
+    assert {*(word.lstrip("+") for word in own), "trainer.total_epochs=3"} <= {arg.lstrip("+") for arg in command.args}
+    assert not command.marks_last_step

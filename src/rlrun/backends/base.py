@@ -67,8 +67,8 @@ class Command:
     """More files for the run folder, such as adapters, by relative path: a file to copy, or text to write."""
     closing_evaluation: Sequence[str] | None = None
     """For a trainer that saves its last step before it evaluates it: the arguments that make only that evaluation."""
-    writes_marker: bool = True
-    """Whether the trainer says which step it has saved. If not, only its exit status tells that it has finished."""
+    marks_last_step: bool = True
+    """Whether the marker of a finished run holds its last step. If not, only the exit status tells that it is done."""
 
     @property
     def args(self) -> list[str]:
@@ -159,6 +159,10 @@ class Backend(ABC):
     def input_files(self, run: Run) -> Mapping[str, str]:
         """Return the files that native keys name and whose contents decide the result, by key."""
         return {}
+
+    def packages_of(self, version: str | None) -> Sequence[str]:
+        """Return those of `packages` that a version is, for an interpreter that has several."""
+        return self.packages
 
     def config_choice(self, run: Run) -> tuple[str | None, ...]:
         """Return the native keys that decide which keys an install has: see `Syntax.config_choice`."""

@@ -139,7 +139,7 @@ def has_reached_its_end(job: Job) -> bool:
     is_done, steps = read_state(job.directory).state == "done", job.facts.steps
     if job.is_frozen:
         return is_done
-    if steps > job.command.marker.saved_step(job.directory):
+    if steps > job.command.marker.saved_step(job.directory) and job.command.marks_last_step:
         return steps <= max(finished_lengths(job.directory), default=0)
     try:
         frozen = RunFolder(job.directory).read()
@@ -149,6 +149,8 @@ def has_reached_its_end(job: Job) -> bool:
         return is_done
     if not steps:  # Only the framework can count its epochs.
         return is_done and (frozen.run.run.epochs or 0) >= (job.run.run.epochs or 1)
+    if not job.command.marks_last_step:
+        return is_done and frozen.steps >= steps
     return is_done or frozen.steps > steps
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from rlrun import backends
 from rlrun.backends.weights import Export
+from rlrun.runtime.state import State, write_state
+from rlrun.store.freeze import freeze, has_reached_its_end
 from tests.backends.verl.runs import ACTOR, QWEN
 from tests.helpers import ROOT, job, require_rig, write
 
@@ -77,3 +79,13 @@ def test_adapters_are_merged_or_left_apart_by_way_of_verls_merger():
         # The merger rounds to bfloat16.
         assert (model(tokens).logits - expected).abs().max() < 0.05 * (untrained - expected).abs().max()
     assert not list(Path("adapters").glob("model*")) + list(Path("merged").glob("*adapter*"))
+
+
+def test_a_run_that_a_limit_in_epochs_ended_is_not_trained_again():
+    overrides = ("model=qwen3_8b", "backend=verl", "env=native", "native.verl.trainer.total_epochs=2")
+    planned = job(*overrides, "run.steps=50")
+    freeze(planned, fresh=False)
+    write(planned.directory / planned.command.marker.file, "20")
+    assert not has_reached_its_end(planned)
+    write_state(planned.directory, State("done", 1))
+    assert (has_reached_its_end(planned), has_reached_its_end(job(*overrides, "run.steps=60"))) == (True, False)

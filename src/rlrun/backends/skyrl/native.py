@@ -25,11 +25,12 @@ from rlrun.backends.native.conditions import (
     on,
     one_of,
 )
-from rlrun.backends.native.rules import Rule, when
+from rlrun.backends.native.rules import Rule, replace_key, when
 from rlrun.backends.skyrl import translate
-from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, MEGATRON_OPTIMIZER, REDUCTION
-from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, version_of
+from rlrun.backends.skyrl.translate import ESTIMATOR, KL_TYPE, LOSS, REDUCTION
+from rlrun.backends.skyrl.versions import ALGORITHM, CHAT_TEMPLATE, ENGINE, MEGATRON_OPTIMIZER, version_of
 from rlrun.config.schema import Run
+from rlrun.findings import Finding
 
 _LOGGING = re.compile(
     r"trainer\.(logger|project_name|run_name|tags|hf_save_interval|enable_ray_gpu_monitor|dump_\w+|num_logger_\w+"
@@ -68,6 +69,10 @@ _CONFLICTING = {
     "trainer.override_entrypoint": "backend.entrypoint",
     "trainer.resume_path": "model.path",
 }
+_READ_BY_FORKS = (
+    rf"{ALGORITHM}\.(kl_loss_coef|kl_estimator_type|entropy_loss_coef|clip_ratio_c|grpo_norm_by_std|max_seq_len"
+    r"|(cispo\.cispo_)?eps_clip_(low|high))"
+)
 # Where SkyRL reads more, or less, than its declaration or its default shows.
 _TYPES = {
     "target_modules|exclude_modules": ("str", "list[str]"),
@@ -187,13 +192,22 @@ def _limits(run: Run) -> Iterator[Limit]:
     """List what keys take. SkyRL's parser checks no value, so most wrong ones fail only in a worker."""
     version = version_of(run)
     yield Limit(_LOGPROBS, ("int",), bounds=(0, version.sampled_logprobs))
-    if version.takes_several_loggers:
+    if version.has("@several_loggers"):
         yield Limit("trainer.logger", ("any",), _CHOICES["trainer.logger"], may_be_empty=False)
     if version.has_inference_servers:  # weight_sync/__init__.py, get_transfer_strategy, takes any other word for nccl.
         yield Limit(_SYNC, choices=("nccl", "delta", "sharded_rdt"), may_be_empty=False)
-    if not (run.backend.entrypoint or run.backend.checkout):  # Either may register more.
-        yield from (Limit(f"{ALGORITHM}.{name}", choices=names) for name, names in version.choices.items())
+    if run.backend.entrypoint or run.backend.checkout:  # Either may register more.
+        yield Limit(f"{ESTIMATOR}|{LOSS}|{REDUCTION}", is_open=True)
     yield from _LIMITS
+
+
+def _check_flat_key(config: EffectiveConfig, name: str) -> Finding | None:
+    """Refuse a key of skyrl-train's that makes the parser start from its YAML file, also under another entry point."""
+    newer = version_of(config.run).newer_name(name)
+    if newer is None or not newer.startswith(ENGINE):
+        return None
+    message = f"Given {config.managed.key(name)}, {config.table.title} ignores the keys under {ENGINE}."
+    return replace_key("error", "moved-key", message, name, newer, config)
 
 
 def _rules(config: EffectiveConfig) -> Iterator[Rule]:
@@ -213,7 +227,8 @@ def _rules(config: EffectiveConfig) -> Iterator[Rule]:
 
 def _generator(config: EffectiveConfig) -> Iterator[Rule]:
     # skyrl_gym_generator.py: generate_batched takes one step in the env, and _validate_cfg refuses the others.
-    yield when(on(_BATCHED)).requires(one_of("rollout.max_turns", 1), absent("generator.chat_template_kwargs.*"))
+    one_turn = [] if config.run.backend.entrypoint else [one_of("rollout.max_turns", 1)]  # It may have its own.
+    yield when(on(_BATCHED)).requires(*one_turn, absent("generator.chat_template_kwargs.*"))
     yield when(on(_STEP_WISE)).requires(off(_BATCHED), absent(CHAT_TEMPLATE), on(_CONVERSATION))
     # Its agent_loop raises if the engine returns log-probabilities beside a custom template.
     no_corrections = _NO_TIS, absent(f"{ALGORITHM}.off_policy_correction.*")
@@ -249,12 +264,12 @@ def _actor_engines(config: EffectiveConfig) -> Iterator[Rule]:
     run, sglang = config.run, one_of("rollout.engine", "sglang")
     vllm = one_of("rollout.engine", "vllm", None)
     engines = run.generating_gpus // run.rollout.engine_gpus
-    remote = "generator.remote_inference_engine_urls"
+    remote = f"{ENGINE}.remote_urls"
     urls = Condition(remote, lambda urls: isinstance(urls, list) and len(urls) == engines, f" with {engines} items")
     yield when(any_changed(rf"{_SAMPLING}\.({_FIXED_FOR_VLLM})")).ignored("it sets that for vLLM itself", level="error")
-    yield when(off("generator.run_engines_locally")).requires(urls, _NO_TIS, absent(_LOGPROBS))
-    yield when(off("generator.async_engine"), vllm).requires(on(_BATCHED))
-    yield when(on("generator.enable_http_endpoint")).requires(vllm, on("generator.async_engine"))
+    yield when(off(f"{ENGINE}.run_engines_locally")).requires(urls, _NO_TIS, absent(_LOGPROBS))
+    yield when(off(f"{ENGINE}.async_engine"), vllm).requires(on(_BATCHED))
+    yield when(on(f"{ENGINE}.enable_http_endpoint")).requires(vllm, on(f"{ENGINE}.async_engine"))
     yield when(none_of(_SYNC, "nccl")).requires(FSDP)
     yield when(off(_CONVERSATION), sglang).requires(vllm)
     for section in ("sampling_params", "eval_sampling_params"):
@@ -401,8 +416,10 @@ SPEC = NativeSpec(
         "algorithm.baseline": (ESTIMATOR, KL_TYPE, f"{ALGORITHM}.dynamic_sampling.type"),
         "algorithm.policy_loss": (LOSS, KL_TYPE, REDUCTION),
     },
+    read_by_forks=lambda run: _READ_BY_FORKS,
     limits=_limits,
     rules=_rules,
+    first_check=_check_flat_key,
     checkout_may="declare",
     rules_skip_refused=True,
 )

@@ -72,7 +72,7 @@ class Verl(FrameworkBackend):
             variables=framework.variables_with_checkout(run) | metrics.variables(run, run_dir),
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{translate.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
-            writes_marker=version_of(run).has("@marks_checkpoints"),
+            marks_last_step=version_of(run).has("@marks_checkpoints") and not translate.may_end_early(run),
             starts="alone" if translate.starts_its_own_ray(run) else "ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),

@@ -101,6 +101,10 @@ def _training(run: Run, facts: Facts) -> Iterator[Finding]:
         message = f"{version.title} counts its warm-up as a share of the steps, which a run in epochs does not give."
         otherwise = f"{native_keys(run).key(translate.WARMUP_SHARE)}=SHARE with it"
         yield error("unsupported", message, "optim.warmup_steps", fix=["optim.warmup_steps=0"], otherwise=otherwise)
+    if translate.may_end_early(run):
+        key = native_keys(run).key(translate.EPOCHS)
+        message = f"If {key} ends before run.steps, verl stops there, and does not save or evaluate its last step."
+        yield warning("partial-checkpoint", message, key, "run.steps", fix=[removal(key)], otherwise="run.epochs alone")
     if not version.has("@marks_checkpoints"):
         message = f"{version.title} cannot resume: a run that is stopped or requeued starts over, and is not exported."
         yield warning("partial-checkpoint", message, "run.save_every")

@@ -93,6 +93,7 @@ class VerlReader(Reader):
         _overlong_penalty(state, release)
         _steps(state, release)
         state.args |= forks_own
+        state.remarks = {name: remark for name, remark in state.remarks.items() if name not in forks_own}
 
 
 def _is_from_older_release(name: str, release: VerlVersion) -> bool:
@@ -314,7 +315,9 @@ def _megatron(state: ImportState) -> None:
 
 def _generation(state: ImportState, release: VerlVersion) -> None:
     has_loop = release.has_agent_loop
-    state.derive("rollout.engine", lambda: {"vllm": None, "sglang": "sglang"}[state[f"{ROLLOUT}.name"]])
+    state.derive("rollout.engine", lambda: {"vllm": None, "sglang": "sglang"}[state[translate.ENGINE]])
+    if translate.ENGINE in state.unmapped:
+        state.companions[translate.ENGINE] = state.text(translate.ENGINE)
     samples, temperature = f"{ROLLOUT}.val_kwargs.do_sample", f"{ROLLOUT}.val_kwargs.temperature"
     state.derive("rollout.eval_temperature", lambda: state[temperature] if state[samples] or has_loop else 0.0)
     if has_loop or not state.text(temperature):
@@ -368,7 +371,11 @@ def _steps(state: ImportState, release: VerlVersion) -> None:
         state.mark_equivalent("the run only evaluates", steps, epochs, "trainer.save_freq")
     elif state.text(steps) is not None:
         state.derive("run.steps", lambda: state[steps] - (not release.has("@takes_last_step")))
-        state.length_by_steps(steps, epochs)
+        passes, total = state.text(epochs), state.text(steps)
+        if isinstance(passes, int) and (state.installed or (isinstance(total, int) and passes < total)):
+            state.companions[epochs] = passes  # verl stops at the nearer of the two.
+        else:
+            state.length_by_steps(steps, epochs)
     else:
         state.derive("run.epochs", lambda: state[epochs])
     ratio, count = f"{ACTOR}.optim.lr_warmup_steps_ratio", f"{ACTOR}.optim.lr_warmup_steps"

@@ -169,6 +169,10 @@ def _conflicting(run: Run) -> dict[str, str]:
     found, version = {name: _ALIASES[name].split()[0] for name in names} | _CONFLICTING, version_of(run)
     if not run.optim.warmup_steps:  # A share of the steps is all that a run in epochs can give.
         del found[translate.WARMUP_SHARE]
+    if translate.native_epochs(run):
+        del found[translate.EPOCHS]
+    if inference_engine(run) not in ("vllm", "sglang"):
+        del found[translate.ENGINE]
     if translate.has_native_turns(run):
         del found[translate.TURNS_SWITCH]
     if run.env.is_portable and version.has("@migrates_reward_keys"):
@@ -176,7 +180,8 @@ def _conflicting(run: Run) -> dict[str, str]:
     if not (run.installed and is_fork(run)):
         return found
     # In a fork that lacks verl's key, one of that name is the fork's own.
-    return {name: key for name, key in found.items() if version.has(name) and not _CHECKOUTS_MAY_SET.search(name)}
+    own = {version.key_name(name): key for name, key in found.items() if not _CHECKOUTS_MAY_SET.search(name)}
+    return {name: key for name, key in own.items() if version.keys.has(name)}
 
 
 def _read_by_forks(run: Run) -> str:

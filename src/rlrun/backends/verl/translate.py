@@ -76,6 +76,7 @@ FSDP_RENAMES = {
 }
 
 ESTIMATOR, LOSS = "algorithm.adv_estimator", f"{ACTOR}.policy_loss.loss_mode"
+ENGINE, EPOCHS = f"{ROLLOUT}.name", "trainer.total_epochs"
 TURNS_SWITCH, WARMUP_SHARE = f"{ROLLOUT}.multi_turn.enable", f"{ACTOR}.optim.lr_warmup_steps_ratio"
 MINIBATCH, MICRO_BATCH = f"{ACTOR}.ppo_mini_batch_size", f"{ACTOR}.ppo_micro_batch_size"
 REFERENCE_SPLIT = f"{REF}.fsdp_config.ulysses_sequence_parallel_size"
@@ -229,6 +230,15 @@ def has_critic(run: Run) -> bool:
 def has_native_turns(run: Run) -> bool:
     """Tell whether native keys decide on the turns, as they must where those have no limit."""
     return TURNS_SWITCH in native_keys(run) and run.rollout.max_turns == 1 and not run.env.is_portable
+
+
+def native_epochs(run: Run) -> int:
+    """Return a native limit in epochs, or 0. It may stand beside `run.steps` where only verl counts the rows."""
+    return native_keys(run).count(EPOCHS) if run.run.steps and not run.env.is_portable else 0
+
+
+def may_end_early(run: Run) -> bool:
+    return 0 < native_epochs(run) < (run.run.steps or 0)
 
 
 def has_larger_minibatch(run: Run) -> bool:
@@ -436,7 +446,8 @@ def _megatron(run: Run) -> Iterator[Setting]:
 
 def _generation(run: Run) -> Iterator[Setting]:
     rollout, engine = run.rollout, inference_engine(run)
-    yield Setting(f"{ROLLOUT}.name", engine, ("rollout.engine",))
+    if engine in ("vllm", "sglang"):
+        yield Setting(ENGINE, engine, ("rollout.engine",))
     version, keys = version_of(run), ("rollout.eval_temperature",)
     if version.has_agent_loop:
         yield Setting(f"{ROLLOUT}.seed", run.run.seed if engine == "vllm" else None, ("run.seed",))
@@ -481,7 +492,8 @@ def _steps(run: Run, run_dir: Path) -> Iterator[Setting]:
     total = steps and steps + (not version_of(run).has("@takes_last_step"))
     yield Setting("trainer.total_training_steps", total, ("run.steps",))
     # verl stops at whichever limit comes first, and then does not save. An epoch has at least one step.
-    yield Setting("trainer.total_epochs", settings.epochs or steps, ("run.epochs", "run.steps"))
+    if not native_epochs(run):
+        yield Setting(EPOCHS, settings.epochs or steps, ("run.epochs", "run.steps"))
     # With separate GPUs the scheduler moves after each mini-batch.
     warmup = run.optim.warmup_steps * (run.algorithm.minibatches if run.rollout.separate_gpus else 1)
     yield Setting(f"{ACTOR}.optim.lr_warmup_steps", warmup or -1, ("optim.warmup_steps",))

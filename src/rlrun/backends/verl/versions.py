@@ -310,4 +310,6 @@ def on_megatron(run: Run) -> bool:
 
 
 def inference_engine(run: Run) -> str:
-    return run.rollout.engine or "vllm"
+    """Name the engine. A native key may name one that rlrun has no word for, if the run has code of its own."""
+    own = native_keys(run).get(f"{ROLLOUT}.name") if is_fork(run) else None
+    return run.rollout.engine or (own if isinstance(own, str) and own != "sglang" else "vllm")
