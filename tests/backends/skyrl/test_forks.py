@@ -62,6 +62,13 @@ def test_the_kl_is_refused_only_where_it_has_no_gradient():
     assert "trainer.algorithm.use_kl_loss=true" in job(*kl).command.args
 
 
+def test_a_kl_without_a_gradient_is_imported_as_none_with_a_warning(imported):
+    fork_of("0.3.1")
+    result = imported(SCRIPT.format("skyrl_train", "trainer.algorithm.use_kl_loss=true"))
+    assert [found["level"] for found in result["findings"] if "no gradient" in found["message"]] == ["warning"]
+    assert job("experiment=train").run.algorithm.kl_beta == 0
+
+
 def test_a_key_that_a_tree_lacks_is_left_out_or_its_setting_refused():
     fork = fork_of("0.3.1")
     edit(YAML, "use_entropy_loss:", "another_key:")
