@@ -25,7 +25,7 @@ SKELETON = {
     *("__init__.py", "backend.py", "versions.py", "translate.py", "importing.py", "support.py", "checks.py"),
     *("native.py", "env.py", "metrics.py", "checkpoints.py", "memory.py", "keys", "adapter", "codes.toml"),
 }
-OWN_FILES = {"slime": {"coding_agent.py"}, "embedded": {"options.py"}}
+OWN_FILES = {"slime": {"coding_agent.py"}, "embedded": {"options.py"}, "mcore": {"trainer.py"}}
 BACKENDS = ("verl", "skyrl", "megatron", "slime")
 VERL, SKYRL = "actor_rollout_ref", "generator.inference_engine"
 
@@ -250,6 +250,8 @@ def is_dropped(base, key):
 @pytest.mark.parametrize(("backend", "version"), VERSIONS)
 def test_no_setting_is_dropped(backend, version):
     base = ["model=qwen3_4b", "hardware=2x8h100", f"backend={backend}", f"backend.version={format_value(version)}"]
+    if findings(*base, code="unsupported"):  # The oldest releases take no reward of rlrun's.
+        base.append("env=native")
     if backends.get(backend).support_for(version)["run.steps"].level == "unsupported":
         base.append("run.epochs=1")
     sources = {key for argument in job(*base).command.arguments for key in argument.keys}

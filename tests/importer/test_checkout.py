@@ -172,3 +172,17 @@ def test_what_only_the_fork_knows_stays_as_the_script_has_it(from_repository):
     command = job("experiment=train").command
     assert {*(word.lstrip("+") for word in own), "trainer.total_epochs=3"} <= {arg.lstrip("+") for arg in command.args}
     assert not command.marks_last_step
+
+
+@pytest.mark.heavy
+def test_a_default_that_follows_another_key_follows_the_scripts_value(from_repository):
+    fork_of("0.4.1", "repo")
+    edit(CONFIG, "adv_estimator: gae", "adv_estimator: gae\n  eps_high: 0.2\n  top_k: 20")
+    edit(CONFIG, "clip_ratio_high: 0.2", "clip_ratio_high: ${algorithm.eps_high}")
+    edit(CONFIG, "    top_k: -1", "    top_k: ${algorithm.top_k}")
+    edit(CONFIG, "entropy_coeff: 0", "entropy_coeff: ${eval:'2 * 0.01'}")
+    result = from_repository(VERL, "--", "algorithm.eps_high=0.28")
+    planned = job("experiment=train")
+    assert planned.run.algorithm.clamp_eps_upper == 0.28
+    assert "actor_rollout_ref.rollout.top_k=20" in planned.command.args
+    assert f"{ACTOR}.entropy_coeff" in differences(result, "changed")

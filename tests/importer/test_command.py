@@ -362,7 +362,7 @@ def test_a_hydra_config_of_the_users(imported, refused):
         ("", (), "train.sh:1: the script has ended"),
         ("\npython sft.py --epochs 1", (), "train.sh:2: the script starts sft.py"),
         (f"true && exit 1\n{VERL}", (), "train.sh:1: the script exits"),
-        (VERL.replace("n=4", "n=4,8"), (), "train.sh:21: the trainer's argument number 15"),
+        (VERL.replace("n=4", "n=4,8"), (), "train.sh:21: the trainer's argument number 16"),
         (VERL.replace("python3", "seq 3 | xargs -I{} python3"), (), "train.sh:6: xargs makes"),
         (VERL, ("--env", "A"), "--env takes"),
         (VERL, ("--name", "../up"), "../up cannot"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
@@ -28,6 +29,8 @@ from rlrun.probe.needs import File, Need, SitePath
 
 SHARED_ADAPTER_FOLDER = Path(__file__).with_name("native") / "adapter"
 """Modules that any backend's inspector may import."""
+_UPKEEP = re.compile(r"[._-](dir|freq|interval|to_keep|resume_\w+|(train|val)_(files|data))$")
+"""Folders, intervals and data files, whose defaults no run relies on."""
 
 
 class FrameworkBackend(Backend):
@@ -162,7 +165,8 @@ def _support(backend: FrameworkBackend, version: Version) -> Mapping[str, Suppor
 @cache
 def _digest(backend: FrameworkBackend, table: KeyTable) -> str:
     """Hash the defaults that may decide a result."""
-    defaults = {name: value for name, value in table.defaults.items() if not backend.leaves_maths_alone(name)}
+    every = table.defaults | table.references
+    defaults = {name: every[name] for name in every if not (backend.leaves_maths_alone(name) or _UPKEEP.search(name))}
     return hashlib.sha256(json.dumps(defaults, sort_keys=True).encode()).hexdigest()[:16]
 
 

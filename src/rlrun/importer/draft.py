@@ -343,11 +343,11 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
 def _null_keys(draft: Draft, run: Run, written: Mapping[str, Any]) -> list[str]:
     """List the keys that are null for the script, and would not be for the run."""
     state, backend = draft.state, draft.reader.backend
-    if not backend.version_of(run).syntax.nulls({NULL_KEYS: "any"}):
+    if not backend.version_of(run).syntax.has_null:
         return []
     config = backend.effective_config(run, Facts(run.run.steps or 0, None, {}))
-    # A table does not tell a default of null from a reference, which only in a tree is worth a line to be sure of.
-    given = [name for name, value in state.args.items() if value is None and (draft.tree or state.defaults.get(name))]
+    nulls = (name for name, value in state.args.items() if value is None)
+    given = [name for name in nulls if draft.tree or state.defaults.get(name) or name in config.table.references]
     by_default = [
         name
         for name in (written if draft.tree else ())

@@ -24,12 +24,13 @@ from rlrun.config.installed import Installed
 from rlrun.config.layers import Rank
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, Level, finding, note, warning
+from rlrun.findings import Finding, Level, error, finding, note, warning
 from rlrun.plan import install_cache
 from rlrun.plan.install_cache import Install, Source
 from rlrun.runtime import inspection
 from rlrun.runtime.reward import one_safe_line
 from rlrun.store import image
+from rlrun.store.job import Job
 
 DIGEST_KEY = "backend.defaults"
 _SECONDS = 120
@@ -96,10 +97,8 @@ def asked_version(composed: Composed) -> str | None:
 
 
 def with_install_in_id(composed: Composed, backend: Backend, facts: Facts, source: Installed) -> tuple[Composed, Facts]:
-    """Give a run its install's version, and a digest of the defaults if they are not just that release's."""
-    run = composed.run
-    if not asked_version(composed):
-        run = run.with_values({"backend.version": number_of(source) or run.backend.version})
+    """Give a run its install's own version, and a digest of the defaults if they are not just that release's."""
+    run = composed.run.with_values({"backend.version": number_of(source) or composed.run.backend.version})
     digest = backend.install_digest(run.with_installed(source))
     digests = {**facts.digests, DIGEST_KEY: digest} if digest else facts.digests
     return replace(composed, run=run), replace(facts, digests=digests, id_covers_install=True)
@@ -117,16 +116,33 @@ def is_other_version(asked: str, installed: Installed) -> bool:
 def check_version(composed: Composed, backend: Backend) -> Iterator[Finding]:
     """Report a version that was asked for, and is not the one that would run."""
     asked, run = asked_version(composed), composed.run
-    if asked and run.installed and is_other_version(asked, run.installed):
+    if not (asked and run.installed):
+        return
+    is_no_version = not numbers(asked) and asked not in (*backend.support, number_of(run.installed))
+    if is_other_version(asked, run.installed) or (is_no_version and len(backend.support) > 1):
         own = str(number_of(run.installed))
         # A fork's number says little, and a tree between two releases is a little of both.
         is_release = not run.backend.checkout and "dev" not in own
         place = run.backend.container or run.backend.checkout or run.backend.python
         message = f"backend.version is {asked}, but {place} has {backend.title} {own}, whose keys are the ones written."
         otherwise = f"an install of {asked} under backends.{run.backend.name}.versions in the site file"
-        level: Level = "error" if is_release else "note"
+        level: Level = "error" if is_release or is_no_version else "note"
         fix = [assignment("backend.version", own)]
         yield finding(level, "other-dialect", message, "backend.version", fix=fix, otherwise=otherwise)
+
+
+def check_checkouts(jobs: Sequence[Job]) -> Iterator[Finding]:
+    """Refuse a sweep over checkouts that differ only in their code, of which only the first would be trained."""
+    by_id: dict[str, str | None] = {}
+    for job in jobs:
+        first = by_id.setdefault(job.id, job.run.backend.checkout)
+        if first != job.run.backend.checkout:
+            message = (
+                f"The points with {first} and with {job.run.backend.checkout} are one run, since code is not in a "
+                "run's id. Under `points:` in a sweep file, give each checkout a label too, as env.variables.FORK."
+            )
+            yield error("conflict", message, "backend.checkout")
+            return
 
 
 def holds_package(folder: str, packages: Sequence[str]) -> bool:
@@ -135,14 +151,15 @@ def holds_package(folder: str, packages: Sequence[str]) -> bool:
 
 def read_source(source: Source) -> Installed:
     """Read a framework's keys from its files, in a process of their own, or recall them."""
+    source = source._replace(folders=tuple(map(os.path.realpath, source.folders)))  # A link may be pointed elsewhere.
     if kept := install_cache.recall(source):
         return kept
     backend = backends.get(source.backend)
     assert backend.inspector is not None
     with tempfile.TemporaryDirectory(prefix="rlrun-") as folder:
-        asked, answered = Path(folder, "question.json"), Path(folder, "answer.json")
-        asked.write_text(json.dumps(source._asdict()))
-        command = [sys.executable, inspection.__file__, str(backend.inspector), str(asked), str(answered)]
+        question, answered = Path(folder, "question.json"), Path(folder, "answer.json")
+        question.write_text(json.dumps(source._asdict()))
+        command = [sys.executable, inspection.__file__, str(backend.inspector), str(question), str(answered)]
         path = os.pathsep.join(filter(None, [str(SHARED_ADAPTER_FOLDER), os.environ.get("PYTHONPATH")]))
         _output(command, path)
         answer = json.loads(answered.read_bytes()) if answered.exists() else {"problem": "its reader gave no answer"}
@@ -157,33 +174,46 @@ def read_source(source: Source) -> Installed:
 
 
 def _find(install: Install, python_path: str | None, entrypoint: str | None, config: tuple[str | None, ...]) -> Found:
-    asked = install_cache.recall(install) or install_cache.recall(install._replace(version=None))
+    doctors = install_cache.recall(install) or install_cache.recall(install._replace(version=None))
     folders = _source_folders(install, python_path)
     if not folders:
-        return Found(asked)
+        return Found(doctors)
     try:
         read = read_source(Source(install.backend, install.version, folders, entrypoint, config))
     except UnreadError as problem:
-        message = f"{problem} Those of backend.version stand in."
-        return Found(asked, findings=[] if asked else [warning("install-not-read", message, "backend.version")])
-    # The doctor has also read what needs an import, but only for the framework's own entry point.
+        return Found(doctors, findings=[] if doctors and not any(config[:2]) else [_unread(problem, install, config)])
+    # The doctor has also read what needs an import, but only of this very source, and for its own entry point.
+    homes = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+    is_same = doctors and any(os.path.realpath(path).startswith(homes) for path in doctors.sources)
     has_own_keys = any(config) or (entrypoint and read.entrypoint)
-    return Found(asked if asked and not has_own_keys else read, read)
+    return Found(doctors if is_same and not has_own_keys else read, read)
+
+
+def _unread(problem: UnreadError, install: Install, config: tuple[str | None, ...]) -> Finding:
+    if any(config[:2]):
+        return error("install-not-read", f"{problem} Check config-name and config-path.", f"native.{install.backend}")
+    if install.version:
+        return warning("install-not-read", f"{problem} Those of {install.version} stand in.", "backend.version")
+    message = f"{problem} Mend that, or add backend.version=VERSION to plan for a release's keys."
+    return error("install-not-read", message, "backend.version")
 
 
 def _source_folders(install: Install, python_path: str | None) -> tuple[str, ...]:
     """List the trainer's search path, up to the folder that holds the framework. It is empty if that is not here."""
     backend = backends.get(install.backend)
-    packages, asked = backend.packages, backend.packages_of(install.version)
+    packages, preferred = backend.packages, backend.packages_of(install.version)
     if not packages:
         return ()
     if install.checkout and holds_package(install.checkout, packages):
-        asked = packages
-    folders = [folder for folder in (install.checkout, *(python_path or "").split(os.pathsep)) if folder]
-    folders = [os.path.join(install.checkout or "", folder) for folder in folders]
-    if install.python and not install.container and not any(holds_package(folder, asked) for folder in folders):
-        folders += _output([install.python, "-B", "-c", _FIND, *packages], python_path).splitlines()
-    holding = (at for names in (asked, packages) for at, folder in enumerate(folders) if holds_package(folder, names))
+        preferred = packages
+    # The trainer starts in its checkout, or else in the run's folder, where a relative entry finds nothing.
+    entries = (install.checkout, *(python_path or "").split(os.pathsep))
+    folders = list(filter(os.path.isabs, (os.path.join(install.checkout or "", entry) for entry in entries if entry)))
+    if install.python and not install.container and not any(holds_package(folder, preferred) for folder in folders):
+        # The run's PYTHONPATH replaces the shell's. It has been searched, and Python would run its `sitecustomize`.
+        inherited = "" if python_path or install.checkout else os.environ.get("PYTHONPATH", "")
+        folders += _output([install.python, "-B", "-c", _FIND, *packages], inherited).splitlines()
+    holding = (at for names in (preferred, packages) for at, one in enumerate(folders) if holds_package(one, names))
     at = next(holding, None)
     if at is None:
         return ()
@@ -191,8 +221,8 @@ def _source_folders(install: Install, python_path: str | None) -> tuple[str, ...
     return tuple(dict.fromkeys(folders[: at + 1] + libraries))
 
 
-def _output(command: Sequence[str], python_path: str | None) -> str:
-    variables = {**os.environ, **({"PYTHONPATH": python_path} if python_path else {})}
+def _output(command: Sequence[str], python_path: str) -> str:
+    variables = {**os.environ, "PYTHONPATH": python_path}
     try:
         ran = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
     except (OSError, ValueError, subprocess.TimeoutExpired):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from rlrun.config.installed import Installed
 from rlrun.runtime.files import cache_folder, stamp, write_atomically
+from rlrun.runtime.secrets import without_secret_defaults
 
 _TABLE_FORMAT = 3
 """Tables that were kept in another format are not found, and so are read again."""
@@ -69,7 +70,7 @@ def recall_from_job(file: Path) -> Installed | None:
 
 def _installed(answer: Mapping[str, Any], sources: Mapping[str, str | None]) -> Installed:
     release, entrypoint = answer.get("keys_version"), answer.get("entrypoint")
-    return Installed(answer.get("version"), answer["tables"], sources, release, entrypoint)
+    return Installed(answer.get("version"), without_secret_defaults(answer["tables"]), sources, release, entrypoint)
 
 
 def _if_unchanged(installed: Installed) -> Installed | None:

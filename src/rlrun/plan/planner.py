@@ -280,6 +280,7 @@ def _check_sweep(points: Sequence[PlannedRun], runs: Sequence[PlannedRun], conte
             "to its greatest length."
         )
         yield note("same-run", message)
+    yield from install.check_checkouts([point.job for point in points])
     yield from no_effect.check_axes(points)
     yield from costs.check_gpu_hours(Plan(runs).costs(), context.composer.site, yes=context.request.yes)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.runtime.files import stamp, write_atomically
+from rlrun.runtime.secrets import without_secret_defaults
 
 FOLDER = "inspection"
 CHECK_FILE, QUESTION_FILE, DRIVER_FILE = f"{FOLDER}/check.json", f"{FOLDER}/question.json", f"{FOLDER}/inspection.py"
@@ -64,7 +65,8 @@ class ImageCheck:
         outside = (path for path in answer.get("sources", ()) if self.checkout and path.startswith(f"{self.checkout}/"))
         sources = {path: stamp(path) for path in outside}
         sources[self.image] = (run_dir / _STAMP_FILE).read_text() or None
-        write_atomically(Path(self.tables_file), json.dumps({**answer, "sources": sources}))
+        tables = without_secret_defaults(answer["tables"])
+        write_atomically(Path(self.tables_file), json.dumps({**answer, "sources": sources, "tables": tables}))
 
 
 def read_check(run_dir: Path) -> ImageCheck | None:

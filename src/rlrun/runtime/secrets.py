@@ -6,8 +6,9 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, quote_plus
 
 SECRETS_FILE = "secrets.sh"
@@ -140,3 +141,13 @@ def _looks_random(value: str) -> bool:
 
 def _last(name: str) -> str:
     return name.rpartition(".")[2].replace("-", "_")
+
+
+def without_secret_defaults(tables: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Keep only the type of each key whose default in a framework's config is a secret."""
+
+    def cleaned(name: str, entry: Any) -> Any:
+        texts = [part for part in entry[1:] if isinstance(part, str)] if isinstance(entry, list) else []
+        return entry[:1] if any(is_secret(name, text) or masked(text, "") != text for text in texts) else entry
+
+    return {engine: {name: cleaned(name, entry) for name, entry in table.items()} for engine, table in tables.items()}

@@ -1,6 +1,7 @@
 """Planning for the user's own verl: a checkout, or whatever an interpreter has."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -71,10 +72,10 @@ def test_an_entry_point_with_a_config_of_its_own_is_planned_for_that(fork):
     assert not list(Path().rglob("imported"))
 
 
-def test_a_tree_that_cannot_be_read_gives_a_warning_with_the_cause(fork):
+def test_a_tree_that_cannot_be_read_is_refused_unless_a_release_stands_in(fork):
     edit(CONFIG, "stages: 3", "stages: [3")
-    (found,) = findings(*fork, code="install-not-read")
-    assert (found.level, "Error" in found.message) == ("warning", True)
+    assert "ParserError" in the_error(*fork).message
+    assert [found.level for found in findings(*fork, "backend.version=0.4.1", code="install-not-read")] == ["warning"]
 
 
 def test_an_interpreters_release_has_the_id_and_the_command_of_its_table():
@@ -111,3 +112,46 @@ def test_a_key_that_verl_leaves_unread_is_kept_for_a_fork_until_a_run_key_writes
     assert parsed(job(*fork, coefficient).command.args)[f"{ACTOR}.kl_loss_coef"] == 0.5
     assert [found.level for found in findings(*fork, coefficient, code="unverified-key")] == ["warning"]
     assert the_error(*fork, coefficient, "algorithm.kl_beta=0.1").code == "native-key-taken"
+
+
+def test_the_id_follows_a_reference_and_a_link_and_no_folder_or_secret(fork):
+    edit(CONFIG, "stages: 3", "stages: ${trainer.nnodes}\n  api_key: sk-0123456789abcdefghijklmnop")
+    before = job(*fork).id
+    edit(CONFIG, "default_local_dir: checkpoints", "default_local_dir: elsewhere")
+    edit(CONFIG, "sk-0123", "sk-3210")
+    assert job(*fork).id == job(*fork, "backend.version=0.4.1").id == before
+    assert not [file for file in Path("cache").rglob("*.json") if "456789abcdef" in file.read_text()]
+
+    shutil.copytree("fork", "other")
+    edit(CONFIG.replace("fork", "other"), "stages: ${trainer.nnodes}", "stages: ${trainer.total_epochs}")
+    ids = []
+    for target in ("fork", "other"):
+        Path("link").unlink(missing_ok=True)
+        Path("link").symlink_to(target)
+        ids.append(job(*QWEN, "backend.checkout=link").id)
+    assert before == ids[0] != ids[1]
+
+
+def test_a_sweep_over_forks_that_differ_only_in_code_is_refused(fork):
+    shutil.copytree("fork", "other")
+    (found,) = findings(*QWEN, "backend.checkout=fork,other", multirun=True, code="conflict")
+    assert "env.variables.FORK" in found.message
+
+
+def test_a_plan_runs_nothing_on_the_runs_path_and_reads_no_relative_entry_of_it(fork):
+    write("lib/sitecustomize.py", "open('imported', 'w')")
+    path = typed("backend.variables.PYTHONPATH", f"{Path('lib').absolute()}:fork")
+    assert job(*QWEN, typed("backend.python", sys.executable), path).run.installed is None
+    assert not Path("imported").exists()
+
+
+def test_a_config_that_is_not_there_is_refused(fork):
+    assert the_error(*QWEN, *fork[2:], "env=native", "native.verl.config-name=ppo_trainr").code == "install-not-read"
+
+
+def test_a_replay_asks_for_the_fork_of_its_record(fork):
+    original = job(*fork)
+    freeze(original, fresh=False)
+    record = str(original.directory)
+    assert any("author's own verl 0.4.1.dev0" in found.message for found in findings(from_run=record, level="needs"))
+    assert job(fork[-1], from_run=record).id == original.id

@@ -138,4 +138,6 @@ def test_keys_can_be_written_as_null():
     values = values_of(f"{nulls}=[{window},{ROLLOUT}.max_num_seqs]")
     assert (values[window], values[f"{ROLLOUT}.max_num_seqs"]) == (None, None)
     assert "decided by optim.lr" in fixed("native-key-taken", *QWEN, f"{nulls}={ACTOR}.optim.lr").message
+    assert [the_error(*QWEN, f"{nulls}={name}").code for name in ("config-name", "'a b'")] == ["bad-value"] * 2
+    assert the_error(*QWEN, f"{nulls}=trainer.logger").code == "native-key-taken"
     assert f"Did you mean {window}?" in fixed("unknown-key", *QWEN, f"{nulls}=[{window}x]").message

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlrun.backends.base import Facts
 from rlrun.backends.framework import FrameworkBackend
-from rlrun.backends.mcore.version import FlagsVersion
+from rlrun.backends.mcore.versions import FlagsVersion
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error
 

@@ -30,7 +30,7 @@ _LEAST_SHARE_OF_KEYS = 1 / 8
 _ABSENT = 3
 _FIND = f"""
 import importlib.util, sys
-sys.path = [folder for folder in sys.path if folder]
+sys.path = [folder for folder in (*sys.argv[2:], *sys.path) if folder]
 try:
     found = importlib.util.find_spec(sys.argv[1])
 except ModuleNotFoundError:
@@ -67,8 +67,9 @@ class Package:
     key: str = "backend.python"
 
     def check(self, *, use_network: bool) -> Finding | None:
-        command = [self.python, "-B", "-c", _FIND, self.module]
-        variables = {**os.environ, **({"PYTHONPATH": self.path} if self.path else {})}
+        # As a variable, the run's path would have Python run its `sitecustomize`.
+        command = [self.python, "-B", "-c", _FIND, self.module, *(self.path or "").split(os.pathsep)]
+        variables = {**os.environ, **({"PYTHONPATH": ""} if self.path else {})}
         try:
             asked = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
         except (OSError, ValueError, subprocess.TimeoutExpired):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from rlrun.backends.mcore.version import FlagsVersion
+from rlrun.backends.mcore.versions import FlagsVersion
 from rlrun.backends.native.syntax import Flags
 from rlrun.backends.native.version import Implied, choose
 from rlrun.config.schema import Run

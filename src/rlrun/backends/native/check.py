@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from rlrun.backends.native.conditions import EffectiveConfig
 from rlrun.backends.native.fixes import guess_value
 from rlrun.backends.native.rules import Ignored, Rule, check_rules, replace_key
-from rlrun.backends.native.syntax import NULL_KEYS
+from rlrun.backends.native.syntax import CONFIG_FLAGS, NULL_KEYS
 from rlrun.backends.native.table import Key, KeyTable
 from rlrun.backends.native.version import Version
 from rlrun.config.overrides import assignment, format_value, removal
@@ -148,6 +148,10 @@ class _Checker:
             [one for one in self.syntax.nulls(self.run.native_args) if one != name],
         )
         fix = [assignment(key, [*others]) if others else removal(key)]
+        if name in CONFIG_FLAGS or not re.fullmatch(r"\w[\w.]*", name):
+            return error("bad-value", f"{key} has {format_value(name)}, which cannot be set to null.", key, fix=fix)
+        if name in self.config.default_settings and self.spec.logging.fullmatch(name):
+            return error("native-key-taken", f"{key} has {name}, which rlrun needs for its own records.", key, fix=fix)
         if owner := self.managed.owner(name) or (name in self.run.native_args and self.managed.key(name)):
             return error("native-key-taken", f"{key} has {name}, which is decided by {owner}.", key, owner, fix=fix)
         if self._find(name) or self._reader(name):

@@ -53,6 +53,8 @@ class BadArgumentError(Exception):
 class Syntax(ABC):
     """How a framework reads its command line."""
 
+    has_null = False
+
     def write(self, settings: Iterable[Setting], table: KeyTable) -> list[Argument]:
         written = (setting for setting in settings if setting.value is not None and not self.omits(setting.value))
         return [self.argument(setting, table) for setting in written]
@@ -165,6 +167,8 @@ class Flags(Syntax):
 
 class _KeyValues(Syntax):
     """Words of the form KEY=VALUE."""
+
+    has_null = True
 
     @abstractmethod
     def _read_value(self, text: str) -> Any: ...
@@ -342,3 +346,19 @@ def resolve_references(args: dict[str, Any], defaults: Mapping[str, Any]) -> Non
 
     for _ in range(4):
         args |= {name: resolved(value) for name, value in args.items() if isinstance(value, str) and "${" in value}
+
+
+def followed_defaults(table: KeyTable, args: Mapping[str, Any]) -> dict[str, Any]:
+    """Work out the defaults that follow other keys, for these arguments. One that needs more than those is left out."""
+    plain = {
+        name: text for name, text in table.references.items() if not re.search(r"\$\{(?!oc\.select:)[\w.]+:", text)
+    }
+    config, found = OmegaConf.create(), {}
+    for name, value in {**table.defaults, **plain, **args}.items():
+        with suppress(OmegaConfBaseException):
+            OmegaConf.update(config, name, value if name in plain else literal(value), force_add=True)
+    for name in plain.keys() - args.keys():
+        with suppress(OmegaConfBaseException, RecursionError):
+            value = OmegaConf.select(config, name, throw_on_missing=True)
+            found[name] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    return found

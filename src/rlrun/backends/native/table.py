@@ -1,7 +1,8 @@
 """The keys of one version of a framework, and the values that each takes.
 
-A table's file has a key to a line, with tabs between its name, its type, its default as JSON, and its choices. The
-last columns may be left out. An inspector reports an install's keys in the same columns.
+A table's file has a key to a line, with tabs between its name, its type, its default as JSON, its choices, and the
+reference that stands in place of a default. The last columns may be left out. An inspector reports an install's keys in
+the same columns.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 from rlrun.config.types import NativeValue
 
 Entries = Mapping[str, Sequence[Any]]
-"""Each key's type, default and choices, by its name. `SECTION.*` stands for a section that takes any name.
+"""Each key's type, default, choices and reference, by its name. `SECTION.*` stands for a section that takes any name.
 
 A type is `bool`, `int`, `float`, `str`, `json`, `dict`, `any`, `list` or `list[TYPE]`, or several joined by `|`.
 `+TYPE` marks a key that Hydra's config lacks until it is given, and `closed` a section that refuses other names.
@@ -81,6 +82,11 @@ class KeyTable:
     def defaults(self) -> dict[str, NativeValue | None]:
         return {name: self.default(name) for name in self.names}
 
+    @cached_property
+    def references(self) -> dict[str, str]:
+        """The defaults that follow other keys, as OmegaConf writes them."""
+        return {name: entry[3] for name, entry in self.entries.items() if len(entry) > 3 and entry[3]}
+
     def default(self, name: str) -> NativeValue | None:
         entry = self.entries.get(name, ())
         return entry[1] if len(entry) > 1 else None
@@ -130,8 +136,8 @@ def parse_entries(text: str) -> Entries:
     entries = {}
     for line in text.splitlines():
         if not line.startswith("#"):
-            name, kind, default, choices, *_ = [*line.split("\t"), "", "", ""]
-            entries[name] = [kind or "any", json.loads(default) if default else None, choices.split()]
+            name, kind, default, choices, reference, *_ = [*line.split("\t"), "", "", "", ""]
+            entries[name] = [kind or "any", json.loads(default) if default else None, choices.split(), reference]
     return entries
 
 
@@ -141,11 +147,11 @@ def format_entries(entries: Entries) -> str:
     for name, entry in sorted(entries.items()):
         key = _key(*entry)
         default = "" if key.default is None else json.dumps(key.default)
-        lines.append("\t".join([name, entry[0], default, " ".join(key.choices)]).rstrip("\t"))
+        lines.append("\t".join([name, entry[0], default, " ".join(key.choices), *entry[3:]]).rstrip("\t"))
     return "".join(f"{line}\n" for line in lines)
 
 
-def _key(kind: str, default: NativeValue | None = None, choices: Sequence[str] = ()) -> Key:
+def _key(kind: str, default: NativeValue | None = None, choices: Sequence[str] = (), *_: str) -> Key:
     return Key(tuple(kind.removeprefix("+").split("|")), default, tuple(choices))
 
 

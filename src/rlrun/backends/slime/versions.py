@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlrun.backends.mcore.version import FlagsVersion
+from rlrun.backends.mcore.versions import FlagsVersion
 from rlrun.backends.native.syntax import Flags
 from rlrun.backends.native.table import Entries, KeyTable, parse_entries
 from rlrun.backends.native.version import ANY_ENGINE, Implied, choose, table_file

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from rlrun.backends.importing import ImportState, Reader, whole
-from rlrun.backends.native.syntax import resolve_references
+from rlrun.backends.native.syntax import followed_defaults, resolve_references
 from rlrun.backends.native.version import choose
 from rlrun.backends.verl import translate
 from rlrun.backends.verl.backend import BACKEND
@@ -67,6 +67,11 @@ class VerlReader(Reader):
         release = variant(release, engine if engine in release.engines else release.engine, state.args)
         state.begin(release, _defaults(release))
         resolve_references(state.args, state.defaults)
+        if state.installed:
+            followed = followed_defaults(release.keys, state.args)
+            state.defaults |= {name: value for name, value in followed.items() if value is not None}
+            unknown = release.keys.references.keys() - followed.keys() - state.args.keys()
+            state.mark_changed("its default in this tree needs more than the config to work out", *unknown)
         if state.entrypoint != release.entrypoint:
             state.values["backend.entrypoint"] = state.entrypoint
         # A key that the tree lacks means nothing to verl's own code, and stays as it is for the fork's.

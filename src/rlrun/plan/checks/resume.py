@@ -21,8 +21,9 @@ from rlrun.config.keys import flatten
 from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.replay import Replay
 from rlrun.config.schema import RunSettings
-from rlrun.findings import Finding, Level, RlrunError, error, finding, note, shell_words, warning
+from rlrun.findings import Finding, Level, RlrunError, error, finding, needs, note, shell_words, warning
 from rlrun.plan.identity import deciding_values, run_id, why_length_decides
+from rlrun.plan.install import DIGEST_KEY
 from rlrun.plan.types import ResumeState
 from rlrun.runtime.checkpoints import Checkpoint, surplus
 from rlrun.store import base_model
@@ -288,7 +289,8 @@ def _check_foreign_values(job: Job, composed: Composed, replay: Replay) -> Itera
 def _check_same_experiment(job: Job, composed: Composed, replay: Replay) -> Iterator[Finding]:
     """Report where the run that `--from` plans is not the one that its record describes."""
     digests = job.facts.digests
-    contents = [key for key, digest in digests.items() if digest != replay.digests.get(key)]
+    yield from _check_same_fork(job, replay)
+    contents = [key for key, digest in digests.items() if key != DIGEST_KEY and digest != replay.digests.get(key)]
     if not all(_is_digest(digests[key]) for key in contents):
         return  # An input that cannot be read here has its own finding.
     typed = {override.key for override in composed.overrides if override.where != replay.where}
@@ -316,6 +318,23 @@ def _check_same_experiment(job: Job, composed: Composed, replay: Replay) -> Iter
         yield warning("not-the-original", message, *fixes, otherwise=f"{shell_words(fixes.values())} for the same one")
     else:
         yield warning("not-the-original", message, *fixes, fix=fixes.values())
+
+
+def _check_same_fork(job: Job, replay: Replay) -> Iterator[Finding]:
+    theirs, ours = replay.run.backend, job.run.backend
+    if theirs.name != ours.name or replay.digests.get(DIGEST_KEY) == job.facts.digests.get(DIGEST_KEY):
+        return
+    if DIGEST_KEY in replay.digests and not job.run.installed:
+        message = (
+            f"{replay.id} was planned for its author's own {theirs.name} {theirs.version}, in "
+            f"{theirs.checkout or theirs.python}. Add backend.checkout=PATH, with a copy of that."
+        )
+        yield needs("missing-path", message, "backend.checkout")
+    else:
+        message = f"This {ours.name} has other keys or defaults than the one that {replay.id} was planned for."
+        yield warning(
+            "not-the-original", message, "backend.checkout", otherwise="backend.checkout=PATH for the same one"
+        )
 
 
 def _is_digest(text: str | None) -> bool:

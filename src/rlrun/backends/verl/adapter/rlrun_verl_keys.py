@@ -82,7 +82,7 @@ def read(install: dict[str, Any]) -> dict[str, Any]:
 
     groups = [one for one in overrides if (folder / one.partition("=")[0]).is_dir()]
     first = _table(code, config, *groups)
-    tables = {"megatron" if first.get(f"{_ACTOR}.strategy", [])[1:] == ["megatron"] else "fsdp": first}
+    tables = {"megatron" if first.get(f"{_ACTOR}.strategy", [])[1:2] == ["megatron"] else "fsdp": first}
     if "fsdp" in tables and "model_engine" in first and "@own_workers" not in first:
         tables["megatron"] = _table(code, config, *groups, "model_engine=megatron")
     elif config == usual and (folder / "ppo_megatron_trainer.yaml").is_file():
@@ -136,7 +136,9 @@ def _table(code: _Code, config: HydraConfig, *overrides: str) -> Table:
     choices[f"{_ACTOR}.policy_loss.loss_mode"] = sorted({*choices[f"{_ACTOR}.policy_loss.loss_mode"], "vanilla"})
     if not code.has(*_COSINE):
         choices[f"{_ACTOR}.optim.warmup_style"] = ["constant"]
-    return table | {name: [*[*table[name], None][:2], words] for name, words in choices.items() if name in table}
+    return table | {
+        name: [*[*table[name], None][:2], words, *table[name][3:]] for name, words in choices.items() if name in table
+    }
 
 
 def _entries(tree: SourceTree, config: Any, section: str = "") -> Iterator[tuple[str, list[Any]]]:
@@ -155,10 +157,10 @@ def _entries(tree: SourceTree, config: Any, section: str = "") -> Iterator[tuple
             yield from _entries(tree, value, f"{section}{name}.")
         elif name != "_target_":
             plain = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
-            # A reference follows another key, so it is no default.
-            default = None if isinstance(plain, dict) or "${" in str(written) else plain
+            reference = " ".join(str(written).split()) if "${" in str(written) else ""
+            default = None if isinstance(plain, dict) or reference else plain
             annotation = fields[name].annotation if name in fields else None
-            yield section + name, [_kind(annotation, written if written == "???" else plain), default]
+            yield section + name, [_kind(annotation, written if written == "???" else plain), default, [], reference]
     for name, field in fields.items():
         if name not in config.keys() and not name.startswith("_"):  # noqa: SIM118  `in` passes over a `???`.
             yield section + name, [f"+{_kind(field.annotation, None)}", literal(field.default)]
