@@ -28,7 +28,8 @@ def plan(*overrides, **options):
 def job(*overrides, **options):
     """The one job of a plan that has no error."""
     planned = plan(*overrides, **options)
-    assert [finding.message for finding in planned.all_findings() if finding.level == "error"] == []
+    errors = [finding.message for finding in planned.all_findings() if finding.level == "error"]
+    assert not errors, errors
     (run,) = planned.runs
     return run.job
 

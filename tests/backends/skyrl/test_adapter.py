@@ -60,10 +60,8 @@ def frozen(weights):
 
     def make(*overrides, version=CURRENT, env=CUSTOM):
         settings = (*SMALL, *env, *IN_PROCESS.get(version, IN_PROCESS[CURRENT]), f"model.path={weights}")
-        is_recorded = version in (CURRENT, LEGACY)
-        settings += (
-            f"backend.version={version}" if is_recorded else typed("backend.checkout", str(folder_of(version))),
-        )
+        if version != CURRENT:  # The interpreter has only that one.
+            settings += (typed("backend.checkout", str(folder_of(version))),)
         planned = job(*settings, *overrides)
         assert freeze(planned, fresh=False) == "ready"
         return planned
