@@ -25,7 +25,12 @@ SKELETON = {
     *("__init__.py", "backend.py", "versions.py", "translate.py", "importing.py", "support.py", "checks.py"),
     *("native.py", "env.py", "metrics.py", "checkpoints.py", "memory.py", "keys", "adapter", "codes.toml"),
 }
-OWN_FILES = {"slime": {"coding_agent.py"}, "embedded": {"options.py"}, "mcore": {"trainer.py"}}
+OWN_FILES = {
+    "slime": {"coding_agent.py"},
+    "embedded": {"options.py"},
+    "mcore": {"trainer.py"},
+    "verl": {"placement.py"},
+}
 BACKENDS = ("verl", "skyrl", "megatron", "slime")
 VERL, SKYRL = "actor_rollout_ref", "generator.inference_engine"
 

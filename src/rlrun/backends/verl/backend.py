@@ -10,7 +10,7 @@ from rlrun.backends import framework
 from rlrun.backends.base import Argument, Command, Facts, Setting
 from rlrun.backends.framework import FrameworkBackend
 from rlrun.backends.mapping import data_need, interpreter_need, listed_data, several_files, weights_need
-from rlrun.backends.verl import checkpoints, checks, env, memory, metrics, native, support, translate
+from rlrun.backends.verl import checkpoints, checks, env, memory, metrics, native, placement, support, translate
 from rlrun.backends.verl.versions import VERSIONS, native_keys, version_of
 from rlrun.config.schema import Run
 from rlrun.findings import Finding
@@ -73,7 +73,7 @@ class Verl(FrameworkBackend):
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{translate.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
             marks_last_step=version_of(run).has("@marks_checkpoints") and not translate.may_end_early(run),
-            starts="alone" if translate.starts_its_own_ray(run) else "ray",
+            starts="alone" if placement.starts_its_own_ray(run) else "ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
             closing_evaluation=tuple(f"++{version_of(run).key_name(name)}=true" for name in _EVALUATE_ONLY),

@@ -10,7 +10,7 @@ from rlrun.backends.base import Facts
 from rlrun.backends.checks import Part, check_split, data_parallel
 from rlrun.backends.mapping import LENGTH_KEYS
 from rlrun.backends.mcore import checks as mcore_checks
-from rlrun.backends.verl import translate
+from rlrun.backends.verl import placement, translate
 from rlrun.backends.verl.versions import (
     ACTOR,
     MEGATRON_SPLITS,
@@ -206,7 +206,7 @@ def _checkpoint_contents(run: Run) -> Iterator[Finding]:
 def _ray(run: Run) -> Iterator[Finding]:
     """Check what verl asks of Ray. verl checks only the total of GPUs, and waits for ever for anything else."""
     native, gpus, has_cluster = native_keys(run), run.hardware.gpus, run.launcher.properties.has_ray_cluster
-    name = f"{translate.RAY_INIT}.num_gpus"
+    name = f"{placement.RAY_INIT}.num_gpus"
     if run.hardware.nodes > 1 or has_cluster:
         yield from _joining_ray(run)
     elif 0 < native.count(name) < gpus:
@@ -221,7 +221,7 @@ def _ray(run: Run) -> Iterator[Finding]:
 def _own_pools(run: Run) -> Iterator[Finding]:
     # verl/trainer/ppo/v1/trainer_base.py, _init_resource_pool_mgr.
     native, key, reserved = native_keys(run), "hardware.reserved_gpus", run.hardware.reserved_gpus
-    sizes = {native.key(switch): translate.pool_gpus(run, name) for switch, name in translate.own_pools(run).items()}
+    sizes = {native.key(switch): placement.pool_gpus(run, name) for switch, name in placement.own_pools(run).items()}
     asking, gpus = " and ".join(sizes), sum(sizes.values())
     if reserved and len(sizes) > 1 and not all(sizes.values()):
         message = f"{asking} share {key}={reserved}. Give each its nnodes and n_gpus_per_node."
@@ -238,10 +238,10 @@ def _own_pools(run: Run) -> Iterator[Finding]:
 
 def _joining_ray(run: Run) -> Iterator[Finding]:
     # ray/_private/worker.py, init.
-    for key in (f"native.verl.{name}" for name in translate.ray_sizing_keys(run)):
+    for key in (f"native.verl.{name}" for name in placement.ray_sizing_keys(run)):
         message = f"verl joins a cluster here, so ray.init would refuse {key}."
         yield error("ray-already-sized", message, key, fix=[removal(key)])
-    native, name = native_keys(run), f"{translate.RAY_INIT}.address"
+    native, name = native_keys(run), f"{placement.RAY_INIT}.address"
     if run.hardware.nodes > 1 and native.get(name) == "local":
         message = (
             f"With {native.key(name)}=local, verl starts a Ray of its own, and sees one of the {run.hardware.nodes} "
@@ -251,9 +251,9 @@ def _joining_ray(run: Run) -> Iterator[Finding]:
 
 
 def _ray_cpus(run: Run) -> Iterator[Finding]:
-    least, ample = translate.least_cpus(run), translate.ample_cpus(run)
-    if translate.starts_its_own_ray(run):
-        native, name = native_keys(run), f"{translate.RAY_INIT}.num_cpus"
+    least, ample = placement.least_cpus(run), placement.ample_cpus(run)
+    if placement.starts_its_own_ray(run):
+        native, name = native_keys(run), f"{placement.RAY_INIT}.num_cpus"
         key, cpus, fix = native.key(name), native.count(name), native.assignment(name, ample)
     else:
         key, words = "launcher.ray_start", run.launcher.ray_start

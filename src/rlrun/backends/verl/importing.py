@@ -10,7 +10,7 @@ from typing import Any
 from rlrun.backends.importing import ImportState, Reader, whole
 from rlrun.backends.native.syntax import followed_defaults, resolve_references
 from rlrun.backends.native.version import choose
-from rlrun.backends.verl import translate
+from rlrun.backends.verl import placement, translate
 from rlrun.backends.verl.backend import BACKEND
 from rlrun.backends.verl.versions import ACTOR, ADAM_DEFAULTS, MODEL, REF, ROLLOUT, VERSIONS, VerlVersion, variant
 
@@ -357,7 +357,7 @@ def _placement(state: ImportState) -> None:
         is_separate = state[mode] == "separate_async"
         return state[f"{ROLLOUT}.nnodes"] * state[f"{ROLLOUT}.n_gpus_per_node"] if is_separate else 0
 
-    pools = [section for switch, section in translate.OWN_POOLS.items() if state.text(switch) is True]
+    pools = [section for switch, section in placement.OWN_POOLS.items() if state.text(switch) is True]
 
     def reserved() -> int:
         return sum(state[f"{pool}.nnodes"] * state[f"{pool}.n_gpus_per_node"] for pool in pools)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from rlrun.backends.base import Setting
 from rlrun.backends.mapping import LENGTH_KEYS, only_if, renamed, required, several_files, within_context
-from rlrun.backends.verl import env, metrics
+from rlrun.backends.verl import env, metrics, placement
 from rlrun.backends.verl.versions import (
     ACTOR,
     ADAM_DEFAULTS,
@@ -27,11 +26,6 @@ from rlrun.config.schema import Run
 CHECKPOINTS = "checkpoints"
 NEVER = 10**9
 USUAL_TOKEN_BUDGET = 16384
-_CPUS_PER_GPU = 3
-"""verl/single_controller/ray/base.py, ResourcePoolManager.max_colocate_count."""
-_STORAGE_UNITS, _USUAL_STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units", 8
-_RAY_SIZES = re.compile(r"ray_init\.(num_[cg]pus|resources|object_store_memory)")
-RAY_INIT = "ray_kwargs.ray_init"
 DATA = {"env.train_data": "data.train_files", "env.eval_data": "data.val_files"}
 
 RENAMES = {
@@ -80,8 +74,6 @@ ENGINE, EPOCHS = f"{ROLLOUT}.name", "trainer.total_epochs"
 TURNS_SWITCH, WARMUP_SHARE = f"{ROLLOUT}.multi_turn.enable", f"{ACTOR}.optim.lr_warmup_steps_ratio"
 MINIBATCH, MICRO_BATCH = f"{ACTOR}.ppo_mini_batch_size", f"{ACTOR}.ppo_micro_batch_size"
 REFERENCE_SPLIT = f"{REF}.fsdp_config.ulysses_sequence_parallel_size"
-OWN_POOLS = {"reward.reward_model.enable_resource_pool": "reward.reward_model", "distillation.enabled": "distillation"}
-"""The switches that give a model GPUs of its own, each with the section that sizes them."""
 _CORRECTION = "algorithm.rollout_correction"
 ESTIMATORS = {"group_mean": "grpo", "leave_one_out": "rloo", "batch_mean": "reinforce_plus_plus", "critic": "gae"}
 LOSSES = {"ppo": "vanilla", "gspo": "gspo", "cispo": "cispo"}
@@ -105,13 +97,6 @@ class Lengths(NamedTuple):
         return self.prompt + self.response
 
 
-class Pool(NamedTuple):
-    """GPUs that verl reserves together."""
-
-    nodes: int
-    gpus_per_node: int
-
-
 def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from _engine(run)
     yield from _inputs(run, run_dir)
@@ -122,7 +107,7 @@ def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from _batches(run)
     yield from _megatron(run) if on_megatron(run) else _fsdp(run)
     yield from _generation(run)
-    yield from _placement(run)
+    yield from placement.managed_settings(run)
     yield from _steps(run, run_dir)
 
 
@@ -130,13 +115,13 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     limits, backend, native = lengths(run), ("backend.name",), native_keys(run)
     yield from metrics.default_settings(run, run_dir)
     # Left to itself, `ray.init` counts the machine's cores, which may be too few, or far more than a job may use.
-    if starts_its_own_ray(run) and not run.launcher.properties.has_ray_cluster:
-        yield Setting(f"{RAY_INIT}.num_cpus", ample_cpus(run), ("hardware.gpus_per_node",))
+    if placement.starts_its_own_ray(run) and not run.launcher.properties.has_ray_cluster:
+        yield Setting(f"{placement.RAY_INIT}.num_cpus", placement.ample_cpus(run), ("hardware.gpus_per_node",))
     yield from env.hook_settings(run, run_dir)
     yield Setting("trainer.critic_warmup", 0, backend)
     yield from _critic(run)
     yield from _other_models_splits(run)
-    yield from _own_pool(run)
+    yield from placement.own_pool_settings(run)
     if not run.env.is_portable:  # Otherwise a long prompt is cut from the left.
         yield Setting("data.filter_overlong_prompts", True, ("rollout.max_prompt_tokens",))
     if not run.evaluates_only:
@@ -197,28 +182,6 @@ def token_budget(run: Run) -> int | None:
     return run.optim.micro_batch_tokens or max(USUAL_TOKEN_BUDGET, least_token_budget(run))
 
 
-def pools(run: Run) -> tuple[Pool, Pool]:
-    """Return the GPUs that train, and those that only generate."""
-    return _pool(run, run.training_gpus), _pool(run, run.rollout.separate_gpus)
-
-
-def own_pools(run: Run) -> dict[str, str]:
-    """Return the switches and sections of the models that have GPUs of their own."""
-    native = native_keys(run)
-    return {switch: section for switch, section in OWN_POOLS.items() if native.get(switch)}
-
-
-def pool_gpus(run: Run, section: str) -> int:
-    """Count the GPUs that a model's own pool asks for."""
-    native, placed = native_keys(run), {setting.name: setting.value for setting in _own_pool(run)}
-
-    def size(name: str) -> int:
-        usual = placed.get(name) or version_of(run).keys.default(native.version.key_name(name))
-        return native.count(name, usual if isinstance(usual, int) else 0)
-
-    return size(f"{section}.nnodes") * size(f"{section}.n_gpus_per_node")
-
-
 def has_critic(run: Run) -> bool:
     # verl/trainer/ppo/utils.py, need_critic.
     native, baseline = native_keys(run), run.algorithm.baseline
@@ -255,41 +218,6 @@ def scoring_roles(run: Run) -> tuple[str, ...]:
 def has_reference(run: Run) -> bool:
     """Tell whether the reference model is loaded. Before it had a switch for the KL in the reward, it always was."""
     return run.algorithm.uses_reference or not version_of(run).has("algorithm.use_kl_in_reward")
-
-
-def ray_sizing_keys(run: Run) -> list[str]:
-    return [name for name in run.native_args if _RAY_SIZES.search(name)]
-
-
-def starts_its_own_ray(run: Run) -> bool:
-    return bool(ray_sizing_keys(run)) and run.hardware.nodes == 1
-
-
-def least_cpus(run: Run) -> int:
-    """Count the CPUs beside each GPU, and a node's share of the task runner, the queue's controller and its storage."""
-    gpus, native = run.hardware.gpus_per_node, native_keys(run)
-    if not version_of(run).has_v1_trainer:
-        return gpus + 1
-    queue = 1 + native.count(_STORAGE_UNITS, _USUAL_STORAGE_UNITS) if native.get("trainer.use_v1", True) else 0
-    return _CPUS_PER_GPU * gpus + -(-(1 + queue) // run.hardware.nodes)
-
-
-def ample_cpus(run: Run) -> int:
-    return least_cpus(run) + run.hardware.gpus_per_node + 6
-
-
-def _pool(run: Run, gpus: int) -> Pool:
-    """Place GPUs on whole nodes, or on a part of the only one."""
-    nodes, width = run.hardware.nodes, run.hardware.gpus_per_node
-    return Pool(nodes, gpus) if nodes == 1 or not width else Pool(gpus // width, width)
-
-
-def _own_pool(run: Run) -> Iterator[Setting]:
-    sections, keys = list(own_pools(run).values()), ("hardware.reserved_gpus",)
-    if len(sections) == 1 and run.hardware.reserved_gpus:
-        nodes, width = _pool(run, run.hardware.reserved_gpus)
-        yield Setting(f"{sections[0]}.nnodes", nodes, keys)
-        yield Setting(f"{sections[0]}.n_gpus_per_node", width, keys)
 
 
 def _critic(run: Run) -> Iterator[Setting]:
@@ -462,24 +390,6 @@ def _generation(run: Run) -> Iterator[Setting]:
         yield Setting(TURNS_SWITCH, rollout.max_turns > 1, keys)
     turns = rollout.max_turns if version.has_agent_loop or rollout.max_turns > 1 else None
     yield Setting(f"{ROLLOUT}.multi_turn.max_assistant_turns", turns, keys)
-
-
-def _placement(run: Run) -> Iterator[Setting]:
-    training, generating = pools(run)
-    separate = "rollout.separate_gpus"
-    yield Setting("trainer.nnodes", training.nodes, ("hardware.nodes", separate))
-    yield Setting("trainer.n_gpus_per_node", training.gpus_per_node, ("hardware.gpus_per_node", separate))
-    if not version_of(run).has_v1_trainer:
-        return
-    mode = "colocate_async" if run.rollout.asynchronous else "sync"
-    if run.rollout.separate_gpus:
-        mode = "separate_async"
-    yield Setting("trainer.v1.trainer_mode", mode, ("rollout.asynchronous", "rollout.partial", separate))
-    if run.rollout.separate_gpus:
-        yield Setting(f"{ROLLOUT}.nnodes", generating.nodes, (separate,))
-        yield Setting(f"{ROLLOUT}.n_gpus_per_node", generating.gpus_per_node, (separate,))
-        updates = run.algorithm.minibatches
-        yield Setting("trainer.v1.separate_async.parameter_sync_step", updates, ("algorithm.minibatches",))
 
 
 def _steps(run: Run, run_dir: Path) -> Iterator[Setting]:
