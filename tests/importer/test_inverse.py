@@ -85,11 +85,11 @@ def test_a_planned_command_imports_to_the_same_command(samples, backend, version
 @pytest.mark.parametrize(
     ("version", "harmless"),
     [
-        ("0.4.1", {"model.use_remove_padding", "actor.optim.betas"}),
+        ("0.4.1", {"model.use_remove_padding"}),
         (
             "0.9.1",
             {
-                *("actor.optim.override_optimizer_config.eps", "rollout.multi_turn.max_assistant_turns", METRICS_FILE),
+                *("data.seed", "rollout.multi_turn.max_assistant_turns", METRICS_FILE),
                 *("trainer.v1.sampler.custom_sampler.path", "trainer.v1.sampler.custom_sampler.name"),
                 "rollout.max_model_len",
             },
@@ -108,4 +108,4 @@ def test_verl_resolves_the_script_and_its_experiment_alike(version, harmless):
         for key in ours.keys() | theirs.keys()
         if ours.get(key) != theirs.get(key)
     }
-    assert differing == {"trainer.default_local_dir", "trainer.logger", "data.seed", *harmless}
+    assert differing == {"trainer.default_local_dir", "trainer.logger", *harmless}

@@ -291,7 +291,8 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
     state = draft.state
     given = {name: value for name, value in state.args.items() if not name.startswith("--") and is_plain(value)}
     values = {key: with_dummies(value) for key, value in (draft.values | draft.dummy_values).items()}
-    every = values | {draft.native_key(name): with_dummies(value) for name, value in given.items()}
+    # A companion may take a key over from the Run.
+    every = values | {draft.native_key(name): with_dummies(value) for name, value in (given | state.companions).items()}
     managed = {setting.name: setting for setting in draft.reader.managed(_resolve_run(draft, every))}
     written = _translated(draft, _resolve_run(draft, values))
 
@@ -314,7 +315,7 @@ def _add_native_keys(draft: Draft, unknowns: Unknowns) -> None:
             native[name] = default
             draft.refused.add(name)
     # rlrun's default settings may depend on the native keys, so the arguments left to them are checked again.
-    own = {draft.native_key(name): with_dummies(value) for name, value in native.items()}
+    own = {draft.native_key(name): with_dummies(value) for name, value in (native | state.companions).items()}
     rewritten = _translated(draft, _resolve_run(draft, values | own))
     for name in [name for name in given if name in written and name not in (*managed, *native)]:
         if not same(written[name], rewritten.get(name)):

@@ -113,7 +113,8 @@ def _critic_batch(run: Run) -> Iterator[Finding]:
             f"The critic's mini-batch of {count(prompts, 'prompt')} must divide algorithm.prompts_per_step={step}, and "
             f"its samples be a multiple of {unit}, which is a micro-batch for each of the critic's replicas."
         )
-        fix = [] if algorithm.samples_per_step % unit else [f"{key}={step}"]
+        fitting = step * unit // math.gcd(algorithm.samples_per_step, unit)
+        fix = [f"{key}={fitting}", *([f"algorithm.prompts_per_step={fitting}"] if fitting != step else [])]
         yield error("batch-not-divisible", message, key, "algorithm.prompts_per_step", fix=fix)
 
 

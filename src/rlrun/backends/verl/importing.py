@@ -334,8 +334,9 @@ def _generation(state: ImportState, release: VerlVersion) -> None:
     switch, limit = f"{ROLLOUT}.multi_turn.enable", f"{ROLLOUT}.multi_turn.max_assistant_turns"
     loop = state.text(f"{ROLLOUT}.agent.default_agent_loop")
 
-    has_turns = state.text(switch) or (has_loop and (loop not in (None, "single_turn_agent") or state.text(limit)))
-    is_limited = state.text(limit) not in (None, 1) and (state.text(switch) or release.has_v1_trainer)
+    has_limit = state.text(limit) not in (None, 1)
+    has_turns = state.text(switch) or (has_loop and (loop not in (None, "single_turn_agent") or has_limit))
+    is_limited = has_limit and (state.text(switch) or release.has_v1_trainer)
     if has_turns and is_limited:
         state.derive("rollout.max_turns", lambda: state[limit])
         state.derive(
