@@ -69,6 +69,8 @@ class Command:
     """For a trainer that saves its last step before it evaluates it: the arguments that make only that evaluation."""
     marks_last_step: bool = True
     """Whether the marker of a finished run holds its last step. If not, only the exit status tells that it is done."""
+    logs_samples: bool = False
+    """Whether an adapter hands its samples to `rlrun_samples`, which is then copied into the run folder."""
 
     @property
     def args(self) -> list[str]:

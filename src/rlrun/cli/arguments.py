@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
@@ -80,6 +80,9 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_switch("--json", summary="put one JSON value on standard output")
 
+    def add_html(self, summary: str) -> None:
+        self.add_argument("--html", type=_page_file, metavar="FILE", help=summary)
+
     def parse(self, arguments: Sequence[str]) -> Options:
         """Parse flags and positional arguments, in any order."""
         options, unknown = self.parse_known_intermixed_args(arguments, Options())
@@ -91,3 +94,19 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise RlrunError(error("usage", f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`."))
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 19 and int(text) >= least):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least}")
+        return int(text)
+
+    return whole_number
+
+
+def _page_file(text: str) -> Path:
+    # This also catches `--html grpo_grid`, and keeps a slip from overwriting a file of another kind.
+    if not text.lower().endswith((".html", ".htm")):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .html, as in --html report.html")
+    return Path(text)

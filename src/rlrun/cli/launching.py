@@ -22,7 +22,8 @@ def launch_plan(plan: Plan, options: Options) -> int:
     if options.json:
         document = plan.to_json()
         for entry, result in zip(document["runs"], results, strict=True):
-            entry |= progress.result_json(result)
+            outcome = progress.result_json(result)
+            entry |= outcome | {"findings": entry["findings"] + outcome["findings"]}
         output.print_json(document)
     return status
 

@@ -10,11 +10,12 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from rlrun.findings import Finding
+from rlrun.findings import Finding, RlrunError, error
+from rlrun.runtime.metrics import for_json
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
@@ -50,6 +51,23 @@ def print_json(value: Any) -> None:
 
 def print_runs_json(runs: list[dict[str, Any]], findings: Iterable[Finding]) -> None:
     print_json({"runs": runs, "findings": [finding.to_json() for finding in findings]})
+
+
+def print_json_stream(name: str, items: Iterable[Any], findings: Callable[[], Iterable[Finding]]) -> None:
+    """Print items that may not fit in memory, a line each, and then the findings that reading them gave."""
+    print(f'{{"{name}": [', end="")
+    for number, item in enumerate(items):
+        print("," if number else "", json.dumps(for_json(item)), sep="\n ", end="")
+    print(f'],\n "findings": {json.dumps([finding.to_json() for finding in findings()])}}}')
+
+
+def write_page(file: Path, page: str) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as problem:
+        message = f"{file} cannot be written: {problem.strerror}. Give --html another path."
+        raise RlrunError(error("unwritable-page", message)) from problem
 
 
 def colored(word: str, stream: TextIO) -> str:

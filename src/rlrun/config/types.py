@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import Flag, auto
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
@@ -61,6 +61,13 @@ def _one_as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _count_or_all(value: object) -> object:
+    value = _whole_float_as_int(value)
+    if value != "all" and not (type(value) is int and value >= 0):
+        raise PydanticCustomError("count_or_all", "a whole number from 0, or all")
+    return value
+
+
 def _as_slurm_time(value: object) -> str:
     seconds = seconds_in(str(value)) if type(value) in (str, int) and len(str(value)) < 40 else None
     if not seconds:
@@ -72,6 +79,7 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_digits_as_text)]
 Texts = Annotated[list[Text], BeforeValidator(_one_as_list)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_float_as_int)]
+CountOrAll = Annotated[int | Literal["all"], BeforeValidator(_count_or_all)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 NonNegative = Annotated[float, Field(ge=0)]

@@ -15,6 +15,15 @@ from rlrun.embedded.samples import Sample
 from rlrun.findings import RlrunError, error
 
 
+class DivergedError(RlrunError):
+    """A number that training depends on is not finite."""
+
+    def __init__(self, what: str, row: dict[str, float]) -> None:
+        super().__init__(error("diverged", f"{what}: training has diverged. Try a lower optim.lr.", "optim.lr"))
+        self.row = row
+        """The metrics that show it."""
+
+
 class Learner:
     """The optimiser, and the updates that it makes from each rollout."""
 
@@ -101,8 +110,7 @@ class Learner:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None])
         if not norm.isfinite():
-            message = f"The gradient's norm is {norm.item()}: training has diverged. Try a lower optim.lr."
-            raise RlrunError(error("diverged", message, "optim.lr"))
+            raise DivergedError(f"The gradient's norm is {norm.item()}", {**metrics, "grad_norm": norm.item()})
         if self._optim.grad_clip and norm > self._optim.grad_clip:
             torch.nn.utils.clip_grads_with_norm_(self._weights, self._optim.grad_clip, norm)
         self.optimizer.step()

@@ -18,14 +18,14 @@ from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, PRECISI
 from rlrun.config.schema import Run
 from rlrun.embedded import objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
-from rlrun.embedded.learner import Learner
+from rlrun.embedded.learner import DivergedError, Learner
 from rlrun.embedded.policy import Policy, load_pretrained
 from rlrun.embedded.prompts import Prompt, open_env
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.findings import RlrunError, error
-from rlrun.runtime import metrics, reward_failures
+from rlrun.runtime import metrics, reward_failures, sample_log
 from rlrun.runtime.files import write_atomically
-from rlrun.runtime.reward import Result
+from rlrun.runtime.sample_metrics import Group
 from rlrun.store.base_model import pinned
 from rlrun.store.checkpoints import as_trained, read_parent
 from rlrun.store.folder import RunFolder
@@ -42,6 +42,7 @@ class Trainer:
         self.run_dir, self.steps = folder.path, record.steps
         self.run = run = pinned(as_trained(record.run, read_parent(folder.path), folder.path), record.pins)
         data, self.grader = open_env(self.run_dir)
+        self.sample_log = sample_log.SampleLog(self.run_dir)
 
         weights = run.model.path or str(self.run_dir / SCRATCH_MODEL)
         if run.model.from_scratch:
@@ -71,11 +72,11 @@ class Trainer:
     def train(self) -> None:
         saved = self.checkpoints.restore()
         metrics.drop_rows_from(self.run_dir, saved + 1 if saved else 0)
+        sample_log.drop_after(self.run_dir, saved)
         if saved:
             log.info("resuming after step %d", saved)
         else:
-            started = time.monotonic()
-            self._record({"step": 0, "eval_reward": self.evaluate()}, started)
+            self._record({"step": 0, **self.evaluate(0)})
         stop_requested = threading.Event()
         previous = signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
         try:
@@ -85,13 +86,19 @@ class Trainer:
             self.grader.close()
 
     def _train_from(self, saved: int, stop_requested: threading.Event) -> None:
-        settings = self.run.run
+        settings, ended = self.run.run, time.monotonic()
         for step in range(saved + 1, self.steps + 1):
-            started, last = time.monotonic(), step == self.steps
-            row = {"step": step, **self.train_step(step)}
-            if last or _is_due(step, settings.eval_every):
-                row["eval_reward"] = self.evaluate()
-            self._record(row, started)
+            row: metrics.Row = {"step": step}
+            last = step == self.steps
+            try:
+                row |= self.train_step(step)
+                if last or _is_due(step, settings.eval_every):
+                    row |= self.evaluate(step)
+            except DivergedError as diverged:
+                self._record(row | diverged.row)
+                raise
+            started, ended = ended, time.monotonic()
+            self._record(row | {"seconds": round(ended - started, 3)})
             is_exiting = last or _is_due(step, settings.exit_every) or stop_requested.is_set()
             if is_exiting or _is_due(step, settings.save_every):
                 self.checkpoints.save(step)
@@ -99,38 +106,36 @@ class Trainer:
                 return
 
     def train_step(self, step: int) -> dict[str, float]:
-        samples, scores = self._rollout(step)
+        samples, drawn = self._rollout(step)
         lr = objective.learning_rate(step, self.steps, self.run.optim)
         return {
-            "reward": fmean(scores),
+            **self.sample_log.add(step, sample_log.TRAIN, drawn),
             "entropy": fmean(entropy for sample in samples for entropy in sample.entropies),
             "response_tokens": fmean(len(sample.response) for sample in samples),
             **self.learner.learn(samples, lr),
             "lr": lr,
         }
 
-    def evaluate(self) -> float:
-        """Compute the mean reward on the held-out prompts. Every evaluation uses the same seed."""
+    def evaluate(self, step: int) -> dict[str, float]:
+        """Score the held-out prompts. Every evaluation uses the same seed."""
         rollout = self.run.rollout
         temperature = rollout.eval_temperature
         sampler = Sampler(self.stop_tokens, temperature or 1, rollout.eval_top_p, greedy=not temperature)
-        _, results = self._sample(self.held_out, rollout.eval_samples, sampler, f"{self.run.run.seed} eval")
-        return fmean(result.score for result in results)
+        _, drawn = self._sample(self.held_out, rollout.eval_samples, sampler, f"{self.run.run.seed} eval")
+        return self.sample_log.add(step, sample_log.EVAL, drawn)
 
-    def _rollout(self, step: int) -> tuple[list[Sample], list[float]]:
-        """Return the samples to train on, and the env's score of all that were drawn."""
+    def _rollout(self, step: int) -> tuple[list[Sample], list[Group]]:
+        """Return the samples to train on, and all the groups that were drawn."""
         run, size = self.run, self.run.algorithm.group_size
         sampler = Sampler(self.stop_tokens, run.rollout.temperature, run.rollout.top_p)
         kept: list[Sample] = []
         dropped: list[Sample] = []
-        all_scores: list[float] = []
+        drawn: list[Group] = []
         for attempt in range(MAX_SAMPLING_ROUNDS):
             seed = f"{run.run.seed} {step}" + (f" {attempt}" if attempt else "")
             requested = self.order.spare_batch(seed) if attempt else self.order.batch(step)
-            samples, results = self._sample(requested, size, sampler, seed)
-            all_scores += [result.score for result in results]
-            for sample, result in zip(samples, results, strict=True):
-                sample.reward = result.reward
+            samples, groups = self._sample(requested, size, sampler, seed)
+            drawn += groups
             for group in (samples[first : first + size] for first in range(0, len(samples), size)):
                 is_flat = len({sample.reward for sample in group}) == 1
                 if is_flat and run.algorithm.dynamic_sampling:
@@ -139,11 +144,12 @@ class Trainer:
                     kept += group
             if len(kept) >= run.algorithm.samples_per_step:
                 break
-        return (kept + dropped)[: run.algorithm.samples_per_step], all_scores
+        return (kept + dropped)[: run.algorithm.samples_per_step], drawn
 
     def _sample(
         self, batch: Sequence[Prompt], each: int, sampler: Sampler, seed: str
-    ) -> tuple[list[Sample], list[Result]]:
+    ) -> tuple[list[Sample], list[Group]]:
+        """Draw and grade samples. Return them for training, and as groups for the log."""
         rng, requested = random.Random(seed), [prompt for prompt in batch for _ in range(each)]
         samples = [
             Sample(prompt.tokens, prompt.max_response_tokens, [rng.random() for _ in range(prompt.max_response_tokens)])
@@ -152,12 +158,17 @@ class Trainer:
         self.policy.generate(samples, sampler)
         # A broken model still draws tokens; they would score 0, give no gradient, and pass for a run.
         if not all(math.isfinite(log_prob) for sample in samples for log_prob in sample.log_probs):
-            message = "The model's probabilities are NaN: training has diverged. Try a lower optim.lr."
-            raise RlrunError(error("diverged", message, "optim.lr"))
+            raise DivergedError("The model's probabilities are NaN", {"entropy": math.nan})
         contents = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
         responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in contents]
         problems = [prompt.problem.for_reward() for prompt in requested]
-        return samples, self.grader.score_all(responses, problems, [len(sample.response) for sample in samples])
+        results = self.grader.score_all(responses, problems, [len(sample.response) for sample in samples])
+        logged = []
+        for sample, result, problem, response in zip(samples, results, problems, responses, strict=True):
+            sample.reward = result.reward
+            finish = "stop" if sample.response[-1] in self.stop_tokens else "length"
+            logged.append(sample_log.graded(result, problem, response, len(sample.response), finish))
+        return samples, [logged[first : first + each] for first in range(0, len(logged), each)]
 
     def _encode(self, problems: Sequence[envs.Problem], kind: str, at_least: int) -> list[Prompt]:
         rollout = self.run.rollout
@@ -172,12 +183,12 @@ class Trainer:
             raise RlrunError(error("prompts-too-long", message, "rollout.max_prompt_tokens"))
         return fitting
 
-    def _record(self, row: dict[str, float], started: float) -> None:
+    def _record(self, row: dict[str, float]) -> None:
         if failures := reward_failures.read_failures(self.run_dir).total:
             row[reward_failures.METRIC] = failures
         metrics.append_row(self.run_dir, row)
         figures = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name != "step")
-        log.info("step %d  %s  (%.1f s)", row["step"], figures, time.monotonic() - started)
+        log.info("step %d  %s", row["step"], figures)
 
 
 def _is_due(step: int, every: int | None) -> bool:

@@ -40,6 +40,10 @@ class Problem(NamedTuple):
         return for_reward(self.as_text(), [message._asdict() for message in self.prompt])
 
 
+def as_response(answer: Any) -> str:
+    return answer if isinstance(answer, str) else json.dumps(answer)
+
+
 def for_reward(text: str, messages: Sequence[Mapping[str, str]]) -> str:
     """Join `Problem.as_text` and the last user turn into one string, which any framework's schema lets through."""
     prompt = next((one["content"] for one in reversed(messages) if one["role"] == "user"), "")

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from rlrun import envs
 from rlrun.envs.columns import Columns
-from rlrun.envs.data import Message, Problem, for_reward, to_json
+from rlrun.envs.data import Message, Problem, as_response, for_reward, to_json
 from rlrun.envs.files import BadDataError, is_table, is_unicode, read_rows
 from rlrun.envs.layout import Example, Split
 from rlrun.findings import RlrunError, error
@@ -77,6 +78,8 @@ class Scan:
     rows: int
     first: str
     """The first problem, as it is passed to the reward."""
+    other_answer: str | None
+    """The first answer that is not the first problem's, as a response."""
     longest_prompt: int
     """In characters."""
     longest_prompt_bytes: int
@@ -140,10 +143,12 @@ def scan(
 ) -> Scan:
     """Read a source once. `held_out` is the eval source's `prompts`; `ranks` receives the rows of each split rank."""
     digest, rows_digest, rows, first, longest, most_bytes = hashlib.sha256(), hashlib.sha256(), 0, "", 0, 0
-    prompts = set()
+    prompts, answers = set(), list[Any]()
     for problem, messages, text in source.read():
         digest.update(_fingerprint(messages, text))
         rows, first = rows + 1, first or for_reward(text, messages)
+        if len(answers) < 2 and problem.answer not in answers:
+            answers.append(problem.answer)
         rows_digest.update(text.encode())
         whole = "".join(message["content"] for message in messages)
         longest, most_bytes = max(longest, len(whole)), max(most_bytes, len(whole.encode(errors="replace")))
@@ -152,8 +157,9 @@ def scan(
             prompts.add(prompt)
         if ranks is not None:
             ranks[_split_rank(problem, seed)] += 1
+    other = as_response(answers[1]) if answers[1:] else None
     return Scan(
-        source, digest.hexdigest(), rows, first, longest, most_bytes, rows_digest.hexdigest(), frozenset(prompts)
+        source, digest.hexdigest(), rows, first, other, longest, most_bytes, rows_digest.hexdigest(), frozenset(prompts)
     )
 
 

@@ -1,4 +1,4 @@
-"""The GPU-hours that a command asks for, and the site's limit on them."""
+"""The GPU-hours that a command asks for, the site's limit on them, and the disk that its samples take."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from rlrun.config.schema import Run
 from rlrun.config.site import Site
 from rlrun.findings import Finding, Level, count, finding, needs, note
 from rlrun.runtime.duration import seconds_in
+from rlrun.store.job import Job
 
 _HOUR = 3_600
+_BYTES_A_TOKEN, _BYTES_A_LINE = 4, 250
 
 
 class Cost(NamedTuple):
@@ -72,3 +74,21 @@ def check_gpu_hours(costs: Sequence[Cost], site: Site, *, yes: bool) -> Iterator
         level: Level = "note" if yes else "warning"
         key = "launcher.time"
         yield finding(level, "gpu-hours-unknown", message, key, fix=[f"{key}=4h"], otherwise="however long a run needs")
+
+
+def evaluations(job: Job) -> int:
+    every = job.run.run.eval_every
+    return 1 if job.run.evaluates_only else 2 + (job.facts.steps - 1) // every if every else 0
+
+
+def sample_log_bytes(job: Job) -> int:
+    """Estimate the sample log if every response meets its limit. 0 if that, or the run's length, is not known."""
+    run, env, rollout = job.run, job.facts.env, job.run.rollout
+    response = rollout.max_response_tokens or rollout.max_total_tokens
+    if not (response and (job.facts.steps or run.evaluates_only)):
+        return 0
+    prompt = env.data.train.longest_prompt_bytes if env else _BYTES_A_TOKEN * (rollout.max_prompt_tokens or 0)
+    keep, prompts = run.run.save_samples, run.algorithm.prompts_per_step
+    trained = job.facts.steps * (prompts if keep == "all" else min(keep, prompts)) * run.algorithm.group_size
+    held_out = evaluations(job) * (job.facts.eval_problems or 0) * rollout.eval_samples
+    return min((trained + held_out) * (_BYTES_A_LINE + prompt + _BYTES_A_TOKEN * response), sys.maxsize)

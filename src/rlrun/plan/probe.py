@@ -106,10 +106,12 @@ class Probe:
         longest = max(scan.longest_prompt_bytes for scan in (data.train, data.eval) if scan)
         if limit is None or longest + _TEMPLATE_TOKENS <= limit:
             return TooLong(0, 0, limit or 0, 0)
-        found = tokenizer.WORDS if run.model.from_scratch else self._tokenizer(run, backend)
+        found = self.tokenizer(run, backend)
         return self._count(data, found, limit) if found else None
 
-    def _tokenizer(self, run: Run, backend: Backend) -> tokenizer.Tokenizer | None:
+    def tokenizer(self, run: Run, backend: Backend) -> tokenizer.Tokenizer | None:
+        if run.model.from_scratch:
+            return tokenizer.WORDS
         source, variables = run.model.tokenizer or run.model.path, run.backend.variables
         shared = cache_of(run) if source and self._use_network else None
         if source and shared:

@@ -34,6 +34,7 @@ def find_caveats(results: Results, variants: Sequence[Variant], measure: Measure
     return [
         *map(Caveat, results.findings),
         *_failed(runs),
+        *_unhealthy(runs),
         *_ungraded(runs),
         *_unscored(runs, measure),
         *_unequal_lengths(runs, measure),
@@ -54,6 +55,18 @@ def _failed(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
     for reason, failed in by_reason.items():
         message = f"{_named(failed)} failed: {reason}. See `rlrun logs {failed[0].id}`."
         yield Caveat(warning("run-failed", message), failed)
+
+
+def _unhealthy(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
+    """Give each remark on health once, with the first run's figures."""
+    by_code = defaultdict(list)
+    for run in runs:
+        for remark in run.remarks:
+            by_code[remark.code].append((run, remark))
+    for (first, remark), *others in by_code.values():
+        also = [run for run, _ in others]
+        more = f" So too for {_named(also)}; `rlrun status` has their figures." if also else ""
+        yield Caveat(replace(remark, message=f"{first.id}: {remark.message}{more}"), [first, *also])
 
 
 def _ungraded(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import csv
-from collections.abc import Callable, Sequence
+import itertools
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any, TextIO
 
@@ -14,6 +16,7 @@ from rlrun.report.variants import Variant
 from rlrun.report.wording import Wording
 
 _NO_SCORE = {"mean": None, "low": None, "high": None}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def run_rows(report: Report) -> list[Row]:
@@ -62,9 +65,13 @@ def to_json(report: Report) -> dict[str, Any]:
     }
 
 
-def write_csv(rows: Sequence[Row], stream: TextIO) -> None:
-    if rows:
-        csv.writer(stream).writerows(map(_cell, cells) for cells in [rows[0], *(row.values() for row in rows)])
+def write_csv(rows: Iterable[Row], stream: TextIO, headings: Iterable[str] = ()) -> None:
+    """Write rows under their keys. Give `headings` to have those even where there is no row."""
+    writer, rows = csv.writer(stream), iter(rows)
+    first = list(itertools.islice(rows, 1))
+    if headings := list(first[0] if first else headings):
+        writer.writerow(map(_cell, headings))
+        writer.writerows(map(_cell, row.values()) for row in itertools.chain(first, rows))
 
 
 def _score(variant: Variant) -> Row:
@@ -78,8 +85,10 @@ def _effect(effect: Effect) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> Any:
-    """Format a CSV cell. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Format a CSV cell. A formula gets a leading apostrophe, and a terminal's control characters are escaped."""
     if isinstance(value, bool | list | dict):
         return format_value(value)
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], value)
+    return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text

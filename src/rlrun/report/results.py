@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlrun import backends, launch
+from rlrun import backends, health, launch
 from rlrun.backends.base import Backend, Command, Facts
 from rlrun.config import keys
 from rlrun.config.overrides import format_value
@@ -31,7 +31,10 @@ _DIVERGED = 1e100
 
 GROUPS = ("backend", "model", "algorithm", "env", "hardware")
 SEED = "run.seed"
-_USUAL_METRICS = ("eval_reward", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm")
+_USUAL_METRICS = (
+    *("eval_reward", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm"),
+    *("truncated", "flat_groups", "logprob_gap", "seconds"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,8 @@ class LoadedRun:
     """The values that go into its id: those that affect the result, other than defaults."""
     curves: Mapping[str, Curve]
     held_out: HeldOut | None = None
+    remarks: Sequence[Finding] = ()
+    """On its health."""
 
     @property
     def seed(self) -> int:
@@ -107,17 +112,19 @@ def load_run(folder: RunFolder, state: State) -> LoadedRun:
         id_values=_id_values(record, facts),
         curves=_curves(rows),
         held_out=record.held_out,
+        remarks=health.remarks(record.run, rows, folder.path, folder.path.name),
     )
 
 
 def task_difference(runs: Iterable[LoadedRun], metric: str) -> str | None:
     """Name what keeps the runs' values of this metric from being compared, if anything."""
     runs = list(runs)
-    if metric not in ("reward", "eval_reward"):
+    of_training = metric == "reward" or metric.startswith(("reward/", "pass@", "source/"))
+    if not (of_training or metric.startswith(("eval_reward", "eval_pass@", "eval/"))):
         return None
     if len(set(map(_grader, runs))) > 1:
         return "reward"
-    if metric == "reward":
+    if of_training:
         return "training data" if _differ(runs, [run.facts.digests.get("env.train_data") for run in runs]) else None
     left_out = {run.held_out.too_long for run in runs if run.held_out} - {None}
     # A record from before `held_out` has only the digest in its id, which covers the prompts' wording too.
@@ -149,7 +156,8 @@ class Results:
     def metrics(self) -> list[str]:
         """List the metrics that any run has logged, in an order that does not depend on the runs."""
         logged = {metric for run in self.runs for metric in run.curves}
-        return [metric for metric in _USUAL_METRICS if metric in logged] + sorted(logged.difference(_USUAL_METRICS))
+        others = sorted(logged.difference(_USUAL_METRICS), key=lambda name: (not name.startswith("reward/"), name))
+        return [metric for metric in _USUAL_METRICS if metric in logged] + others
 
     def values_of(self, index: int) -> Row:
         """Return the varied values of the run at this index."""

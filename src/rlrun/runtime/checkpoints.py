@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import json
+import math
 import os
 import re
 import shutil
@@ -177,7 +178,8 @@ class Retention:
 def best_of(run_dir: Path, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     """Return the checkpoint with the highest held-out reward; of equals, the newest."""
     scores = {row["step"]: row.get("eval_reward") for row in metrics.read_rows(run_dir)}
-    scored = [(scores[one.step], one) for one in checkpoints if isinstance(scores.get(one.step), int | float)]
+    finite = {step: score for step, score in scores.items() if isinstance(score, int | float) and abs(score) < math.inf}
+    scored = [(finite[one.step], one) for one in checkpoints if one.step in finite]
     return max(scored)[1] if scored else None
 
 

@@ -1,15 +1,15 @@
-"""Turns a framework's feeds into `metrics.jsonl`, across restarts."""
+"""Turns a framework's feeds, and the metrics of its samples, into `metrics.jsonl`, across restarts."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
-from rlrun.runtime import metrics, reward_failures
+from rlrun.runtime import metrics, reward_failures, sample_log
 from rlrun.runtime.feed import Feed
 from rlrun.runtime.files import Tail, write_atomically
 from rlrun.runtime.metrics import Row
@@ -32,6 +32,11 @@ class Collector:
         """The reward's failures up to when each row was first written."""
         self._values: dict[int, dict[str, dict[int, list[float]]]] = defaultdict(dict)
         """By step, metric and feed."""
+        self._of_samples: dict[int, Row] = defaultdict(dict)
+        self._samples_tail = Tail(run_dir / sample_log.METRICS_FILE)
+        self._seconds = {int(row["step"]): row["seconds"] for row in earlier if is_begun and "seconds" in row}
+        self._reported_at = {} if is_begun else {-1: time.monotonic()}
+        """When each step was last reported on. What a killed supervisor left unread has no time."""
         self._complete_up_to = from_step or -1
         self._rows, self._unmerged = dict(self._kept), set[int]()
         self._written: list[Row] | None = None
@@ -68,7 +73,7 @@ class Collector:
         with contextlib.suppress(OSError):  # The bookmark then stays, for `catch_up`.
             self._read()
             if saved_step > self._from_step:  # It will not be trained again, even if it was never reported.
-                self._rows.setdefault(saved_step, {"step": saved_step})
+                self._rows.setdefault(saved_step, {"step": saved_step, **self._of_samples[saved_step]})
             self._complete_up_to, self._has_changes = max([self._complete_up_to, saved_step, *self._values]), True
             self._write()
             (self._run_dir / _BOOKMARK_FILE).unlink(missing_ok=True)
@@ -91,7 +96,7 @@ class Collector:
         """Move the feeds beside the log, or the next attempt would truncate or extend them. They hold much else."""
         log = log_path(self._run_dir, self._attempt)
         log.parent.mkdir(exist_ok=True)
-        for path in {self._path_of(feed) for feed in self._feeds if feed.file}:
+        for path in {self._samples_tail.path, *(self._path_of(feed) for feed in self._feeds if feed.file)}:
             path.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileNotFoundError):
                 path.replace(log.with_name(f"{log.stem}.{path.name}"))
@@ -104,23 +109,39 @@ class Collector:
                     record = feed.read(line)
                     if record and record[1]:
                         self._take(*record, rank)
+        # These are written before the framework's, so they are read after. An asynchronous trainer's are a step ahead.
+        for row in filter(None, map(metrics.parse, self._samples_tail.new_lines())):
+            step = int(row.pop("step"))
+            self._of_samples[step] |= row
+            if step in self._values or step in self._rows:
+                self._unmerged.add(step)
+                self._has_changes = True
 
     def _take(self, step: int, row: Row, rank: int) -> None:
         step = step or self._from_step  # A trainer that only evaluates its checkpoint may count from 0.
         for metric, value in row.items():
             self._values[step].setdefault(metric, {}).setdefault(rank, []).append(value)
         self._complete_up_to = max(self._complete_up_to, step if self._feeds[rank].ends_step else step - 1)
+        if self._reported_at:
+            self._reported_at[step] = time.monotonic()
         self._unmerged.add(step)
         self._has_changes = True
 
     def _merged(self, step: int) -> Row:
         # The first feed that has a metric gives it. A resumed trainer evaluates its checkpoint a second time.
-        row = {metric: fmean(by_feed[min(by_feed)]) for metric, by_feed in self._values[step].items()}
-        return {"step": step, **row, **self._kept.get(step, {})}
+        row = {metric: metrics.mean(by_feed[min(by_feed)]) for metric, by_feed in self._values.get(step, {}).items()}
+        return {"step": step, **row, **self._of_samples[step], **self._kept.get(step, {})}
 
-    def _with_failures(self, step: int, so_far: int) -> Row:
-        failures = 0 if step in self._kept else self._failures.setdefault(step, so_far)
-        return {**self._rows[step], _FAILURES: failures} if failures else self._rows[step]
+    def _as_written(self, step: int, failures_so_far: int) -> Row:
+        """Return a complete row, with the figures that are fixed as it is first written."""
+        if step in self._kept:
+            return self._rows[step]
+        if step and step in self._reported_at and step not in self._seconds:
+            before = self._reported_at[max(earlier for earlier in self._reported_at if earlier < step)]
+            self._seconds[step] = round(max(0.0, self._reported_at[step] - before), 3)
+        seconds = {"seconds": self._seconds[step]} if step in self._seconds else {}
+        failures = self._failures.setdefault(step, failures_so_far)
+        return {**self._rows[step], **seconds, **({_FAILURES: failures} if failures else {})}
 
     def _write(self) -> None:
         if not self._has_changes:
@@ -130,7 +151,7 @@ class Collector:
             self._rows[step] = self._merged(step)
         failures = reward_failures.read_failures(self._run_dir).total
         steps = [step for step in sorted(self._rows) if step <= self._complete_up_to]
-        rows = [self._with_failures(step, failures) for step in steps]
+        rows = [self._as_written(step, failures) for step in steps]
         written, self._written = self._written, None  # If writing fails half way, the whole file is written next.
         if written is not None and rows[: len(written)] == written:
             for row in rows[len(written) :]:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
-from rlrun.runtime.metrics import Row
+from rlrun.runtime.metrics import Row, from_json, mean
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_NUMBER = re.compile(r"(?:[\w.]+\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)(?![\w.])", re.IGNORECASE)
+_NUMBER = re.compile(r"(?:[\w.]+\()?([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf))(?![\w.])", re.IGNORECASE)
 """Also inside `np.float32(...)` and `tensor(...)`."""
 _PUNCTUATION = " \t'\"{}"
 
@@ -55,7 +53,7 @@ class Feed:
         row = {}
         for metric, pattern in self.names.items():
             if matches := [value for name, value in values.items() if re.fullmatch(pattern, name)]:
-                row[metric] = sum(matches) if metric in self.summed else fmean(matches)
+                row[metric] = sum(matches) if metric in self.summed else mean(matches)
         return -(-(number + self.offset) // self.units_per_step), row
 
     def _from_text(self, line: bytes) -> tuple[int, Row] | None:
@@ -64,7 +62,7 @@ class Feed:
             return None
         pairs = (pair.rpartition(":") for pair in record["values"].split(self.separator))
         numbers = {name.strip(_PUNCTUATION): _NUMBER.match(text.strip(_PUNCTUATION)) for name, _, text in pairs}
-        return int(record["step"]), _finite({name: float(number[1]) for name, number in numbers.items() if number})
+        return int(record["step"]), {name: float(number[1]) for name, number in numbers.items() if number}
 
 
 def without_colour(text: str) -> str:
@@ -76,8 +74,8 @@ def _from_json(line: bytes) -> tuple[int, Row] | None:
     record = json.loads(line)
     if not isinstance(record, dict) or type(record.get("step")) is not int:
         return None
-    return record["step"], _finite(record["data"] if isinstance(record.get("data"), dict) else record)
+    return record["step"], _numbers(record["data"] if isinstance(record.get("data"), dict) else record)
 
 
-def _finite(values: Mapping[str, Any]) -> Row:
-    return {name: value for name, value in values.items() if type(value) in (int, float) and math.isfinite(value)}
+def _numbers(values: Mapping[str, Any]) -> Row:
+    return {name: float(from_json(value)) for name, value in values.items() if type(from_json(value)) in (int, float)}

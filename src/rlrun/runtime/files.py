@@ -8,18 +8,18 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 
-def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+def write_atomically(path: Path, content: str | bytes | Iterable[bytes], mode: int = 0o666) -> None:
     """Write a file so that readers see the old content or the new, never a part of either."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

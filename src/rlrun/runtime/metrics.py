@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one JSON object a step."""
+"""`metrics.jsonl`: one JSON object a step. A value that is not finite is written as text, which JSON allows."""
 
 from __future__ import annotations
 
@@ -6,20 +6,42 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from rlrun.runtime.files import read_end, write_atomically
+from .files import read_end, write_atomically
 
 METRICS_FILE = "metrics.jsonl"
-_TAIL_BYTES = 8192
+_TAIL_BYTES = 65_536
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 Row = dict[str, float]
 
 
-def append_row(run_dir: Path, row: Mapping[str, float]) -> None:
-    # JSON has no NaN, and a value that is not known is left out.
-    known = {name: value for name, value in row.items() if math.isfinite(value)}
-    with (run_dir / METRICS_FILE).open("a") as file:
-        file.write(json.dumps(known) + "\n")
+def mean(values: Iterable[float]) -> float:
+    """Average values that may not be finite, on which `statistics.fmean` can raise."""
+    values = list(values)
+    try:
+        return math.fsum(values) / len(values)
+    except (ValueError, OverflowError):
+        return sum(values) / len(values)
+
+
+def for_json(value: Any) -> Any:
+    """Return a value with each number in it that is not finite as its name."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, dict):
+        return {name: for_json(inner) for name, inner in value.items()}
+    return [for_json(inner) for inner in value] if isinstance(value, list) else value
+
+
+def from_json(value: Any) -> Any:
+    return _NOT_FINITE.get(value, value) if isinstance(value, str) else value
+
+
+def append_row(run_dir: Path, row: Mapping[str, float], name: str = METRICS_FILE) -> None:
+    with (run_dir / name).open("a") as file:
+        file.write(_line(row))
 
 
 def read_rows(run_dir: Path) -> list[Row]:
@@ -28,13 +50,13 @@ def read_rows(run_dir: Path) -> list[Row]:
         lines = (run_dir / METRICS_FILE).read_bytes().splitlines()
     except FileNotFoundError:
         return []
-    return list(filter(None, map(_parse, lines)))
+    return list(filter(None, map(parse, lines)))
 
 
 def last_row(run_dir: Path) -> Row | None:
     """Return the last complete row, without reading the whole file."""
     lines = read_end(run_dir / METRICS_FILE, _TAIL_BYTES).splitlines()
-    return next(filter(None, map(_parse, reversed(lines))), None)
+    return next(filter(None, map(parse, reversed(lines))), None)
 
 
 def version(run_dir: Path) -> tuple[int, int, int] | None:
@@ -62,13 +84,20 @@ def write_rows(run_dir: Path, rows: Iterable[Row]) -> None:
 
 
 def _write(path: Path, rows: Iterable[Row]) -> None:
-    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_atomically(path, "".join(map(_line, rows)))
 
 
-def _parse(line: bytes) -> Row | None:
+def _line(row: Mapping[str, float]) -> str:
+    return json.dumps(for_json(dict(row))) + "\n"
+
+
+def parse(line: bytes) -> Row | None:
     try:
         row = json.loads(line)
     except ValueError:
         return None
     step = row.get("step") if isinstance(row, dict) else None
-    return row if type(step) is int or (type(step) is float and step.is_integer()) else None
+    if not (type(step) is int or (type(step) is float and step.is_integer())):
+        return None
+    has_names = b'"NaN"' in line or b'Infinity"' in line
+    return {name: from_json(value) for name, value in row.items()} if has_names else dict(row)

@@ -13,7 +13,7 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -72,9 +72,11 @@ class Result:
     failure: Failure | None = None
 
     @classmethod
-    def of(cls, score: float, reward: float, failure: Sequence[Any] | None) -> Result:
+    def of(
+        cls, score: float, reward: float, failure: Sequence[Any] | None, extras: Mapping[str, float] | None = None
+    ) -> Result:
         """Build a result from the plain values that travel with a framework's sample."""
-        return cls(score, reward, failure=Failure(*failure) if failure else None)
+        return cls(score, reward, dict(extras or {}), Failure(*failure) if failure else None)
 
 
 class Failure(NamedTuple):

@@ -184,16 +184,17 @@ def _parse(line: str) -> tuple[int, list[Any]]:
 
 def _scored(value: object) -> Reply:
     parts = value if isinstance(value, Mapping) else {"score": value}
-    converted = ((str(name), _finite(part)) for name, part in parts.items())
+    converted = ((str(name), _number(part)) for name, part in parts.items())
     numbers = {name: number for name, number in converted if number is not None}
-    if "score" not in numbers:
+    if not math.isfinite(numbers.get("score", math.nan)):
         return {"failure": "not_a_number", "message": f"returned {value!r}"}
     return {"score": numbers.pop("score"), "extras": numbers}
 
 
-def _finite(value: Any) -> float | None:
+def _number(value: Any) -> float | None:
     try:
-        return float(value) if math.isfinite(value) else None
+        math.isnan(value)  # Unlike `float`, this refuses text.
+        return float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
 

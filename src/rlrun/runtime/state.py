@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from rlrun.runtime.files import write_atomically
+from .files import write_atomically
 
 Phase = Literal["pending", "running", "done", "failed", "cancelled"]
 
@@ -17,7 +17,7 @@ LOCK_FILE = "lock"
 CANCEL_FILE = "cancel"
 """Asks whoever has the run, on whichever machine, to stop."""
 HEARTBEAT_SECONDS = 30
-"""How often a supervisor touches the state file."""
+"""How often a supervisor writes the state file."""
 SILENT_SECONDS = 300
 """After this long without a sign of life, a process or a folder is taken to be gone."""
 SUBMISSION_FILE = "submission.json"
@@ -38,6 +38,8 @@ class State:
     """How many attempts in a row have begun from it."""
     save_every: int | None = None
     """What the supervisor has put in the place of `run.save_every`, which did not fit an allocation."""
+    seconds: float | None = None
+    """How long supervisors have held the run, in all. None if none has counted."""
 
     @property
     def is_live(self) -> bool:
@@ -48,7 +50,8 @@ def read_state(run_dir: Path) -> State:
     try:
         saved = json.loads((run_dir / STATE_FILE).read_bytes())
         tries = saved["from_step"], saved["tries"]
-        return State(saved["state"], saved["attempt"], saved["reason"], *tries, saved.get("save_every"))
+        later = saved.get("save_every"), saved.get("seconds")
+        return State(saved["state"], saved["attempt"], saved["reason"], *tries, *later)
     except (OSError, ValueError, LookupError, TypeError):
         # Checkpoints, not this file, say how far a run is, so losing it loses no training.
         return State(attempt=len(list(run_dir.glob("logs/*.log"))))

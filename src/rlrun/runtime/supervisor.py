@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rlrun.runtime import image_check, inheritance, metrics, processes
+from rlrun.runtime import image_check, inheritance, metrics, processes, sample_log
 from rlrun.runtime.base_model import digests_of
 from rlrun.runtime.checkpoints import DAMAGED, Pruner
 from rlrun.runtime.code import admit
@@ -57,7 +57,7 @@ class Supervisor:
         self._job = job_environment(self._spec, is_submitted=bool(ticket))
         self._job_outcome: JobOutcome = "running"
         self._failure_status = 1
-        self._last_beat = time.monotonic()
+        self._last_beat = self._counted_until = time.monotonic()
         self._has_whole_allocation = True
         self._notices: list[str] = []
 
@@ -68,6 +68,7 @@ class Supervisor:
             return EXIT_STATUS["cancelled"] if self._holds_ticket() else 0
         with lock:
             self._spec, self._state = read_launch_spec(self._run_dir), read_state(self._run_dir)
+            self._counted_until = time.monotonic()
             if not self._ticket and not self._parent:
                 self._take_over_by_hand()
             Collector.catch_up(self._run_dir, self._spec.feeds, self._saved())
@@ -224,6 +225,7 @@ class Supervisor:
             print(f"Logging to {log}", file=sys.stderr)
         log.parent.mkdir(exist_ok=True)
         metrics.set_aside_after(self._run_dir, self._state.from_step, log.with_suffix(".retrained.jsonl"))
+        sample_log.drop_after(self._run_dir, self._state.from_step)
         collector = Collector.begin(self._run_dir, self._spec.feeds, self._state.attempt, self._state.from_step)
         forget_stop(self._run_dir)
         pace = Pace(time.monotonic(), self._state.from_step, collector.newest_step())
@@ -318,14 +320,17 @@ class Supervisor:
         return self._spec.marker.saved_step(self._run_dir)
 
     def _record(self, phase: Phase, reason: str | None = None) -> None:
-        self._state = replace(self._state, state=phase, reason=reason)
+        since, self._counted_until = self._counted_until, time.monotonic()
+        seconds = round((self._state.seconds or 0) + self._counted_until - since, 3)
+        self._state = replace(self._state, state=phase, reason=reason, seconds=seconds)
         write_state(self._run_dir, self._state)
 
     def _heartbeat(self) -> None:
         if time.monotonic() - self._last_beat > HEARTBEAT_SECONDS:
             self._last_beat = time.monotonic()
             with contextlib.suppress(OSError):
-                os.utime(self._run_dir / STATE_FILE)
+                os.utime(self._run_dir / STATE_FILE)  # This works on a full disk too.
+                self._record(self._state.state, self._state.reason)
 
 
 class Attempt:

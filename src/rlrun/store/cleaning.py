@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from rlrun import backends
 from rlrun.findings import RlrunError, error
+from rlrun.runtime import sample_log
 from rlrun.runtime.checkpoints import DAMAGED, DISCARDED, CheckpointLayout, Retention, best_of, discard, surplus
 from rlrun.runtime.files import stamp, try_lock
 from rlrun.runtime.state import (
@@ -41,6 +42,7 @@ class Policy(NamedTuple):
     """Otherwise a parent keeps only the checkpoints that were branched from, beside those above."""
     keeps_results: bool = False
     """Whether the best checkpoint stays, and those of the lengths at which the run was done."""
+    drops_samples: bool = False
 
 
 class Branch(NamedTuple):
@@ -63,10 +65,10 @@ class Survey:
     kept_steps: list[int]
     removed_steps: list[int]
     removed: list[Path]
-    """Those checkpoints, torn ones, and what a kill left of others."""
+    """Those checkpoints, torn ones, what a kill left of others, and perhaps the sample log."""
     freed_bytes: int
     spared: str | None
-    """Why all of it stays."""
+    """Why all of its checkpoints stay."""
     best_step: int | None
     """That of the best checkpoint, where anything is to be removed."""
 
@@ -85,11 +87,9 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
     backend, children = backends.get(record.run.backend.name), branches.get(record.id, [])
     layout, home = backend.checkpoint_layout(record.run), (folder.path / record.marker.file).parent
     whole = layout.whole(folder.path, record.marker) if layout else []
-    spared, removed = None, list[Path]()
-    if state.is_live or folder.is_owned():
-        spared = "it is live"
-    elif _may_be_live(folder.path):
-        spared = f"it was running less than {SILENT_SECONDS // 60} minutes ago"
+    live, spared, removed = _why_live(folder, state), None, list[Path]()
+    if live:
+        spared = live
     elif children and policy.spares_parents:
         spared = f"it is the parent of {children[0].id}"
     elif layout is None:
@@ -99,6 +99,9 @@ def survey(folder: RunFolder, state: State, policy: Policy, branches: dict[str, 
     else:
         removed = _removable(folder.path, record, layout, policy, {child.step for child in children})
     best = best_of(folder.path, whole) if removed else None
+    samples = folder.path / sample_log.FOLDER
+    if policy.drops_samples and not live and samples.is_dir() and not samples.is_symlink():
+        removed.append(samples)
     return Survey(
         folder,
         record,
@@ -123,7 +126,7 @@ def clean(found: Survey) -> None:
                 message = f"{run_dir} has been started since it was listed, and is spared."
                 raise RlrunError(error("not-cleaned", message))
             for path in filter(os.path.lexists, found.removed):
-                if path.name.startswith("."):
+                if path.name.startswith(".") or path.name == sample_log.FOLDER:
                     shutil.rmtree(path)
                 else:
                     discard(path)
@@ -134,10 +137,14 @@ def clean(found: Survey) -> None:
         raise RlrunError(error("not-cleaned", message)) from problem
 
 
-def _may_be_live(run_dir: Path) -> bool:
+def _why_live(folder: RunFolder, state: State) -> str | None:
+    if state.is_live or folder.is_owned():
+        return "it is live"
     # A cluster's file system may hide the lock, and the checkpoint being written would then pass for a torn one.
-    says_running = read_state(run_dir).state == "running" and not read_submission(run_dir)
-    return says_running and seconds_of_silence(run_dir) < SILENT_SECONDS
+    says_running = read_state(folder.path).state == "running" and not read_submission(folder.path)
+    if says_running and seconds_of_silence(folder.path) < SILENT_SECONDS:
+        return f"it was running less than {SILENT_SECONDS // 60} minutes ago"
+    return None
 
 
 def _removable(run_dir: Path, record: Record, layout: CheckpointLayout, policy: Policy, wanted: set[int]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Freezing a run's env: its data, its reward with the code that runs it, and its backend's adapters."""
+"""Freezing a run's env: its data, its reward and its runner, the sample log's writer, and its backend's adapters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from rlrun.envs.sources import Data, Scan
 from rlrun.findings import RlrunError, error
 from rlrun.probe.hub import Cache
 from rlrun.probe.tokenizer import opens_thought
+from rlrun.runtime import sample_log
 from rlrun.runtime.files import copy_file, make_shared_folder, permissions_for_copy, write_atomically
 from rlrun.store.base_model import pinned
 from rlrun.store.job import Job
@@ -30,6 +31,9 @@ from rlrun.store.layout import CODE_FOLDER
 _RUNNER_PACKAGE = "rlrun_reward"
 _RUNNER_MODULES = ("reward", "reward_pool", "reward_worker", "reward_failures", "files", "secrets")
 _RUNNER_INIT = "from .reward import Failure, Result, score, score_async, settle\n"
+_LOG_PACKAGE = "rlrun_samples"
+_LOG_MODULES = ("sample_log", "sample_metrics", "metrics", "state", "files", "secrets")
+_LOG_INIT = "from .sample_log import Sample, graded, harmless, record\n"
 DATA_FOLDER = ".data"
 _SPLITS: tuple[Split, ...] = ("train", "eval")
 _PARQUET_GROUP_ROWS = 4096
@@ -43,6 +47,8 @@ def write_env(job: Job) -> None:
         write_reward(job, contents)
     if contents and layout:
         link_data(contents.data, layout, job.directory)
+    if job.command.logs_samples:
+        _write_sample_log(job)
     for name, source in job.command.files.items():
         _write(job.directory / name, source if isinstance(source, str) else source.read_bytes())
 
@@ -64,12 +70,15 @@ def write_reward(job: Job, contents: Contents) -> None:
         secrets=run.run.secrets,
         package=code.imports.package,
         largest_batch=max(run.algorithm.samples_per_step, contents.data.eval_rows * run.rollout.eval_samples),
-        response_prefix="<think>" if run.env.reward == "math" and code.version > 1 and _starts_in_thought(job) else "",
+        response_prefix=response_prefix(job, code),
     )
-    _write(folder / _RUNNER_PACKAGE / "__init__.py", _RUNNER_INIT)
-    for module in _RUNNER_MODULES:
-        _write(folder / _RUNNER_PACKAGE / f"{module}.py", Path(runtime.__file__).with_name(f"{module}.py").read_bytes())
+    _write_package(folder / _RUNNER_PACKAGE, _RUNNER_INIT, _RUNNER_MODULES)
     _write(folder / SPEC_FILE, json.dumps(asdict(spec), indent=1) + "\n")
+
+
+def response_prefix(job: Job, code: RewardCode) -> str:
+    """Return what the reward sees before each response."""
+    return "<think>" if job.run.env.reward == "math" and code.version > 1 and _starts_in_thought(job) else ""
 
 
 def copy_reward(code: RewardCode, folder: Path) -> Path:
@@ -103,6 +112,22 @@ def link_data(data: Data, layout: Layout, run_dir: Path) -> None:
             os.link(shared / name, own)
         except OSError:  # Some cluster file systems have none.
             own.symlink_to(os.path.relpath(shared / name, own.parent))
+
+
+def _write_sample_log(job: Job) -> None:
+    settings, data = job.run.run, (job.run.env.train_data, job.run.env.eval_data)
+    mode = 0o666
+    for path in filter(os.path.isfile, filter(None, data)):
+        mode &= permissions_for_copy(Path(path), job.directory) | 0o622
+    spec = sample_log.Spec(None if settings.save_samples == "all" else settings.save_samples, settings.secrets, mode)
+    _write_package(job.directory / ENV_FOLDER / _LOG_PACKAGE, _LOG_INIT, _LOG_MODULES)
+    _write(job.directory / sample_log.SPEC_FILE, json.dumps(asdict(spec), indent=1) + "\n")
+
+
+def _write_package(folder: Path, init: str, modules: Iterable[str]) -> None:
+    _write(folder / "__init__.py", init)
+    for module in modules:
+        _write(folder / f"{module}.py", Path(runtime.__file__).with_name(f"{module}.py").read_bytes())
 
 
 def _starts_in_thought(job: Job) -> bool:

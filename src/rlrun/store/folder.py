@@ -23,6 +23,7 @@ from rlrun.runtime.files import Tail, is_locked, read_end, try_lock
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import (
     CANCEL_FILE,
+    HEARTBEAT_SECONDS,
     LOCK_FILE,
     Phase,
     SaveMarker,
@@ -31,6 +32,7 @@ from rlrun.runtime.state import (
     log_path,
     read_state,
     read_submission,
+    seconds_of_silence,
     write_state,
 )
 from rlrun.store.layout import RECORD_FILE
@@ -194,10 +196,12 @@ class RunFolder:
     def rows(self) -> list[metrics.Row]:
         return metrics.read_rows(self.path)
 
-    def step(self, marker: SaveMarker) -> int:
-        """Return the last step trained. Not every trainer writes metrics, but each saves checkpoints."""
-        row = metrics.last_row(self.path)
-        return int(row["step"]) if row else marker.saved_step(self.path)
+    def seconds_held(self, state: State) -> float | None:
+        """Return how long supervisors have held the run, up to now or to the last heartbeat of one that was killed."""
+        recorded = read_state(self.path).seconds
+        if recorded is None:
+            return None if state.attempt else 0.0
+        return recorded + (min(seconds_of_silence(self.path), HEARTBEAT_SECONDS) if state.state == "running" else 0)
 
     def log(self) -> Path:
         """Return the latest attempt's log, or the cluster job's own output if that job started no attempt."""

@@ -93,7 +93,7 @@ def freeze(
             if queue:
                 write_atomically(folder / QUEUE_FILE, queue)
             write_submission(folder, submission)
-            write_state(folder, State("pending", state.attempt))
+            write_state(folder, State("pending", state.attempt, seconds=state.seconds))
             for stale in (CANCEL_FILE, SECRETS_FILE, CHECKED_FILE):
                 (folder / stale).unlink(missing_ok=True)
             if not job.is_frozen:

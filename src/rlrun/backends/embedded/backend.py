@@ -53,6 +53,7 @@ class Embedded(Backend):
             directory=str(run_dir),
             marker=MARKER,
             saves_on_sigterm=run.backend.entrypoint is None,
+            logs_samples=True,
         )
 
     def checkpoint_layout(self, run: Run) -> CheckpointLayout | None:

@@ -86,6 +86,7 @@ class Megatron(FlagsBackend):
             saves_on_sigterm=any(argument.words == (f"--{translate.SIGNAL_HANDLER}",) for argument in arguments),
             metrics=tuple(metrics.feeds(run)),
             files=env.adapter_files(run, run_dir),
+            logs_samples=True,
             closing_evaluation=(),  # At its last step already, it goes straight to that.
         )
 

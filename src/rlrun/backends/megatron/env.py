@@ -39,7 +39,7 @@ _DATA_SETS: dict[str, list[tuple[str, ...]]] = {
 
 def adapter_files(run: Run, run_dir: Path) -> dict[str, Path | str]:
     """List the adapters. Megatron's own agents run under the entry script too, for its hooks."""
-    parts = ["engine", "hooks", "metrics", "training"]
+    parts = ["engine", "hooks", "metrics", "samples", "training"]
     parts += ["agent", "prompts", "rewards"] if run.env.is_portable else []
     scripts = ["rlrun_torchrun.py", "rlrun_megatron.py", *(f"rlrun_megatron_{part}.py" for part in parts)]
     copied = {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in scripts}

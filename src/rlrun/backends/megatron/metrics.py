@@ -10,8 +10,8 @@ from rlrun.runtime.feed import Feed
 
 FILE = "megatron-metrics.jsonl"
 
-_PREFERRED = {"reward": "mean_score", "eval_reward": "aime_eval_mean_pass_at_1"}
-"""The reward before the overlong penalty; and AIME, where Megatron's envs evaluate on it beside their own rows."""
+_PREFERRED = {"eval_reward": "aime_eval_mean_pass_at_1"}
+"""AIME, where Megatron's envs evaluate on it beside their own rows."""
 
 
 def feeds(run: Run) -> Iterator[Feed]:

@@ -103,6 +103,7 @@ class SkyRL(FrameworkBackend):
             starts="ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
+            logs_samples=version_of(run).has("@trainer_hooks"),
             closing_evaluation=tuple(f"{version_of(run).key_name(name)}=0" for name in _EVALUATE_ONLY),
         )
 

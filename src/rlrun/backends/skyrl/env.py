@@ -31,7 +31,7 @@ LAYOUT = Layout("jsonl", _row)
 
 
 def adapter_files(run: Run) -> dict[str, Path]:
-    names = ["rlrun_skyrl.py", "rlrun_skyrl_trainer.py", "rlrun_skyrl_worker.py"]
+    names = ["rlrun_skyrl.py", "rlrun_skyrl_samples.py", "rlrun_skyrl_trainer.py", "rlrun_skyrl_worker.py"]
     if run.env.is_portable:
         names.append("rlrun_skyrl_env.py")
     return {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in names}

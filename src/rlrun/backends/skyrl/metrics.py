@@ -12,8 +12,6 @@ _FILE = "skyrl-metrics.jsonl"
 def feeds(run: Run) -> list[Feed]:
     """Read a step's whole record, and else what was known of it when it was saved."""
     algorithm, names = run.algorithm, dict(version_of(run).metrics)
-    if run.env.is_portable or run.overlong_buffer_tokens or algorithm.dynamic_sampling:
-        names["reward"] = "reward/avg_env_score"
     # The Megatron engine reports a KL of 0 where there is no reference.
     if algorithm.uses_reference:
         names["kl"] = "policy/policy_kl" if algorithm.kl_beta else "loss/avg_kl"

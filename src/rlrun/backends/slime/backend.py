@@ -73,6 +73,7 @@ class Slime(FlagsBackend):
             starts="ray",
             metrics=tuple(metrics.feeds(run)),
             files=files,
+            logs_samples=metrics.needs_sample_log(run),
             closing_evaluation=metrics.closing_evaluation(run, facts.steps),
         )
 

@@ -15,8 +15,7 @@ from rlrun.backends import checks
 from rlrun.backends.data import too_few_prompts
 from rlrun.backends.mapping import data_need, eval_interval
 from rlrun.backends.slime import metrics, translate
-from rlrun.backends.slime.metrics import EVALUATION_HOOK
-from rlrun.backends.slime.translate import STEP_HOOK
+from rlrun.backends.slime.metrics import EVALUATION_HOOK, STEP_HOOK
 from rlrun.backends.slime.versions import is_recorded, key_of, version_of
 from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
@@ -47,6 +46,7 @@ def adapter_files(run: Run) -> dict[str, Path]:
     modules = {
         translate.REWARD_MODULE: run.env.is_portable,
         metrics.EVALUATION_MODULE: metrics.records_evaluations(run),
+        metrics.SAMPLE_MODULE: metrics.needs_sample_log(run),
         translate.CRITIC_MODULE: translate.keeps_critic(run),
         metrics.RATE_MODULE: metrics.records_rates(run),
     }

@@ -12,6 +12,9 @@ from rlrun.runtime.feed import Feed
 EVALUATION_HOOK = "custom-eval-rollout-log-function-path"
 EVALUATION_MODULE = "rlrun_slime_evaluations"
 EVALUATION_FILE = "slime-evaluations.jsonl"
+SAMPLE_HOOK = "custom-rollout-log-function-path"
+SAMPLE_MODULE = "rlrun_slime_samples"
+STEP_HOOK = "rollout-all-samples-process-path"
 RATE_HOOK = "custom-megatron-before-train-step-hook-path"
 RATE_MODULE = "rlrun_slime_rates"
 RATE_FILE = "slime-rates.jsonl"
@@ -28,9 +31,20 @@ def variables(run: Run) -> dict[str, str]:
 
 
 def records_evaluations(run: Run) -> bool:
-    """Tell whether the adapter records evaluations. In a native env it does so only if the log is ambiguous."""
-    is_wanted = run.evaluates_only or (run.run.eval_every and (run.env.is_portable or run.run.eval_every == 1))
-    return bool(is_wanted) and _is_free(run, EVALUATION_HOOK)
+    return bool(run.evaluates_only or run.run.eval_every) and _is_free(run, EVALUATION_HOOK)
+
+
+def records_samples(run: Run) -> bool:
+    return _is_free(run, SAMPLE_HOOK)
+
+
+def notes_dropped_groups(run: Run) -> bool:
+    """Tell whether a native env needs the hook that sees them. A portable one always has it."""
+    return records_samples(run) and run.algorithm.dynamic_sampling and _is_free(run, STEP_HOOK)
+
+
+def needs_sample_log(run: Run) -> bool:
+    return run.env.is_portable or records_samples(run) or records_evaluations(run)
 
 
 def records_rates(run: Run) -> bool:

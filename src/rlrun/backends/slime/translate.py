@@ -11,6 +11,7 @@ from rlrun.backends.base import Setting
 from rlrun.backends.mapping import eval_interval, micro_batch_size, renamed, required
 from rlrun.backends.mcore import translate as mcore_translate
 from rlrun.backends.slime import metrics
+from rlrun.backends.slime.metrics import STEP_HOOK
 from rlrun.backends.slime.versions import SlimeVersion, version_of
 from rlrun.config.schema import Run
 from rlrun.envs.layout import Example, Layout
@@ -25,7 +26,6 @@ ESTIMATOR, INIT_HOOK = "advantage-estimator", "custom-megatron-init-path"
 CRITIC_NODES = "critic-num-nodes"
 CRITIC_MODULE = "rlrun_slime_critic"
 REWARD_MODULE = "rlrun_slime_reward"
-STEP_HOOK = "rollout-all-samples-process-path"
 _EVALUATION_LIMIT = "eval-max-prompt-len"
 ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 LONGER_THAN_ANY_RUN = 10**9
@@ -261,6 +261,10 @@ def _data(run: Run, run_dir: Path) -> Iterator[Setting]:
 
 
 def _reward(run: Run) -> Iterator[Setting]:
+    if metrics.records_samples(run):
+        yield Setting(metrics.SAMPLE_HOOK, f"{metrics.SAMPLE_MODULE}.record", ("run.save_samples",))
+    if metrics.notes_dropped_groups(run) and not run.env.is_portable:
+        yield Setting(STEP_HOOK, f"{metrics.SAMPLE_MODULE}.note_drawn", ("run.save_samples",))
     if run.env.is_portable:
         yield Setting("custom-rm-path", f"{REWARD_MODULE}.reward", ("env.reward",))
         if STEP_HOOK not in run.native_args:

@@ -76,6 +76,7 @@ class Verl(FrameworkBackend):
             starts="alone" if placement.starts_its_own_ray(run) else "ray",
             metrics=metrics.feeds(run),
             files=env.adapter_files(run),
+            logs_samples=env.logs_samples(run),
             closing_evaluation=tuple(f"++{version_of(run).key_name(name)}=true" for name in _EVALUATE_ONLY),
         )
 

@@ -22,9 +22,9 @@ from rlrun.findings import Finding, did_you_mean, error, is_placeholder, warning
 
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")
 _REWARD, _REWARD_MANAGER = "rlrun_verl.py", "rlrun_verl_manager.py"
-_TRAINER, _BUFFER = "rlrun_verl_trainer.py", "rlrun_verl_buffer.py"
+_TRAINER, _BUFFER, _SAMPLES = "rlrun_verl_trainer.py", "rlrun_verl_buffer.py", "rlrun_verl_samples.py"
 _SAMPLER = "trainer.v1.sampler.custom_sampler"
-"""The one hook through which adapters extend the trainer, and settle its failed rewards."""
+"""The one hook through which adapters extend the trainer, settle its failed rewards and log its samples."""
 _COLUMN_KEYS = ("data.prompt_key", "data.reward_fn_key")
 _NAMES_A_FILE = re.compile(r"(custom_reward_function|custom_cls)\.path$|\.(multi_turn|agent)\.\w+_path$")
 _OTHER_GRADERS = (
@@ -60,8 +60,13 @@ def extends_trainer(run: Run) -> bool:
     return _hook_is_free(run) and not run.backend.entrypoint
 
 
+def logs_samples(run: Run) -> bool:
+    return bool(_hook_files(run)) and bool(native_keys(run).get("trainer.use_v1", True))
+
+
 def adapter_files(run: Run) -> dict[str, Path]:
     names = [_REWARD, _reward_file(run)] if run.env.is_portable else []
+    names += [_SAMPLES] if _hook_files(run) else []
     return {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in (*names, *_hook_files(run))}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlrun.backends.base import Setting
+from rlrun.backends.verl import env
 from rlrun.backends.verl.versions import native_keys, version_of
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, difference, warning
@@ -41,9 +42,9 @@ def check(run: Run) -> Iterator[Finding]:
         native, loggers = native_keys(run), dict.fromkeys([*_loggers(run), *_usual_loggers(run)])
         message = f"{native.key(_LOGGERS)} has no logger that rlrun reads, so metrics.jsonl would be missing."
         yield warning("no-metrics", message, native.key(_LOGGERS), fix=[native.assignment(_LOGGERS, [*loggers])])
-    elif run.overlong_buffer_tokens and not run.evaluates_only:
-        message = "On verl the metric `reward` is after the overlong penalty; on the other backends it is before it."
-        instead = " `eval_reward` is before it on all of them." if run.env.is_portable else ""
+    elif run.overlong_buffer_tokens and not (run.evaluates_only or env.logs_samples(run)):
+        message = "rlrun cannot see this trainer's samples, so the metric `reward` is after the overlong penalty."
+        instead = " `eval_reward` is before it." if run.env.is_portable else ""
         yield difference("metric-differs", message + instead, "algorithm.overlong_fraction")
 
 

@@ -194,6 +194,7 @@ _METRICS = {
     "entropy": "actor/entropy(_loss)?",
     "clip_fraction": "actor/pg_clipfrac",
     "response_tokens": "response_length/mean",
+    "truncated": "response_length/clip_ratio",
     "grad_norm": "actor/grad_norm",
     "logprob_gap": "rlrun/logprob_gap",
 }

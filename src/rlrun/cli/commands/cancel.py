@@ -20,7 +20,7 @@ def parser() -> Parser:
 def run(options: Options) -> int:
     folders = options.run_folders()
     unstopped = launch.cancel(folders)
-    print_status(folders, as_json=options.json)
+    print_status(folders, launch.states(folders), sys.stdout, as_json=options.json)
     for folder in unstopped:
         print(f"{folder.path.name} has been asked to stop, but has not yet.", file=sys.stderr)
     return output.FAILED if unstopped else 0

@@ -1,7 +1,7 @@
 """List what runs take on disk, and delete their older checkpoints once you agree. With no RUN, all under the run root.
 
-Each run's newest whole checkpoint stays, and so do its config, logs and metrics. Live runs are spared. So is a parent,
-unless you name it: it then keeps the checkpoints that were branched from."""
+Each run's newest whole checkpoint stays, and so do its config, logs, metrics and samples. Live runs are spared. So is a
+parent, unless you name it: it then keeps the checkpoints that were branched from."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from rlrun import launch
 from rlrun.cli import output
 from rlrun.cli.arguments import Options, Parser
 from rlrun.findings import Finding, RlrunError, count, error, warning
+from rlrun.runtime import sample_log
 from rlrun.store.cleaning import Policy, Survey, branches_under, clean, survey
 from rlrun.store.layout import shown_id
 
@@ -29,6 +30,7 @@ def parser() -> Parser:
     summary = "and those at multiples of N, or none for 0; default: run.keep_every"
     parser.add_argument("--keep-every", type=int, metavar="N", help=summary)
     parser.add_switch("--keep-results", summary="and the best one, and each finished length's")
+    parser.add_switch("--samples", summary="delete the sample log too")
     parser.add_switch("--dry-run", summary="list, and delete nothing")
     parser.add_switch("--yes", "-y", summary="delete without asking")
     parser.add_json()
@@ -78,7 +80,11 @@ def _survey(options: Options) -> tuple[list[Survey], list[Finding]]:
     folders = list({folder.path.resolve(): folder for folder in options.run_folders()}.values())
     branches = branches_under([options.run_root(), *(folder.path.parent for folder in folders)])
     policy = Policy(
-        options.keep, options.keep_every, spares_parents=not options.runs, keeps_results=options.keep_results
+        options.keep,
+        options.keep_every,
+        spares_parents=not options.runs,
+        keeps_results=options.keep_results,
+        drops_samples=options.samples,
     )
     surveys, findings = [], list[Finding]()
     for folder, state in zip(folders, launch.states(folders), strict=True):
@@ -123,11 +129,13 @@ def _entry(one: Survey) -> dict[str, Any]:
 def _print(surveys: Sequence[Survey], stream: TextIO) -> None:
     rows = [["id", "state", "size", "frees", "keeps", "deletes", "name"]]
     for one in surveys:
-        torn = len(one.removed) - len(one.removed_steps)
+        drops_samples = one.folder.path / sample_log.FOLDER in one.removed
+        torn = len(one.removed) - len(one.removed_steps) - drops_samples
         deletes = " and ".join(filter(None, [_steps(one.removed_steps), f"{torn} torn" if torn else ""]))
         deletes += f", with the best ({one.best_step})" if one.best_step in one.removed_steps else ""
+        deletes = "; ".join(filter(None, [f"none: {one.spared}" if one.spared else deletes, "samples" * drops_samples]))
         sizes = decimal(one.bytes), decimal(one.freed_bytes) if one.removed else "-"
-        cells = [_steps(one.kept_steps) or "-", f"none: {one.spared}" if one.spared else deletes or "-"]
+        cells = [_steps(one.kept_steps) or "-", deletes or "-"]
         rows.append([shown_id(one.folder.path, one.record.id), one.state.state, *sizes, *cells, one.record.name])
     if surveys:
         output.print_table(rows, stream)

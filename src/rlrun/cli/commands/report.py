@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import argparse
 import sys
-from pathlib import Path
 
 from rlrun.cli import output
 from rlrun.cli.arguments import Options, Parser
 from rlrun.cli.views.report import print_caveats, print_report
-from rlrun.findings import RlrunError, error
+from rlrun.findings import RlrunError
 from rlrun.probe.extras import PLOTS
-from rlrun.report import Report, analyse, export, load
+from rlrun.report import analyse, export, load
 from rlrun.report.variants import Step
 
 
@@ -26,7 +25,7 @@ def parser() -> Parser:
     parser.add_switch("--minimize", summary="lower is better")
     parser.add_argument("--step", type=_step, help="where to compare: a step, or `end` for each finished run's last")
     parser.add_argument("--window", type=int, default=1, metavar="N", help="average over the N steps up to there")
-    parser.add_argument("--html", type=_page_file, metavar="FILE", help="also write a page with plots")
+    parser.add_html("also write a page with plots")
     parser.add_switch("--csv", summary="put a table on standard output")
     parser.add_argument("--per", choices=export.TABLES, help="what a row of the CSV is; by default, a run")
     parser.add_json()
@@ -46,7 +45,9 @@ def run(options: Options) -> int:
         results, metric=options.metric, step=options.step, window=options.window, minimize=options.minimize
     )
     if options.html:
-        _write_page(report, " ".join(options.runs) or "All runs", options.html)
+        from rlrun.report.page import render  # Only this needs the extra.
+
+        output.write_page(options.html, render(report, " ".join(options.runs) or "All runs"))
     if options.json:
         output.print_json(export.to_json(report))
     elif options.csv:
@@ -63,22 +64,3 @@ def _step(text: str) -> Step:
     if text != "end" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor `end`")
     return "end" if text == "end" else int(text)
-
-
-def _page_file(text: str) -> Path:
-    # This also catches `--html grpo_grid`, and keeps a slip from overwriting a file of another kind.
-    if not text.lower().endswith((".html", ".htm")):
-        raise argparse.ArgumentTypeError(f"{text!r} does not end in .html, as in --html report.html")
-    return Path(text)
-
-
-def _write_page(report: Report, title: str, file: Path) -> None:
-    from rlrun.report.page import render  # Only this needs the extra.
-
-    page = render(report, title)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(page, encoding="utf-8", errors="backslashreplace")
-    except OSError as problem:
-        message = f"{file} cannot be written: {problem.strerror}. Give --html another path."
-        raise RlrunError(error("unwritable-page", message)) from problem

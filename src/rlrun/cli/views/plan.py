@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
+from rich.filesize import decimal
+
 from rlrun import backends, launch
 from rlrun.backends.base import Command, TooLong
 from rlrun.cli import output
@@ -176,7 +178,7 @@ def _description(job: Job) -> list[tuple[str, str]]:
         ("where", f"{_hardware(run)}; launcher {run.launcher.name}"),
     ]
     if run.evaluates_only:
-        return rows
+        return [*rows, ("samples", _sample_log(job))]
     return [
         *rows,
         ("rollout", f"{samples} at temperature {run.rollout.temperature:g}"),
@@ -184,7 +186,18 @@ def _description(job: Job) -> list[tuple[str, str]]:
         *_baseline_description(run),
         ("loss", _native(run, "algorithm.policy_loss") or f"{algorithm.policy_loss}, {clamp}, {terms}"),
         ("length", ", ".join(length)),
+        ("samples", _sample_log(job)),
     ]
+
+
+def _sample_log(job: Job) -> str:
+    run, keep = job.run, job.run.run.save_samples
+    if keep == 0 or not job.command.logs_samples:
+        return "none are kept" if keep == 0 else "none are kept, as rlrun cannot see this trainer's"
+    kept = [] if run.evaluates_only else [f"{'all groups' if keep == 'all' else count(keep, 'group')} a step"]
+    kept += ["all held-out ones"] if costs.evaluations(job) else []
+    size = costs.sample_log_bytes(job)
+    return " and ".join(kept) + (f"; up to about {decimal(size, precision=0)}" if size else "")
 
 
 def _baseline_description(run: Run) -> list[tuple[str, str]]:

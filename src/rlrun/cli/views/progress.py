@@ -8,12 +8,14 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from rlrun import launch
+from rlrun import health, launch
 from rlrun.cli import output
-from rlrun.findings import count
+from rlrun.cli.views.status import print_health
+from rlrun.findings import Finding, count
 from rlrun.launch import Progress, Watcher
 from rlrun.plan.planner import run_root
 from rlrun.runtime import reward_failures
+from rlrun.runtime.metrics import for_json
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.folder import RunFolder
 
@@ -41,6 +43,7 @@ def print_summary(results: Sequence[Progress], labels: Sequence[Sequence[str]], 
     _print_reward_failures(results, stream)
     for result in [result for result in results if result.caveat][:FAILURES_SHOWN]:
         print(f"\n{result.job.id} reached its end, but {output.printable(str(result.caveat))}.", file=stream)
+    print_health({result.job.id: _health(result) for result in results}, stream)
     failed = [result for result in results if result.state == "failed"]
     for result in failed[:FAILURES_SHOWN]:
         _print_failure(result, stream)
@@ -63,14 +66,29 @@ def result_json(result: Progress) -> dict[str, Any]:
         "state": result.state,
         "step": result.step,
         "remark": result.remark or result.caveat,
-        "metrics": latest,
+        "metrics": for_json(latest),
         "reward_failures": read_failures(result.job.directory).counts,
         "job": result.job_id,
+        "findings": [finding.to_json() for finding in _health(result)],
     }
+
+
+def _health(progress: Progress) -> list[Finding]:
+    job = progress.job
+    return health.remarks(job.run, progress.rows, job.directory, job.id)
+
+
+def _news(progress: Progress, said: set[tuple[Progress, str]]) -> Iterator[str]:
+    """Yield each remark on a live run's health once. The summary has those that hold at its end."""
+    for remark in _health(progress) if progress.state == "running" else ():
+        if (progress, remark.code) not in said:
+            said.add((progress, remark.code))
+            yield output.printable(f"{progress.job.name}  {remark.code}  {remark.message}")
 
 
 def _lines(stream: TextIO) -> Watcher:
     last_line: dict[Progress, tuple[object, float]] = {}
+    said: set[tuple[Progress, str]] = set()
 
     def watch(progress: Progress) -> None:
         status, when = last_line.get(progress, (None, 0.0))
@@ -78,7 +96,7 @@ def _lines(stream: TextIO) -> Watcher:
             last_line[progress] = (progress.state, progress.remark), time.monotonic()
             # A reader that has gone, such as `head`, must not stop the training.
             with contextlib.suppress(OSError):
-                print(_line(progress), file=stream, flush=True)
+                print(_line(progress), *_news(progress, said), sep="\n", file=stream, flush=True)
 
     return watch
 
@@ -100,6 +118,10 @@ def _bars(runs: int, stream: TextIO) -> Iterator[Watcher]:
     )
     whole = bars.add_task("sweep", total=runs, figures="", visible=runs > 1)
     tasks: dict[Progress, rich_progress.TaskID] = {}
+    said: set[tuple[Progress, str]] = set()
+
+    def say(line: str) -> None:
+        bars.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def watch(progress: Progress) -> None:
         if runs > 1 and progress.state == "pending" and progress.job_id:
@@ -113,11 +135,13 @@ def _bars(runs: int, stream: TextIO) -> Iterator[Watcher]:
         bars.update(
             tasks[progress], completed=progress.step, figures=progress.remark or _figures(progress) or "starting"
         )
+        for line in _news(progress, said):
+            say(line)
         if not progress.is_live:
             bars.remove_task(tasks.pop(progress))
             bars.advance(whole)
             if runs > 1:
-                bars.console.print(_line(progress), markup=False, highlight=False, emoji=False, soft_wrap=True)
+                say(_line(progress))
 
     with bars:
         yield watch

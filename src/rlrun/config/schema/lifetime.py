@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlrun.config.types import Count, CountOrZero, Mark, Section, Text, Texts
+from rlrun.config.types import Count, CountOrAll, CountOrZero, Mark, Section, Text, Texts
 
 
 class RunSettings(Section):
@@ -36,6 +36,8 @@ class RunSettings(Section):
     """Checkpoints at multiples of this many rollouts stay too."""
     keep_best: Annotated[bool, Mark.BOOKKEEPING] = True
     """The checkpoint with the best `eval_reward` stays too, as `RUN@best`."""
+    save_samples: Annotated[CountOrAll, Mark.BOOKKEEPING] = 8
+    """Groups that the sample log keeps from each training step, or `all`; 0 keeps no samples, held-out ones either."""
     secrets: Annotated[Texts, Mark.BOOKKEEPING] = []
     """Names of environment variables that the trainer needs, and whose values are written nowhere."""
     silence: Annotated[Texts, Mark.SITE] = []

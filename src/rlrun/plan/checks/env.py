@@ -1,31 +1,18 @@
-"""Checks of a portable env: its data, the length of its prompts, and its reward, which a launch tries once."""
+"""Checks of a portable env: its data, the length of its prompts, and its reward, which a launch tries."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
-import shlex
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from rlrun.backends.base import Backend, Facts
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
-from rlrun.envs.contents import Contents
-from rlrun.envs.reward_code import RewardCode, check_source
-from rlrun.findings import Finding, Level, RlrunError, error, finding, needs, note, warning
+from rlrun.envs.reward_code import check_source
+from rlrun.findings import Finding, Level, RlrunError, finding, note, warning
 from rlrun.plan.probe import EnvProbe
-from rlrun.store.env import copy_reward
-
-_LOAD_SECONDS = 120.0
-_KEY = "env.reward"
-_INCLUDE = "It runs from a copy, so name the files that it imports or reads in env.include=[FILE]"
+from rlrun.plan.reward_trial import RewardTrial, search_path
 
 
 def check(run: Run, backend: Backend, probe: EnvProbe) -> list[Finding]:
@@ -42,7 +29,11 @@ def check(run: Run, backend: Backend, probe: EnvProbe) -> list[Finding]:
         found += filter(None, [probe.missing_extra("pyarrow")])
     should_try = probe.is_launching and all(one.level != "error" for one in found)
     if should_try and (contents := probe.contents(run)):
-        found += probe.cached(RewardTrial.findings, RewardTrial.of(run, contents))
+        scan = contents.data.train
+        trial = RewardTrial.of(run, contents.reward, scan.first, scan.other_answer)
+        # This one is known to want a sum in tags, and not the bare answer.
+        expected = "reward-cannot-tell" if run.env.reward == "countdown" else None
+        found += [one for one in probe.cached(RewardTrial.findings, trial) if one.code != expected]
     return found
 
 
@@ -93,7 +84,7 @@ def _check_reward(run: Run, probe: EnvProbe) -> Iterator[Finding]:
     yield from probe.cached(check_source, code, run.backend.python is None)
     # The trial misses an import in a branch that it does not take, or under `except ImportError`.
     main, left_out = code.files[0].path, code.imports.left_out
-    if left_out and str(main.parent) not in _search_path(run).split(os.pathsep):
+    if left_out and str(main.parent) not in search_path(run).split(os.pathsep):
         paths = [*map(Path, run.env.include), *left_out]
         include = [str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path) for path in paths]
         message = (
@@ -101,87 +92,3 @@ def _check_reward(run: Run, probe: EnvProbe) -> Iterator[Finding]:
             "that has only env.include."
         )
         yield warning("not-included", message, "env.include", fix=[assignment("env.include", include)])
-
-
-def _search_path(run: Run) -> str:
-    return os.pathsep.join(filter(None, [run.backend.checkout, run.variables.get("PYTHONPATH")]))
-
-
-@dataclass(frozen=True)
-class RewardTrial:
-    """One call of the reward on the first row, in the trainer's interpreter if that is on this machine."""
-
-    code: RewardCode
-    problem: str
-    python: str | None
-    """None where the trainer's interpreter is not on this machine."""
-    variables: tuple[tuple[str, str], ...]
-    timeout: float
-    secrets: tuple[str, ...]
-
-    @classmethod
-    def of(cls, run: Run, contents: Contents) -> RewardTrial:
-        is_elsewhere = run.backend.container or (run.launcher.properties.install_is_remote and run.backend.python)
-        python = None if is_elsewhere else shutil.which(run.backend.python or sys.executable)
-        folders = _search_path(run)
-        variables = run.variables | ({"PYTHONPATH": folders} if folders else {})
-        problem, secrets = contents.data.train.first, tuple(run.run.secrets)
-        return cls(contents.reward, problem, python, tuple(variables.items()), run.env.reward_timeout, secrets)
-
-    def findings(self) -> list[Finding]:
-        # These are slow to import, and only a launch needs them.
-        from rlrun.runtime.reward import one_safe_line
-        from rlrun.runtime.reward_pool import RewardNotLoadedError
-
-        try:
-            with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
-                failure = self._call(copy_reward(self.code, Path(folder)), log)
-        except RewardNotLoadedError as problem:
-            return [self._not_loaded(one_safe_line(str(problem), self.secrets), lacks_module=problem.lacks_module)]
-        except OSError as problem:
-            return [warning("reward-not-tried", f"The reward could not be tried here: {problem}.", _KEY)]
-        if failure is None:
-            return []
-        rule = "It must return a finite number, or a dict with one under `score`, whatever the response."
-        if re.match("raised (FileNotFound|ModuleNotFound)Error", failure):
-            rule = f"{_INCLUDE}."
-        subject = f"{self.code.files[0].path}:{self.code.function}"
-        return [self._failed(f"Tried on the first row, with its answer as the response, {subject} {failure}. {rule}")]
-
-    def _call(self, file: Path, log: IO[str]) -> str | None:
-        from rlrun.runtime.reward import describe_failure
-        from rlrun.runtime.reward_pool import Function, Worker
-
-        options = {"load_timeout": _LOAD_SECONDS, "stderr": log, "env": os.environ | dict(self.variables)}
-        function = Function(file, self.code.function, self.code.imports.package)
-        worker = Worker(self.python or sys.executable, function, self.timeout, **options)  # type: ignore[arg-type]
-        answer, *_ = json.loads(self.problem)
-        try:
-            reply = worker.call(answer if isinstance(answer, str) else json.dumps(answer), self.problem)
-        finally:
-            worker.close()
-        if "failure" not in reply:
-            return None
-        log.seek(0)
-        stuck = re.search(rf'File "{re.escape(str(file.parent))}/(.+)", line (\d+) in', log.read())
-        place = f", at {stuck[1]}, line {stuck[2]}" if stuck else ""
-        return describe_failure(reply, self.timeout, self.secrets).rstrip(".") + place
-
-    def _not_loaded(self, what: str, *, lacks_module: bool) -> Finding:
-        what = what.rstrip(".")
-        if lacks_module and self.python is None:
-            return note("reward-not-tried", f"The trainer's interpreter is not on this machine. In this one: {what}.")
-        if lacks_module and self.code.is_built_in:
-            command = shlex.join([str(self.python), "-m", "pip", "install", "math-verify"])
-            return needs("missing-extra", f"env.reward=math needs math-verify beside the trainer. Run: {command}", _KEY)
-        message = f"{_KEY} is {self.code.files[0].path}. {what}."
-        if lacks_module:
-            message += f" {_INCLUDE}, and install packages for {self.python}."
-        elif "FileNotFoundError" in what:
-            message += f" {_INCLUDE}."
-        return self._failed(message)
-
-    def _failed(self, message: str) -> Finding:
-        if self.python is None:
-            return warning("bad-reward", f"{message} This was not the trainer's interpreter, so it may yet work.", _KEY)
-        return error("bad-reward", message, _KEY)

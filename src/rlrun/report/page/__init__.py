@@ -11,7 +11,7 @@ from rlrun.report.analysis import Report
 from rlrun.report.page import charts
 from rlrun.report.page.heat import Scale, heat_maps
 
-_MOST_METRICS = 12
+_MOST_METRICS = 18
 _MOST_AXES = 12
 
 

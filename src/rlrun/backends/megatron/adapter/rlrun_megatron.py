@@ -14,6 +14,7 @@ from pathlib import Path
 import rlrun_megatron_engine
 import rlrun_megatron_hooks as hooks
 import rlrun_megatron_metrics
+import rlrun_megatron_samples  # noqa: F401
 import rlrun_megatron_training  # noqa: F401
 
 AGENT = "rlrun_megatron_agent"

@@ -8,22 +8,30 @@ import random
 import sys
 from array import array
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from statistics import pstdev
 from typing import Any
 
 import rlrun_megatron_prompts
+import rlrun_megatron_samples
 import rlrun_reward
 from megatron.rl import GenericGenerationArgs
 from megatron.rl.agent.reward_only_agent import RewardOnlyAgent, RewardOnlyEvaluationResponse
 from megatron.rl.inference import LLMChatMessage
+from megatron.training import get_tokenizer
 from rlrun_megatron_engine import RESPONSE_LIMIT
+from rlrun_megatron_rewards import grade_of
 
 Golden = dict[str, Any]
 """What Megatron carries from a prompt to its reward."""
 
 # Megatron turns a temperature of 0 into 1 and drops top-k. So small a nucleus holds only the likeliest token.
 _GREEDY = {"temperature": 1.0, "top_p": 1e-6}
+_FLAT = 1e-6
+"""Megatron filters out a group whose rewards deviate by no more."""
+_last_response: ContextVar[Any] = ContextVar("last_response")
 
 
 class RlrunAgent(RewardOnlyAgent):
@@ -45,7 +53,8 @@ class RlrunAgent(RewardOnlyAgent):
 
     async def get_rollout_response(self, request: Any, inference_request: Any) -> Any:
         RESPONSE_LIMIT.set(self.max_response_tokens)
-        return await super().get_rollout_response(request, inference_request)
+        _last_response.set(await super().get_rollout_response(request, inference_request))
+        return _last_response.get()
 
     async def get_trajectory_reward(self, responses: Sequence[Any], conversation: Any, golden: Golden) -> float:
         """Grade a response with the overlong penalty. Only training calls this."""
@@ -56,11 +65,18 @@ class RlrunAgent(RewardOnlyAgent):
         return float(result.reward)
 
     async def _rollout_from_episode(self, request: Any, episode: Any, golden: Golden) -> Any:
-        """Attach the score before the penalty, and any failure, to the rollout, so that they reach every rank."""
+        """Attach the grade and what was graded to the rollout, and keep for the log a group that will be dropped."""
         own = dict(golden)  # A group shares one.
         rollout = await super()._rollout_from_episode(request, episode, own)
-        rollout.score, rollout.failure = own["result"].score, list(own["result"].failure or ())
+        rollout.grade, rollout.call = grade_of(own["result"]), _call(golden, episode.responses[-1])
         rollout.generation_cap = self.max_response_tokens  # Or Megatron takes a cut-off response for a fault.
+        group = golden.setdefault("group", [])
+        group.append(rollout)
+        is_tested = (
+            getattr(request, "filter_groups_with_same_reward", False) and len(group) == request.rollouts_per_group
+        )
+        if is_tested and pstdev(one.reward for one in group) <= _FLAT:
+            rlrun_megatron_samples.dropped.append(group)
         return rollout
 
     async def evaluation_prompts(self, num_prompts: int, validation: bool = False) -> list[tuple[list[Any], Golden]]:
@@ -80,20 +96,31 @@ class RlrunAgent(RewardOnlyAgent):
 
     async def run_evaluation(self, request: Any) -> Any:
         response = await super().run_evaluation(request)
-        results = [rlrun_reward.Result.of(one.reward, one.reward, one.failure) for one in response.results]
+        results = [rlrun_reward.Result.of(*one.grade) for one in response.results]
         for one, result in zip(response.results, rlrun_reward.settle(results), strict=True):
-            one.reward = float(result.score)
+            one.grade, one.reward = grade_of(result), float(result.score)
+        rlrun_megatron_samples.record_evaluation(response.results, self.eval_samples)
         return response
 
     async def _evaluation(self, prompt: Any, golden: Golden, request: Any) -> Any:
         own = dict(golden)
         response = await super()._evaluation(prompt, own, request)
-        response.results[0].failure = list(own["result"].failure or ())
+        (result,) = response.results
+        result.grade, result.call = grade_of(own["result"]), _call(golden, _last_response.get())
         return response
 
     async def get_reward(self, response: str, golden: Golden, finish_reason: str) -> float:
         golden["result"] = await rlrun_reward.score_async(response, golden["problem"])
         return float(golden["result"].score)
+
+
+def _call(golden: Golden, response: Any) -> list[Any]:
+    """Return the problem, the response, its length and how it ended."""
+    # Megatron says "length" also where the last token that fits is the end token.
+    finish = (
+        "length" if response.finish_reason == "length" and response.token_ids[-1] != get_tokenizer().eod else "stop"
+    )
+    return [golden["problem"], response.response.content, len(response.token_ids) - response.prompt_length, finish]
 
 
 @cache  # Megatron builds a new agent for each evaluation.

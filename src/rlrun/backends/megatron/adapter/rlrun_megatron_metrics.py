@@ -76,7 +76,7 @@ def install() -> None:
 
 @around(f"{LOOP}:get_environment_rollouts")
 def _measure_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Record the responses' lengths and the scores before the penalty, which TensorBoard is not given."""
+    """Record the responses' lengths, which TensorBoard is not given."""
     collected = collect(*args, **kwargs)
     rollouts = [rollout for group in collected[0] for rollout in group]
     masks = [rollout.generation_mask for rollout in rollouts if getattr(rollout, "generation_mask", None)]
@@ -84,8 +84,6 @@ def _measure_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
     _of_rollouts["samples"] = len(rollouts)
     if masks:
         _of_rollouts["response_tokens"] = fmean(sum(map(sum, turns)) for turns in masks)
-    if rollouts and all(hasattr(rollout, "score") for rollout in rollouts):
-        _of_rollouts["mean_score"] = fmean(rollout.score for rollout in rollouts)
     return collected
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import rlrun_megatron_samples
 import torch
 from rlrun_megatron_hooks import LOOP, Hook, around
 
@@ -13,12 +14,21 @@ def _settle_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
     import rlrun_reward  # The doctor imports this file too, outside any run.
 
     collected = collect(*args, **kwargs)
-    rollouts = [rollout for group in collected[0] for rollout in group]
-    if any(getattr(rollout, "failure", None) for rollout in rollouts):
-        results = [rlrun_reward.Result.of(one.score, one.reward, one.failure) for one in rollouts]
-        if torch.distributed.get_rank() == 0:
-            results = rlrun_reward.settle(results)
-        torch.distributed.broadcast_object_list(results, src=0)
-        for rollout, result in zip(rollouts, results, strict=True):
-            rollout.score, rollout.reward = result.score, float(result.reward)
+    kept = [rollout for group in collected[0] for rollout in group]
+    rewards: list[Any] = [None] * len(kept)
+    if torch.distributed.get_rank() == 0:
+        drawn = [*kept, *(rollout for group in rlrun_megatron_samples.dropped for rollout in group)]
+        graded = [rollout for rollout in drawn if hasattr(rollout, "grade")]
+        results = rlrun_reward.settle([rlrun_reward.Result.of(*rollout.grade) for rollout in graded])
+        for rollout, result in zip(graded, results, strict=True):
+            rollout.grade, rollout.reward = grade_of(result), float(result.reward)
+        rewards = [rollout.reward for rollout in kept]
+    torch.distributed.broadcast_object_list(rewards, src=0)
+    for rollout, reward in zip(kept, rewards, strict=True):
+        rollout.reward = reward
     return collected
+
+
+def grade_of(result: Any) -> list[Any]:
+    """Return a result as the plain values that a rollout can carry."""
+    return [result.score, result.reward, list(result.failure or ()), result.extras]

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import uuid
 from collections.abc import Mapping
-from statistics import fmean
 from typing import Any
 
 import rlrun_reward
+import rlrun_samples
+from rlrun_skyrl_samples import is_training, length_and_finish, total
 from skyrl_gym.envs import registration
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 
 _SAMPLE = "rlrun_sample"
 _graded: dict[str, Any] = {}
-"""Results by sample id, passed from each env to the caller that asked for its sample."""
+"""Responses and their results by sample id, passed from each env to the caller that asked for its sample."""
 
 
 class RewardEnv(BaseTextEnv):
@@ -29,7 +30,8 @@ class RewardEnv(BaseTextEnv):
         self._metrics: dict[str, float] = {}
 
     def step(self, action: str) -> dict[str, Any]:
-        result = _graded[self._sample] = rlrun_reward.score(action, self._problem)
+        result = rlrun_reward.score(action, self._problem)
+        _graded[self._sample] = action, result
         self._metrics, RewardEnv.has_graded = dict(result.extras), True
         return {"observations": [], "reward": result.reward, "done": True, "metadata": {}}
 
@@ -37,8 +39,8 @@ class RewardEnv(BaseTextEnv):
         return self._metrics
 
 
-def use(trainer: Any, name: str) -> None:
-    """Register the env, and resolve the failed rewards of each batch."""
+def use(trainer: Any, name: str, drawn: Any) -> None:
+    """Register the env, resolve the failed rewards of each batch, and add its samples to `drawn`."""
     if name not in registration.registry:
         registration.register(name, RewardEnv)
     generate, config = trainer.generator.generate, trainer.cfg
@@ -56,28 +58,28 @@ def use(trainer: Any, name: str) -> None:
                 "would be ignored. Use env=native with this backend.entrypoint, or remove the entry point."
             )
         # An evaluation, or a step with dynamic sampling, may come in several batches.
-        is_training = getattr(batch.get("batch_metadata"), "training_phase", "train") == "train"
-        if moment != (is_training, trainer.global_step):
-            moment, so_far = (is_training, trainer.global_step), []
+        if moment != (is_training(batch), trainer.global_step):
+            moment, so_far = (is_training(batch), trainer.global_step), []
         rewards = output["rewards"]
-        results = [_result(one[_SAMPLE], reward) for one, reward in zip(extras, rewards, strict=True)]
-        so_far = rlrun_reward.settle(so_far + results, step_size if is_training else 0)
+        graded = [_graded.pop(one[_SAMPLE], ("", None)) for one in extras]
+        results = [_result(result, total(reward)) for (_, result), reward in zip(graded, rewards, strict=True)]
+        so_far = rlrun_reward.settle(so_far + results, step_size if is_training(batch) else 0)
+        samples = []
         for index, final in enumerate(so_far[-len(results) :]):
             if results[index].failure:
-                value, given = final.reward if is_training else final.score, rewards[index]
+                value, given = final.reward if is_training(batch) else final.score, rewards[index]
                 rewards[index] = [0.0] * (len(given) - 1) + [value] if isinstance(given, list) else value
-        if is_training:
-            trainer.all_metrics["reward/avg_env_score"] = fmean(result.score for result in so_far)
+            call = extras[index]["problem"], graded[index][0]
+            samples.append(rlrun_samples.graded(final, *call, *length_and_finish(output, index)))
+        drawn.add(batch, samples)
         return output
 
     trainer.generator.generate = generate_and_settle
 
 
-def _result(sample: str, reward: float | list[float]) -> Any:
+def _result(graded: Any, reward: float) -> Any:
     """Return a sample's result. `reward` is what SkyRL would train on, which includes the penalty."""
-    total = sum(reward) if isinstance(reward, list) else reward
-    graded = _graded.pop(sample, None)
     if graded is None:
-        return rlrun_reward.Result(total, total)
-    failure = graded.failure and graded.failure._replace(penalty=graded.score - total)
-    return rlrun_reward.Result(graded.score, total, failure=failure)
+        return rlrun_reward.Result(reward, reward)
+    failure = graded.failure and graded.failure._replace(penalty=graded.score - reward)
+    return rlrun_reward.Result(graded.score, reward, graded.extras, failure)

@@ -1,4 +1,4 @@
-"""What rlrun adds to SkyRL's trainer: its env, the overlong penalty, an exact length, and unrounded metrics.
+"""What rlrun adds to SkyRL's trainer: its env, the overlong penalty, an exact length, samples and exact metrics.
 
 Each addition wraps a method of the finished object, so that a subclass's overrides are inside it.
 """
@@ -12,8 +12,9 @@ import numbers
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+from rlrun_skyrl_samples import Drawn, is_training
 
 ENV_CLASS = "rlrun"
 METRICS_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "skyrl-metrics.jsonl")
@@ -36,15 +37,16 @@ def extend(trainer_class: Any, options: Mapping[str, str]) -> None:
 
 def _extend(trainer: Any, options: Mapping[str, str]) -> None:
     config = trainer.cfg
-    _record_metrics(trainer)
+    drawn = Drawn(trainer)
+    _record_metrics(trainer, drawn)
     has_reward_env = config.environment.env_class == ENV_CLASS
-    if not has_reward_env and ("OVERLONG_TOKENS" in options or config.trainer.algorithm.dynamic_sampling.type):
-        _record_env_scores(trainer)
+    if not has_reward_env:
+        drawn.add_own_grades()
     if "OVERLONG_TOKENS" in options:
         limit = config.generator.sampling_params.max_generate_length
         _penalise(trainer.generator, limit, int(options["OVERLONG_TOKENS"]), float(options["OVERLONG_PENALTY"]))
     if has_reward_env:
-        importlib.import_module("rlrun_skyrl_env").use(trainer, ENV_CLASS)
+        importlib.import_module("rlrun_skyrl_env").use(trainer, ENV_CLASS, drawn)
     _set_length(trainer, int(options.get("STEPS", 0)))
     _mend_marker(config.trainer.ckpt_path)
 
@@ -77,20 +79,26 @@ def _mend_marker(folder: str) -> None:
         marker.write_text(str(max(int(state.parent.name.rpartition("_")[2]) for state in states)))
 
 
-def _record_metrics(trainer: Any) -> None:
+def _record_metrics(trainer: Any, drawn: Any) -> None:
     log, save = trainer.tracker.log, trainer.save_checkpoints
 
     def record_and_log(data: Mapping[str, Any], step: int, *args: Any, **kwargs: Any) -> Any:
         # Left out: the part of a step that a crash flushes, and an evaluation that only a restart caused.
         every, only_evaluates = trainer.cfg.trainer.eval_interval, trainer.cfg.trainer.epochs == 0
         is_due = only_evaluates or (every > 0 and step % every == 0)
-        if "trainer/global_step" in data or ("eval/all/avg_score" in data and is_due):
+        is_wanted = "trainer/global_step" in data or ("eval/all/avg_score" in data and is_due)
+        if "trainer/global_step" in data:
+            drawn.record_step(step)
+        if "eval/all/avg_score" in data:
+            drawn.record_evaluation(step, is_wanted=is_wanted)
+        if is_wanted:
             _write(step, data)
         return log(data, step, *args, **kwargs)
 
     def record_and_save(*args: Any, **kwargs: Any) -> Any:
         # SkyRL logs a step only after saving and evaluating it. A run killed in between never repeats that step.
         if trainer.all_metrics:
+            drawn.record_step(trainer.global_step)
             _write(trainer.global_step, {f"saving/{name}": value for name, value in trainer.all_metrics.items()})
         return save(*args, **kwargs)
 
@@ -103,31 +111,6 @@ def _write(step: int, data: Mapping[str, Any]) -> None:
         file.write(json.dumps({"step": int(step), "data": values}) + "\n")
 
 
-def _is_training(batch: Mapping[str, Any]) -> bool:
-    return getattr(batch.get("batch_metadata"), "training_phase", "train") == "train"
-
-
-def _record_env_scores(trainer: Any) -> None:
-    """Record the env's mean score. SkyRL's is of the groups that dynamic sampling kept, and includes the penalty."""
-    generate = trainer.generator.generate
-    step, scores = None, list[float]()
-
-    @functools.wraps(generate)
-    async def generate_and_record(batch: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        nonlocal step, scores
-        output = await generate(batch, *args, **kwargs)
-        if _is_training(batch):
-            if step != trainer.global_step:
-                step, scores = trainer.global_step, []
-            totals = [sum(reward) if isinstance(reward, list) else reward for reward in output["rewards"]]
-            ends = output.get("is_last_step") or [True] * len(totals)
-            scores += [total for total, is_end in zip(totals, ends, strict=True) if is_end]
-            trainer.all_metrics["reward/avg_env_score"] = fmean(scores)
-        return output
-
-    trainer.generator.generate = generate_and_record
-
-
 def _penalise(generator: Any, limit: int, buffer: int, greatest: float) -> None:
     """Apply the overlong penalty before dynamic sampling, which must see the rewards that are trained on."""
     generate = generator.generate
@@ -135,7 +118,7 @@ def _penalise(generator: Any, limit: int, buffer: int, greatest: float) -> None:
     @functools.wraps(generate)
     async def generate_and_penalise(batch: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         output = await generate(batch, *args, **kwargs)
-        if _is_training(batch):
+        if is_training(batch):
             rewards = output["rewards"]
             for index, response in enumerate(output["response_ids"]):
                 penalty = greatest * min(max(0, len(response) - (limit - buffer)), buffer) / buffer

@@ -13,8 +13,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import rlrun_slime_samples
+
 FILE = Path(__file__).parents[1] / "slime-evaluations.jsonl"
-_REWARD_MODULE = "rlrun_slime_reward"
 
 
 def record(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: Any = None) -> bool:
@@ -25,9 +26,10 @@ def record(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: A
 
 def record_after_rollout(rollout_id: int, args: Any, data: Mapping[str, Any], extra_metrics: Any = None) -> bool:
     """Record the evaluation after a rollout. This is the hook of a run that does not evaluate before training."""
-    if (args.custom_rm_path or "").startswith(_REWARD_MODULE):
+    if rlrun_slime_samples.has_run_reward(args):
         for results in data.values():
-            results["rewards"] = importlib.import_module(_REWARD_MODULE).settle(results["samples"])
+            results["rewards"] = importlib.import_module("rlrun_slime_reward").settle(results["samples"])
+    rlrun_slime_samples.record_evaluation(rollout_id + 1, args, data)
     rewards = {f"eval/{name}": fmean(results["rewards"]) for name, results in data.items()}
     with FILE.open("a") as file:
         file.write(json.dumps({"step": rollout_id + 1, **rewards}) + "\n")

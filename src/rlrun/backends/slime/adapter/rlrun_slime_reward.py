@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import rlrun_reward
+import rlrun_slime_samples
 
 
 async def reward(args: Any, sample: Any, **_: Any) -> float | list[float]:
@@ -18,18 +19,21 @@ async def reward(args: Any, sample: Any, **_: Any) -> float | list[float]:
 
 def settle_step(args: Any, groups: Sequence[Sequence[Any]], data_source: object) -> None:
     """Resolve a step's failed rewards. This is slime's `--rollout-all-samples-process-path`."""
-    settle([one for group in groups for sample in group for one in (sample if isinstance(sample, list) else [sample])])
+    settle(rlrun_slime_samples.flattened(groups))
+    rlrun_slime_samples.note_drawn(args, groups, data_source)
 
 
 def settle(samples: Sequence[Any]) -> list[float]:
     """Give the failed samples their final rewards, and return the scores of all samples."""
     graded = [sample for sample in samples if "raw_reward" in sample.metadata]
-    results = [
-        rlrun_reward.Result.of(one.metadata["raw_reward"], one.reward, one.metadata.get("failure")) for one in graded
-    ]
-    for sample, result in zip(graded, rlrun_reward.settle(results), strict=True):
+    for sample, result in zip(graded, rlrun_reward.settle(list(map(result_of, graded))), strict=True):
         sample.reward = _keep(sample, result)
     return [sample.metadata.get("raw_reward", sample.reward) for sample in samples]
+
+
+def result_of(sample: Any) -> Any:
+    kept = sample.metadata
+    return rlrun_reward.Result.of(kept["raw_reward"], sample.reward, kept.get("failure"), kept.get("reward_parts"))
 
 
 async def _reward_of(sample: Any) -> float:
@@ -39,5 +43,6 @@ async def _reward_of(sample: Any) -> float:
 
 def _keep(sample: Any, result: Any) -> float:
     # slime logs `raw_reward` in place of the reward that it trains on.
-    sample.metadata = {**sample.metadata, "raw_reward": result.score, "failure": list(result.failure or ())}
+    kept = {"raw_reward": result.score, "failure": list(result.failure or ()), "reward_parts": result.extras}
+    sample.metadata = {**sample.metadata, **kept}
     return float(result.reward)

@@ -32,9 +32,10 @@ def _settling(grade: Any) -> Any:
                 return manager.tokenizer.decode(tokens, skip_special_tokens=True), row[index]["ground_truth"]
 
             dicts = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-            for index, result in rlrun_verl.settle(dicts, rewards.sum(dim=1).tolist(), call_of).items():
-                rewards[index, lengths[index] - 1] = result.reward
-                columns["score"][index] = columns["acc"][index] = result.score
+            for index, result in enumerate(rlrun_verl.settle(dicts, rewards.sum(dim=1).tolist(), call_of)):
+                if dicts[index]["failure"]:
+                    rewards[index, lengths[index] - 1] = result.reward
+                    columns["score"][index] = columns["acc"][index] = result.score
         return graded if return_dict else rewards
 
     return grade_and_settle

@@ -6,9 +6,15 @@ verl has no hook for its trainer. It does ask a `custom_sampler` for its replay 
 from __future__ import annotations
 
 import functools
+import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+# verl loads this file by its path.
+sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
+
+import rlrun_verl_samples
 from verl.trainer.ppo.v1 import trainer_base
 
 
@@ -16,8 +22,7 @@ def replay_buffer(refill_fn: Any, **_: object) -> Any:
     """Extend the trainer, and return the buffer that it would have built."""
     trainer = refill_fn.__self__
     extend(trainer)
-    trainer.config.trainer.v1.sampler.custom_sampler.path = None
-    return trainer._build_replay_buffer()
+    return rlrun_verl_samples.logging_buffer(trainer)
 
 
 def extend(trainer: Any) -> None:

@@ -1,0 +1,55 @@
+"""Try an env with no GPU and no weights: one prompt as the model will see it, and the reward of some responses.
+
+With no --response it tries the right answer, an empty reply, the prompt echoed and another row's answer.
+
+rlrun try env.train_data=problems.jsonl env.reward=reward.py
+rlrun try model=qwen3_4b env=gsm8k --row 3 --response 'The answer is 72.'"""
+
+from __future__ import annotations
+
+import sys
+
+from rlrun.cli import output
+from rlrun.cli.arguments import Options, Parser, at_least
+from rlrun.cli.views.samples import as_text, figure, parts, print_texts
+from rlrun.findings import count
+from rlrun.plan.trying import Tried, try_env
+
+
+def parser() -> Parser:
+    parser = Parser("rlrun try", __doc__)
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for `train`")
+    parser.add_argument("--row", type=at_least(0), default=0, metavar="N", help="the row of env.train_data, from 0")
+    summary = "a response to grade; may be repeated"
+    parser.add_argument("--response", action="append", default=[], metavar="TEXT", help=summary)
+    parser.add_composition()
+    parser.add_json()
+    return parser
+
+
+def run(options: Options) -> int:
+    tried = try_env(options.request(), options.row, options.response)
+    if options.json:
+        output.print_json(tried.to_json())
+    else:
+        _print(tried, options.row)
+    return output.REFUSED if any(finding.level in ("error", "needs") for finding in tried.findings) else 0
+
+
+def _print(tried: Tried, row: int) -> None:
+    length = "" if tried.tokens is None else f", {count(tried.tokens, 'token')}"
+    print(f"Row {row}{length}:")
+    print_texts([(["prompt"], tried.prompt), (["answer"], as_text(tried.answer))], sys.stdout, full=True)
+    if tried.trials:
+        print("\nScores:")
+    rows = [
+        (
+            ["failed" if trial.score is None else figure(trial.score), parts(trial.parts), trial.kind],
+            trial.response + (f"\n(the reward {trial.failure})" if trial.failure else ""),
+        )
+        for trial in tried.trials
+    ]
+    print_texts(rows, sys.stdout, full=True)
+    if tried.findings:
+        print()
+        output.print_findings(tried.findings, sys.stdout)

@@ -1,0 +1,173 @@
+"""Trying a reward on one row, in the trainer's interpreter if that is on this machine."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, NamedTuple
+
+from rlrun.config.schema import Run
+from rlrun.envs.data import as_response
+from rlrun.envs.reward_code import RewardCode
+from rlrun.findings import Finding, error, needs, note, warning
+from rlrun.store.env import copy_reward
+
+if TYPE_CHECKING:
+    from rlrun.runtime.reward_pool import Pool
+
+_LOAD_SECONDS = 120.0
+_KEY = "env.reward"
+_INCLUDE = "It runs from a copy, so name the files that it imports or reads in env.include=[FILE]"
+_RULE = "It must return a finite number, or a dict with one under `score`, whatever the response."
+_RIGHT = "the right answer"
+
+
+class Trial(NamedTuple):
+    """A response, and what the reward made of it."""
+
+    kind: str
+    """What the response is, unless the user gave it."""
+    response: str
+    score: float | None
+    parts: dict[str, float]
+    failure: str | None
+
+
+def search_path(run: Run) -> str:
+    return os.pathsep.join(filter(None, [run.backend.checkout, run.variables.get("PYTHONPATH")]))
+
+
+@dataclass(frozen=True)
+class RewardTrial:
+    """A reward, and a row to try it on."""
+
+    code: RewardCode
+    problem: str
+    other_answer: str | None
+    """That of a row whose answer differs, as a response."""
+    row: int
+    python: str | None
+    """None where the trainer's interpreter is not on this machine."""
+    variables: tuple[tuple[str, str], ...]
+    timeout: float
+    secrets: tuple[str, ...]
+
+    @classmethod
+    def of(cls, run: Run, code: RewardCode, problem: str, other_answer: str | None, row: int = 0) -> RewardTrial:
+        is_elsewhere = run.backend.container or (run.launcher.properties.install_is_remote and run.backend.python)
+        python = None if is_elsewhere else shutil.which(run.backend.python or sys.executable)
+        folders = search_path(run)
+        variables = tuple((run.variables | ({"PYTHONPATH": folders} if folders else {})).items())
+        return cls(code, problem, other_answer, row, python, variables, run.env.reward_timeout, tuple(run.run.secrets))
+
+    def findings(self) -> list[Finding]:
+        return self.run()[1]
+
+    def run(self, responses: Sequence[str] = (), prefix: str = "") -> tuple[list[Trial], list[Finding]]:
+        """Grade these responses after `prefix`, or else the right answer and some wrong ones."""
+        # These are slow to import, and a dry run has no use for them.
+        from rlrun.runtime.reward import one_safe_line
+        from rlrun.runtime.reward_pool import RewardNotLoadedError
+
+        asked = [("", response) for response in responses] or self._usual_responses()
+        try:
+            with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("a+", errors="replace") as log:
+                trials = list(
+                    self._grade(asked, prefix if responses else "", copy_reward(self.code, Path(folder)), log)
+                )
+        except RewardNotLoadedError as problem:
+            return [], [self._not_loaded(one_safe_line(str(problem), self.secrets), lacks_module=problem.lacks_module)]
+        except OSError as problem:
+            return [], [warning("reward-not-tried", f"The reward could not be tried here: {problem}.", _KEY)]
+        return trials, [*self._failures(trials), *self._confusions(trials)]
+
+    def _usual_responses(self) -> list[tuple[str, str]]:
+        answer, _, prompt = json.loads(self.problem)
+        usual = {_RIGHT: as_response(answer), "an empty reply": "", "the prompt echoed": prompt}
+        usual |= {} if self.other_answer is None else {"another row's answer": self.other_answer}
+        return list(usual.items())
+
+    def _grade(self, asked: Sequence[tuple[str, str]], prefix: str, file: Path, log: IO[str]) -> Iterator[Trial]:
+        from rlrun.runtime.reward import describe_failure
+
+        pool = self._pool(file, log)
+        try:
+            for kind, response in asked:
+                log.truncate(0)
+                reply = pool.call(prefix + response, self.problem)
+                if "failure" not in reply:
+                    yield Trial(kind, response, reply["score"], reply["extras"], None)
+                    continue
+                log.seek(0)
+                stuck = re.search(rf'File "{re.escape(str(file.parent))}/(.+)", line (\d+) in', log.read())
+                place = f", at {stuck[1]}, line {stuck[2]}" if stuck else ""
+                failure = describe_failure(reply, self.timeout, self.secrets).rstrip(".") + place
+                yield Trial(kind, response, None, {}, failure)
+                if kind == _RIGHT:  # The others would only fail as slowly.
+                    return
+        finally:
+            pool.close()
+
+    def _pool(self, file: Path, log: IO[str]) -> Pool:
+        from rlrun.runtime.reward_pool import Function, Pool, Worker
+
+        function, python = Function(file, self.code.function, self.code.imports.package), self.python or sys.executable
+        variables = os.environ | dict(self.variables)
+        return Pool(
+            lambda: Worker(python, function, self.timeout, load_timeout=_LOAD_SECONDS, stderr=log, env=variables), 1
+        )
+
+    def _failures(self, trials: Sequence[Trial]) -> Iterator[Finding]:
+        failed = next((trial for trial in trials if trial.failure), None)
+        if failed is None:
+            return
+        rule = f"{_INCLUDE}." if re.match("raised (FileNotFound|ModuleNotFound)Error", str(failed.failure)) else _RULE
+        subject = f"{self.code.files[0].path}:{self.code.function} {failed.failure}. {rule}"
+        if failed.kind == _RIGHT:
+            yield self._failed(f"Tried on {self._row}, with its answer as the response, {subject}")
+        else:
+            yield warning(
+                "reward-fails", f"Tried on {self._row}, with {failed.kind or 'your response'}, {subject}", _KEY
+            )
+
+    def _confusions(self, trials: Sequence[Trial]) -> Iterator[Finding]:
+        right, *others = trials
+        if right.kind != _RIGHT or right.score is None:
+            return
+        if as_good := [one for one in others if one.score is not None and one.score >= right.score]:
+            listed = ", ".join(f"{trial.kind} ({trial.score:g})" for trial in as_good)
+            message = f"On {self._row}, the reward gives the right answer {right.score:g}, and no less to {listed}."
+            if len(as_good) == len(others):
+                message += " That is as it should be only if it wants more than the bare answer, such as tags."
+            yield warning("reward-cannot-tell", f"{message} `rlrun try --response TEXT` grades any response.", _KEY)
+
+    @property
+    def _row(self) -> str:
+        return f"row {self.row}" if self.row else "the first row"
+
+    def _not_loaded(self, what: str, *, lacks_module: bool) -> Finding:
+        what = what.rstrip(".")
+        if lacks_module and self.python is None:
+            return note("reward-not-tried", f"The trainer's interpreter is not on this machine. In this one: {what}.")
+        if lacks_module and self.code.is_built_in:
+            command = shlex.join([str(self.python), "-m", "pip", "install", "math-verify"])
+            return needs("missing-extra", f"env.reward=math needs math-verify beside the trainer. Run: {command}", _KEY)
+        message = f"{_KEY} is {self.code.files[0].path}. {what}."
+        if lacks_module:
+            message += f" {_INCLUDE}, and install packages for {self.python}."
+        elif "FileNotFoundError" in what:
+            message += f" {_INCLUDE}."
+        return self._failed(message)
+
+    def _failed(self, message: str) -> Finding:
+        if self.python is None:
+            return warning("bad-reward", f"{message} This was not the trainer's interpreter, so it may yet work.", _KEY)
+        return error("bad-reward", message, _KEY)
