@@ -1,4 +1,4 @@
-"""Bare `train` on several seeds, one at a time: held-out accuracy, wall time and peak memory.
+"""Bare `train` on several seeds, one at a time: held-out accuracy, remarks at any step, wall time and peak memory.
 
 python benchmarks/demo.py [SEED ...]
 """
@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from rlrun.runtime.metrics import read_rows
+from rlrun import health
+from rlrun.store.folder import RunFolder
 
 
 def measure(seed, root):
@@ -28,8 +29,11 @@ def measure(seed, root):
     seconds, report = time.monotonic() - started, json.load(process.stdout)
     if process.returncode:
         sys.exit(f"`train run.seed={seed}` ended with status {process.returncode}; run it to see why.")
-    rows = read_rows(Path(report["runs"][0]["dir"]))
-    return {"before": rows[0]["eval_reward"], "after": rows[-1]["eval_reward"], "seconds": seconds, "gib": peak / 2**30}
+    folder = RunFolder(Path(report["runs"][0]["dir"]))
+    run, rows = folder.read().run, folder.rows()
+    remarks = sum(len(health.remarks(run, rows[:end], folder.path, "")) for end in range(1, len(rows) + 1))
+    scores = {"before": rows[0]["eval_reward"], "after": rows[-1]["eval_reward"]}
+    return {**scores, "remarks": remarks, "seconds": seconds, "gib": peak / 2**30}
 
 
 if __name__ == "__main__":

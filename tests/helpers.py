@@ -11,6 +11,7 @@ import pytest
 from rlrun.config.overrides import format_value, literal
 from rlrun.plan.planner import Request, make_plan
 from rlrun.runtime.checkpoints import Pruner, Retention
+from rlrun.runtime.metrics import read_rows
 
 ROOT = Path(__file__).parents[1]
 RIGS = ROOT / "tests" / "rigs"
@@ -128,3 +129,8 @@ def prune(layout, run_dir, marker, keep, keep_every=None):
     pruner = Pruner(run_dir, marker, Retention(layout, keep, keep_every))
     file.write_text(newest)
     pruner.finish()
+
+
+def untimed_rows(run_dir):
+    """A run's metrics, without the one that depends on the clock."""
+    return [{name: value for name, value in row.items() if name != "seconds"} for row in read_rows(run_dir)]

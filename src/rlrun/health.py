@@ -18,6 +18,10 @@ from rlrun.runtime.sample_metrics import PASSING_SCORE
 WINDOW = 5
 """Steps over which a sign must hold. One step can show anything by chance."""
 _MUST_BE_FINITE = ("loss", "grad_norm", "kl", "entropy", "logprob_gap", "reward")
+_METRICS = (
+    *("reward", "pass@1", "flat_groups", "grad_norm", "logprob_gap", "truncated", "truncated_pass"),
+    *("eval_reward", "eval_stderr", "eval_pass@1", "eval_truncated"),
+)
 _NEARLY_ALL, _SOLVED = 0.95, 0.9 * PASSING_SCORE
 _LARGE_GAP = 0.1
 """Rounding to bf16 gives 0.005 to 0.03."""
@@ -39,12 +43,17 @@ class _Health:
 
     def __init__(self, run: Run, rows: Sequence[Row], run_dir: Path, reference: str) -> None:
         self._run, self._run_dir, self._reference = run, run_dir, reference
-        self._rows = {int(row["step"]): row for row in rows}
+        self._recorded = {int(row["step"]): row for row in rows}
+        self._rows = {
+            step: {name: row[name] for name in _METRICS if _is_finite(row.get(name))}
+            for step, row in self._recorded.items()
+        }
 
     def diverged(self) -> Iterator[Finding]:
         advice = f"Try a lower optim.lr than {self._run.optim.lr:g}, from an earlier checkpoint or from the start."
         for metric in _MUST_BE_FINITE:
-            if broken := _ending(self._curve(metric, finite=False), lambda value: not math.isfinite(value)):
+            recorded = [(step, row[metric]) for step, row in self._recorded.items() if type(row.get(metric)) is float]
+            if broken := _ending(recorded, lambda value: not _is_finite(value)):
                 step, value = broken[0]
                 message = f"The run has diverged: {metric} is {value} from step {step} on.{self._see(step)} {advice}"
                 yield warning("diverged", message, "optim.lr")
@@ -135,7 +144,7 @@ class _Health:
             return
         (at_best, best), (last, now) = max(curve, key=lambda point: point[::-1]), curve[-1]
         errors = [self._rows[step].get("eval_stderr") for step in (at_best, last)]
-        if all(isinstance(error, float) for error in errors):
+        if None not in errors:
             is_clear = best - now > _HELD_OUT_ERRORS * math.hypot(*filter(None, errors))
         else:  # The noise is not known, so the fall must be large, and seen twice.
             is_clear = all(best - value > max(abs(best) / 2, 0.1 * PASSING_SCORE) for _, value in curve[-2:])
@@ -146,11 +155,8 @@ class _Health:
             message = f"The held-out score fell from {best:.3g} at step {at_best} to {now:.3g} at step {last}."
             yield warning("held-out-lost", f"{message}{self._see(last, EVAL)} {advice}", "optim.lr")
 
-    def _curve(self, metric: str, *, finite: bool = True) -> Curve:
-        points = ((step, row.get(metric)) for step, row in self._rows.items())
-        return [
-            (step, one) for step, one in points if isinstance(one, int | float) and (abs(one) < 1e100 or not finite)
-        ]
+    def _curve(self, metric: str) -> Curve:
+        return [(step, row[metric]) for step, row in self._rows.items() if metric in row]
 
     def _see(self, step: int, split: str = TRAIN) -> str:
         """Point to the samples of a step, or else of the one before."""
@@ -158,6 +164,11 @@ class _Health:
             if sample_log.path_of(self._run_dir, split, shown).exists():
                 return f" See `rlrun samples {self._reference}{' --eval' * (split == EVAL)} --step {shown}`."
         return ""
+
+
+def _is_finite(value: object) -> bool:
+    """A huge value counts as infinite, so that no sum overflows."""
+    return isinstance(value, int | float) and abs(value) < 1e100
 
 
 def _ending(curve: Curve, holds: Callable[[float], bool]) -> Curve:

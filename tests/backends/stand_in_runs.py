@@ -6,10 +6,9 @@ import subprocess
 from pathlib import Path
 
 from rlrun.runtime.collector import Collector
-from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.state import log_path
 from rlrun.store.freeze import freeze
-from tests.helpers import AWKWARD, job, write
+from tests.helpers import AWKWARD, job, untimed_rows, write
 
 PROMPTS = [f"{AWKWARD} \u2028 {number}" for number in range(4)]
 SCORE, EVAL_SCORE = 3.0, 0.25
@@ -49,4 +48,4 @@ def attempt(planned, argv, number=1, from_step=0, **variables):
         ended = subprocess.run(argv, cwd=command.directory, env=environment, stdout=log, stderr=subprocess.STDOUT)
     assert ended.returncode == 0, log_path(run_dir, number).read_text()
     collector.finish()
-    return read_rows(run_dir), json.loads(Path(command.directory, "seen.json").read_text())
+    return untimed_rows(run_dir), json.loads(Path(command.directory, "seen.json").read_text())

@@ -201,7 +201,7 @@ VERSIONS = [
 ARCHITECTURE = {key for key in keys.FIELDS if key.startswith("model.architecture.")}
 SECTIONS = ("algorithm.", "rollout.", "optim.", "model.", "run.", "env.shuffle", "backend.engine")
 LABELS = {"algorithm.name", "model.name", "run.name"}
-OF_RLRUN = {"run.secrets", "run.silence", "run.init_from", "run.keep_best"}
+OF_RLRUN = {"run.secrets", "run.silence", "run.init_from", "run.keep_best", "run.save_samples"}
 SETTINGS = {key for key in keys.FIELDS if key.startswith(SECTIONS)} - ARCHITECTURE - LABELS - OF_RLRUN
 # slime keeps every checkpoint. Its penalty is in the frozen reward: see slime/test_adapter.py.
 MET_ANYWAY = {"slime": {"run.keep_every", "algorithm.overlong_fraction", "algorithm.overlong_penalty"}}

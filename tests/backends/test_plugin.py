@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rlrun.runtime.metrics import read_rows
-from tests.helpers import ROOT, TINY
+from tests.helpers import ROOT, TINY, untimed_rows
 
 EXAMPLE = ROOT / "docs" / "examples" / "rlrun-shout"
 
@@ -51,4 +50,7 @@ def test_the_manual_is_enough_to_report_metrics():
 
     (run,) = rlrun("train", *TINY, "backend=shout", "run.steps=2")["runs"]
     assert run["state"] == "done"
-    assert read_rows(Path(run["dir"])) == [{"step": 1, "reward": 0.5}, {"step": 2, "reward": 0.75, "eval_reward": 0.5}]
+    assert untimed_rows(Path(run["dir"])) == [
+        {"step": 1, "reward": 0.5},
+        {"step": 2, "reward": 0.75, "eval_reward": 0.5},
+    ]

@@ -15,11 +15,10 @@ from safetensors.torch import load_file
 from rlrun.embedded import export
 from rlrun.embedded.trainer import Trainer
 from rlrun.runtime.checkpoints import discard
-from rlrun.runtime.metrics import read_rows
 from rlrun.store.checkpoints import whole_checkpoints
 from rlrun.store.folder import RunFolder
 from tests.embedded.test_trainer import saved_weights, trained
-from tests.helpers import TINY
+from tests.helpers import TINY, untimed_rows
 
 pytestmark = pytest.mark.heavy
 
@@ -32,6 +31,10 @@ def logits(model):
     return model(torch.arange(2, 10)[None]).logits
 
 
+def of_evaluation(row):
+    return {name: value for name, value in row.items() if name.startswith("eval")}
+
+
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
@@ -40,7 +43,7 @@ def test_20_steps_and_then_40_are_40_at_once(trainer):
     settings = ["algorithm.kl_beta=0.01", "run.eval_every=15", "algorithm.prompts_per_step=4"]
     straight = trainer(*settings, "run.steps=40", "run.root=straight")
     expected = trained(straight)
-    expected[20]["eval_reward"] = trained(trainer(*settings, "run.steps=20"))[20]["eval_reward"]  # It stays.
+    expected[20] |= of_evaluation(trained(trainer(*settings, "run.steps=20"))[20])  # It stays.
     extended = trainer(*settings, "run.steps=40")
     assert extended.checkpoints.restore() == 20
     assert trained(extended) == expected
@@ -54,7 +57,7 @@ def test_an_extension_that_saves_nothing_leaves_the_shorter_runs_result(trainer)
     with pytest.raises(ZeroDivisionError):
         extended.train()
     assert "eval_reward" in rows[1]
-    assert read_rows(extended.run_dir) == rows
+    assert untimed_rows(extended.run_dir) == rows
 
 
 def test_a_kill_at_any_point_of_a_save_loses_nothing(trainer):
@@ -112,16 +115,16 @@ def test_a_branch_takes_the_weights_but_not_the_optimiser(trainer):
 
 def test_a_branch_outlives_its_parent_and_is_only_evaluated(trainer, train, rlrun):
     parent = trainer("run.steps=6")
-    score = trained(parent)[-1]["eval_reward"]
-    assert score != read_rows(parent.run_dir)[0]["eval_reward"]
+    scores = of_evaluation(trained(parent)[-1])
+    assert scores["eval_reward"] != untimed_rows(parent.run_dir)[0]["eval_reward"]
     command = [*TINY, f"run.init_from={parent.run_dir.name}@6", "run.steps=0"]
     (run,) = train(*command, "--json").json["runs"]
     assert (run["state"], run["parent"]["id"], run["parent"]["step"]) == ("done", parent.run_dir.name, 6)
-    assert read_rows(Path(run["dir"])) == [{"step": 0, "eval_reward": score}]
+    assert untimed_rows(Path(run["dir"])) == [{"step": 0, **scores}]
     assert not Path(run["dir"], "checkpoints").exists()
 
     report = rlrun("report").out
-    assert report.count(f"{score:.3f}") == 2
+    assert report.count(f"{scores['eval_reward']:.3f}") == 2
     assert "only-evaluated" in report
     assert "warning" not in report
     shutil.rmtree(parent.run_dir)

@@ -11,21 +11,26 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from rlrun import envs
+from rlrun import envs, health
 from rlrun.embedded import objective
 from rlrun.embedded.prompts import Order
 from rlrun.findings import RlrunError
-from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward import Result
+from tests.helpers import untimed_rows, write
 
 pytestmark = pytest.mark.heavy
 
 METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr", "logprob_gap"}
+OF_SAMPLES = {"pass@1", "pass@2", "pass@4", "pass@8", "truncated", "truncated_pass", "flat_groups"}
+
+
+def remarks(one, rows):
+    return {remark.code: remark.message for remark in health.remarks(one.run, rows, one.run_dir, "RUN")}
 
 
 def trained(one):
     one.train()
-    return read_rows(one.run_dir)
+    return untimed_rows(one.run_dir)
 
 
 def saved_weights(one):
@@ -35,12 +40,35 @@ def saved_weights(one):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_tiny_model_learns_to_copy(trainer, seed):
-    rows = trained(trainer(f"run.seed={seed}"))
+    rows = trained(one := trainer(f"run.seed={seed}"))
     assert rows[0]["eval_reward"] < 0.3
     assert rows[-1]["eval_reward"] >= 0.95
     assert [row["step"] for row in rows] == list(range(101))
     assert [row["step"] for row in rows if "eval_reward" in row] == [0, 20, 40, 60, 80, 100]
-    assert set(rows[1]) == METRICS
+    assert set(rows[1]) == METRICS | OF_SAMPLES
+    assert [remarks(one, rows[:end]) for end in range(len(rows) + 1)] == [{}] * 102
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reward", "code"),
+    [
+        ("optim.lr=0.3", None, "no-gradient"),
+        ("env.reward=reward.py", "0.5", "no-gradient"),
+        ("env.reward=reward.py", "1", "no-gradient"),
+        ("env.reward=reward.py", "response.split().count(answer) / 3", "mostly-truncated"),
+    ],
+)
+def test_a_planted_fault_gets_its_remark(trainer, overrides, reward, code):
+    write("reward.py", f"def score(response, answer):\n    return {reward}")
+    one = trainer(overrides, "run.steps=20")
+    assert "`rlrun samples RUN --step 20`" in remarks(one, trained(one))[code]
+
+
+def test_a_run_that_diverges_records_it(trainer):
+    one = trainer("optim.lr=1e30")
+    with pytest.raises(RlrunError):
+        one.train()
+    assert " is nan from step " in remarks(one, untimed_rows(one.run_dir))["diverged"]
 
 
 def test_with_the_advantages_sign_flipped_it_fails_to_learn(trainer, monkeypatch):
@@ -200,11 +228,11 @@ def test_the_overlong_penalty_grows_over_the_buffer(trainer, monkeypatch):
 def test_evaluation_samples_as_told(trainer):
     one, responses = trainer("rollout.eval_temperature=1", "rollout.eval_samples=4"), []
     one.grader.score_all = lambda given, *_: responses.extend(given) or [Result(0, 0)] * len(given)
-    one.evaluate()
+    one.evaluate(0)
     assert len(responses) == 4 * 200
     assert sum(len(set(responses[first : first + 4])) > 1 for first in range(0, 800, 4)) > 150
     narrow = trainer("rollout.eval_temperature=1", "rollout.eval_top_p=0.001")
-    assert narrow.evaluate() == trainer().evaluate()
+    assert narrow.evaluate(0) == trainer().evaluate(0)
 
 
 def test_a_deleted_checkpoint_is_a_plain_error(trainer):

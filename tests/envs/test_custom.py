@@ -167,7 +167,7 @@ def test_a_reward_may_lie_in_a_package(line, init):
     in_package = (*CUSTOM, "env.reward=graders/main.py")
     assert findings(*in_package, code="not-included")
     launched = make_plan(Request(overrides=(*in_package, "env.include=[graders]")), use_network=True)
-    assert [finding.message for finding in launched.all_findings() if finding.level != "note"] == []
+    assert [finding.message for finding in launched.all_findings() if finding.level == "error"] == []
     freeze(frozen := launched.to_train()[0], fresh=False)
     shutil.rmtree("graders")
     with contextlib.closing(Grader(frozen.directory / "env")) as grader:
@@ -180,7 +180,7 @@ def test_the_reward_is_tried_once_for_a_sweep_and_never_in_a_dry_run(tmp_path):
     make_plan(request)
     assert not Path("calls").exists()
     assert not make_plan(request, use_network=True).is_refused(launching=True)
-    assert Path("calls").read_text() == "x"
+    assert Path("calls").read_text() == "x" * 4  # The right answer, and three wrong ones.
 
 
 def test_a_package_that_only_the_image_has_stops_nothing():

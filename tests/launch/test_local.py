@@ -14,7 +14,7 @@ from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.state import read_state
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
-from tests.helpers import AWKWARD, TINY, alive, job, wait_until
+from tests.helpers import AWKWARD, TINY, alive, job, untimed_rows, wait_until
 
 pytestmark = pytest.mark.heavy
 
@@ -26,7 +26,7 @@ def reached(folder, step):
 
 
 def result_of(folder):
-    return (folder / "model" / "model.safetensors").read_bytes(), (folder / "metrics.jsonl").read_text()
+    return (folder / "model" / "model.safetensors").read_bytes(), untimed_rows(folder)
 
 
 def test_a_run_from_start_to_finish(train, rlrun, monkeypatch):
@@ -170,6 +170,7 @@ def test_a_terminal_gets_a_live_bar(background):
 @pytest.mark.parametrize("seed", range(5))
 def test_bare_train_learns(seed):
     found = measure(seed, "outputs")
+    assert found["remarks"] == 0
     assert 0.2 < found["before"] < 0.4
     assert found["after"] >= 0.85
     assert found["gib"] < 3

@@ -2,6 +2,8 @@
 
 import json
 
+from rlrun.runtime.sample_log import SampleLog
+from rlrun.runtime.sample_metrics import Sample
 from rlrun.runtime.state import State, write_state
 from rlrun.store.freeze import freeze
 from tests.helpers import TINY, plan
@@ -38,3 +40,25 @@ def plant_grid(effect, *overrides):
 def rename(folder, name):
     record = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record | {"name": name}))
+
+
+def plant_samples(*overrides, steps=(1, 2, 3), response="{step} {group} {at}"):
+    """A run with three groups of four a step, where the first `group + step - 1` samples pass, and two evaluations."""
+    (folder,) = plant("run.save_samples=all", *overrides)
+
+    def groups(step, prompts):
+        return [
+            [
+                Sample(
+                    prompt, response.format(step=step, group=group, at=at), float(at < group + step - 1), 3, "stop", "7"
+                )
+                for at in range(4)
+            ]
+            for group, prompt in enumerate(prompts)
+        ]
+
+    for step in steps:
+        SampleLog(folder).add(step, "train", groups(step, ["one", "two", f"Three at {step}"]))
+    for step in (0, steps[-1]):
+        SampleLog(folder).add(step, "eval", groups(step, ["held a", "held b"]))
+    return folder

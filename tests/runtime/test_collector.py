@@ -10,13 +10,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rlrun.runtime import sample_log
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.feed import Feed
-from rlrun.runtime.metrics import read_rows
+from rlrun.runtime.metrics import append_row, read_rows
 from rlrun.runtime.reward_failures import Tally
 from rlrun.runtime.state import log_path, read_state
 from rlrun.store.freeze import freeze
-from tests.helpers import TINY, alive, job, wait_until, write
+from tests.helpers import TINY, alive, job, untimed_rows, wait_until, write
 
 NAMES = {"reward": "score", "eval_reward": "eval/.*"}
 FILE = Feed(NAMES, file="feed.jsonl", ends_step=True)
@@ -34,7 +35,7 @@ def log(text, attempt=1):
 
 
 def rows():
-    return read_rows(Path())
+    return untimed_rows(Path())
 
 
 def test_a_printed_number_reads_back_as_itself(samples):
@@ -46,7 +47,43 @@ def test_a_printed_number_reads_back_as_itself(samples):
         assert LOG.read(line.encode()) == (7, {"reward": value})
 
 
-@pytest.mark.parametrize("text", ["nan", "inf", "-inf", "1e999", "np.float32(nan)", "None", "1.2.3", "3x", ""])
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [("nan", "NaN"), ("inf", "Infinity"), ("-inf", "-Infinity"), ("1e999", "Infinity"), ("np.float32(nan)", "NaN")],
+)
+def test_what_is_not_finite_is_recorded_as_such_in_valid_json(text, name):
+    collector = Collector.begin(Path(), [LOG], 1, 0)
+    log(f"step 1: score: {text}, eval/a: inf, eval/b: -inf\n")
+    collector.finish()
+    row = json.loads(Path("metrics.jsonl").read_text(), parse_constant=pytest.fail)
+    assert (row["reward"], row["eval_reward"]) == (name, "NaN")
+    assert repr(rows()[0]["reward"]) == repr(float(name))
+
+
+def test_a_steps_seconds_run_from_the_last_report_of_the_step_before(monkeypatch):
+    clock = [100]
+    monkeypatch.setattr("time.monotonic", lambda: clock[-1])
+    collector = Collector.begin(Path(), [LOG], 1, 0)
+    for now, line in {130: "0: eval/a: 0", 134: "1: score: 1", 137: "1: eval/a: 1", 139: "2: score: 1"}.items():
+        clock.append(now)
+        log(f"step {line}\n")
+        collector.poll()
+    collector.finish()
+    assert [row.get("seconds") for row in read_rows(Path())] == [None, 7, 2]
+
+
+def test_the_metrics_of_the_samples_win_and_wait_for_their_step():
+    collector = Collector.begin(Path(), [FILE], 1, 0)
+    for step in (1, 2):  # An asynchronous trainer has drawn the next step already.
+        append_row(Path(), {"step": step, "reward": step / 4, "truncated": 0}, sample_log.METRICS_FILE)
+    collector.poll()
+    assert (rows(), collector.has_reported(1)) == ([], False)
+    report(1, score=-1)
+    collector.finish()
+    assert rows() == [{"step": 1, "reward": 0.25, "truncated": 0}]
+
+
+@pytest.mark.parametrize("text", ["None", "1.2.3", "3x", "", "info", "nano"])
 def test_what_is_no_number_is_left_out(text):
     assert LOG.read(f"step 1: score: {text}, eval/a: 2.5E-01".encode()) == (1, {"eval_reward": 0.25})
 
@@ -59,7 +96,7 @@ def test_what_is_no_record_is_passed_over(line):
 
 
 def test_several_names_are_averaged_or_summed():
-    line = b'{"step": 0, "eval/a": 1, "eval/b": 0.5, "eval/c": null, "eval/d": NaN, "eval/e": true}'
+    line = b'{"step": 0, "eval/a": 1, "eval/b": 0.5, "eval/c": null, "eval/d": "1", "eval/e": true}'
     assert FILE.read(line) == (0, {"eval_reward": 0.75})
     assert replace(FILE, summed=["eval_reward"]).read(line) == (0, {"eval_reward": 1.5})
 
@@ -133,7 +170,7 @@ def test_whenever_the_trainer_or_its_supervisor_dies_each_step_has_its_last_line
             attempt += 1
             Collector.catch_up(folder, [feed], saved)
             collector = Collector.begin(folder, [feed], attempt, saved)
-            assert read_rows(folder) == [expected[step] for step in range(saved + 1) if saved]
+            assert untimed_rows(folder) == [expected[step] for step in range(saved + 1) if saved]
             with (folder / feed.file if feed.file else log_path(folder, attempt)).open("wb", buffering=0) as file:
                 for step in range(saved, 9):
                     name, value = "eval/a" if step == saved == 0 else "score", rng.random()
@@ -151,7 +188,7 @@ def test_whenever_the_trainer_or_its_supervisor_dies_each_step_has_its_last_line
             if rng.random() < 0.5:
                 collector.finish(saved)
         Collector.catch_up(folder, [feed], saved)
-        assert read_rows(folder) == [expected[step] for step in range(9)], seed
+        assert untimed_rows(folder) == [expected[step] for step in range(9)], seed
 
 
 TRAINER = """
@@ -180,7 +217,7 @@ def test_the_supervisor_collects_while_it_trains_and_after_its_own_death():
     folder = planned.directory
     supervisor = psutil.Popen([folder / "run.sh"])
     try:
-        wait_until(lambda: read_rows(folder) == [{"step": 1, "reward": 1}])
+        wait_until(lambda: untimed_rows(folder) == [{"step": 1, "reward": 1}])
         supervisor.send_signal(signal.SIGSTOP)
         (folder / "go").touch()
         wait_until((folder / "held").exists)
@@ -190,7 +227,7 @@ def test_the_supervisor_collects_while_it_trains_and_after_its_own_death():
             process.kill()
     wait_until(lambda: not alive(processes))
     assert subprocess.run([folder / "run.sh"]).returncode == 0
-    assert (read_state(folder).state, [row["reward"] for row in read_rows(folder)]) == ("done", [1, 2, 3.2, 4.2])
+    assert (read_state(folder).state, [row["reward"] for row in untimed_rows(folder)]) == ("done", [1, 2, 3.2, 4.2])
     assert len((folder / "logs" / "attempt-001.feed.jsonl").read_text().splitlines()) == 3
 
 

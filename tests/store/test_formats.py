@@ -29,10 +29,11 @@ def copied(to=f"outputs/{ID}", **changes):
 def test_a_folder_of_format_1_opens_wherever_it_lies(rlrun, place):
     folder = copied(place)
     for reference in ((), (folder,), (ID[:5],), ("finished",)):
-        assert rlrun("status", *reference, "--json").json == {
-            "runs": [{"id": ID, "name": "finished", "dir": str(folder), "state": "done", "step": 4, "steps": 4}],
-            "findings": [],
-        }
+        status = rlrun("status", *reference, "--json").json
+        (run,), released = status["runs"], {"id": ID, "name": "finished", "dir": str(folder), "state": "done"}
+        assert (run, status["findings"]) == (run | released | {"step": 4, "steps": 4, "gpu_hours": None}, [])
+        assert run["metrics"] == read_rows(FORMAT_1)[-1]
+    assert "kept none" in rlrun("samples", folder).err
     report = rlrun("report", folder)
     assert (report.status, "eval_reward at step 4" in report.out) == (0, True)
     assert "step 4  reward 0.07812" in rlrun("logs", folder).out

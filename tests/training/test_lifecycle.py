@@ -15,13 +15,15 @@ from rlrun.runtime.state import State, read_state, write_state
 from tests.helpers import wait_until, write
 from tests.launch.cluster import RLRUN, own_processes, release, variables
 from tests.training import task
-from tests.training.task import GROUP, HELD_OUT, SAMPLES
+from tests.training.sample_log import differences, logged
+from tests.training.task import GROUP, HELD_OUT, RESPONSE_TOKENS, SAMPLES
 from tests.training.trainers import TRAINERS
 
 pytestmark = pytest.mark.heavy
 
 LR, WARMUP, STEPS, GREATEST_GAP = 0.01, 2, 16, 0.02
-METRICS = {"step", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr"}
+METRICS = {"step", "reward", "kl", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr", "seconds"}
+ENDINGS = {("stop", False), ("stop", True), ("length", True)}
 REWARD = f"""
     import json, os, time
     from pathlib import Path
@@ -35,7 +37,7 @@ REWARD = f"""
                 print(json.dumps([row["question"], value]), file=file)
             while len(calls.read_text().splitlines()) > {3 * SAMPLES} and not (root / "release").exists():
                 time.sleep(0.05)
-        return {{"score": value, "words": len(response.split())}}
+        return {{"score": value, "words": len(response.split()), "starts": response.strip().startswith(answer)}}
 """
 
 
@@ -68,7 +70,7 @@ def test_a_trainer_learns_and_survives_and_its_result_is_what_it_trained(trainer
     task.write_problems([f"{at // 10} {at % 10}" for at in range(80)])
     write("reward.py", REWARD)
     parent = [*experiment, f"optim.lr={LR}", f"optim.warmup_steps={WARMUP}", "algorithm.kl_beta=0.001"]
-    parent += ["run.save_every=2", "run.eval_every=2"]
+    parent += ["run.save_every=2", "run.eval_every=2", "run.save_samples=all"]
 
     # It is killed in its fourth rollout, a step after its checkpoint.
     first = subprocess.Popen(slurm.on("n1", *RLRUN, "train", *parent, "run.steps=4"))
@@ -98,6 +100,18 @@ def test_a_trainer_learns_and_survives_and_its_result_is_what_it_trained(trainer
     assert ([row["step"] for row in rows], rows[: len(before)]) == (list(every_step), before)
     assert [row["step"] for row in rows if "eval_reward" in row] == [step for step in every_step if step % 2 == 0]
     assert [row["reward"] for row in trained] == pytest.approx([fmean(score for _, score in step) for step in calls])
+    drawn = logged(folder, "train")
+    assert list(drawn) == list(range(1, STEPS + 1))
+    for groups, seen in zip(drawn.values(), calls, strict=True):
+        assert sorted([one["prompt"], one["score"]] for group in groups for one in group) == sorted(seen)
+        assert {(len(group), len({one["prompt"] for one in group})) for group in groups} == {(GROUP, 1)}
+    for row, groups in zip(trained, drawn.values(), strict=True):
+        assert row["response_tokens"] == pytest.approx(fmean(one["tokens"] for group in groups for one in group))
+    samples_drawn = [one for groups in drawn.values() for group in groups for one in group]
+    assert {(one["finish"], one["tokens"] == RESPONSE_TOKENS) for one in samples_drawn} <= ENDINGS
+    assert {"stop", "length"} == {one["finish"] for one in samples_drawn}
+    assert list(logged(folder, "eval")) == [row["step"] for row in rows if "eval_reward" in row]
+    assert (differences(folder, rows), set(samples_drawn[0]["parts"])) == ([], {"words", "starts"})
     assert [row["lr"] for row in trained[: WARMUP + 1]] == pytest.approx(warm_up(trainer))
     assert all(row.keys() >= METRICS - ({"entropy"} if is_megatron else set()) for row in trained)
     if backends.get(trainer).support_for(None)["env.shuffle"].level == "exact":  # It kept its place in the data.
@@ -109,16 +123,18 @@ def test_a_trainer_learns_and_survives_and_its_result_is_what_it_trained(trainer
     assert node.checkpoints(folder) == sorted({4, best, STEPS if is_megatron else STEPS - 2, STEPS})
 
     if trainer != "embedded" and samples(False, True):  # As if it had been killed between its last save and evaluation.
-        write_rows(folder, [*rows[:-1], {name: value for name, value in rows[-1].items() if name != "eval_reward"}])
+        write_rows(folder, [*rows[:-1], {name: value for name, value in rows[-1].items() if "eval" not in name}])
         write_state(folder, State("running", read_state(folder).attempt))
         node.train(*parent, f"run.steps={STEPS}")
         assert (read_rows(folder), node.checkpoints(folder)[-1]) == (rows, STEPS)
+        assert list(logged(folder, "eval"))[-1] == STEPS
 
     model = node.export(folder, "model")
     assert task.held_out_score(model) == rows[-1]["eval_reward"]
 
     evaluation = node.train(*experiment, f"run.init_from={folder.name}", "run.steps=0")
-    assert read_rows(evaluation) == [{"step": 0, "eval_reward": rows[-1]["eval_reward"]}]
+    assert read_rows(evaluation) == [{"step": 0} | {name: value for name, value in rows[-1].items() if "eval" in name}]
+    assert (list(logged(evaluation, "eval")), differences(evaluation, read_rows(evaluation))) == ([0], [])
     assert node.checkpoints(evaluation) == []
 
     # A new Adam's first update moves each weight by the rate. The bonus gives a gradient where all rewards are equal.

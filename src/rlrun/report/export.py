@@ -16,7 +16,7 @@ from rlrun.report.variants import Variant
 from rlrun.report.wording import Wording
 
 _NO_SCORE = {"mean": None, "low": None, "high": None}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def run_rows(report: Report) -> list[Row]:

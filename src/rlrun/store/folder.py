@@ -201,7 +201,8 @@ class RunFolder:
         recorded = read_state(self.path).seconds
         if recorded is None:
             return None if state.attempt else 0.0
-        return recorded + (min(seconds_of_silence(self.path), HEARTBEAT_SECONDS) if state.state == "running" else 0)
+        since = min(max(seconds_of_silence(self.path), 0), HEARTBEAT_SECONDS)
+        return recorded + (since if state.state == "running" else 0)
 
     def log(self) -> Path:
         """Return the latest attempt's log, or the cluster job's own output if that job started no attempt."""

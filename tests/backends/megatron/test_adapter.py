@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from rlrun.runtime.collector import Collector
-from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.state import log_path
 from tests.backends.stand_in_runs import EVAL_SCORE, OVERLONG, PENALTIES, PROMPTS, SCORE, attempt, custom_env, frozen
-from tests.helpers import HEADLINE, RIGS, findings, job, megatron_flags, the_error, write
+from tests.helpers import HEADLINE, RIGS, findings, job, megatron_flags, the_error, untimed_rows, write
 
 pytestmark = pytest.mark.heavy
 
@@ -127,7 +126,7 @@ def test_the_headline_keeps_its_agent_and_gets_metrics_in_rollouts(checkout):
     collector = Collector.begin(planned.directory, planned.command.metrics, attempt=1, from_step=0)
     assert subprocess.run(one_rank(planned), cwd=planned.command.directory).returncode == 3
     collector.finish()
-    assert read_rows(planned.directory) == [
+    assert untimed_rows(planned.directory) == [
         {"step": 1, "reward": 0},
         {"step": 2, "reward": 0.123456789, "eval_reward": 0.1},
     ]

@@ -8,12 +8,12 @@ from statistics import fmean
 import pytest
 
 from rlrun.runtime.collector import Collector
-from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.freeze import freeze
-from tests.helpers import AWKWARD, job, typed, write
+from tests.helpers import AWKWARD, job, typed, untimed_rows, write
 from tests.rigs.skyrl_client import RIG, ask, folder_of
 from tests.rigs.skyrl_gpus import CLIPPED, GRAD_NORM, SEEN_FILE, STATUS
+from tests.training.sample_log import differences
 
 pytestmark = pytest.mark.heavy
 
@@ -128,7 +128,10 @@ def test_it_trains_on_the_functions_rewards_for_exactly_its_steps(frozen, versio
         row |= {"kl": STATUS["policy_kl"], "logprob_gap": 0} if version == CURRENT else {}
         row |= {"eval_reward": expected_score(next(evaluations))} if step in (2, 4, 5) else {}
         expected.append(row)
-    assert read_rows(planned.directory) == [pytest.approx(row, rel=1e-12) for row in expected]
+    for row, figures in zip(untimed_rows(planned.directory), expected, strict=True):
+        assert {name: row[name] for name in figures} == pytest.approx(figures, rel=1e-12)
+        assert ("eval_reward" in row) == ("eval_reward" in figures)
+    assert differences(planned.directory, untimed_rows(planned.directory)) == []
     assert '"environment/words": 2.5' in (planned.directory / "logs/attempt-001.skyrl-metrics.jsonl").read_text()
 
 
@@ -143,7 +146,7 @@ def test_the_overlong_penalty_is_trained_on_and_not_reported(frozen, version, ba
     by_length = {2: 1, 5: 1 - 0.4, 8: 1 - 1.6, 10: 1 - 2}
     for _, samples in trained(planned):
         assert {len(response): reward for response, reward in samples} == pytest.approx(by_length)
-    rows = read_rows(planned.directory)
+    rows = untimed_rows(planned.directory)
     assert [(row.get("reward"), row.get("eval_reward")) for row in rows] == [(None, 1), (1, None), (1, 1)]
 
 
@@ -153,7 +156,7 @@ def test_under_dynamic_sampling_the_reward_is_of_all_that_was_drawn(frozen):
     planned = frozen("algorithm.dynamic_sampling=true", "algorithm.prompts_per_step=3", "run.steps=1")
     ((_, samples),) = trained(planned)
     # The seed deals flat groups into both batches, so the step draws all six prompts.
-    assert (fmean(reward for _, reward in samples), read_rows(planned.directory)[1]["reward"]) == (2.5, 1.25)
+    assert (fmean(reward for _, reward in samples), untimed_rows(planned.directory)[1]["reward"]) == (2.5, 1.25)
 
 
 @each_version
@@ -164,7 +167,7 @@ def test_a_killed_run_resumes_with_its_history_whole(frozen, version):
         assert attempt(planned, SKYRL_RIG_DIE_AFTER_SAVING=str(step))[0] != 0
         assert saved_step(planned) == step
     assert [step for step, _ in trained(planned)] == [1, 2, 3, 4, 5]
-    rows = read_rows(planned.directory)
+    rows = untimed_rows(planned.directory)
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4, 5]
     assert [row["reward"] for row in rows[1:]] == pytest.approx([1.5 * 2.5 / 7] * 5)
     assert [row["step"] for row in rows if "eval_reward" in row] == [0, 4, 5]
@@ -176,7 +179,7 @@ def test_another_release_trains_on_the_functions_rewards_for_exactly_its_steps(f
     planned = frozen("run.steps=3", version=version)
     steps = trained(planned)
     assert ([step for step, _ in steps], saved_step(planned)) == ([1, 2, 3], 3)
-    assert [row["step"] for row in read_rows(planned.directory) if "reward" in row] == [1, 2, 3]
+    assert [row["step"] for row in untimed_rows(planned.directory) if "reward" in row] == [1, 2, 3]
 
 
 @each_version
@@ -207,7 +210,7 @@ def test_text_that_looks_like_a_date_or_json_stays_text(frozen):
     planned = frozen("run.steps=1")
     ((_, samples),) = trained(planned)
     assert sorted(response for response, reward in samples if reward) == texts
-    assert read_rows(planned.directory)[0]["eval_reward"] == 1
+    assert untimed_rows(planned.directory)[0]["eval_reward"] == 1
 
 
 def own_rows(*numbers):
@@ -223,7 +226,7 @@ def test_skyrls_own_env_keeps_its_grader_and_gets_the_metrics(frozen):
     planned = frozen("run.steps=1", "run.eval_every=null", "algorithm.group_size=1", env=own_rows(1, 2))
     ((_, samples),) = trained(planned)
     assert sorted(samples) == [["Answer:1", 1], ["Answer:2", -1]]
-    assert [(row["step"], row["reward"], row["lr"]) for row in read_rows(planned.directory)] == [(1, 0, 2e-5)]
+    assert [(row["step"], row["reward"], row["lr"]) for row in untimed_rows(planned.directory)] == [(1, 0, 2e-5)]
 
 
 FORK = """
@@ -267,7 +270,7 @@ def test_a_forks_entry_point_trains_with_its_own_trainer_and_the_runs_reward(fro
     planned = frozen("run.steps=1", f"backend.entrypoint={fork}")
     ((_, samples),) = trained(planned)
     assert [reward for _, reward in samples] == pytest.approx([2 * expected_score(text) for text, _ in samples])
-    assert [row["step"] for row in read_rows(planned.directory)] == [0, 1]
+    assert [row["step"] for row in untimed_rows(planned.directory)] == [0, 1]
 
 
 def test_a_fork_that_would_ignore_the_reward_is_stopped(frozen):
@@ -287,14 +290,15 @@ def test_a_finished_run_is_extended(frozen, version, key, length):
     assert ([step for step, _ in trained(short)], saved_step(short)) == ([1, 2], 2)
     long = frozen(f"run.{key}={2 * length}", "run.eval_every=null", **options)
     assert ([step for step, _ in trained(long)], saved_step(long)) == ([1, 2, 3, 4], 4)
-    assert [row["step"] for row in read_rows(short.directory)] == [1, 2, 3, 4]
+    assert [row["step"] for row in untimed_rows(short.directory)] == [1, 2, 3, 4]
 
 
 def test_no_steps_only_evaluates(frozen):
     planned = frozen("run.steps=0", "run.eval_every=null", version=LEGACY)
     status, log = attempt(planned)
     assert status == 0, log
-    assert read_rows(planned.directory) == [{"step": 0, "eval_reward": pytest.approx(expected_score("ij"))}]
+    (row,) = untimed_rows(planned.directory)
+    assert (row["step"], row["eval_reward"]) == (0, pytest.approx(expected_score("ij")))
     assert not (planned.directory / SEEN_FILE).exists()
     assert list(planned.directory.glob("checkpoints/*")) == []
 

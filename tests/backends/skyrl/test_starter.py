@@ -30,6 +30,7 @@ def test_an_entry_point_runs_as_under_python_itself(entrypoint):
 
 def test_the_trainer_is_extended_when_it_is_imported_and_not_before():
     write("skyrl_train/__init__.py", "")
+    write("rlrun_samples.py", "")
     write("skyrl_train/trainer.py", "print('imported')\nclass RayPPOTrainer: ...")
     program = """
         import importlib.util

@@ -1,5 +1,6 @@
 import itertools
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -7,11 +8,10 @@ from pathlib import Path
 import pytest
 
 from rlrun.runtime.collector import Collector
-from rlrun.runtime.metrics import read_rows
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.runtime.state import log_path
 from tests.backends.stand_in_runs import OVERLONG, PENALTIES, SCORE, custom_env, frozen
-from tests.helpers import findings, job, megatron_flags, the_error, write
+from tests.helpers import findings, job, megatron_flags, the_error, untimed_rows, write
 
 SLIME = ("model=qwen3_0_6b", "backend=slime", "hardware=1x1h100")
 SMALL = ("algorithm.prompts_per_step=2", "algorithm.group_size=4", "algorithm.minibatches=2", "run.steps=2")
@@ -63,7 +63,7 @@ def test_evaluations_that_slime_numbers_alike_get_their_own_steps(settings, roll
     calls = (f"{hook}({rollout}, args, dict(held_out=dict(rewards=[0, 1])))" for rollout in rollouts)
     in_run(planned, "\n".join([f"import {hook.partition('.')[0]}", "class args: custom_rm_path = None", *calls]))
     collector.finish()
-    assert read_rows(planned.directory) == [{"step": step, "eval_reward": 0.5} for step in steps]
+    assert untimed_rows(planned.directory) == [{"step": step, "eval_reward": 0.5} for step in steps]
 
 
 @pytest.mark.parametrize(("native", "limit"), [((), "100"), (("native.slime.eval-max-prompt-len=7",), "7")])
@@ -86,7 +86,7 @@ def rows_from_log(planned, *messages):
     prefix = "\x1b[36m(MegatronTrainRayActor pid=7)\x1b[0m 0/8 [00:00<?, ?it/s][2026-01-01 00:00:00] model.py:918 - "
     log_path(planned.directory, 1).write_text("".join(f"{prefix}{message}\n" for message in messages))
     collector.finish()
-    return read_rows(planned.directory)
+    return untimed_rows(planned.directory)
 
 
 def test_the_coding_agents_metrics_come_from_slimes_log_and_not_from_what_the_model_wrote():
@@ -100,14 +100,14 @@ def test_the_coding_agents_metrics_come_from_slimes_log_and_not_from_what_the_mo
         "critic-step 0: {'train/critic-grad_norm': 7.0}",
     )
     expected = {"reward": 0.328125, "response_tokens": 812.5, "loss": -1.5e-09, "entropy": 0.4, "clip_fraction": 0}
-    assert rows == [{"step": 1, **expected, "lr": 1e-06}]
+    assert rows == [{"step": 1, **expected, "grad_norm": math.nan, "lr": 1e-06}]
 
 
-def test_slimes_own_grader_gets_no_adapter_and_its_evaluations_come_from_the_log():
+def test_evaluations_come_from_the_log_where_the_hooks_are_the_users():
     Path("rows.jsonl").write_text('{"prompt": "1 + 1?", "label": "2"}\n' * 64)
-    planned = frozen(*SLIME, *OWN_GRADER, "run.eval_every=2")
-    assert not planned.command.files
-    assert not [name for name in megatron_flags(planned.command.args) if name.startswith("custom-")]
+    hooks = (f"native.slime.custom-{kind}-log-function-path=mine.log" for kind in ("rollout", "eval-rollout"))
+    planned = frozen(*SLIME, *OWN_GRADER, "run.eval_every=2", *hooks)
+    assert (planned.command.files, planned.command.logs_samples) == ({}, False)
     others = (
         "'eval/held-out/response_len/mean': 70.0, 'eval/held-out-truncated_ratio': 1.0, 'eval/held-out-pass@2': 1.0"
     )

@@ -29,6 +29,7 @@ SAVING_AND_RESUMING = {
     # Lets a longer run load a shorter one's checkpoint.
     "override-opt-param-scheduler": [],
 }
+LOGGING = {"custom-rollout-log-function-path": ["rlrun_slime_samples.record"]}
 DEFAULTS_WRITTEN_OUT = {
     "eps-clip": [0.2],
     "eps-clip-high": [0.2],
@@ -65,7 +66,7 @@ def from_env(monkeypatch):
 
 def test_the_preset_is_the_launch_script(from_env):
     flags, variables = from_env()
-    assert flags == numbers_as_numbers(SCRIPT["flags"] | SAVING_AND_RESUMING | DEFAULTS_WRITTEN_OUT)
+    assert flags == numbers_as_numbers(SCRIPT["flags"] | SAVING_AND_RESUMING | LOGGING | DEFAULTS_WRITTEN_OUT)
     assert "PROBLEM_STATEMENT.md" in variables.pop("SWE_CC_PROMPT")  # It is worded anew.
     assert " - (rollout|step" in variables.pop("RAY_DEDUP_LOGS_ALLOW_REGEX")  # Its metrics are read from the log.
     assert variables == SCRIPT["variables"]

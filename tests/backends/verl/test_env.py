@@ -71,9 +71,11 @@ def test_the_adapter_grades_the_frozen_rows_without_rlrun(custom, version, suffi
     assert planned.command.metrics[-1].read(f"step:2 - {' - '.join(means)}".encode()) == (2, {"eval_reward": 0.25})
 
 
-def test_the_plan_says_that_the_reported_reward_has_the_penalty_in_it(custom):
-    assert findings(*custom, "algorithm.overlong_fraction=0.25", code="metric-differs")
-    assert not findings(*custom, code="metric-differs")
+def test_the_plan_says_where_the_reported_reward_has_the_penalty_in_it(custom):
+    penalty, unseen = "algorithm.overlong_fraction=0.25", "native.verl.trainer.use_v1=false"
+    assert findings(*custom, penalty, unseen, code="metric-differs")
+    assert not findings(*custom, penalty, code="metric-differs")
+    assert not findings(*custom, unseen, code="metric-differs")
 
 
 @pytest.mark.parametrize(
