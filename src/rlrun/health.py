@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, warning
@@ -65,8 +65,8 @@ class _Health:
         means = [sum(rewards[first : first + WINDOW]) / WINDOW for first in range(len(rewards) - WINDOW + 1)]
         best, now = max(means), means[-1]
         peak = means.index(best) + WINDOW
-        # Neighbouring steps differ by about sqrt(2) deviations, and the median of a normal's size is 0.67 of one.
-        error = median(abs(after - before) for before, after in pairwise(rewards[:peak])) / 0.95 * math.sqrt(2 / WINDOW)
+        # Half the mean square of the changes from step to step is the variance of one, whatever the trend.
+        error = math.sqrt(fmean((after - before) ** 2 for before, after in pairwise(rewards)) / WINDOW)
         if best - now > max(_COLLAPSE_ERRORS * error, abs(best) / 2, 0.1 * PASSING_SCORE):
             (at_best, _), (last, _) = curve[peak - 1], curve[-1]
             message = (
@@ -145,7 +145,7 @@ class _Health:
         (at_best, best), (last, now) = max(curve, key=lambda point: point[::-1]), curve[-1]
         errors = [self._rows[step].get("eval_stderr") for step in (at_best, last)]
         if None not in errors:
-            is_clear = best - now > _HELD_OUT_ERRORS * math.hypot(*filter(None, errors))
+            is_clear = best - now > _HELD_OUT_ERRORS * math.sqrt(2) * max(filter(None, errors), default=0)
         else:  # The noise is not known, so the fall must be large, and seen twice.
             is_clear = all(best - value > max(abs(best) / 2, 0.1 * PASSING_SCORE) for _, value in curve[-2:])
         if is_clear and best - now > 0.2 * abs(best):

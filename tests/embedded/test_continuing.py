@@ -91,7 +91,7 @@ def test_a_kill_at_any_point_of_a_save_loses_nothing(trainer):
         assert all(load_file(checkpoint.path / "model.safetensors") for checkpoint in whole)
         newest.add(whole[-1].step)
         resumed = Trainer(folder)
-        resumed.evaluate = lambda: 0.0
+        resumed.evaluate = lambda step: {}
         resumed.train()
         assert_identical(saved_weights(resumed), saved_weights(one))
     assert newest == {1, 2}

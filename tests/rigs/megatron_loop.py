@@ -24,7 +24,7 @@ for name in ("train-iters", "eval-interval", "grpo-prompts-per-step", "grpo-grou
 parser.add_argument("--langrl-env-config")
 parser.add_argument("--tensorboard-dir")
 parser.add_argument("--skip-train", action="store_true")
-args, _ = parser.parse_known_args()
+args, _ = parser.parse_known_args(namespace=rl_utils.get_args())
 random.seed(args.seed)
 seen = {"argv": sys.argv, "path": sys.path[0], "name": __name__, "asked": [], "rewards": []}
 lengths = itertools.cycle([2, 6, 7, 12])
@@ -53,6 +53,7 @@ request = rl_utils.Request(
 writer = SummaryWriter(log_dir=args.tensorboard_dir, max_queue=1000)
 updates = args.grpo_prompts_per_step * args.grpo_group_size // args.global_batch_size
 for done in range(int(os.environ.get("FROM_UPDATE", 0)), 0 if args.skip_train else args.train_iters):
+    args.curr_iteration = done
     if done % updates == 0:
         groups, _ = rl_utils.get_environment_rollouts(rl_utils.get_agent(args.langrl_env_config), request)
         seen["rewards"].append([[rollout.reward for rollout in group] for group in groups])

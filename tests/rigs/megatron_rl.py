@@ -54,13 +54,16 @@ def calculate_grpo_loss(current_logprobs, ref_logprobs):
     return difference.exp() - difference - 1
 
 
+ARGS = SimpleNamespace(rl_skip_bos_token=False, rope_scaling_factor=32.0, grpo_iterations=1)
+
+
 def get_args():
-    return SimpleNamespace(rl_skip_bos_token=False, rope_scaling_factor=32.0)
+    return ARGS
 
 
 def get_tokenizer():
     """A token is a word."""
-    return SimpleNamespace(tokenize=str.split, bos=None, _tokenizer=None)
+    return SimpleNamespace(tokenize=str.split, bos=None, eod=0, _tokenizer=None)
 
 
 def AsyncOpenAI(create):  # noqa: N802
@@ -117,9 +120,12 @@ class RewardOnlyAgent(BaseModel, extra="allow"):
     async def prepare_group_rollout(self, request):
         prompt, golden = await self.get_prompt(validation=False)
         return SimpleNamespace(
-            run_episode=functools.partial(self._generate, request, prompt),
+            run_episode=functools.partial(self._run_episode, request, prompt),
             build_rollout=functools.partial(self._rollout_from_episode, request, golden=golden),
         )
+
+    async def _run_episode(self, request, prompt):
+        return SimpleNamespace(responses=[await self._generate(request, prompt)])
 
     async def _generate(self, request, prompt):
         asked = SimpleNamespace(prompt=prompt, generation_args=request.generation_args)
@@ -129,10 +135,11 @@ class RewardOnlyAgent(BaseModel, extra="allow"):
         return await request.inference_interface.base_generate(inference_request)
 
     async def _rollout_from_episode(self, request, episode, golden):
+        (turn,) = episode.responses
         return TokenRollout(
-            reward=await self.get_trajectory_reward([episode], [], golden),
-            trajectory=[episode.token_ids],
-            generation_mask=[[at >= episode.prompt_length for at in range(len(episode.token_ids))]],
+            reward=await self.get_trajectory_reward([turn], [], golden),
+            trajectory=[turn.token_ids],
+            generation_mask=[[at >= turn.prompt_length for at in range(len(turn.token_ids))]],
             problem_id=golden.get("problem_id"),
         )
 

@@ -98,9 +98,9 @@ def test_a_resume_drops_only_what_is_drawn_again(saved, is_scored, trained, eval
 
 def test_any_text_and_any_number_is_valid_json(samples):
     rng, log = random.Random(0), log_keeping(None)
-    texts = ["".join(rng.choices('"\\\n\r\u2028\x00\x1bé😀a', k=8)) for _ in range(samples(100, 2000))]
+    texts = ["".join(rng.choices('"\\\n\r\u2028\x85\x00\x1bé😀a', k=8)) for _ in range(samples(100, 2000))]
     log.add(1, "train", [[Sample(text, text, math.inf, 1, "stop", [text], {"part": math.nan})] for text in texts])
-    lines = sample_log.path_of(HERE, "train", 1).read_bytes().split(b"\n")[:-1]
+    lines = sample_log.path_of(HERE, "train", 1).read_text().splitlines()
     read = [json.loads(line, parse_constant=pytest.fail) for line in lines]
     assert [(one["prompt"], one["response"], one["answer"]) for one in read] == [(text, text, [text]) for text in texts]
     assert (read[0]["score"], read[0]["parts"]) == ("Infinity", {"part": "NaN"})

@@ -98,7 +98,10 @@ class SampleLog:
             "failure": sample.failure,
         }
         fields |= {name: self._masked(fields[name]) for name in ("prompt", "response", "answer", "failure")}
-        return json.dumps(metrics.for_json(fields), ensure_ascii=False, default=str).encode(errors="replace") + b"\n"
+        line = json.dumps(metrics.for_json(fields), ensure_ascii=False, default=str)
+        for separator in "\x85\u2028\u2029":  # A reader's `splitlines` would break the line there.
+            line = line.replace(separator, f"\\u{ord(separator):04x}")
+        return line.encode(errors="replace") + b"\n"
 
     def _masked(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from rlrun.runtime.collector import Collector
 from rlrun.runtime.state import log_path
 from tests.backends.stand_in_runs import EVAL_SCORE, OVERLONG, PENALTIES, PROMPTS, SCORE, attempt, custom_env, frozen
 from tests.helpers import HEADLINE, RIGS, findings, job, megatron_flags, the_error, untimed_rows, write
+from tests.training.sample_log import differences
 
 pytestmark = pytest.mark.heavy
 
@@ -25,6 +27,10 @@ def checkout():
     shutil.copy(RIGS / "megatron_rl.py", folder / "megatron.py")
     shutil.copy(RIGS / "megatron_loop.py", folder / "train_rl.py")
     return f"backend.checkout='{folder}'"
+
+
+def scores(rows):
+    return {row["step"]: row["eval_reward"] for row in rows}
 
 
 def one_rank(planned):
@@ -48,8 +54,9 @@ def test_the_agent_trains_on_the_users_rows_and_reward_and_a_restart_keeps_the_h
 
     usual = {"reward": SCORE, "response_tokens": 6.75, "kl": 0.25, "clip_fraction": 0.625, "grad_norm": 3, "lr": 1e-6}
     usual["logprob_gap"] = (0.25 + 0.75) / 2
-    assert rows == [
-        {"step": 1, **usual, "loss": -1.5},
+    assert differences(planned.directory, rows) == []
+    assert [{name: row[name] for name in row.keys() & {"step", "loss", "eval_reward", *usual}} for row in rows] == [
+        {"step": 1, **usual, "loss": -1.5, "grad_norm": math.nan},
         {"step": 2, **usual, "loss": -3.5, "eval_reward": EVAL_SCORE},
         {"step": 3, **usual, "loss": -5.5},
     ]
@@ -67,7 +74,7 @@ def test_the_agent_evaluates_as_the_run_says(checkout):
 def test_a_run_of_no_steps_only_evaluates(checkout):
     planned = frozen(*MEGATRON, *custom_env(), *SMALL, checkout, "run.steps=0", "run.eval_every=null")
     rows, seen = attempt(planned, one_rank(planned))
-    assert (rows, seen["rewards"]) == ([{"step": 0, "eval_reward": EVAL_SCORE}], [])
+    assert (scores(rows), seen["rewards"]) == ({0: EVAL_SCORE}, [])
 
 
 def test_a_prompt_over_the_limit_is_left_out_and_counted(checkout):
@@ -75,7 +82,7 @@ def test_a_prompt_over_the_limit_is_left_out_and_counted(checkout):
     with Path("eval.jsonl").open("a") as rows:
         print(json.dumps({"question": "word " * 31, "answer": 7, "worth": 1}), file=rows)
     planned = frozen(*MEGATRON, *overrides, *SMALL, checkout, "run.steps=0", "rollout.max_prompt_tokens=30")
-    assert attempt(planned, one_rank(planned))[0] == [{"step": 0, "eval_reward": EVAL_SCORE}]
+    assert scores(attempt(planned, one_rank(planned))[0]) == {0: EVAL_SCORE}
     assert "1 of the 5 prompts in eval.jsonl have more than 30 tokens" in log_path(planned.directory, 1).read_text()
 
 
@@ -106,12 +113,14 @@ def test_the_rope_factor_a_sampled_pad_token_and_a_small_kl_count(checkout):
 
 def test_the_headline_keeps_its_agent_and_gets_metrics_in_rollouts(checkout):
     script = """
-        import sys
+        import os, sys, torch
         from types import SimpleNamespace
         from megatron.rl import rl_utils
         from torch.utils.tensorboard import SummaryWriter
 
         writer = SummaryWriter("tensorboard")
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
         rl_utils.get_environment_rollouts(None, SimpleNamespace(num_groups=0))
         for done in range(4):
             writer.add_scalar("mean_reward", 0.123456789 * (done // 2), done)

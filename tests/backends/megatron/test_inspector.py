@@ -49,7 +49,8 @@ def test_doctor_reads_a_forks_flags_and_planning_uses_them(fork, rlrun):
 
     (kept,) = Path("cache").rglob("megatron-*.json")
     read = json.loads(kept.read_text())["tables"]["any"]
-    assert read == {"fork-reward-scale": ["float", None, []], **flags_of_the_package()}
+    expected = {name: entry[:3] for name, entry in flags_of_the_package().items()}
+    assert read == {"fork-reward-scale": ["float", None, []], **expected}
 
 
 def test_doctor_names_the_hooks_that_a_checkout_has_no_target_for(fork, rlrun):

@@ -29,7 +29,10 @@ SAVING_AND_RESUMING = {
     # Lets a longer run load a shorter one's checkpoint.
     "override-opt-param-scheduler": [],
 }
-LOGGING = {"custom-rollout-log-function-path": ["rlrun_slime_samples.record"]}
+LOGGING = {
+    "custom-rollout-log-function-path": ["rlrun_slime_samples.record"],
+    "rollout-all-samples-process-path": ["rlrun_slime_samples.note_drawn"],
+}
 DEFAULTS_WRITTEN_OUT = {
     "eps-clip": [0.2],
     "eps-clip-high": [0.2],

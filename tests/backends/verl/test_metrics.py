@@ -37,4 +37,5 @@ def test_a_console_line_gives_the_common_names(version, more):
     logger = runpy.run_path(str(RIG / version / "verl/utils/logger/aggregate_logger.py"))
     line = f"\x1b[36m(TaskRunner pid=287)\x1b[0m {logger['concat_dict_to_str'](REPORTED, step=3)}"
     overrides = ("model=qwen3_8b", "backend=verl", "env=native", "algorithm.kl_beta=0.1", f"backend.version={version}")
-    assert job(*overrides).command.metrics[-1].read(line.encode()) == (3, BOTH | more)
+    step, row = job(*overrides).command.metrics[-1].read(line.encode())
+    assert (step, str(row.pop("entropy")), row) == (3, "nan", BOTH | more)
