@@ -31,7 +31,9 @@ def evaluated(score, error=None):
         ([(5, {}), (5, CUT_OFF)], "mostly-truncated", "In steps 6 to 10, 80% of samples were cut off, and 0% of those"),
         ([(5, {}), (5, {"truncated": 1.0, "truncated_pass": 0.5})], "mostly-truncated", "100% of samples"),
         ([(5, {}), (2, {"loss": math.nan})], "diverged", "loss is nan from step 6 on"),
-        ([(10, {}), (5, {"reward": 0.1})], "diverged", "from 0.5 in the 5 steps up to 5 to 0.1 in those up to 15"),
+        ([(10, {}), (5, {"reward": 0.1})], "diverged", "from 0.5 up to step 10 to 0.1 in the 5 steps up to 15"),
+        ([(1, {}), (11, {"reward": 0.02})], "diverged", "from 0.5 up to step 1 to 0.02"),
+        ([(20, {"flat_groups": 0.99})], "no-gradient", "in 99% of groups"),
         ([(3, {}), (2, {"logprob_gap": 0.4})], "sampler-differs", "since step 4, and is 0.4 at step 5"),
         ([evaluated(0.8, 0.02), evaluated(0.5, 0.03)], "held-out-lost", "from 0.8 at step 1 to 0.5 at step 2"),
         ([evaluated(0.8), evaluated(0.3), evaluated(0.2)], "held-out-lost", "to 0.2 at step 3"),
@@ -48,7 +50,10 @@ def test_trouble_gets_one_remark_with_its_figures(stretches, code, figures):
         ([(9, {}), (4, FLAT)], ()),
         ([(9, FLAT), (3, {})], ()),
         ([(9, {}), (30, FLAT | {"reward": 1.0})], ()),
-        ([(9, {"flat_groups": 1.0})], ["algorithm=reinforce_pp"]),
+        ([(9, {"reward": -0.5}), (30, FLAT | {"reward": 0.0})], ()),
+        ([(1, {"flat_groups": 1.0, "reward": step / 20}) for step in range(9)], ["algorithm=reinforce_pp"]),
+        ([(5, {"truncated": 1.0, "pass@1": 0, "reward": reward}) for reward in (0.1, 0.85)], ()),
+        ([(9, {"reward": math.nan})], ()),
         ([(9, {"flat_groups": 0.97})], ["algorithm.dynamic_sampling=true"]),
         ([(9, {"truncated": 1.0, "truncated_pass": 0.5})], ()),
         ([(3, {"grad_norm": math.inf}), (1, {})], ()),
@@ -60,6 +65,11 @@ def test_trouble_gets_one_remark_with_its_figures(stretches, code, figures):
 )
 def test_what_the_numbers_do_not_show_gets_none(stretches, overrides):
     assert remarks(*stretches, overrides=overrides) == {}
+
+
+@pytest.mark.parametrize("override", ["algorithm.dynamic_sampling=true", "algorithm=reinforce_pp"])
+def test_a_constant_reward_gets_its_remark_though_something_else_gives_a_gradient(override):
+    assert list(remarks((5, {"flat_groups": 1.0}), overrides=[override])) == ["no-gradient"]
 
 
 def test_noise_alone_gets_no_remark(samples):

@@ -17,7 +17,7 @@ from rlrun.runtime.sample_metrics import PASSING_SCORE
 
 WINDOW = 5
 """Steps over which a sign must hold. One step can show anything by chance."""
-_MUST_BE_FINITE = ("loss", "grad_norm", "kl", "entropy", "logprob_gap", "reward")
+_MUST_BE_FINITE = ("loss", "grad_norm", "kl", "entropy", "logprob_gap")
 _METRICS = (
     *("reward", "pass@1", "flat_groups", "grad_norm", "logprob_gap", "truncated", "truncated_pass"),
     *("eval_reward", "eval_stderr", "eval_pass@1", "eval_truncated"),
@@ -60,42 +60,52 @@ class _Health:
                 return
         curve = self._curve("reward")
         rewards = [value for _, value in curve]
-        if len(rewards) < 3 * WINDOW:
+        if len(rewards) < 2 * WINDOW:
             return
-        means = [sum(rewards[first : first + WINDOW]) / WINDOW for first in range(len(rewards) - WINDOW + 1)]
-        best, now = max(means), means[-1]
-        peak = means.index(best) + WINDOW
-        # Half the mean square of the changes from step to step is the variance of one, whatever the trend.
-        error = math.sqrt(fmean((after - before) ** 2 for before, after in pairwise(rewards)) / WINDOW)
-        if best - now > max(_COLLAPSE_ERRORS * error, abs(best) / 2, 0.1 * PASSING_SCORE):
-            (at_best, _), (last, _) = curve[peak - 1], curve[-1]
+        # Half the mean square of the changes from step to step is one step's variance. The largest may be the fall.
+        variance = fmean(sorted((after - before) ** 2 for before, after in pairwise(rewards))[:-1]) / 2
+        now, falls = fmean(rewards[-WINDOW:]), []
+        for end in range(1, len(rewards) - WINDOW + 1):
+            window = rewards[max(end - WINDOW, 0) : end]
+            then, error = sum(window) / len(window), math.sqrt(variance * (1 / len(window) + 1 / WINDOW))
+            if then - now > max(_COLLAPSE_ERRORS * error, abs(then) / 2, 0.1 * PASSING_SCORE):
+                falls.append((then, curve[end - 1][0]))
+        if falls:
+            (best, at_best), (last, _) = max(falls), curve[-1]
             message = (
-                f"The reward has collapsed, from {best:.3g} in the {WINDOW} steps up to {at_best} to {now:.3g} in "
-                f"those up to {last}.{self._see(last)} {advice}"
+                f"The reward has collapsed, from {best:.3g} up to step {at_best} to {now:.3g} in the {WINDOW} steps up "
+                f"to {last}.{self._see(last)} {advice}"
             )
             yield warning("diverged", message, "optim.lr")
 
     def no_gradient(self) -> Iterator[Finding]:
-        algorithm, flat = self._run.algorithm, self._curve("flat_groups")
-        # Dynamic sampling replaces flat groups, and a critic or the batch's mean still learns from them.
-        if flat and algorithm.compares_within_groups and not algorithm.dynamic_sampling:
-            steps = _mostly_flat(flat)
-            sign = f"in {fmean(share for _, share in steps or flat):.0%} of groups, all samples had the same score"
-        else:
-            steps, sign = _ending(self._curve("grad_norm"), lambda norm: norm == 0), "grad_norm was 0"
+        steps, sign = max(self._signs_of_no_gradient(), key=lambda found: len(found[0]))
         if len(steps) < WINDOW:
             return
         (first, _), (last, _) = steps[0], steps[-1]
         before = [value for step, value in self._curve("reward") if step < first]
         since = [value for step, value in self._curve("reward") if step >= first]
-        if before and since and fmean(since) >= max(_SOLVED, 0.9 * max(before)):
-            return  # It has learnt its task.
+        if before and since and _is_solved(before, fmean(since)):
+            return
         advice = f"Try a lower optim.lr than {self._run.optim.lr:g}, or more sampling: temperature, group size."
         if first == min(step for step in self._rows if step):
             advice = "Check with `rlrun try` that the reward tells answers apart, and that the task suits the model."
         reward = f", and the mean reward was {fmean(since):.3g}" if since else ""
         message = f"Steps {first} to {last} had next to no gradient from the reward: {sign}{reward}."
         yield warning("no-gradient", f"{message}{self._see(last)} {advice}", "env.reward")
+
+    def _signs_of_no_gradient(self) -> Iterator[tuple[Curve, str]]:
+        """Yield each sign that applies to the algorithm, after the last steps that show it."""
+        algorithm, flat, rewards = self._run.algorithm, self._curve("flat_groups"), self._curve("reward")
+        if flat and algorithm.compares_within_groups:
+            # Dynamic sampling finds the few groups that are not flat.
+            steps = _ending(flat, lambda share: share == 1) if algorithm.dynamic_sampling else _mostly_flat(flat)
+            yield steps, f"in {fmean(share for _, share in steps or flat):.0%} of groups, all samples had one score"
+        elif rewards:  # A critic or the batch's mean learns from flat groups, unless all are alike.
+            shares = [(step, self._rows[step].get("flat_groups", 1) * (one == rewards[-1][1])) for step, one in rewards]
+            if flat or algorithm.group_size == 1:
+                yield _ending(shares, lambda share: share == 1), "the reward never changed"
+        yield _ending(self._curve("grad_norm"), lambda norm: norm == 0), "grad_norm was 0"
 
     def truncated(self) -> Iterator[Finding]:
         advice = f"Try a higher rollout.max_response_tokens than {self._run.rollout.max_response_tokens}."
@@ -117,7 +127,9 @@ class _Health:
             cut = fmean(row["truncated"] * row.get("truncated_pass", 0) for row in recent)
             others = (fmean(row["pass@1"] for row in recent) - cut) / (1 - share) if share < _NEARLY_ALL else 0
             has_grown = fmean(value for _, value in curve[:WINDOW]) < 0.25
-            if cut and others <= 2 * cut / share and not has_grown:
+            rewards = [value for _, value in self._curve("reward")] or [0]
+            has_learnt = fmean(rewards[-WINDOW:]) > max(fmean(rewards[:WINDOW]), PASSING_SCORE / 2)
+            if (cut or has_learnt) and others <= 2 * cut / share and not has_grown:
                 return
             figures += f", and {cut / share:.0%} of those passed"
         (first, _), (last, _) = curve[-WINDOW], curve[-1]
@@ -166,6 +178,11 @@ class _Health:
         return ""
 
 
+def _is_solved(before: Sequence[float], now: float) -> bool:
+    """Tell whether a reward has reached a passing score, or 0 where it is a penalty."""
+    return now >= max(_SOLVED, 0.9 * max(before)) or (max(before) <= 0 and now > 0.1 * min(before))
+
+
 def _is_finite(value: object) -> bool:
     """A huge value counts as infinite, so that no sum overflows."""
     return isinstance(value, int | float) and abs(value) < 1e100
@@ -186,6 +203,6 @@ def _mostly_flat(curve: Curve) -> Curve:
         total += curve[index][1]
         if total < _NEARLY_ALL * max(len(curve) - index, WINDOW) - max(WINDOW - (len(curve) - index), 0):
             break
-        if curve[index][1] == 1:
+        if curve[index][1] >= _NEARLY_ALL:
             start = index
     return curve[start:]

@@ -94,3 +94,10 @@ def test_what_cannot_be_tried_is_refused(rlrun, arguments, part):
     reward("return 1")
     refused = rlrun("try", *OWN, arguments)
     assert (refused.status, part in refused.out + refused.err) == (2, True), refused
+
+
+def test_a_secret_is_masked_wherever_it_is(rlrun, monkeypatch):
+    monkeypatch.setenv("JUDGE", "2 + 2")
+    reward("return {'score': 1, '2 + 2': 1}")
+    tried = rlrun("try", *OWN, "run.secrets=[JUDGE]", "--json")
+    assert (tried.json["prompt"], "2 + 2" in tried.out) == ("[secret]?\n", False)

@@ -132,7 +132,12 @@ def test_clean_drops_the_log_only_when_asked(rlrun, folder):
 
 def test_a_page_of_a_long_log_is_bounded_and_says_so(rlrun, monkeypatch):
     monkeypatch.setattr(sample_page, "_MOST_CHARACTERS", 40_000)
-    rlrun("samples", plant_samples(steps=range(1, 101), response="x" * 300), "--html", "page.html")
+    folder = plant_samples(steps=range(1, 101), response="x" * 300)
+    rlrun("samples", folder, "--grep=x", "--html", "page.html")
+    assert Path("page.html").stat().st_size < 70_000
+    rlrun("samples", folder, "--best=8", "--html", "page.html")
+    assert "leaves out" not in Path("page.html").read_text()
+    rlrun("samples", folder, "--html", "page.html")
     page = Path("page.html").read_text()
     assert all(part in page for part in ("40 of the 100 steps", "leaves out 80 training groups", '"step": 100,'))
 

@@ -110,9 +110,12 @@ def test_secrets_are_masked(monkeypatch):
     monkeypatch.setenv("JUDGE", 'op"en é')
     monkeypatch.setenv("OPENAI_API_KEY", "a1b2c3d4e5f6g7h8")
     text = 'op"en é, a1b2c3d4e5f6g7h8'
-    log_keeping(1, secrets=["JUDGE"]).add(1, "train", [[Sample(text, text, 0, 1, "stop", {"a": [text]}, {}, text)]])
+    row = log_keeping(1, secrets=["JUDGE"]).add(
+        1, "train", [[Sample(text, text, 0, 1, "stop", {"a": [text]}, {text: 2}, text)]]
+    )
     (((sample,),),), masked = logged(HERE, "train").values(), "[secret], [secret]"
     assert [sample[name] for name in ("prompt", "response", "failure", "answer")] == [*[masked] * 3, {"a": [masked]}]
+    assert (sample["parts"], row[f"reward/{masked}"]) == ({masked: 2}, 2)
 
 
 def test_the_log_is_no_more_readable_than_the_data():

@@ -76,11 +76,6 @@ def check_gpu_hours(costs: Sequence[Cost], site: Site, *, yes: bool) -> Iterator
         yield finding(level, "gpu-hours-unknown", message, key, fix=[f"{key}=4h"], otherwise="however long a run needs")
 
 
-def evaluations(job: Job) -> int:
-    every = job.run.run.eval_every
-    return 1 if job.run.evaluates_only else 2 + (job.facts.steps - 1) // every if every else 0
-
-
 def sample_log_bytes(job: Job) -> int:
     """Estimate the sample log if every response meets its limit. 0 if that, or the run's length, is not known."""
     run, env, rollout = job.run, job.facts.env, job.run.rollout
@@ -90,5 +85,7 @@ def sample_log_bytes(job: Job) -> int:
     prompt = env.data.train.longest_prompt_bytes if env else _BYTES_A_TOKEN * (rollout.max_prompt_tokens or 0)
     keep, prompts = run.run.save_samples, run.algorithm.prompts_per_step
     trained = job.facts.steps * (prompts if keep == "all" else min(keep, prompts)) * run.algorithm.group_size
-    held_out = evaluations(job) * (job.facts.eval_problems or 0) * rollout.eval_samples
+    steps = job.facts.steps
+    evaluations = 2 + (steps - 1) // (run.run.eval_every or steps) if steps else 1
+    held_out = evaluations * (job.facts.eval_problems or 0) * rollout.eval_samples
     return min((trained + held_out) * (_BYTES_A_LINE + prompt + _BYTES_A_TOKEN * response), sys.maxsize)

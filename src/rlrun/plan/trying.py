@@ -20,6 +20,7 @@ from rlrun.plan.reward_trial import RewardTrial, Trial
 from rlrun.plan.types import Request
 from rlrun.probe import tokenizer
 from rlrun.runtime.metrics import for_json
+from rlrun.runtime.secrets import Redactor, secret_values
 from rlrun.store.env import response_prefix
 
 
@@ -63,7 +64,9 @@ def try_env(request: Request, row: int, responses: Sequence[str]) -> Tried:
     code = probe.envs.reward(run)
     trial = RewardTrial.of(run, code, for_reward(problem.as_text(), messages), other_answer, row)
     trials, of_reward = trial.run(responses, response_prefix(planned.job, code))
-    return Tried(prompt, tokens, problem.answer, trials, by_severity([*findings, *of_reward]))
+    masked = Redactor(secret_values(run.run.secrets).values()).masked_in
+    trials = [one._replace(response=masked(one.response), parts=masked(one.parts)) for one in trials]
+    return Tried(masked(prompt), tokens, masked(problem.answer), trials, by_severity([*findings, *of_reward]))
 
 
 def _with_data(run: Run, *, is_offline: bool) -> tuple[Probe, Data]:

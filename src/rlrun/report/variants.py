@@ -66,7 +66,7 @@ def choose_measure(
     known = sorted({name for run in runs for name in run.curves})
     if metric is not None and known and metric not in known:
         hint = did_you_mean(metric, known) or f" They have {', '.join(known)}."
-        raise RlrunError(error("unknown-metric", f"None of these runs has logged {metric!r}.{hint}"))
+        raise RlrunError(error("unknown-metric", f"None of these runs has logged a finite {metric!r}.{hint}"))
     metric = metric or _usual_metric(runs, known)
     logged = Counter(step for run in runs for step in run.curves.get(metric, ()))
     if isinstance(step, int) and logged and step not in logged:

@@ -13,14 +13,14 @@ import random
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from . import metrics, sample_metrics
 from .files import write_atomically
-from .sample_metrics import Group, Sample, Text
+from .sample_metrics import UNNAMED, Group, Sample, Text
 from .secrets import Redactor, hub_token, secret_values
 from .state import read_state
 
@@ -29,7 +29,8 @@ SPEC_FILE = "env/samples.json"
 METRICS_FILE = "sample-metrics.jsonl"
 """Where adapters leave the samples' metrics, for the supervisor."""
 TRAIN, EVAL = "train", "eval"
-_UNNAMED = {TRAIN: "train", EVAL: "held_out"}
+_USERS_FIELDS = ("prompt", "response", "answer", "parts", "failure")
+_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class SampleLog:
 
     def add(self, step: int, split: str, drawn: Iterable[Group]) -> metrics.Row:
         """Log all the groups that a step or an evaluation drew, and return their metrics."""
-        groups = [[_named(sample, split) for sample in group] for group in drawn if group]
+        groups = [group for group in drawn if group]
         if not groups:
             return {}
         file = path_of(self._run_dir, split, step)
@@ -73,7 +74,8 @@ class SampleLog:
                 write_atomically(file, lines, self._spec.mode)
             except OSError as problem:  # A full disk must not stop training.
                 print(f"rlrun: the samples of step {step} were not saved: {problem}", file=sys.stderr)
-        return sample_metrics.of_training(groups) if split == TRAIN else sample_metrics.of_evaluation(groups)
+        row = sample_metrics.of_training(groups) if split == TRAIN else sample_metrics.of_evaluation(groups)
+        return {self._redactor.masked_in(name) if "/" in name else name: value for name, value in row.items()}
 
     def _chosen(self, step: int, groups: Sequence[Group]) -> list[tuple[int, Group]]:
         """Choose at random, as frameworks list first what ends first. As many again may be kept for their failures."""
@@ -86,7 +88,7 @@ class SampleLog:
         fields = {
             "step": step,
             "split": split,
-            "source": sample.source,
+            "source": sample.source or UNNAMED[split],
             "group": group,
             "prompt": _text(sample.prompt),
             "response": _text(sample.response),
@@ -97,18 +99,11 @@ class SampleLog:
             "finish": sample.finish,
             "failure": sample.failure,
         }
-        fields |= {name: self._masked(fields[name]) for name in ("prompt", "response", "answer", "failure")}
-        line = json.dumps(metrics.for_json(fields), ensure_ascii=False, default=str)
+        fields |= {name: self._redactor.masked_in(fields[name]) for name in _USERS_FIELDS}
+        line = _encode(metrics.for_json(fields))
         for separator in "\x85\u2028\u2029":  # A reader's `splitlines` would break the line there.
             line = line.replace(separator, f"\\u{ord(separator):04x}")
         return line.encode(errors="replace") + b"\n"
-
-    def _masked(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._redactor.masked(value.encode(errors="replace")).decode(errors="replace")
-        if isinstance(value, dict):
-            return {name: self._masked(inner) for name, inner in value.items()}
-        return [self._masked(inner) for inner in value] if isinstance(value, list) else value
 
 
 def path_of(run_dir: Path, split: str, step: int) -> Path:
@@ -151,10 +146,6 @@ def harmless() -> Iterator[None]:
 
 _log_of = cache(SampleLog)
 _parsed = lru_cache(maxsize=64)(json.loads)
-
-
-def _named(sample: Sample, split: str) -> Sample:
-    return sample if sample.source else replace(sample, source=_UNNAMED[split])
 
 
 def _identity(group: Group) -> tuple[str, str, str]:

@@ -11,6 +11,8 @@ from typing import Any
 from .metrics import Row, mean
 
 PASSING_SCORE = 1.0
+UNNAMED = {"train": "train", "eval": "held_out"}
+"""For each split, the name of a data set that has none."""
 
 Text = str | Callable[[], str]
 """A function is called only if its sample is kept, which spares decoding the others."""
@@ -47,7 +49,7 @@ def of_training(groups: Sequence[Group]) -> Row:
         row["truncated_pass"] = mean(sample.score >= PASSING_SCORE for sample in cut_off)
     if compared := [group for group in groups if len(group) > 1]:
         row["flat_groups"] = mean(len({sample.score for sample in group}) == 1 for group in compared)
-    sets = _by_source(groups)
+    sets = _by_source(groups, "train")
     if len(sets) > 1:
         row |= {f"source/{name}/reward": _score(_all(own)) for name, own in sets.items()}
     return row
@@ -55,7 +57,7 @@ def of_training(groups: Sequence[Group]) -> Row:
 
 def of_evaluation(groups: Sequence[Group]) -> Row:
     """Each data set counts alike, whatever its size."""
-    sets = _by_source(groups)
+    sets = _by_source(groups, "eval")
     rates = [_pass_rates("pass", own) for own in sets.values()]
     row = {"eval_reward": mean(_score(_all(own)) for own in sets.values())}
     row |= {f"eval_{name}": mean(one[name] for one in rates) for name in rates[0] if all(name in one for one in rates)}
@@ -99,10 +101,10 @@ def _parts(prefix: str, samples: Iterable[Sample]) -> Row:
     return {f"{prefix}/{name}": mean(values[name]) for name in sorted(values)}
 
 
-def _by_source(groups: Iterable[Group]) -> dict[str, list[Group]]:
+def _by_source(groups: Iterable[Group], split: str) -> dict[str, list[Group]]:
     sets = defaultdict(list)
     for group in groups:
-        sets[group[0].source].append(group)
+        sets[group[0].source or UNNAMED[split]].append(group)
     return sets
 
 

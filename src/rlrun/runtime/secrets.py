@@ -86,6 +86,16 @@ class Redactor:
     def masked(self, whole: bytes) -> bytes:
         return self._pattern.sub(MASK, whole)
 
+    def masked_in(self, value: Any) -> Any:
+        """Mask each text within lists and dicts."""
+        if not self._secrets:
+            return value
+        if isinstance(value, str):
+            return self.masked(value.encode(errors="replace")).decode(errors="replace")
+        if isinstance(value, dict):
+            return {self.masked_in(name): self.masked_in(inner) for name, inner in value.items()}
+        return [self.masked_in(inner) for inner in value] if isinstance(value, list) else value
+
     def _start_of_unfinished(self, data: bytes) -> int:
         longest = len(self._secrets[0]) if self._secrets else 0
         starts = range(max(0, len(data) - longest), len(data))

@@ -72,7 +72,8 @@ def test_the_preset_is_the_launch_script(from_env):
     assert flags == numbers_as_numbers(SCRIPT["flags"] | SAVING_AND_RESUMING | LOGGING | DEFAULTS_WRITTEN_OUT)
     assert "PROBLEM_STATEMENT.md" in variables.pop("SWE_CC_PROMPT")  # It is worded anew.
     assert " - (rollout|step" in variables.pop("RAY_DEDUP_LOGS_ALLOW_REGEX")  # Its metrics are read from the log.
-    assert variables == SCRIPT["variables"]
+    with_adapter = f"{SCRIPT['variables']['PYTHONPATH']}:{SCRIPT_RUN_ROOT}/env"
+    assert variables == SCRIPT["variables"] | {"PYTHONPATH": with_adapter}
 
 
 def test_a_site_file_gives_the_same_run_on_any_site():

@@ -147,7 +147,8 @@ def _write_page(folder: RunFolder, log: Log, split: str, options: Options) -> No
         steps = logged if is_search else sample_page.spread(logged)
         if not steps:
             continue
-        groups[shown], left_out = sample_page.groups_within_room(_selected(log, shown, steps, options), len(steps))
+        samples = _selected(log, shown, steps, options)
+        groups[shown], left_out = sample_page.groups_within_room(samples, None if is_search else len(steps))
         if len(steps) < len(logged):
             notes.append(f"This page has {len(steps)} of the {len(logged):,} steps with {_NAMES[shown]} samples.")
         if left_out:

@@ -20,7 +20,7 @@ def parser() -> Parser:
     parser = Parser("rlrun try", __doc__)
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for `train`")
     parser.add_argument("--row", type=at_least(0), default=0, metavar="N", help="the row of env.train_data, from 0")
-    summary = "a response to grade; may be repeated"
+    summary = "a response to grade; may be repeated. Write --response=TEXT if it starts with a dash"
     parser.add_argument("--response", action="append", default=[], metavar="TEXT", help=summary)
     parser.add_composition()
     parser.add_json()

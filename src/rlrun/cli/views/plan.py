@@ -195,9 +195,11 @@ def _sample_log(job: Job) -> str:
     if keep == 0 or not job.command.logs_samples:
         return "none are kept" if keep == 0 else "none are kept, as rlrun cannot see this trainer's"
     kept = [] if run.evaluates_only else [f"{'all groups' if keep == 'all' else count(keep, 'group')} a step"]
-    kept += ["all held-out ones"] if costs.evaluations(job) else []
     size = costs.sample_log_bytes(job)
-    return " and ".join(kept) + (f"; up to about {decimal(size, precision=0)}" if size else "")
+    more = ", and more for the groups that are dropped" if keep == "all" and run.algorithm.dynamic_sampling else ""
+    return " and ".join([*kept, "all held-out ones"]) + (
+        f"; up to about {decimal(size, precision=0)}{more}" if size else ""
+    )
 
 
 def _baseline_description(run: Run) -> list[tuple[str, str]]:

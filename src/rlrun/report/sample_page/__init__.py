@@ -25,18 +25,19 @@ def spread(steps: Sequence[int]) -> list[int]:
     return [steps[index * (len(steps) - 1) // (MOST_STEPS - 1)] for index in range(MOST_STEPS)]
 
 
-def groups_within_room(samples: Iterable[Sample], steps: int) -> tuple[list[dict[str, Any]], int]:
-    """Return each step's first groups, as many as its share of the page holds, and how many are left out."""
+def groups_within_room(samples: Iterable[Sample], steps: int | None) -> tuple[list[dict[str, Any]], int]:
+    """Return the first groups that fit, and how many are left out. With `steps`, each gets an equal share."""
     kept, left_out, used = [], 0, dict[int, int]()
     for group in groups_of(samples):
         first = group[0]
-        if used.get(first["step"], 0) > _MOST_CHARACTERS / steps:
+        share = first["step"] if steps else 0
+        if used.get(share, 0) > _MOST_CHARACTERS / (steps or 1):
             left_out += 1
             continue
         shared = {name: first[name] for name in ("step", "source", "group", "prompt", "answer")}
         own = ("response", "score", "parts", "tokens", "finish", "failure")
         kept.append(shared | {"samples": [{name: sample[name] for name in own} for sample in group]})
-        used[first["step"]] = used.get(first["step"], 0) + len(json.dumps(kept[-1], ensure_ascii=False))
+        used[share] = used.get(share, 0) + len(json.dumps(kept[-1], ensure_ascii=False))
     return kept, left_out
 
 
