@@ -26,7 +26,7 @@ class Peer:
 
     def __init__(self, run_dir, bf16, attention, micro_batch):
         self.run = run = RunFolder(run_dir).read().run
-        self.data, self.grader = open_env(run_dir)
+        self.problems, self.held_out, self.grader = open_env(run_dir)
         algorithm, optim, lora = run.algorithm, run.optim, run.model.lora
         weights = torch.bfloat16 if bf16 and lora.rank else torch.float32  # As in rlrun, what is trained stays fp32.
         config = trl.GRPOConfig(
@@ -58,7 +58,7 @@ class Peer:
             disable_tqdm=True,
         )
         adapters = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
-        rows = [{"prompt": chat(problem), "problem": problem.for_reward()} for problem in self.data.train]
+        rows = [{"prompt": chat(problem), "problem": problem.for_reward} for problem in self.problems]
         self.trainer = trl.GRPOTrainer(
             model=run.model.path,
             args=config,
@@ -89,7 +89,7 @@ class Peer:
 
     def evaluate(self):
         """Evaluate greedily, in one call of `generate`: TRL's own evaluation would sample, and compute a loss too."""
-        model, tokenizer, problems = self.trainer.model, self.trainer.processing_class, self.data.held_out
+        model, tokenizer, problems = self.trainer.model, self.trainer.processing_class, self.held_out
         texts = tokenizer.apply_chat_template(list(map(chat, problems)), add_generation_prompt=True, tokenize=False)
         inputs = tokenizer(texts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=self.run.rollout.max_response_tokens)

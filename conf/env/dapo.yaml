@@ -27,6 +27,10 @@ algorithm:
 rollout:
   max_prompt_tokens: 2048
   max_response_tokens: 8192
+  # AIME has 30 problems, so one sample of each moves the score in steps of 3 points. These are the DAPO paper's.
+  eval_samples: 32
+  eval_temperature: 1.0
+  eval_top_p: 0.7
 
 run:
   steps: 320

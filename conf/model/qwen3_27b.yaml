@@ -22,3 +22,6 @@ model:
     rope_base: 10_000_000
     rope_fraction: 0.25
     parameters: 26_895_998_464  # Of the language model alone.
+
+rollout:
+  thinking: false  # Unless a response may have over 8,192 tokens: most thoughts would be cut off.

@@ -24,3 +24,6 @@ model:
     experts_per_token: 8
     expert_ffn_hidden_size: 768
     parameters: 30_532_122_624
+
+rollout:
+  thinking: false  # Unless a response may have over 8,192 tokens: most thoughts would be cut off.

@@ -21,3 +21,6 @@ model:
     norm_eps: 1.0e-6
     rope_base: 1_000_000
     parameters: 32_762_123_264
+
+rollout:
+  thinking: false  # Unless a response may have over 8,192 tokens: most thoughts would be cut off.

@@ -22,3 +22,6 @@ model:
     norm_eps: 1.0e-6
     rope_base: 1_000_000
     parameters: 4_022_468_096
+
+rollout:
+  thinking: false  # Unless a response may have over 8,192 tokens: most thoughts would be cut off.

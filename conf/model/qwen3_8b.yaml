@@ -21,3 +21,6 @@ model:
     norm_eps: 1.0e-6
     rope_base: 1_000_000
     parameters: 8_190_735_360
+
+rollout:
+  thinking: false  # Unless a response may have over 8,192 tokens: most thoughts would be cut off.

@@ -10,8 +10,10 @@ import pytest
 from pyarrow import parquet
 
 from rlrun.envs.columns import Columns
-from rlrun.envs.sources import Source, hold_out, scan
+from rlrun.envs.scans import scan
+from rlrun.envs.sources import Source
 from rlrun.findings import RlrunError
+from tests.helpers import job, typed
 
 ROWS = [{"prompt": "What is 6 x 7?", "answer": "42"}, {"prompt": 'Halve 1, "café";\nbe brief', "answer": "0.5"}]
 NUMBERS = [{**ROWS[0], "answer": 42.0}, {**ROWS[1], "answer": 0.5}]
@@ -33,13 +35,13 @@ def as_parquet(rows):
     return buffer.getvalue()
 
 
-def source(name, content, *named, **options):
+def source(name, content, *named, template=None, **options):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Source("train", Path(name), Columns(*named), **options)
+    return Source("train", (Path(name),), Columns(*named, template=template), **options)
 
 
 def read(*arguments, **options):
-    return [(messages, *json.loads(text)) for _, messages, text in source(*arguments, **options).read()]
+    return [(one.messages, *json.loads(one.text)) for one in source(*arguments, **options).read()]
 
 
 SAVED = {
@@ -64,6 +66,11 @@ SAVED = {
     "indexed.csv": table([{"": number, **row} for number, row in enumerate(ROWS)]),
     "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
     "tabs.tsv": table(ROWS, delimiter="\t"),
+    "tabs.txt": table(ROWS, delimiter="\t"),
+    "pandas.json": json.dumps({name: {at: row[name] for at, row in enumerate(ROWS)} for name in ROWS[0]}),
+    "by_index.json": json.dumps(dict(enumerate(ROWS))),
+    "split.json": json.dumps({"columns": [*ROWS[0]], "index": [0, 1], "data": [[*row.values()] for row in ROWS]}),
+    "columns.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
     "numbers.parquet": as_parquet(NUMBERS),
 }
 
@@ -125,7 +132,9 @@ BROKEN = [
     ("a.jsonl", lines([*ROWS, {"prompt": "?"}]), ", line 3, has no answer"),
     ("a.jsonl", lines([*ROWS, {"prompt": "?", "answer": float("nan")}]), ", line 3, has an empty answer"),
     ("a.jsonl", lines([{"promt": "?", "answer": 1}]), ", line 1, has no column prompt; it has answer, promt. Did you"),
-    ("a.jsonl", lines([{"instruction": "a", "input": "b", "output": "c"}]), ", line 1, has instruction and input"),
+    ("a.jsonl", lines([{"question": "a", "query": "b", "output": "c"}]), ", line 1, has question and query"),
+    ("a.jsonl", lines([{"problem": "a", "label": "algebra", "solution": "1"}]), ", line 1, has solution and label"),
+    ("a.tsv", 'prompt\tanswer\n"Tis a foot?\t12\nplain\t3\nWhat is 2"\t5\n', ", line 2, opens a quote that line 4"),
     ("a.jsonl", lines([{"prompt": [{"role": "assistant", "content": "1"}], "answer": 1}]), ", line 1, has a chat that"),
     ("a.jsonl", lines([{"prompt": ["hello"], "answer": 1}]), ", line 1, has a prompt with the message hello"),
     ("a.jsonl", r'{"prompt": "\ud83d", "answer": 1}', ", line 1, has half of a character"),
@@ -156,10 +165,33 @@ def test_a_broken_file_is_refused_with_its_line(name, content, problem):
     assert str(refusal.value).startswith(name + problem)
 
 
-def held_out(rows, prompts=None, seed=0, **options):
+def test_a_script_may_write_quotes_into_a_tsv_as_they_are():
+    content = 'prompt\tanswer\n"Hello" is how long?\t5\n"a"\t1\n'
+    assert [row["prompt"] for *_, row in read("a.tsv", content)] == ['"Hello" is how long?', '"a"']
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_refused_until_it_is_named(encoding):
+    content = table(ROWS).encode(encoding)
+    with pytest.raises(RlrunError, match=f"env.encoding={encoding}"):
+        read("a.csv", content)
+    assert read("a.csv", content, encoding=encoding) == read("b.jsonl", lines(ROWS))
+    with pytest.raises(RlrunError):
+        read("a.csv", content, encoding={"cp1252": "utf-16", "utf-16": "cp1252"}[encoding])
+
+
+@pytest.mark.parametrize(("name", "cell"), [("a.jsonl", 0.00001), ("a.csv", 0.00001), ("a.csv", "1.00E-05")])
+def test_a_small_number_is_written_out(name, cell):
+    rows = [{"prompt": "?", "answer": cell}]
+    assert read(name, table(rows) if name == "a.csv" else lines(rows))[0][1] == "0.00001"
+
+
+def held_out(rows, prompts="null", seed=0, template="{prompt}"):
     splits = {"train": [], "eval": []}
-    data = hold_out(source("a.jsonl", lines(rows), **options), prompts, seed)
-    for example in data.examples():
+    Path("a.jsonl").write_text(lines(rows))
+    split = (f"env.held_out={prompts}", f"env.split_seed={seed}", typed("env.prompt_template", template))
+    data = job("model=tiny", "env.train_data=a.jsonl", "env.reward=exact_match", *split).facts.env.data
+    for _, example in data.examples():
         assert example.index == len(splits[example.split])
         splits[example.split].append(json.loads(example.problem)[0])
     assert (data.train_rows, data.eval_rows) == (len(splits["train"]), len(splits["eval"]))

@@ -16,6 +16,7 @@ from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 from rlrun.envs.contents import Contents
 from rlrun.envs.layout import Layout
+from rlrun.envs.sets import DataSet
 from rlrun.findings import Finding, error
 from rlrun.memory.usage import Usage
 from rlrun.probe.needs import Need
@@ -82,13 +83,16 @@ class Command:
 
 
 class TooLong(NamedTuple):
-    """How many of a portable env's prompts are left out."""
+    """The prompts of a portable env that are left out, each as its set's name and its index there."""
 
-    train: int
-    eval: int
-    limit: int
-    longest: int
-    """In tokens, if any is left out."""
+    train: frozenset[tuple[str, int]] = frozenset()
+    eval: frozenset[tuple[str, int]] = frozenset()
+    limit: int = 0
+    longest: int = 0
+    """In tokens."""
+
+    def of(self, data: DataSet) -> int:
+        return sum(name == data.name for name, _ in (self.train if data.split == "train" else self.eval))
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,11 @@ class Facts:
     def eval_problems(self) -> int | None:
         return self.env.data.eval_rows if self.env else None
 
+    @property
+    def eval_samples(self) -> int:
+        """The responses of one evaluation, or 0 if only the framework knows."""
+        return self.env.data.eval_samples if self.env else 0
+
 
 class Backend(ABC):
     """Turns a Run into one trainer's command.
@@ -127,6 +136,8 @@ class Backend(ABC):
     """Whether an env of the framework's own takes `env.train_data` and `env.eval_data`, as files in its layout."""
     layout: Layout | None = None
     """How it wants a portable env's data written."""
+    has_temperature_for_each_set: bool = False
+    """Whether it samples a held-out row at the temperature in the row's tag."""
     usual_engine: str | None = None
     """What `rollout.engine=null` means."""
     writes_metrics: bool = False
@@ -184,8 +195,8 @@ class Backend(ABC):
         return min(filter(None, [run.rollout.max_prompt_tokens, total and total - 1]), default=None)
 
     def template_kwargs(self, run: Run) -> Mapping[str, Any]:
-        """Return what native keys hand to the chat template, such as `enable_thinking`."""
-        found: dict[str, Any] = {}
+        """Return what the Run and its native keys hand to the chat template, such as `enable_thinking`."""
+        found: dict[str, Any] = run.rollout.template_kwargs
         for name, value in run.native_args.items():
             _, is_one, variable = name.replace("-", "_").partition("chat_template_kwargs")
             if is_one and variable:

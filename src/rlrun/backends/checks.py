@@ -186,7 +186,8 @@ def check_step_hook(run: Run, key: str, cause: str | None = None) -> Iterator[Fi
         f"With {cause or key}, rlrun cannot see a step's rewards together, so the run stops only once a step's "
         "worth of calls have failed in a row"
     )
-    if run.env.failed_reward is None and run.env.reward not in envs.REWARDS:  # Those score no lower than a failure.
+    is_built_in = all(reward in envs.REWARDS for reward, _ in run.env.rewards)  # Those score no lower than a failure.
+    if run.env.failed_reward is None and not is_built_in:
         message = f"{problem}, and a failed sample may rank above a graded one. Set env.failed_reward below any score."
         yield error("unsupported", message, key, "env.failed_reward")
     else:

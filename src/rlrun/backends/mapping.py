@@ -24,6 +24,21 @@ def renamed(run: Run, table: Mapping[str, str]) -> Iterator[Setting]:
     return (Setting(name, run.value(key), (key,)) for name, key in table.items())
 
 
+def if_set(run: Run, table: Mapping[str, str]) -> Iterator[Setting]:
+    """The same for keys that have a value. While one has none, its native key is the user's to set."""
+    return (setting for setting in renamed(run, table) if setting.value)
+
+
+def template_settings(run: Run, section: str) -> Iterator[Setting]:
+    """Write the chat template's variables as the keys of a section."""
+    for name, value in run.rollout.template_kwargs.items():
+        yield Setting(f"{section}.{name}", value, (template_key(run, name),))
+
+
+def template_key(run: Run, name: str) -> str:
+    return "rollout.chat_template_kwargs" if name in run.rollout.chat_template_kwargs else "rollout.thinking"
+
+
 def native_settings(run: Run) -> Iterator[Setting]:
     section = f"native.{run.backend.name}."
     return (Setting(name, value, (section + name,)) for name, value in run.native_args.items())

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -45,12 +46,32 @@ def presets_root() -> Path:
     return package / "_presets" if (package / "_presets").is_dir() else package.parents[1]
 
 
+def _find_project() -> Path:
+    """Return the nearest folder from here upwards with a `conf` of rlrun's, within the repository and the home."""
+    here = Path.cwd()
+    for depth, folder in enumerate([here, *here.parents]):
+        if depth and folder.stat().st_mode & stat.S_IWOTH:  # Anyone could have put a conf in /tmp.
+            break
+        has_groups = any(os.path.isdir(folder / "conf" / group) for group in (*GROUPS, *OVERLAYS))
+        if has_groups or (not depth and os.path.isdir("conf")):
+            return Path(*[".."] * depth)
+        if os.path.exists(folder / ".git") or folder == Path.home():
+            break
+    return Path()
+
+
 class _Folder(ConfigSource):
     """A folder of config files, some of whose groups may lie elsewhere."""
 
     def __init__(self, root: Path, rank: Rank, elsewhere: Mapping[str, Path] | None = None) -> None:
         super().__init__(rank.name, f"file://{root}")
         self.root, self.rank, self._elsewhere = root, rank, elsewhere or {}
+
+    @property
+    def project(self) -> Path:
+        """What relative paths in its files start from."""
+        is_beside_the_data = self.root.resolve() == Path.cwd() and self.root.resolve().name != "conf"
+        return Path() if is_beside_the_data else Path(os.path.abspath(self.root)).parent
 
     @staticmethod
     def scheme() -> str:
@@ -119,14 +140,15 @@ class Catalog:
 
     @classmethod
     def discover(cls, config_dirs: Sequence[str] = (), plugin_folders: Sequence[Path] = ()) -> Catalog:
-        """Search the folders that were named, then `./conf`, and for sweeps `./sweeps`."""
+        """Search the folders that were named, then the project's `conf`, and for sweeps its `sweeps`."""
         folders = [Path(os.path.expanduser(name)) for name in config_dirs]
         for folder in folders:
             if not folder.is_dir():
                 raise RlrunError(error("no-config-dir", f"--config-dir {folder} is not a folder."))
-        folders += [Path("conf")] if Path("conf").is_dir() else []
+        project = _find_project()
+        folders += [project / "conf"] if (project / "conf").is_dir() else []
         own = [folder for folder in folders if folder.resolve() != (presets_root() / "conf").resolve()]
-        return cls(own, plugin_folders, Path("sweeps"))
+        return cls(own, plugin_folders, project / "sweeps")
 
     def is_group(self, name: str) -> bool:
         return name in GROUPS or (name.isidentifier() and self._repository.group_exists(name))
@@ -234,6 +256,8 @@ class Catalog:
         assert loaded is not None
         values = _values(loaded.config, package, loaded.path)
         layer = Layer(Rank[loaded.provider], f"in {loaded.path}", values, config_path.rpartition("/")[0])
+        if layer.rank == Rank.USER:
+            layer = replace(layer, base=next(one.project for one in self._folders if one.file(config_path)))
         shadowed = (folder.file(config_path) for folder in self._folders if folder.rank == Rank.PACKAGED)
         original = next(filter(None, shadowed), None) if layer.rank != Rank.PACKAGED else None
         if original is None:

@@ -139,6 +139,8 @@ class Composer:
         own = {key: value for key, value in presets.values.items() if presets.origins[key].rank == Rank.USER}
         own |= typed
         data, has_reward = own.get("env.train_data"), own.get("env.reward") not in (None, REMOVED)
+        if any(keys.mapping_of(key) == "env.train_data" for key in own):
+            data, has_reward = {}, True
         if data in (None, REMOVED) or str(data).isidentifier():  # A built-in data set has a bare name.
             return False
         # With only data, a framework's native env may be meant, but never the toy task that a bare `train` has.

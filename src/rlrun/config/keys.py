@@ -11,6 +11,7 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from rlrun.config.schema import Run
+from rlrun.config.schema.env import HeldOutSet, TrainingSet
 from rlrun.config.types import Mark, Section
 from rlrun.findings import did_you_mean
 
@@ -53,6 +54,9 @@ MARKS = {key: marks for key, _, marks in _walk(Run, "", Mark(0))}
 VOCABULARY = unmarked(Mark.NO_CELL)
 """The keys that every backend must account for, with a cell in its support table."""
 SECTIONS = {key.rpartition(".")[0] for key in FIELDS} | set(OPEN_SECTIONS)
+MAPPINGS = marked(Mark.MAPPING)
+DATA = ("env.train_data", "env.eval_data")
+_SET_FIELDS = {"env.train_data": TrainingSet.model_fields, "env.eval_data": HeldOutSet.model_fields}
 DEFAULTS = {key: field.default for key, field in FIELDS.items() if not field.is_required()}
 
 
@@ -61,11 +65,30 @@ def is_section(key: str) -> bool:
 
 
 def is_known(key: str) -> bool:
+    if mapping := mapping_of(key):
+        name, _, field = key.removeprefix(f"{mapping}.").partition(".")
+        return bool(re.fullmatch(r"\w[\w-]*", name, re.ASCII)) and field in ("", *_SET_FIELDS.get(mapping, ()))
     return key in FIELDS or (_open_section(key) is not None and not is_section(key))
 
 
 @cache
+def mapping_of(key: str) -> str | None:
+    """Return the key whose mapping `key` is in: `env.train_data` for `env.train_data.math.weight`."""
+    return next((mapping for mapping in MAPPINGS if key.startswith(f"{mapping}.")), None)
+
+
+def like(key: str) -> str:
+    """Return the key of `env` that a named set's key stands in for. Any other key is returned as it is."""
+    if (mapping := mapping_of(key)) not in DATA:
+        return key
+    field = key.removeprefix(f"{mapping}.").partition(".")[2]
+    return mapping if field in ("", "data") else f"env.{field}"
+
+
+@cache
 def takes_text(key: str) -> bool:
+    if (key := like(key)) in DATA:
+        return True
     if key not in FIELDS:
         return _open_section(key) in ("backend.variables", "env.variables", "launcher.sbatch", "site")
     kinds = [FIELDS[key].annotation, *get_args(FIELDS[key].annotation)]
@@ -73,15 +96,20 @@ def takes_text(key: str) -> bool:
 
 
 def takes_whole_number(key: str) -> bool:
+    if like(key) == "env.samples":
+        return True
     kinds = [FIELDS[key].annotation, *get_args(FIELDS[key].annotation)] if key in FIELDS else []
     return any(kind is int or get_args(kind)[:1] == (int,) for kind in kinds)
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     # An empty mapping under a misspelt name is kept, so that the name is reported.
-    if isinstance(value, Mapping) and key not in FIELDS and (value or not key or is_section(key)):
+    is_whole = key in FIELDS and key not in MAPPINGS
+    if isinstance(value, Mapping) and not is_whole and (value or not key or is_section(key)):
         for name, inner in value.items():
             yield from flatten(inner, f"{key}.{name}" if key else str(name))
+    elif isinstance(value, str | list) and key.rpartition(".")[0] in DATA:
+        yield f"{key}.data", value  # A named set may be given as its source alone.
     else:
         yield key, value
 
@@ -89,7 +117,7 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 @cache
 def path(key: str) -> tuple[str, ...]:
     """Split a key into its levels. The last level of an open section keeps its dots."""
-    return tuple(key.split(".") if key in FIELDS else key.split(".", 2))
+    return tuple(key.split(".") if key in FIELDS or mapping_of(key) else key.split(".", 2))
 
 
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,6 +142,12 @@ def holding(text: str, values: Mapping[str, Any]) -> list[str]:
 def suggest_key(key: str, groups: Iterable[str] = ()) -> str:
     """Return a sentence that offers the nearest key, which may be the same name in another section."""
     section, _, name = key.rpartition(".")
+    if mapping := mapping_of(key):
+        fields = list(_SET_FIELDS.get(mapping, ()))
+        rule = " A name has letters, digits, `_` and `-`."
+        return did_you_mean(name, fields, f"{section}.") or rule + f" A set's keys are {', '.join(fields)}." * bool(
+            fields
+        )
     names = {known: known.rpartition(".")[2] for known in FIELDS}
     if same_name := [known for known in FIELDS if names[known] == name.replace("-", "_")]:
         return f" Did you mean {' or '.join(same_name[:3])}?"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.config import keys, secrets
+from rlrun.config.schema.env import GYM_REWARD, GYM_SOURCE
 from rlrun.findings import Finding, did_you_mean, error
 
 REMOVED = object()
@@ -74,6 +75,10 @@ class Settings:
     def get(self, key: str) -> Any:
         return self.values.get(key, keys.DEFAULTS.get(key))
 
+    def origin(self, key: str) -> Layer | None:
+        """Return the layer that set a key, or the highest that set an entry of it."""
+        return max((self.origins[name] for name in self._at_or_under(key)), key=lambda one: one.rank, default=None)
+
     def has(self, key: str) -> bool:
         return bool(self._at_or_under(key))
 
@@ -88,6 +93,10 @@ class Settings:
             if value is REMOVED or (value is None and key not in keys.FIELDS):
                 self.remove(key)
                 continue
+            if key in keys.MAPPINGS:
+                self.remove(key)
+            elif (mapping := keys.mapping_of(key)) and mapping in self.values:
+                del self.values[mapping], self.origins[mapping]
             self.values[key], self.origins[key] = value, layer
             conflicting = _CONFLICTING_KEYS.get(key)
             if conflicting and value is not None and conflicting not in layer.values:
@@ -98,7 +107,7 @@ class Settings:
             del self.values[name], self.origins[name]
 
     def _at_or_under(self, key: str) -> list[str]:
-        if key in keys.FIELDS:
+        if key in keys.FIELDS and key not in keys.MAPPINGS:
             return [key] if key in self.values else []
         under = f"{key}."
         return [name for name in self.values if name == key or name.startswith(under)]
@@ -139,7 +148,9 @@ def misplaced_keys(layer: Layer, below: Settings, backends: Sequence[str]) -> It
         section, _, rest = key.partition(".")
         backend = rest.partition(".")[0]
         names_an_option = key in ("backend.name", "launcher.name") and layer.group != section
-        is_removal = value is REMOVED or (value is None and layer.rank > Rank.USER)
+        is_removal = value is REMOVED or (
+            value is None and layer.rank > Rank.USER and keys.like(key) in (key, *keys.DATA)
+        )
         if value is not REMOVED and (leak := secrets.refusal(key, value, where)):
             yield leak
         elif names_an_option and below.get(key) not in (None, value):
@@ -167,12 +178,23 @@ def update_dependent_defaults(settings: Settings) -> None:
         for key in _LORA_DEFAULTS:
             if key in settings.origins and is_preset_for_lora(settings.origins[key]):
                 settings.remove(key)
+    _imply_reward(settings)
     gpu, key = settings.get("hardware.gpu"), "hardware.gpu_memory_gib"
     origin = settings.origins.get(key)
     if gpu and (origin is None or origin.values.get("hardware.gpu", gpu) != gpu):
         settings.remove(key)
         if gib := GPU_MEMORY_GIB.get(str(gpu).lower()):
             settings.values[key], settings.origins[key] = gib, settings.origins["hardware.gpu"]
+
+
+def _imply_reward(settings: Settings) -> None:
+    """Ask for no `env.reward` where the data brings its own."""
+    if settings.get("env.reward") != "???":
+        return
+    if str(settings.get("env.train_data")).lstrip("['").startswith(GYM_SOURCE):
+        settings.values["env.reward"] = GYM_REWARD
+    elif any(keys.mapping_of(key) == "env.train_data" for key in settings.values):
+        settings.values["env.reward"] = None
 
 
 def is_preset_for_lora(layer: Layer) -> bool:

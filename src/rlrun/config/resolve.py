@@ -16,6 +16,7 @@ from rlrun.config import keys, secrets, validation
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
+from rlrun.config.schema.env import GYM_SOURCE
 from rlrun.config.types import Mark
 from rlrun.findings import RlrunError, error, is_placeholder
 from rlrun.runtime.secrets import secret_values
@@ -25,7 +26,7 @@ RUN_DIR = "<run.dir>"
 """What `${run.dir}` stands for until the id, and so the folder, is known."""
 _NOT_TEXT = {key for key in keys.FIELDS if not keys.takes_text(key)}
 _PATHS = keys.marked(Mark.PATH)
-_PATHS_OR_NAMES = keys.marked(Mark.PATH_OR_NAME)
+_PATHS_OR_NAMES = [key for key in keys.marked(Mark.PATH_OR_NAME) if key not in keys.DATA]
 _VARIABLES = ("backend.variables.", "env.variables.")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){1,2}|\w[\w.-]*/\w([\w-]|\.(?=\d))*", re.ASCII)
@@ -105,7 +106,10 @@ class Interpolator:
         pending = [key for key in keys.holding("${", values) if key != _SHELL_LINES]
         if not pending:
             return {}
-        whole = {**keys.DEFAULTS, **values, _SHELL_LINES: keys.DEFAULTS[_SHELL_LINES], "run.dir": RUN_DIR}
+        defaults = {
+            key: value for key, value in keys.DEFAULTS.items() if key not in keys.MAPPINGS or not settings.has(key)
+        }
+        whole = {**defaults, **values, _SHELL_LINES: keys.DEFAULTS[_SHELL_LINES], "run.dir": RUN_DIR}
         named = [name for key in pending for name in _REFERENCE.findall(str(values[key]))]
         if not all(name in whole for name in named):  # A section, a relative or computed key, or another resolver.
             return _resolved(pending, whole, settings)
@@ -147,21 +151,26 @@ def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, Any
         base = settings.origins[key].base if key in settings.origins else ""
         return os.path.abspath(os.path.join(base, os.path.expanduser(text)))
 
+    def source(key: str, text: Any) -> Any:
+        if not isinstance(text, str) or text.isidentifier() or text.startswith(GYM_SOURCE):
+            return text
+        return absolute(key, text) if os.path.exists(absolute(key, text)) or not _HUB_DATA.fullmatch(text) else text
+
     paths: dict[str, Any] = {}
-    reward = values.get("env.reward")
-    if isinstance(reward, str) and re.search(r"\.py(:|$)", reward):
-        paths["env.reward"] = absolute("env.reward", reward)
-    if include := values.get("env.include"):
-        included = include if isinstance(include, list) else [include]
-        paths["env.include"] = [absolute("env.include", one) for one in included]
+    for key, value in values.items():
+        kind = keys.like(key) if key.startswith("env.") else ""
+        if kind == "env.reward" and isinstance(value, str) and re.search(r"\.py(:|$)", value):
+            paths[key] = absolute(key, value)
+        elif kind == "env.include" and value:
+            paths[key] = [absolute(key, one) for one in (value if isinstance(value, list) else [value])]
+        elif kind in keys.DATA:
+            paths[key] = [source(key, one) for one in value] if isinstance(value, list) else source(key, value)
     for key in (*_PATHS, *_PATHS_OR_NAMES, "backend.python", "backend.container"):
         text = values.get(key, keys.DEFAULTS[key])
         if not text or not isinstance(text, str) or is_placeholder(text):
             continue
         path = absolute(key, text)
-        if key.startswith("env."):
-            is_path = not text.isidentifier() and (os.path.exists(path) or not _HUB_DATA.fullmatch(text))
-        elif key == "backend.container":
+        if key == "backend.container":
             is_path = os.path.exists(path) or text.endswith((".sif", ".sqsh"))
         elif key in _PATHS_OR_NAMES:
             is_path = os.path.exists(path) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)

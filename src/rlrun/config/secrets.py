@@ -6,6 +6,7 @@ import os
 import re
 from functools import lru_cache
 
+from rlrun.config import keys
 from rlrun.findings import Finding, error
 from rlrun.runtime.secrets import has_shape, is_secret, logins
 
@@ -36,7 +37,7 @@ def refusal(key: str, value: object, where: str) -> Finding | None:
 def _holds_secret(key: str, text: str) -> bool:
     if has_shape(text) or is_secret(key, text.strip("'\"")):
         return True
-    assigned = _ASSIGNMENT.findall(text) if key not in _PROSE else []
+    assigned = _ASSIGNMENT.findall(text) if keys.like(key) not in _PROSE else []
     if key == "launcher.setup":
         commands = (command.split() for command in re.split(r"""[\n;&|,\[\]]""", re.sub("[\"']", "", text)))
         if any(any(logins(words)) for words in commands if words):

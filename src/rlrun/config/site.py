@@ -169,6 +169,9 @@ class Site:
         named = settings.get("run.secrets")
         if "run.secrets" in values and isinstance(named, list | str):
             values["run.secrets"] += [named] if isinstance(named, str) else named
+        for key in keys.DATA:
+            if settings.has(key) and key not in settings.values:
+                values.pop(key, None)  # The site's one file cannot stand for named sets.
         path = settings.origins.get("model.path")
         if path and path.rank > Rank.SITE and settings.get("model.path"):
             values.pop("model.megatron_checkpoint", None)  # It is a conversion of other weights than those typed.

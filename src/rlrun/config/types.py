@@ -34,6 +34,8 @@ class Mark(Flag):
     """It is a path, and is made absolute."""
     PATH_OR_NAME = auto()
     """It is a path, unless it reads as a hub name or a built-in's name."""
+    MAPPING = auto()
+    """Its value may be a mapping, whose entries are keys too, and merge across layers."""
 
     BOOKKEEPING = NO_ID | NO_CELL | NO_MATHS
     """A label, or a setting that leaves the result alone."""

@@ -18,6 +18,8 @@ _RULES = {
     "bool_type": "true or false",
     "string_type": "text",
     "string_too_short": "some text",
+    "too_short": "at least one source",
+    "list_type": "text, or a list of texts",
     "dict_type": "a section of `key: value` lines",
     "model_type": "a section of `key: value` lines",
     "greater_than": "more than {gt:g}",
@@ -42,7 +44,8 @@ def describe(
     """
     findings = {}
     for details in problem.errors():
-        path = details["loc"][:3] if details["loc"][0] == "native" else details["loc"]
+        path = tuple(part for part in details["loc"] if not str(part).startswith("<"))  # A union's tags.
+        path = path[:3] if _is_native(details) else path
         key = prefix + ".".join(map(str, path))
         if details["type"] == "extra_forbidden":
             section, dot, name = key.rpartition(".")
@@ -59,9 +62,13 @@ def describe(
     return list(findings.values())
 
 
+def _is_native(details: ErrorDetails) -> bool:
+    return details["loc"][0] == "native" or "chat_template_kwargs" in details["loc"][:-1]
+
+
 def _rule(details: ErrorDetails) -> tuple[str, str]:
     kind, value = details["type"], details["input"]
-    if details["loc"][0] == "native":
+    if _is_native(details):
         return "true, false, a finite number, text, or a list of those", ""
     rule = _RULES[kind].format(**details.get("ctx", {})) if kind in _RULES else details["msg"]
     if kind == "literal_error":

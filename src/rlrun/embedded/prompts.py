@@ -5,20 +5,27 @@ from __future__ import annotations
 import json
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from rlrun.backends.embedded.options import LAYOUT
 from rlrun.config.schema import Rollout
-from rlrun.envs.data import DataSet, Message, Problem, shuffled
+from rlrun.envs.data import Message, shuffled
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.runtime.reward import Grader
 
 log = logging.getLogger(__name__)
+
+
+class Problem(NamedTuple):
+    """One row of a frozen run's data."""
+
+    prompt: Sequence[Message]
+    for_reward: str
 
 
 @dataclass(frozen=True)
@@ -30,16 +37,16 @@ class Prompt:
     problem: Problem
 
 
-def open_env(run_dir: Path) -> tuple[DataSet, Grader]:
-    data = DataSet(_problems(LAYOUT.train(run_dir)), _problems(LAYOUT.eval(run_dir)))
-    return data, Grader(run_dir / ENV_FOLDER)
+def open_env(run_dir: Path) -> tuple[list[Problem], list[Problem], Grader]:
+    """Return the training problems, the held-out ones, and their grader."""
+    return _problems(LAYOUT.train(run_dir)), _problems(LAYOUT.eval(run_dir)), Grader(run_dir / ENV_FOLDER)
 
 
 def encode(problems: Sequence[Problem], tokenizer: Any, rollout: Rollout, context: int | None) -> list[Prompt]:
     """Tokenise the problems, and leave out those that are too long."""
     prompts = []
     for problem in problems:
-        tokens = _tokens(problem.prompt, tokenizer)
+        tokens = _tokens(problem.prompt, tokenizer, rollout.template_kwargs)
         limits = [total - len(tokens) for total in (rollout.max_total_tokens, context) if total]
         limits += [rollout.max_response_tokens] if rollout.max_response_tokens else []
         if min(limits) > 0 and len(tokens) <= (rollout.max_prompt_tokens or len(tokens)):
@@ -71,24 +78,22 @@ class Order:
         return random.Random(seed).sample(self._prompts, self._per_step)
 
 
-def _tokens(messages: Sequence[Message], tokenizer: Any) -> list[int]:
+def _tokens(messages: Sequence[Message], tokenizer: Any, variables: Mapping[str, Any]) -> list[int]:
     if not tokenizer.chat_template:
         return list(tokenizer("".join(f"{message.content}\n" for message in messages)).input_ids)
     try:
         chat = [message._asdict() for message in messages]
-        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **variables)
     except jinja2.TemplateError:
         if messages[0].role != "system":
             raise
         # Some templates, such as Gemma's, refuse a system turn.
         system, user, *rest = messages
-        return _tokens([Message(user.role, f"{system.content}\n\n{user.content}"), *rest], tokenizer)
+        return _tokens([Message(user.role, f"{system.content}\n\n{user.content}"), *rest], tokenizer, variables)
     return list(tokenizer(text, add_special_tokens=False).input_ids)
 
 
-def _problems(path: Path) -> tuple[Problem, ...]:
+def _problems(path: Path) -> list[Problem]:
     with path.open("rb") as file:
-        return tuple(
-            Problem(tuple(Message(**message) for message in row["prompt"]), *json.loads(row["problem"])[:2])
-            for row in map(json.loads, file)
-        )
+        rows = map(json.loads, file)
+        return [Problem([Message(**message) for message in row["prompt"]], row["problem"]) for row in rows]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,9 +50,16 @@ class Sampler:
     temperature: float = 1.0
     top_p: float = 1.0
     greedy: bool = False
+    top_k: int | None = None
+    has_stop_text: Callable[[Sequence[int]], bool] | None = None
 
     def is_finished(self, sample: Sample) -> bool:
-        return len(sample.response) >= sample.max_tokens or not self.stop_tokens.isdisjoint(sample.response[-1:])
+        return len(sample.response) >= sample.max_tokens or self.has_stopped(sample)
+
+    def has_stopped(self, sample: Sample) -> bool:
+        if not self.stop_tokens.isdisjoint(sample.response[-1:]):
+            return True
+        return self.has_stop_text is not None and self.has_stop_text(sample.response)
 
     def extend(self, samples: Sequence[Sample], logits: Tensor, rows: Sequence[int]) -> None:
         """Give each sample one more token, drawn from its row of the logits. Rows may be shared."""
@@ -80,6 +87,9 @@ class Sampler:
             sample.entropies.append(entropy)
 
     def _nucleus(self, probabilities: Tensor) -> Tensor:
+        if self.top_k and self.top_k < probabilities.shape[-1]:  # As in vLLM, top-p is of what top-k leaves.
+            kept, places = probabilities.topk(self.top_k, dim=-1)
+            probabilities = torch.zeros_like(probabilities).scatter(-1, places, kept / kept.sum(dim=-1, keepdim=True))
         if self.top_p == 1:
             return probabilities
         descending, order = probabilities.sort(dim=-1, descending=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
@@ -11,17 +13,17 @@ import transformers
 
 from rlrun.backends.embedded.options import SCRATCH_FIELDS
 from rlrun.config.architecture import Architecture
-from rlrun.envs import DataSet
+from rlrun.embedded.prompts import Problem
 from rlrun.runtime.files import follow_umask
 
 END, UNKNOWN = "<end>", "<unknown>"
 
 
-def create_model(folder: Path, architecture: Architecture, data: DataSet, seed: int) -> None:
+def create_model(folder: Path, architecture: Architecture, problems: Sequence[Problem], seed: int) -> None:
     """Save the model as any other, so that adapters trained on it have a base to be loaded on."""
     if folder.exists():
         return
-    tokenizer = _word_tokenizer(data)
+    tokenizer = _word_tokenizer(problems)
     config = transformers.AutoConfig.for_model(
         architecture.family,
         vocab_size=len(tokenizer),
@@ -39,11 +41,10 @@ def create_model(folder: Path, architecture: Architecture, data: DataSet, seed: 
     partial.rename(folder)
 
 
-def _word_tokenizer(data: DataSet) -> transformers.PreTrainedTokenizerFast:
+def _word_tokenizer(problems: Sequence[Problem]) -> transformers.PreTrainedTokenizerFast:
     splitter = tokenizers.pre_tokenizers.Whitespace()
-    problems = (*data.train, *data.held_out)
     texts = {message.content for problem in problems for message in problem.prompt}
-    texts |= {str(problem.answer) for problem in problems}
+    texts |= {str(json.loads(problem.for_reward)[0]) for problem in problems}
     words = sorted({word for text in texts for word, _ in splitter.pre_tokenize_str(text)})
     vocabulary = {word: number for number, word in enumerate([END, UNKNOWN, *words])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=UNKNOWN))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import random
@@ -13,18 +14,18 @@ from statistics import fmean
 
 import transformers
 
-from rlrun import envs
 from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, PRECISION_FILE, SCRATCH_MODEL, Options
 from rlrun.config.schema import Run
 from rlrun.embedded import objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
 from rlrun.embedded.learner import DivergedError, Learner
 from rlrun.embedded.policy import Policy, load_pretrained
-from rlrun.embedded.prompts import Prompt, open_env
+from rlrun.embedded.prompts import Problem, Prompt, open_env
 from rlrun.embedded.samples import Sample, Sampler
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics, reward_failures, sample_log
 from rlrun.runtime.files import write_atomically
+from rlrun.runtime.reward import tag_of
 from rlrun.runtime.sample_metrics import Group
 from rlrun.store.base_model import pinned
 from rlrun.store.checkpoints import as_trained, read_parent
@@ -41,22 +42,24 @@ class Trainer:
         record = folder.read()
         self.run_dir, self.steps = folder.path, record.steps
         self.run = run = pinned(as_trained(record.run, read_parent(folder.path), folder.path), record.pins)
-        data, self.grader = open_env(self.run_dir)
+        problems, held_out, self.grader = open_env(self.run_dir)
         self.sample_log = sample_log.SampleLog(self.run_dir)
 
         weights = run.model.path or str(self.run_dir / SCRATCH_MODEL)
         if run.model.from_scratch:
             assert run.model.architecture is not None
-            scratch.create_model(self.run_dir / SCRATCH_MODEL, run.model.architecture, data, run.run.seed)
+            scratch.create_model(
+                self.run_dir / SCRATCH_MODEL, run.model.architecture, problems + held_out, run.run.seed
+            )
         self.policy = Policy(self._with_first_precision(run), weights, Options.model_validate(run.native_args))
         write_atomically(self.run_dir / PRECISION_FILE, "bf16" if self.policy.low_precision else "fp32")
         self.tokenizer = load_pretrained(transformers.AutoTokenizer, run.model.tokenizer or weights)
         self.learner = Learner(self.policy, run.algorithm, run.optim)
         self.checkpoints = Checkpoints(self.run_dir, self.policy, self.tokenizer, self.learner.optimizer)
 
-        train = self._encode(data.train, "training", at_least=run.algorithm.prompts_per_step)
+        train = self._encode(problems, "training", at_least=run.algorithm.prompts_per_step)
         self.order = prompts.Order(train, run.algorithm.prompts_per_step, run.run.seed if run.env.shuffle else None)
-        self.held_out = self._encode(data.held_out, "held-out", at_least=1)
+        self.held_out = self._encode(held_out, "held-out", at_least=1)
         declared = self.policy.model.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         self.stop_tokens = frozenset(token for token in ends if token is not None)
@@ -118,16 +121,31 @@ class Trainer:
 
     def evaluate(self, step: int) -> dict[str, float]:
         """Score the held-out prompts. Every evaluation uses the same seed."""
-        rollout = self.run.rollout
-        temperature = rollout.eval_temperature
-        sampler = Sampler(self.stop_tokens, temperature or 1, rollout.eval_top_p, greedy=not temperature)
-        _, drawn = self._sample(self.held_out, rollout.eval_samples, sampler, f"{self.run.run.seed} eval")
+        rollout, drawn = self.run.rollout, list[Group]()
+
+        def temperature_of(prompt: Prompt) -> float:
+            return float(tag_of(prompt.problem.for_reward).get("temperature", rollout.eval_temperature))
+
+        for temperature, batch in itertools.groupby(self.held_out, temperature_of):
+            sampler = self._sampler(temperature, rollout.eval_top_p)
+            drawn += self._sample(list(batch), rollout.eval_samples, sampler, f"{self.run.run.seed} eval")[1]
         return self.sample_log.add(step, sample_log.EVAL, drawn)
+
+    def _sampler(self, temperature: float, top_p: float) -> Sampler:
+        rollout = self.run.rollout
+        has_stop_text = self._has_stop_text if rollout.stop else None
+        return Sampler(self.stop_tokens, temperature or 1, top_p, not temperature, rollout.top_k, has_stop_text)
+
+    def _has_stop_text(self, response: Sequence[int]) -> bool:
+        """Tell whether the last token completes a stop text. A token is at least a byte, so the end is enough."""
+        stop = self.run.rollout.stop
+        end = response[-1 - max(len(text.encode()) for text in stop) :]
+        return any(text in self.tokenizer.decode(end, skip_special_tokens=True) for text in stop)
 
     def _rollout(self, step: int) -> tuple[list[Sample], list[Group]]:
         """Return the samples to train on, and all the groups that were drawn."""
         run, size = self.run, self.run.algorithm.group_size
-        sampler = Sampler(self.stop_tokens, run.rollout.temperature, run.rollout.top_p)
+        sampler = self._sampler(run.rollout.temperature, run.rollout.top_p)
         kept: list[Sample] = []
         dropped: list[Sample] = []
         drawn: list[Group] = []
@@ -161,16 +179,16 @@ class Trainer:
             raise DivergedError("The model's probabilities are NaN", {"entropy": math.nan})
         contents = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
         responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in contents]
-        problems = [prompt.problem.for_reward() for prompt in requested]
+        problems = [prompt.problem.for_reward for prompt in requested]
         results = self.grader.score_all(responses, problems, [len(sample.response) for sample in samples])
         logged = []
         for sample, result, problem, response in zip(samples, results, problems, responses, strict=True):
             sample.reward = result.reward
-            finish = "stop" if sample.response[-1] in self.stop_tokens else "length"
+            finish = "stop" if sampler.has_stopped(sample) else "length"
             logged.append(sample_log.graded(result, problem, response, len(sample.response), finish))
         return samples, [logged[first : first + each] for first in range(0, len(logged), each)]
 
-    def _encode(self, problems: Sequence[envs.Problem], kind: str, at_least: int) -> list[Prompt]:
+    def _encode(self, problems: Sequence[Problem], kind: str, at_least: int) -> list[Prompt]:
         rollout = self.run.rollout
         context = getattr(self.policy.model.config.get_text_config(), "max_position_embeddings", None)
         fitting = prompts.encode(problems, self.tokenizer, rollout, context if context and context > 0 else None)

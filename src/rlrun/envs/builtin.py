@@ -8,7 +8,7 @@ from itertools import permutations, product
 from string import digits
 from typing import TypeVar
 
-from rlrun.envs.data import DataSet, Message, Problem, shuffled
+from rlrun.envs.data import Message, Problem, Splits, shuffled
 
 T = TypeVar("T")
 
@@ -30,15 +30,15 @@ WORKED_EXAMPLE = (
 )
 
 
-def build_copy() -> DataSet:
+def build_copy() -> Splits:
     """Build "repeat the first of three digits", which a random two-layer model learns in seconds."""
     prompts = shuffled((" ".join(three) for three in product(digits, repeat=3)), "copy")
     held_out = 200
     problems = tuple(Problem((Message("user", f"{prompt} ="),), prompt[0]) for prompt in prompts)
-    return DataSet(train=problems[held_out:], held_out=problems[:held_out])
+    return Splits(train=problems[held_out:], held_out=problems[:held_out])
 
 
-def build_countdown() -> DataSet:
+def build_countdown() -> Splits:
     """Build "reach a target with three or four numbers". Every problem is made from a solution."""
     rng, train, held_out = random.Random(0), 8192, 256
     by_numbers: dict[tuple[int, ...], Problem] = {}
@@ -53,10 +53,10 @@ def build_countdown() -> DataSet:
             question = Message("user", QUESTION.format(numbers=", ".join(map(str, numbers)), target=target))
             by_numbers.setdefault(tuple(numbers), Problem((question,), str(target), {"nums": numbers}))
     problems = tuple(by_numbers.values())
-    return DataSet(train=problems[held_out:], held_out=problems[:held_out])
+    return Splits(train=problems[held_out:], held_out=problems[:held_out])
 
 
-def build_pick() -> DataSet:
+def build_pick() -> Splits:
     """Build "pick the word of three that is in a category", which a small chat model learns in a minute or two."""
     rng, train, held_out = random.Random(0), 1024, 128
     orders = list(permutations(WORDS, 3))
@@ -68,7 +68,7 @@ def build_pick() -> DataSet:
         question = Message("user", f"Which {asked}: {', '.join(word_of.values())}?")
         by_words.setdefault(frozenset(word_of.values()), Problem((*WORKED_EXAMPLE, question), word_of[asked]))
     problems = tuple(by_words.values())
-    return DataSet(train=problems[held_out:], held_out=problems[:held_out])
+    return Splits(train=problems[held_out:], held_out=problems[:held_out])
 
 
 def _choose(rng: random.Random, items: Sequence[T]) -> T:

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,27 +33,35 @@ class Problem(NamedTuple):
     """The row that it came from."""
     is_text: bool = False
     """Whether its prompt was given as text, and not as a chat."""
+    parts: Mapping[str, str] = {}
+    """The text of each other column that the template names."""
 
     def as_text(self) -> str:
         return to_json([self.answer, self.row])
 
-    def for_reward(self) -> str:
-        return for_reward(self.as_text(), [message._asdict() for message in self.prompt])
+
+def as_text(value: Any) -> str:
+    """Write a value the same way whichever type the format gave it: 42, 42.0 and "42" all become "42"."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return str(int(value))
+    if isinstance(value, float) and abs(value) < 1:
+        return format(Decimal(repr(value)), "f")
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
 
 
 def as_response(answer: Any) -> str:
     return answer if isinstance(answer, str) else json.dumps(answer)
 
 
-def for_reward(text: str, messages: Sequence[Mapping[str, str]]) -> str:
-    """Join `Problem.as_text` and the last user turn into one string, which any framework's schema lets through."""
+def for_reward(text: str, messages: Sequence[Mapping[str, str]], tag: Mapping[str, Any] | None = None) -> str:
+    """Join `Problem.as_text`, the last user turn and a tag into one string, which any framework lets through."""
     prompt = next((one["content"] for one in reversed(messages) if one["role"] == "user"), "")
-    return f"{text[:-1]},{to_json(prompt)}]"
+    return f"{text[:-1]},{to_json([prompt, tag] if tag else [prompt])[1:]}"
 
 
 @dataclass(frozen=True)
-class DataSet:
-    """A data set that is small enough to be held in memory."""
+class Splits:
+    """Training and held-out problems that are few enough to be held in memory."""
 
     train: tuple[Problem, ...]
     held_out: tuple[Problem, ...]

@@ -19,6 +19,10 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
 IsHeader = Callable[[Iterable[str]], bool]
 
+ARROW_SUFFIXES = (".parquet", ".pq", ".arrow")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+SUFFIXES = (".jsonl", ".ndjson", ".json", *_TABLE_SUFFIXES, *ARROW_SUFFIXES)
+
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
 _PARQUET_BATCH = 512
@@ -32,16 +36,16 @@ class BadDataError(Exception):
         super().__init__(f", {place}, {problem}" if place else f" {problem}")
 
 
-def read_rows(path: Path, is_header: IsHeader) -> Rows:
+def read_rows(path: Path, is_header: IsHeader, encoding: str = "utf-8") -> Rows:
     """Yield each row with its place in the file. `is_header` tells a table's header from a title above it."""
-    suffix = _suffix(path)
+    suffix = suffix_of(path)
     with _reading():
-        if suffix in (".parquet", ".pq"):
-            yield from _parquet(path)
+        if suffix in ARROW_SUFFIXES:
+            yield from _arrow(path)
         elif is_table(path):
-            yield from _table(_lines(path), is_header)
-        elif suffix in (".jsonl", ".ndjson", ".json"):
-            yield from _json(_lines(path), is_one_a_line=suffix != ".json")
+            yield from _table(lambda: _lines(path, encoding), is_header)
+        elif suffix in SUFFIXES:
+            yield from _json(_lines(path, encoding), is_one_a_line=suffix != ".json")
         else:
             raise BadDataError(None, "is not a .jsonl, .json, .csv, .tsv or .parquet file. Save it as one of those")
 
@@ -61,22 +65,27 @@ def _reading() -> Iterator[None]:
 
 
 def is_table(path: Path) -> bool:
-    return _suffix(path) in (".csv", ".tsv")
+    return suffix_of(path) in _TABLE_SUFFIXES
 
 
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _lines(path: Path) -> Iterator[str]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            if not (line.isascii() or is_unicode(line)):
-                raise BadDataError(f"line {number}", "is not UTF-8. Save the file as UTF-8")
-            if "\0" in line:
-                raise BadDataError(f"line {number}", "has a NUL character. Remove it, or save the file as UTF-8")
-            yield line.removeprefix("\ufeff")  # Concatenated files have a byte order mark each.
+def _lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    opener, number = gzip.open if path.suffix.lower() == ".gz" else open, 0
+    problem = (
+        f"is not {encoding.upper()} text. Save the file as UTF-8, or name its encoding: env.encoding=cp1252 for "
+        "Excel's CSV in western Europe and the Americas, or env.encoding=utf-16 for its Unicode text"
+    )
+    try:
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if "\0" in line or not (line.isascii() or is_unicode(line)):
+                    raise BadDataError(f"line {number}", problem)
+                yield line.removeprefix("\ufeff")  # Concatenated files have a byte order mark each.
+    except UnicodeError as failure:
+        raise BadDataError(f"line {number + 1}", problem) from failure
 
 
 def is_unicode(text: str) -> bool:
@@ -140,7 +149,7 @@ def _json_document(text: str) -> Iterator[tuple[int, Any]]:
             value, end = decode(text, at)
             at = skip(end)
             is_whole_file = counted == first and at == len(text)
-            if is_whole_file and (inner := _only_list(value)):
+            if is_whole_file and (inner := _rows_in(value)):
                 yield from ((line, item) for item in inner)
                 return
             yield line, value
@@ -154,11 +163,25 @@ def _json_document(text: str) -> Iterator[tuple[int, Any]]:
         raise _not_json(getattr(problem, "lineno", line), problem) from problem
 
 
-def _only_list(value: Any) -> list[Any] | None:
-    """Return the rows of `{"data": [...]}`, or None. A list of messages is a row's prompt instead."""
-    parts = value.values() if isinstance(value, dict) else ()
+def _rows_in(value: Any) -> list[Any] | None:
+    """Return the rows of `{"data": [...]}` or of a data frame, or None if the object is itself a row."""
+    parts = list(value.values()) if isinstance(value, dict) else []
     lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
-    return lists[0] if len(lists) == 1 and "role" not in lists[0][0] else None
+    if len(lists) == 1 and lists[0][0].keys().isdisjoint(["role", "from"]):  # Messages are a row's prompt.
+        return lists[0]
+    if not parts:
+        return None
+    # pandas' `to_json` by default, and with orient="index" or "split"; then `Dataset.to_dict`.
+    if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        if all(map(str.isdecimal, value)):
+            return parts
+        return [{name: column[index] for name, column in value.items()} for index in parts[0]]
+    if all(isinstance(part, list) for part in parts):
+        if value.keys() - {"index"} == {"columns", "data"} and all(isinstance(row, list) for row in value["data"]):
+            return [dict(zip(map(str, value["columns"]), row, strict=False)) for row in value["data"]]
+        if not lists and len(set(map(len, parts))) == 1:
+            return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
+    return None
 
 
 def _not_json(line: int, problem: Exception) -> BadDataError:
@@ -166,15 +189,18 @@ def _not_json(line: int, problem: Exception) -> BadDataError:
     return BadDataError(f"line {line}", f"is not JSON ({why}). Fix or remove it")
 
 
-def _table(lines: Iterator[str], is_header: IsHeader) -> Rows:
+def _table(open_lines: Callable[[], Iterator[str]], is_header: IsHeader) -> Rows:
     csv.field_size_limit(2**31 - 1)
+    lines = open_lines()
     start = list(islice(lines, _LINES_ABOVE_HEADER))
     if not any(line.strip() for line in start):
         return
     above, delimiter = _find_header(start, is_header)
     # Only a header can tell whether a space after the delimiter is the file's style, or a part of the text.
     is_spaced = f"{delimiter} " in start[above]
-    reader = csv.reader(chain(start[above:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    is_plain = delimiter == "\t" and _has_plain_quotes(islice(open_lines(), above, None), above)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL}
+    reader = csv.reader(chain(start[above:], lines), skipinitialspace=is_spaced, strict=True, **dialect)
     place = f"line {above + 1}"
     try:
         header = next(reader)
@@ -194,6 +220,31 @@ def _table(lines: Iterator[str], is_header: IsHeader) -> Rows:
         raise BadDataError(place, f'is not CSV ({problem}). Close each quote, and write one in a cell as ""') from None
 
 
+def _has_plain_quotes(lines: Iterable[str], above: int) -> bool:
+    """Tell whether a TSV's quotes are text. Spreadsheets and pandas quote cells as in CSV, but scripts do not."""
+    taken: list[str] = []
+
+    def take() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader, tabs, merged = csv.reader(take(), delimiter="\t", strict=True), None, None
+    try:
+        for _ in reader:
+            tabs = tabs or taken[0].count("\t")
+            if len(taken) > 1 and all(line.count("\t") == tabs for line in taken if line.strip()):
+                merged = merged or (above + reader.line_num - len(taken) + 1, above + reader.line_num)
+            taken.clear()
+    except csv.Error:
+        return True
+    if merged:
+        problem = f"opens a quote that line {merged[1]} closes, though each of those lines is a whole row"
+        fix = 'If the quotes are text, write such a cell as "2"" nails". If it is one cell, save the file as CSV'
+        raise BadDataError(f"line {merged[0]}", f"{problem}. {fix}")
+    return False
+
+
 def _find_header(start: list[str], is_header: IsHeader) -> tuple[int, str]:
     """Return the header's line and delimiter, or else the likeliest, so that an error can list the columns."""
     splits = [
@@ -206,14 +257,20 @@ def _find_header(start: list[str], is_header: IsHeader) -> tuple[int, str]:
     return number, delimiter
 
 
-def _parquet(path: Path) -> Rows:
+def _arrow(path: Path) -> Rows:
     import pyarrow
     from pyarrow import parquet
 
+    is_stream = suffix_of(path) == ".arrow"  # As `datasets` writes them.
     try:
-        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            batches = (batch.to_pylist() for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False))
-            for number, row in enumerate(chain.from_iterable(batches), 1):
+        with path.open("rb") as file:
+            if is_stream:
+                batches = pyarrow.ipc.open_stream(file)
+            else:
+                shard = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+                batches = shard.iter_batches(_PARQUET_BATCH, use_threads=False)
+            for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 yield f"row {number}", row
     except (pyarrow.ArrowException, UnicodeDecodeError) as problem:
-        raise BadDataError(None, f"is not a whole Parquet file ({problem}). Write or copy it again") from problem
+        kind = "Arrow" if is_stream else "Parquet"
+        raise BadDataError(None, f"is not a whole {kind} file ({problem}). Write or copy it again") from problem

@@ -16,7 +16,7 @@ def cached_file(name: str) -> Path:
 
 def with_split(name: str, key: str) -> str:
     """Add the default split for the Run key `key`, unless the name has one."""
-    split = "test" if key == "env.eval_data" else "train"
+    split = "test" if key.startswith("env.eval_data") else "train"
     return name if ":" in name else f"{name}:{split}"
 
 

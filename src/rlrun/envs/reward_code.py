@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import inspect
 import os
 import re
 import symtable
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlrun import envs
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, needs
@@ -53,6 +54,8 @@ class RewardCode:
     imports: Imports
     version: int = 0
     """A built-in reward's version; 0 for a user's."""
+    name: str = ""
+    """A built-in reward's name."""
 
     @property
     def is_built_in(self) -> bool:
@@ -75,7 +78,7 @@ def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCod
             raise RlrunError(error("conflict", message, "env.include", "env.reward", fix=["env.include=[]"]))
         path = envs.REWARDS[reward]
         built_in = (_file(path.name, path, "env.reward"),)
-        return RewardCode(DEFAULT_FUNCTION, built_in, Imports(), envs.REWARD_VERSIONS[reward])
+        return RewardCode(DEFAULT_FUNCTION, built_in, Imports(), envs.REWARD_VERSIONS[reward], reward)
     file, _, function = (f"{reward}:{DEFAULT_FUNCTION}" if reward.endswith(".py") else reward).rpartition(":")
     if not (file.endswith(".py") and function.isidentifier()):
         message = (
@@ -110,6 +113,35 @@ def check_source(code: RewardCode, runs_in_this_python: bool) -> list[Finding]:
     hint = did_you_mean(code.function, functions) or f" It has {', '.join(functions) or 'none'}."
     fix = f"Name one after the colon, or write `def {code.function}(response, answer):`."
     return [error("bad-reward", f"{path} has no function {code.function}.{hint} {fix}", "env.reward")]
+
+
+def takes_answer(code: RewardCode) -> bool:
+    """Tell whether the function is given the answer. It is taken to be, unless its definition shows otherwise."""
+    from rlrun.runtime.reward_worker import meanings
+
+    try:
+        body = ast.parse(code.files[0].path.read_bytes()).body
+        functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+        wanted, rest = meanings(_signature(functions[code.function].args), code.function)
+    except (OSError, SyntaxError, ValueError, RecursionError, KeyError, TypeError):
+        return True
+    return "answer" in (*wanted.values(), *rest)
+
+
+def _signature(given: ast.arguments) -> inspect.Signature:
+    kinds, positional = inspect.Parameter, [*given.posonlyargs, *given.args]
+
+    def parameter(node: ast.arg, kind: Any, default: ast.expr | None) -> inspect.Parameter:
+        value = kinds.empty if default is None else default.value if isinstance(default, ast.Constant) else None
+        return inspect.Parameter(node.arg, kind, default=value)
+
+    defaults = [None] * (len(positional) - len(given.defaults)) + given.defaults
+    parameters = [
+        parameter(one, kinds.POSITIONAL_OR_KEYWORD, own) for one, own in zip(positional, defaults, strict=True)
+    ]
+    parameters += [parameter(given.vararg, kinds.VAR_POSITIONAL, None)] if given.vararg else []
+    named = zip(given.kwonlyargs, given.kw_defaults, strict=True)
+    return inspect.Signature([*parameters, *(parameter(one, kinds.KEYWORD_ONLY, own) for one, own in named)])
 
 
 def file_digest(path: Path) -> str:

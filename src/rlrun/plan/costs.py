@@ -82,10 +82,11 @@ def sample_log_bytes(job: Job) -> int:
     response = rollout.max_response_tokens or rollout.max_total_tokens
     if not (response and (job.facts.steps or run.evaluates_only)):
         return 0
-    prompt = env.data.train.longest_prompt_bytes if env else _BYTES_A_TOKEN * (rollout.max_prompt_tokens or 0)
+    prompt = _BYTES_A_TOKEN * (rollout.max_prompt_tokens or 0)
+    prompt = max(one.scan.longest_prompt_bytes for one in env.data.train) if env else prompt
     keep, prompts = run.run.save_samples, run.algorithm.prompts_per_step
     trained = job.facts.steps * (prompts if keep == "all" else min(keep, prompts)) * run.algorithm.group_size
     steps = job.facts.steps
     evaluations = 2 + (steps - 1) // (run.run.eval_every or steps) if steps else 1
-    held_out = evaluations * (job.facts.eval_problems or 0) * rollout.eval_samples
+    held_out = evaluations * job.facts.eval_samples
     return min((trained + held_out) * (_BYTES_A_LINE + prompt + _BYTES_A_TOKEN * response), sys.maxsize)

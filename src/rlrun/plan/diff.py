@@ -99,7 +99,7 @@ def _backend_differences(side: Side, other: Side) -> list[Finding]:
     backend = backends.get(run.backend.name)
     findings = [*config.check(run, backend, side.facts), *backend.check(run, side.facts)]
     found = [finding for finding in findings if finding.is_difference or finding.code == "unsupported"]
-    if run.env.reward is None and run.backend.name != other.run.backend.name:
+    if not run.env.is_portable and run.backend.name != other.run.backend.name:
         message = f"env={run.env.name} is graded by {backend.title}'s own code."
         found.append(difference("reward-differs", message, "env.reward"))
     return found

@@ -9,17 +9,26 @@ from rlrun.config import keys
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Layer, Rank
 from rlrun.config.types import Mark
-from rlrun.findings import difference, note
+from rlrun.findings import RlrunError, difference, error, note
 
 PORTABLE_KEYS = keys.marked(Mark.PORTABLE)
 """The keys that mean nothing to a native env."""
-_REPLACED = ("env.train_data", "env.eval_data", "env.reward", *PORTABLE_KEYS)
+_EVALUATION = ("rollout.eval_samples", "rollout.eval_temperature", "rollout.eval_top_p")
+"""A preset's are for its own held-out set. Frameworks' files of AIME have each problem many times already."""
+_REPLACED = (*keys.DATA, "env.reward", *PORTABLE_KEYS, *_EVALUATION)
 
 
 def choose_env(composed: Composed, backend: Backend) -> Composed:
     """Keep either the preset's data and reward, or its native keys."""
     run, origins = composed.run, composed.settings.origins
     preset = next(filter(_has_native_form, origins.values()), None)
+    several = [key for key in keys.DATA if isinstance(run.value(key), list | dict)]
+    if several and not run.env.is_portable:
+        message = (
+            f"{several[0]} has several sources, which rlrun joins only for a reward of its own. Add "
+            "env.reward=FILE.py:FUNCTION or env.reward=math; a framework's own env takes its files in native keys."
+        )
+        raise RlrunError(error("env-not-portable", message, several[0], "env.reward"))
     if preset is None:
         return composed
     from_preset = {key for key, origin in origins.items() if origin is preset}
@@ -33,7 +42,7 @@ def choose_env(composed: Composed, backend: Backend) -> Composed:
         native_can_run = bool(native_keys) and (brings_no_data or not has_adapter)
 
     settings, findings = composed.settings.copy(), list(composed.findings)
-    if run.env.reward is None or ("env.reward" in from_preset and native_can_run):
+    if not run.env.is_portable or ("env.reward" in from_preset and native_can_run and not several):
         dropped = from_preset.intersection(_REPLACED)
         if run.env.reward and has_adapter:
             message = (

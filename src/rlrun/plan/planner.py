@@ -22,7 +22,7 @@ from rlrun.envs import hub_data
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.memory.estimate import Estimate
 from rlrun.plan import branching, costs, identity, install, native_env
-from rlrun.plan.checks import config, env, no_effect, wandb
+from rlrun.plan.checks import config, env, no_effect, prompts, sets, wandb
 from rlrun.plan.checks.memory import MemoryAdvisor
 from rlrun.plan.checks.resume import ExistingRuns
 from rlrun.plan.probe import Probe, without_downloads
@@ -127,7 +127,7 @@ def run_root(given: str | None, config_dirs: Sequence[str]) -> Path:
 
 
 def _resolve(composed: Composed, backend: Backend, origin: branching.Origin | None, found: install.Found) -> Composed:
-    """Decide what composition left open: the env, the install, the parent's step, and the tokenizer."""
+    """Decide what composition left open: the env, the install, the parent's step, the tokenizer and thinking."""
     composed = native_env.choose_env(composed, backend)
     run, key = composed.run, "model.tokenizer"
     if found.installed:
@@ -138,7 +138,7 @@ def _resolve(composed: Composed, backend: Backend, origin: branching.Origin | No
     cell = backend.support_of(run).get(key) if from_site else None
     if cell and not cell.covers(key, run.model.tokenizer):
         run = run.with_values({key: composed.before_site[key]})  # The site lists it for another backend.
-    return replace(composed, run=run)
+    return prompts.choose_thinking(replace(composed, run=run), backend)
 
 
 def _probe(
@@ -198,7 +198,9 @@ def _check(
         *backend_findings,
         *memory_findings,
         *config.check_shape(run, probe.shape(run)),
-        *env.check(run, backend, probe.envs),
+        *env.check(job.run, backend, probe.envs),
+        *sets.check(composed, job, backend),
+        *prompts.check(run, backend, facts, probe),
         *env.check_prompt_lengths(run, facts),
         *launch.check(run, job.command, facts),
         *wandb.check(run, backend),

@@ -6,38 +6,28 @@ import contextlib
 import hashlib
 import itertools
 import json
-import os
 import shlex
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
 
-from rlrun import envs
 from rlrun.backends.base import Backend, Facts, TooLong
 from rlrun.config import keys
 from rlrun.config.architecture import Architecture, from_hf_config
 from rlrun.config.compose import Composed
-from rlrun.config.overrides import format_value
 from rlrun.config.schema import Env, Run
 from rlrun.config.types import Mark
-from rlrun.envs import hub_data
-from rlrun.envs.columns import Columns
-from rlrun.envs.contents import Contents
-from rlrun.envs.layout import Split
-from rlrun.envs.reward_code import RewardCode, find_reward
-from rlrun.envs.sources import PROMPT_PLACE, Data, Source, hold_out, scan
-from rlrun.findings import Finding, RlrunError, call_once, did_you_mean, error, is_placeholder, needs, note
+from rlrun.envs.remembered import remembered
+from rlrun.envs.sets import Data
+from rlrun.findings import Finding, RlrunError, needs
 from rlrun.plan.branching import Origin, find_origin
+from rlrun.plan.env_probe import EnvProbe
 from rlrun.plan.install import InstallProbe
 from rlrun.probe import digests, downloads, hub, tokenizer
 from rlrun.probe.hub import Cache
-from rlrun.probe.needs import Extra, HubDataset, Need, Pretrained
+from rlrun.probe.needs import HubDataset, Need, Pretrained
 from rlrun.store.base_model import cache_of
 
-T = TypeVar("T")
 _NOT_IN_THE_DIGEST = {"name", "variables", *(key.removeprefix("env.") for key in keys.marked(Mark.REWARD_LIMIT))}
 _TEMPLATE_TOKENS = 400
 """More than a chat template adds. Beyond that, a token is at least a byte, so short prompts need no tokenizer."""
@@ -49,7 +39,7 @@ class Probe:
 
     def __init__(self, *, use_network: bool, is_offline: bool = False) -> None:
         self._use_network, self.is_offline = use_network and not is_offline, is_offline
-        self.envs = EnvProbe(launching=use_network)
+        self.envs = EnvProbe(launching=use_network, is_offline=is_offline)
         self._count, self._download = cache(_count), cache(_download)
         self._checked = cache(self._check)
         self.installs = InstallProbe()
@@ -87,7 +77,7 @@ class Probe:
         if contents:
             found |= contents.digests
             too_long = self._too_long(self.with_shape(run), backend, contents.data)
-            problems = contents.data.train_rows - (too_long.train if too_long else 0)
+            problems = contents.data.train_rows - (len(too_long.train) if too_long else 0)
         elif run.env.is_portable:
             found |= _placeholder_digests(run.env)
         elif backend.reads_data_files:
@@ -100,12 +90,11 @@ class Probe:
         return Facts(steps, problems, found, contents, too_long)
 
     def _too_long(self, run: Run, backend: Backend, data: Data) -> TooLong | None:
-        """Count the prompts that the trainer would leave out, or return None if the tokenizer is not available."""
+        """Find the prompts that the trainer would leave out, or return None if the tokenizer is not available."""
         context = run.model.architecture and run.model.architecture.context_tokens
         limit = min(filter(None, [backend.prompt_limit(run), context - 1 if context else None]), default=None)
-        longest = max(scan.longest_prompt_bytes for scan in (data.train, data.eval) if scan)
-        if limit is None or longest + _TEMPLATE_TOKENS <= limit:
-            return TooLong(0, 0, limit or 0, 0)
+        if limit is None or max(one.scan.longest_prompt_bytes for one in data.sets) + _TEMPLATE_TOKENS <= limit:
+            return TooLong()
         found = self.tokenizer(run, backend)
         return self._count(data, found, limit) if found else None
 
@@ -119,92 +108,6 @@ class Probe:
         return tokenizer.find(source, Cache.of(variables), backend.template_kwargs(run))
 
 
-class EnvProbe:
-    """A cache of data and rewards. `data` and `reward` raise `RlrunError` for what cannot be read."""
-
-    def __init__(self, *, launching: bool) -> None:
-        self.is_launching = launching
-        self.unfetched: dict[str, str] = {}
-        """Hub data sets that are not on this machine, each with the key that names it."""
-        self._results: dict[Hashable, Any] = {}
-        self.missing_extra = cache(lambda module: Extra("data", (module,)).check(use_network=launching))
-
-    def contents(self, run: Run) -> Contents | None:
-        try:
-            return Contents(self.data(run.env), self.reward(run))
-        except RlrunError:
-            return None
-
-    def reward(self, run: Run) -> RewardCode:
-        return self.cached(find_reward, run.env.reward, tuple(run.env.include), run.run.root)
-
-    def data(self, env: Env) -> Data:
-        if env.prompt_template and PROMPT_PLACE not in env.prompt_template:
-            template = format_value(env.prompt_template)
-            message = f"env.prompt_template is {template}, which has no {PROMPT_PLACE}. Add it."
-            raise RlrunError(error("bad-value", message, "env.prompt_template"))
-        if env.train_data is None:
-            message = f"env.reward={env.reward} has no data to grade. Add env.train_data=FILE."
-            raise RlrunError(error("missing-value", message, "env.train_data"))
-        columns = Columns(env.prompt_column, env.answer_column)
-        self._locate_both(env.train_data, env.eval_data)
-        train = Source("train", self._origin("train", env.train_data), columns, env.prompt_template, env.system_prompt)
-        if env.eval_data is None and isinstance(train.origin, Path):
-            return self.cached(hold_out, train, env.held_out, env.split_seed)
-        held_out = replace(train, split="eval", origin=self._origin("eval", env.eval_data or env.train_data))
-        scanned = self.cached(scan, held_out)
-        return Data(self.cached(scan, train, scanned.prompts), scanned)
-
-    def cached(self, function: Callable[..., T], *arguments: Any) -> T:
-        return call_once(self._results, function, *arguments)
-
-    def _locate_both(self, train: str, held_out: str | None) -> None:
-        """Locate both splits before raising, so that one refusal names both files and one round fetches both."""
-        names: dict[Split, str] = {"train": train, "eval": held_out} if held_out else {"train": train}
-        problems = []
-        for split, name in names.items():
-            try:
-                self._origin(split, name)
-            except RlrunError as problem:
-                problems.append(problem)
-        if problems:
-            raise RlrunError(*(finding for problem in problems for finding in problem.findings))
-
-    def _origin(self, split: Split, name: str) -> Path | str:
-        return name if name in envs.DATA_SETS else self.cached(self._file, split, name)
-
-    def _file(self, split: Split, name: str) -> Path:
-        key = f"env.{split}_data"
-        if is_placeholder(name):
-            raise RlrunError  # The site value that it is built from is reported instead.
-        if name.isidentifier():
-            message = (
-                f"{key} is {name}, which is not built in; rlrun has {', '.join(envs.DATA_SETS)}."
-                f"{did_you_mean(name, envs.DATA_SETS) or ' A file needs its suffix, and a hub name its owner.'}"
-            )
-            raise RlrunError(error("bad-value", message, key))
-        path = Path(name) if os.path.isabs(name) else self._from_hub(hub_data.with_split(name, key), key)
-        if not os.path.isfile(path):  # A pipe could not be read twice.
-            problem = "is not a file" if os.path.exists(path) else "does not exist"
-            raise RlrunError(needs("missing-path", f"{key} is {path}, which {problem}. Add {key}=FILE.", key))
-        if path.suffix.lower() in (".parquet", ".pq"):
-            self._require("pyarrow")
-        return path
-
-    def _from_hub(self, name: str, key: str) -> Path:
-        path = hub_data.cached_file(name)
-        if not os.path.exists(path):
-            self._require("datasets")
-            self.unfetched[name] = key
-            message = f"{key} is {name}, which a launch fetches from the hub. Its rows will decide the run's id."
-            raise RlrunError(note("will-download", message, key))
-        return path
-
-    def _require(self, module: str) -> None:
-        if missing := self.missing_extra(module):
-            raise RlrunError(missing)
-
-
 def without_downloads(found: Finding, run: Run) -> Finding:
     """Turn the note of a download into a need, for a site that is offline."""
     if found.code != "will-download":
@@ -212,10 +115,6 @@ def without_downloads(found: Finding, run: Run) -> Finding:
     (key,) = found.keys
     name = run.value(key)
     problem = f"{key} is {name}, which is not in the download cache, and the site is offline."
-    if key.startswith("env."):
-        name = hub_data.with_split(name, key)
-        command, place = shlex.join(["rlrun", "fetch", name]), hub_data.cached_file(name)
-        return needs("missing-data", f"{problem} Where there is a network, fill {place} with: {command}", key)
     only_tokenizer = ["--exclude", "*.safetensors"] if key == "model.tokenizer" else []
     command = shlex.join(["hf", "download", name, *only_tokenizer])
     place = hub.Cache.of(run.backend.variables).models
@@ -239,20 +138,29 @@ def _placeholder_digests(env: Env) -> dict[str, str]:
 
 
 def _count(data: Data, found: tokenizer.Tokenizer, limit: int) -> TooLong | None:
-    over, longest = Counter[str](), 0
-    candidates = (
-        example
-        for example in data.examples()
-        if sum(len(message["content"].encode()) for message in example.messages) + _TEMPLATE_TOKENS > limit
-    )
+    files = [*(file for one in data.sets for file in one.scan.source.files), *found.files]
+    question = [data.digests(), found.template_kwargs, limit]
     try:
-        while batch := list(itertools.islice(candidates, _BATCH)):
-            lengths = found.lengths([example.messages for example in batch])
-            over.update(example.split for example, length in zip(batch, lengths, strict=True) if length > limit)
-            longest = max(longest, *lengths)
+        over = remembered(files, question, lambda: list(_over(data, found, limit)))
     except tokenizer.UnreadableError:
         return None
-    return TooLong(over["train"], over["eval"], limit, longest)
+    train, held_out = (
+        frozenset((name, at) for own, name, at, _ in over if own == split) for split in ("train", "eval")
+    )
+    return TooLong(train, held_out, limit, max((length for *_, length in over), default=0))
+
+
+def _over(data: Data, found: tokenizer.Tokenizer, limit: int) -> Iterator[tuple[str, str, int, int]]:
+    """Yield the split, the set, the index and the length of each prompt that is over the limit."""
+    candidates = (
+        (one.name, example)
+        for one, example in data.examples()
+        if sum(len(message["content"].encode()) for message in example.messages) + _TEMPLATE_TOKENS > limit
+    )
+    while batch := list(itertools.islice(candidates, _BATCH)):
+        for (name, example), length in zip(batch, found.lengths([one.messages for _, one in batch]), strict=True):
+            if length > limit:
+                yield example.split, name, example.index, length
 
 
 def _download(source: str, shared: Cache, endpoint: str | None) -> None:

@@ -25,9 +25,11 @@ if TYPE_CHECKING:
 
 _LOAD_SECONDS = 120.0
 _KEY = "env.reward"
+_PACKAGES = {"math": "math-verify", "reasoning_gym": "reasoning-gym"}
 _INCLUDE = "It runs from a copy, so name the files that it imports or reads in env.include=[FILE]"
 _RULE = "It must return a finite number, or a dict with one under `score`, whatever the response."
-_RIGHT = "the right answer"
+_RIGHT, _PLAIN = "the right answer", "a plain reply"
+"""The reward must not fail on the first response, which is the plain one where rows have no answer."""
 
 
 class Trial(NamedTuple):
@@ -59,14 +61,20 @@ class RewardTrial:
     variables: tuple[tuple[str, str], ...]
     timeout: float
     secrets: tuple[str, ...]
+    name: str = ""
+    """That of the row's data set."""
 
     @classmethod
-    def of(cls, run: Run, code: RewardCode, problem: str, other_answer: str | None, row: int = 0) -> RewardTrial:
+    def of(
+        cls, run: Run, code: RewardCode, problem: str, other_answer: str | None, row: int = 0, name: str = ""
+    ) -> RewardTrial:
         is_elsewhere = run.backend.container or (run.launcher.properties.install_is_remote and run.backend.python)
         python = None if is_elsewhere else shutil.which(run.backend.python or sys.executable)
         folders = search_path(run)
         variables = tuple((run.variables | ({"PYTHONPATH": folders} if folders else {})).items())
-        return cls(code, problem, other_answer, row, python, variables, run.env.reward_timeout, tuple(run.run.secrets))
+        return cls(
+            code, problem, other_answer, row, python, variables, run.env.reward_timeout, tuple(run.run.secrets), name
+        )
 
     def findings(self) -> list[Finding]:
         return self.run()[1]
@@ -91,7 +99,8 @@ class RewardTrial:
 
     def _usual_responses(self) -> list[tuple[str, str]]:
         answer, _, prompt = json.loads(self.problem)
-        usual = {_RIGHT: as_response(answer), "an empty reply": "", "the prompt echoed": prompt}
+        usual = {_PLAIN: "I do not know."} if answer is None else {_RIGHT: as_response(answer)}
+        usual |= {"an empty reply": "", "the prompt echoed": prompt}
         usual |= {} if self.other_answer is None else {"another row's answer": self.other_answer}
         return list(usual.items())
 
@@ -111,7 +120,7 @@ class RewardTrial:
                 place = f", at {stuck[1]}, line {stuck[2]}" if stuck else ""
                 failure = describe_failure(reply, self.timeout, self.secrets).rstrip(".") + place
                 yield Trial(kind, response, None, {}, failure)
-                if kind == _RIGHT:  # The others would only fail as slowly.
+                if kind in (_RIGHT, _PLAIN):  # The others would only fail as slowly.
                     return
         finally:
             pool.close()
@@ -131,8 +140,9 @@ class RewardTrial:
             return
         rule = f"{_INCLUDE}." if re.match("raised (FileNotFound|ModuleNotFound)Error", str(failed.failure)) else _RULE
         subject = f"{self.code.files[0].path}:{self.code.function} {failed.failure}. {rule}"
-        if failed.kind == _RIGHT:
-            yield self._failed(f"Tried on {self._row}, with its answer as the response, {subject}")
+        if failed.kind in (_RIGHT, _PLAIN):
+            response = "its answer as the response" if failed.kind == _RIGHT else _PLAIN
+            yield self._failed(f"Tried on {self._row}, with {response}, {subject}")
         else:
             yield warning(
                 "reward-fails", f"Tried on {self._row}, with {failed.kind or 'your response'}, {subject}", _KEY
@@ -151,15 +161,17 @@ class RewardTrial:
 
     @property
     def _row(self) -> str:
-        return f"row {self.row}" if self.row else "the first row"
+        return (f"row {self.row}" if self.row else "the first row") + (f" of {self.name}" if self.name else "")
 
     def _not_loaded(self, what: str, *, lacks_module: bool) -> Finding:
         what = what.rstrip(".")
         if lacks_module and self.python is None:
             return note("reward-not-tried", f"The trainer's interpreter is not on this machine. In this one: {what}.")
         if lacks_module and self.code.is_built_in:
-            command = shlex.join([str(self.python), "-m", "pip", "install", "math-verify"])
-            return needs("missing-extra", f"env.reward=math needs math-verify beside the trainer. Run: {command}", _KEY)
+            package = _PACKAGES[self.code.name]
+            command = shlex.join([str(self.python), "-m", "pip", "install", package])
+            message = f"env.reward={self.code.name} needs {package} beside the trainer. Run: {command}"
+            return needs("missing-extra", message, _KEY)
         message = f"{_KEY} is {self.code.files[0].path}. {what}."
         if lacks_module:
             message += f" {_INCLUDE}, and install packages for {self.python}."

@@ -12,8 +12,8 @@ from rlrun.config.compose import Composer
 from rlrun.config.schema import Run
 from rlrun.envs import hub_data
 from rlrun.envs.data import Problem, as_response, for_reward
-from rlrun.envs.sources import Data
-from rlrun.findings import Finding, RlrunError, by_severity, count, error, note, warning
+from rlrun.envs.sets import Data, DataSet
+from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.plan.planner import open_catalog, plan_one
 from rlrun.plan.probe import Probe
 from rlrun.plan.reward_trial import RewardTrial, Trial
@@ -46,8 +46,8 @@ class Tried:
         }
 
 
-def try_env(request: Request, row: int, responses: Sequence[str]) -> Tried:
-    """Try a row of the training data. What only a launch needs, such as GPUs or an install, may be missing."""
+def try_env(request: Request, row: int, responses: Sequence[str], name: str | None = None) -> Tried:
+    """Try a row of a data set, by default the first. What only a launch needs, such as GPUs, may be missing."""
     planned = plan_one(request)
     if invalid := [finding for finding in planned.findings if finding.code in ("unknown-key", "bad-value")]:
         raise RlrunError(*invalid)
@@ -59,10 +59,11 @@ def try_env(request: Request, row: int, responses: Sequence[str]) -> Tried:
     if is_offline and (missing := [finding for finding in planned.findings if finding.code == "missing-data"]):
         raise RlrunError(*missing)
     probe, data = _with_data(run, is_offline=is_offline)
-    problem, messages, other_answer = _row(data, row)
+    chosen = _set(data, name)
+    problem, messages, other_answer = _row(chosen, row)
     prompt, tokens, findings = _as_seen(run, probe, messages)
-    code = probe.envs.reward(run)
-    trial = RewardTrial.of(run, code, for_reward(problem.as_text(), messages), other_answer, row)
+    code = probe.envs.rewards(run)[chosen.reward]
+    trial = RewardTrial.of(run, code, for_reward(problem.as_text(), messages), other_answer, row, chosen.name)
     trials, of_reward = trial.run(responses, response_prefix(planned.job, code))
     masked = Redactor(secret_values(run.run.secrets).values()).masked_in
     trials = [one._replace(response=masked(one.response), parts=masked(one.parts)) for one in trials]
@@ -76,16 +77,26 @@ def _with_data(run: Run, *, is_offline: bool) -> tuple[Probe, Data]:
         for name, key in probe.envs.unfetched.items():
             hub_data.download(name, key)
         probe = Probe(use_network=True)
-    return probe, probe.envs.data(run.env)
+    return probe, probe.envs.data(run)
 
 
-def _row(data: Data, number: int) -> tuple[Problem, list[dict[str, str]], str | None]:
+def _set(data: Data, name: str | None) -> DataSet:
+    if found := next((one for one in data.sets if name in (None, one.name)), None):
+        return found
+    names = dict.fromkeys(one.name for one in data.sets if one.name)
+    message = f"--set is {name}, but the named sets are {', '.join(names) or 'none'}.{did_you_mean(str(name), names)}"
+    raise RlrunError(error("usage", message, "env.train_data"))
+
+
+def _row(own: DataSet, number: int) -> tuple[Problem, list[dict[str, str]], str | None]:
     """Return a row, its chat, and another answer than its own."""
-    if number >= data.train.rows:
-        message = f"--row is {number}, but env.train_data has {count(data.train.rows, 'row')}, counted from 0."
-        raise RlrunError(error("usage", message, "env.train_data"))
-    problem, messages, _ = next(one for at, one in enumerate(data.train.source.read()) if at == number)
-    others: Iterator[Any] = (one.answer for one, _, _ in data.train.source.read() if one.answer != problem.answer)
+    source, rows = own.scan.source, own.scan.rows
+    if number >= rows:
+        message = f"--row is {number}, but {source.key} has {count(rows, 'row')}, counted from 0."
+        raise RlrunError(error("usage", message, source.key))
+    problem, messages, *_ = next(one for at, one in enumerate(source.read()) if at == number)
+    answers = (read.problem.answer for read in source.read()) if problem.answer is not None else ()
+    others: Iterator[Any] = (answer for answer in answers if answer not in (problem.answer, None))
     return problem, messages, next(map(as_response, others), None)
 
 

@@ -4,8 +4,9 @@ from rlrun.probe.needs import Extra
 
 DATA = Extra("data", ("datasets", "pyarrow"))
 EMBEDDED = Extra("embedded", ("torch", "transformers", "peft"))
+GYM = Extra("gym", ("reasoning_gym",))
 IMPORT = Extra("import", ("tree_sitter", "tree_sitter_bash"))
 MATH = Extra("math", ("math_verify",))
 PLOTS = Extra("plots", ("matplotlib", "jinja2"))
 WANDB = Extra("wandb", ("wandb",))
-ALL = (DATA, EMBEDDED, IMPORT, MATH, PLOTS, WANDB)
+ALL = (DATA, EMBEDDED, GYM, IMPORT, MATH, PLOTS, WANDB)

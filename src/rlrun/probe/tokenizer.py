@@ -17,6 +17,7 @@ Chat = Sequence[Mapping[str, str]]
 
 _CONFIG, _TEMPLATE, _VOCABULARY = "tokenizer_config.json", "chat_template.jinja", "tokenizer.json"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_QUESTION = [{"role": "user", "content": "?"}]
 
 
 class UnreadableError(Exception):
@@ -28,7 +29,31 @@ class Tokenizer:
 
     def __init__(self, folder: Path | None, template_kwargs: Mapping[str, Any] | None = None) -> None:
         """Use the files in `folder`. Without one, each word is a token, as with `model.from_scratch`."""
-        self._folder, self._template_kwargs = folder, template_kwargs or {}
+        self._folder, self.template_kwargs = folder, dict(template_kwargs or {})
+
+    @property
+    def files(self) -> list[Path]:
+        names = (_CONFIG, _TEMPLATE, _VOCABULARY) if self._folder else ()
+        return [file for name in names if (file := Path(self._folder or "", name)).exists()]
+
+    @cached_property
+    def variables(self) -> frozenset[str] | None:
+        """The names that the chat template reads, or None if there is no template."""
+        from jinja2 import meta
+
+        try:
+            return frozenset(meta.find_undeclared_variables(_parse(self._source))) if self._source else None
+        except Exception as problem:  # Any of the files may be broken.
+            raise UnreadableError from problem
+
+    def changes_with(self, name: str, value: Any) -> bool:
+        """Tell whether a value of one of the template's variables gives another prompt than its default does."""
+        if name not in (self.variables or ()) or self._template is None:
+            return False
+        try:
+            return self._template(_QUESTION) != self._template(_QUESTION, **{name: value})
+        except Exception as problem:  # A template is a program.
+            raise UnreadableError from problem
 
     def render(self, chat: Chat) -> str:
         """Return the text that the model continues. Without a template, the turns are plain lines."""
@@ -55,7 +80,7 @@ class Tokenizer:
     @cached_property
     def opens_thought(self) -> bool:
         try:
-            prompt = self.render([{"role": "user", "content": "?"}])
+            prompt = self.render(_QUESTION)
         except UnreadableError:
             return False
         # A default system turn may mention the tag, so only what follows the question counts.
@@ -70,23 +95,27 @@ class Tokenizer:
             return False
 
     @cached_property
-    def _template(self) -> Callable[[Chat], str] | None:
+    def _source(self) -> str | None:
         if self._folder is None:
             return None
-        config = _read_json(self._folder / _CONFIG)
-        source = config.get("chat_template")
+        source = _read_json(self._folder / _CONFIG).get("chat_template")
         if (self._folder / _TEMPLATE).exists():
             source = (self._folder / _TEMPLATE).read_text(encoding="utf-8")
         if isinstance(source, list):
             source = {one["name"]: one["template"] for one in source}["default"]
-        if not source:
+        return source or None
+
+    @cached_property
+    def _template(self) -> Callable[..., str] | None:
+        if not (self._folder and self._source):
             return None
-        given = _read_json(self._folder / "special_tokens_map.json") | config
+        given = _read_json(self._folder / "special_tokens_map.json") | _read_json(self._folder / _CONFIG)
         tokens = {name: given[name] for name in _SPECIAL_TOKENS if given.get(name)}
         variables = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
-        variables |= {"tools": None, "documents": None, "add_generation_prompt": True, **self._template_kwargs}
-        template = _compile(source)
-        return lambda chat: template.render(messages=chat, **variables)
+        variables |= {"tools": None, "documents": None, "add_generation_prompt": True, **self.template_kwargs}
+        parsed = _parse(self._source)
+        template = parsed.environment.from_string(parsed)
+        return lambda chat, **others: template.render(messages=chat, **variables | others)
 
     @cached_property
     def _vocabulary(self) -> Any:
@@ -138,8 +167,8 @@ def _read_json(file: Path) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
-def _compile(source: str) -> Any:
-    """Compile a chat template in the environment that transformers gives it: utils/chat_template_utils.py."""
+def _parse(source: str) -> Any:
+    """Parse a chat template in the environment that transformers gives it: utils/chat_template_utils.py."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def raise_exception(message: str) -> None:
@@ -152,4 +181,4 @@ def _compile(source: str) -> Any:
     environment.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
     # `{% generation %}` only marks the assistant's tokens.
     source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
-    return environment.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
+    return environment.parse(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))

@@ -157,7 +157,7 @@ def _differences(run: LoadedRun) -> Iterator[Finding]:
     for finding in backend.check(run.config, run.facts):
         if finding.is_difference and not any(key.startswith(_BOOKKEEPING) for key in finding.keys):
             yield finding
-    if env.reward is None:
+    if not env.is_portable:
         yield difference("reward-differs", f"env={env.name} is graded by {backend.title}'s own code.", "env.reward")
 
 

@@ -257,7 +257,7 @@ def _grader(run: LoadedRun) -> str | None:
 
 def _eval_data(run: LoadedRun) -> str | None:
     env = run.config.env
-    name = (env.eval_data or env.train_data) if env.is_portable else None
+    name = str(env.eval_data or env.train_data) if env.is_portable else None
     return run.facts.digests.get("env.eval_data") or name
 
 

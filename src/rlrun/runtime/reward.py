@@ -51,6 +51,8 @@ class Spec:
     largest_batch: int = 0
     """The samples of a step, or of an evaluation if that has more."""
     response_prefix: str = ""
+    others: Sequence[Mapping[str, str]] = ()
+    """The `file`, `function`, `package` and `response_prefix` of each further reward. A row's tag chooses one."""
 
     def penalty(self, response_tokens: int) -> float:
         """Return the overlong penalty, which grows from 0 to its full size over the buffer, and no further."""
@@ -98,10 +100,8 @@ class Grader:
 
     def __init__(self, env_folder: Path) -> None:
         self._spec = spec = Spec(**json.loads((env_folder / SPEC_FILE).read_bytes()))
-        function = Function(env_folder / spec.file, spec.function, spec.package)
-        self._pool = Pool(
-            lambda: Worker(sys.executable, function, spec.timeout, load_timeout=_LOAD_SECONDS), spec.workers
-        )
+        rewards = [spec, *(replace(spec, **dict[str, Any](other)) for other in spec.others)]
+        self._pools = [(_pool(one, env_folder), one.response_prefix) for one in rewards]
         self._run_dir, self._tally = env_folder.parent, Tally(env_folder.parent)
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, thread_name_prefix="reward")
         self._lowest, self._failed_in_a_row, self._lock = 0.0, list[Result](), threading.Lock()
@@ -144,7 +144,8 @@ class Grader:
 
     def close(self) -> None:
         """Stop the workers. This is optional: they also end with this process, and a later call starts new ones."""
-        self._pool.close()
+        for pool, _ in self._pools:
+            pool.close()
 
     def _retried(self, given: Sequence[Result], calls: int) -> list[Result]:
         """Retry failed calls until their rate is within the limit, and raise if it stays above."""
@@ -186,8 +187,9 @@ class Grader:
 
     def _call(self, response: str, problem: str, penalty: float) -> Result:
         spec = self._spec
+        pool, prefix = self._pools[tag_of(problem).get("reward", 0) if spec.others else 0]
         try:
-            reply = self._pool.call(spec.response_prefix + response, problem)
+            reply = pool.call(prefix + response, problem)
         except RewardNotLoadedError as failed:
             request_stop(self._run_dir, f"env.reward is unusable here. {one_safe_line(str(failed), spec.secrets)}")
             raise
@@ -197,6 +199,16 @@ class Grader:
             return Result(score, score - penalty, failure=failure)
         self._lowest = min(self._lowest, reply["score"])
         return Result(reply["score"], reply["score"] - penalty, reply["extras"])
+
+
+def _pool(spec: Spec, env_folder: Path) -> Pool:
+    function = Function(env_folder / spec.file, spec.function, spec.package)
+    return Pool(lambda: Worker(sys.executable, function, spec.timeout, load_timeout=_LOAD_SECONDS), spec.workers)
+
+
+def tag_of(problem: str) -> Mapping[str, Any]:
+    """Return what a row of a named set carries: its `set` and `reward`, and if held out its `row` and `temperature`."""
+    return next(iter(json.loads(problem)[3:]), {})
 
 
 def describe_failure(reply: Reply, timeout: float, secrets: Collection[str]) -> str:

@@ -98,9 +98,8 @@ def _execute(name: str, path: str) -> Any:
     return module
 
 
-def _bind(function: Any, name: str) -> Reward:
-    """Give each parameter what its name asks for. One with an unknown name gets what its position stands for."""
-    signature = inspect.signature(function)
+def meanings(signature: inspect.Signature, name: str) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Return what each parameter gets, and what `*args` does. An unknown name gets what its position stands for."""
     kinds = inspect.Parameter
     parameters = [one for one in signature.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
     named: dict[str, str] = {}
@@ -124,6 +123,13 @@ def _bind(function: Any, name: str) -> Reward:
             f"rlrun cannot tell what {name}{signature} takes. Name its parameters from response, answer, prompt and "
             "row, in any order"
         )
+    return wanted, rest
+
+
+def _bind(function: Any, name: str) -> Reward:
+    signature, kinds = inspect.signature(function), inspect.Parameter
+    parameters = [one for one in signature.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    wanted, rest = meanings(signature, name)
 
     def reward(response: str, answer: Any, row: dict[str, Any], prompt: str) -> Any:
         values = {"response": response, "answer": answer, "row": Row(row), "prompt": prompt}
@@ -179,7 +185,7 @@ async def _serve_together(reward: Reward, requests: TextIO, send: Callable[[Repl
 
 def _parse(line: str) -> tuple[int, list[Any]]:
     number, response, problem = json.loads(line)
-    return number, [response, *json.loads(problem)]
+    return number, [response, *json.loads(problem)[:3]]
 
 
 def _scored(value: object) -> Reply:

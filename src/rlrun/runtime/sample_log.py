@@ -46,9 +46,11 @@ class Spec:
 
 def graded(result: Any, problem: str, response: Text, tokens: int, finish: str) -> Sample:
     """Build a sample from the final result of the run's reward."""
-    answer, _, prompt = _parsed(problem)
+    answer, _, prompt, *tags = _parsed(problem)
+    tag = tags[0] if tags else {}
     failure = result.failure.message if result.failure else None
-    return Sample(prompt, response, float(result.score), int(tokens), finish, answer, result.extras, failure)
+    grade = float(result.score), int(tokens), finish, answer, result.extras, failure
+    return Sample(prompt, response, *grade, tag.get("set", ""), tag.get("row"))
 
 
 class SampleLog:
@@ -61,7 +63,7 @@ class SampleLog:
 
     def add(self, step: int, split: str, drawn: Iterable[Group]) -> metrics.Row:
         """Log all the groups that a step or an evaluation drew, and return their metrics."""
-        groups = [group for group in drawn if group]
+        groups = _joined(group for group in drawn if group)
         if not groups:
             return {}
         file = path_of(self._run_dir, split, step)
@@ -146,6 +148,14 @@ def harmless() -> Iterator[None]:
 
 _log_of = cache(SampleLog)
 _parsed = lru_cache(maxsize=64)(json.loads)
+
+
+def _joined(groups: Iterable[Group]) -> list[Group]:
+    """Join the groups of a held-out row's copies, through which its set has more samples than the trainer draws."""
+    joined: dict[object, list[Sample]] = {}
+    for number, group in enumerate(groups):
+        joined.setdefault(number if group[0].row is None else (group[0].source, group[0].row), []).extend(group)
+    return list(joined.values())
 
 
 def _identity(group: Group) -> tuple[str, str, str]:

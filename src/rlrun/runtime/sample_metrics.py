@@ -35,6 +35,8 @@ class Sample:
     """Why the reward gave no score."""
     source: str = ""
     """The name of its data set, if that has one."""
+    row: int | None = None
+    """Its index in a named held-out set."""
 
 
 Group = Sequence[Sample]
@@ -49,9 +51,8 @@ def of_training(groups: Sequence[Group]) -> Row:
         row["truncated_pass"] = mean(sample.score >= PASSING_SCORE for sample in cut_off)
     if compared := [group for group in groups if len(group) > 1]:
         row["flat_groups"] = mean(len({sample.score for sample in group}) == 1 for group in compared)
-    sets = _by_source(groups, "train")
-    if len(sets) > 1:
-        row |= {f"source/{name}/reward": _score(_all(own)) for name, own in sets.items()}
+    if any(group[0].source for group in groups):
+        row |= {f"source/{name}/reward": _score(_all(own)) for name, own in _by_source(groups, "train").items()}
     return row
 
 
@@ -66,7 +67,7 @@ def of_evaluation(groups: Sequence[Group]) -> Row:
         row["eval_stderr"] = math.sqrt(sum(map(_variance_of_mean, sets.values()))) / len(sets)
     for name, own in sets.items():
         row |= _parts(f"eval/{name}", _all(own))
-        if len(sets) > 1:
+        if len(sets) > 1 or own[0][0].source:
             row |= {f"eval/{name}": _score(_all(own)), **_pass_rates(f"eval/{name}/pass", own)}
     return row
 

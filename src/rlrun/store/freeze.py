@@ -211,7 +211,7 @@ def _record(job: Job) -> dict[str, Any]:
         "digests": dict(job.facts.digests),
         "id_covers_install": job.facts.id_covers_install,
         "pins": {key: asdict(pin) for key, pin in job.pins.items()},
-        "held_out": env and asdict(HeldOut(env.data.held_out_digest, too_long.eval if too_long else None)),
+        "held_out": env and asdict(HeldOut(env.data.held_out_digest, len(too_long.eval) if too_long else None)),
         "finished": list(job.finished),
         "frozen": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "training": _training(job),

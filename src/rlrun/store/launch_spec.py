@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rlrun import backends
+from rlrun.config.keys import DATA
 from rlrun.config.schema import Run
 from rlrun.runtime.checkpoints import Retention
 from rlrun.runtime.duration import seconds_in
@@ -17,7 +18,6 @@ from rlrun.runtime.pace import Saving
 from rlrun.store.base_model import KEYS, cache_of, pinned
 from rlrun.store.job import Job
 
-DATA_KEYS = ("env.train_data", "env.eval_data")
 _MOST_LINKS = 8
 
 
@@ -60,7 +60,7 @@ def container_runtime(run: Run) -> str | None:
 
 def shared_paths(run: Run) -> list[str]:
     """Return what a container must see. A path that is not on this machine is taken to be in the image."""
-    keys = KEYS if run.env.is_portable else KEYS + DATA_KEYS  # A portable env's data is in the run folder.
+    keys = KEYS if run.env.is_portable else KEYS + DATA  # A portable env's data is in the run folder.
     inputs, caches = list(filter(None, map(run.value, keys))), []
     if cache := cache_of(run):
         caches = list(cache.variables().values())

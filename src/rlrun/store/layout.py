@@ -24,3 +24,13 @@ def set_aside_name(folder: Path) -> Path:
 def shown_id(folder: Path, run_id: str) -> str:
     """Return the id to show for a folder. One that was set aside must not pass for the run that replaced it."""
     return folder.name if is_set_aside(folder) or folder.name.startswith(f"{run_id}.") else run_id
+
+
+def code_folder(number: int) -> str:
+    """Name the folder, in `env/`, of the reward that has this place among the env's."""
+    return f"{CODE_FOLDER}-{number + 1}" if number else CODE_FOLDER
+
+
+def rows_folder(split: str, name: str) -> str:
+    """Name the folder, in `env/`, of a data set's rows."""
+    return f"rows/{split}-{name}" if name else f"rows/{split}"

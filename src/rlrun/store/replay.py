@@ -17,16 +17,18 @@ from rlrun.config.catalog import Catalog
 from rlrun.config.layers import REMOVED, Layer, Rank, is_preset_for_lora
 from rlrun.config.overrides import Override, literal, parse_axis
 from rlrun.config.replay import Replay, is_foreign, is_site_key, portable
-from rlrun.envs.layout import ENV_FOLDER
+from rlrun.config.schema.env import NamedSet
+from rlrun.envs.files import BadDataError
+from rlrun.envs.layout import ENV_FOLDER, Split
 from rlrun.envs.reward_code import find_reward
+from rlrun.envs.shards import find_files
 from rlrun.findings import RlrunError
 from rlrun.store import base_model
 from rlrun.store.folder import Record, damaged, read_record
-from rlrun.store.launch_spec import DATA_KEYS
-from rlrun.store.layout import CODE_FOLDER, RECORD_FILE
+from rlrun.store.layout import RECORD_FILE, code_folder, rows_folder
 from rlrun.store.select import select_run
 
-_INPUTS = base_model.KEYS + DATA_KEYS
+_INPUTS = base_model.KEYS + keys.DATA
 
 
 class _File(BaseModel):
@@ -72,7 +74,8 @@ def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Pa
     overrides = {one.key: one for one in _overrides(saved, record, catalog, where)}
     written = {key: value for layer in files for key, value in layer.values.items()}
     written |= {key: override.value for key, override in overrides.items() if not override.is_group}
-    pins = dict(_pins(record, written, saved.composition.from_site)) | _reward(record, file.parent)
+    pins = dict(_pins(record, written, saved.composition.from_site))
+    pins |= dict(_sets(record, file.parent / ENV_FOLDER))
     if record.run.run.init_from:
         pins["run.init_from"] = record.run.run.init_from
     # A record may be from before the rate followed the rank.
@@ -127,19 +130,47 @@ def _pins(record: Record, written: Mapping[str, Any], from_site: Sequence[str]) 
     for key, value in written.items():
         if key in from_site or key not in resolved or is_site_key(key) or key.startswith("backend.variables."):
             continue
-        is_relative = key in _INPUTS and value != resolved[key] and os.path.isabs(resolved[key] or "")
-        if (is_relative and os.path.exists(resolved[key])) or re.search(r"\$\{\s*oc\.env", str(value)):
+        paths = resolved[key] if isinstance(resolved[key], list) else [resolved[key]]
+        is_relative = keys.like(key) in _INPUTS and value != resolved[key]
+        if (is_relative and any(map(_is_here, paths))) or re.search(r"\$\{\s*oc\.env", str(value)):
             yield key, resolved[key]
 
 
-def _reward(record: Record, run_dir: Path) -> dict[str, Any]:
-    """Return the reward's keys: the file that the run named while that is unchanged, or else the run's copy."""
-    env, copies = record.run.env, run_dir / ENV_FOLDER / CODE_FOLDER
-    if env.reward is None or "env.reward" not in record.digests:
-        return {}
-    copy = str(copies / Path(env.reward).name)
-    for reward, include in ((env.reward, env.include), (copy, []), (copy, [str(copies)])):
+def _is_here(path: str | None) -> bool:
+    if not (path and os.path.isabs(path)):
+        return False
+    try:
+        return os.path.exists(path) or bool(find_files(Path(path), "train"))
+    except BadDataError:
+        return True
+
+
+def _sets(record: Record, copies: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the keys of the rewards, and of the data whose files are not here but whose rows the run has."""
+    env = record.run.env
+    named: dict[Split, Mapping[str, NamedSet]] = {"train": env.training_sets, "eval": env.held_out_sets}
+    sets = [(split, name, one) for split, own in named.items() for name, one in own.items()]
+    is_gone = any(os.path.isabs(path) and not _is_here(path) for *_, one in sets for path in one.sources)
+    for split, name, one in sets if env.is_portable else ():
+        key, rows = f"env.{split}_data", copies / rows_folder(split, name)
+        section = f"{key}.{name}" if name else "env"
+        if is_gone and os.path.isdir(rows):
+            yield f"{section}.data" if name else key, str(rows)
+            if one.encoding != "utf-8":
+                yield f"{section}.encoding", "utf-8"
+        if one.reward and not one.reward.isidentifier():
+            copy = copies / code_folder(env.rewards.index((one.reward, tuple(one.include or ()))))
+            yield from ((f"{section}.{field}", value) for field, value in _reward(record, one, copy).items())
+
+
+def _reward(record: Record, own: NamedSet, copies: Path) -> dict[str, Any]:
+    """Return a reward's keys: the file that the run named while that is unchanged, or else the run's copy."""
+    root, copy = record.run.run.root, str(copies / Path(str(own.reward)).name)
+    digest = record.digests.get("env.reward")
+    for reward, include in ((own.reward, own.include or []), (copy, []), (copy, [str(copies)])):
         with contextlib.suppress(RlrunError):
-            if find_reward(reward, include, record.run.run.root).digest == record.digests["env.reward"]:
-                return {"env.reward": reward, **({"env.include": include} if include or env.include else {})}
+            if len(record.run.env.rewards) > 1:  # The record has one digest for all.
+                digest = find_reward(copy, [str(copies)], root).digest
+            if find_reward(str(reward), include, root).digest == digest:
+                return {"reward": reward, **({"include": include} if include or own.include else {})}
     return {}

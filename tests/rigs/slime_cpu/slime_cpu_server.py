@@ -40,10 +40,10 @@ class Engine:
 
     def generate(self, input_ids: list[int], sampling_params: Json, **_: Any) -> Json:
         limit = sampling_params["max_new_tokens"]
-        tokens, log_probs = sample(self.model, input_ids, limit, sampling_params, self.random)
+        tokens, log_probs = sample(self.model, input_ids, limit, sampling_params, self.random, self.tokenizer.decode)
         counts = {"prompt_tokens": len(input_ids), "completion_tokens": len(tokens), "weight_version": self.version}
         drawn = [[log_prob, token, None] for log_prob, token in zip(log_probs, tokens, strict=True)]
-        reason = {"type": "stop" if self.tokenizer.eos_token_id in tokens else "length"}
+        reason = {"type": "stop" if self.tokenizer.eos_token_id in tokens or len(tokens) < limit else "length"}
         return {
             "text": self.tokenizer.decode(tokens, skip_special_tokens=sampling_params["skip_special_tokens"]),
             "meta_info": {**counts, "finish_reason": reason, "output_token_logprobs": drawn},

@@ -24,6 +24,7 @@ class Embedded(Backend):
     """The torch trainer in `rlrun.embedded`."""
 
     title = "the embedded trainer"
+    has_temperature_for_each_set = True
     writes_metrics = True
     layout = LAYOUT
     support = {None: support.CELLS}

@@ -53,7 +53,7 @@ def _prompt_tokens(run: Run, facts: Facts) -> int:
     """Estimate the longest prompt. Planning loads no tokenizer, so it is known only in characters."""
     if facts.env is None:
         return run.rollout.max_prompt_tokens or _UNREAD_PROMPT_TOKENS
-    return facts.env.data.train.longest_prompt // _CHARACTERS_A_TOKEN + _TEMPLATE_TOKENS
+    return max(one.scan.longest_prompt for one in facts.env.data.train) // _CHARACTERS_A_TOKEN + _TEMPLATE_TOKENS
 
 
 def _shares_prompts(run: Run) -> bool:
@@ -88,7 +88,7 @@ def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pa
 
 def _engine(run: Run, layout: Parallelism, facts: Facts, prompt: int, response: int, number_bytes: int) -> Engine:
     sizes = sizes_of(layout.shape)
-    asked = max(run.algorithm.samples_per_step, (facts.eval_problems or 0) * run.rollout.eval_samples)
+    asked = max(run.algorithm.samples_per_step, facts.eval_samples)
     as_trie = _shares_prompts(run) and response <= options.MAX_TRIE_RESPONSE_TOKENS
     if as_trie:
         fitting = options.TRIE_DECODE_TOKENS // max(prompt, response)

@@ -15,6 +15,7 @@ _COMPUTED = (
     *("algorithm.kl_reward_beta", "algorithm.entropy_bonus", "algorithm.tis_cap", "algorithm.overlong_fraction"),
     *("algorithm.overlong_penalty", "algorithm.normalize_by_std", "algorithm.loss_divisor"),
     *("rollout.temperature", "rollout.top_p", "rollout.max_prompt_tokens", "rollout.max_response_tokens"),
+    *("rollout.top_k", "rollout.stop", "rollout.thinking", "rollout.chat_template_kwargs"),
     *("rollout.max_total_tokens", "rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples"),
     *("optim.lr", "optim.warmup_steps", "optim.weight_decay", "optim.grad_clip", "optim.adam_beta1"),
     *("optim.adam_beta2", "optim.adam_eps", "optim.micro_batch_size", "optim.micro_batch_tokens"),

@@ -28,6 +28,7 @@ class Megatron(FlagsBackend):
     """Megatron-LM's own GRPO loop."""
 
     title = "Megatron-RL"
+    has_temperature_for_each_set = True
     versions = VERSIONS
     cells = support.CELLS
     native = native.SPEC
@@ -78,7 +79,7 @@ class Megatron(FlagsBackend):
             runner=[*_torchrun(run, run_dir), str(run_dir / env.ENTRY_SCRIPT)],
             entrypoint=self.entrypoint(run),
             arguments=arguments,
-            variables=run.variables,
+            variables=run.variables | env.adapter_variables(run),
             directory=required(run, "backend.checkout"),
             marker=SaveMarker(f"checkpoints/{TRACKER}", run.algorithm.updates_per_step),
             how_to_start=f"torchrun, on each of the {nodes} nodes" if nodes > 1 else "torchrun",

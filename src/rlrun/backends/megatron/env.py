@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,6 +47,13 @@ def adapter_files(run: Run, run_dir: Path) -> dict[str, Path | str]:
     return {**copied, **({translate.AGENTS_FILE: _agents(run, run_dir)} if run.env.is_portable else {})}
 
 
+def adapter_variables(run: Run) -> dict[str, str]:
+    """Return the settings that Megatron has no flag for."""
+    fields = {"top_k": run.rollout.top_k, "chat_template_kwargs": run.rollout.template_kwargs}
+    given = {name: value for name, value in fields.items() if value}
+    return {"RLRUN_MEGATRON_REQUEST": json.dumps(given)} if given else {}
+
+
 def data_needs(run: Run) -> Iterator[Need]:
     file = str(run.native_args.get(ENV_CONFIG, "")).removeprefix(f"{run.backend.checkout}/")
     example = file.removeprefix("examples/rl/environment_configs/").removesuffix(".yaml")
@@ -67,6 +75,7 @@ def _agents(run: Run, run_dir: Path) -> str:
         "eval_top_p": 0.0 if rollout.eval_top_p == 1 else rollout.eval_top_p,  # 0 is off.
         "max_prompt_tokens": rollout.max_prompt_tokens or (translate.sequence_length(run) or 1) - 1,
         "max_response_tokens": rollout.max_response_tokens,
+        **({"is_in_order": True} if run.env.is_mix else {}),
     }
     return yaml.safe_dump([{"agent_type": "RlrunAgent", "agent_args": arguments, "weight": 1.0}], sort_keys=False)
 

@@ -95,8 +95,8 @@ _RULES: Sequence[Rule] = (
     when("rl-sequence-packing-max-sequences-per-bin").unused_unless(on(translate.PACKING)),
     when("recompute-modules").unused_unless(among("recompute-granularity", "selective")),
     # Without these four the run is not the one that was asked for. See MegatronLocal.base_generate.
-    when("rl-default-top-k").ignored("it is never sent to the engine, as rollout.top_p is", level="error"),
-    when("top_k").ignored("only the inference examples do, while rollout.top_p reaches the engine", level="error"),
+    when("rl-default-top-k").ignored("it is never sent to the engine, as rollout.top_k is", level="error"),
+    when("top_k").ignored("only the inference examples do, while rollout.top_k reaches the engine", level="error"),
     when("num-tokens-to-generate").ignored("rollout.max_total_tokens is the one limit", level="error"),
     # init_num_microbatches_calculator
     when("rampup-batch-size").ignored("the batch has one size throughout", level="error"),

@@ -35,6 +35,7 @@ class SkyRL(FrameworkBackend):
     """SkyRL's `main_base`, or an entry point that takes the same keys."""
 
     title = "SkyRL"
+    has_temperature_for_each_set = True
     usual_engine = "vllm"
     versions = VERSIONS
     cells = support.CELLS
@@ -69,7 +70,7 @@ class SkyRL(FrameworkBackend):
             yield data_need(run, "env.eval_data", "held-out rows in SkyRL's layout")
         yield from (File(key, path, "rows in SkyRL's layout") for key, path in self.input_files(run).items())
         # main_base.py, get_train_dataset, wants a step's prompts; dataset.py gives each to the chat template.
-        path = run.env.train_data
+        path = run.value("env.train_data")
         if path and os.path.isfile(path) and not run.backend.entrypoint:
             yield ChatRows(self.title, "env.train_data", path, run.algorithm.prompts_per_step)
 

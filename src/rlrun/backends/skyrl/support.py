@@ -20,6 +20,7 @@ _COMPUTED = (
 _PARSED = (
     *("algorithm.prompts_per_step", "algorithm.passes"),
     *("rollout.top_p", "rollout.max_prompt_tokens", "rollout.max_response_tokens"),
+    *("rollout.top_k", "rollout.stop", "rollout.thinking", "rollout.chat_template_kwargs"),
     *("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples"),
     *("rollout.engine_gpus", "rollout.engine_memory_fraction", "rollout.separate_gpus", "hardware.reserved_gpus"),
     *("optim.lr", "optim.weight_decay", "optim.grad_clip", "optim.adam_beta1", "optim.adam_beta2"),

@@ -15,11 +15,13 @@ from rlrun.backends.mapping import (
     LENGTH_KEYS,
     UPDATE_KEYS,
     eval_interval,
+    if_set,
     micro_batch_size,
     only_if,
     renamed,
     required,
     several_files,
+    template_settings,
     within_context,
 )
 from rlrun.backends.skyrl import env
@@ -103,6 +105,8 @@ def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from _paths(run, run_dir)
     yield from _data(run, run_dir)
     yield from renamed(run, RENAMES)
+    yield from template_settings(run, "generator.chat_template_kwargs")
+    yield from _sampling(run, "generator.sampling_params")
     yield from _policy_loss(run)
     yield from _loss_terms(run)
     yield from _optimizer(run)
@@ -338,6 +342,10 @@ def _batches(run: Run) -> Iterator[Setting]:
     yield Setting("generator.max_input_length", limits.context, (limit,))
 
 
+def _sampling(run: Run, section: str) -> Iterator[Setting]:
+    return if_set(run, {f"{section}.top_k": "rollout.top_k", f"{section}.stop": "rollout.stop"})
+
+
 def _evaluation(run: Run) -> Iterator[Setting]:
     every, length = eval_interval(run), lengths(run).response
     yield Setting("trainer.eval_interval", every or -1, ("run.eval_every",))
@@ -345,6 +353,7 @@ def _evaluation(run: Run) -> Iterator[Setting]:
         every,
         Setting("trainer.eval_before_train", True, ("run.eval_every",)),
         *renamed(run, EVAL_RENAMES),
+        *_sampling(run, "generator.eval_sampling_params"),
         # Setting any of the evaluation's sampling keys would reset its length to 1,024.
         Setting("generator.eval_sampling_params.max_generate_length", length, ("rollout.max_response_tokens",)),
     )

@@ -24,6 +24,7 @@ class Slime(FlagsBackend):
     """slime's `train.py`, or its `train_async.py`."""
 
     title = "slime"
+    has_temperature_for_each_set = True
     usual_engine = "sglang"
     versions = VERSIONS
     cells = support.CELLS

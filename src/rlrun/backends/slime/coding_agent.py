@@ -43,7 +43,7 @@ def needs_of(run: Run) -> Iterator[Need]:
         yield JsonVariable(_key(run, EXTRA_VARIABLES), variables[EXTRA_VARIABLES])
     if variables.get("SWE_SANDBOX_PROVIDER") == "sunabako":
         yield from (_file(run, name, what) for name, what in SANDBOX_FILES.items())
-    prompts = run.env.train_data
+    prompts = None if run.env.is_portable else run.value("env.train_data")
     if not prompts:
         return
     roster = Roster(

@@ -45,6 +45,7 @@ _UNDOING_THE_ADAPTER = (
 def adapter_files(run: Run) -> dict[str, Path]:
     modules = {
         translate.REWARD_MODULE: run.env.is_portable,
+        translate.GENERATOR_MODULE: run.has_several_eval_temperatures,
         metrics.EVALUATION_MODULE: metrics.records_evaluations(run),
         metrics.SAMPLE_MODULE: metrics.needs_sample_log(run),
         translate.CRITIC_MODULE: translate.keeps_critic(run),
@@ -282,7 +283,7 @@ def _thinking(run: Run, *, is_boxed: bool) -> Iterator[Finding]:
     template = str(run.native_args.get("apply-chat-template-kwargs", "")).replace(" ", "")
     if is_boxed:
         reason = "boxed_ cuts that off"
-    elif '"enable_thinking":false' in template:
+    elif '"enable_thinking":false' in template or run.rollout.template_kwargs.get("enable_thinking") is False:
         reason = "the chat template turns thinking off"
     elif shape and shape.family not in THINKING_FAMILIES:
         reason = f"a model of the family {shape.family} writes none unless it was tuned to"

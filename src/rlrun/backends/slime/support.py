@@ -21,6 +21,7 @@ _EXACT = (
     *("algorithm.group_size", "algorithm.prompts_per_step", "algorithm.minibatches", "algorithm.normalize_by_std"),
     *("algorithm.kl_beta", "algorithm.entropy_bonus", "algorithm.tis_cap"),
     *("rollout.temperature", "rollout.max_response_tokens", "rollout.partial"),
+    *("rollout.top_k", "rollout.stop", "rollout.thinking", "rollout.chat_template_kwargs"),
     *("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples"),
     *("rollout.engine_gpus", "rollout.engine_memory_fraction", "rollout.separate_gpus"),
     *("optim.lr", "optim.grad_clip", "optim.adam_beta1", "optim.adam_beta2", "optim.adam_eps"),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rlrun.backends.base import Setting
-from rlrun.backends.mapping import eval_interval, micro_batch_size, renamed, required
+from rlrun.backends.mapping import eval_interval, if_set, micro_batch_size, renamed, required, template_key
 from rlrun.backends.mcore import translate as mcore_translate
 from rlrun.backends.slime import metrics
 from rlrun.backends.slime.metrics import STEP_HOOK
@@ -25,6 +26,7 @@ UNEQUAL_REWARDS_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.chec
 ESTIMATOR, INIT_HOOK = "advantage-estimator", "custom-megatron-init-path"
 CRITIC_NODES = "critic-num-nodes"
 CRITIC_MODULE = "rlrun_slime_critic"
+GENERATOR_MODULE = "rlrun_slime_generate"
 REWARD_MODULE = "rlrun_slime_reward"
 _EVALUATION_LIMIT = "eval-max-prompt-len"
 ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
@@ -217,6 +219,12 @@ def _generation(run: Run) -> Iterator[Setting]:
     yield Setting("rollout-max-response-len", response_tokens(run), ("rollout.max_response_tokens",))
     yield Setting("rollout-max-context-len", context_tokens(run), ("rollout.max_total_tokens",))
     yield Setting(MEMORY_FRACTION, memory_fraction(run), ("rollout.engine_memory_fraction",))
+    yield from if_set(run, {"rollout-top-k": "rollout.top_k", "rollout-stop": "rollout.stop"})
+    if variables := run.rollout.template_kwargs:
+        keys = tuple(dict.fromkeys(template_key(run, name) for name in variables))
+        yield Setting("apply-chat-template-kwargs", json.dumps(variables, separators=(",", ":")), keys)
+    if run.has_several_eval_temperatures:
+        yield Setting(GENERATOR, f"{GENERATOR_MODULE}.generate", ("env.eval_data",))
     # While these two are off, their flags are free for a user's own functions.
     if run.algorithm.dynamic_sampling:
         yield Setting("dynamic-sampling-filter-path", UNEQUAL_REWARDS_FILTER, ("algorithm.dynamic_sampling",))

@@ -15,6 +15,7 @@ from rlrun.findings import Finding, difference, note, warning
 _PARSED = (
     *("algorithm.prompts_per_step", "algorithm.passes", "rollout.temperature", "rollout.top_p"),
     *("rollout.max_prompt_tokens", "rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples"),
+    *("rollout.top_k", "rollout.thinking", "rollout.chat_template_kwargs"),
     *("rollout.engine", "rollout.engine_gpus", "rollout.engine_memory_fraction"),
     *("optim.lr", "optim.warmup_steps", "optim.grad_clip", "optim.adam_beta1", "optim.adam_beta2"),
     *("optim.micro_batch_size", "optim.micro_batch_tokens"),
@@ -41,6 +42,7 @@ CELLS: Mapping[str, Support] = {
     "rollout.max_response_tokens": exact("parsed", "With one turn"),
     "rollout.max_total_tokens": differs("parsed", "Split into a prompt limit and a response limit"),
     "rollout.max_turns": differs("parsed", "Turns share one token limit"),
+    "rollout.stop": unsupported("Its agent loop sends none to the engine"),
     "rollout.separate_gpus": differs("parsed", "Asynchronous; mini-batches as they arrive"),
     "rollout.asynchronous": exact("parsed", "With partial rollouts"),
     "rollout.partial": exact("parsed", "Asynchronous only"),

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlrun.backends.base import Setting
-from rlrun.backends.mapping import LENGTH_KEYS, only_if, renamed, required, several_files, within_context
+from rlrun.backends.mapping import (
+    LENGTH_KEYS,
+    if_set,
+    only_if,
+    renamed,
+    required,
+    several_files,
+    template_settings,
+    within_context,
+)
 from rlrun.backends.verl import env, metrics, placement
 from rlrun.backends.verl.versions import (
     ACTOR,
@@ -131,7 +140,8 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
         if f"{role}.log_prob_micro_batch_size" not in native:
             yield _micro_batch(run, f"{role}.log_prob_micro_batch_size")
     yield Setting(f"{ACTOR}.shuffle", False, backend)
-    yield Setting(f"{ROLLOUT}.top_k", -1, backend)
+    if not run.rollout.top_k:
+        yield Setting(f"{ROLLOUT}.top_k", -1, backend)
     yield Setting(f"{MODEL}.use_remove_padding", True, backend)
     if run.backend.checkout:
         yield Setting("hydra.run.dir", str(run_dir / "hydra"), ("run.root",))
@@ -377,6 +387,10 @@ def _generation(run: Run) -> Iterator[Setting]:
     if engine in ("vllm", "sglang"):
         yield Setting(ENGINE, engine, ("rollout.engine",))
     version, keys = version_of(run), ("rollout.eval_temperature",)
+    yield from template_settings(run, "data.apply_chat_template_kwargs")
+    yield from if_set(run, {f"{ROLLOUT}.top_k": "rollout.top_k"})
+    if rollout.eval_temperature:
+        yield from if_set(run, {f"{ROLLOUT}.val_kwargs.top_k": "rollout.top_k"})
     if version.has_agent_loop:
         yield Setting(f"{ROLLOUT}.seed", run.run.seed if engine == "vllm" else None, ("run.seed",))
     else:

@@ -133,6 +133,7 @@ _NEEDED_BY = {
     "model.tokenizer": f"{MODEL}.tokenizer_path",
     "model.lora.rank": f"{MODEL}.lora_rank",
     "rollout.max_turns": f"{ROLLOUT}.multi_turn.enable",
+    **dict.fromkeys(("rollout.thinking", "rollout.chat_template_kwargs"), "data.apply_chat_template_kwargs"),
     **dict.fromkeys(
         ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples"), f"{ROLLOUT}.val_kwargs.n"
     ),

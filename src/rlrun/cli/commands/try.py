@@ -20,6 +20,7 @@ def parser() -> Parser:
     parser = Parser("rlrun try", __doc__)
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for `train`")
     parser.add_argument("--row", type=at_least(0), default=0, metavar="N", help="the row of env.train_data, from 0")
+    parser.add_argument("--set", metavar="NAME", help="the named set to take the row from; by default the first")
     summary = "a response to grade; may be repeated. Write --response=TEXT if it starts with a dash"
     parser.add_argument("--response", action="append", default=[], metavar="TEXT", help=summary)
     parser.add_composition()
@@ -28,7 +29,7 @@ def parser() -> Parser:
 
 
 def run(options: Options) -> int:
-    tried = try_env(options.request(), options.row, options.response)
+    tried = try_env(options.request(), options.row, options.response, options.set)
     if options.json:
         output.print_json(tried.to_json())
     else:

@@ -10,8 +10,9 @@ from typing import TextIO
 from rich.filesize import decimal
 
 from rlrun import backends, launch
-from rlrun.backends.base import Command, TooLong
+from rlrun.backends.base import Command
 from rlrun.cli import output
+from rlrun.cli.views import data
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
@@ -131,16 +132,30 @@ def _work(plan: Plan) -> tuple[str, str]:
     return "to train", summary
 
 
-def _env_description(job: Job) -> list[tuple[str, str]]:
-    """Describe the data and the reward, unless both are built in and the env's name says it all."""
-    env = job.facts.env
-    if env is None or (isinstance(env.data.train.source.origin, str) and env.reward.is_built_in):
-        return []
-    long = job.facts.too_long or TooLong(0, 0, 0, 0)
-    trained, evaluated = env.data.train_rows - long.train, env.data.eval_rows - long.eval
-    rows = f"{count(trained, 'row')} to train on, {evaluated:,} to evaluate"
-    rows += f", {long.train + long.eval:,} too long" if long.train or long.eval else ""
-    return [("data", f"{rows}; reward {str(job.run.env.reward).rpartition('/')[2]}")]
+def _sampling(job: Job) -> Iterator[tuple[str, str]]:
+    run, rollout = job.run, job.run.rollout
+    tokens = {"prompt": rollout.max_prompt_tokens, "response": rollout.max_response_tokens}
+    limits = [f"{limit:,} a {what}" for what, limit in tokens.items() if limit]
+    limits += [f"{rollout.max_total_tokens:,} in all"] if rollout.max_total_tokens else []
+    notes = [f"up to {', '.join(limits)}"] if limits else []
+    notes += [] if rollout.thinking is None else [f"thinking {'on' if rollout.thinking else 'off'}"]
+    notes += [f"stop at {format_value(rollout.stop)}"] if rollout.stop else []
+    if notes:
+        yield "tokens", "; ".join(notes)
+    cell = backends.get(run.backend.name).support_of(run)["rollout.eval_samples"]
+    if (run.run.eval_every or run.evaluates_only) and (run.env.is_portable or cell.level == "exact"):
+        ways = run.eval_sampling or {"": (rollout.eval_samples, rollout.eval_temperature)}
+        nucleus = _nucleus(rollout.eval_top_p, rollout.top_k)
+        each = {
+            name: f"{count(samples, 'sample')} a prompt, " + (f"at temperature {heat:g}{nucleus}" if heat else "greedy")
+            for name, (samples, heat) in ways.items()
+        }
+        alike = set(each.values())
+        yield "held out", alike.pop() if len(alike) == 1 else "; ".join(f"{name}: {way}" for name, way in each.items())
+
+
+def _nucleus(top_p: float, top_k: int | None) -> str:
+    return (f", top-p {top_p:g}" if top_p < 1 else "") + (f", top-k {top_k}" if top_k else "")
 
 
 def _parent_description(job: Job) -> list[tuple[str, str]]:
@@ -174,14 +189,18 @@ def _description(job: Job) -> list[tuple[str, str]]:
         ("run", f"{job.name}  ({output.short_path(job.directory)})"),
         ("evaluates" if run.evaluates_only else "trains", f"{model} on {run.env.name}, with {trainer}"),
         *_parent_description(job),
-        *_env_description(job),
+        *data.description(job),
         ("where", f"{_hardware(run)}; launcher {run.launcher.name}"),
     ]
     if run.evaluates_only:
-        return [*rows, ("samples", _sample_log(job))]
+        return [*rows, *_sampling(job), ("samples", _sample_log(job))]
     return [
         *rows,
-        ("rollout", f"{samples} at temperature {run.rollout.temperature:g}"),
+        (
+            "rollout",
+            f"{samples} at temperature {run.rollout.temperature:g}{_nucleus(run.rollout.top_p, run.rollout.top_k)}",
+        ),
+        *_sampling(job),
         ("updates", f"{updates}; lr {optim.lr:g}, {optim.schedule}"),
         *_baseline_description(run),
         ("loss", _native(run, "algorithm.policy_loss") or f"{algorithm.policy_loss}, {clamp}, {terms}"),

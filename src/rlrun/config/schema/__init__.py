@@ -6,6 +6,7 @@ change: a new preference belongs in a preset. Its other properties are its marks
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from operator import attrgetter
 from typing import Annotated, Any, Literal, cast
@@ -88,6 +89,31 @@ class Run(Section):
     @property
     def variables(self) -> dict[str, str]:
         return self.backend.variables | self.env.variables
+
+    @property
+    def eval_sampling(self) -> dict[str, tuple[int, float]]:
+        """The samples and the temperature of each set of `env.eval_data`."""
+        samples, temperature = self.rollout.eval_samples, self.rollout.eval_temperature
+        return {
+            name: (one.samples or samples, temperature if one.temperature is None else one.temperature)
+            for name, one in self.env.held_out_sets.items()
+        }
+
+    @property
+    def has_several_eval_temperatures(self) -> bool:
+        return len({temperature for _, temperature in self.eval_sampling.values()}) > 1
+
+    def with_sets_merged(self) -> Run:
+        """Return the run of a trainer that is given one file for each split: see `envs/order.py`."""
+        values: dict[str, object] = {"env.shuffle": False} if self.env.is_mix else {}
+        if isinstance(self.env.eval_data, dict):
+            values["env.eval_data"] = {
+                name: self.env.eval_data[name].with_values({"samples": samples, "temperature": temperature})
+                for name, (samples, temperature) in self.eval_sampling.items()
+            }
+            samples, temperatures = zip(*self.eval_sampling.values(), strict=True)
+            values |= {"rollout.eval_samples": math.gcd(*samples), "rollout.eval_temperature": max(temperatures)}
+        return self.with_values(values)
 
     def value(self, key: str) -> Any:
         """Return the value at a dotted key, such as `optim.lr`."""

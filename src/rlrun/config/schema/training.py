@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlrun.config.types import Count, CountOrZero, Mark, NonNegative, Positive, Section, Share, Text
+from rlrun.config.types import Count, CountOrZero, Mark, NativeValue, NonNegative, Positive, Section, Share, Text, Texts
 
 
 class Algorithm(Section):
@@ -85,6 +85,14 @@ class Rollout(Section):
     """Sampling temperature."""
     top_p: Share = 1.0
     """Sample from the likeliest tokens that together have this probability."""
+    top_k: Count | None = None
+    """Sample from this many of the likeliest tokens, in evaluations too; null for all."""
+    stop: Texts = []
+    """A response ends with the first of these texts."""
+    thinking: bool | None = None
+    """The chat template's `enable_thinking`; null leaves it at the template's default."""
+    chat_template_kwargs: Annotated[dict[str, NativeValue], Mark.MAPPING] = {}
+    """Other variables of the chat template, such as `reasoning_effort`."""
     max_prompt_tokens: Count | None = None
     """Longer prompts are left out."""
     max_response_tokens: Count | None = None
@@ -111,6 +119,10 @@ class Rollout(Section):
     """Generate while training, with weights that may be some updates old."""
     partial: bool = False
     """Let an unfinished sample continue under newer weights."""
+
+    @property
+    def template_kwargs(self) -> dict[str, NativeValue]:
+        return self.chat_template_kwargs | ({} if self.thinking is None else {"enable_thinking": self.thinking})
 
 
 class Optim(Section):

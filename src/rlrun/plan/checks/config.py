@@ -152,7 +152,7 @@ def _refused(run: Run, table: Mapping[str, Support]) -> dict[str, list[str]]:
 def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
     env = run.env
     if not env.is_portable:
-        built_in = [key for key in ("env.train_data", "env.eval_data") if run.value(key) in envs.DATA_SETS]
+        built_in = [key for key in ("env.train_data", "env.eval_data") if str(run.value(key)) in envs.DATA_SETS]
         for key in (*built_in, *(key for key in PORTABLE_KEYS if run.value(key) != keys.DEFAULTS[key])):
             message = (
                 f"{key}={format_value(run.value(key))} would be ignored: without env.reward the env is a framework's "
@@ -163,11 +163,12 @@ def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
         message = f"{backend.title} has no adapter for env.reward, and reads only files in its own layout."
         about = ("env.train_data", "env.reward")
         yield error("env-not-portable", message, *about, fix=["env=gsm8k"], otherwise="env=dapo, or env=native")
-    if facts.env and facts.env.data.train_rows < run.algorithm.prompts_per_step:
+    if facts.env and not env.is_mix and facts.env.data.train_rows < run.algorithm.prompts_per_step:
         data = facts.env.data
         held_out = f", after {data.eval_rows:,} held out" if data.held_out else ""
+        source = env.train_data if isinstance(env.train_data, str) else "env.train_data"
         message = (
-            f"A step takes {run.algorithm.prompts_per_step} prompts, but {env.train_data} has {data.train_rows:,} to "
+            f"A step takes {run.algorithm.prompts_per_step} prompts, but {source} has {data.train_rows:,} to "
             f"train on{held_out}."
         )
         about = ("algorithm.prompts_per_step", "env.train_data")

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlrun.backends.base import Backend, Facts
 from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
-from rlrun.envs.reward_code import check_source
+from rlrun.config.schema.env import GYM_REWARD
+from rlrun.envs import templates
+from rlrun.envs.contents import Contents
+from rlrun.envs.reward_code import RewardCode, check_source
+from rlrun.envs.scans import Scan
 from rlrun.findings import Finding, Level, RlrunError, finding, note, warning
-from rlrun.plan.probe import EnvProbe
+from rlrun.plan.env_probe import EnvProbe
 from rlrun.plan.reward_trial import RewardTrial, search_path
 
 
@@ -19,7 +23,7 @@ def check(run: Run, backend: Backend, probe: EnvProbe) -> list[Finding]:
     if not run.env.is_portable:
         return []
     found: list[Finding] = []
-    for check_part in (_check_data, _check_reward):
+    for check_part in (_check_data, _check_rewards):
         try:
             found += check_part(run, probe)
         except RlrunError as problem:
@@ -29,11 +33,7 @@ def check(run: Run, backend: Backend, probe: EnvProbe) -> list[Finding]:
         found += filter(None, [probe.missing_extra("pyarrow")])
     should_try = probe.is_launching and all(one.level != "error" for one in found)
     if should_try and (contents := probe.contents(run)):
-        scan = contents.data.train
-        trial = RewardTrial.of(run, contents.reward, scan.first, scan.other_answer)
-        # This one is known to want a sum in tags, and not the bare answer.
-        expected = "reward-cannot-tell" if run.env.reward == "countdown" else None
-        found += [one for one in probe.cached(RewardTrial.findings, trial) if one.code != expected]
+        found += _try_rewards(run, contents, probe)
     return found
 
 
@@ -43,49 +43,83 @@ def check_prompt_lengths(run: Run, facts: Facts) -> Iterator[Finding]:
         return
     data, rollout = facts.env.data, run.rollout
     is_trained, is_evaluated = not run.evaluates_only, bool(run.run.eval_every or run.evaluates_only)
-    is_most = (is_trained and 2 * long.train > data.train_rows) or (is_evaluated and 2 * long.eval > data.eval_rows)
-    is_too_few = is_trained and data.train_rows - long.train < run.algorithm.prompts_per_step <= data.train_rows
+    used = [*(data.train if is_trained or run.env.is_mix else ()), *(data.eval if is_evaluated else ())]
+    most_lost = [one for one in used if 2 * long.of(one) > one.rows]
+    is_too_few = data.train_rows - len(long.train) < run.algorithm.prompts_per_step <= data.train_rows
     fix, total = [f"rollout.max_prompt_tokens={long.longest}"], long.longest + (rollout.max_response_tokens or 1)
     if rollout.max_total_tokens and rollout.max_total_tokens < total:
         fix.append(f"rollout.max_total_tokens={total}")
     message = (
-        f"{long.train:,} of the {data.train_rows:,} training prompts and {long.eval:,} of the {data.eval_rows:,} "
-        f"held-out ones have over {long.limit:,} tokens, and would be left out."
+        f"{len(long.train):,} of the {data.train_rows:,} training prompts and {len(long.eval):,} of the "
+        f"{data.eval_rows:,} held-out ones have over {long.limit:,} tokens, and would be left out."
     )
-    level: Level = "error" if is_most or is_too_few else "warning"
+    if names := dict.fromkeys(one.name for one in most_lost if one.name):
+        message += f" That is most of {' and '.join(names)}."
+    level: Level = "error" if most_lost or (is_trained and is_too_few and not run.env.is_mix) else "warning"
     yield finding(level, "prompts-too-long", message, "rollout.max_prompt_tokens", fix=fix)
 
 
+def _try_rewards(run: Run, contents: Contents, probe: EnvProbe) -> Iterator[Finding]:
+    """Try the first row of each named set, and otherwise of the training data."""
+    for one in (one for one in contents.data.sets if one.name or one.split == "train"):
+        code, scan = contents.rewards[one.reward], one.scan
+        trial = RewardTrial.of(run, code, scan.first, scan.other_answer, name=one.name)
+        # These want a sum in tags and not the bare answer, or have tasks with many right answers.
+        expected = "reward-cannot-tell" if code.name in ("countdown", GYM_REWARD) else None
+        yield from (found for found in probe.cached(RewardTrial.findings, trial) if found.code != expected)
+
+
 def _check_data(run: Run, probe: EnvProbe) -> Iterator[Finding]:
-    env, data = run.env, probe.data(run.env)
-    if data.eval and (env.held_out or env.split_seed):
+    env, data = run.env, probe.data(run)
+    if not data.held_out and (env.held_out or env.split_seed):
         key = "env.held_out" if env.held_out else "env.split_seed"
         message = f"{key} has no effect where there is eval data."
         if env.eval_data:
             yield warning("no-effect", message, key, fix=["env.eval_data=null"])
         else:
             yield warning("no-effect", f"{message} A built-in data set has its own held-out part.", key)
-    if data.eval and data.train.prompts and not run.evaluates_only:
+    for one, both, prompts in () if run.evaluates_only else data.overlaps:
+        of_set = f" of {one.name}" if one.name else ""
         message = (
-            f"{len(data.train.prompts):,} of the {len(data.eval.prompts):,} held-out prompts are trained on too, "
+            f"{both:,} of the {prompts:,} held-out prompts{of_set} are trained on too, "
             "so eval_reward flatters the model."
         )
         keys, fix = ("env.eval_data", "env.train_data"), ["env.eval_data=null"]
         yield warning("held-out-is-trained-on", message, *keys, fix=fix, otherwise="files that do not overlap")
     if data.held_out:
-        message = f"{data.eval_rows:,} of the {data.train.rows:,} rows of {env.train_data} are held out."
+        source = env.train_data if isinstance(env.train_data, str) else "env.train_data"
+        message = f"{data.eval_rows:,} of the {data.train_rows + data.eval_rows:,} rows of {source} are held out."
         yield note("held-out", f"{message} env.eval_data=FILE trains on all of them.", "env.eval_data")
+    for scan in dict.fromkeys(one.scan for one in data.sets):
+        yield from _check_rows(scan)
 
 
-def _check_reward(run: Run, probe: EnvProbe) -> Iterator[Finding]:
-    code = probe.reward(run)
-    if code.is_built_in:
-        return
+def _check_rows(scan: Scan) -> Iterator[Finding]:
+    key, template = scan.source.key, scan.source.columns.template
+    if scan.total:
+        message = f"{scan.total}, looks like a spreadsheet's total, and is read as a problem. Remove it if it is none."
+        yield warning("total-row", message, key)
+    filled = (templates.PROMPT, *scan.chosen.in_template)
+    if left := [f"{{{name}}}" for name in templates.names_in(template) if name not in filled]:
+        message = (
+            f"In the prompt template of {key}, {' and '.join(left)} stays as it is written. Only the name of a column "
+            "is filled in, and never the answer's."
+        )
+        yield warning("not-filled-in", message, "env.prompt_template")
+
+
+def _check_rewards(run: Run, probe: EnvProbe) -> Iterator[Finding]:
+    for code, (_, include) in zip(probe.rewards(run), run.env.rewards, strict=True):
+        if not code.is_built_in:
+            yield from _check_reward(run, code, include, probe)
+
+
+def _check_reward(run: Run, code: RewardCode, included: Sequence[str], probe: EnvProbe) -> Iterator[Finding]:
     yield from probe.cached(check_source, code, run.backend.python is None)
     # The trial misses an import in a branch that it does not take, or under `except ImportError`.
     main, left_out = code.files[0].path, code.imports.left_out
     if left_out and str(main.parent) not in search_path(run).split(os.pathsep):
-        paths = [*map(Path, run.env.include), *left_out]
+        paths = [*map(Path, included), *left_out]
         include = [str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path) for path in paths]
         message = (
             f"{main.name} imports {', '.join(path.name for path in left_out)} from its folder, but runs from a copy "

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.config.compose import Composed
-from rlrun.config.keys import flatten
+from rlrun.config.keys import flatten, like
 from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.replay import Replay
 from rlrun.config.schema import RunSettings
@@ -276,7 +276,7 @@ def _check_foreign_values(job: Job, composed: Composed, replay: Replay) -> Itera
     foreign = {
         key: value
         for key, value in replay.unfamiliar.items()
-        if key.startswith(_OF_THE_PROCESS) or (key not in _KNOWN_BY_CONTENTS and _OF_A_MACHINE.search(str(value)))
+        if key.startswith(_OF_THE_PROCESS) or (like(key) not in _KNOWN_BY_CONTENTS and _OF_A_MACHINE.search(str(value)))
         if is_in_effect(key, value)
     }
     if foreign:

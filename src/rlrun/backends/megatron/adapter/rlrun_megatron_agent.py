@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import random
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -20,7 +21,7 @@ import rlrun_reward
 from megatron.rl import GenericGenerationArgs
 from megatron.rl.agent.reward_only_agent import RewardOnlyAgent, RewardOnlyEvaluationResponse
 from megatron.rl.inference import LLMChatMessage
-from megatron.training import get_tokenizer
+from megatron.training import get_args, get_tokenizer
 from rlrun_megatron_engine import RESPONSE_LIMIT
 from rlrun_megatron_rewards import grade_of
 
@@ -45,11 +46,14 @@ class RlrunAgent(RewardOnlyAgent):
     eval_top_p: float
     max_prompt_tokens: int
     max_response_tokens: int | None
+    is_in_order: bool = False
 
     async def get_prompt(self, validation: bool = False) -> tuple[list[Any], Golden]:
-        # Megatron seeds `random`, and keeps its state in a checkpoint.
         path = self.eval_file if validation else self.train_file
-        return _problem(path, random.choice(_row_starts(path, self.max_prompt_tokens)))
+        starts = _row_starts(path, self.max_prompt_tokens)
+        if self.is_in_order and not validation:
+            return _problem(path, starts[next(_positions()) % len(starts)])
+        return _problem(path, random.choice(starts))  # Megatron seeds `random`, and keeps its state in a checkpoint.
 
     async def get_rollout_response(self, request: Any, inference_request: Any) -> Any:
         RESPONSE_LIMIT.set(self.max_response_tokens)
@@ -85,9 +89,8 @@ class RlrunAgent(RewardOnlyAgent):
 
     async def evaluation(self, prompt: Any, golden: Golden, request: Any) -> Any:
         """Evaluate a prompt by its mean reward. Megatron's version counts how many of 32 samples earn exactly 1."""
-        sampling = (
-            {"temperature": self.eval_temperature, "top_p": self.eval_top_p} if self.eval_temperature else _GREEDY
-        )
+        temperature = rlrun_reward.tag_of(golden["problem"]).get("temperature", self.eval_temperature)
+        sampling = {"temperature": temperature, "top_p": self.eval_top_p} if temperature else _GREEDY
         arguments = request.generation_args.add(GenericGenerationArgs(**sampling))
         request = request.model_copy(update={"generation_args": arguments})
         samples = await asyncio.gather(*(self._evaluation(prompt, golden, request) for _ in range(self.eval_samples)))
@@ -121,6 +124,13 @@ def _call(golden: Golden, response: Any) -> list[Any]:
         "length" if response.finish_reason == "length" and response.token_ids[-1] != get_tokenizer().eod else "stop"
     )
     return [golden["problem"], response.response.content, len(response.token_ids) - response.prompt_length, finish]
+
+
+@cache
+def _positions() -> Iterator[int]:
+    """Count through a mix's rows, from where the steps before this process left off."""
+    args = get_args()
+    return itertools.count(rlrun_megatron_samples.step_of(args.curr_iteration) * args.grpo_prompts_per_step)
 
 
 @cache  # Megatron builds a new agent for each evaluation.

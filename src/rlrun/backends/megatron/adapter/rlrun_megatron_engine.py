@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextvars
+import json
 import multiprocessing
 import os
 import signal
@@ -49,15 +50,21 @@ def _coordinate(listen: Hook, *args: Any, **kwargs: Any) -> Any:
 
 @around("megatron.rl.inference.megatron:AsyncOpenAI")
 def _limit_responses(connect: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Send the response limit with each request. The server takes one, but Megatron's client sends none."""
+    """Send the response limit and `request_fields` each time. The server takes them, but Megatron sends none."""
 
     def with_limit(create: Hook, **request: Any) -> Any:
         limit = RESPONSE_LIMIT.get()
+        request["extra_body"] = request.get("extra_body", {}) | request_fields()
         return create(**request | ({"max_tokens": limit} if limit else {}))
 
     client = connect(*args, **kwargs)
     wrap(client.chat.completions, "create", with_limit)
     return client
+
+
+def request_fields() -> dict[str, Any]:
+    """Return the run's `top_k` and `chat_template_kwargs`, where it has them."""
+    return json.loads(os.environ.get("RLRUN_MEGATRON_REQUEST", "{}"))
 
 
 def outlast_sigterm() -> None:

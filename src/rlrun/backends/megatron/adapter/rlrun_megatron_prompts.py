@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from rlrun_megatron_engine import request_fields
 from rlrun_megatron_hooks import LOOP, Hook, around
 
 
@@ -33,4 +34,5 @@ def _templated(messages: list[dict[str, str]]) -> list[int] | None:
     own: Any = getattr(get_tokenizer()._tokenizer, "tokenizer", None)
     if getattr(own, "chat_template", None) is None:
         return None
-    return list(own.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+    variables = request_fields().get("chat_template_kwargs", {})
+    return list(own.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables))

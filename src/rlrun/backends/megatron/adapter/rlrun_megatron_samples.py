@@ -25,7 +25,7 @@ def _record_rollouts(collect: Hook, *args: Any, **kwargs: Any) -> Any:
         with rlrun_samples.harmless():
             drawn = [*collected[0], *dropped]
             groups = [[_sample(one) for one in group if not getattr(one, "is_placeholder", False)] for group in drawn]
-            rlrun_samples.record(_step_of(get_args().curr_iteration + 1), groups)
+            rlrun_samples.record(step_of(get_args().curr_iteration + 1), groups)
     dropped.clear()
     return collected
 
@@ -42,10 +42,10 @@ def record_evaluation(results: Sequence[Any], size: int) -> None:
 
     samples = list(map(_sample, results))
     groups = [samples[first : first + size] for first in range(0, len(samples), size)]
-    rlrun_samples.record(_step_of(_evaluated_update), groups, "eval")
+    rlrun_samples.record(step_of(_evaluated_update), groups, "eval")
 
 
-def _step_of(update: int) -> int:
+def step_of(update: int) -> int:
     from megatron.training import get_args
 
     args = get_args()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import itertools
 import uuid
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import rlrun_reward
@@ -51,7 +53,7 @@ def use(trainer: Any, name: str, drawn: Any) -> None:
     async def generate_and_settle(batch: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal moment, so_far
         extras = [{**one, _SAMPLE: uuid.uuid4().hex} for one in batch["env_extras"]]
-        output = await generate({**batch, "env_extras": extras}, *args, **kwargs)
+        output = await _by_temperature(lambda part: generate(part, *args, **kwargs), {**batch, "env_extras": extras})
         if not RewardEnv.has_graded:
             raise RuntimeError(
                 f"{type(trainer.generator).__name__} gave its own rewards and never asked SkyRL's env, so env.reward "
@@ -75,6 +77,23 @@ def use(trainer: Any, name: str, drawn: Any) -> None:
         return output
 
     trainer.generator.generate = generate_and_settle
+
+
+async def _by_temperature(generate: Callable[[Any], Awaitable[Any]], batch: Mapping[str, Any]) -> Any:
+    """Sample each held-out set at its own temperature. A batch has one for all, so it is cut where that changes."""
+    if is_training(batch):
+        return await generate(batch)
+    usual, parts, start = batch["sampling_params"]["temperature"], [], 0
+    wanted = (rlrun_reward.tag_of(one["problem"]).get("temperature", usual) for one in batch["env_extras"])
+    for temperature, rows in itertools.groupby(wanted):
+        end = start + len(list(rows))
+        part = {name: value[start:end] if isinstance(value, list) else value for name, value in batch.items()}
+        parts.append(part | {"sampling_params": batch["sampling_params"] | {"temperature": temperature}})
+        start = end
+    first, *others = await asyncio.gather(*map(generate, parts))
+    for other in others:
+        first |= {name: value + other[name] for name, value in first.items() if isinstance(value, list)}
+    return first
 
 
 def _result(graded: Any, reward: float) -> Any:

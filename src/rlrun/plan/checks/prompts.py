@@ -1,0 +1,85 @@
+"""Checks of what the chat template makes of the prompts: its switches, and prompts that it has been through already."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rlrun.backends.base import Backend, Facts
+from rlrun.config.compose import Composed
+from rlrun.config.layers import Rank
+from rlrun.config.overrides import assignment, removal
+from rlrun.config.schema import Run
+from rlrun.findings import Finding, did_you_mean, error, warning
+from rlrun.plan.probe import Probe
+from rlrun.probe.tokenizer import Tokenizer, UnreadableError
+
+THINKING, KWARGS, SWITCH = "rollout.thinking", "rollout.chat_template_kwargs", "enable_thinking"
+ROOM_TO_THINK = 8192
+"""A response limit up to this cuts most thoughts off: Qwen3's makers ask for four times as much."""
+_MODEL_KEYS = ("model.path", "model.tokenizer")
+_GIVEN_BY_THE_TRAINER = {"messages", "add_generation_prompt", "bos_token", "eos_token", "pad_token", "unk_token"}
+
+
+def choose_thinking(composed: Composed, backend: Backend) -> Composed:
+    """Keep a packaged model's `rollout.thinking: false` only under a short limit, and where nothing else decides."""
+    run, origins = composed.run, composed.settings.origins
+    preset = origins.get(THINKING)
+    if preset is None or (preset.rank, preset.group) != (Rank.PACKAGED, "model"):
+        return composed
+    without = run.with_values({THINKING: None})
+    is_its_model = all(origins.get(key) in (None, preset) or key in composed.before_site for key in _MODEL_KEYS)
+    # An experiment or a native env restates a script, which says for itself what it wants.
+    is_scripted = not run.env.is_portable and (run.env.name == "native" or _has_experiment(composed))
+    is_free = SWITCH not in backend.template_kwargs(without) and backend.support_of(run)[THINKING].level == "exact"
+    if _is_short(run) and is_its_model and is_free and not is_scripted:
+        return composed
+    settings = composed.settings.copy()
+    settings.remove(THINKING)
+    return replace(composed, run=without, settings=settings)
+
+
+def _is_short(run: Run) -> bool:
+    return 0 < (run.rollout.max_response_tokens or run.rollout.max_total_tokens or 0) <= ROOM_TO_THINK
+
+
+def _has_experiment(composed: Composed) -> bool:
+    return any(layer.group == "experiment" for layer in composed.settings.files)
+
+
+def check(run: Run, backend: Backend, facts: Facts, probe: Probe) -> Iterator[Finding]:
+    rollout, sets = run.rollout, facts.env.data.sets if facts.env else ()
+    if rollout.thinking is not None and SWITCH in rollout.chat_template_kwargs:
+        key = f"{KWARGS}.{SWITCH}"
+        yield error("conflict", f"{THINKING} and {key} are one switch.", THINKING, key, fix=[removal(key)])
+    marked = next((one.scan for one in sets if one.scan.marked), None)
+    may_think = run.env.is_portable and _is_short(run) and SWITCH not in backend.template_kwargs(run)
+    tokenizer = probe.tokenizer(run, backend) if marked or rollout.template_kwargs or may_think else None
+    with contextlib.suppress(UnreadableError):
+        # A base model without a template sees its prompts as they are.
+        if marked and not (tokenizer and tokenizer.files and tokenizer.variables is None):
+            message = (
+                f"{marked.marked}, so it has been through a chat template, and the model's would be applied on top. "
+                "Give the plain question, or a list of messages."
+            )
+            yield error("templated-twice", message, marked.source.key)
+        if tokenizer:
+            yield from _check_variables(run, tokenizer)
+        if tokenizer and may_think and tokenizer.changes_with(SWITCH, False):
+            message = f"{run.model.path} thinks by default, and rollout.max_response_tokens cuts most thoughts off."
+            otherwise = f"{THINKING}=true if you mean it"
+            yield warning("thoughts-cut-off", message, THINKING, fix=[f"{THINKING}=false"], otherwise=otherwise)
+
+
+def _check_variables(run: Run, tokenizer: Tokenizer) -> Iterator[Finding]:
+    known, thinking = (tokenizer.variables or frozenset()) - _GIVEN_BY_THE_TRAINER, run.rollout.thinking
+    subject = f"The chat template of {run.model.tokenizer or run.model.path or run.model.name}"
+    if thinking is not None and SWITCH not in known:
+        fix = [f"{THINKING}=null", *([assignment(f"{KWARGS}.thinking", thinking)] if "thinking" in known else [])]
+        message = f"{subject} has no switch `{SWITCH}`, so {THINKING} would be ignored."
+        yield error("no-template-variable", message, THINKING, fix=fix)
+    for name in sorted(run.rollout.chat_template_kwargs.keys() - known):
+        key = f"{KWARGS}.{name}"
+        message = f"{subject} does not read `{name}`, so it would be ignored.{did_you_mean(name, known)}"
+        yield error("no-template-variable", message, key, fix=[removal(key)])
