@@ -214,6 +214,9 @@ SWITCHED_ON_BY = {
 IN_PLACE_OF_NULL = {
     "rollout.engine_memory_fraction": 0.55,
     "rollout.max_total_tokens": 1280,
+    "rollout.thinking": True,
+    "rollout.stop": ["END"],
+    "rollout.chat_template_kwargs": {"effort": "low"},
     "model.architecture.rope_fraction": 0.5,
 }
 

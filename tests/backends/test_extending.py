@@ -124,7 +124,7 @@ def test_a_release_with_other_key_names_takes_key_files_and_its_names():
 
 
 def test_a_key_that_becomes_managed_replaces_its_default_setting():
-    edit("config/schema/training.py", "class Rollout(Section):", "class Rollout(Section):\n    top_k: int = -1")
-    edit("backends/verl/translate.py", '"env.shuffle",\n', '"env.shuffle",\n    f"{ROLLOUT}.top_k": "rollout.top_k",\n')
-    (run,) = call("train", *QWEN, "backend=verl", "rollout.top_k=20", "--dry-run")["runs"]
-    assert [word for word in run["command"] if ".top_k=" in word] == ["actor_rollout_ref.rollout.top_k=20"]
+    edit("config/schema/training.py", "class Optim(Section):", "class Optim(Section):\n    shuffle: bool = False")
+    edit("backends/verl/translate.py", '"env.shuffle",\n', '"env.shuffle",\n    f"{ACTOR}.shuffle": "optim.shuffle",\n')
+    (run,) = call("train", *QWEN, "backend=verl", "optim.shuffle=true", "--dry-run")["runs"]
+    assert [word for word in run["command"] if "actor.shuffle=" in word] == ["actor_rollout_ref.actor.shuffle=true"]

@@ -30,7 +30,8 @@ ID_KEYS = {
     "optim": "adam_beta1 adam_beta2 adam_eps grad_clip lr micro_batch_size offload schedule warmup_steps weight_decay",
     "rollout": (
         "asynchronous engine engine_gpus eval_samples eval_temperature eval_top_p max_prompt_tokens "
-        "max_response_tokens max_total_tokens max_turns partial separate_gpus temperature top_p"
+        "max_response_tokens max_total_tokens max_turns partial separate_gpus temperature top_p "
+        "chat_template_kwargs stop thinking top_k"
     ),
     "run": "init_from seed",
 }

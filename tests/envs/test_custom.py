@@ -54,7 +54,7 @@ def test_a_sweep_converts_its_data_once():
     jobs = plan(*CUSTOM, "run.seed=0,1,2", multirun=True).to_train()
     for one in jobs:
         freeze(one, fresh=False)
-    (shared,) = Path("outputs/.data").iterdir()
+    (shared,) = (file.parent for file in Path("outputs/.data").glob("*/train.jsonl"))
     assert (shared / "train.jsonl").stat().st_nlink == 1 + len(jobs) == 4
     shutil.rmtree(shared)
     assert len((jobs[0].directory / "env/train.jsonl").read_text().splitlines()) == 36
@@ -63,7 +63,7 @@ def test_a_sweep_converts_its_data_once():
 def test_a_parquet_layout_holds_every_row(monkeypatch):
     layout = Layout("parquet", lambda example: {"prompt": example.messages, "extra": {"index": example.index}})
     monkeypatch.setattr(backends.get("embedded"), "layout", layout)
-    monkeypatch.setattr("rlrun.store.env._PARQUET_GROUP_ROWS", 8)
+    monkeypatch.setattr("rlrun.store.data._PARQUET_GROUP_ROWS", 8)
     freeze(frozen := job(*CUSTOM, "env.eval_data=copy"), fresh=False)
     assert parquet.read_table(layout.train(frozen.directory)).to_pylist() == [
         {"prompt": [{"role": "user", "content": f"say {number}"}], "extra": {"index": number}} for number in range(40)
@@ -107,7 +107,7 @@ def test_the_frozen_reward_needs_neither_rlrun_nor_its_sources():
         ("env.include=gone.txt", "gone.txt, which does not exist"),
         ("env.train_data=data/gone.jsonl", "gone.jsonl, which does not exist"),
         ("env.answer_column=gold", "problems.jsonl, line 1, has no column gold"),
-        ("env.prompt_template=Solve", "has no {prompt}"),
+        ("env.prompt_template=Solve", "Add {prompt} to it"),
         ("algorithm.prompts_per_step=40", "problems.jsonl has 36 to train on, after 4 held out"),
     ],
 )

@@ -84,7 +84,7 @@ def test_it_is_extended_with_the_grader_that_it_began_with(project, train, rlrun
 
 
 def test_a_run_that_spelt_out_its_engine_is_found_under_the_id_of_then():
-    run = ("model=qwen3_8b", "env=countdown", "rollout.engine=vllm")
+    run = ("model=qwen3_8b", "env=countdown", "rollout.engine=vllm", "rollout.thinking=null")
     write_state(write("outputs/f7671595b481/lock", "").parent, State("done", 1))
     assert job(*run).id == "f7671595b481" != job(*run, fresh=True).id
 

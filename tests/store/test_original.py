@@ -128,6 +128,9 @@ def test_the_reward_comes_with_the_folder_and_other_data_is_noticed(tmp_path):
         shutil.move(tmp_path / name, name)
     assert job(from_run=record).id == original.id
     assert the_error(f"run.root={original.directory.parent}", from_run=record, fresh=True).code == "reward-set-aside"
+    assert job(from_run=record).run.env.eval_data == str(original.directory / "env/rows/eval")
+    shutil.rmtree(original.directory / "env/rows")  # As in a folder of the first release.
+    assert job(from_run=record).id == original.id
     write("eval.jsonl", '{"question": "another", "answer": 1}')
     (finding,) = findings(from_run=record, code="not-the-original")
     assert (finding.level, finding.keys) == ("warning", ("env.eval_data",))

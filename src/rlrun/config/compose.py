@@ -28,6 +28,7 @@ from rlrun.config.overrides import TYPED, Override, Repeat, format_value
 from rlrun.config.replay import Replay, composition
 from rlrun.config.resolve import Interpolator, missing_site_values, resolve
 from rlrun.config.schema import Run
+from rlrun.config.schema.env import is_gym
 from rlrun.config.schema.placement import LAUNCHER_PROPERTIES
 from rlrun.config.site import Site
 from rlrun.findings import Finding, RlrunError, call_once, error, needs, note, warning
@@ -139,8 +140,8 @@ class Composer:
         own = {key: value for key, value in presets.values.items() if presets.origins[key].rank == Rank.USER}
         own |= typed
         data, has_reward = own.get("env.train_data"), own.get("env.reward") not in (None, REMOVED)
-        if any(keys.mapping_of(key) == "env.train_data" for key in own):
-            data, has_reward = {}, True
+        if is_gym(data) or any(keys.mapping_of(key) == "env.train_data" for key in own):
+            return self._catalog.is_inherited("env", dict(choices))
         if data in (None, REMOVED) or str(data).isidentifier():  # A built-in data set has a bare name.
             return False
         # With only data, a framework's native env may be meant, but never the toy task that a bare `train` has.

@@ -96,7 +96,7 @@ def takes_text(key: str) -> bool:
 
 
 def takes_whole_number(key: str) -> bool:
-    if like(key) == "env.samples":
+    if mapping_of(key) in DATA and key.endswith(".samples"):
         return True
     kinds = [FIELDS[key].annotation, *get_args(FIELDS[key].annotation)] if key in FIELDS else []
     return any(kind is int or get_args(kind)[:1] == (int,) for kind in kinds)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.config import keys, secrets
-from rlrun.config.schema.env import GYM_REWARD, GYM_SOURCE
+from rlrun.config.schema.env import GYM_REWARD, is_gym
 from rlrun.findings import Finding, did_you_mean, error
 
 REMOVED = object()
@@ -74,10 +74,6 @@ class Settings:
 
     def get(self, key: str) -> Any:
         return self.values.get(key, keys.DEFAULTS.get(key))
-
-    def origin(self, key: str) -> Layer | None:
-        """Return the layer that set a key, or the highest that set an entry of it."""
-        return max((self.origins[name] for name in self._at_or_under(key)), key=lambda one: one.rank, default=None)
 
     def has(self, key: str) -> bool:
         return bool(self._at_or_under(key))
@@ -189,11 +185,10 @@ def update_dependent_defaults(settings: Settings) -> None:
 
 def _imply_reward(settings: Settings) -> None:
     """Ask for no `env.reward` where the data brings its own."""
-    if settings.get("env.reward") != "???":
-        return
-    if str(settings.get("env.train_data")).lstrip("['").startswith(GYM_SOURCE):
-        settings.values["env.reward"] = GYM_REWARD
-    elif any(keys.mapping_of(key) == "env.train_data" for key in settings.values):
+    origin, is_missing = settings.origins.get("env.reward"), settings.get("env.reward") == "???"
+    if is_gym(settings.get("env.train_data")) and origin and (is_missing or origin.rank == Rank.PACKAGED):
+        settings.values["env.reward"], settings.origins["env.reward"] = GYM_REWARD, settings.origins["env.train_data"]
+    elif is_missing and any(keys.mapping_of(key) == "env.train_data" for key in settings.values):
         settings.values["env.reward"] = None
 
 

@@ -129,7 +129,7 @@ class Columns:
 
     def _answer(self, row: Row, chosen: Chosen, reply: str | None, place: str, *, are_cells: bool) -> Any:
         column = chosen.answer
-        if column in chosen.prompt:
+        if column in chosen.prompt and self.answer is None:
             if self.needs_answer and _is_empty(reply):
                 raise BadDataError(place, "has a chat that does not end with its answer, as the rows before it do")
             return reply

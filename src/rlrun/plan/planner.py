@@ -138,7 +138,7 @@ def _resolve(composed: Composed, backend: Backend, origin: branching.Origin | No
     cell = backend.support_of(run).get(key) if from_site else None
     if cell and not cell.covers(key, run.model.tokenizer):
         run = run.with_values({key: composed.before_site[key]})  # The site lists it for another backend.
-    return prompts.choose_thinking(replace(composed, run=run), backend)
+    return prompts.choose_thinking(replace(composed, run=run), backend, found.from_source)
 
 
 def _probe(
@@ -200,7 +200,7 @@ def _check(
         *config.check_shape(run, probe.shape(run)),
         *env.check(job.run, backend, probe.envs),
         *sets.check(composed, job, backend),
-        *prompts.check(run, backend, facts, probe),
+        *prompts.check(composed, run, backend, facts, probe),
         *env.check_prompt_lengths(run, facts),
         *launch.check(run, job.command, facts),
         *wandb.check(run, backend),

@@ -18,6 +18,11 @@ _INHERITED = (
 )
 
 
+def is_gym(data: object) -> bool:
+    """Tell whether a source, or each of a list, is a task of reasoning-gym, which has its own reward."""
+    return bool(data) and all(str(one).startswith(GYM_SOURCE) for one in (data if isinstance(data, list) else [data]))
+
+
 def _known_encoding(name: str) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), name)
@@ -148,7 +153,7 @@ class Env(Section):
         for name, one in sorted(named.items()):
             parent = namesakes.get(name, self)
             values = {key: getattr(parent, key) for key in _INHERITED if getattr(one, key) is None}
-            if name and parent is self and one.reward is None and one.sources[0].startswith(GYM_SOURCE):
+            if name and parent is self and one.reward is None and is_gym(one.data):
                 values["reward"] = GYM_REWARD
             if name and one.include is None and (one.reward or values["reward"] or "").isidentifier():
                 values["include"] = []  # A built-in reward has no use for the files of the others.

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from rlrun.backends.base import Backend, Facts
 from rlrun.config.compose import Composed
+from rlrun.config.installed import Installed
 from rlrun.config.layers import Rank
 from rlrun.config.overrides import assignment, removal
 from rlrun.config.schema import Run
@@ -18,26 +20,32 @@ from rlrun.probe.tokenizer import Tokenizer, UnreadableError
 THINKING, KWARGS, SWITCH = "rollout.thinking", "rollout.chat_template_kwargs", "enable_thinking"
 ROOM_TO_THINK = 8192
 """A response limit up to this cuts most thoughts off: Qwen3's makers ask for four times as much."""
-_MODEL_KEYS = ("model.path", "model.tokenizer")
+_TEMPLATE_KEY = re.compile("chat[_-]template[_.-]")
+_MODEL = ("model.path", "model.tokenizer")
 _GIVEN_BY_THE_TRAINER = {"messages", "add_generation_prompt", "bos_token", "eos_token", "pad_token", "unk_token"}
 
 
-def choose_thinking(composed: Composed, backend: Backend) -> Composed:
+def choose_thinking(composed: Composed, backend: Backend, installed: Installed | None) -> Composed:
     """Keep a packaged model's `rollout.thinking: false` only under a short limit, and where nothing else decides."""
     run, origins = composed.run, composed.settings.origins
-    preset = origins.get(THINKING)
-    if preset is None or (preset.rank, preset.group) != (Rank.PACKAGED, "model"):
+    if not _is_the_presets(composed):
         return composed
-    without = run.with_values({THINKING: None})
-    is_its_model = all(origins.get(key) in (None, preset) or key in composed.before_site for key in _MODEL_KEYS)
-    # An experiment or a native env restates a script, which says for itself what it wants.
-    is_scripted = not run.env.is_portable and (run.env.name == "native" or _has_experiment(composed))
-    is_free = SWITCH not in backend.template_kwargs(without) and backend.support_of(run)[THINKING].level == "exact"
-    if _is_short(run) and is_its_model and is_free and not is_scripted:
+    is_its_model = all(origins.get(key) in (None, origins[THINKING]) or key in composed.before_site for key in _MODEL)
+    native = [key for key, origin in origins.items() if key.startswith("native.") and origin.rank > Rank.PACKAGED]
+    # A framework's own env with keys of the user's restates a script, and may have a grader that looks for thoughts.
+    is_scripted = not run.env.is_portable and (native or run.env.name == "native" or _has_experiment(composed))
+    is_taken = SWITCH in run.rollout.chat_template_kwargs or any(map(_TEMPLATE_KEY.search, run.native_args))
+    is_supported = backend.support_of(run.with_installed(installed))[THINKING].level == "exact"
+    if _is_short(run) and is_its_model and is_supported and not (is_scripted or is_taken):
         return composed
     settings = composed.settings.copy()
     settings.remove(THINKING)
-    return replace(composed, run=without, settings=settings)
+    return replace(composed, run=run.with_values({THINKING: None}), settings=settings)
+
+
+def _is_the_presets(composed: Composed) -> bool:
+    origin = composed.settings.origins.get(THINKING)
+    return origin is not None and (origin.rank, origin.group) == (Rank.PACKAGED, "model")
 
 
 def _is_short(run: Run) -> bool:
@@ -48,7 +56,7 @@ def _has_experiment(composed: Composed) -> bool:
     return any(layer.group == "experiment" for layer in composed.settings.files)
 
 
-def check(run: Run, backend: Backend, facts: Facts, probe: Probe) -> Iterator[Finding]:
+def check(composed: Composed, run: Run, backend: Backend, facts: Facts, probe: Probe) -> Iterator[Finding]:
     rollout, sets = run.rollout, facts.env.data.sets if facts.env else ()
     if rollout.thinking is not None and SWITCH in rollout.chat_template_kwargs:
         key = f"{KWARGS}.{SWITCH}"
@@ -65,15 +73,16 @@ def check(run: Run, backend: Backend, facts: Facts, probe: Probe) -> Iterator[Fi
             )
             yield error("templated-twice", message, marked.source.key)
         if tokenizer:
-            yield from _check_variables(run, tokenizer)
+            # A site may keep a preset's model with another template, which then has no thinking to turn off.
+            yield from _check_variables(run, tokenizer, None if _is_the_presets(composed) else rollout.thinking)
         if tokenizer and may_think and tokenizer.changes_with(SWITCH, False):
             message = f"{run.model.path} thinks by default, and rollout.max_response_tokens cuts most thoughts off."
             otherwise = f"{THINKING}=true if you mean it"
             yield warning("thoughts-cut-off", message, THINKING, fix=[f"{THINKING}=false"], otherwise=otherwise)
 
 
-def _check_variables(run: Run, tokenizer: Tokenizer) -> Iterator[Finding]:
-    known, thinking = (tokenizer.variables or frozenset()) - _GIVEN_BY_THE_TRAINER, run.rollout.thinking
+def _check_variables(run: Run, tokenizer: Tokenizer, thinking: bool | None) -> Iterator[Finding]:
+    known = (tokenizer.variables or frozenset()) - _GIVEN_BY_THE_TRAINER
     subject = f"The chat template of {run.model.tokenizer or run.model.path or run.model.name}"
     if thinking is not None and SWITCH not in known:
         fix = [f"{THINKING}=null", *([assignment(f"{KWARGS}.thinking", thinking)] if "thinking" in known else [])]

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.config.compose import Composed
-from rlrun.config.keys import flatten, like
+from rlrun.config.keys import flatten, holding, like
 from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.replay import Replay
 from rlrun.config.schema import RunSettings
+from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import Finding, Level, RlrunError, error, finding, needs, note, shell_words, warning
 from rlrun.plan.identity import deciding_values, run_id, why_length_decides
 from rlrun.plan.install import DIGEST_KEY
@@ -33,7 +34,7 @@ from rlrun.store.code import Checkouts
 from rlrun.store.folder import Record, RunFolder, find_runs
 from rlrun.store.freeze import finished_lengths
 from rlrun.store.job import Job
-from rlrun.store.layout import RECORD_FILE, is_set_aside
+from rlrun.store.layout import RECORD_FILE, is_set_aside, rows_folder
 
 _OF_THE_PROCESS = ("backend.variables.", "env.variables.", "backend.entrypoint", "run.secrets")
 _KNOWN_BY_CONTENTS = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data", "env.reward", "env.include")
@@ -103,9 +104,9 @@ class ExistingRuns:
         yield from _check_foreign_values(job, composed, replay)
         if replay.folder != job.directory:
             yield from self._checkouts.compare(job, replay.folder)
-        elif self._fresh and str(job.run.env.reward).startswith(f"{job.directory}/"):
+        elif self._fresh and holding(f"{job.directory}/", dict(flatten(job.run.env.model_dump(exclude={"variables"})))):
             message = (
-                f"--fresh would set {job.directory} aside, which has the only copy of the reward. "
+                f"--fresh would set {job.directory} aside, which has the only copy of the reward or the data. "
                 f"Use --from with a copy of it, as made by `cp -r {shlex.quote(str(job.directory))} original`."
             )
             yield error("reward-set-aside", message, "env.reward")
@@ -303,7 +304,7 @@ def _check_same_experiment(job: Job, composed: Composed, replay: Replay) -> Iter
             yield warning("not-the-original", message, *edited, fix=fix)
         return
     fixes = {key: assignment(key, theirs) for key, (theirs, _) in values.items()}
-    fixes |= {key: f"{key}=PATH" for key in contents}
+    fixes |= {key: _original_rows(key, replay) or f"{key}=PATH" for key in contents}
     if not fixes:
         return
     listed = [
@@ -318,6 +319,11 @@ def _check_same_experiment(job: Job, composed: Composed, replay: Replay) -> Iter
         yield warning("not-the-original", message, *fixes, otherwise=f"{shell_words(fixes.values())} for the same one")
     else:
         yield warning("not-the-original", message, *fixes, fix=fixes.values())
+
+
+def _original_rows(key: str, replay: Replay) -> str | None:
+    rows = replay.folder / ENV_FOLDER / rows_folder(key.removeprefix("env.").removesuffix("_data"), "")
+    return assignment(key, str(rows)) if os.path.isdir(rows) else None
 
 
 def _check_same_fork(job: Job, replay: Replay) -> Iterator[Finding]:
