@@ -74,18 +74,18 @@ def suffix_of(path: Path) -> str:
 
 def _lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     opener, number = gzip.open if path.suffix.lower() == ".gz" else open, 0
-    problem = (
-        f"is not {encoding.upper()} text. Save the file as UTF-8, or name its encoding: env.encoding=cp1252 for "
-        "Excel's CSV in western Europe and the Americas, or env.encoding=utf-16 for its Unicode text"
-    )
+    problem = f"is not {encoding.upper()} text. Save the file as UTF-8, or name its encoding, such as"
+    western = f"{problem} env.encoding=cp1252 for Excel's CSV in western Europe and the Americas"
     try:
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
-                if "\0" in line or not (line.isascii() or is_unicode(line)):
-                    raise BadDataError(f"line {number}", problem)
+                if "\0" in line:
+                    raise BadDataError(f"line {number}", f"{problem} env.encoding=utf-16 for Excel's Unicode text")
+                if not (line.isascii() or is_unicode(line)):
+                    raise BadDataError(f"line {number}", western)
                 yield line.removeprefix("\ufeff")  # Concatenated files have a byte order mark each.
     except UnicodeError as failure:
-        raise BadDataError(f"line {number + 1}", problem) from failure
+        raise BadDataError(f"line {number + 1}", western) from failure
 
 
 def is_unicode(text: str) -> bool:
