@@ -11,7 +11,7 @@ import pytest
 from rlrun import backends
 from tests.helpers import TINY, alive, findings, job, plan, write, write_site
 
-VERL = ("model=qwen3_0_6b", "backend=verl", "env=pick", "hardware=1x8h100")
+VERL = ("model=qwen3_0_6b", "backend=verl", "env=pick", "hardware=1x8h100", "rollout.thinking=null")
 INSPECTOR = """
     import os
 
