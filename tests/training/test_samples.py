@@ -62,6 +62,11 @@ def test_the_reward_is_of_all_samples_drawn_and_before_the_penalty(trainer, node
     assert (list(steps), {len(group) for group in groups}) == ([1, 2], {GROUP})
     assert {len({sample["prompt"] for sample in group}) for group in groups} == {1}
     assert len(groups) > 2 * PROMPTS
+    assert not {word for group in groups for one in group for word in one["response"].split()} & {
+        "<bos>",
+        "<eos>",
+        "<pad>",
+    }
     calls = Counter(tuple(json.loads(line)) for line in Path("calls.jsonl").read_text().splitlines())
     in_log = Counter((sample["prompt"], sample["response"], sample["score"]) for group in groups for sample in group)
     assert in_log == calls or (trainer == "slime" and in_log <= calls)  # It abandons groups once it has enough.

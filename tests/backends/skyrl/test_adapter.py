@@ -160,6 +160,15 @@ def test_under_dynamic_sampling_the_reward_is_of_all_that_was_drawn(frozen):
 
 
 @each_version
+def test_dynamic_sampling_outlasts_a_batch_of_flat_groups(frozen, version):
+    write_problems("train.jsonl", ["ab", "xx", "yy", "zz"])
+    write("reward.py", "def score(response, answer): return 0 if answer > 'x' else len(response.split())")
+    dapo = ("algorithm.dynamic_sampling=true", "algorithm.prompts_per_step=1", "run.steps=3")
+    steps = trained(frozen(*dapo, version=version))
+    assert [{response.split()[0] for response, _ in samples} for _, samples in steps] == [{"ab"}] * 3
+
+
+@each_version
 def test_a_killed_run_resumes_with_its_history_whole(frozen, version):
     write_problems("train.jsonl", ["ab", "cd"])  # One step an epoch: a resumed run finds its epoch used up.
     planned = frozen("run.steps=5", "run.eval_every=4", "run.save_every=1", version=version)

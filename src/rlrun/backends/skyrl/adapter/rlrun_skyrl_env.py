@@ -45,6 +45,7 @@ def use(trainer: Any, name: str, drawn: Any) -> None:
     """Register the env, resolve the failed rewards of each batch, and add its samples to `drawn`."""
     if name not in registration.registry:
         registration.register(name, RewardEnv)
+    _skip_special_tokens(trainer)
     generate, config = trainer.generator.generate, trainer.cfg
     step_size = config.trainer.train_batch_size * config.generator.n_samples_per_prompt
     moment, so_far = None, list[Any]()
@@ -94,6 +95,17 @@ async def _by_temperature(generate: Callable[[Any], Awaitable[Any]], batch: Mapp
     for other in others:
         first |= {name: value + other[name] for name, value in first.items() if isinstance(value, list)}
     return first
+
+
+def _skip_special_tokens(trainer: Any) -> None:
+    """SkyRL's HTTP client decodes them too, so that the reward would see a response end in its end token."""
+
+    async def detokenize(_: object, token_ids: list[list[int]]) -> list[str]:
+        return trainer.tokenizer.batch_decode(token_ids, skip_special_tokens=True)
+
+    client = type(getattr(trainer, "inference_engine_client", None))  # The instance is pickled for the workers.
+    if hasattr(client, "detokenize"):
+        client.detokenize = detokenize
 
 
 def _result(graded: Any, reward: float) -> Any:

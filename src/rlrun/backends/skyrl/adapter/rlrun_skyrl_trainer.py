@@ -10,11 +10,12 @@ import importlib
 import json
 import numbers
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlrun_skyrl_samples import Drawn, is_training
+from rlrun_skyrl_samples import Drawn, is_training, total
 
 ENV_CLASS = "rlrun"
 METRICS_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "skyrl-metrics.jsonl")
@@ -49,6 +50,7 @@ def _extend(trainer: Any, options: Mapping[str, str]) -> None:
         importlib.import_module("rlrun_skyrl_env").use(trainer, ENV_CLASS, drawn)
     _set_length(trainer, int(options.get("STEPS", 0)))
     _mend_marker(config.trainer.ckpt_path)
+    _pass_over_flat_batches()
 
 
 def _set_length(trainer: Any, steps: int) -> None:
@@ -77,6 +79,21 @@ def _mend_marker(folder: str) -> None:
     if marker.exists() and not marker.read_text().strip():
         states = Path(folder).glob("global_step_*/trainer_state.pt")
         marker.write_text(str(max(int(state.parent.name.rpartition("_")[2]) for state in states)))
+
+
+def _pass_over_flat_batches() -> None:
+    """Draw again if dynamic sampling keeps nothing of a batch. SkyRL fails as it slices out no samples."""
+
+    def filter_or_pass(collect: Any, output: Any, uids: list[str], config: Any, state: Any) -> Any:
+        groups = set(uids)
+        if len(uids) > len(groups) == len(set(zip(uids, map(total, output["rewards"]), strict=True))):
+            return output, uids, True, state
+        return collect(output, uids, config, state)
+
+    for name in ("skyrl.train.utils.trainer_utils", "skyrl_train.utils.trainer_utils"):
+        module: Any = sys.modules.get(name)
+        if hasattr(module, "handle_filter_sampling"):
+            module.handle_filter_sampling = functools.partial(filter_or_pass, module.handle_filter_sampling)
 
 
 def _record_metrics(trainer: Any, drawn: Any) -> None:
