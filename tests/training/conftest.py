@@ -47,6 +47,7 @@ def node(slurm, tmp_path, monkeypatch):  # noqa: F811
     # A killed Ray leaves its folder, and pytest's own has too long a path for Ray's sockets.
     ray_folder = tempfile.mkdtemp(prefix="r")
     monkeypatch.setenv("RAY_TMPDIR", ray_folder)
+    monkeypatch.setenv("TMPDIR", ray_folder)  # The GPUs' locks are here, and every worker's node has the same name.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Each of Ray's actors would compile all again.
     monkeypatch.setenv("HOME", str(tmp_path))

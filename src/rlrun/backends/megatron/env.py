@@ -75,7 +75,7 @@ def _agents(run: Run, run_dir: Path) -> str:
         "eval_top_p": 0.0 if rollout.eval_top_p == 1 else rollout.eval_top_p,  # 0 is off.
         "max_prompt_tokens": rollout.max_prompt_tokens or (translate.sequence_length(run) or 1) - 1,
         "max_response_tokens": rollout.max_response_tokens,
-        **({"is_in_order": True} if run.env.is_mix else {}),
+        **({"is_in_order": True} if not run.env.shuffle else {}),
     }
     return yaml.safe_dump([{"agent_type": "RlrunAgent", "agent_args": arguments, "weight": 1.0}], sort_keys=False)
 
@@ -101,7 +101,8 @@ def _check_native_agents(run: Run) -> Iterator[Finding]:
         )
         message += f", with {' '.join(f'{part}=null' for part in data)}." if data else "."
         yield error("env-not-portable", message, "env.train_data", "env.reward", key)
-    yield from checks.check_native_graders(run, (*checks.OVERLONG_KEYS, *EVALUATION_KEYS), "Megatron's own agents")
+    of_the_agent = (*checks.OVERLONG_KEYS, *EVALUATION_KEYS, "env.shuffle")
+    yield from checks.check_native_graders(run, of_the_agent, "Megatron's own agents")
     # WeightedMultiTask._quantized_counts
     agents = TRAINING_AGENTS.get(str(run.native_args.get(ENV_CONFIG)), 1)
     if run.algorithm.prompts_per_step < agents:

@@ -64,7 +64,7 @@ CELLS: Mapping[str, Support] = {
     "model.lora.alpha": unsupported(),
     "model.from_scratch": unsupported(),
     "backend.engine": exact("read", only=(None, "megatron")),
-    "env.shuffle": differs("read", "Drawn with replacement", only=(True,)),
+    "env.shuffle": differs("read", "Drawn with replacement; `false` needs `env.reward`"),
     "run.seed": exact("parsed", "Not 0"),
     "run.epochs": unsupported("Prompts are drawn with replacement"),
 }
@@ -107,7 +107,8 @@ def _loss(run: Run) -> Iterator[Finding]:
 
 def _sampling(run: Run) -> Iterator[Finding]:
     message = "Megatron's agents draw prompts with replacement, not epoch by epoch."
-    yield difference("order-differs", message, "env.shuffle")
+    if run.env.shuffle:
+        yield difference("order-differs", message, "env.shuffle")
     if run.rollout.temperature != 1:
         message = f"Megatron samples at temperature {run.rollout.temperature:g}, but trains on the probabilities at 1."
         yield difference("temperature-differs", message, "rollout.temperature")

@@ -47,6 +47,8 @@ def adapter_variables(run: Run, steps: int) -> dict[str, str]:
     if run.overlong_buffer_tokens:
         variables["RLRUN_SKYRL_OVERLONG_TOKENS"] = str(run.overlong_buffer_tokens)
         variables["RLRUN_SKYRL_OVERLONG_PENALTY"] = str(run.algorithm.overlong_penalty)
+    if not run.env.shuffle:
+        variables["RLRUN_SKYRL_IN_ORDER"] = "1"
     if steps and not version.has_step_limit:
         variables["RLRUN_SKYRL_STEPS"] = str(steps)
     return variables
@@ -91,13 +93,18 @@ def _check_adapter(run: Run) -> Iterator[Finding]:
     additions = {
         "env.reward": run.env.is_portable,
         "algorithm.overlong_fraction": run.overlong_buffer_tokens,
+        "env.shuffle": not run.env.shuffle,
         "run.steps": run.run.steps and not version_of(run).has_step_limit,
     }
     added = [key for key, is_used in additions.items() if is_used]
     if not version_of(run).has("@trainer_hooks"):
         lack = f"The trainer of {version_of(run).table().title} lacks parts that rlrun's adapter extends"
         yield warning("trainer-not-adapted", f"{lack}, so the run records no metrics.", "backend.checkout")
-        for key, other in (("env.reward", "env=native"), ("run.steps", "run.epochs")):
+        for key, other in (
+            ("env.reward", "env=native"),
+            ("env.shuffle", "env.shuffle=true"),
+            ("run.steps", "run.epochs"),
+        ):
             if key in added:
                 yield error("unsupported", f"{lack}, and {key} needs them. Use {other}.", key)
     elif entrypoint and added:

@@ -58,7 +58,7 @@ CELLS: Mapping[str, Support] = {
     "model.parallel.context": exact("parsed", "Ulysses on FSDP"),
     "model.from_scratch": unsupported(),
     "model.tokenizer": unsupported("Comes with the weights"),
-    "env.shuffle": exact("read", only=(True,)),
+    "env.shuffle": exact("computed", "Turned off by rlrun's adapter"),
     "run.steps": exact("computed"),
     "run.exit_every": unsupported(),
     "run.keep_every": exact("computed", "By rlrun"),

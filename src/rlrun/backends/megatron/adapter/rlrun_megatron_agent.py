@@ -128,7 +128,7 @@ def _call(golden: Golden, response: Any) -> list[Any]:
 
 @cache
 def _positions() -> Iterator[int]:
-    """Count through a mix's rows, from where the steps before this process left off."""
+    """Count through the rows, from where the steps before this process left off."""
     args = get_args()
     return itertools.count(rlrun_megatron_samples.step_of(args.curr_iteration) * args.grpo_prompts_per_step)
 

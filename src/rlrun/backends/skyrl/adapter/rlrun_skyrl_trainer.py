@@ -48,9 +48,17 @@ def _extend(trainer: Any, options: Mapping[str, str]) -> None:
         _penalise(trainer.generator, limit, int(options["OVERLONG_TOKENS"]), float(options["OVERLONG_PENALTY"]))
     if has_reward_env:
         importlib.import_module("rlrun_skyrl_env").use(trainer, ENV_CLASS, drawn)
+    if "IN_ORDER" in options and trainer.train_dataloader is not None:
+        trainer.train_dataloader = _in_order(trainer.train_dataloader)
     _set_length(trainer, int(options.get("STEPS", 0)))
     _mend_marker(config.trainer.ckpt_path)
     _pass_over_flat_batches()
+
+
+def _in_order(loader: Any) -> Any:
+    """Build the loader again without its shuffle, which SkyRL has no key for."""
+    kept = ("batch_size", "collate_fn", "drop_last", "num_workers", "persistent_workers", "multiprocessing_context")
+    return type(loader)(loader.dataset, **{name: getattr(loader, name) for name in kept})
 
 
 def _set_length(trainer: Any, steps: int) -> None:
