@@ -35,6 +35,14 @@ def test_shards_are_the_file_that_they_were_cut_from():
     assert "matches no file" in findings(*ENV, "env.train_data=none/*.jsonl", level="needs")[0].message
 
 
+def test_every_shard_needs_the_columns_that_the_template_names():
+    save("a.jsonl", [row | {"hint": "?"} for row in ROWS])
+    save("b.jsonl")
+    overrides = (*ENV, "env.train_data=[a.jsonl,b.jsonl]", typed("env.prompt_template", "{prompt} {hint}"))
+    assert "b.jsonl and the files before it do not all have hint" in the_error(*overrides).message
+    assert "has no column context" in the_error(*overrides, typed("env.prompt_template", "{context} {prompt}")).message
+
+
 @pytest.mark.heavy
 def test_and_so_is_a_saved_data_set():
     import datasets

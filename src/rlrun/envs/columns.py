@@ -92,7 +92,8 @@ class Columns:
         filled = [name for name in names if name not in (templates.PROMPT, answer, "answer")]
         in_template = tuple(name for name in filled if _value(row, name) is not _ABSENT)
         for name in filled:
-            if name not in in_template and (hint := did_you_mean(name, row.keys() - {answer})):
+            hint = did_you_mean(name, row.keys() - {answer})
+            if name not in in_template and (hint or _OF_THE_PROMPT.fullmatch(name)):
                 raise BadDataError(place, f"has no column {name}, which its prompt template names.{hint}")
         if is_whole and not in_template:
             raise BadDataError(place, f"has {', '.join(row)}, and its prompt template names none. Add {{prompt}} to it")

@@ -80,7 +80,7 @@ def _lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:
-                    raise BadDataError(f"line {number}", f"{problem} env.encoding=utf-16 for Excel's Unicode text")
+                    raise BadDataError(f"line {number}", f"{problem} env.encoding=utf-16, or remove its NUL character")
                 if not (line.isascii() or is_unicode(line)):
                     raise BadDataError(f"line {number}", western)
                 yield line.removeprefix("\ufeff")  # Concatenated files have a byte order mark each.
@@ -172,10 +172,11 @@ def _rows_in(value: Any) -> list[Any] | None:
     if not parts:
         return None
     # pandas' `to_json` by default, and with orient="index" or "split"; then `Dataset.to_dict`.
-    if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+    if all(isinstance(part, dict) and not part.keys().isdisjoint(parts[0]) for part in parts):
         if all(map(str.isdecimal, value)):
             return parts
-        return [{name: column[index] for name, column in value.items()} for index in parts[0]]
+        indices = dict.fromkeys(chain.from_iterable(parts))
+        return [{name: column.get(index) for name, column in value.items()} for index in indices]
     if all(isinstance(part, list) for part in parts):
         if value.keys() - {"index"} == {"columns", "data"} and all(isinstance(row, list) for row in value["data"]):
             return [dict(zip(map(str, value["columns"]), row, strict=False)) for row in value["data"]]

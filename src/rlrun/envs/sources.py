@@ -73,11 +73,15 @@ class Source:
         return [origin for origin in self.origins if isinstance(origin, Path)]
 
     def read(self) -> Iterator[Read]:
-        rows = 0
+        rows, in_template = 0, None
         for origin in self.origins:
             try:
                 for place, problem, chosen in self._problems(origin):
                     rows, text = rows + 1, problem.as_text()
+                    in_template = chosen.in_template if in_template is None else in_template
+                    if differing := set(in_template).symmetric_difference(chosen.in_template):
+                        problem_text = f"and the files before it do not all have {', '.join(sorted(differing))}"
+                        raise BadDataError(None, f"{problem_text}, which the prompt template names")
                     if not (text.isascii() or is_unicode(text)):
                         raise BadDataError(place, r"has half of a character, such as \ud83d. Fix or remove it")
                     yield Read(problem, self._chat(problem, origin), text, origin, place, chosen)
