@@ -143,3 +143,30 @@ def test_a_spreadsheets_total_is_pointed_out():
     write("rows.csv", "prompt,answer\n1+1?,2\n1+2?,3\nTotal,5\n")
     (found,) = findings(*GRADED, "env.train_data=rows.csv", code="total-row")
     assert "rows.csv, line 4" in found.message
+
+
+def test_a_template_cannot_lose_the_question_or_paste_the_solution():
+    save({"question": "Which?", "context": "c", "solution": "So 2.", "answer": 2})
+    own = (*GRADED, "env.eval_data=rows.jsonl")
+    assert "has question beside" in findings(*own, typed("env.prompt_template", "{context}"), level="error")[0].message
+    overrides = (*own, typed("env.prompt_template", r"{context}\n{question} {solution}"))
+    assert read(*overrides) == [([user(r"c\nWhich? {solution}")], "2")]
+    assert any("two characters" in one.message for one in findings(*overrides, code="not-filled-in"))
+
+
+def test_choices_are_shown_alike_in_every_format_and_shard():
+    rows = [{"prompt": "Which?", "choices": ["1", "x"], "answer": answer} for answer in ("x", "1")]
+    save(*rows)
+    for at, row in enumerate(rows):
+        write(f"shards/{at}.jsonl", json.dumps(row))
+    write("rows.csv", """prompt,choices,answer\nWhich?,"['1', 'x']",x\nWhich?,"['1', 'x']",1""")
+    own = (*GRADED, typed("env.prompt_template", "{prompt} {choices}"))
+    assert len({job(*own, f"env.train_data={source}").id for source in ("rows.jsonl", "./shards", "rows.csv")}) == 1
+    write("rows.csv", "prompt,choices,answer\nWhich?,['1' 'x'],x")
+    assert "Write them as JSON" in the_error(*own, "env.train_data=rows.csv").message
+
+
+def test_a_system_turn_hides_no_overlap():
+    save({"system": "In French.", "prompt": "1+1?", "answer": 2})
+    write("held_out.csv", "prompt,answer\n1+1?,2")
+    assert findings(*GRADED, "env.eval_data=held_out.csv", code="held-out-is-trained-on")

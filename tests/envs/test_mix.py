@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from rlrun.envs.order import turns
+from rlrun.runtime.reward import Grader
 from rlrun.store.freeze import freeze
 from tests.helpers import findings, job, the_error, write
 
@@ -126,3 +127,25 @@ def test_a_backend_that_cannot_keep_sets_apart_says_so():
     assert refusal.fix == ("env.eval_data.x.temperature=1",)
     assert "data.shuffle=false" in job(*on_verl, *refusal.fix).command.args
     assert "cannot score x and y apart" in the_error(*on_verl, *refusal.fix, "backend.version=0.4.1").message
+
+
+def test_held_out_rows_without_a_name_meet_their_own_grader():
+    write("graders.py", "def one(response):\n    return 1\n\ndef two(response):\n    return 2")
+    planned = job(*MIX, "env.train_data.a.reward=graders.py:one", "env.eval_data=x.jsonl", "env.reward=graders.py:two")
+    freeze(planned, fresh=False)
+    grader, rows = Grader(planned.directory / "env"), (planned.directory / "env/eval.jsonl").read_text().splitlines()
+    assert [grader.score("", json.loads(row)["problem"]).score for row in rows] == [2] * 3
+    grader.close()
+    both = (*MIX, "env.train_data.a.reward=graders.py:one", "env.train_data.b.reward=graders.py:two")
+    assert (
+        len({job(*both, "env.eval_data=x.jsonl", f"env.reward=graders.py:{name}").id for name in ("one", "two")}) == 2
+    )
+
+
+def test_a_held_out_set_keeps_its_grader_when_its_namesake_is_removed():
+    write(
+        "conf/env/mine.yaml",
+        "defaults: [custom]\nreward: math\ntrain_data: {a: a.jsonl, b: {data: b.jsonl, reward: exact_match}}",
+    )
+    env = job("model=tiny", "env=mine", "env.eval_data.b=x.jsonl", "~env.train_data.b").facts.env
+    assert [env.rewards[one.reward].name for one in env.data.sets] == ["math", "exact_match"]

@@ -60,6 +60,10 @@ def test_a_folders_test_rows_are_never_trained_on():
     save("set/data/test-00000-of-00001.jsonl", [{"prompt": "Held out", "answer": 0}])
     data = job(*ENV, "env.train_data=./set", "env.eval_data=./set").facts.env.data
     assert (data.train_rows, data.eval_rows) == (36, 1)
+    assert "holds several splits" in the_error(*ENV, "env.train_data=set/data/*.jsonl").message
+    for name in ("gsm_test", "math_val"):
+        save(f"bench/{name}.jsonl")
+    assert job(*ENV, "env.train_data=./set", "env.eval_data=./bench").facts.env.data.eval_rows == 72
     save("set/data/extra.jsonl")
     assert "holds several splits" in the_error(*ENV, "env.train_data=./set").message
     save("copies/rows.jsonl")

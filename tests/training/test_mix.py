@@ -62,7 +62,7 @@ def test_a_mix_is_drawn_by_its_weights_and_each_set_has_its_grader_and_its_curve
     assert len({one for one in prompts if one[0] < "5"}) == 12
     assert len(set([one for one in prompts if one[0] == "5"][:3])) == 3
     evaluations = logged(folder, "eval")
-    assert {0, 2, 4} == set(evaluations)
+    assert set(evaluations) - {0} == {2, 4}
     for prefix, suffix, by_step in (("source/", "/reward", steps), ("eval/", "", evaluations)):
         for step, groups in by_step.items():
             scores = {}

@@ -143,7 +143,7 @@ def suggest_key(key: str, groups: Iterable[str] = ()) -> str:
     """Return a sentence that offers the nearest key, which may be the same name in another section."""
     section, _, name = key.rpartition(".")
     if mapping := mapping_of(key):
-        fields = list(_SET_FIELDS.get(mapping, ()))
+        fields = [field for field in _SET_FIELDS.get(mapping, ()) if field != name]
         rule = " A name has letters, digits, `_` and `-`."
         return did_you_mean(name, fields, f"{section}.") or rule + f" A set's keys are {', '.join(fields)}." * bool(
             fields

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.config import keys, secrets
-from rlrun.config.schema.env import GYM_REWARD, is_gym
+from rlrun.config.schema.env import GYM_REWARD, INHERITED, is_gym
 from rlrun.findings import Finding, did_you_mean, error
 
 REMOVED = object()
@@ -87,6 +87,7 @@ class Settings:
         for key, value in layer.values.items():
             # Free-form keys have no null: it removes what an earlier layer set.
             if value is REMOVED or (value is None and key not in keys.FIELDS):
+                self._bequeath(key)
                 self.remove(key)
                 continue
             if key in keys.MAPPINGS:
@@ -101,6 +102,15 @@ class Settings:
     def remove(self, key: str) -> None:
         for name in self._at_or_under(key):
             del self.values[name], self.origins[name]
+
+    def _bequeath(self, removed: str) -> None:
+        """Leave a training set's keys to the held-out set of its name, which must go on measuring the same."""
+        section, _, name = removed.rpartition(".")
+        if section == "env.train_data" and self.has(f"env.eval_data.{name}"):
+            for key in INHERITED:
+                own, heir = f"{removed}.{key}", f"env.eval_data.{name}.{key}"
+                if own in self.values and heir not in self.values:
+                    self.values[heir], self.origins[heir] = self.values[own], self.origins[own]
 
     def _at_or_under(self, key: str) -> list[str]:
         if key in keys.FIELDS and key not in keys.MAPPINGS:
@@ -164,7 +174,7 @@ def misplaced_keys(layer: Layer, below: Settings, backends: Sequence[str]) -> It
             hint = did_you_mean(backend, backends) or f" The backends are {', '.join(backends)}."
             yield error("unknown-key", f"{key}{where} is for {backend}, which is not a backend.{hint}", key)
         elif is_removal and key not in keys.FIELDS and keys.is_known(key) and not below.has(key):
-            hint = did_you_mean(key, below.values, "~")
+            hint = did_you_mean(key, (known.removesuffix(".data") for known in below.values), "~")
             yield error("unknown-key", f"~{key} removes nothing: no preset sets it.{hint}", key)
 
 

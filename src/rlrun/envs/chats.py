@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import json
 import re
 from typing import Any
@@ -24,7 +25,8 @@ def is_chat(value: Any) -> bool:
 
 def read_chat(value: Any, place: str) -> tuple[tuple[Message, ...], str | None]:
     """Return the prompt, and the assistant's turn that follows it in data for supervised training."""
-    value = _parsed(value, place) if isinstance(value, str) else value
+    if isinstance(value, str) and (value := parse_cell(value)) is None:
+        raise BadDataError(place, "has a prompt that starts as a list of messages, but is not JSON. Fix or remove it")
     messages = [_message(item, place) for item in (value if isinstance(value, list) else [value])]
     reply = messages.pop().content if messages and messages[-1].role == "assistant" else None
     if not messages or messages[-1].role == "assistant" or (reply is not None and messages[-1].role == "system"):
@@ -32,14 +34,12 @@ def read_chat(value: Any, place: str) -> tuple[tuple[Message, ...], str | None]:
     return tuple(messages), reply
 
 
-def _parsed(text: str, place: str) -> Any:
-    """Parse a chat from a table's cell, which holds it as JSON or as pandas prints it."""
+def parse_cell(text: str) -> Any:
+    """Parse a list from a table's cell, which holds it as JSON or as pandas prints it. Return None if it is neither."""
     for parse in (json.loads, ast.literal_eval):
-        try:
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError):
             return parse(text.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError):
-            continue
-    raise BadDataError(place, "has a prompt that starts as a list of messages, but is not JSON. Fix or remove it")
+    return None
 
 
 def _message(item: Any, place: str) -> Message:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rlrun.envs import templates
-from rlrun.envs.chats import is_chat, read_chat
+from rlrun.envs.chats import is_chat, parse_cell, read_chat
 from rlrun.envs.data import Message, Problem, as_text
 from rlrun.envs.files import BadDataError, Row
 from rlrun.findings import did_you_mean
@@ -31,6 +31,8 @@ ALIASES = {
     ),
 }
 """The first tier that a file has is used. Two columns of one tier would be a guess."""
+_NEVER_SHOWN = (*ALIASES["answer"][0], "answer", "ground_truth", "final_answer", "expected_answer", "gold", "solution")
+_QUESTIONS = ("prompt", "question", "problem", "query", "messages")
 _ALPACA = ["instruction", "input"]
 _SYSTEM = ("system", "system_prompt", "system_message")
 _OF_THE_PROMPT = re.compile(
@@ -86,21 +88,26 @@ class Columns:
         """Choose by a file's first row."""
         row, names = _in_lower_case(first), templates.names_in(self.template)
         is_whole = self.template is not None and templates.PROMPT not in names
-        prompt = () if is_whole and self.prompt is None else self._choose_prompt(row, place)
+        prompt = () if is_whole else self._choose_prompt(row, place)
         answer = self._choose_answer(row, prompt, place)
         # Filling the answer in would give it away, and "The answer is {answer}" is a usual instruction.
-        filled = [name for name in names if name not in (templates.PROMPT, answer, "answer")]
+        secret = (*_NEVER_SHOWN, answer if self.needs_answer else None)
+        filled = [name for name in names if name not in (templates.PROMPT, *secret)]
         in_template = tuple(name for name in filled if _value(row, name) is not _ABSENT)
         for name in filled:
-            hint = did_you_mean(name, row.keys() - {answer})
+            hint = did_you_mean(name, row.keys() - set(secret))
             if name not in in_template and (hint or _OF_THE_PROMPT.fullmatch(name)):
                 raise BadDataError(place, f"has no column {name}, which its prompt template names.{hint}")
+        if is_whole and self.prompt and self.prompt.strip().lower() not in in_template:
+            raise BadDataError(
+                place, f"has its prompt in {self.prompt}, which its template lacks. Add {{prompt}} to it"
+            )
         if is_whole and not in_template:
             raise BadDataError(place, f"has {', '.join(row)}, and its prompt template names none. Add {{prompt}} to it")
         taken = {*prompt, answer, *in_template}
         system = next((name for name in _SYSTEM if name in row.keys() - taken - self._declared), None)
         choices = next((row[name] for name in in_template if name in templates.CHOICES), None)
-        are_numbered = isinstance(choices, list) and _single(_value(row, answer or "")).isdecimal()
+        are_numbered = isinstance(_listed(choices, place), list) and _single(_value(row, answer or "")).isdecimal()
         others = tuple(name for name in row if name not in {*taken, system})
         return Chosen(prompt, answer, in_template, system, others, are_numbered)
 
@@ -202,6 +209,8 @@ def _part(row: Row, column: str, chosen: Chosen, answer: Any, place: str) -> str
     value = _value(row, column)
     if value is _ABSENT:
         raise BadDataError(place, f"has no {column}, which its prompt template names. Add it, or remove the row")
+    if column in templates.CHOICES:
+        value = row[column] = _listed(value, place)
     is_numbered = chosen.are_numbered and column in templates.CHOICES and isinstance(value, list)
     if is_numbered and answer == str(len(value)) and answer not in map(as_text, value):
         problem = f"has the answer {answer} and {len(value)} {column}, which are numbered from 0"
@@ -209,13 +218,23 @@ def _part(row: Row, column: str, chosen: Chosen, answer: Any, place: str) -> str
     return templates.show(column, None if _is_empty(value) else value, are_numbered=chosen.are_numbered)
 
 
+def _listed(choices: Any, place: str) -> Any:
+    """Read the choices in a table's cell, which holds them as JSON or as pandas prints a list."""
+    if not (isinstance(choices, str) and choices.lstrip().startswith(("[", "{"))):
+        return choices
+    parsed = parse_cell(choices)
+    if not isinstance(parsed, list | dict) or len(parsed) < 2:  # Python joins the items of NumPy's ['a' 'b'].
+        raise BadDataError(place, f'has the choices {choices[:60]}. Write them as JSON, as in ["a", "b"]')
+    return parsed
+
+
 @lru_cache(maxsize=256)
 def _suspects(columns: tuple[str, ...], chosen: Chosen, declared: frozenset[str]) -> list[str]:
     """List the unused columns whose names say that they belong to the prompt."""
     used = {*chosen.prompt, chosen.answer, *(name.partition(".")[0] for name in chosen.in_template), *declared}
-    lettered = _LETTERED if _LETTERED.issubset(columns) else ()
+    known = {*(_LETTERED if _LETTERED.issubset(columns) else ()), *(() if chosen.prompt else _QUESTIONS)}
     unused = (name for name in columns if name not in used)
-    return [name for name in unused if name in lettered or _OF_THE_PROMPT.fullmatch(name) or _MEDIA.fullmatch(name)]
+    return [name for name in unused if name in known or _OF_THE_PROMPT.fullmatch(name) or _MEDIA.fullmatch(name)]
 
 
 def _check_unused(row: Row, suspects: Sequence[str], prompt: str, place: str) -> None:

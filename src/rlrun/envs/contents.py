@@ -34,7 +34,8 @@ class Contents:
         """The id's digests. A built-in reward's first version has none, and plain built-in data has one in all."""
         reward = {} if self.reward.version == 1 else {"env.reward": self.reward.digest}
         if self.other_rewards:
-            reward = {"env.reward": hashlib.sha256(" ".join(code.digest for code in self.rewards).encode()).hexdigest()}
+            of_each_set = " ".join(self.rewards[one.reward].digest for one in self.data.sets)
+            reward = {"env.reward": hashlib.sha256(of_each_set.encode()).hexdigest()}
         train, held_out = self.data.train[0].scan.source, self.data.eval[0].scan.source
         if self.is_built_in and not (train.columns.template or train.system_prompt):
             return {"env.train_data": envs.load(train.origins[0], held_out.origins[0]).digest, **reward}

@@ -73,7 +73,9 @@ def scan(source: Source, split_seed: int | None = None) -> Scan:
 
 def prompt_key(problem: Problem, split_seed: int | None) -> int:
     """Hash a prompt without its template. With a seed, this is its rank in the split."""
-    texts = [*(message.content for message in problem.prompt), *problem.parts.values()]
+    # The same question under another system turn is no new problem. Run ids depend on a chat's whole rank.
+    has_system = split_seed is not None and not problem.is_text
+    texts = [*(one.content for one in problem.prompt if has_system or one.role != "system"), *problem.parts.values()]
     texts = [text.strip() for text in texts] if split_seed is None else [str(split_seed), *texts]
     return int.from_bytes(hashlib.sha256("\0".join(texts).encode()).digest()[:7])
 

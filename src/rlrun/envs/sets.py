@@ -113,7 +113,7 @@ class Data:
     def _tag(self, own: DataSet, index: int) -> dict[str, Any] | None:
         """Return what travels with a row, so that any backend's hook can tell its set."""
         if not own.name:
-            return None
+            return {"reward": own.reward} if own.reward else None
         of_held_out = {"row": index, "temperature": own.temperature} if own.split == "eval" else {}
         return {"set": own.name, "reward": own.reward, **of_held_out}
 

@@ -6,7 +6,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rlrun.envs.files import SUFFIXES, BadDataError, suffix_of
@@ -16,6 +16,7 @@ _SPLITS: dict[Split, tuple[str, ...]] = {
     "train": ("train",),
     "eval": ("test", "validation", "valid", "val", "dev", "eval"),
 }
+_ANY_SPLIT = "|".join(name for names in _SPLITS.values() for name in names)
 _NOT_DATA = re.compile(r"[._].*|dataset_(infos?|dict)\.json|.*\.txt")
 _SAVED = "state.json"
 """`save_to_disk` lists its files here. Others in the folder are caches of `map`."""
@@ -31,6 +32,7 @@ def find_files(path: Path, split: Split) -> tuple[Path, ...]:
     root = next(parent for parent in path.parents if os.path.isdir(parent))
     matches = _in_order(root / name for name in glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True))
     if files := tuple(filter(os.path.isfile, matches)):
+        _refuse_several_splits(files, root)
         return files
     return tuple(file for folder in matches if os.path.isdir(folder) for file in _in_folder(folder, split))
 
@@ -51,19 +53,28 @@ def _in_folder(folder: Path, split: Split) -> tuple[Path, ...]:
 
 
 def _of_split(files: list[Path], folder: Path, split: Split) -> list[Path]:
-    """Keep one split of a folder that has several, or its test rows would be trained on."""
-    known = [name for names in _SPLITS.values() for name in names]
-    by_split: dict[str | None, list[Path]] = {}
-    for file in files:
-        words = re.findall(r"[a-z]+", str(file.relative_to(folder)).lower())
-        by_split.setdefault(next((word for word in words if word in known), None), []).append(file)
-    if len(by_split) < 2:
-        return files
+    """Keep one split of a folder that is laid out by them, as `train-0.parquet` or `test/0.arrow`."""
+    by_split = _by_split(files, folder, rf"(?:^|/)({_ANY_SPLIT})(?![a-z])")
     wanted = next((name for name in _SPLITS[split] if name in by_split), None)
-    if wanted is None or None in by_split:
+    if wanted and "train" in by_split and None not in by_split:
+        return by_split[wanted]
+    _refuse_several_splits(files, folder)
+    return files
+
+
+def _refuse_several_splits(files: Sequence[Path], folder: Path) -> None:
+    by_split = _by_split(files, folder, rf"(?<![a-z])({_ANY_SPLIT})(?![a-z])")
+    if "train" in by_split and by_split.keys() - {"train", None}:
         listed = " and ".join(str(min(own).relative_to(folder)) for own in by_split.values())
-        raise BadDataError(None, f"holds several splits, as {listed}. Choose with a glob, or name a file")
-    return by_split[wanted]
+        raise BadDataError(None, f"holds several splits, as {listed}. Choose with a narrower glob, or list the files")
+
+
+def _by_split(files: Sequence[Path], folder: Path, pattern: str) -> dict[str | None, list[Path]]:
+    found: dict[str | None, list[Path]] = {}
+    for file in files:
+        match = re.search(pattern, str(file.relative_to(folder)).lower())
+        found.setdefault(match[1] if match else None, []).append(file)
+    return found
 
 
 def _saved(folder: Path) -> list[Path]:

@@ -45,11 +45,10 @@ class UnusedColumnsFoundError(RlrunError):
         lettered = [f"{name[-1].upper()}. {{{name}}}" for name in self.columns if _ONE_CHOICE.fullmatch(name)]
         others = [name for name in self.columns if not _ONE_CHOICE.fullmatch(name)]
         before = [f"{{{name}}}" for name in others if name not in _AFTER_THE_PROMPT]
-        after = [f"{{{name}}}" for name in others if name in _AFTER_THE_PROMPT]
-        joined = "\n\n".join(filter(None, [*before, "{prompt}", *after, "\n".join(lettered)]))
-        return (
-            given.replace("{prompt}", joined) if given and "{prompt}" in given else f"{given or ''}\n\n{joined}".strip()
-        )
+        after = [*(f"{{{name}}}" for name in others if name in _AFTER_THE_PROMPT), "\n".join(lettered)]
+        given = given or "{prompt}"
+        middle = "{prompt}" if "{prompt}" in given else given
+        return given.replace(middle, "\n\n".join(filter(None, [*before, middle, *after])), 1)
 
 
 @dataclass(frozen=True)
@@ -73,19 +72,15 @@ class Source:
         return [origin for origin in self.origins if isinstance(origin, Path)]
 
     def read(self) -> Iterator[Read]:
-        rows, in_template = 0, None
+        first = None
         for origin in self.origins:
             try:
-                for place, problem, chosen in self._problems(origin):
-                    rows, text = rows + 1, problem.as_text()
-                    in_template = chosen.in_template if in_template is None else in_template
-                    if differing := set(in_template).symmetric_difference(chosen.in_template):
-                        problem_text = f"and the files before it do not all have {', '.join(sorted(differing))}"
-                        raise BadDataError(None, f"{problem_text}, which the prompt template names")
+                for place, problem, chosen in self._problems(origin, first):
+                    first, text = first or chosen, problem.as_text()
                     if not (text.isascii() or is_unicode(text)):
                         raise BadDataError(place, r"has half of a character, such as \ud83d. Fix or remove it")
                     yield Read(problem, self._chat(problem, origin), text, origin, place, chosen)
-                if not rows and origin is self.origins[-1]:  # Spark and `datasets` write empty shards.
+                if not first and origin is self.origins[-1]:  # Spark and `datasets` write empty shards.
                     raise BadDataError(None, "has no rows. Each needs a prompt and an answer")
             except BadDataError as bad:
                 message = f"{origin}{bad}" + ("" if str(bad).endswith((".", "?")) else ".")
@@ -94,13 +89,13 @@ class Source:
                 message = message.replace(" env.", f" {self.key}.") if self.name else message
                 raise RlrunError(error("bad-data", message, self.key)) from bad
 
-    def _problems(self, origin: Path | str) -> Iterator[tuple[str, Problem, Chosen]]:
+    def _problems(self, origin: Path | str, first: Chosen | None) -> Iterator[tuple[str, Problem, Chosen]]:
         if isinstance(origin, str):
             yield from self._built_in(origin)
             return
         chosen, are_cells = None, is_table(origin)
         for place, row in read_rows(origin, self.columns.is_header, self.encoding):
-            chosen = chosen or self.columns.choose(row, place)
+            chosen = chosen or _like_the_first(self.columns.choose(row, place), first)
             yield place, self.columns.problem(row, chosen, place, are_cells=are_cells), chosen
 
     def _built_in(self, name: str) -> Iterator[tuple[str, Problem, Chosen]]:
@@ -117,3 +112,14 @@ class Source:
         if self.system_prompt and messages[0].role != "system":
             messages = (Message("system", self.system_prompt), *messages)
         return [{"role": role, "content": content} for role, content in messages]
+
+
+def _like_the_first(chosen: Chosen, first: Chosen | None) -> Chosen:
+    """Give every file of a set the prompts that one file of all its rows would have."""
+    if first is None:
+        return chosen
+    if differing := ", ".join(sorted(set(first.in_template) ^ set(chosen.in_template))):
+        raise BadDataError(
+            None, f"and the files before it do not all have {differing}, which the prompt template names"
+        )
+    return chosen._replace(are_numbered=first.are_numbered)

@@ -12,7 +12,7 @@ from rlrun.envs.data import as_text
 
 PROMPT = "prompt"
 CHOICES = ("choices", "options", "answer_choices", "endings")
-_NAME = re.compile(r"(\\[A-Za-z]+)?\{([^\W\d][\w. -]*)\}")
+_NAME = re.compile(r"(\\(?![nrt]\{)[A-Za-z]+)?\{([^\W\d][\w. -]*)\}")
 
 
 def names_in(template: str | None) -> list[str]:

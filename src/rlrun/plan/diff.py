@@ -84,6 +84,9 @@ def _maths_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
     if backend.averages_by_micro_batch(run):
         found |= {"optim.micro_batch_size", "optim.micro_batch_tokens"}
     found |= {prefix + name for name in backend.deciding_native(run) if not backend.leaves_maths_alone(name)}
+    # Of a mapping's entries, only paths and columns can change while the contents stay.
+    entries = (key for key in values if keys.mapping_of(key))
+    found |= {key for key in entries if keys.like(key) in _ALWAYS_MATHS or keys.like(key) not in keys.FIELDS}
     return found | _ALWAYS_MATHS | {key for key in values if key.startswith("contents of ")}
 
 

@@ -40,7 +40,8 @@ def explain(planned: PlannedRun) -> Iterator[Explanation]:
             source = "from config.json"
         else:
             source = "by default"
-        arguments = [argument.words for argument in planned.job.command.arguments if key in argument.keys]
-        cell = table.get(key)
+        own = keys.mapping_of(key) or key
+        arguments = [argument.words for argument in planned.job.command.arguments if own in argument.keys]
+        cell = table.get(own)
         support = ": ".join(filter(None, [cell.level, cell.note])) if cell and cell.level != "exact" else None
         yield Explanation(key, value, source, arguments, support)

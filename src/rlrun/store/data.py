@@ -18,7 +18,7 @@ from rlrun.envs.data import for_reward, to_json
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout, Split
 from rlrun.envs.order import Mix, for_trainer
 from rlrun.envs.scans import Scan
-from rlrun.envs.sets import Data
+from rlrun.envs.sets import Data, DataSet
 from rlrun.runtime.files import cache_folder, make_shared_folder, permissions_for_copy
 from rlrun.store.job import Job
 from rlrun.store.layout import rows_folder
@@ -35,7 +35,7 @@ Write = Callable[[dict[str, Any]], object]
 
 def link_data(job: Job, data: Data, layout: Layout) -> None:
     """Convert the data once for all runs, and link it into this one."""
-    home, folder, mix = job.directory.parent / DATA_FOLDER, job.directory / ENV_FOLDER, _mix(job)
+    home, folder, mix = job.directory.parent / DATA_FOLDER, job.directory / ENV_FOLDER, _mix(job, data.train)
     make_shared_folder(home)
     eval_samples = job.run.with_sets_merged().rollout.eval_samples
     scans = {split: [one.scan for one in data.sets if one.split == split] for split in _SPLITS}
@@ -52,13 +52,15 @@ def link_data(job: Job, data: Data, layout: Layout) -> None:
             _link(_saved_rows(scan, home), folder / rows_folder(scan.source.split, scan.source.name))
 
 
-def _mix(job: Job) -> Mix | None:
-    run, too_long = job.run, job.facts.too_long
+def _mix(job: Job, sets: Sequence[DataSet]) -> Mix | None:
+    run, too_long, per_step = job.run, job.facts.too_long, job.run.algorithm.prompts_per_step
     if not run.env.is_mix:
         return None
     steps = job.facts.steps * (_DYNAMIC_SAMPLING_FACTOR if run.algorithm.dynamic_sampling else 1) + _SPARE_STEPS
+    if run.model.from_scratch:  # Its vocabulary is made of the rows, and must not depend on the run's length.
+        steps = max(steps, *(int((one.rows + len(sets)) / one.share) // per_step + _SPARE_STEPS for one in sets))
     seed = run.run.seed if run.env.shuffle else None
-    return Mix(steps * run.algorithm.prompts_per_step, seed, too_long.train if too_long else ())
+    return Mix(steps * per_step, seed, too_long.train if too_long else ())
 
 
 def _identity(data: Data, layout: Layout, mix: Mix | None, eval_samples: int) -> list[Any]:
@@ -66,7 +68,8 @@ def _identity(data: Data, layout: Layout, mix: Mix | None, eval_samples: int) ->
     messages = [{"role": "user", "content": "?"}]
     samples = [layout.row(Example(messages, for_reward("[0]", messages), 1, split)) for split in _SPLITS]
     drawn = mix and [mix.rows, mix.seed, sorted(mix.left_out)]
-    return [data.digests(), layout.format, samples, drawn, eval_samples if data.eval[0].name else None]
+    rewards = [one.reward for one in data.sets]
+    return [data.digests(), rewards, layout.format, samples, drawn, eval_samples if data.eval[0].name else None]
 
 
 def _is_the_users(scan: Scan) -> bool:

@@ -44,6 +44,11 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
     if run.run.seed == 0:
         yield error("bad-value", "run.seed is 0, but Megatron needs a positive seed.", "run.seed", fix=["run.seed=1"])
     yield from mcore_checks.check_model(run, FAMILIES, TITLE, has_rope_factor=True)
+    rollout = run.rollout
+    nuclei = {"rollout.top_p": rollout.top_p, "rollout.eval_top_p": rollout.eval_top_p}
+    if rollout.top_k and (both := [key for key, share in nuclei.items() if share < 1]):
+        message, fix = "Megatron's engine samples with a top-k or a top-p, not both.", [f"{key}=1" for key in both]
+        yield error("conflict", message, "rollout.top_k", *both, fix=fix, otherwise="rollout.top_k=null")
     yield from _engine(run)
     yield from _batch(run)
     yield from _lengths(run)

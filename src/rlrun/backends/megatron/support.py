@@ -40,9 +40,8 @@ CELLS: Mapping[str, Support] = {
     "rollout.temperature": differs("parsed", "Applied in sampling, not in training"),
     "rollout.max_prompt_tokens": differs("parsed", "Only the sum is limited, without `env.reward`"),
     "rollout.max_response_tokens": differs("parsed", "Only the sum is limited, without `env.reward`"),
-    **dict.fromkeys(
-        ("rollout.top_k", "rollout.thinking", "rollout.chat_template_kwargs"), exact("read", "By rlrun's adapter")
-    ),
+    "rollout.top_k": exact("read", "By rlrun's adapter; not with a top-p"),
+    **dict.fromkeys(("rollout.thinking", "rollout.chat_template_kwargs"), exact("read", "By rlrun's adapter")),
     "rollout.stop": unsupported("A sample must end in its end token, or at its limit"),
     "rollout.max_turns": unsupported("An argument of its agents"),
     "rollout.eval_temperature": differs("read", "Training's, without `env.reward`"),

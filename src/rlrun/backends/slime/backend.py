@@ -57,6 +57,13 @@ class Slime(FlagsBackend):
         yield from env.check(run)
         yield from support.differences(run)
 
+    def without_spare_flags(self, run: Run) -> Run:
+        """The preset spells out slime's default top-k, which `rollout.top_k` replaces."""
+        if run.rollout.top_k and run.native_args.get("rollout-top-k") == -1:
+            others = {name: value for name, value in run.native_args.items() if name != "rollout-top-k"}
+            run = run.with_values({"native": {**run.native, run.backend.name: others}})
+        return super().without_spare_flags(run)
+
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         checkout, entrypoint = required(run, "backend.checkout"), entrypoint_of(run)
         files = env.adapter_files(run)

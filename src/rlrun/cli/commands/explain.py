@@ -13,7 +13,7 @@ from rlrun.cli.arguments import Options, Parser
 from rlrun.config.catalog import presets_root
 from rlrun.config.keys import suggest_key
 from rlrun.config.overrides import format_value
-from rlrun.findings import RlrunError, error
+from rlrun.findings import RlrunError, did_you_mean, error
 from rlrun.plan.explain import Explanation, explain
 from rlrun.plan.planner import plan_one
 
@@ -32,10 +32,15 @@ def run(options: Options) -> int:
     overrides = [word for word in options.words if "=" in word or word.startswith("~")]
     wanted = tuple(word for word in options.words if word not in overrides)
     planned = plan_one(options.request(overrides=overrides))
-    rows = [row for row in explain(planned) if row.key.startswith(wanted or "")]
+    every = {row.key: row for row in explain(planned)}
+    rows = [row for row in every.values() if row.key.startswith(wanted or "")]
     for word in wanted:
         if not any(row.key.startswith(word) for row in rows):
-            raise RlrunError(error("unknown-key", f"No key starts with {word}.{suggest_key(word)}", word))
+            raise RlrunError(
+                error(
+                    "unknown-key", f"No key starts with {word}.{did_you_mean(word, every) or suggest_key(word)}", word
+                )
+            )
     if options.json:
         findings = [finding.to_json() for finding in planned.findings]
         output.print_json({"id": planned.job.id, "values": [row._asdict() for row in rows], "findings": findings})

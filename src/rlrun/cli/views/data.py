@@ -27,22 +27,22 @@ def description(job: Job) -> Iterator[tuple[str, str]]:
     rows += f", {left_out:,} too long" if left_out else ""
     yield "data", rows if data.is_named else f"{rows}; reward {_reward(job, data.train[0])}"
     for one in data.sets:
-        scan, indent = one.scan, "  " if data.is_named else ""
+        scan, label = one.scan, f"  {one.name}" if one.name else ""
         if data.is_named:
-            yield "", _set(job, one, one.rows - long.of(one))
+            yield label, _set(job, one, one.rows - long.of(one))
         is_new = one.split == "train" or all(scan.chosen != other.scan.chosen for other in data.train)
         if scan.source.files and is_new:
-            yield "", indent + ("" if one.split == "train" or indent else "held-out ") + _columns(scan)
+            yield label, ("" if one.split == "train" else "held-out ") + _columns(scan)
         if one.split == "train":
-            yield "", indent + _first(job, scan)
+            yield label, _first(job, scan)
 
 
 def _set(job: Job, own: DataSet, rows: int) -> str:
     if own.split == "eval":
-        return f"{own.name or 'held out'}: {count(rows, 'row')} to evaluate; reward {_reward(job, own)}"
+        return f"{count(rows, 'row')} to evaluate; reward {_reward(job, own)}"
     passes = job.facts.steps * job.run.algorithm.prompts_per_step * own.share / max(rows, 1)
     drawn = f"{own.share:.0%} of the prompts, in {passes:,.{0 if passes >= 10 else 2}f} passes"
-    return f"{own.name or 'training'}: {count(rows, 'row')}, {drawn}; reward {_reward(job, own)}"
+    return f"{count(rows, 'row')} to train on, {drawn}; reward {_reward(job, own)}"
 
 
 def _reward(job: Job, own: DataSet) -> str:

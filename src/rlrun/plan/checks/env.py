@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -60,10 +61,14 @@ def check_prompt_lengths(run: Run, facts: Facts) -> Iterator[Finding]:
 
 
 def _try_rewards(run: Run, contents: Contents, probe: EnvProbe) -> Iterator[Finding]:
-    """Try the first row of each named set, and otherwise of the training data."""
-    for one in (one for one in contents.data.sets if one.name or one.split == "train"):
+    """Try the first row of each set. A held-out one is passed over if it is like the training data."""
+    trained = {(one.reward, one.scan.chosen) for one in contents.data.train}
+    for one in contents.data.sets:
+        if one.split == "eval" and (one.reward, one.scan.chosen) in trained:
+            continue
         code, scan = contents.rewards[one.reward], one.scan
-        trial = RewardTrial.of(run, code, scan.first, scan.other_answer, name=one.name)
+        name = one.name or ("env.eval_data" if one.split == "eval" else "")
+        trial = RewardTrial.of(run, code, scan.first, scan.other_answer, name=name)
         # These want a sum in tags and not the bare answer, or have tasks with many right answers.
         expected = "reward-cannot-tell" if code.name in ("countdown", GYM_REWARD) else None
         yield from (found for found in probe.cached(RewardTrial.findings, trial) if found.code != expected)
@@ -99,11 +104,17 @@ def _check_rows(scan: Scan) -> Iterator[Finding]:
     if scan.total:
         message = f"{scan.total}, looks like a spreadsheet's total, and is read as a problem. Remove it if it is none."
         yield warning("total-row", message, key)
+    if re.search(r"\\n(?![a-z])", template or ""):
+        message = (
+            f"The prompt template of {key} has \\n as two characters, which the model will see. "
+            'Type a real line break, or write the template in a YAML file, in "double quotes".'
+        )
+        yield warning("not-filled-in", message, "env.prompt_template")
     filled = (templates.PROMPT, *scan.chosen.in_template)
     if left := [f"{{{name}}}" for name in templates.names_in(template) if name not in filled]:
         message = (
             f"In the prompt template of {key}, {' and '.join(left)} stays as it is written. Only the name of a column "
-            "is filled in, and never the answer's."
+            "is filled in, and never an answer's or a solution's."
         )
         yield warning("not-filled-in", message, "env.prompt_template")
 

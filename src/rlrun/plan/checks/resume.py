@@ -322,8 +322,11 @@ def _check_same_experiment(job: Job, composed: Composed, replay: Replay) -> Iter
 
 
 def _original_rows(key: str, replay: Replay) -> str | None:
-    rows = replay.folder / ENV_FOLDER / rows_folder(key.removeprefix("env.").removesuffix("_data"), "")
-    return assignment(key, str(rows)) if os.path.isdir(rows) else None
+    split, env = key.removeprefix("env.").removesuffix("_data"), replay.run.env
+    names = {"train": [*env.training_sets], "eval": [*env.held_out_sets]}.get(split, [])
+    folders = {name: replay.folder / ENV_FOLDER / rows_folder(split, name) for name in names}
+    kept = {name: str(folder) for name, folder in folders.items() if os.path.isdir(folder)}
+    return assignment(key, kept.get("", kept)) if kept else None
 
 
 def _check_same_fork(job: Job, replay: Replay) -> Iterator[Finding]:

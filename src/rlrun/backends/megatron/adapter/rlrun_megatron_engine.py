@@ -55,6 +55,8 @@ def _limit_responses(connect: Hook, *args: Any, **kwargs: Any) -> Any:
     def with_limit(create: Hook, **request: Any) -> Any:
         limit = RESPONSE_LIMIT.get()
         request["extra_body"] = request.get("extra_body", {}) | request_fields()
+        if request.get("top_p"):  # The engine takes only one of the two. Here top-p stands for greedy.
+            request["extra_body"].pop("top_k", None)
         return create(**request | ({"max_tokens": limit} if limit else {}))
 
     client = connect(*args, **kwargs)

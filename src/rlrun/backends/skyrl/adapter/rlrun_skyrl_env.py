@@ -91,10 +91,14 @@ async def _by_temperature(generate: Callable[[Any], Awaitable[Any]], batch: Mapp
         part = {name: value[start:end] if isinstance(value, list) else value for name, value in batch.items()}
         parts.append(part | {"sampling_params": batch["sampling_params"] | {"temperature": temperature}})
         start = end
-    first, *others = await asyncio.gather(*map(generate, parts))
-    for other in others:
-        first |= {name: value + other[name] for name, value in first.items() if isinstance(value, list)}
-    return first
+    return functools.reduce(_joined, await asyncio.gather(*map(generate, parts)))
+
+
+def _joined(first: Any, second: Any) -> Any:
+    """Join two outputs' lists of samples. Their metrics are not needed: an evaluation computes its own."""
+    if isinstance(first, dict):
+        return {name: _joined(value, second[name]) if name in second else value for name, value in first.items()}
+    return first + second if isinstance(first, list) else first
 
 
 def _skip_special_tokens(trainer: Any) -> None:
@@ -103,7 +107,7 @@ def _skip_special_tokens(trainer: Any) -> None:
     async def detokenize(_: object, token_ids: list[list[int]]) -> list[str]:
         return trainer.tokenizer.batch_decode(token_ids, skip_special_tokens=True)
 
-    client = type(getattr(trainer, "inference_engine_client", None))  # The instance is pickled for the workers.
+    client: Any = type(getattr(trainer, "inference_engine_client", None))  # The instance is pickled for the workers.
     if hasattr(client, "detokenize"):
         client.detokenize = detokenize
 
