@@ -85,7 +85,7 @@ def draw(rng, version):
     natives = [word for line in rng.sample(FEATURES[version], rng.choice([0, 0, 1, 1, 2])) for word in line.split()]
     natives = [word for word in natives if rng.random() < 0.6]
     table = choose(VERSIONS, rng.choice([version] * 9 + [*FEATURES])).table().entries
-    for name in rng.sample(sorted(table), rng.choice([0, 0, 0, 1, 2])):
+    for name in rng.sample(sorted(name for name in table if name[0] != "@"), rng.choice([0, 0, 0, 1, 2])):
         values = VALUES.get(table[name][0].split("|")[0], ANY_VALUE) if rng.random() < 0.9 else ANY_VALUE
         natives.append(f"{name.replace('*', 'option')}={format_value(rng.choice(values))}")
     settings = " ".join(rng.sample(SETTINGS, rng.choice([0, 1, 1, 2, 3]))).split()
