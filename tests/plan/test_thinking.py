@@ -31,11 +31,12 @@ def test_no_packaged_model_thinks_under_a_packaged_limit(env):
         "model.path=Qwen/Qwen3-4B-Base",
         "native.verl.data.apply_chat_template_kwargs.enable_thinking=true",
         "backend.version=0.4.1",
+        "backend=skyrl native.skyrl.generator.batched=true",
         "rollout.thinking=null",
     ],
 )
 def test_the_preset_gives_way(override):
-    assert job(*MODEL, override).run.rollout.thinking is None
+    assert job(*MODEL, *override.split()).run.rollout.thinking is None
 
 
 def test_a_variable_that_the_template_does_not_read_is_refused():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -205,6 +206,10 @@ class Backend(ABC):
                 with contextlib.suppress(ValueError, TypeError):  # A flag takes them all as JSON.
                     found |= json.loads(str(value))
         return found
+
+    def leaves_template_to_native_keys(self, run: Run) -> bool:
+        """Tell whether native keys decide the chat template's variables, or rule them out."""
+        return any(re.search("chat[_-]template[_.-]", name) for name in run.native_args)
 
     def native_algorithm(self, run: Run, key: str) -> Mapping[str, NativeValue]:
         """Return the native keys that decide `algorithm.baseline` or `algorithm.policy_loss`, if that is `native`."""

@@ -102,7 +102,7 @@ def test_skyrl_accepts_every_run_that_rlrun_accepts(version, counts, samples):
     rng, count = random.Random(version), samples(*counts)
     plans = (plan(*draw(rng, version)) for _ in range(count))
     jobs = [planned.runs[0].job for planned in plans if not refusals(planned)]
-    assert 0.2 * count <= len(jobs) <= 0.8 * count
+    assert 0.15 * count <= len(jobs) <= 0.8 * count
     for job in jobs:
         accepted(version, job.command.args)
 

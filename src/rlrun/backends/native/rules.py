@@ -108,7 +108,8 @@ class Exclusion(NamedTuple):
             return None
         beside = " and ".join(config.shown(condition.key) for condition in clashing)
         message = f"{config.table.title} refuses {config.shown(subject.key)} beside {beside}."
-        fix = config.undo(subject.key)
+        undone = {} if config.run_key(subject.key) else config.undone(subject.key)
+        fix = config.overrides(_with_consequences(_give_up, undone, config, rules) or {}) or config.undo(subject.key)
         other_fix = [word for condition in clashing for word in config.undo(condition.key)]
         keys, otherwise = _keys([subject, *clashing], config), shell_words(other_fix) if fix else ""
         return error("conflict", message, *keys, fix=fix or other_fix, otherwise=otherwise)

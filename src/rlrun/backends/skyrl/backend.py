@@ -91,6 +91,9 @@ class SkyRL(FrameworkBackend):
             *version.arguments(run, native_settings(run)),
         ]
 
+    def leaves_template_to_native_keys(self, run: Run) -> bool:
+        return bool(run.native_args.get("generator.batched")) or super().leaves_template_to_native_keys(run)
+
     def translate(self, run: Run, facts: Facts, run_dir: Path) -> Command:
         entrypoint = self.entrypoint(run)
         python, *options = framework.runner(run, entrypoint)

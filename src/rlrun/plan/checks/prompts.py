@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,7 +19,6 @@ from rlrun.probe.tokenizer import Tokenizer, UnreadableError
 THINKING, KWARGS, SWITCH = "rollout.thinking", "rollout.chat_template_kwargs", "enable_thinking"
 ROOM_TO_THINK = 8192
 """A response limit up to this cuts most thoughts off: Qwen3's makers ask for four times as much."""
-_TEMPLATE_KEY = re.compile("chat[_-]template[_.-]")
 _MODEL = ("model.path", "model.tokenizer")
 _GIVEN_BY_THE_TRAINER = {"messages", "add_generation_prompt", "bos_token", "eos_token", "pad_token", "unk_token"}
 
@@ -34,7 +32,7 @@ def choose_thinking(composed: Composed, backend: Backend, installed: Installed |
     native = [key for key, origin in origins.items() if key.startswith("native.") and origin.rank > Rank.PACKAGED]
     # A framework's own env with keys of the user's restates a script, and may have a grader that looks for thoughts.
     is_scripted = not run.env.is_portable and (native or run.env.name == "native" or _has_experiment(composed))
-    is_taken = SWITCH in run.rollout.chat_template_kwargs or any(map(_TEMPLATE_KEY.search, run.native_args))
+    is_taken = SWITCH in run.rollout.chat_template_kwargs or backend.leaves_template_to_native_keys(run)
     is_supported = backend.support_of(run.with_installed(installed))[THINKING].level == "exact"
     if _is_short(run) and is_its_model and is_supported and not (is_scripted or is_taken):
         return composed
