@@ -1,5 +1,6 @@
 """reasoning-gym's tasks, generated and scored for real."""
 
+import contextlib
 import json
 import sys
 
@@ -44,7 +45,8 @@ def test_every_task_scores_as_it_does_by_itself_and_those_that_run_the_response_
     for task in TASKS:
         own = reasoning_gym.create_dataset(task, size=1, seed=10**9)
         entry = own[0]
-        own.score_answer("[marker_1, 2]", entry)
+        with contextlib.suppress(Exception):
+            own.score_answer("[marker_1, 2]", entry)
         if any(frame.f_code.co_name != "parse" for frame in compiled):  # `ast.literal_eval` only parses.
             running.add(task)
         compiled.clear()
@@ -52,5 +54,6 @@ def test_every_task_scores_as_it_does_by_itself_and_those_that_run_the_response_
             (row,) = rows_of(task, 1)
             expected = own.score_answer(str(entry["answer"]).strip(), entry)
             assert gym_task.score(f"<answer>{row['answer']}</answer>", row) == expected, task
+            assert gym_task.score("I do not know.", row) < 1, task
     assert running <= set(gym_task.RUN_THE_RESPONSE)
     assert len(running) >= 8

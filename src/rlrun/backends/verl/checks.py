@@ -11,6 +11,7 @@ from rlrun.backends.checks import Part, check_split, data_parallel
 from rlrun.backends.mapping import LENGTH_KEYS
 from rlrun.backends.mcore import checks as mcore_checks
 from rlrun.backends.verl import placement, translate
+from rlrun.backends.verl.lengths import lengths
 from rlrun.backends.verl.versions import (
     ACTOR,
     MEGATRON_SPLITS,
@@ -57,7 +58,7 @@ def check(run: Run, facts: Facts) -> Iterator[Finding]:
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
-    rollout, limits = run.rollout, translate.lengths(run)
+    rollout, limits = run.rollout, lengths(run)
     prompt_key, response_key, total_key = LENGTH_KEYS
     if limits is None:
         prompt, response = rollout.max_prompt_tokens or 1024, rollout.max_response_tokens or 4096
@@ -146,7 +147,7 @@ def _asynchrony(run: Run) -> Iterator[Finding]:
 
 
 def _native_lengths(run: Run) -> Iterator[Finding]:
-    limits, native = translate.lengths(run), native_keys(run)
+    limits, native = lengths(run), native_keys(run)
     if limits is None:
         return
     longest, context = limits.total, run.model.architecture and run.model.architecture.context_tokens

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rlrun.backends.base import Facts
 from rlrun.backends.verl import translate
+from rlrun.backends.verl.lengths import lengths
 from rlrun.backends.verl.versions import inference_engine, native_keys, on_megatron, version_of
 from rlrun.config.schema import Run
 from rlrun.memory import engines
@@ -16,8 +17,8 @@ _WORKERS = "actor_rollout_ref"
 
 
 def usage(run: Run, facts: Facts) -> Usage | None:
-    common, lengths = Parallelism.of(run), translate.lengths(run)
-    if common is None or lengths is None:
+    common, limits = Parallelism.of(run), lengths(run)
+    if common is None or limits is None:
         return None
     is_megatron, budget = on_megatron(run), translate.token_budget(run)
     keys, has_servers = native_keys(run), version_of(run).has_agent_loop
@@ -48,7 +49,7 @@ def usage(run: Run, facts: Facts) -> Usage | None:
             weight_bytes=BF16 if native(f"{section}.model_dtype") in ("bf16", "bfloat16") else FP32,
         )
         logit_bytes = engines.whole_logit_bytes(run)
-    tokens = unpadded_tokens(run, common, lengths.total, budget and budget * run.model.parallel.context)
+    tokens = unpadded_tokens(run, common, limits.total, budget and budget * run.model.parallel.context)
     is_vllm = inference_engine(run) == "vllm"
     engine = Engine(
         gpus=run.rollout.engine_gpus,
@@ -63,7 +64,7 @@ def usage(run: Run, facts: Facts) -> Usage | None:
         state=replace(state, parked=parked),
         largest_pass=Pass(*tokens, 0 if native("model.use_fused_kernels") else logit_bytes, is_fused=is_megatron),
         engine=engine,
-        sample_tokens=lengths.total,
+        sample_tokens=limits.total,
         expert_tensor=keys.count(f"{_WORKERS}.{section}.expert_tensor_parallel_size") or None,
         remedies=remedies,
         critic=_critic(run) if translate.has_critic(run) else None,

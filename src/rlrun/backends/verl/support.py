@@ -8,6 +8,7 @@ from rlrun.backends.checks import note_group_of_one
 from rlrun.backends.mcore.checks import note_weight_decay
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.backends.verl import env, translate
+from rlrun.backends.verl.lengths import lengths
 from rlrun.backends.verl.versions import MEGATRON_SPLITS, ROLLOUT, inference_engine, on_megatron, version_of
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, difference, note, warning
@@ -93,7 +94,7 @@ def _minibatches(run: Run) -> Iterator[Finding]:
 
 
 def _lengths(run: Run) -> Iterator[Finding]:
-    rollout, limits = run.rollout, translate.lengths(run)
+    rollout, limits = run.rollout, lengths(run)
     if limits is None:
         return
     penalty_start = (rollout.max_response_tokens or 0) * rollout.max_turns - run.overlong_buffer_tokens

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from rlrun.backends.base import Setting
 from rlrun.backends.mapping import (
@@ -19,6 +18,7 @@ from rlrun.backends.mapping import (
     within_context,
 )
 from rlrun.backends.verl import env, metrics, placement
+from rlrun.backends.verl.lengths import lengths
 from rlrun.backends.verl.versions import (
     ACTOR,
     ADAM_DEFAULTS,
@@ -94,18 +94,6 @@ AGGREGATIONS = {
 }
 
 
-class Lengths(NamedTuple):
-    """verl's two limits, in tokens."""
-
-    prompt: int
-    response: int
-    """All turns together, and the tools' output."""
-
-    @property
-    def total(self) -> int:
-        return self.prompt + self.response
-
-
 def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
     yield from _engine(run)
     yield from _inputs(run, run_dir)
@@ -165,18 +153,6 @@ def eval_data_key(run: Run) -> str:
     """Choose the key of the validation file. verl loads one even if it never evaluates; then any will do."""
     has_file = run.env.eval_data or several_files(native_keys(run), DATA["env.eval_data"], "env.eval_data")
     return "env.eval_data" if has_file or env.evaluates(run) else "env.train_data"
-
-
-def lengths(run: Run) -> Lengths | None:
-    """Work out verl's two limits, or return None if the Run's do not determine them."""
-    rollout, total = run.rollout, run.rollout.max_total_tokens
-    prompt, turn = rollout.max_prompt_tokens, rollout.max_response_tokens
-    response = turn and turn * rollout.max_turns
-    if total and prompt:
-        response = min(response or total, total - prompt)
-    elif total and response:
-        prompt = total - response
-    return Lengths(prompt, response) if prompt and response and min(prompt, response) > 0 else None
 
 
 def least_token_budget(run: Run) -> int:

@@ -13,6 +13,7 @@ from rlrun.backends.native.syntax import HydraOverrides
 from rlrun.backends.native.table import KeyTable
 from rlrun.backends.native.version import Implied, NativeKeys, Version, choose, numbers
 from rlrun.backends.support import Support, differs, exact, unsupported
+from rlrun.backends.verl.lengths import lengths
 from rlrun.config.installed import Installed
 from rlrun.config.schema import Run
 
@@ -93,7 +94,7 @@ _WITHOUT_KEY: Mapping[str, Implied] = {
     f"{ACTOR}.clip_ratio_high": lambda run: run.algorithm.clamp_eps_lower,
     f"{ACTOR}.clip_ratio_c": math.inf,
     f"{ACTOR}.loss_agg_mode": "token-mean",
-    f"{ACTOR}.loss_scale_factor": lambda run: run.rollout.max_response_tokens,
+    f"{ACTOR}.loss_scale_factor": lambda run: limits.response if (limits := lengths(run)) else None,
     f"{ACTOR}.use_kl_loss": False,
     # The advantages. The KL was in the reward, with its coefficient, whenever it was not in the loss.
     "algorithm.use_kl_in_reward": lambda run: False if run.algorithm.kl_beta else None,

@@ -24,7 +24,15 @@ def score(response: str, row: Mapping[str, Any]) -> float:
     said = response.rpartition("</think>")[2].partition("<think>")[0]
     answer = [said, *_TAG.findall(said)][-1].strip()
     entry = json.loads(row["entry"], object_hook=lambda one: tuple(one[_TUPLE]) if _TUPLE in one else one)
-    return float(_scorer(row["task"])(answer, entry)) if answer else 0.0
+    if row["task"] == "game_of_life_halting":  # Its scorer compares `bool` of the texts, and so accepts any.
+        return float(answer.lower() == entry["answer"].lower())
+    scorer = _scorer(row["task"])
+    try:
+        return float(scorer(answer, entry)) if answer else 0.0
+    except Exception:  # Some raise on an answer in another form, which is only a wrong one.
+        if answer == entry["answer"]:
+            raise
+        return 0.0
 
 
 def packed(value: Any) -> Any:
