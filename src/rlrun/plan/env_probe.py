@@ -48,18 +48,24 @@ class EnvProbe:
             return None
 
     def rewards(self, run: Run) -> list[RewardCode]:
-        return _each(self.cached, [(find_reward, *reward, run.run.root) for reward in run.env.rewards])
+        return self._once(self._rewards, run)
 
     def data(self, run: Run) -> Data:
-        # A sweep's points mostly share it, and what is counted of it is cached by its identity.
-        key = (Data, repr(run.env), run.rollout.eval_samples, run.rollout.eval_temperature)
-        if key not in self._results:
-            self._results[key] = self._data(run)
-        data: Data = self._results[key]
-        return data
+        return self._once(self._data, run)
 
     def cached(self, function: Callable[..., T], *arguments: Any) -> T:
         return call_once(self._results, function, *arguments)
+
+    def _once(self, read: Callable[[Run], T], run: Run) -> T:
+        """Share a result among the points that have the same env. What is counted of it is cached by its identity."""
+        key = (read, run.env.model_dump_json(), run.run.root, run.rollout.eval_samples, run.rollout.eval_temperature)
+        if key not in self._results:
+            self._results[key] = read(run)
+        result: T = self._results[key]
+        return result
+
+    def _rewards(self, run: Run) -> list[RewardCode]:
+        return _each(self.cached, [(find_reward, *reward, run.run.root) for reward in run.env.rewards])
 
     def _data(self, run: Run) -> Data:
         env, usual = run.env, (run.rollout.eval_samples, run.rollout.eval_temperature)

@@ -120,9 +120,9 @@ def _check_rows(scan: Scan) -> Iterator[Finding]:
 
 
 def _check_rewards(run: Run, probe: EnvProbe) -> Iterator[Finding]:
-    for code, (_, include) in zip(probe.rewards(run), run.env.rewards, strict=True):
+    for number, code in enumerate(probe.rewards(run)):
         if not code.is_built_in:
-            yield from _check_reward(run, code, include, probe)
+            yield from _check_reward(run, code, run.env.rewards[number][1], probe)
 
 
 def _check_reward(run: Run, code: RewardCode, included: Sequence[str], probe: EnvProbe) -> Iterator[Finding]:
