@@ -29,7 +29,7 @@ OWN_FILES = {
     "slime": {"coding_agent.py"},
     "embedded": {"options.py"},
     "mcore": {"trainer.py"},
-    "verl": {"placement.py"},
+    "verl": {"lengths.py", "placement.py"},
 }
 BACKENDS = ("verl", "skyrl", "megatron", "slime")
 VERL, SKYRL = "actor_rollout_ref", "generator.inference_engine"

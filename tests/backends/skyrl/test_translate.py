@@ -235,7 +235,9 @@ def test_a_plain_run_differs_in_nothing():
 
 
 def another_value(key, value):
-    if isinstance(value, bool):
+    if isinstance(value, list | dict):
+        return ["END"] if isinstance(value, list) else {"effort": "low"}
+    if isinstance(value, bool) or key == "rollout.thinking":
         return not value
     if isinstance(value, int | float):
         return value * 2 + 1 if isinstance(value, int) else value * 0.5 + 0.01

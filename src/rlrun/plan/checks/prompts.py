@@ -29,9 +29,12 @@ def choose_thinking(composed: Composed, backend: Backend, installed: Installed |
     if not _is_the_presets(composed):
         return composed
     is_its_model = all(origins.get(key) in (None, origins[THINKING]) or key in composed.before_site for key in _MODEL)
-    native = [key for key, origin in origins.items() if key.startswith("native.") and origin.rank > Rank.PACKAGED]
-    # A framework's own env with keys of the user's restates a script, and may have a grader that looks for thoughts.
-    is_scripted = not run.env.is_portable and (native or run.env.name == "native" or _has_experiment(composed))
+    # A script's env, or another grader than the preset's, may look for thoughts.
+    of_the_env = (key for layer in composed.settings.files if layer.group == "env" for key in layer.values)
+    has_own_grader = any(
+        key.startswith("native.") and key in origins and origins[key].rank > Rank.PACKAGED for key in of_the_env
+    )
+    is_scripted = not run.env.is_portable and (has_own_grader or run.env.name == "native" or _has_experiment(composed))
     is_taken = SWITCH in run.rollout.chat_template_kwargs or backend.leaves_template_to_native_keys(run)
     is_supported = backend.support_of(run.with_installed(installed))[THINKING].level == "exact"
     if _is_short(run) and is_its_model and is_supported and not (is_scripted or is_taken):
