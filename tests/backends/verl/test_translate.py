@@ -246,8 +246,10 @@ def test_a_changed_setting_changes_the_command_or_is_reported(variant):
             value = "sglang"
         elif isinstance(value, str):
             value = next(choice for choice in choices if choice != value)
-        elif isinstance(value, bool):
+        elif isinstance(value, bool) or key == "rollout.thinking":
             value = not value
+        elif isinstance(value, list | dict):
+            value = ["END"] if isinstance(value, list) else {"effort": "low"}
         elif value is None:
             value = 0.5 if "fraction" in key else 4096
         else:
