@@ -94,7 +94,7 @@ class Peer:
         inputs = tokenizer(texts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=self.run.rollout.max_response_tokens)
         responses = tokenizer.batch_decode(tokens[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-        results = self.grader.score_all(responses, [problem.for_reward() for problem in problems])
+        results = self.grader.score_all(responses, [problem.for_reward for problem in problems])
         return sum(result.score for result in results) / len(results)
 
 

@@ -189,7 +189,9 @@ def test_each_epoch_visits_prompts_once_in_a_new_order():
 
 def test_without_shuffling_the_data_keeps_its_order(trainer):
     expected = [problem.answer for problem in envs.load("copy", None).train[16:32]]
-    assert [prompt.problem.answer for prompt in trainer("env.shuffle=false").order.batch(2)] == expected
+    assert [
+        json.loads(prompt.problem.for_reward)[0] for prompt in trainer("env.shuffle=false").order.batch(2)
+    ] == expected
 
 
 @pytest.mark.parametrize(
@@ -220,7 +222,7 @@ def test_dynamic_sampling_fills_a_step_with_groups_that_disagree(trainer, monkey
 
 def test_the_overlong_penalty_grows_over_the_buffer(trainer, monkeypatch):
     one = trainer("rollout.max_response_tokens=10", "algorithm.overlong_fraction=0.4", "algorithm.overlong_penalty=2")
-    one.grader._pool.call = lambda response, problem: {"score": 1.0, "extras": {}}
+    one.grader._pools[0][0].call = lambda response, problem: {"score": 1.0, "extras": {}}
     by_length = {len(sample.response): sample.reward for sample in trained_on(one, monkeypatch)}
     assert [by_length[length] for length in range(5, 11)] == [1, 1, 0.5, 0, -0.5, -1]
 

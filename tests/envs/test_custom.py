@@ -248,7 +248,7 @@ def test_the_hub_envs_load_through_the_datasets_library(tmp_path, monkeypatch):
     """
     assert subprocess.check_output([sys.executable, "-c", launch], text=True).split() == ["[]", "['missing-data']"]
     for env in ("gsm8k", "math", "dapo"):
-        examples = list(job("model=tiny", f"env={env}").facts.env.data.examples())
+        examples = [example for _, example in job("model=tiny", f"env={env}").facts.env.data.examples()]
         assert [example.split for example in examples] == ["train"] * 64 + ["eval"] * 64
         for example in (examples[0], examples[-1]):
             assert example.messages[0]["content"].startswith("Q\n\nThink step by step")

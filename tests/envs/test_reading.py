@@ -97,7 +97,9 @@ def test_any_text_survives_every_format(samples):
     for _ in range(samples(30, 1000)):
         rows = [{"prompt": text(), "answer": text()} for _ in range(rng.randrange(1, 5))]
         files = {"a.jsonl": lines(rows), "a.json": json.dumps(rows, indent=rng.choice([None, 1]))}
-        files["a.csv"] = table(rows, delimiter=rng.choice(",;\t|"))
+        # Between tabs, a cell with both a tab and a line break could be stray quotes around rows, and is refused.
+        has_tab = any("\t" in text for row in rows for text in row.values())
+        files["a.csv"] = table(rows, delimiter=rng.choice(",;|" if has_tab else ",;\t|"))
         for name, content in files.items():
             assert [row for _, _, row in read(name, content)] == rows
 

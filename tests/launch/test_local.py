@@ -50,7 +50,8 @@ def test_a_run_from_start_to_finish(train, rlrun, monkeypatch):
     assert not list(Path().rglob("pwned"))
     assert not [path for path in folder.rglob("*") if path.is_file() and b"planted-secret" in path.read_bytes()]
     (entry,) = rlrun("status", "--json", "--root", AWKWARD).json["runs"]
-    assert entry == {"id": run["id"], "name": AWKWARD, "dir": run["dir"], "state": "done", "step": 100, "steps": 100}
+    expected = {"id": run["id"], "name": AWKWARD, "dir": run["dir"], "state": "done", "step": 100, "steps": 100}
+    assert {key: entry[key] for key in expected} == expected
 
     assert "already trained" in train(*settings).out
     shorter = train(*settings, "run.steps=50").out.split("\n\n")[-1]

@@ -33,7 +33,7 @@ def test_lengths_are_the_trainers(tmp_path, template):
     transformers = pytest.importorskip("transformers")
     from rlrun.config.schema import Rollout
     from rlrun.embedded import prompts
-    from rlrun.envs.data import Message, Problem
+    from rlrun.envs.data import Message
 
     folder, rng = save_tokenizer(tmp_path / "model", template), random.Random(0)
     roles = (["user"], ["system", "user"], ["user", "assistant", "user"])
@@ -42,7 +42,9 @@ def test_lengths_are_the_trainers(tmp_path, template):
         for _ in range(40)
     ]
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    trained = prompts.encode([Problem(chat, "") for chat in chats], theirs, Rollout(max_response_tokens=1), None)
+    trained = prompts.encode(
+        [prompts.Problem(chat, "") for chat in chats], theirs, Rollout(max_response_tokens=1), None
+    )
     ours = tokenizer.find(str(folder), hub.Cache.of())
     counted = ours.lengths([[message._asdict() for message in chat] for chat in chats])
     assert counted == [len(prompt.tokens) for prompt in trained]

@@ -98,11 +98,11 @@ class Probe:
         found = self.tokenizer(run, backend)
         return self._count(data, found, limit) if found else None
 
-    def tokenizer(self, run: Run, backend: Backend) -> tokenizer.Tokenizer | None:
+    def tokenizer(self, run: Run, backend: Backend, *, may_download: bool = True) -> tokenizer.Tokenizer | None:
         if run.model.from_scratch:
             return tokenizer.WORDS
         source, variables = run.model.tokenizer or run.model.path, run.backend.variables
-        shared = cache_of(run) if source and self._use_network else None
+        shared = cache_of(run) if source and self._use_network and may_download else None
         if source and shared:
             self._download(source, shared, variables.get("HF_ENDPOINT"))
         return tokenizer.find(source, Cache.of(variables), backend.template_kwargs(run))

@@ -64,7 +64,11 @@ def check(composed: Composed, run: Run, backend: Backend, facts: Facts, probe: P
         yield error("conflict", f"{THINKING} and {key} are one switch.", THINKING, key, fix=[removal(key)])
     marked = next((one.scan for one in sets if one.scan.marked), None)
     may_think = run.env.is_portable and _is_short(run) and SWITCH not in backend.template_kwargs(run)
-    tokenizer = probe.tokenizer(run, backend) if marked or rollout.template_kwargs or may_think else None
+    # Only what could refuse the launch is worth a download.
+    may_refuse = bool(
+        marked or rollout.chat_template_kwargs or (rollout.thinking is not None and not _is_the_presets(composed))
+    )
+    tokenizer = probe.tokenizer(run, backend, may_download=may_refuse) if may_refuse or may_think else None
     with contextlib.suppress(UnreadableError):
         # A base model without a template sees its prompts as they are.
         if marked and not (tokenizer and tokenizer.files and tokenizer.variables is None):
