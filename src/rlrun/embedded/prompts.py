@@ -14,7 +14,7 @@ import jinja2
 
 from rlrun.backends.embedded.options import LAYOUT
 from rlrun.config.schema import Rollout
-from rlrun.envs.data import Message, shuffled
+from rlrun.envs.data import Message, for_reward, shuffled
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.runtime.reward import Grader
 
@@ -95,5 +95,9 @@ def _tokens(messages: Sequence[Message], tokenizer: Any, variables: Mapping[str,
 
 def _problems(path: Path) -> list[Problem]:
     with path.open("rb") as file:
-        rows = map(json.loads, file)
-        return [Problem([Message(**message) for message in row["prompt"]], row["problem"]) for row in rows]
+        return [_problem(**row) for row in map(json.loads, file)]
+
+
+def _problem(prompt: list[dict[str, str]], problem: str) -> Problem:
+    has_prompt = len(json.loads(problem)) > 2  # A run folder of format 1 has only the answer and the row.
+    return Problem([Message(**message) for message in prompt], problem if has_prompt else for_reward(problem, prompt))
