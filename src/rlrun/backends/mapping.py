@@ -16,6 +16,7 @@ from rlrun.findings import Finding
 from rlrun.probe.needs import Need, Pretrained, SitePath, placeholder
 
 UPDATE_KEYS = ("algorithm.minibatches", "algorithm.passes")
+EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
 LENGTH_KEYS = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
 
 

@@ -144,10 +144,8 @@ def suggest_key(key: str, groups: Iterable[str] = ()) -> str:
     section, _, name = key.rpartition(".")
     if mapping := mapping_of(key):
         fields = [field for field in _SET_FIELDS.get(mapping, ()) if field != name]
-        rule = " A name has letters, digits, `_` and `-`."
-        return did_you_mean(name, fields, f"{section}.") or rule + f" A set's keys are {', '.join(fields)}." * bool(
-            fields
-        )
+        listing = f" A set's keys are {', '.join(fields)}." if fields else ""
+        return did_you_mean(name, fields, f"{section}.") or f" A name has letters, digits, `_` and `-`.{listing}"
     names = {known: known.rpartition(".")[2] for known in FIELDS}
     if same_name := [known for known in FIELDS if names[known] == name.replace("-", "_")]:
         return f" Did you mean {' or '.join(same_name[:3])}?"

@@ -140,7 +140,8 @@ class Trainer:
         """Tell whether the last token completes a stop text. A token is at least a byte, so the end is enough."""
         stop = self.run.rollout.stop
         end = response[-1 - max(len(text.encode()) for text in stop) :]
-        return any(text in self.tokenizer.decode(end, skip_special_tokens=True) for text in stop)
+        ending = self.tokenizer.decode(end, skip_special_tokens=True)
+        return any(text in ending for text in stop)
 
     def _rollout(self, step: int) -> tuple[list[Sample], list[Group]]:
         """Return the samples to train on, and all the groups that were drawn."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from rlrun.envs import templates
@@ -131,7 +131,7 @@ class Columns:
             _check_unused(row, suspects, "\n".join([*(one.content for one in messages), *parts.values()]), place)
         return Problem(messages, answer, row, is_text, parts)
 
-    @property
+    @cached_property
     def _declared(self) -> frozenset[str]:
         return frozenset(name.strip().lower() for name in self.for_reward)
 

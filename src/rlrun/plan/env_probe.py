@@ -127,10 +127,11 @@ class EnvProbe:
         if is_placeholder(name):
             raise RlrunError  # The site value that it is built from is reported instead.
         if name.startswith(GYM_SOURCE):
-            if not os.path.exists(gym.cached_file(name, split, key)):
+            file = gym.cached_file(name, split, key)
+            if not os.path.exists(file):
                 self._require("reasoning_gym", "gym")
                 gym.generate(name, split, key)
-            return [gym.cached_file(name, split, key)]
+            return [file]
         if name.isidentifier():
             hint = did_you_mean(name, envs.DATA_SETS) or " A file needs its suffix, and a hub name its owner."
             hint = f" For the folder, write ./{name}." if os.path.isdir(name) else hint

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rlrun.backends.base import Backend
+from rlrun.backends.mapping import EVALUATION_KEYS
 from rlrun.config import keys
 from rlrun.config.compose import Composed
 from rlrun.config.layers import Layer, Rank
@@ -13,9 +14,8 @@ from rlrun.findings import RlrunError, difference, error, note
 
 PORTABLE_KEYS = keys.marked(Mark.PORTABLE)
 """The keys that mean nothing to a native env."""
-_EVALUATION = ("rollout.eval_samples", "rollout.eval_temperature", "rollout.eval_top_p")
-"""A preset's are for its own held-out set. Frameworks' files of AIME have each problem many times already."""
-_REPLACED = (*keys.DATA, "env.reward", *PORTABLE_KEYS, *_EVALUATION)
+_REPLACED = (*keys.DATA, "env.reward", *PORTABLE_KEYS, *EVALUATION_KEYS)
+"""A preset's evaluation is for its own held-out set. Frameworks' files of AIME have each problem many times already."""
 
 
 def choose_env(composed: Composed, backend: Backend) -> Composed:

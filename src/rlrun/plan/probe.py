@@ -81,7 +81,7 @@ class Probe:
         elif run.env.is_portable:
             found |= _placeholder_digests(run.env)
         elif backend.reads_data_files:
-            for key in ("env.train_data", "env.eval_data"):
+            for key in keys.DATA:
                 path = run.value(key)
                 # While a file is missing, its typed path or else the env's name keeps a sweep's points apart.
                 placeholder = path if path and key not in composed.before_site else run.env.name

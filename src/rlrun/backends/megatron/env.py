@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from rlrun.backends import checks
+from rlrun.backends.mapping import EVALUATION_KEYS
 from rlrun.backends.megatron import translate
 from rlrun.backends.megatron.versions import ENV_CONFIG, key_of
 from rlrun.config.schema import Run
@@ -20,7 +21,6 @@ ENTRY_SCRIPT = f"{ENV_FOLDER}/rlrun_megatron.py"
 TORCHRUN_SCRIPT = f"{ENV_FOLDER}/rlrun_torchrun.py"
 LAYOUT = Layout("jsonl", lambda example: {"prompt": example.messages, "problem": example.problem})
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")
-EVALUATION_KEYS = ("rollout.eval_temperature", "rollout.eval_top_p", "rollout.eval_samples")
 PRESET_EVAL_PROMPTS = 32
 TRAINING_AGENTS = {"examples/rl/environment_configs/math.yaml": 2}
 """Megatron's own env files that mix several agents. `--deep` counts those of any other."""

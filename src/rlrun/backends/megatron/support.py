@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Mapping
 
 from rlrun.backends.checks import data_parallel, note_schedule_by_update
+from rlrun.backends.mapping import EVALUATION_KEYS
 from rlrun.backends.mcore.checks import note_weight_decay
 from rlrun.backends.megatron import translate
-from rlrun.backends.megatron.env import EVALUATION_KEYS
 from rlrun.backends.support import Support, differs, exact, unsupported
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, difference, note

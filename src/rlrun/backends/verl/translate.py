@@ -128,8 +128,7 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
         if f"{role}.log_prob_micro_batch_size" not in native:
             yield _micro_batch(run, f"{role}.log_prob_micro_batch_size")
     yield Setting(f"{ACTOR}.shuffle", False, backend)
-    if not run.rollout.top_k:
-        yield Setting(f"{ROLLOUT}.top_k", -1, backend)
+    yield Setting(f"{ROLLOUT}.top_k", -1, backend)
     yield Setting(f"{MODEL}.use_remove_padding", True, backend)
     if run.backend.checkout:
         yield Setting("hydra.run.dir", str(run_dir / "hydra"), ("run.root",))

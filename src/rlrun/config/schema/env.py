@@ -85,8 +85,7 @@ class Env(Section):
     name: Annotated[Text, Mark.BOOKKEEPING]
     """A label; it changes nothing."""
     train_data: Annotated[Annotated[_One | _List | _TrainingSets, Discriminator(_shape)] | None, _DATA] = None
-    """A file, glob or folder; a hub name, as `OWNER/NAME[:CONFIG][:SPLIT]`; `reasoning-gym:TASK`; or a built-in's
-    name. A list of those is read as one, and a mapping of names to them is a mix."""
+    """A file, glob, folder, hub name, `reasoning-gym:TASK` or built-in; a list of those; or a mix of them by name."""
     eval_data: Annotated[Annotated[_One | _List | _HeldOutSets, Discriminator(_shape)] | None, _DATA] = None
     """The same, and each name is scored by itself; null holds a part of the training data out."""
     reward: Annotated[Text | None, Mark.NO_CELL] = None

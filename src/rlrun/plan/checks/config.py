@@ -152,7 +152,7 @@ def _refused(run: Run, table: Mapping[str, Support]) -> dict[str, list[str]]:
 def _env(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
     env = run.env
     if not env.is_portable:
-        built_in = [key for key in ("env.train_data", "env.eval_data") if str(run.value(key)) in envs.DATA_SETS]
+        built_in = [key for key in keys.DATA if str(run.value(key)) in envs.DATA_SETS]
         for key in (*built_in, *(key for key in PORTABLE_KEYS if run.value(key) != keys.DEFAULTS[key])):
             message = (
                 f"{key}={format_value(run.value(key))} would be ignored: without env.reward the env is a framework's "
