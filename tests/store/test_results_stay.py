@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from rlrun.runtime.checkpoints import is_truncated
-from rlrun.runtime.metrics import read_rows
+from rlrun.runtime.checkpoints import CheckpointLayout, Pruner, Retention, is_truncated
+from rlrun.runtime.metrics import append_row, read_rows
+from rlrun.runtime.state import SaveMarker
 from rlrun.store.checkpoints import whole_checkpoints
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import freeze
@@ -178,3 +179,24 @@ def test_a_last_evaluation_that_a_kill_lost_is_made_again():
     freeze(replace(planned, command=command), fresh=False)
     assert subprocess.run(planned.directory / "run.sh").returncode == 0
     assert read_rows(planned.directory) == [{"step": 2, "eval_reward": 0.5}]
+
+
+@pytest.mark.parametrize("emptied", ["checkpoints/latest", "metrics.jsonl"])
+@pytest.mark.parametrize("pruned_by_rlrun", [False, True])
+def test_results_outlast_a_look_at_a_file_that_the_trainer_is_rewriting(tmp_path, emptied, pruned_by_rlrun):
+    marker, layout = SaveMarker("checkpoints/latest"), CheckpointLayout("step_", ["weights"], (), pruned_by_rlrun)
+    scores = {1: 0.1, 2: 0.9, 3: 0.2, 4: 0.3, 5: 0.4, 6: 0.5}
+    pruner = Pruner(tmp_path, marker, Retention(layout, 1, None, keep_best=True, finished=[4]))
+    for step, score in scores.items():
+        write(f"checkpoints/step_{step}/weights", "w")
+        append_row(tmp_path, {"step": step, "eval_reward": score})
+        write(marker.file, str(step))
+        whole = Path(emptied).read_text()
+        for text in ("", whole) if step > 2 else (whole,):
+            Path(emptied).write_text(text)
+            pruner.poll()
+        if not pruned_by_rlrun:
+            shutil.rmtree(f"checkpoints/step_{step - 1}", ignore_errors=True)
+    assert sorted(os.listdir("checkpoints/.kept")) == ["step_2", "step_4"]
+    pruner.finish()
+    assert sorted(os.listdir("checkpoints")) == ["latest", "step_2", "step_4", "step_6"]

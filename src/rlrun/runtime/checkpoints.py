@@ -85,10 +85,8 @@ class CheckpointLayout:
         return zipfile.is_zipfile((run_dir / marker.file).parent / name)  # An archive's index is written last.
 
     def shelter(self, run_dir: Path, marker: SaveMarker, wanted: Sequence[Checkpoint]) -> None:
-        """Hard-link exactly these checkpoints under a second name, which the trainer's own pruning does not know."""
+        """Hard-link these checkpoints under a second name, which the trainer's own pruning does not know."""
         shelter = (run_dir / marker.file).parent / _SHELTER
-        for path in self._numbered(shelter).keys() - {shelter / one.path.name for one in wanted}:
-            shutil.rmtree(path)
         for one in wanted:
             first = shelter.parent / one.path.name
             if not (shelter / one.path.name).exists() and not first.is_symlink():
@@ -96,6 +94,9 @@ class CheckpointLayout:
                 shutil.rmtree(partial, ignore_errors=True)
                 shutil.copytree(first, partial, symlinks=True, copy_function=os.link)
                 partial.rename(shelter / one.path.name)
+
+    def sheltered(self, run_dir: Path, marker: SaveMarker) -> list[Checkpoint]:
+        return [one for one in self.found(run_dir, marker) if one.path.parent.name == _SHELTER]
 
     def unshelter(self, run_dir: Path, marker: SaveMarker) -> None:
         """Restore the sheltered checkpoints that the trainer has removed. No trainer may be running."""
@@ -211,8 +212,8 @@ class Pruner:
                     self._whole = layout.whole(self._run_dir, self._marker)
                     self._share_newest()
                 self._seen = now
-                results = retention.results(self._run_dir, self._whole) if retention.keep else []
-                layout.shelter(self._run_dir, self._marker, results)
+                if retention.keep:
+                    self._shelter_results(retention)
             if saved > self._pruned_at and layout.pruned_by_rlrun:
                 self._prune(retention, saved)
 
@@ -223,6 +224,16 @@ class Pruner:
                 if (saved := self._marker.saved_step(self._run_dir)) > self._first:
                     self._prune(retention, saved)
                     self._share_newest()
+
+    def _shelter_results(self, retention: Retention) -> None:
+        """Give one up only for a later and better one: a file that the trainer is rewriting may read as empty."""
+        layout = retention.layout
+        layout.shelter(self._run_dir, self._marker, retention.results(self._run_dir, self._whole))
+        sheltered = layout.sheltered(self._run_dir, self._marker)
+        if best := best_of(self._run_dir, sheltered):
+            for one in sheltered:
+                if one.step < best.step and one.step not in retention.finished:
+                    shutil.rmtree(one.path)
 
     def _share_newest(self) -> None:
         if self._whole and self._whole[-1].step > self._first:
@@ -237,7 +248,8 @@ class Pruner:
         for leftover in list((self._run_dir / self._marker.file).parent.glob(f"{DISCARDED}*")):
             shutil.rmtree(leftover, ignore_errors=True)
         whole = layout.whole(self._run_dir, self._marker)
-        old = surplus(whole, keep, retention.keep_every, retention.results(self._run_dir, whole))
+        spared = [*retention.results(self._run_dir, whole), *layout.sheltered(self._run_dir, self._marker)]
+        old = surplus(whole, keep, retention.keep_every, spared)
         self._whole = [one for one in whole if one not in old]
         for one in old:
             with contextlib.suppress(OSError):
