@@ -3,12 +3,13 @@
 import contextlib
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
 from rlrun.envs import gym
 from rlrun.envs.rewards import gym_task
-from tests.helpers import job, the_error
+from tests.helpers import job, the_error, write
 
 pytestmark = pytest.mark.heavy
 reasoning_gym = pytest.importorskip("reasoning_gym")
@@ -27,6 +28,18 @@ def test_a_task_is_a_source_with_its_reward_and_shares_no_prompt_with_its_held_o
     assert (planned.run.env.reward, data.train_rows, data.eval_rows, data.overlaps) == ("reasoning_gym", 50, 200, [])
     assert "Did you mean leg_counting?" in the_error("model=tiny", "env.train_data=reasoning-gym:leg_count").message
     assert the_error("model=tiny", "env.train_data=reasoning-gym:n_queens").code == "unsafe-scorer"
+
+
+@pytest.mark.parametrize("reward", ["exact_match", "reward.py"])
+def test_a_held_out_task_is_graded_by_its_scorer_whatever_grades_the_training_file(reward):
+    write("reward.py", "def score(response, answer): return 1")
+    write("rows.jsonl", "\n".join(json.dumps({"prompt": f"{n}?", "answer": "1"}) for n in range(40)))
+    held_out = ("model=tiny", f"env.reward={reward}", "env.eval_data=reasoning-gym:leg_counting")
+    planned = job(*held_out, "env.train_data=rows.jsonl")
+    (own,) = planned.facts.env.data.eval
+    assert [Path(name).name for name, _ in planned.run.env.rewards] == [reward, "reasoning_gym"]
+    assert own.reward == 1
+    assert job(*held_out, "env.train_data=reasoning-gym:leg_counting:50").run.env.rewards == planned.run.env.rewards[:1]
 
 
 def test_only_the_final_answer_is_scored():

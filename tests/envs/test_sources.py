@@ -64,6 +64,9 @@ def test_a_folders_test_rows_are_never_trained_on():
     for name in ("gsm_test", "math_val"):
         save(f"bench/{name}.jsonl")
     assert job(*ENV, "env.train_data=./set", "env.eval_data=./bench").facts.env.data.eval_rows == 72
+    save("aime/data/test-00000-of-00001.jsonl")
+    assert "holds no training split" in the_error(*ENV, "env.train_data=./aime").message
+    assert job(*ENV, "env.train_data=aime/data/*.jsonl").facts.env.data.train_rows == 33
     save("set/data/extra.jsonl")
     assert "holds several splits" in the_error(*ENV, "env.train_data=./set").message
     save("copies/rows.jsonl")

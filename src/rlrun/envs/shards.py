@@ -58,6 +58,9 @@ def _of_split(files: list[Path], folder: Path, split: Split) -> list[Path]:
     wanted = next((name for name in _SPLITS[split] if name in by_split), None)
     if wanted and "train" in by_split and None not in by_split:
         return by_split[wanted]
+    if split == "train" and by_split and by_split.keys() <= set(_SPLITS["eval"]):
+        first = min(files).relative_to(folder)
+        raise BadDataError(None, f"holds no training split, only files such as {first}. To train on those, use a glob")
     _refuse_several_splits(files, folder)
     return files
 

@@ -12,7 +12,6 @@ from pydantic_core import PydanticCustomError
 from rlrun.config.types import Count, CountOrZero, Mark, NonNegative, Positive, Section, Text, Texts, Variables
 
 GYM_SOURCE, GYM_REWARD = "reasoning-gym:", "reasoning_gym"
-_GENERAL_REWARDS = ("math", "exact_match")
 INHERITED = (
     *("reward", "include", "prompt_column", "answer_column", "reward_columns"),
     *("prompt_template", "system_prompt", "encoding"),
@@ -153,14 +152,10 @@ class Env(Section):
         for name, one in sorted(named.items()):
             parent = namesakes.get(name, self)
             values = {key: getattr(parent, key) for key in INHERITED if getattr(one, key) is None}
-            has_no_choice = parent is self and one.reward is None and (name or self.reward in _GENERAL_REWARDS)
-            if has_no_choice and is_gym(one.data) and (name or kind is HeldOutSet):
-                values["reward"] = GYM_REWARD
-            if (
-                (name or kind is HeldOutSet)
-                and one.include is None
-                and (one.reward or values["reward"] or "").isidentifier()
-            ):
-                values["include"] = []  # A built-in reward has no use for the files of the others.
+            if name or kind is HeldOutSet:  # `env.reward` was chosen for the training data that has no name.
+                if one.reward is None and is_gym(one.data) and not is_gym(getattr(parent, "data", None)):
+                    values["reward"] = GYM_REWARD
+                if one.include is None and (one.reward or values["reward"] or "").isidentifier():
+                    values["include"] = []  # A built-in reward has no use for the files of the others.
             filled[name] = one.model_copy(update=values)
         return filled
