@@ -111,6 +111,8 @@ class _Health:
         advice = f"Try a higher rollout.max_response_tokens than {self._run.rollout.max_response_tokens}."
         if self._run.rollout.max_response_tokens is None:
             advice = "Try a higher rollout.max_total_tokens."
+        elif self._run.env.agents:
+            advice = f"{advice[:-1]}, or rollout.max_total_tokens than {self._run.rollout.episode_tokens}."
         if self._run.evaluates_only:
             row = self._rows.get(0, {})
             if (share := row.get("eval_truncated", 0)) > 0.5 and row.get("eval_pass@1", 0) <= 1 - share:

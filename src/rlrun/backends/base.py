@@ -255,6 +255,10 @@ class Backend(ABC):
         """Say, as a clause, why it cannot do `run.steps=0`. If it can, it reports step 0, saves nothing and exits."""
         return "it cannot evaluate without training"
 
+    def why_not_episodes(self, run: Run) -> str | None:
+        """Say, as a clause, why it cannot play `env.interaction` or `env.tools`: see `runtime/player.py`."""
+        return "it has no hook for them"
+
     def support_for(self, version: str | None) -> Mapping[str, Support]:
         """Return a version's support table, with a cell for every key of the vocabulary."""
         table = self.support.get(version) or next(iter(self.support.values()))

@@ -56,6 +56,7 @@ VOCABULARY = unmarked(Mark.NO_CELL)
 SECTIONS = {key.rpartition(".")[0] for key in FIELDS} | set(OPEN_SECTIONS)
 MAPPINGS = marked(Mark.MAPPING)
 DATA = ("env.train_data", "env.eval_data")
+AGENTS = ("env.interaction", "env.tools")
 _SET_FIELDS = {"env.train_data": TrainingSet.model_fields, "env.eval_data": HeldOutSet.model_fields}
 DEFAULTS = {key: field.default for key, field in FIELDS.items() if not field.is_required()}
 

@@ -18,6 +18,7 @@ REMOVED = object()
 _CONFLICTING_KEYS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
 GPU_MEMORY_GIB = {"h100": 80, "h800": 80, "h200": 140, "h20": 95, "b200": 179, "l40s": 45, "l4": 22, "a10g": 22}
 """What CUDA can use. Kinds that come in several sizes, such as the A100, are left out."""
+_USUAL_TURNS = 8
 _LORA_DEFAULTS = ("optim.lr", "model.lora.alpha")
 
 
@@ -185,6 +186,7 @@ def update_dependent_defaults(settings: Settings) -> None:
             if key in settings.origins and is_preset_for_lora(settings.origins[key]):
                 settings.remove(key)
     _imply_reward(settings)
+    _imply_episodes(settings)
     gpu, key = settings.get("hardware.gpu"), "hardware.gpu_memory_gib"
     origin = settings.origins.get(key)
     if gpu and (origin is None or origin.values.get("hardware.gpu", gpu) != gpu):
@@ -200,6 +202,23 @@ def _imply_reward(settings: Settings) -> None:
         settings.values["env.reward"], settings.origins["env.reward"] = GYM_REWARD, settings.origins["env.train_data"]
     elif is_missing and any(keys.mapping_of(key) == "env.train_data" for key in settings.values):
         settings.values["env.reward"] = None
+
+
+def _imply_episodes(settings: Settings) -> None:
+    """Give an env with an interaction or tools its turns, and ask for no reward or data that it brings itself."""
+    values, origins = settings.values, settings.origins
+    given = [key for key, value in values.items() if key.endswith(("interaction", "tools")) and value]
+    if not (key := next((key for key in given if keys.like(key) in keys.AGENTS), None)):
+        return
+    origin, reward = origins[key], origins.get("env.reward")
+    implied: dict[str, object] = {} if "rollout.max_turns" in values else {"rollout.max_turns": _USUAL_TURNS}
+    is_outranked = "env.interaction" in given and reward and reward.rank == Rank.PACKAGED
+    if is_outranked or values.get("env.reward") == "???":
+        implied["env.reward"] = None
+    if values.get("env.train_data") == "???" and ("env.reward" in implied or not values.get("env.reward")):
+        implied["env.train_data"] = "seeds"
+    values |= implied
+    origins |= dict.fromkeys(implied, origin)
 
 
 def is_preset_for_lora(layer: Layer) -> bool:

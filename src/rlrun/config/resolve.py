@@ -16,7 +16,7 @@ from rlrun.config import keys, secrets, validation
 from rlrun.config.layers import Settings
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
-from rlrun.config.schema.env import GYM_SOURCE
+from rlrun.config.schema.env import GYM_SOURCE, is_url
 from rlrun.config.types import Mark
 from rlrun.findings import RlrunError, error, is_placeholder
 from rlrun.runtime.secrets import secret_values
@@ -156,11 +156,15 @@ def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, Any
             return text
         return absolute(key, text) if os.path.exists(absolute(key, text)) or not _HUB_DATA.fullmatch(text) else text
 
+    def code(key: str, text: Any) -> Any:
+        is_file = isinstance(text, str) and re.search(r"\.py(:|$)", text) and not is_url(text)
+        return absolute(key, text) if is_file else text
+
     paths: dict[str, Any] = {}
     for key, value in values.items():
         kind = keys.like(key) if key.startswith("env.") else ""
-        if kind == "env.reward" and isinstance(value, str) and re.search(r"\.py(:|$)", value):
-            paths[key] = absolute(key, value)
+        if kind == "env.reward" or kind in keys.AGENTS:
+            paths[key] = [code(key, one) for one in value] if isinstance(value, list) else code(key, value)
         elif kind == "env.include" and value:
             paths[key] = [absolute(key, one) for one in (value if isinstance(value, list) else [value])]
         elif kind in keys.DATA:

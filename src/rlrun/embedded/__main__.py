@@ -6,6 +6,7 @@ from pathlib import Path
 from rlrun.findings import RlrunError
 from rlrun.runtime.reward import RewardFailingError
 from rlrun.runtime.reward_pool import RewardNotLoadedError
+from rlrun.runtime.tool_calls import NoToolsError
 from rlrun.store.folder import RunFolder
 
 SPINS = 5_000
@@ -24,7 +25,7 @@ def main() -> None:
     logging.getLogger("rlrun").setLevel(logging.INFO)
     try:
         Trainer(RunFolder(Path(sys.argv[1]).absolute())).train()
-    except (RlrunError, RewardNotLoadedError, RewardFailingError) as problem:
+    except (RlrunError, RewardNotLoadedError, RewardFailingError, NoToolsError) as problem:
         sys.exit(str(problem))
 
 

@@ -32,7 +32,7 @@ class PaddedLayout:
 
     def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
         """Split samples, in order, into packs that are small enough for one forward and backward pass."""
-        return _rows_within(samples, self.pack_tokens, self.max_samples or len(samples))
+        return rows_within(samples, self.pack_tokens, self.max_samples or len(samples))
 
     def log_probs(self, pack: Sequence[Sample], temperature: float) -> Tensor:
         """Compute the log-probability of every response token of a pack, one sample after another."""
@@ -51,7 +51,7 @@ class PaddedLayout:
         return table.flatten().gather(0, places), entropy_of(table).gather(0, index)
 
     def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
-        for batch in _rows_within(samples, DECODE_TOKENS_PER_PACK_TOKEN * self.pack_tokens, DECODE_ROWS):
+        for batch in rows_within(samples, DECODE_TOKENS_PER_PACK_TOKEN * self.pack_tokens, DECODE_ROWS):
             self._generate_rows(batch, sampler)
 
     def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
@@ -62,20 +62,24 @@ class PaddedLayout:
         first = min(len(sample.prompt) for sample in pack) - 1
         input_ids = torch.tensor(padded, device=self.model.device)
         inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        logits = self._forward(range(first, width), **inputs, use_cache=False)
+        logits = self.forward(range(first, width), **inputs, use_cache=False)
         rows = [
             number * (width - first) + position - first
             for number, sample in enumerate(pack)
-            for position in range(len(sample.prompt) - 1, len(sample.inputs))
+            for position in sample.predicting
         ]
         return logits.flatten(0, 1), rows
 
-    def _forward(self, positions: Sequence[int], **inputs: Any) -> Tensor:
+    def forward(self, positions: Sequence[int], **inputs: Any) -> Tensor:
         """Compute logits only at these positions; over a large vocabulary, the others are expensive."""
         wanted = torch.tensor(positions, device=self.model.device)
         if "logits_to_keep" in self._parameters:
             return cast(Tensor, self.model(**inputs, logits_to_keep=wanted).logits)
         return cast(Tensor, self.model(**inputs).logits[:, wanted])
+
+    def with_cache(self, cache: Any) -> dict[str, Any]:
+        # transformers is renaming this argument.
+        return {"use_cache": True, "cache" if "cache" in self._parameters else "past_key_values": cache}
 
     def _generate_rows(self, batch: Sequence[Sample], sampler: Sampler) -> None:
         """Generate with transformers' loop, which knows each model's cache, while the sampler picks the tokens."""
@@ -125,16 +129,16 @@ class TrieLayout(PaddedLayout):
 
     def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
         trie = Trie()
-        nodes = [node for sample in pack for node in trie.add(sample.inputs)[len(sample.prompt) - 1 :]]
+        paths = [trie.add(sample.inputs) for sample in pack]
+        nodes = [path[at] for sample, path in zip(pack, paths, strict=True) for at in sample.predicting]
         return self._logits_at(nodes, trie, use_cache=False)
 
     def _generate_trie(self, batch: Sequence[Sample], sampler: Sampler) -> None:
         trie = Trie()
-        # transformers is renaming this argument.
-        cache = {"cache" if "cache" in self._parameters else "past_key_values": DynamicCache(config=self.model.config)}
+        cache = self.with_cache(DynamicCache(config=self.model.config))
         tips = [trie.add(sample.prompt)[-1] for sample in batch]
         while batch:
-            logits, rows = self._logits_at(tips, trie, use_cache=True, **cache)
+            logits, rows = self._logits_at(tips, trie, **cache)
             sampler.extend(batch, logits, rows)
             unfinished = [(one, tip) for one, tip in zip(batch, tips, strict=True) if not sampler.is_finished(one)]
             batch = [sample for sample, _ in unfinished]
@@ -146,7 +150,7 @@ class TrieLayout(PaddedLayout):
         first = len(trie) - inputs["input_ids"].shape[1]
         row_of = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
         options |= in_blocks(inputs["attention_mask"])
-        logits = self._forward([node - first for node in row_of], **inputs, **options)
+        logits = self.forward([node - first for node in row_of], **inputs, **options)
         return logits.squeeze(0), [row_of[node] for node in nodes]
 
 
@@ -179,7 +183,7 @@ class _InFp32(TorchFunctionMode):
         return func(*map(_upcast, args), **{name: _upcast(value) for name, value in (kwargs or {}).items()})
 
 
-def _rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
+def rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
     batch: list[Sample] = []
     width = 0
     for sample in samples:

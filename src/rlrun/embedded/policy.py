@@ -22,6 +22,7 @@ from rlrun.backends.embedded.options import FEW_WEIGHTS, PACK_TOKENS, Options
 from rlrun.config.schema import Lora, Run
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
 from rlrun.embedded.samples import Sample, Sampler
+from rlrun.embedded.turns import Memory, generate_turns
 from rlrun.findings import RlrunError, error
 from rlrun.probe import hub
 
@@ -72,6 +73,15 @@ class Policy:
     def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
         with self._precision():
             self.layout.generate(samples, sampler)
+
+    @torch.no_grad()
+    def continue_episodes(self, samples: Sequence[Sample], memories: Sequence[Memory], sampler: Sampler) -> None:
+        """Generate one turn of each episode, from its memory where the model's cache is plain keys and values."""
+        with self._precision():
+            if isinstance(self.layout, TrieLayout):
+                generate_turns(self.layout, samples, memories, sampler)
+            else:
+                self.layout.generate(samples, sampler)
 
     def forward(self, pack: Sequence[Sample], *, with_entropies: bool) -> tuple[Tensor, Tensor | None]:
         with self._precision():

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
-
 from rlrun.backends.embedded.options import LAYOUT
 from rlrun.config.schema import Rollout
 from rlrun.envs.data import Message, for_reward, shuffled
 from rlrun.envs.layout import ENV_FOLDER
+from rlrun.runtime.chat import render_with
 from rlrun.runtime.reward import Grader
 
 log = logging.getLogger(__name__)
@@ -79,18 +78,8 @@ class Order:
 
 
 def _tokens(messages: Sequence[Message], tokenizer: Any, variables: Mapping[str, Any]) -> list[int]:
-    if not tokenizer.chat_template:
-        return list(tokenizer("".join(f"{message.content}\n" for message in messages)).input_ids)
-    try:
-        chat = [message._asdict() for message in messages]
-        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **variables)
-    except jinja2.TemplateError:
-        if messages[0].role != "system":
-            raise
-        # Some templates, such as Gemma's, refuse a system turn.
-        system, user, *rest = messages
-        return _tokens([Message(user.role, f"{system.content}\n\n{user.content}"), *rest], tokenizer, variables)
-    return list(tokenizer(text, add_special_tokens=False).input_ids)
+    text = render_with(tokenizer, [message._asdict() for message in messages], variables)
+    return list(tokenizer(text, add_special_tokens=not tokenizer.chat_template).input_ids)
 
 
 def _problems(path: Path) -> list[Problem]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -31,11 +32,22 @@ class Sample:
     old_log_probs: list[float] = field(default_factory=list)
     """The log-probabilities before any update, as a training pass computes them."""
     reference_log_probs: list[float] = field(default_factory=list)
+    observations: dict[int, Sequence[int]] = field(default_factory=dict)
+    """An env's tokens, by the place in the response that they precede. Being no part of it, they have no loss."""
 
     @property
     def inputs(self) -> list[int]:
-        """The tokens whose logits predict the response."""
-        return [*self.prompt, *self.response[:-1]]
+        """The tokens that the model reads: all but the response's last."""
+        if not self.observations:
+            return [*self.prompt, *self.response[:-1]]
+        woven = (one for at, token in enumerate(self.response) for one in (*self.observations.get(at, ()), token))
+        return [*self.prompt, *woven][:-1]
+
+    @property
+    def predicting(self) -> list[int]:
+        """For each token of the response, the place in `inputs` whose logits predict it."""
+        steps = (1 + len(self.observations.get(at, ())) for at in range(len(self.response)))
+        return list(accumulate(steps, initial=len(self.prompt) - 2))[1:]
 
 
 def entropy_of(log_probs: Tensor) -> Tensor:

@@ -16,15 +16,18 @@ import transformers
 
 from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, PRECISION_FILE, SCRATCH_MODEL, Options
 from rlrun.config.schema import Run
-from rlrun.embedded import objective, prompts, scratch
+from rlrun.embedded import episodes, objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
 from rlrun.embedded.learner import DivergedError, Learner
 from rlrun.embedded.policy import Policy, load_pretrained
 from rlrun.embedded.prompts import Problem, Prompt, open_env
 from rlrun.embedded.samples import Sample, Sampler
+from rlrun.embedded.turns import Memory
+from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics, reward_failures, sample_log
 from rlrun.runtime.files import write_atomically
+from rlrun.runtime.player import Player
 from rlrun.runtime.reward import tag_of
 from rlrun.runtime.sample_metrics import Group
 from rlrun.store.base_model import pinned
@@ -63,6 +66,14 @@ class Trainer:
         declared = self.policy.model.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         self.stop_tokens = frozenset(token for token in ends if token is not None)
+        self.player = None
+        if run.env.agents:
+            self.player = Player(self.run_dir / ENV_FOLDER, self.tokenizer, self.grader, context=self._context)
+
+    @property
+    def _context(self) -> int | None:
+        context = getattr(self.policy.model.config.get_text_config(), "max_position_embeddings", None)
+        return context if context and context > 0 else None
 
     def _with_first_precision(self, run: Run) -> Run:
         """Keep the precision that `auto` chose at the start, though the run may resume on another machine."""
@@ -87,6 +98,8 @@ class Trainer:
         finally:
             signal.signal(signal.SIGTERM, previous)
             self.grader.close()
+            if self.player:
+                self.player.close()
 
     def _train_from(self, saved: int, stop_requested: threading.Event) -> None:
         settings, ended = self.run.run, time.monotonic()
@@ -170,14 +183,33 @@ class Trainer:
     ) -> tuple[list[Sample], list[Group]]:
         """Draw and grade samples. Return them for training, and as groups for the log."""
         rng, requested = random.Random(seed), [prompt for prompt in batch for _ in range(each)]
+        samples, logged = (self._play if self.player else self._answer)(requested, sampler, rng)
+        return samples, [logged[first : first + each] for first in range(0, len(logged), each)]
+
+    def _play(self, requested: Sequence[Prompt], sampler: Sampler, rng: random.Random) -> tuple[list[Sample], Group]:
+        assert self.player is not None
+
+        def generate(turns: Sequence[Sample], memories: Sequence[Memory]) -> None:
+            self.policy.continue_episodes(turns, memories, sampler)
+            _refuse_nan(turns)
+
+        problems = [prompt.problem for prompt in requested]
+        samples, played, results = zip(*episodes.play(self.player, problems, generate, rng), strict=True)
+        logged = []
+        for sample, episode, result, problem in zip(
+            samples, played, self.grader.settle(results), problems, strict=True
+        ):
+            sample.reward = result.reward
+            logged.append(sample_log.played(result, problem.for_reward, episode.transcript))
+        return list(samples), logged
+
+    def _answer(self, requested: Sequence[Prompt], sampler: Sampler, rng: random.Random) -> tuple[list[Sample], Group]:
         samples = [
             Sample(prompt.tokens, prompt.max_response_tokens, [rng.random() for _ in range(prompt.max_response_tokens)])
             for prompt in requested
         ]
         self.policy.generate(samples, sampler)
-        # A broken model still draws tokens; they would score 0, give no gradient, and pass for a run.
-        if not all(math.isfinite(log_prob) for sample in samples for log_prob in sample.log_probs):
-            raise DivergedError("The model's probabilities are NaN", {"entropy": math.nan})
+        _refuse_nan(samples)
         contents = [[token for token in sample.response if token not in self.stop_tokens] for sample in samples]
         responses = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in contents]
         problems = [prompt.problem.for_reward for prompt in requested]
@@ -187,12 +219,11 @@ class Trainer:
             sample.reward = result.reward
             finish = "stop" if sampler.has_stopped(sample) else "length"
             logged.append(sample_log.graded(result, problem, response, len(sample.response), finish))
-        return samples, [logged[first : first + each] for first in range(0, len(logged), each)]
+        return samples, logged
 
     def _encode(self, problems: Sequence[Problem], kind: str, at_least: int) -> list[Prompt]:
         rollout = self.run.rollout
-        context = getattr(self.policy.model.config.get_text_config(), "max_position_embeddings", None)
-        fitting = prompts.encode(problems, self.tokenizer, rollout, context if context and context > 0 else None)
+        fitting = prompts.encode(problems, self.tokenizer, rollout, self._context)
         if len(fitting) < at_least:
             message = (
                 f"Only {len(fitting)} of {len(problems)} {kind} prompts fit rollout.max_prompt_tokens="
@@ -208,6 +239,12 @@ class Trainer:
         metrics.append_row(self.run_dir, row)
         figures = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name != "step")
         log.info("step %d  %s", row["step"], figures)
+
+
+def _refuse_nan(samples: Sequence[Sample]) -> None:
+    """A broken model still draws tokens; they would score 0, give no gradient, and pass for a run."""
+    if not all(math.isfinite(log_prob) for sample in samples for log_prob in sample.log_probs):
+        raise DivergedError("The model's probabilities are NaN", {"entropy": math.nan})
 
 
 def _is_due(step: int, every: int | None) -> bool:

@@ -71,6 +71,24 @@ def build_pick() -> Splits:
     return Splits(train=problems[held_out:], held_out=problems[:held_out])
 
 
+def build_seeds() -> Splits:
+    """Build rows that have only a `seed`, for an env that writes its own prompt."""
+    train, held_out = 4096, 112
+    problems = tuple(Problem((Message("user", ""),), None, {"seed": seed}) for seed in range(train + held_out))
+    return Splits(train=problems[held_out:], held_out=problems[:held_out])
+
+
+def build_sums() -> Splits:
+    """Build products of large numbers, which a model gets wrong without a calculator."""
+    rng, train, held_out = random.Random(0), 4096, 128
+    problems = []
+    for _ in range(train + held_out):
+        a, b, c = (_choose(rng, range(10_000, 1_000_000)) for _ in range(3))
+        question = Message("user", f"What is {a} * {b} - {c}? End with a line such as Answer: 12")
+        problems.append(Problem((question,), str(a * b - c)))
+    return Splits(train=tuple(problems[held_out:]), held_out=tuple(problems[:held_out]))
+
+
 def _choose(rng: random.Random, items: Sequence[T]) -> T:
     # Only `random()` is promised to stay the same across Python versions, and run ids depend on it.
     return items[int(rng.random() * len(items))]

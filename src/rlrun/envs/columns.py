@@ -78,6 +78,8 @@ class Columns:
     template: str | None = None
     for_reward: tuple[str, ...] = ()
     needs_answer: bool = True
+    are_the_envs: bool = False
+    """Whether an env makes the task of each row, and grades it. The row then needs no prompt."""
 
     def is_header(self, cells: Iterable[str]) -> bool:
         row = _in_lower_case(dict.fromkeys(cells, ""))
@@ -125,6 +127,8 @@ class Columns:
             messages = (Message("system", as_text(system)), *messages)
         answer = self._answer(row, chosen, reply, place, are_cells=are_cells)
         parts = {name: _part(row, name, chosen, answer, place) for name in chosen.in_template}
+        if self.are_the_envs:
+            return Problem(messages, answer, row, is_text, parts)
         if not (chosen.prompt or any(text.strip() for text in parts.values())):
             raise BadDataError(place, f"has an empty {' and '.join(parts)}. Fill it in, or remove the row")
         if suspects := _suspects(tuple(row), chosen, self._declared):
@@ -162,6 +166,8 @@ class Columns:
 
     def _choose_prompt(self, row: Row, place: str) -> tuple[str, ...]:
         found = self._candidates("prompt", row)
+        if not found and self.are_the_envs and not self.prompt:
+            return ()
         if not found:
             raise self._missing("prompt", row, place)
         if found == _ALPACA and row["instruction"] != row["input"]:

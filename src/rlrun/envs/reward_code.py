@@ -9,7 +9,7 @@ import os
 import re
 import symtable
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,19 +86,23 @@ def find_reward(reward: str, include: Sequence[str], run_root: str) -> RewardCod
             f"{', '.join(envs.REWARDS)}.{did_you_mean(reward, envs.REWARDS)}"
         )
         raise RlrunError(error("bad-value", message, "env.reward"))
-    main = Path(file)
-    files = {main.name: _file(main.name, main, "env.reward")}
+    files = copied_files(Path(file), include, run_root, "env.reward")
+    return RewardCode(function, files, follow_imports(files))
+
+
+def copied_files(main: Path, include: Sequence[str], run_root: str, key: str) -> tuple[CodeFile, ...]:
+    """Hash a file and those that go with it, each under its name in the copy."""
+    files = {main.name: _file(main.name, main, key)}
     for name, path in _included(map(Path, include), main.parent, run_root):
         if files.setdefault(name, _file(name, path, "env.include")).path != path:
             message = f"{path} and {files[name].path} would both be copied as {name}. Rename one."
             raise RlrunError(error("conflict", message, "env.include"))
-    imports = _follow_imports(main, {name: one.path for name, one in files.items()})
-    return RewardCode(function, tuple(files.values()), imports)
+    return tuple(files.values())
 
 
-def check_source(code: RewardCode, runs_in_this_python: bool) -> list[Finding]:
-    """Check a reward's syntax, and that it defines its function, without running it."""
-    path = code.files[0].path
+def check_source(path: Path, name: str, key: str, runs_in_this_python: bool) -> list[Finding]:
+    """Check the syntax of the file that `key` names, and that it defines `name`, without running it."""
+    code = "bad-reward" if key == "env.reward" else "bad-env"
     try:
         source = path.read_text(encoding="utf-8-sig", errors="replace")
         table = symtable.symtable(source, str(path), "exec")
@@ -106,13 +110,15 @@ def check_source(code: RewardCode, runs_in_this_python: bool) -> list[Finding]:
         if not runs_in_this_python:  # Another interpreter may accept newer syntax.
             return []
         where, why = getattr(problem, "lineno", None) or 1, getattr(problem, "msg", problem)
-        return [error("bad-reward", f"{path}, line {where}, is not Python: {why}.", "env.reward")]
-    if code.function in table.get_identifiers() or "import *" in source:
+        return [error(code, f"{path}, line {where}, is not Python: {why}.", key)]
+    if name in table.get_identifiers() or "import *" in source:
         return []
     functions = [symbol.get_name() for symbol in table.get_symbols() if symbol.is_namespace()]
-    hint = did_you_mean(code.function, functions) or f" It has {', '.join(functions) or 'none'}."
-    fix = f"Name one after the colon, or write `def {code.function}(response, answer):`."
-    return [error("bad-reward", f"{path} has no function {code.function}.{hint} {fix}", "env.reward")]
+    hint = did_you_mean(name, functions) or f" It has {', '.join(functions) or 'none'}."
+    if key != "env.reward":
+        return [error(code, f"{path} defines no {name}.{hint}", key)]
+    fix = f"Name one after the colon, or write `def {name}(response, answer):`."
+    return [error(code, f"{path} has no function {name}.{hint} {fix}", key)]
 
 
 def takes_answer(code: RewardCode) -> bool:
@@ -171,8 +177,9 @@ def _file(name: str, path: Path, key: str) -> CodeFile:
     raise RlrunError(needs("missing-path", f"{key} names {path}, which {problem}.", key))
 
 
-def _follow_imports(main: Path, copied: Mapping[str, Path]) -> Imports:
-    """Trace a reward's imports from its folder. `copied` has each file of the copy, under its name there."""
+def follow_imports(files: Sequence[CodeFile]) -> Imports:
+    """Trace the first file's imports from its folder."""
+    main, copied = files[0].path, {file.name: file.path for file in files}
     home = main.parent
 
     def files_of(module: Sequence[str]) -> list[str]:

@@ -77,7 +77,17 @@ def prompt_key(problem: Problem, split_seed: int | None) -> int:
     has_system = split_seed is not None and not problem.is_text
     texts = [*(one.content for one in problem.prompt if has_system or one.role != "system"), *problem.parts.values()]
     texts = [text.strip() for text in texts] if split_seed is None else [str(split_seed), *texts]
-    return int.from_bytes(hashlib.sha256("\0".join(texts).encode()).digest()[:7])
+    return _key(texts)
+
+
+def _row_key(read: Read, index: int, split_seed: int | None) -> int:
+    """Hash a row from which an env makes a task. If it has only a prompt, the env draws another task each time."""
+    is_drawn = read.problem.row.keys() <= set(read.chosen.prompt)
+    return _key([str(split_seed), read.text, f"{read.origin if split_seed is None else ''} {index}" * is_drawn])
+
+
+def _key(texts: Sequence[str]) -> int:
+    return int.from_bytes(hashlib.sha256("\0".join(texts).encode(errors="replace")).digest()[:7])
 
 
 def _scan(source: Source, split_seed: int | None) -> dict[str, Any]:
@@ -88,7 +98,8 @@ def _scan(source: Source, split_seed: int | None) -> dict[str, Any]:
         first, last_rows[read.origin] = first or read, read
         digest.update(_fingerprint(read))
         rows_digest.update(read.text.encode())
-        keys.append(prompt_key(read.problem, split_seed))
+        is_the_envs = source.columns.are_the_envs
+        keys.append(_row_key(read, len(keys), split_seed) if is_the_envs else prompt_key(read.problem, split_seed))
         if len(answers) < 2 and read.problem.answer not in answers:
             answers.append(read.problem.answer)
         whole = "".join(message["content"] for message in read.messages)

@@ -26,16 +26,22 @@ class DataSet:
     split: Split
     scan: Scan
     rows: int
-    reward: int = 0
-    """Its place among the env's rewards."""
+    reward: int | None = 0
+    """Its place among the env's rewards. It may have none if it has an agent."""
     share: float = 1.0
     """Of the prompts that are trained on."""
     samples: int = 1
     temperature: float = 0.0
+    agent: int | None = None
+    """Its place among the env's interactions and sets of tools."""
 
     @property
     def name(self) -> str:
         return self.scan.source.name
+
+    @property
+    def reward_key(self) -> str:
+        return f"{self.scan.source.key}.reward" if self.name else "env.reward"
 
 
 @dataclass(frozen=True)
@@ -69,10 +75,11 @@ class Data:
 
     def digests(self, rewards: Sequence[str] = ()) -> dict[str, str]:
         """Hash all that the trainer is given. For the id, `rewards` has the digests of the env's rewards."""
-        rewards = rewards or [str(number) for number in range(len(self.sets))]
-        train = [[one.name, one.scan.digest, rewards[one.reward], one.share] for one in self.train]
+        named: dict[int | None, str] = {None: ""}
+        named |= dict(enumerate(rewards or map(str, range(len(self.sets)))))
+        train = [[one.name, one.scan.digest, named[one.reward], one.share] for one in self.train]
         held_out = [
-            [one.name, self._of_held_out(one, one.scan.digest), rewards[one.reward], one.samples, one.temperature]
+            [one.name, self._of_held_out(one, one.scan.digest), named[one.reward], one.samples, one.temperature]
             for one in self.eval
         ]
         return {"env.train_data": _combined(train), "env.eval_data": _combined(held_out)}
@@ -112,10 +119,11 @@ class Data:
 
     def _tag(self, own: DataSet, index: int) -> dict[str, Any] | None:
         """Return what travels with a row, so that any backend's hook can tell its set."""
+        agent = {} if own.agent is None else {"agent": own.agent}
         if not own.name:
-            return {"reward": own.reward} if own.reward else None
+            return {"reward": own.reward, **agent} if own.reward or agent else None
         of_held_out = {"row": index, "temperature": own.temperature} if own.split == "eval" else {}
-        return {"set": own.name, "reward": own.reward, **of_held_out}
+        return {"set": own.name, "reward": own.reward, **agent, **of_held_out}
 
     def _of_held_out(self, own: DataSet, digest: str) -> str:
         is_split = own.scan.source.split == "train"

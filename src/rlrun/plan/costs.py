@@ -79,7 +79,7 @@ def check_gpu_hours(costs: Sequence[Cost], site: Site, *, yes: bool) -> Iterator
 def sample_log_bytes(job: Job) -> int:
     """Estimate the sample log if every response meets its limit. 0 if that, or the run's length, is not known."""
     run, env, rollout = job.run, job.facts.env, job.run.rollout
-    response = rollout.max_response_tokens or rollout.max_total_tokens
+    response = rollout.episode_tokens if run.env.agents else rollout.max_response_tokens or rollout.max_total_tokens
     if not (response and (job.facts.steps or run.evaluates_only)):
         return 0
     prompt = _BYTES_A_TOKEN * (rollout.max_prompt_tokens or 0)

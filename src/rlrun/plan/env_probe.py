@@ -15,6 +15,7 @@ from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
 from rlrun.config.schema.env import GYM_SOURCE, NamedSet
 from rlrun.envs import gym, hub_data
+from rlrun.envs.agent_code import AgentCode, find_agent
 from rlrun.envs.columns import Columns
 from rlrun.envs.contents import Contents
 from rlrun.envs.files import ARROW_SUFFIXES, BadDataError, suffix_of
@@ -42,13 +43,16 @@ class EnvProbe:
 
     def contents(self, run: Run) -> Contents | None:
         try:
-            first, *others = self.rewards(run)
-            return Contents(self.data(run), first, tuple(others))
+            rewards, agents = tuple(self.rewards(run)), tuple(self.agents(run))
+            return Contents(self.data(run), rewards, agents)
         except RlrunError:
             return None
 
     def rewards(self, run: Run) -> list[RewardCode]:
         return self._once(self._rewards, run)
+
+    def agents(self, run: Run) -> list[AgentCode]:
+        return _each(self.cached, [(find_agent, keys, run.run.root) for keys in run.env.agents])
 
     def data(self, run: Run) -> Data:
         return self._once(self._data, run)
@@ -72,6 +76,9 @@ class EnvProbe:
         training, held_out, sampling = env.training_sets, env.held_out_sets, run.eval_sampling
         if not training:
             message = f"env.reward={env.reward} has no data to grade. Add env.train_data=FILE."
+            message = (
+                "The env has no rows. Add env.train_data=FILE, or env.train_data=seeds." if env.agents else message
+            )
             raise RlrunError(error("missing-value", message, "env.train_data"))
         entries: list[tuple[Split, str, NamedSet]] = [("train", name, one) for name, one in training.items()]
         entries += [("eval", name, one) for name, one in held_out.items()]
@@ -86,20 +93,25 @@ class EnvProbe:
 
         train, evaluated, weight = [], [], sum(one.weight for one in training.values())
         for (kind, name, entry), own in zip(entries, scans, strict=True):
-            reward = env.rewards.index((str(entry.reward), tuple(entry.include or ())))
+            reward = env.rewards.index(entry.grader) if entry.grader else None
+            agent = env.agents.index(entry.agent) if entry.agent else None
             if kind == "train":
                 share = round(training[name].weight / weight, 12) or 1e-12  # 3:1 and 0.3:0.1 are one run.
-                train.append(DataSet(kind, own, own.rows - lost.get(own, 0), reward, share))
+                train.append(DataSet(kind, own, own.rows - lost.get(own, 0), reward, share, agent=agent))
                 if held_out:
                     continue
                 own = own if own in lost else self._scan(replace(own.source, split="eval"), None)
             samples, temperature = sampling.get(name, usual)
-            evaluated.append(DataSet("eval", own, lost.get(own, own.rows), reward, 0, samples, temperature))
+            evaluated.append(DataSet("eval", own, lost.get(own, own.rows), reward, 0, samples, temperature, agent))
         return Data(tuple(train), tuple(evaluated), keys)
 
     def _source(self, run: Run, split: Split, name: str, entry: NamedSet) -> Source:
         source = Source(split, (), Columns(), entry.system_prompt, entry.encoding or "utf-8", name)
-        if entry.reward is None:
+        if entry.interaction and entry.tools:
+            section = source.key if name else "env"
+            message = f"{section}.interaction answers every turn, so {section}.tools would never be called."
+            raise RlrunError(error("conflict", message, "env.tools", "env.interaction", fix=[f"{section}.tools=[]"]))
+        if not (entry.reward or entry.agent):
             key = f"{source.key}.reward" if name else "env.reward"
             message = f"{source.key} has no reward. Add {key}=FILE.py:FUNCTION, or a built-in such as {key}=math."
             raise RlrunError(error("missing-value", message, key))
@@ -110,12 +122,13 @@ class EnvProbe:
             message = f"{source.key} names {twice} twice. To train on it more, make it a named set with a weight."
             raise RlrunError(error("bad-value", message, source.key))
         try:
-            code = self.cached(find_reward, entry.reward, tuple(entry.include or ()), run.run.root)
-            needs_answer = self.cached(takes_answer, code)
+            code = None if entry.interaction else entry.grader and self.cached(find_reward, *entry.grader, run.run.root)
+            needs_answer = bool(code and self.cached(takes_answer, code))
         except RlrunError:  # The reward's own check says why.
             needs_answer = True
         for_reward = tuple(entry.reward_columns or ())
         columns = Columns(entry.prompt_column, entry.answer_column, entry.prompt_template, for_reward, needs_answer)
+        columns = replace(columns, are_the_envs=bool(entry.interaction or not entry.reward))
         return replace(source, origins=tuple(origins), columns=columns)
 
     def _scan(self, source: Source, split_seed: int | None) -> Scan:

@@ -144,19 +144,21 @@ def _unused_keys(run: Run) -> tuple[str, ...]:
 
 def _earlier_rewards(facts: Facts) -> Iterator[Facts]:
     env = facts.env
-    if env is None:
+    if env is None or not env.rewards:
         return
-    for version in reversed(range(1, env.reward.version)):
-        earlier = replace(env, reward=replace(env.reward, version=version))
+    first, *rest = env.rewards
+    for version in reversed(range(1, first.version)):
+        earlier = replace(env, rewards=(replace(first, version=version), *rest))
         others = {key: digest for key, digest in facts.digests.items() if key != "env.reward"}
         yield replace(facts, env=earlier, digests=others | earlier.digests)
 
 
 def _with_frozen_reward(facts: Facts, run_dir: Path) -> Facts | None:
     assert facts.env is not None
-    (file,) = facts.env.reward.files
+    first, *rest = facts.env.rewards
+    (file,) = first.files
     copy = run_dir / ENV_FOLDER / CODE_FOLDER / file.name
     if not os.path.isfile(copy):
         return None
-    reward = replace(facts.env.reward, files=(file._replace(path=copy, digest=file_digest(copy)),))
-    return replace(facts, env=replace(facts.env, reward=reward))
+    reward = replace(first, files=(file._replace(path=copy, digest=file_digest(copy)),))
+    return replace(facts, env=replace(facts.env, rewards=(reward, *rest)))

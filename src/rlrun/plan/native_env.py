@@ -42,7 +42,7 @@ def choose_env(composed: Composed, backend: Backend) -> Composed:
         native_can_run = bool(native_keys) and (brings_no_data or not has_adapter)
 
     settings, findings = composed.settings.copy(), list(composed.findings)
-    if not run.env.is_portable or ("env.reward" in from_preset and native_can_run and not several):
+    if not run.env.is_portable or ("env.reward" in from_preset and native_can_run and not (several or run.env.agents)):
         dropped = from_preset.intersection(_REPLACED)
         if run.env.reward and has_adapter:
             message = (

@@ -22,7 +22,7 @@ from rlrun.envs import hub_data
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.memory.estimate import Estimate
 from rlrun.plan import branching, costs, identity, install, native_env
-from rlrun.plan.checks import config, env, no_effect, prompts, sets, wandb
+from rlrun.plan.checks import config, env, episodes, no_effect, prompts, sets, wandb
 from rlrun.plan.checks.memory import MemoryAdvisor
 from rlrun.plan.checks.resume import ExistingRuns
 from rlrun.plan.probe import Probe, without_downloads
@@ -198,7 +198,7 @@ def _check(
         *backend_findings,
         *memory_findings,
         *config.check_shape(run, probe.shape(run)),
-        *env.check(job.run, backend, probe.envs),
+        *env.check(job.run, backend, probe),
         *sets.check(composed, job, backend),
         *prompts.check(composed, run, backend, facts, probe),
         *env.check_prompt_lengths(run, facts),
@@ -207,6 +207,8 @@ def _check(
         *probe.unmet(needs),
         *config.check_evaluation(job.run, backend),
     ]
+    if run.env.agents:
+        findings = [*episodes.with_episode_fixes(findings, job.run), *episodes.check(job.run, backend, facts, probe)]
     if probe.is_offline:
         findings = [without_downloads(finding, run) for finding in findings]
     return memory, by_severity(findings)

@@ -76,7 +76,7 @@ class Probe:
         problems, too_long = None, None
         if contents:
             found |= contents.digests
-            too_long = self._too_long(self.with_shape(run), backend, contents.data)
+            too_long = self._too_long(self.with_shape(run).with_episodes_merged(), backend, contents.data)
             problems = contents.data.train_rows - (len(too_long.train) if too_long else 0)
         elif run.env.is_portable:
             found |= _placeholder_digests(run.env)

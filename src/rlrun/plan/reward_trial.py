@@ -18,7 +18,7 @@ from rlrun.config.schema import Run
 from rlrun.envs.data import as_response
 from rlrun.envs.reward_code import RewardCode
 from rlrun.findings import Finding, error, needs, note, warning
-from rlrun.store.env import copy_reward
+from rlrun.store.env import copy_code
 
 if TYPE_CHECKING:
     from rlrun.runtime.reward_pool import Pool
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LOAD_SECONDS = 120.0
 _KEY = "env.reward"
 _PACKAGES = {"math": "math-verify", "reasoning_gym": "reasoning-gym"}
-_INCLUDE = "It runs from a copy, so name the files that it imports or reads in env.include=[FILE]"
+INCLUDE = "It runs from a copy, so name the files that it imports or reads in env.include=[FILE]"
 _RULE = "It must return a finite number, or a dict with one under `score`, whatever the response."
 _RIGHT, _PLAIN = "the right answer", "a plain reply"
 """The reward must not fail on the first response, which is the plain one where rows have no answer."""
@@ -47,6 +47,27 @@ def search_path(run: Run) -> str:
     return os.pathsep.join(filter(None, [run.backend.checkout, run.variables.get("PYTHONPATH")]))
 
 
+class Interpreter(NamedTuple):
+    """How the trainer would run the user's code."""
+
+    python: str | None
+    """None where the trainer's interpreter is not on this machine."""
+    variables: tuple[tuple[str, str], ...]
+    secrets: tuple[str, ...]
+
+    @classmethod
+    def of(cls, run: Run) -> Interpreter:
+        is_elsewhere = run.backend.container or (run.launcher.properties.install_is_remote and run.backend.python)
+        python = None if is_elsewhere else shutil.which(run.backend.python or sys.executable)
+        folders = search_path(run)
+        variables = tuple((run.variables | ({"PYTHONPATH": folders} if folders else {})).items())
+        return cls(python, variables, tuple(run.run.secrets))
+
+
+def row_in_words(row: int, name: str) -> str:
+    return (f"row {row}" if row else "the first row") + (f" of {name}" if name else "")
+
+
 @dataclass(frozen=True)
 class RewardTrial:
     """A reward, and a row to try it on."""
@@ -55,26 +76,16 @@ class RewardTrial:
     problem: str
     other_answer: str | None
     """That of a row whose answer differs, as a response."""
-    row: int
-    python: str | None
-    """None where the trainer's interpreter is not on this machine."""
-    variables: tuple[tuple[str, str], ...]
+    where: str
+    """The row, in words."""
+    interpreter: Interpreter
     timeout: float
-    secrets: tuple[str, ...]
-    name: str = ""
-    """That of the row's data set."""
 
     @classmethod
     def of(
         cls, run: Run, code: RewardCode, problem: str, other_answer: str | None, row: int = 0, name: str = ""
     ) -> RewardTrial:
-        is_elsewhere = run.backend.container or (run.launcher.properties.install_is_remote and run.backend.python)
-        python = None if is_elsewhere else shutil.which(run.backend.python or sys.executable)
-        folders = search_path(run)
-        variables = tuple((run.variables | ({"PYTHONPATH": folders} if folders else {})).items())
-        return cls(
-            code, problem, other_answer, row, python, variables, run.env.reward_timeout, tuple(run.run.secrets), name
-        )
+        return cls(code, problem, other_answer, row_in_words(row, name), Interpreter.of(run), run.env.reward_timeout)
 
     def findings(self) -> list[Finding]:
         return self.run()[1]
@@ -89,10 +100,14 @@ class RewardTrial:
         try:
             with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("a+", errors="replace") as log:
                 trials = list(
-                    self._grade(asked, prefix if responses else "", copy_reward(self.code, Path(folder)), log)
+                    self._grade(asked, prefix if responses else "", copy_code(self.code.files, Path(folder)), log)
                 )
         except RewardNotLoadedError as problem:
-            return [], [self._not_loaded(one_safe_line(str(problem), self.secrets), lacks_module=problem.lacks_module)]
+            return [], [
+                self._not_loaded(
+                    one_safe_line(str(problem), self.interpreter.secrets), lacks_module=problem.lacks_module
+                )
+            ]
         except OSError as problem:
             return [], [warning("reward-not-tried", f"The reward could not be tried here: {problem}.", _KEY)]
         return trials, [*self._failures(trials), *self._confusions(trials)]
@@ -118,7 +133,7 @@ class RewardTrial:
                 log.seek(0)
                 stuck = re.search(rf'File "{re.escape(str(file.parent))}/(.+)", line (\d+) in', log.read())
                 place = f", at {stuck[1]}, line {stuck[2]}" if stuck else ""
-                failure = describe_failure(reply, self.timeout, self.secrets).rstrip(".") + place
+                failure = describe_failure(reply, self.timeout, self.interpreter.secrets).rstrip(".") + place
                 yield Trial(kind, response, None, {}, failure)
                 if kind in (_RIGHT, _PLAIN):  # The others would only fail as slowly.
                     return
@@ -128,8 +143,11 @@ class RewardTrial:
     def _pool(self, file: Path, log: IO[str]) -> Pool:
         from rlrun.runtime.reward_pool import Function, Pool, Worker
 
-        function, python = Function(file, self.code.function, self.code.imports.package), self.python or sys.executable
-        variables = os.environ | dict(self.variables)
+        function, python = (
+            Function(file, self.code.function, self.code.imports.package),
+            self.interpreter.python or sys.executable,
+        )
+        variables = os.environ | dict(self.interpreter.variables)
         return Pool(
             lambda: Worker(python, function, self.timeout, load_timeout=_LOAD_SECONDS, stderr=log, env=variables), 1
         )
@@ -138,14 +156,14 @@ class RewardTrial:
         failed = next((trial for trial in trials if trial.failure), None)
         if failed is None:
             return
-        rule = f"{_INCLUDE}." if re.match("raised (FileNotFound|ModuleNotFound)Error", str(failed.failure)) else _RULE
+        rule = f"{INCLUDE}." if re.match("raised (FileNotFound|ModuleNotFound)Error", str(failed.failure)) else _RULE
         subject = f"{self.code.files[0].path}:{self.code.function} {failed.failure}. {rule}"
         if failed.kind in (_RIGHT, _PLAIN):
             response = "its answer as the response" if failed.kind == _RIGHT else _PLAIN
-            yield self._failed(f"Tried on {self._row}, with {response}, {subject}")
+            yield self._failed(f"Tried on {self.where}, with {response}, {subject}")
         else:
             yield warning(
-                "reward-fails", f"Tried on {self._row}, with {failed.kind or 'your response'}, {subject}", _KEY
+                "reward-fails", f"Tried on {self.where}, with {failed.kind or 'your response'}, {subject}", _KEY
             )
 
     def _confusions(self, trials: Sequence[Trial]) -> Iterator[Finding]:
@@ -154,32 +172,28 @@ class RewardTrial:
             return
         if as_good := [one for one in others if one.score is not None and one.score >= right.score]:
             listed = ", ".join(f"{trial.kind} ({trial.score:g})" for trial in as_good)
-            message = f"On {self._row}, the reward gives the right answer {right.score:g}, and no less to {listed}."
+            message = f"On {self.where}, the reward gives the right answer {right.score:g}, and no less to {listed}."
             if len(as_good) == len(others):
                 message += " That is as it should be only if it wants more than the bare answer, such as tags."
             yield warning("reward-cannot-tell", f"{message} `rlrun try --response TEXT` grades any response.", _KEY)
 
-    @property
-    def _row(self) -> str:
-        return (f"row {self.row}" if self.row else "the first row") + (f" of {self.name}" if self.name else "")
-
     def _not_loaded(self, what: str, *, lacks_module: bool) -> Finding:
         what = what.rstrip(".")
-        if lacks_module and self.python is None:
+        if lacks_module and self.interpreter.python is None:
             return note("reward-not-tried", f"The trainer's interpreter is not on this machine. In this one: {what}.")
         if lacks_module and self.code.is_built_in:
             package = _PACKAGES[self.code.name]
-            command = shlex.join([str(self.python), "-m", "pip", "install", package])
+            command = shlex.join([str(self.interpreter.python), "-m", "pip", "install", package])
             message = f"env.reward={self.code.name} needs {package} beside the trainer. Run: {command}"
             return needs("missing-extra", message, _KEY)
         message = f"{_KEY} is {self.code.files[0].path}. {what}."
         if lacks_module:
-            message += f" {_INCLUDE}, and install packages for {self.python}."
+            message += f" {INCLUDE}, and install packages for {self.interpreter.python}."
         elif "FileNotFoundError" in what:
-            message += f" {_INCLUDE}."
+            message += f" {INCLUDE}."
         return self._failed(message)
 
     def _failed(self, message: str) -> Finding:
-        if self.python is None:
+        if self.interpreter.python is None:
             return warning("bad-reward", f"{message} This was not the trainer's interpreter, so it may yet work.", _KEY)
         return error("bad-reward", message, _KEY)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlrun import backends
@@ -14,12 +14,15 @@ from rlrun.envs import hub_data
 from rlrun.envs.data import Problem, as_response, for_reward
 from rlrun.envs.sets import Data, DataSet
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
+from rlrun.plan.checks import episodes
+from rlrun.plan.episode_trial import PLAIN_REPLY, EpisodeTrial, Replier, in_turn
 from rlrun.plan.planner import open_catalog, plan_one
 from rlrun.plan.probe import Probe
-from rlrun.plan.reward_trial import RewardTrial, Trial
+from rlrun.plan.reward_trial import RewardTrial, Trial, row_in_words
 from rlrun.plan.types import Request
 from rlrun.probe import tokenizer
 from rlrun.runtime.metrics import for_json
+from rlrun.runtime.reward import ENV_FAILED, one_safe_line
 from rlrun.runtime.secrets import Redactor, secret_values
 from rlrun.store.env import response_prefix
 
@@ -33,9 +36,11 @@ class Tried:
     answer: Any
     trials: Sequence[Trial]
     findings: Sequence[Finding]
+    transcript: Mapping[str, Any] = field(default_factory=dict)
+    """The `messages`, `turns` and `finish` of an episode, which is then the one trial."""
 
     def to_json(self) -> dict[str, Any]:
-        trials = [for_json(trial._asdict() | {"kind": trial.kind or None}) for trial in self.trials]
+        trials = [for_json({**one._asdict(), "kind": one.kind or None, **self.transcript}) for one in self.trials]
         findings = [finding.to_json() for finding in self.findings]
         return {
             "prompt": self.prompt,
@@ -46,10 +51,15 @@ class Tried:
         }
 
 
-def try_env(request: Request, row: int, responses: Sequence[str], name: str | None = None) -> Tried:
-    """Try a row of a data set, by default the first. What only a launch needs, such as GPUs, may be missing."""
+def try_env(
+    request: Request, row: int, responses: Sequence[str], name: str | None = None, by_hand: Replier | None = None
+) -> Tried:
+    """Try a row of a data set, by default the first. What only a launch needs, such as GPUs, may be missing.
+
+    In an episode, the responses are the model's turns. If there are none, `by_hand` gives them.
+    """
     planned = plan_one(request)
-    if invalid := [finding for finding in planned.findings if finding.code in ("unknown-key", "bad-value")]:
+    if invalid := [finding for finding in planned.findings if finding.code in ("unknown-key", "bad-value", "bad-env")]:
         raise RlrunError(*invalid)
     run = planned.job.run
     if not run.env.is_portable:
@@ -62,12 +72,47 @@ def try_env(request: Request, row: int, responses: Sequence[str], name: str | No
     chosen = _set(data, name)
     problem, messages, other_answer = _row(chosen, row)
     prompt, tokens, findings = _as_seen(run, probe, messages)
-    code = probe.envs.rewards(run)[chosen.reward]
-    trial = RewardTrial.of(run, code, for_reward(problem.as_text(), messages), other_answer, row, chosen.name)
-    trials, of_reward = trial.run(responses, response_prefix(planned.job, code))
-    masked = Redactor(secret_values(run.run.secrets).values()).masked_in
-    trials = [one._replace(response=masked(one.response), parts=masked(one.parts)) for one in trials]
-    return Tried(masked(prompt), tokens, masked(problem.answer), trials, by_severity([*findings, *of_reward]))
+    text, masked = for_reward(problem.as_text(), messages), Redactor(secret_values(run.run.secrets).values()).masked_in
+    tried = Tried(prompt, tokens, problem.answer, [], findings)
+    if chosen.agent is not None:
+        backend = backends.get(run.backend.name)
+        facts = replace(planned.job.facts, env=probe.envs.contents(run))
+        checks = episodes.check(run, backend, facts, probe)
+        if unusable := [one for one in checks if one.level == "error" and one.code != "unsupported"]:
+            raise RlrunError(*unusable)
+        code, reward_key = probe.envs.agents(run)[chosen.agent], None if chosen.reward is None else chosen.reward_key
+        played = messages, text, row_in_words(row, chosen.name)
+        trial = EpisodeTrial.of(run, code, played, reward_key, probe.tokenizer(run, backend))
+        if by_hand and not responses:
+            tried = _played(tried, trial, lambda messages: by_hand(masked(messages)))
+        else:
+            tried = _played(tried, trial, in_turn(responses or [PLAIN_REPLY]))
+        responses = [one.response for one in tried.trials if one.score is None and not one.failure]
+    if chosen.reward is not None and (responses or chosen.agent is None):
+        reward = probe.envs.rewards(run)[chosen.reward]
+        graded = RewardTrial.of(run, reward, text, other_answer, row, chosen.name)
+        trials, of_reward = graded.run(responses, response_prefix(planned.job, reward))
+        tried = replace(tried, trials=trials, findings=[*tried.findings, *of_reward])
+    trials = [one._replace(response=masked(one.response), parts=masked(one.parts)) for one in tried.trials]
+    texts = masked(tried.prompt), tried.tokens, masked(tried.answer)
+    return Tried(*texts, trials, by_severity(tried.findings), masked(tried.transcript))
+
+
+def _played(tried: Tried, trial: EpisodeTrial, reply: Replier) -> Tried:
+    played = trial.play(reply)
+    tried, episode = replace(tried, findings=[*tried.findings, *played.findings]), played.episode
+    if not (episode and episode.turns):
+        return tried
+    outcome, secrets = episode.outcome or {}, trial.interpreter.secrets
+    failure = one_safe_line(ENV_FAILED + outcome["message"], secrets) if "failure" in outcome else None
+    finish = "turns" if episode.finish == "length" else episode.finish  # The replies ran out.
+    return replace(
+        tried,
+        prompt=played.prompt,
+        tokens=None if tried.tokens is None else trial.tokenizer.lengths_of([played.prompt])[0],
+        trials=[Trial("", episode.reply, outcome.get("score"), outcome.get("extras", {}), failure)],
+        transcript={"messages": episode.messages, "turns": len(episode.turns), "finish": finish},
+    )
 
 
 def _with_data(run: Run, *, is_offline: bool) -> tuple[Probe, Data]:
@@ -104,7 +149,11 @@ def _as_seen(run: Run, probe: Probe, messages: tokenizer.Chat) -> tuple[str, int
     backend = backends.get(run.backend.name)
     if found := probe.tokenizer(run, backend):
         with contextlib.suppress(tokenizer.UnreadableError):
-            prompt, (tokens,), limit = found.render(messages), found.lengths([messages]), backend.prompt_limit(run)
+            prompt, (tokens,), limit = (
+                found.render(messages),
+                found.lengths([messages]),
+                backend.prompt_limit(run.with_episodes_merged()),
+            )
             message = f"This prompt has {tokens:,} tokens, and so would be left out: the limit is {limit}."
             is_too_long = limit is not None and tokens > limit
             return prompt, tokens, [warning("prompts-too-long", message, "rollout.max_prompt_tokens")] * is_too_long

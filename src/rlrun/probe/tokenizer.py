@@ -13,7 +13,7 @@ from typing import Any
 
 from rlrun.probe import hub
 
-Chat = Sequence[Mapping[str, str]]
+Chat = Sequence[Mapping[str, Any]]
 
 _CONFIG, _TEMPLATE, _VOCABULARY = "tokenizer_config.json", "chat_template.jinja", "tokenizer.json"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -55,22 +55,26 @@ class Tokenizer:
         except Exception as problem:  # A template is a program.
             raise UnreadableError from problem
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, tools: Sequence[Mapping[str, Any]] = ()) -> str:
         """Return the text that the model continues. Without a template, the turns are plain lines."""
         try:
             if self._template is None:
                 return "".join(f"{message['content']}\n" for message in chat)
-            return self._template(chat)
+            return self._template(chat, tools=tools or None)
         except Exception as problem:  # A template is a program.
             if len(chat) < 2 or chat[0]["role"] != "system":
                 raise UnreadableError from problem
         # Some templates, such as Gemma's, refuse a system turn.
         system, user, *rest = chat
-        return self.render([{"role": user["role"], "content": f"{system['content']}\n\n{user['content']}"}, *rest])
+        return self.render(
+            [{"role": user["role"], "content": f"{system['content']}\n\n{user['content']}"}, *rest], tools
+        )
 
     def lengths(self, chats: Sequence[Chat]) -> list[int]:
         """Count the tokens in each prompt."""
-        texts = [self.render(chat) for chat in chats]
+        return self.lengths_of([self.render(chat) for chat in chats])
+
+    def lengths_of(self, texts: Sequence[str]) -> list[int]:
         try:
             encodings = self._vocabulary.encode_batch_fast(texts, add_special_tokens=self._template is None)
         except Exception as problem:  # The library raises no narrower kind.

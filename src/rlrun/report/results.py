@@ -252,7 +252,8 @@ def _is_step(value: object) -> bool:
 
 def _grader(run: LoadedRun) -> str | None:
     env = run.config.env
-    return run.facts.digests.get("env.reward") or env.reward or env.name
+    reward, agents = run.facts.digests.get("env.reward") or env.reward, run.facts.digests.get("env.interaction")
+    return f"{agents} {reward}" if agents else reward or env.name
 
 
 def _eval_data(run: LoadedRun) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,12 +40,13 @@ class Filter:
     group: int | None = None
     failed: bool = False
     text: str = ""
-    """To be found in the prompt, the response or the failure, in any letter case."""
+    """To be found in the prompt, the response, an episode or the failure, in any letter case."""
 
     def takes(self, sample: Sample) -> bool:
         if self.group not in (None, sample["group"]) or (self.failed and not sample["failure"]):
             return False
-        texts = sample["prompt"], sample["response"], sample["failure"] or ""
+        said = (one["content"] for one in sample.get("messages", ()))
+        texts = sample["prompt"], sample["response"], sample["failure"] or "", *said
         return not self.text or any(self.text.casefold() in text.casefold() for text in texts)
 
 
@@ -75,6 +76,13 @@ class Log:
             problem = f"cannot be read: {failure.strerror}"
         if problem:
             self.findings.append(warning("damaged-run-folder", f"{path} {problem}."))
+
+
+def after_prompt(episode: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+    """Return an episode's messages from the model's first turn. The prompt may have turns of its own."""
+    messages: Sequence[Mapping[str, Any]] = episode["messages"]
+    replies = [at for at, one in enumerate(messages) if one["role"] == "assistant"]
+    return messages[min(replies[-episode["turns"] :], default=0) :]
 
 
 def score_of(sample: Sample) -> float:
@@ -118,6 +126,9 @@ def _parse(line: bytes) -> Sample | None:
     try:
         sample = json.loads(line)
         is_whole = all(isinstance(sample[name], kind) for name, kind in FIELDS.items())
+        if "messages" in sample:
+            texts = (one[name] for one in sample["messages"] for name in ("role", "content"))
+            is_whole &= isinstance(sample["turns"], int) and all(isinstance(text, str) for text in texts)
         numbers = map(from_json, [sample["score"], *sample["parts"].values()])
         return sample if is_whole and all(isinstance(number, int | float) for number in numbers) else None
     except (ValueError, LookupError, TypeError, AttributeError):

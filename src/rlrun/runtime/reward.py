@@ -19,13 +19,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .reward_failures import Tally, request_stop
+from .reward_failures import OF_THE_ENV, Tally, request_stop
 from .reward_pool import Function, Pool, Reply, RewardNotLoadedError, Worker
 from .secrets import Redactor, secret_values
 
 SPEC_FILE = "reward.json"
 RETRY_PAUSES = (1, 4, 15)
 """In seconds."""
+ENV_FAILED = "is missing, as the env "
+"""Every failure's message completes "The reward ..."."""
 _TRIAL_CALLS = 8
 _LOAD_SECONDS = 600.0
 _CALLS_AT_ONCE = 256
@@ -37,7 +39,7 @@ class Spec:
     """`reward.json`: a run's reward function, and its settings."""
 
     file: str
-    """Relative to the env's folder."""
+    """Relative to the env's folder. It is empty if only envs give rewards."""
     function: str
     timeout: float
     workers: int
@@ -106,9 +108,12 @@ class Grader:
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, thread_name_prefix="reward")
         self._lowest, self._failed_in_a_row, self._lock = 0.0, list[Result](), threading.Lock()
 
-    def score(self, response: str, problem: str, response_tokens: int = 0) -> Result:
-        """Grade one sample, whose step must still go through `settle`. `problem` is the text that its row carries."""
-        result = self._counted(response, problem, self._spec.penalty(response_tokens))
+    def score(self, response: str, problem: str, response_tokens: int = 0, outcome: Reply | None = None) -> Result:
+        """Grade one sample, whose step must still go through `settle`.
+
+        `problem` is the text that its row carries. `outcome` is an env's own score or failure, and spares the call.
+        """
+        result = self._counted(response, problem, self._spec.penalty(response_tokens), outcome)
         # Dynamic sampling drops groups that all fail, and would draw others for ever without ending the step.
         with self._lock:
             if not result.failure:
@@ -120,8 +125,10 @@ class Grader:
                 self._retried(failed, len(failed))
         return result
 
-    async def score_async(self, response: str, problem: str, response_tokens: int = 0) -> Result:
-        return await asyncio.wrap_future(self._threads.submit(self.score, response, problem, response_tokens))
+    async def score_async(
+        self, response: str, problem: str, response_tokens: int = 0, outcome: Reply | None = None
+    ) -> Result:
+        return await asyncio.wrap_future(self._threads.submit(self.score, response, problem, response_tokens, outcome))
 
     def score_all(self, responses: Sequence[str], problems: Sequence[str], tokens: Sequence[int] = ()) -> list[Result]:
         """Grade a whole step or evaluation, and return its final results."""
@@ -142,6 +149,10 @@ class Grader:
             for one in results
         ]
 
+    def stop(self, why: str) -> None:
+        """Have the run end as failed."""
+        request_stop(self._run_dir, one_safe_line(why, self._spec.secrets))
+
     def close(self) -> None:
         """Stop the workers. This is optional: they also end with this process, and a later call starts new ones."""
         for pool, _ in self._pools:
@@ -149,17 +160,20 @@ class Grader:
 
     def _retried(self, given: Sequence[Result], calls: int) -> list[Result]:
         """Retry failed calls until their rate is within the limit, and raise if it stays above."""
-        results, spec = list(given), self._spec
+        results, spec, retries = list(given), self._spec, 0
         for pause in (*RETRY_PAUSES, None):
             failed = {index: result.failure for index, result in enumerate(results) if result.failure}
             if not failed or len(failed) / calls <= spec.max_failure_rate:
                 return results
-            if pause is None:
+            # An episode cannot be played again from here.
+            repeatable = [index for index, one in failed.items() if not one.kind.startswith(OF_THE_ENV)]
+            if pause is None or not repeatable:
                 break
+            retries += 1
             print(f"rlrun: {len(failed):,} of {calls:,} reward calls failed. Retrying in {pause} s.", file=sys.stderr)
             time.sleep(pause)
             # A few go first: each call to a judge that is still down may take the whole time limit.
-            indices = random.Random(pause).sample(sorted(failed), len(failed))
+            indices = random.Random(pause).sample(repeatable, len(repeatable))
             for part in (indices[:_TRIAL_CALLS], indices[_TRIAL_CALLS:]):
                 with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:  # The others may all be waiting for this.
                     again = list(threads.map(self._repeat, [failed[index] for index in part]))
@@ -168,8 +182,9 @@ class Grader:
                 if all(result.failure for result in again):
                     break
         example = next(iter(failed.values())).message.rstrip(".")
+        retried = f", and on {retries} retries" if retries else ""
         reason = (
-            f"the reward failed on {len(failed):,} of {calls:,} samples, and on {len(RETRY_PAUSES)} retries, which is "
+            f"the reward failed on {len(failed):,} of {calls:,} samples{retried}, which is "
             f"over env.max_failure_rate={spec.max_failure_rate:g}. For example, it {example}. "
             "The same command resumes the run, once the cause is gone or that limit is raised"
         )
@@ -179,20 +194,27 @@ class Grader:
     def _repeat(self, failure: Failure) -> Result:
         return self._call(failure.response, failure.problem, failure.penalty)
 
-    def _counted(self, response: str, problem: str, penalty: float) -> Result:
-        result = self._call(response, problem, penalty)
+    def _counted(self, response: str, problem: str, penalty: float, outcome: Reply | None = None) -> Result:
+        if outcome and "failure" in outcome:
+            outcome = {"failure": OF_THE_ENV + outcome["failure"], "message": ENV_FAILED + outcome["message"]}
+        result = (
+            self._result(outcome, response, problem, penalty) if outcome else self._call(response, problem, penalty)
+        )
         if result.failure:
             self._tally.add(result.failure.kind, result.failure.message)
         return result
 
     def _call(self, response: str, problem: str, penalty: float) -> Result:
-        spec = self._spec
-        pool, prefix = self._pools[tag_of(problem).get("reward", 0) if spec.others else 0]
+        pool, prefix = self._pools[tag_of(problem).get("reward", 0) if self._spec.others else 0]
         try:
             reply = pool.call(prefix + response, problem)
         except RewardNotLoadedError as failed:
-            request_stop(self._run_dir, f"env.reward is unusable here. {one_safe_line(str(failed), spec.secrets)}")
+            self.stop(f"env.reward is unusable here. {failed}")
             raise
+        return self._result(reply, response, problem, penalty)
+
+    def _result(self, reply: Reply, response: str, problem: str, penalty: float) -> Result:
+        spec = self._spec
         if kind := reply.get("failure"):
             failure = Failure(kind, describe_failure(reply, spec.timeout, spec.secrets), response, problem, penalty)
             score = self._lowest if spec.failed_reward is None else spec.failed_reward
@@ -207,7 +229,7 @@ def _pool(spec: Spec, env_folder: Path) -> Pool:
 
 
 def tag_of(problem: str) -> Mapping[str, Any]:
-    """Return what a row of a named set carries: its `set` and `reward`, and if held out its `row` and `temperature`."""
+    """Return what a row carries: its `set`, `reward` and `agent`, and if held out its `row` and `temperature`."""
     return next(iter(json.loads(problem)[3:]), {})
 
 
@@ -225,7 +247,7 @@ _graders: dict[int, Grader] = {}
 _lock = threading.Lock()
 
 
-def _own_grader() -> Grader:
+def own_grader() -> Grader:
     """Return the grader of the run that holds this copy. A forked process must not share its parent's pipes."""
     with _lock:
         if os.getpid() not in _graders:
@@ -234,12 +256,12 @@ def _own_grader() -> Grader:
 
 
 def score(response: str, problem: Any, response_tokens: int = 0) -> Result:
-    return _own_grader().score(response, str(problem), int(response_tokens))
+    return own_grader().score(response, str(problem), int(response_tokens))
 
 
 async def score_async(response: str, problem: Any, response_tokens: int = 0) -> Result:
-    return await _own_grader().score_async(response, str(problem), int(response_tokens))
+    return await own_grader().score_async(response, str(problem), int(response_tokens))
 
 
 def settle(results: Sequence[Result], expected: int = 0) -> list[Result]:
-    return _own_grader().settle(results, expected)
+    return own_grader().settle(results, expected)

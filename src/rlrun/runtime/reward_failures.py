@@ -15,7 +15,10 @@ from .files import write_atomically
 
 FAILURES_FOLDER = "reward_failures"
 METRIC = "reward_failures"
-_WORDS = {"raised": "raised", "timed_out": "timed out", "not_a_number": "gave no finite number"}
+OF_THE_ENV = "env_"
+"""Precedes the kind of a failure that an episode's env had, and not a reward function."""
+_WORDS = {"raised": "raised", "timed_out": "timed out", "not_a_number": "gave no finite number", "died": "died"}
+_WORDS |= {OF_THE_ENV + kind: f"{words} in the env" for kind, words in _WORDS.items()}
 _LOGGED = 5
 _STOP_FILE = f"{FAILURES_FOLDER}/stop.txt"
 

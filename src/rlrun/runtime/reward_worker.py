@@ -62,10 +62,10 @@ def main(path: str, name: str, package: str, timeout: float) -> None:
         replies.write(json.dumps(reply) + "\n")
 
     try:
-        function = getattr(_load(path, package), name)
+        function = getattr(load(path, package), name)
         reward = _bind(function, name)
     except BaseException as problem:
-        send({**_raised(problem), "lacks_module": isinstance(problem, ImportError)})
+        send({**raised(problem), "lacks_module": isinstance(problem, ImportError)})
         return
     is_async = inspect.iscoroutinefunction(function)
     send({"is_async": is_async})
@@ -75,7 +75,7 @@ def main(path: str, name: str, package: str, timeout: float) -> None:
         _serve_in_turn(reward, requests, send, timeout)
 
 
-def _load(path: str, package: str) -> Any:
+def load(path: str, package: str) -> Any:
     folder, stem = os.path.split(path.removesuffix(".py"))
     if not package:
         return _execute(f"{stem}_reward" if stem in sys.modules else stem, path)
@@ -149,9 +149,9 @@ def _serve_in_turn(reward: Reward, requests: TextIO, send: Callable[[Reply], Non
         faulthandler.dump_traceback_later(timeout, exit=True)
         try:
             value = reward(*arguments)
-            reply = _scored(loop.run_until_complete(value) if inspect.isawaitable(value) else value)
+            reply = scored(loop.run_until_complete(value) if inspect.isawaitable(value) else value)
         except BaseException as problem:
-            reply = _raised(problem)
+            reply = raised(problem)
         faulthandler.cancel_dump_traceback_later()
         send({"number": number, **reply})
 
@@ -159,9 +159,9 @@ def _serve_in_turn(reward: Reward, requests: TextIO, send: Callable[[Reply], Non
 async def _serve_together(reward: Reward, requests: TextIO, send: Callable[[Reply], None], timeout: float) -> None:
     async def call(arguments: list[Any]) -> Reply:
         try:
-            return _scored(await reward(*arguments))
+            return scored(await reward(*arguments))
         except (Exception, SystemExit) as problem:
-            return _raised(problem)
+            return raised(problem)
 
     async def serve(line: str) -> None:
         number, arguments = _parse(line)
@@ -188,7 +188,7 @@ def _parse(line: str) -> tuple[int, list[Any]]:
     return number, [response, *json.loads(problem)[:3]]
 
 
-def _scored(value: object) -> Reply:
+def scored(value: object) -> Reply:
     parts = value if isinstance(value, Mapping) else {"score": value}
     converted = ((str(name), _number(part)) for name, part in parts.items())
     numbers = {name: number for name, number in converted if number is not None}
@@ -205,17 +205,21 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _raised(problem: BaseException) -> Reply:
-    """Describe an exception, with its innermost location in the user's own files."""
+def raised(problem: BaseException) -> Reply:
+    text = problem.msg if isinstance(problem, SyntaxError) else str(problem)
+    return {"failure": "raised", "message": f"raised {type(problem).__name__}{place_of(problem)}: {text}"}
+
+
+def place_of(problem: BaseException) -> str:
+    """Name an exception's innermost location in the user's own files, if it has one."""
     places: list[tuple[str | None, int | None]] = [
         (frame.filename, frame.lineno) for frame in traceback.extract_tb(problem.__traceback__)
     ]
-    text = str(problem)
     if isinstance(problem, SyntaxError):
-        places, text = [*places, (problem.filename, problem.lineno)], problem.msg
+        places.append((problem.filename, problem.lineno))
     folder = os.path.dirname(sys.argv[1]) + os.sep
     own = [f" at {file.removeprefix(folder)}, line {line}" for file, line in places if file and file.startswith(folder)]
-    return {"failure": "raised", "message": f"raised {type(problem).__name__}{''.join(own[-1:])}: {text}"}
+    return "".join(own[-1:])
 
 
 if __name__ == "__main__":

@@ -12,15 +12,15 @@ import os
 import random
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from . import metrics, sample_metrics
 from .files import write_atomically
-from .sample_metrics import UNNAMED, Group, Sample, Text
+from .sample_metrics import UNNAMED, Group, Played, Sample, Text
 from .secrets import Redactor, hub_token, secret_values
 from .state import read_state
 
@@ -51,6 +51,16 @@ def graded(result: Any, problem: str, response: Text, tokens: int, finish: str) 
     failure = result.failure.message if result.failure else None
     grade = float(result.score), int(tokens), finish, answer, result.extras, failure
     return Sample(prompt, response, *grade, tag.get("set", ""), tag.get("row"))
+
+
+def played(result: Any, problem: str, transcript: Mapping[str, Any]) -> Sample:
+    """Build a sample from an episode's final result, and its `Episode.transcript`."""
+    sample = graded(result, problem, transcript["response"], transcript["tokens"], transcript["finish"])
+    if not (messages := transcript.get("messages")):
+        return sample
+    counts = transcript["turns"], transcript["calls"], transcript["failed_calls"]
+    prompt = messages[transcript["opening"] - 1]["content"]
+    return replace(sample, prompt=prompt, played=Played(problem, messages, *counts))
 
 
 class SampleLog:
@@ -102,6 +112,8 @@ class SampleLog:
             "failure": sample.failure,
         }
         fields |= {name: self._redactor.masked_in(fields[name]) for name in _USERS_FIELDS}
+        if sample.played:
+            fields |= {"turns": sample.played.turns, "messages": self._redactor.masked_in(sample.played.messages)}
         line = _encode(metrics.for_json(fields))
         for separator in "\x85\u2028\u2029":  # A reader's `splitlines` would break the line there.
             line = line.replace(separator, f"\\u{ord(separator):04x}")
@@ -160,7 +172,8 @@ def _joined(groups: Iterable[Group]) -> list[Group]:
 
 def _identity(group: Group) -> tuple[str, str, str]:
     """Order held-out prompts, so that each has the same number in every evaluation."""
-    return group[0].source, _text(group[0].prompt), str(group[0].answer)
+    first = group[0]
+    return first.source, first.played.problem if first.played else _text(first.prompt), str(first.answer)
 
 
 def _text(text: Text) -> str:

@@ -19,6 +19,18 @@ Text = str | Callable[[], str]
 
 
 @dataclass(frozen=True)
+class Played:
+    """What a sample has besides, if it is an episode with an env."""
+
+    problem: str
+    """Its row. Many may have one prompt."""
+    messages: Sequence[Mapping[str, Any]]
+    turns: int
+    calls: int
+    failed_calls: int
+
+
+@dataclass(frozen=True)
 class Sample:
     """One response, and its grade."""
 
@@ -28,7 +40,7 @@ class Sample:
     """Before any penalty."""
     tokens: int
     finish: str
-    """`stop`, `length` or `error`."""
+    """`stop`, `length`, `turns` or `error`."""
     answer: Any = None
     parts: Mapping[str, float] = field(default_factory=dict)
     failure: str | None = None
@@ -37,6 +49,7 @@ class Sample:
     """The name of its data set, if that has one."""
     row: int | None = None
     """Its index in a named held-out set."""
+    played: Played | None = None
 
 
 Group = Sequence[Sample]
@@ -53,7 +66,9 @@ def of_training(groups: Sequence[Group]) -> Row:
         row["flat_groups"] = mean(len({sample.score for sample in group}) == 1 for group in compared)
     if any(group[0].source for group in groups):
         row |= {f"source/{name}/reward": _score(_all(own)) for name, own in _by_source(groups, "train").items()}
-    return row
+    if any(sample.played for sample in samples):  # A framework's own figure would count the observations.
+        row["response_tokens"] = mean(sample.tokens for sample in samples)
+    return row | _of_episodes("", samples)
 
 
 def of_evaluation(groups: Sequence[Group]) -> Row:
@@ -69,6 +84,14 @@ def of_evaluation(groups: Sequence[Group]) -> Row:
         row |= _parts(f"eval/{name}", _all(own))
         if len(sets) > 1 or own[0][0].source:
             row |= {f"eval/{name}": _score(_all(own)), **_pass_rates(f"eval/{name}/pass", own)}
+    return row | _of_episodes("eval_", _all(groups))
+
+
+def _of_episodes(prefix: str, samples: Iterable[Sample]) -> Row:
+    played = [sample.played for sample in samples if sample.played]
+    row = {f"{prefix}turns": mean(one.turns for one in played)} if played else {}
+    if calls := sum(one.calls for one in played):
+        row[f"{prefix}tool_errors"] = sum(one.failed_calls for one in played) / calls
     return row
 
 

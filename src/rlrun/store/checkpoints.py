@@ -176,7 +176,7 @@ def read_parent(run_dir: Path) -> Parent | None:
 
 def as_trained(run: Run, parent: Parent | None, run_dir: Path) -> Run:
     """Return the run as its backend sees it: a branch is a new run whose model is its copy of the parent's weights."""
-    run = run.with_sets_merged()
+    run = run.with_sets_merged().with_episodes_merged()
     if parent is None:
         return run
     weights = str(parent.weights(run_dir))

@@ -68,7 +68,7 @@ def _identity(data: Data, layout: Layout, mix: Mix | None, eval_samples: int) ->
     messages = [{"role": "user", "content": "?"}]
     samples = [layout.row(Example(messages, for_reward("[0]", messages), 1, split)) for split in _SPLITS]
     drawn = mix and [mix.rows, mix.seed, sorted(mix.left_out)]
-    rewards = [one.reward for one in data.sets]
+    rewards = [one.reward if one.agent is None else [one.reward, one.agent] for one in data.sets]
     return [data.digests(), rewards, layout.format, samples, drawn, eval_samples if data.eval[0].name else None]
 
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlrun import backends, runtime
 from rlrun.config.schema.env import GYM_REWARD
+from rlrun.envs.agent_code import AgentCode
 from rlrun.envs.contents import Contents
 from rlrun.envs.layout import ENV_FOLDER
-from rlrun.envs.reward_code import RewardCode, file_digest
+from rlrun.envs.reward_code import CodeFile, RewardCode, file_digest
 from rlrun.findings import RlrunError, error
 from rlrun.probe.hub import Cache
 from rlrun.probe.tokenizer import opens_thought
@@ -22,14 +23,19 @@ from rlrun.runtime.files import copy_file, permissions_for_copy, write_atomicall
 from rlrun.store.base_model import pinned
 from rlrun.store.data import link_data
 from rlrun.store.job import Job
-from rlrun.store.layout import code_folder
+from rlrun.store.layout import agent_folder, code_folder
+
+if TYPE_CHECKING:
+    from rlrun.runtime.episode_pool import Agent
 
 _RUNNER_PACKAGE = "rlrun_reward"
 _RUNNER_MODULES = ("reward", "reward_pool", "reward_worker", "reward_failures", "files", "secrets")
 _RUNNER_INIT = "from .reward import Failure, Result, score, score_async, settle, tag_of\n"
+_PLAYER_MODULES = ("player", "episode", "episode_pool", "episode_worker", "chat", "tool_calls", "tool_schema")
+_PLAYER_INIT = "from .episode import Turn\nfrom .player import own_player\n"
 _LOG_PACKAGE = "rlrun_samples"
 _LOG_MODULES = ("sample_log", "sample_metrics", "metrics", "state", "files", "secrets")
-_LOG_INIT = "from .sample_log import Sample, graded, harmless, record\n"
+_LOG_INIT = "from .sample_log import Sample, graded, harmless, played, record\n"
 
 
 def write_env(job: Job) -> None:
@@ -48,15 +54,16 @@ def write_reward(job: Job, contents: Contents) -> None:
     from rlrun.runtime.reward import SPEC_FILE, Spec
 
     run, folder = job.run, job.directory / ENV_FOLDER
-    first, *others = (
+    rewards = [
         {
-            "file": str(copy_reward(code, folder / code_folder(number)).relative_to(folder)),
+            "file": str(copy_code(code.files, folder / code_folder(number)).relative_to(folder)),
             "function": code.function,
             "package": code.imports.package,
             "response_prefix": response_prefix(job, code),
         }
         for number, code in enumerate(contents.rewards)
-    )
+    ]
+    first, *others = rewards or [{"file": "", "function": ""}]
     spec = Spec(
         **dict[str, Any](first),
         others=others,
@@ -72,6 +79,35 @@ def write_reward(job: Job, contents: Contents) -> None:
     )
     _write_package(folder / _RUNNER_PACKAGE, _RUNNER_INIT, _RUNNER_MODULES)
     _write(folder / SPEC_FILE, json.dumps(asdict(spec), indent=1) + "\n")
+    if contents.agents:
+        _write_agents(job, contents)
+
+
+def _write_agents(job: Job, contents: Contents) -> None:
+    from rlrun.runtime.episode import Limits
+    from rlrun.runtime.player import SPEC_FILE, Spec
+
+    run, rollout, folder = job.run, job.run.rollout, job.directory / ENV_FOLDER
+    context = run.model.architecture.context_tokens if run.model.architecture else None
+    total = min(filter(None, [rollout.episode_tokens, context]))
+    spec = Spec(
+        agents=[asdict(copy_agent(code, folder, number)) for number, code in enumerate(contents.agents)],
+        limits=asdict(Limits(rollout.max_turns, rollout.max_response_tokens or total, total, tuple(rollout.stop))),
+        timeout=run.env.episode_timeout,
+        at_once=run.env.max_episodes,
+        template_kwargs=backends.get(run.backend.name).template_kwargs(run),
+    )
+    _write_package(folder / _RUNNER_PACKAGE, _RUNNER_INIT + _PLAYER_INIT, _PLAYER_MODULES)
+    _write(folder / SPEC_FILE, json.dumps(asdict(spec), indent=1) + "\n")
+
+
+def copy_agent(code: AgentCode, env_folder: Path, number: int) -> Agent:
+    from rlrun.runtime.episode_pool import Agent
+
+    file = str(copy_code(code.files, env_folder / agent_folder(number)).relative_to(env_folder))
+    if code.is_interaction:
+        return Agent(file, code.imports.package, interaction=code.entries[0].name, url=code.url)
+    return Agent(file, code.imports.package, tools=[(one.file.name, one.name) for one in code.entries])
 
 
 def response_prefix(job: Job, code: RewardCode) -> str:
@@ -80,9 +116,9 @@ def response_prefix(job: Job, code: RewardCode) -> str:
     return "<think>" if looks_for_thoughts and _starts_in_thought(job) else ""
 
 
-def copy_reward(code: RewardCode, folder: Path) -> Path:
-    """Copy a reward's files, and return the copy of the one that has the function."""
-    for name, path, digest in code.files:
+def copy_code(files: Sequence[CodeFile], folder: Path) -> Path:
+    """Copy the files of a reward or an env, and return the copy of the first."""
+    for name, path, digest in files:
         copy = folder / name
         if os.path.isfile(copy) and file_digest(copy) == digest:
             continue
@@ -92,7 +128,7 @@ def copy_reward(code: RewardCode, folder: Path) -> Path:
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.unlink(missing_ok=True)
         copy_file(path, copy)
-    return folder / code.files[0].name
+    return folder / files[0].name
 
 
 def _write_sample_log(job: Job) -> None:

@@ -31,6 +31,11 @@ def code_folder(number: int) -> str:
     return f"{CODE_FOLDER}-{number + 1}" if number else CODE_FOLDER
 
 
+def agent_folder(number: int) -> str:
+    """Name the folder, in `env/`, of the interaction or the tools that have this place among the env's."""
+    return f"agent-{number + 1}" if number else "agent"
+
+
 def rows_folder(split: str, name: str) -> str:
     """Name the folder, in `env/`, of a data set's rows."""
     return f"rows/{split}-{name}" if name else f"rows/{split}"

@@ -17,15 +17,16 @@ from rlrun.config.catalog import Catalog
 from rlrun.config.layers import REMOVED, Layer, Rank, is_preset_for_lora
 from rlrun.config.overrides import Override, literal, parse_axis
 from rlrun.config.replay import Replay, is_foreign, is_site_key, portable
-from rlrun.config.schema.env import NamedSet
+from rlrun.config.schema.env import AgentKeys, NamedSet
+from rlrun.envs.agent_code import find_agent
 from rlrun.envs.files import BadDataError
 from rlrun.envs.layout import ENV_FOLDER, Split
-from rlrun.envs.reward_code import find_reward
+from rlrun.envs.reward_code import file_digest, find_reward
 from rlrun.envs.shards import find_files
 from rlrun.findings import RlrunError
 from rlrun.store import base_model
 from rlrun.store.folder import Record, damaged, read_record
-from rlrun.store.layout import RECORD_FILE, code_folder, rows_folder
+from rlrun.store.layout import RECORD_FILE, agent_folder, code_folder, rows_folder
 from rlrun.store.select import select_run
 
 _INPUTS = base_model.KEYS + keys.DATA
@@ -158,9 +159,31 @@ def _sets(record: Record, copies: Path) -> Iterator[tuple[str, Any]]:
             yield f"{section}.data" if name else key, str(rows)
             if one.encoding != "utf-8":
                 yield f"{section}.encoding", "utf-8"
-        if one.reward and not one.reward.isidentifier():
-            copy = copies / code_folder(env.rewards.index((one.reward, tuple(one.include or ()))))
-            yield from ((f"{section}.{field}", value) for field, value in _reward(record, one, copy).items())
+        code: dict[str, Any] = {}
+        if one.grader and not one.grader[0].isidentifier():
+            code = _reward(record, one, copies / code_folder(env.rewards.index(one.grader)))
+        if one.agent:
+            code |= _agent(record, one.agent, copies / agent_folder(env.agents.index(one.agent)))
+        yield from ((f"{section}.{field}", value) for field, value in code.items())
+
+
+def _agent(record: Record, own: AgentKeys, copies: Path) -> dict[str, Any]:
+    """Return an env's keys: the files that the run named while they are as its copies, or else those."""
+    files = sorted(file for file in copies.rglob("*") if file.is_file())
+    with contextlib.suppress(RlrunError):
+        found = find_agent(own, record.run.run.root).files
+        if sorted(copies / one.name for one in found) == files and all(
+            file_digest(copies / one.name) == one.digest for one in found
+        ):
+            files = []
+
+    def copied(text: str) -> str:
+        path, _, name = text.rpartition(":")
+        endings = (file for file in files if path.endswith(f"/{file.relative_to(copies)}"))
+        return f"{copy}:{name}" if (copy := max(endings, key=lambda file: len(file.parts), default=None)) else text
+
+    keys = {"interaction": copied(own.interaction)} if own.interaction else {"tools": list(map(copied, own.tools))}
+    return keys | ({"include": [str(copies)] if files else list(own.include)} if own.include else {})
 
 
 def _reward(record: Record, own: NamedSet, copies: Path) -> dict[str, Any]:

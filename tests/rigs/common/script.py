@@ -4,6 +4,7 @@ import os
 import random
 
 IS_ON = "RIG_SCRIPTED" in os.environ
+HAS_EPISODES = "RIG_EPISODES" in os.environ
 END, DIGITS, LIMIT = 1, range(6, 16), 8
 
 

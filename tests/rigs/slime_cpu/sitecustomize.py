@@ -8,3 +8,5 @@ import slime_cpu  # noqa: F401
 gc.set_threshold(200_000)  # Collecting while torch and transformers are imported only costs time.
 if script.IS_ON:
     import slime_script  # noqa: F401
+if script.HAS_EPISODES:
+    import episode_script  # noqa: F401

@@ -7,3 +7,5 @@ import script
 gc.set_threshold(200_000)
 if script.IS_ON:
     import verl_script  # noqa: F401
+if script.HAS_EPISODES:
+    import episode_script  # noqa: F401

@@ -20,7 +20,8 @@ class Server:
         self.step = step
 
     def generate(self, request_id, prompt_ids, sampling_params, **_):
-        tokens, log_probs = sample(self.model, prompt_ids, self.limit, sampling_params, self.rng)
+        limit = sampling_params.get("max_tokens", self.limit)
+        tokens, log_probs = sample(self.model, prompt_ids, limit, sampling_params, self.rng)
         return TokenOutput(
             token_ids=tokens,
             log_probs=log_probs if sampling_params.get("logprobs") else None,

@@ -71,6 +71,9 @@ class Embedded(Backend):
     def why_not_evaluate(self, run: Run) -> None:
         return None
 
+    def why_not_episodes(self, run: Run) -> None:
+        return None
+
     def leaves_maths_alone(self, native_key: str) -> bool:
         return True
 

@@ -35,7 +35,7 @@ CELLS: Mapping[str, Support] = {
     "algorithm.baseline": exact("computed", only=("group_mean", "leave_one_out", "batch_mean")),
     "algorithm.loss_aggregation": exact("computed", only=("token_mean", "sequence_mean", "constant")),
     "algorithm.dynamic_sampling": differs("computed", f"After {MAX_SAMPLING_ROUNDS} batches it trains on what it has"),
-    "rollout.max_turns": unsupported("Its envs have one turn", "computed"),
+    "rollout.max_turns": unsupported("Only in episodes", "computed"),
     "optim.schedule": exact("computed", only=("constant", "cosine", "linear")),
     "hardware.gpus_per_node": exact("computed", only=(0, 1)),
 }

@@ -40,6 +40,7 @@ class Megatron(FlagsBackend):
 
     version_of = staticmethod(version_of)
     managed_settings = staticmethod(translate.managed_settings)
+    why_not_episodes = staticmethod(env.why_not_episodes)
     checkpoint_layout = staticmethod(checkpoints.layout)
     converter = staticmethod(checkpoints.converter)
     importer = staticmethod(checkpoints.importer)

@@ -42,6 +42,7 @@ def adapter_files(run: Run, run_dir: Path) -> dict[str, Path | str]:
     """List the adapters. Megatron's own agents run under the entry script too, for its hooks."""
     parts = ["engine", "hooks", "metrics", "samples", "training"]
     parts += ["agent", "prompts", "rewards"] if run.env.is_portable else []
+    parts += ["episodes"] if run.env.agents else []
     scripts = ["rlrun_torchrun.py", "rlrun_megatron.py", *(f"rlrun_megatron_{part}.py" for part in parts)]
     copied = {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in scripts}
     return {**copied, **({translate.AGENTS_FILE: _agents(run, run_dir)} if run.env.is_portable else {})}
@@ -52,6 +53,12 @@ def adapter_variables(run: Run) -> dict[str, str]:
     fields = {"top_k": run.rollout.top_k, "chat_template_kwargs": run.rollout.template_kwargs}
     given = {name: value for name, value in fields.items() if value}
     return {"RLRUN_MEGATRON_REQUEST": json.dumps(given)} if given else {}
+
+
+def why_not_episodes(run: Run) -> str | None:
+    return (
+        None if translate.has_hf_tokenizer(run) else "they need a tokenizer of Hugging Face's, with its chat template"
+    )
 
 
 def data_needs(run: Run) -> Iterator[Need]:

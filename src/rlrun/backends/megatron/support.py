@@ -43,7 +43,7 @@ CELLS: Mapping[str, Support] = {
     "rollout.top_k": exact("read", "By rlrun's adapter; not with a top-p"),
     **dict.fromkeys(("rollout.thinking", "rollout.chat_template_kwargs"), exact("read", "By rlrun's adapter")),
     "rollout.stop": unsupported("A sample must end in its end token, or at its limit"),
-    "rollout.max_turns": unsupported("An argument of its agents"),
+    "rollout.max_turns": unsupported("Only in episodes. Its own agents take it as an argument"),
     "rollout.eval_temperature": differs("read", "Training's, without `env.reward`"),
     "rollout.eval_top_p": differs("read", "Training's, without `env.reward`"),
     "rollout.eval_samples": differs("read", "Always 32, and one more, without `env.reward`"),

@@ -47,6 +47,7 @@ class SkyRL(FrameworkBackend):
 
     managed_settings = staticmethod(translate.managed_settings)
     default_settings = staticmethod(translate.default_settings)
+    why_not_episodes = staticmethod(env.why_not_episodes)
     checkpoint_layout = staticmethod(checkpoints.layout)
     converter = staticmethod(checkpoints.converter)
     memory = staticmethod(memory.usage)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends.skyrl.versions import PACKAGES, native_keys, version_of
+from rlrun.backends.skyrl.versions import CHAT_TEMPLATE, PACKAGES, native_keys, version_of
 from rlrun.config.overrides import assignment, format_value
 from rlrun.config.schema import Run
 from rlrun.envs.layout import ENV_FOLDER, Example, Layout
@@ -20,6 +20,10 @@ STARTER = f"{ENV_FOLDER}/rlrun_skyrl.py"
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")
 _ENV_CLASS_KEY = "environment.env_class"
 _OWN_ENVS = ("gsm8k", "gsm8k_multi_turn", "aime", "text2sql", "search", "lcb", "searchcode")
+_UNDOING_EPISODES = (
+    *("generator.batched", "generator.step_wise_trajectories", CHAT_TEMPLATE),
+    *(f"generator.inference_engine.enable_return_{what}" for what in ("routed_experts", "sample_support_set")),
+)
 SINGLE_TURN_ENVS = ("gsm8k", "aime", "lcb")
 
 
@@ -34,6 +38,8 @@ def adapter_files(run: Run) -> dict[str, Path]:
     names = ["rlrun_skyrl.py", "rlrun_skyrl_samples.py", "rlrun_skyrl_trainer.py", "rlrun_skyrl_worker.py"]
     if run.env.is_portable:
         names.append("rlrun_skyrl_env.py")
+    if run.env.agents:
+        names.append("rlrun_skyrl_episodes.py")
     return {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in names}
 
 
@@ -47,11 +53,21 @@ def adapter_variables(run: Run, steps: int) -> dict[str, str]:
     if run.overlong_buffer_tokens:
         variables["RLRUN_SKYRL_OVERLONG_TOKENS"] = str(run.overlong_buffer_tokens)
         variables["RLRUN_SKYRL_OVERLONG_PENALTY"] = str(run.algorithm.overlong_penalty)
+    if run.env.agents:
+        variables["RLRUN_SKYRL_EPISODES"] = "1"
     if not run.env.shuffle:
         variables["RLRUN_SKYRL_IN_ORDER"] = "1"
     if steps and not version.has_step_limit:
         variables["RLRUN_SKYRL_STEPS"] = str(steps)
     return variables
+
+
+def why_not_episodes(run: Run) -> str | None:
+    native = native_keys(run)
+    if not all(map(version_of(run).has, ("@trainer_hooks", "generator.use_cache_salt"))):
+        return "its generator is older than that of SkyRL 0.4.0"
+    taken = next(filter(native.get, _UNDOING_EPISODES), None)
+    return taken and f"they do not work with {native.key(taken)}"
 
 
 def check(run: Run) -> Iterator[Finding]:

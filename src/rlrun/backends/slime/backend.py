@@ -40,6 +40,8 @@ class Slime(FlagsBackend):
     version_of = staticmethod(version_of)
     managed_settings = staticmethod(translate.managed_settings)
     default_settings = staticmethod(translate.default_settings)
+    layout_for = staticmethod(translate.data_layout)
+    why_not_episodes = staticmethod(env.why_not_episodes)
     checkpoint_layout = staticmethod(checkpoints.layout)
     converter = staticmethod(checkpoints.converter)
     memory = staticmethod(memory.usage)

@@ -40,12 +40,14 @@ _UNDOING_THE_ADAPTER = (
     *("rm-type", "rm-url", "reward-key", "eval-reward-key"),
     *("metadata-key", "eval-input-key", "eval-label-key", "eval-config", "multimodal-keys", "tool-key"),
 )
+_UNDOING_EPISODES = ("group-rm", "use-rollout-routing-replay", translate.ROLLOUT_FUNCTION)
 
 
 def adapter_files(run: Run) -> dict[str, Path]:
     modules = {
         translate.REWARD_MODULE: run.env.is_portable,
         translate.GENERATOR_MODULE: run.has_several_eval_temperatures,
+        translate.EPISODE_MODULE: bool(run.env.agents),
         metrics.EVALUATION_MODULE: metrics.records_evaluations(run),
         metrics.SAMPLE_MODULE: metrics.needs_sample_log(run),
         translate.CRITIC_MODULE: translate.keeps_critic(run),
@@ -53,6 +55,12 @@ def adapter_files(run: Run) -> dict[str, Path]:
     }
     names = (f"{module}.py" for module, is_used in modules.items() if is_used)
     return {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in names}
+
+
+def why_not_episodes(run: Run) -> str | None:
+    if taken := next(filter(run.native_args.get, _UNDOING_EPISODES), None):
+        return f"they do not work with {key_of(taken)}"
+    return None if version_of(run).has(STEP_HOOK) else f"this slime has no --{STEP_HOOK}"
 
 
 def data_needs(run: Run) -> Iterator[Need]:

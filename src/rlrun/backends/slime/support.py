@@ -46,7 +46,7 @@ CELLS: Mapping[str, Support] = {
     "rollout.top_p": differs("read", "Also renormalises training"),
     "rollout.max_prompt_tokens": differs("read", "Text prompts only"),
     "rollout.max_total_tokens": differs("read", "Custom generators only"),
-    "rollout.max_turns": unsupported("Up to a custom generator"),
+    "rollout.max_turns": unsupported("Only in episodes, or up to a custom generator"),
     "rollout.engine": exact("read", only=(None, "sglang")),
     "rollout.asynchronous": differs("read", "No bound on staleness"),
     "optim.schedule": differs("read", "The rate moves after each update"),

@@ -27,6 +27,7 @@ ESTIMATOR, INIT_HOOK = "advantage-estimator", "custom-megatron-init-path"
 CRITIC_NODES = "critic-num-nodes"
 CRITIC_MODULE = "rlrun_slime_critic"
 GENERATOR_MODULE = "rlrun_slime_generate"
+EPISODE_MODULE = "rlrun_slime_episodes"
 REWARD_MODULE = "rlrun_slime_reward"
 _EVALUATION_LIMIT = "eval-max-prompt-len"
 ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
@@ -79,7 +80,16 @@ def _row(example: Example) -> dict[str, Any]:
     return {"prompt": example.messages, "label": example.problem, "metadata": {"split": example.split}}
 
 
-LAYOUT = Layout("jsonl", _row)
+def _row_with_messages(example: Example) -> dict[str, Any]:
+    # slime gives a generator the prompt only as text.
+    return _row(example) | {"metadata": {"split": example.split, "messages": example.messages}}
+
+
+LAYOUT, _EPISODE_LAYOUT = Layout("jsonl", _row), Layout("jsonl", _row_with_messages)
+
+
+def data_layout(run: Run) -> Layout:
+    return _EPISODE_LAYOUT if run.env.agents else LAYOUT
 
 
 def managed_settings(run: Run, steps: int, run_dir: Path) -> Iterator[Setting]:
@@ -223,7 +233,9 @@ def _generation(run: Run) -> Iterator[Setting]:
     if variables := run.rollout.template_kwargs:
         keys = tuple(dict.fromkeys(template_key(run, name) for name in variables))
         yield Setting("apply-chat-template-kwargs", json.dumps(variables, separators=(",", ":")), keys)
-    if run.has_several_eval_temperatures:
+    if run.env.agents:
+        yield Setting(GENERATOR, f"{EPISODE_MODULE}.generate", ("env.interaction", "env.tools"))
+    elif run.has_several_eval_temperatures:
         yield Setting(GENERATOR, f"{GENERATOR_MODULE}.generate", ("env.eval_data",))
     # While these two are off, their flags are free for a user's own functions.
     if run.algorithm.dynamic_sampling:

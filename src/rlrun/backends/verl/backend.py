@@ -36,6 +36,7 @@ class Verl(FrameworkBackend):
     managed_settings = staticmethod(translate.managed_settings)
     default_settings = staticmethod(translate.default_settings)
     layout_for = staticmethod(env.data_layout)
+    why_not_episodes = staticmethod(env.why_not_episodes)
     checkpoint_layout = staticmethod(checkpoints.layout)
     converter = staticmethod(checkpoints.converter)
     memory = staticmethod(memory.usage)
@@ -69,7 +70,7 @@ class Verl(FrameworkBackend):
             runner=framework.runner(run, self.entrypoint(run)),
             entrypoint=self.entrypoint(run),
             arguments=self.arguments(run, facts, run_dir),
-            variables=framework.variables_with_checkout(run) | metrics.variables(run, run_dir),
+            variables=env.variables(run, run_dir) | metrics.variables(run, run_dir),
             directory=run.backend.checkout or str(run_dir),
             marker=SaveMarker(f"{translate.CHECKPOINTS}/latest_checkpointed_iteration.txt"),
             marks_last_step=version_of(run).has("@marks_checkpoints") and not translate.may_end_early(run),

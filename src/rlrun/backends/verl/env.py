@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlrun.backends import checks
+from rlrun.backends import checks, framework
 from rlrun.backends.base import Setting
 from rlrun.backends.data import ChatRows
 from rlrun.backends.mapping import native_settings
-from rlrun.backends.verl.versions import native_keys, version_of
+from rlrun.backends.verl.versions import ROLLOUT, native_keys, version_of
 from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
 from rlrun.envs.files import Row
@@ -23,6 +23,7 @@ from rlrun.findings import Finding, did_you_mean, error, is_placeholder, warning
 ADAPTER_FOLDER = Path(__file__).with_name("adapter")
 _REWARD, _REWARD_MANAGER = "rlrun_verl.py", "rlrun_verl_manager.py"
 _TRAINER, _BUFFER, _SAMPLES = "rlrun_verl_trainer.py", "rlrun_verl_buffer.py", "rlrun_verl_samples.py"
+_EPISODES, _LOOPS, _LOOP = "rlrun_verl_episodes.py", f"{ENV_FOLDER}/agent_loops.yaml", "rlrun"
 _SAMPLER = "trainer.v1.sampler.custom_sampler"
 """The one hook through which adapters extend the trainer, settle its failed rewards and log its samples."""
 _COLUMN_KEYS = ("data.prompt_key", "data.reward_fn_key")
@@ -64,10 +65,26 @@ def logs_samples(run: Run) -> bool:
     return bool(_hook_files(run)) and bool(native_keys(run).get("trainer.use_v1", True))
 
 
-def adapter_files(run: Run) -> dict[str, Path]:
+def why_not_episodes(run: Run) -> str | None:
+    if not version_of(run).has("@trainer_hooks"):
+        return "it is older than verl 0.9"
+    return None if logs_samples(run) else f"they need its own v1 trainer, with no {_SAMPLER}"
+
+
+def adapter_files(run: Run) -> dict[str, Path | str]:
     names = [_REWARD, _reward_file(run)] if run.env.is_portable else []
     names += [_SAMPLES] if _hook_files(run) else []
-    return {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in (*names, *_hook_files(run))}
+    names += [_EPISODES] if run.env.agents else []
+    copied = {f"{ENV_FOLDER}/{name}": ADAPTER_FOLDER / name for name in (*names, *_hook_files(run))}
+    loops = f"- {{name: {_LOOP}, _target_: {Path(_EPISODES).stem}.EpisodeLoop}}\n"
+    return {**copied, **({_LOOPS: loops} if run.env.agents else {})}
+
+
+def variables(run: Run, run_dir: Path) -> dict[str, str]:
+    found = framework.variables_with_checkout(run)
+    if run.env.agents:  # verl imports an agent loop by name, in Ray's workers.
+        found["PYTHONPATH"] = os.pathsep.join(filter(None, [found.get("PYTHONPATH"), str(run_dir / ENV_FOLDER)]))
+    return found
 
 
 def named_files(run: Run) -> dict[str, str]:
@@ -82,6 +99,10 @@ def managed_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("data.val_files", str(data.eval(run_dir)), ("env.eval_data",))
     yield Setting("reward.custom_reward_function.path", str(run_dir / ENV_FOLDER / _reward_file(run)), keys)
     yield Setting("reward.custom_reward_function.name", "compute_score", keys)
+    if run.env.agents:
+        keys = ("env.interaction" if run.env.agents[0].interaction else "env.tools",)
+        yield Setting(f"{ROLLOUT}.agent.agent_loop_config_path", str(run_dir / _LOOPS), keys)
+        yield Setting(f"{ROLLOUT}.agent.default_agent_loop", _LOOP, keys)
 
 
 def hook_settings(run: Run, run_dir: Path) -> Iterator[Setting]:

@@ -63,7 +63,9 @@ def run(options: Options) -> int:
     elif options.json:
         output.print_json_stream("samples", _selected(log, split, steps, options), lambda: log.findings)
     elif options.csv:
-        export.write_csv(map(_as_cells, _selected(log, split, steps, options)), sys.stdout, FIELDS)
+        columns = [*FIELDS, *(["turns", "messages"] if folder.read().run.env.agents else [])]
+        rows = (_as_cells(sample, columns) for sample in _selected(log, split, steps, options))
+        export.write_csv(rows, sys.stdout, columns)
     else:
         _print_groups(log, split, steps, options)
     if not options.json:
@@ -106,10 +108,9 @@ def _selected(log: Log, split: str, steps: Sequence[int], options: Options) -> I
     return samples
 
 
-def _as_cells(sample: Sample) -> Sample:
-    return {
-        name: view.as_text(sample[name]) if isinstance(sample[name], list | dict) else sample[name] for name in FIELDS
-    }
+def _as_cells(sample: Sample, columns: Sequence[str]) -> Sample:
+    cells = {name: sample.get(name) for name in columns}
+    return {name: view.as_text(cell) if isinstance(cell, list | dict) else cell for name, cell in cells.items()}
 
 
 def _print_groups(log: Log, split: str, steps: Sequence[int], options: Options) -> None:

@@ -134,9 +134,11 @@ def _work(plan: Plan) -> tuple[str, str]:
 
 def _sampling(job: Job) -> Iterator[tuple[str, str]]:
     run, rollout = job.run, job.run.rollout
-    tokens = {"prompt": rollout.max_prompt_tokens, "response": rollout.max_response_tokens}
+    has_turns = bool(run.env.agents)
+    tokens = {"prompt": rollout.max_prompt_tokens, "turn" if has_turns else "response": rollout.max_response_tokens}
     limits = [f"{limit:,} a {what}" for what, limit in tokens.items() if limit]
-    limits += [f"{rollout.max_total_tokens:,} in all"] if rollout.max_total_tokens else []
+    total = rollout.episode_tokens if has_turns else rollout.max_total_tokens
+    limits += [f"{total:,} in all" + (f", in {count(rollout.max_turns, 'turn')}" if has_turns else "")] if total else []
     notes = [f"up to {', '.join(limits)}"] if limits else []
     notes += [] if rollout.thinking is None else [f"thinking {'on' if rollout.thinking else 'off'}"]
     notes += [f"stop at {format_value(rollout.stop)}"] if rollout.stop else []

@@ -8,11 +8,12 @@ from typing import Any, TextIO
 
 from rlrun.cli import output
 from rlrun.findings import count
-from rlrun.report.samples import Sample
+from rlrun.report.samples import Sample, after_prompt
 
 _HEAD, _TAIL = 240, 360
 """Characters shown of a long text. Its end has the answer."""
-_FINISHES = {"stop": "", "length": "cut off"}
+_FINISHES = {"stop": "", "length": "cut off", "turns": "out of turns"}
+_ROLES = {"assistant": "model", "user": "env"}
 
 
 def print_group(group: Sequence[Sample], stream: TextIO, *, full: bool) -> None:
@@ -25,8 +26,17 @@ def print_group(group: Sequence[Sample], stream: TextIO, *, full: bool) -> None:
         ending = str(_FINISHES.get(sample["finish"], sample["finish"]))
         cells = [figure(sample["score"]), count(sample["tokens"], "token"), ending, parts(sample["parts"])]
         failure = f"\n(the reward {sample['failure']})" if sample["failure"] else ""
-        rows.append((cells, sample["response"] + failure))
+        if "messages" not in sample:
+            rows.append((cells, sample["response"] + failure))
+            continue
+        for role, text in [*turns(after_prompt(sample)), *([([""], failure.strip())] if failure else [])]:
+            rows.append(([*cells, *role], text))
+            cells = [""] * len(cells)
     print_texts(rows, stream, full=full)
+
+
+def turns(messages: Sequence[Mapping[str, Any]]) -> list[tuple[list[str], str]]:
+    return [([_ROLES.get(one["role"], one["role"])], one["content"]) for one in messages]
 
 
 def print_prompts(prompts: Sequence[Mapping[str, Any]], steps: Sequence[int], stream: TextIO, *, full: bool) -> None:

@@ -115,6 +115,17 @@ class Run(Section):
             values |= {"rollout.eval_samples": math.gcd(*samples), "rollout.eval_temperature": max(temperatures)}
         return self.with_values(values)
 
+    def with_episodes_merged(self) -> Run:
+        """Return the run of a trainer that gets each episode as one response. The loop keeps the real limits."""
+        rollout, total = self.rollout, self.rollout.episode_tokens
+        if not (total and self.env.agents):
+            return self
+        prompt = rollout.max_prompt_tokens or total - rollout.max_turns * (rollout.max_response_tokens or total)
+        prompt = prompt if 0 < prompt < total else max(1, total // 2)
+        limits = {"max_prompt_tokens": prompt, "max_response_tokens": max(1, total - prompt), "max_total_tokens": None}
+        values = {f"rollout.{name}": value for name, value in limits.items()}
+        return self.with_values({**values, "rollout.max_turns": 1, "algorithm.overlong_fraction": 0.0})
+
     def value(self, key: str) -> Any:
         """Return the value at a dotted key, such as `optim.lr`."""
         return _getter(key)(self)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, Discriminator, Field, Tag
 from pydantic_core import PydanticCustomError
@@ -13,7 +12,7 @@ from rlrun.config.types import Count, CountOrZero, Mark, NonNegative, Positive, 
 
 GYM_SOURCE, GYM_REWARD = "reasoning-gym:", "reasoning_gym"
 INHERITED = (
-    *("reward", "include", "prompt_column", "answer_column", "reward_columns"),
+    *("reward", "interaction", "tools", "include", "prompt_column", "answer_column", "reward_columns"),
     *("prompt_template", "system_prompt", "encoding"),
 )
 
@@ -21,6 +20,10 @@ INHERITED = (
 def is_gym(data: object) -> bool:
     """Tell whether a source, or each of a list, is a task of reasoning-gym, which has its own reward."""
     return bool(data) and all(str(one).startswith(GYM_SOURCE) for one in (data if isinstance(data, list) else [data]))
+
+
+def is_url(interaction: str) -> bool:
+    return interaction.startswith(("http://", "https://", "ws://", "wss://"))
 
 
 def _known_encoding(name: str) -> str:
@@ -41,11 +44,21 @@ _One = Annotated[Text, Tag("<one>")]
 _List = Annotated[list[Text], Field(min_length=1), Tag("<list>")]
 
 
+class AgentKeys(NamedTuple):
+    """What answers the model's turns: an interaction, or else tools."""
+
+    interaction: str | None
+    tools: tuple[str, ...]
+    include: tuple[str, ...]
+
+
 class NamedSet(Section):
     """One entry of `env.train_data` or `env.eval_data`. Where it has null, the key of that name in `env` counts."""
 
     data: Annotated[_One | _List, Discriminator(_shape)]
     reward: Text | None = None
+    interaction: Text | None = None
+    tools: Texts | None = None
     include: Texts | None = None
     prompt_column: Text | None = None
     answer_column: Text | None = None
@@ -57,6 +70,17 @@ class NamedSet(Section):
     @property
     def sources(self) -> list[str]:
         return [self.data] if isinstance(self.data, str) else self.data
+
+    @property
+    def agent(self) -> AgentKeys | None:
+        keys = AgentKeys(self.interaction, tuple(self.tools or ()), tuple(self.include or ()))
+        return keys if self.interaction or self.tools else None
+
+    @property
+    def grader(self) -> tuple[str, tuple[str, ...]] | None:
+        """Its reward, and what that includes."""
+        is_for_the_agent = self.agent and (self.reward or "").isidentifier()
+        return (self.reward, () if is_for_the_agent else tuple(self.include or ())) if self.reward else None
 
 
 class TrainingSet(NamedSet):
@@ -89,8 +113,12 @@ class Env(Section):
     """The same, and each name is scored by itself; null holds a part of the training data out."""
     reward: Annotated[Text | None, Mark.NO_CELL] = None
     """`FILE.py:FUNCTION` or a built-in's name; null where the env, and so the data's layout, is a framework's own."""
+    interaction: Annotated[Text | None, Mark.BY_CONTENT] = None
+    """`FILE.py:CLASS` with `reset` and `step`, an OpenEnv server's URL, or a built-in. It gives its own rewards."""
+    tools: Annotated[Texts, Mark.BY_CONTENT] = []
+    """What the model may call: typed functions or a class of them, each as `FILE.py:NAME`, or a built-in's name."""
     include: Annotated[Texts, Mark.BY_CONTENT | Mark.PORTABLE] = []
-    """Files and folders that the reward imports or reads, to be copied beside it."""
+    """Files and folders that the reward, the interaction or the tools import or read, to be copied beside them."""
     prompt_column: Annotated[Text | None, Mark.BY_CONTENT | Mark.PORTABLE] = None
     """The column of prompts; null finds `prompt` or a synonym."""
     answer_column: Annotated[Text | None, Mark.BY_CONTENT | Mark.PORTABLE] = None
@@ -116,6 +144,10 @@ class Env(Section):
     """The share of a step's or an evaluation's reward calls that may fail. Beyond it, after retries, the run fails."""
     reward_workers: Annotated[Count, Mark.REWARD_LIMIT] = 8
     """Most processes that run a plain reward function at once, for each process of the trainer that calls it."""
+    episode_timeout: Annotated[float, Field(gt=0, le=86_400), Mark.REWARD_LIMIT] = 300.0
+    """Seconds that an interaction or the tools may take in one episode, in all. The model's time does not count."""
+    max_episodes: Annotated[Count, Mark.REWARD_LIMIT] = 1024
+    """Most episodes under way at once. Each has a process."""
     shuffle: bool = True
     """Shuffle the prompts in each epoch."""
     variables: Variables = {}
@@ -124,7 +156,7 @@ class Env(Section):
     @property
     def is_portable(self) -> bool:
         """Whether rlrun reads the data and runs the reward, rather than the framework."""
-        return bool(self.reward or (isinstance(self.train_data, dict) and self.rewards))
+        return bool(self.reward or self.agents or (isinstance(self.train_data, dict) and self.rewards))
 
     @property
     def is_mix(self) -> bool:
@@ -143,8 +175,21 @@ class Env(Section):
     @property
     def rewards(self) -> list[tuple[str, tuple[str, ...]]]:
         """Each distinct reward that grades a set, with what it includes."""
-        sets: Sequence[NamedSet | Env] = [*self.training_sets.values(), *self.held_out_sets.values()] or [self]
-        return list(dict.fromkeys((one.reward, tuple(one.include or ())) for one in sets if one.reward))
+        return list(dict.fromkeys(one.grader for one in self.sets if one.grader))
+
+    @property
+    def agents(self) -> list[AgentKeys]:
+        """Each distinct interaction, and each distinct set of tools."""
+        named = (one for data in (self.train_data, self.eval_data) if isinstance(data, dict) for one in data.values())
+        if not any(one.interaction or one.tools for one in (self, *named)):  # A sweep asks often.
+            return []
+        return list(dict.fromkeys(one.agent for one in self.sets if one.agent))
+
+    @property
+    def sets(self) -> list[NamedSet]:
+        """All sets. Without data there is one, that has only the code."""
+        sets: list[NamedSet] = [*self.training_sets.values(), *self.held_out_sets.values()]
+        return sets or [*self._filled("none", TrainingSet, {}).values()]
 
     def _filled(self, given: Any, kind: type[S], namesakes: dict[str, TrainingSet]) -> dict[str, S]:
         named = given if isinstance(given, dict) else {"": kind.model_construct(data=given)} if given else {}
@@ -152,10 +197,15 @@ class Env(Section):
         for name, one in sorted(named.items()):
             parent = namesakes.get(name, self)
             values = {key: getattr(parent, key) for key in INHERITED if getattr(one, key) is None}
+            # An interaction takes the place of both a reward and tools, so a set's own choice sets the other aside.
+            for key in ("reward", "tools") if one.interaction else ("interaction",) if one.reward or one.tools else ():
+                values.pop(key, None)
+            own = one.model_copy(update=values)
             if name or kind is HeldOutSet:  # `env.reward` was chosen for the training data that has no name.
-                if one.reward is None and is_gym(one.data) and not is_gym(getattr(parent, "data", None)):
-                    values["reward"] = GYM_REWARD
-                if one.include is None and (one.reward or values["reward"] or "").isidentifier():
-                    values["include"] = []  # A built-in reward has no use for the files of the others.
-            filled[name] = one.model_copy(update=values)
+                has_no_choice = not (one.reward or one.interaction)
+                if has_no_choice and is_gym(one.data) and not is_gym(getattr(parent, "data", None)):
+                    own = own.model_copy(update={"reward": GYM_REWARD, "interaction": None})
+                if one.include is None and not own.agent and (own.reward or "").isidentifier():
+                    own = own.model_copy(update={"include": []})  # A built-in has no use for the others' files.
+            filled[name] = own
         return filled

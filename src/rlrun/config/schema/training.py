@@ -8,6 +8,8 @@ from pydantic import Field
 
 from rlrun.config.types import Count, CountOrZero, Mark, NativeValue, NonNegative, Positive, Section, Share, Text, Texts
 
+_USUAL_PROMPT_TOKENS = 1024
+
 
 class Algorithm(Section):
     """The loss, the advantages and the batch sizes."""
@@ -98,9 +100,9 @@ class Rollout(Section):
     max_response_tokens: Count | None = None
     """One turn of a response is cut off here."""
     max_total_tokens: Count | None = None
-    """A response is cut off when it and its prompt reach this."""
+    """A response is cut off when it and its prompt reach this. For an episode, null is a prompt and all its turns."""
     max_turns: Count = 1
-    """Most turns of the model in one sample."""
+    """Most turns of the model in one sample. An env with an interaction or tools has 8, unless it is given."""
     eval_temperature: NonNegative = 0.0
     """Sampling temperature of evaluations; 0 is greedy."""
     eval_top_p: Share = 1.0
@@ -123,6 +125,12 @@ class Rollout(Section):
     @property
     def template_kwargs(self) -> dict[str, NativeValue]:
         return self.chat_template_kwargs | ({} if self.thinking is None else {"enable_thinking": self.thinking})
+
+    @property
+    def episode_tokens(self) -> int | None:
+        """The most tokens of an episode, with its prompt and its observations."""
+        turns = self.max_response_tokens and self.max_turns * self.max_response_tokens
+        return self.max_total_tokens or (turns and (self.max_prompt_tokens or _USUAL_PROMPT_TOKENS) + turns)
 
 
 class Optim(Section):

@@ -12,19 +12,24 @@ from rlrun.config.overrides import assignment
 from rlrun.config.schema import Run
 from rlrun.config.schema.env import GYM_REWARD
 from rlrun.envs import templates
+from rlrun.envs.agent_code import AgentCode
 from rlrun.envs.contents import Contents
 from rlrun.envs.reward_code import RewardCode, check_source
 from rlrun.envs.scans import Scan
+from rlrun.envs.sets import Data, DataSet
 from rlrun.findings import Finding, Level, RlrunError, finding, note, warning
 from rlrun.plan.env_probe import EnvProbe
-from rlrun.plan.reward_trial import RewardTrial, search_path
+from rlrun.plan.probe import Probe
+from rlrun.plan.reward_trial import RewardTrial, row_in_words, search_path
+from rlrun.probe.tokenizer import Tokenizer
 
 
-def check(run: Run, backend: Backend, probe: EnvProbe) -> list[Finding]:
+def check(run: Run, backend: Backend, machine: Probe) -> list[Finding]:
     if not run.env.is_portable:
         return []
+    probe = machine.envs
     found: list[Finding] = []
-    for check_part in (_check_data, _check_rewards):
+    for check_part in (_check_data, _check_rewards, _check_agents):
         try:
             found += check_part(run, probe)
         except RlrunError as problem:
@@ -35,6 +40,8 @@ def check(run: Run, backend: Backend, probe: EnvProbe) -> list[Finding]:
     should_try = probe.is_launching and all(one.level != "error" for one in found)
     if should_try and (contents := probe.contents(run)):
         found += _try_rewards(run, contents, probe)
+        if contents.agents:
+            found += _try_agents(run, contents, probe, machine.tokenizer(run, backend))
     return found
 
 
@@ -61,17 +68,37 @@ def check_prompt_lengths(run: Run, facts: Facts) -> Iterator[Finding]:
 
 
 def _try_rewards(run: Run, contents: Contents, probe: EnvProbe) -> Iterator[Finding]:
-    """Try the first row of each set. A held-out one is passed over if it is like the training data."""
-    trained = {(one.reward, one.scan.chosen) for one in contents.data.train}
-    for one in contents.data.sets:
-        if one.split == "eval" and (one.reward, one.scan.chosen) in trained:
+    for name, one in _tried_sets(contents.data):
+        if one.reward is None:
             continue
         code, scan = contents.rewards[one.reward], one.scan
-        name = one.name or ("env.eval_data" if one.split == "eval" else "")
         trial = RewardTrial.of(run, code, scan.first, scan.other_answer, name=name)
         # These want a sum in tags and not the bare answer, or have tasks with many right answers.
         expected = "reward-cannot-tell" if code.name in ("countdown", GYM_REWARD) else None
         yield from (found for found in probe.cached(RewardTrial.findings, trial) if found.code != expected)
+
+
+def _try_agents(run: Run, contents: Contents, probe: EnvProbe, tokenizer: Tokenizer | None) -> Iterator[Finding]:
+    from rlrun.plan.episode_trial import EpisodeTrial  # A dry run has no use for it.
+
+    at_once = min(run.env.max_episodes, max(run.algorithm.samples_per_step, contents.data.eval_samples))
+    for name, one in _tried_sets(contents.data):
+        if one.agent is None:
+            continue
+        code, messages = contents.agents[one.agent], next(one.scan.source.read()).messages
+        row = messages, one.scan.first, row_in_words(0, name)
+        trial = EpisodeTrial.of(run, code, row, None if one.reward is None else one.reward_key, tokenizer)
+        yield from (found := probe.cached(EpisodeTrial.findings, trial))
+        if code.url and all(other.code == "env-fails" for other in found):
+            yield from probe.cached(EpisodeTrial.check_sessions, trial, at_once)
+
+
+def _tried_sets(data: Data) -> Iterator[tuple[str, DataSet]]:
+    """Yield each set after its name. A held-out one is passed over if it is like the training data."""
+    trained = {(one.reward, one.agent, one.scan.chosen) for one in data.train}
+    for one in data.sets:
+        if one.split == "train" or (one.reward, one.agent, one.scan.chosen) not in trained:
+            yield one.name or ("env.eval_data" if one.split == "eval" else ""), one
 
 
 def _check_data(run: Run, probe: EnvProbe) -> Iterator[Finding]:
@@ -122,11 +149,22 @@ def _check_rows(scan: Scan) -> Iterator[Finding]:
 def _check_rewards(run: Run, probe: EnvProbe) -> Iterator[Finding]:
     for number, code in enumerate(probe.rewards(run)):
         if not code.is_built_in:
-            yield from _check_reward(run, code, run.env.rewards[number][1], probe)
+            yield from probe.cached(check_source, code.files[0].path, code.function, "env.reward", _is_here(run))
+            yield from _check_imports(run, code, run.env.rewards[number][1])
 
 
-def _check_reward(run: Run, code: RewardCode, included: Sequence[str], probe: EnvProbe) -> Iterator[Finding]:
-    yield from probe.cached(check_source, code, run.backend.python is None)
+def _check_agents(run: Run, probe: EnvProbe) -> Iterator[Finding]:
+    for keys, code in zip(run.env.agents, probe.agents(run), strict=True):
+        for entry in code.entries:
+            yield from probe.cached(check_source, entry.file.path, entry.name, code.key, _is_here(run))
+        yield from _check_imports(run, code, keys.include)
+
+
+def _is_here(run: Run) -> bool:
+    return run.backend.python is None
+
+
+def _check_imports(run: Run, code: RewardCode | AgentCode, included: Sequence[str]) -> Iterator[Finding]:
     # The trial misses an import in a branch that it does not take, or under `except ImportError`.
     main, left_out = code.files[0].path, code.imports.left_out
     if left_out and str(main.parent) not in search_path(run).split(os.pathsep):

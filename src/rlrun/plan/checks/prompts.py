@@ -63,7 +63,7 @@ def check(composed: Composed, run: Run, backend: Backend, facts: Facts, probe: P
         key = f"{KWARGS}.{SWITCH}"
         yield error("conflict", f"{THINKING} and {key} are one switch.", THINKING, key, fix=[removal(key)])
     marked = next((one.scan for one in sets if one.scan.marked), None)
-    may_think = run.env.is_portable and _is_short(run) and SWITCH not in backend.template_kwargs(run)
+    may_think = run.env.is_portable and _is_short(composed.run) and SWITCH not in backend.template_kwargs(run)
     # Only what could refuse the launch is worth a download.
     may_refuse = bool(
         marked or rollout.chat_template_kwargs or (rollout.thinking is not None and not _is_the_presets(composed))

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from rlrun.findings import Finding
-from rlrun.report.samples import Sample, groups_of
+from rlrun.report.samples import Sample, after_prompt, groups_of
 
 MOST_STEPS = 40
 """Of training, and of evaluations."""
@@ -35,10 +35,14 @@ def groups_within_room(samples: Iterable[Sample], steps: int | None) -> tuple[li
             left_out += 1
             continue
         shared = {name: first[name] for name in ("step", "source", "group", "prompt", "answer")}
-        own = ("response", "score", "parts", "tokens", "finish", "failure")
-        kept.append(shared | {"samples": [{name: sample[name] for name in own} for sample in group]})
+        kept.append(shared | {"samples": list(map(_own_fields, group))})
         used[share] = used.get(share, 0) + len(json.dumps(kept[-1], ensure_ascii=False))
     return kept, left_out
+
+
+def _own_fields(sample: Sample) -> dict[str, Any]:
+    own = {name: sample[name] for name in ("response", "score", "parts", "tokens", "finish", "failure")}
+    return own | ({"messages": after_prompt(sample)} if "messages" in sample else {})
 
 
 def render(title: str, groups: Mapping[str, Sequence[Any]], notes: Sequence[str], findings: Sequence[Finding]) -> str:

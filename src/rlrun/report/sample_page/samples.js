@@ -20,12 +20,15 @@ const isSamePrompt = (one, other) => ["source", "group", "prompt"].every((name) 
 function card(sample, centre) {
   const score = Number(sample.score);
   const details = [`${sample.tokens} token${sample.tokens === 1 ? "" : "s"}`];
-  if (sample.finish !== "stop") details.push(sample.finish === "length" ? "cut off" : sample.finish);
+  if (sample.finish !== "stop") details.push({ length: "cut off", turns: "out of turns" }[sample.finish] || sample.finish);
   for (const [name, value] of Object.entries(sample.parts)) details.push(`${name} ${figure(value)}`);
   const side = score > centre + 1e-9 ? "above" : score < centre - 1e-9 ? "below" : "";
   const made = element("article", side, element("strong", "", figure(score)), element("span", "muted", details.join(" · ")));
   if (sample.failure) made.append(element("p", "failure", `The reward ${sample.failure}`));
-  made.append(sample.response ? element("pre", "response", sample.response) : element("p", "muted", "(empty)"));
+  for (const { role, content } of sample.messages || [{ role: "assistant", content: sample.response }]) {
+    if (role !== "assistant") made.append(element("pre", "observation", content));
+    else made.append(content ? element("pre", "response", content) : element("p", "muted", "(empty)"));
+  }
   return made;
 }
 
@@ -55,7 +58,8 @@ function sorted(items, scoreOf) {
 function isWanted(group) {
   if (followed) return isSamePrompt(group, followed);
   const text = search.value.toLowerCase();
-  const texts = () => [group.prompt, ...group.samples.flatMap((sample) => [sample.response, sample.failure || ""])];
+  const said = (sample) => [sample.response, sample.failure || "", ...(sample.messages || []).map((one) => one.content)];
+  const texts = () => [group.prompt, ...group.samples.flatMap(said)];
   return (
     (step.value === "all" || group.step === Number(step.value)) &&
     (!failed.checked || group.samples.some((sample) => sample.failure)) &&

@@ -17,7 +17,8 @@ import rlrun_megatron_metrics
 import rlrun_megatron_samples  # noqa: F401
 import rlrun_megatron_training  # noqa: F401
 
-AGENT = "rlrun_megatron_agent"
+_AGENTS = ("rlrun_megatron_episodes", "rlrun_megatron_agent")
+"""The first of these modules that the run has holds its agent."""
 _REGISTRY = "megatron.rl.agent.registry"
 _OVERRIDDEN = (
     *("get_trajectory_reward", "get_rollout_response", "_rollout_from_episode"),
@@ -36,13 +37,15 @@ def main() -> None:
     del sys.argv[0]
     script = Path(sys.argv[0]).absolute()
     sys.path.insert(0, str(script.resolve().parent))  # As if Python had started it.
-    has_agent = Path(__file__).with_name(f"{AGENT}.py").exists()
-    if has_agent:
+    agent = next((name for name in _AGENTS if Path(__file__).with_name(f"{name}.py").exists()), None)
+    if agent:
         add_agent_hooks()
+    if agent == _AGENTS[0]:
+        hooks.rely_on("megatron.rl.agent.reward_only_agent:RewardOnlyAgent._run_episode")
     rlrun_megatron_metrics.install()
     hooks.install()
-    if has_agent:  # Megatron takes agents only from this list.
-        importlib.import_module(_REGISTRY).AGENT_REGISTRY["RlrunAgent"] = f"{AGENT}:RlrunAgent"
+    if agent:  # Megatron takes agents only from this list.
+        importlib.import_module(_REGISTRY).AGENT_REGISTRY["RlrunAgent"] = f"{agent}:RlrunAgent"
     if "--exit-signal-handler" in sys.argv:
         rlrun_megatron_engine.outlast_sigterm()
     logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs every sample; Megatron silences only httpx.

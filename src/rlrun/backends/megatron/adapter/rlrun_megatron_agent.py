@@ -69,18 +69,12 @@ class RlrunAgent(RewardOnlyAgent):
         return float(result.reward)
 
     async def _rollout_from_episode(self, request: Any, episode: Any, golden: Golden) -> Any:
-        """Attach the grade and what was graded to the rollout, and keep for the log a group that will be dropped."""
+        """Attach the grade and what was graded to the rollout."""
         own = dict(golden)  # A group shares one.
         rollout = await super()._rollout_from_episode(request, episode, own)
         rollout.grade, rollout.call = grade_of(own["result"]), _call(golden, episode.responses[-1])
         rollout.generation_cap = self.max_response_tokens  # Or Megatron takes a cut-off response for a fault.
-        group = golden.setdefault("group", [])
-        group.append(rollout)
-        is_tested = (
-            getattr(request, "filter_groups_with_same_reward", False) and len(group) == request.rollouts_per_group
-        )
-        if is_tested and pstdev(one.reward for one in group) <= _FLAT:
-            rlrun_megatron_samples.dropped.append(group)
+        note_if_dropped(rollout, request, golden)
         return rollout
 
     async def evaluation_prompts(self, num_prompts: int, validation: bool = False) -> list[tuple[list[Any], Golden]]:
@@ -115,6 +109,15 @@ class RlrunAgent(RewardOnlyAgent):
     async def get_reward(self, response: str, golden: Golden, finish_reason: str) -> float:
         golden["result"] = await rlrun_reward.score_async(response, golden["problem"])
         return float(golden["result"].score)
+
+
+def note_if_dropped(rollout: Any, request: Any, golden: Golden) -> None:
+    """Keep for the log a group that Megatron will filter out."""
+    group = golden.setdefault("group", [])
+    group.append(rollout)
+    is_tested = getattr(request, "filter_groups_with_same_reward", False) and len(group) == request.rollouts_per_group
+    if is_tested and pstdev(one.reward for one in group) <= _FLAT:
+        rlrun_megatron_samples.dropped.append(group)
 
 
 def _call(golden: Golden, response: Any) -> list[Any]:

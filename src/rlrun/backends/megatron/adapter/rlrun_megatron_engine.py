@@ -54,9 +54,7 @@ def _limit_responses(connect: Hook, *args: Any, **kwargs: Any) -> Any:
 
     def with_limit(create: Hook, **request: Any) -> Any:
         limit = RESPONSE_LIMIT.get()
-        request["extra_body"] = request.get("extra_body", {}) | request_fields()
-        if request.get("top_p"):  # The engine takes only one of the two. Here top-p stands for greedy.
-            request["extra_body"].pop("top_k", None)
+        request["extra_body"] = request.get("extra_body", {}) | sampling_fields(request.get("top_p"))
         return create(**request | ({"max_tokens": limit} if limit else {}))
 
     client = connect(*args, **kwargs)
@@ -67,6 +65,11 @@ def _limit_responses(connect: Hook, *args: Any, **kwargs: Any) -> Any:
 def request_fields() -> dict[str, Any]:
     """Return the run's `top_k` and `chat_template_kwargs`, where it has them."""
     return json.loads(os.environ.get("RLRUN_MEGATRON_REQUEST", "{}"))
+
+
+def sampling_fields(top_p: float | None) -> dict[str, Any]:
+    """Return `request_fields` for one request. The engine takes top-k or top-p, which then stands for greedy."""
+    return {name: value for name, value in request_fields().items() if not (top_p and name == "top_k")}
 
 
 def outlast_sigterm() -> None:

@@ -57,10 +57,13 @@ def _sample(rollout: Any) -> Any:
     import rlrun_samples
     from megatron.training import get_tokenizer
 
-    if call := getattr(rollout, "call", None):  # It is from rlrun's agent.
+    if hasattr(rollout, "grade"):  # It is from rlrun's agent.
         import rlrun_reward
 
-        return rlrun_samples.graded(rlrun_reward.Result.of(*rollout.grade), *call)
+        result = rlrun_reward.Result.of(*rollout.grade)
+        if played := getattr(rollout, "played", None):
+            return rlrun_samples.played(result, *played)
+        return rlrun_samples.graded(result, *rollout.call)
     # The last turn holds the whole episode.
     tokenizer, tokens, start = get_tokenizer(), rollout.trajectory[-1], rollout.generation_mask[0].count(False)
     texts = (functools.partial(tokenizer.detokenize, part) for part in (tokens[:start], tokens[start:]))

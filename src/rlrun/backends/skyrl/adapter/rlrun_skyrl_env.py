@@ -17,7 +17,7 @@ from skyrl_gym.envs.base_text_env import BaseTextEnv
 
 _SAMPLE = "rlrun_sample"
 _graded: dict[str, Any] = {}
-"""Responses and their results by sample id, passed from each env to the caller that asked for its sample."""
+"""Responses or transcripts, and their results, by sample id: passed from each env to the caller that asked for it."""
 
 
 class RewardEnv(BaseTextEnv):
@@ -28,17 +28,21 @@ class RewardEnv(BaseTextEnv):
 
     def __init__(self, env_config: object, extras: Mapping[str, Any]) -> None:
         super().__init__()
-        self._problem, self._sample = extras["problem"], extras.get(_SAMPLE, "")
+        self._extras = extras
         self._metrics: dict[str, float] = {}
 
     def step(self, action: str) -> dict[str, Any]:
-        result = rlrun_reward.score(action, self._problem)
-        _graded[self._sample] = action, result
-        self._metrics, RewardEnv.has_graded = dict(result.extras), True
+        result = rlrun_reward.score(action, self._extras["problem"])
+        note_grade(self._extras, action, result)
+        self._metrics = dict(result.extras)
         return {"observations": [], "reward": result.reward, "done": True, "metadata": {}}
 
     def get_metrics(self) -> dict[str, float]:
         return self._metrics
+
+
+def note_grade(extras: Mapping[str, Any], response: str | Mapping[str, Any], result: Any) -> None:
+    _graded[extras.get(_SAMPLE, "")], RewardEnv.has_graded = (response, result), True
 
 
 def use(trainer: Any, name: str, drawn: Any) -> None:
@@ -73,7 +77,10 @@ def use(trainer: Any, name: str, drawn: Any) -> None:
                 value, given = final.reward if is_training(batch) else final.score, rewards[index]
                 rewards[index] = [0.0] * (len(given) - 1) + [value] if isinstance(given, list) else value
             call = extras[index]["problem"], graded[index][0]
-            samples.append(rlrun_samples.graded(final, *call, *length_and_finish(output, index)))
+            if isinstance(graded[index][0], str):
+                samples.append(rlrun_samples.graded(final, *call, *length_and_finish(output, index)))
+            else:
+                samples.append(rlrun_samples.played(final, *call))
         drawn.add(batch, samples)
         return output
 

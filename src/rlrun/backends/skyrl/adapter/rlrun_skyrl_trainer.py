@@ -48,6 +48,8 @@ def _extend(trainer: Any, options: Mapping[str, str]) -> None:
         _penalise(trainer.generator, limit, int(options["OVERLONG_TOKENS"]), float(options["OVERLONG_PENALTY"]))
     if has_reward_env:
         importlib.import_module("rlrun_skyrl_env").use(trainer, ENV_CLASS, drawn)
+    if "EPISODES" in options:
+        importlib.import_module("rlrun_skyrl_episodes").use(trainer.generator)
     if "IN_ORDER" in options and trainer.train_dataloader is not None:
         trainer.train_dataloader = _in_order(trainer.train_dataloader)
     _set_length(trainer, int(options.get("STEPS", 0)))

@@ -27,7 +27,7 @@ def settle(samples: Sequence[Any]) -> list[float]:
     """Give the failed samples their final rewards, and return the scores of all samples."""
     graded = [sample for sample in samples if "raw_reward" in sample.metadata]
     for sample, result in zip(graded, rlrun_reward.settle(list(map(result_of, graded))), strict=True):
-        sample.reward = _keep(sample, result)
+        sample.reward = keep(sample, result)
     return [sample.metadata.get("raw_reward", sample.reward) for sample in samples]
 
 
@@ -38,10 +38,10 @@ def result_of(sample: Any) -> Any:
 
 async def _reward_of(sample: Any) -> float:
     tokens = sample.response_length if sample.metadata.get("split") == "train" else 0
-    return _keep(sample, await rlrun_reward.score_async(sample.response, sample.label, response_tokens=tokens))
+    return keep(sample, await rlrun_reward.score_async(sample.response, sample.label, response_tokens=tokens))
 
 
-def _keep(sample: Any, result: Any) -> float:
+def keep(sample: Any, result: Any) -> float:
     # slime logs `raw_reward` in place of the reward that it trains on.
     kept = {"raw_reward": result.score, "failure": list(result.failure or ()), "reward_parts": result.extras}
     sample.metadata = {**sample.metadata, **kept}

@@ -56,6 +56,8 @@ def _sample(args: Any, sample: Any, key: str | None, source: str) -> Any:
     ending = sample.response_length, _FINISHES.get(sample.status.value, "stop")
     if has_run_reward(args) and "raw_reward" in sample.metadata:
         result = importlib.import_module(_REWARD_MODULE).result_of(sample)
+        if transcript := sample.metadata.get("transcript"):
+            return rlrun_samples.played(result, sample.label, transcript)
         return rlrun_samples.graded(result, sample.label, sample.response, *ending)
     given = sample.reward if isinstance(sample.reward, dict) else {}
     parts = {name: float(value) for name, value in given.items() if name != key and isinstance(value, int | float)}

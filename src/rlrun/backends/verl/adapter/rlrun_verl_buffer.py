@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ def replay_buffer(refill_fn: Any, **_: object) -> Any:
 def _settle(partition: str, kept: Sequence[Any], dropped: Sequence[Any]) -> list[Any]:
     drawn = [*kept, *dropped]
     dicts, rewards = [one.given for one in drawn], [float(one.rewards.sum()) for one in drawn]
-    results = rlrun_verl.settle(dicts, rewards, lambda index: (drawn[index].response(), drawn[index].ground_truth))
+    results = rlrun_verl.settle(dicts, rewards, lambda index: _call_of(drawn[index]))
     changed = {}
     for rollout, result in zip(kept, results, strict=False):
         if rollout.given.get("failure"):
@@ -43,7 +44,15 @@ def _settle(partition: str, kept: Sequence[Any], dropped: Sequence[Any]) -> list
     if changed:
         fields = list_of_dict_to_tensordict(list(changed.values()))
         transfer_queue.kv_batch_put(keys=list(changed), partition_id=partition, fields=fields)
-    return [
-        rlrun_samples.graded(result, one.ground_truth, one.response, one.tokens, one.finish)
-        for one, result in zip(drawn, results, strict=True)
-    ]
+    return [_sample(one, result) for one, result in zip(drawn, results, strict=True)]
+
+
+def _call_of(rollout: Any) -> tuple[str, str]:
+    transcript = rollout.extra.get("transcript")
+    return json.loads(transcript)["response"] if transcript else rollout.response(), rollout.ground_truth
+
+
+def _sample(rollout: Any, result: Any) -> Any:
+    if transcript := rollout.extra.get("transcript"):
+        return rlrun_samples.played(result, rollout.ground_truth, json.loads(transcript))
+    return rlrun_samples.graded(result, rollout.ground_truth, rollout.response, rollout.tokens, rollout.finish)

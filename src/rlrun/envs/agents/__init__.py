@@ -1,0 +1,1 @@
+"""The built-in interactions and tools. Each file is copied into a run, and imports nothing of rlrun."""
