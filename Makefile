@@ -31,7 +31,7 @@ test: lint
 test-full: lint rigs
 	$(BIN)/pytest $(PARALLEL) --full
 
-# The real frameworks, Ray and Apptainer, which tests check rlrun against.
+# The real frameworks, Ray, Apptainer and OpenEnv, which tests check rlrun against.
 rigs:
 
 # What the benchmarks measure rlrun against. They stay out of $(VENV), since verl cannot train beside this TRL.

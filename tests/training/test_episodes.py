@@ -53,7 +53,14 @@ SETTINGS = (
     *("rollout.max_turns=3", "rollout.max_prompt_tokens=5", "rollout.max_response_tokens=4"),
     *("rollout.max_total_tokens=32", "run.save_samples=all", "optim.warmup_steps=0"),
 )
-SCRIPTED = (*SETTINGS, "algorithm.minibatches=1", "run.steps=3", "run.eval_every=null", "optim.lr=3e-3")
+SCRIPTED = (
+    *SETTINGS,
+    "algorithm.minibatches=1",
+    "run.steps=3",
+    "run.eval_every=null",
+    "optim.lr=3e-3",
+    "env.shuffle=false",
+)
 
 
 def each(*quick):

@@ -167,7 +167,7 @@ def main() -> NoReturn:
         _end_group()
     has_reward = any(hasattr(one, "get_reward") for one in code.classes)
     _send(control, {"tools": list(code.schemas.values()), "has_reward": has_reward})
-    gc.freeze()  # Or each worker's first collection would copy every page.
+    _settle_pages()
     workers: set[int] = set()
     signal.signal(signal.SIGCHLD, lambda *_: _reap(workers))
     with contextlib.suppress(OSError):
@@ -182,6 +182,14 @@ def main() -> NoReturn:
     for worker in list(workers):
         _kill_group(worker)
     _end_group()
+
+
+def _settle_pages() -> None:
+    """Have workers copy fewer pages. Python rewrites code as it first runs, and a collection touches all objects."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        for _ in range(10):
+            loop.run_until_complete(asyncio.sleep(0.001))
+    gc.freeze()
 
 
 def _fork(control: socket.socket, own: socket.socket, new_instance: Callable[[], Instance]) -> int:

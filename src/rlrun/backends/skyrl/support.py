@@ -46,7 +46,7 @@ CELLS: Mapping[str, Support] = {
     "algorithm.overlong_penalty": exact("computed", "By rlrun's adapter; one turn only"),
     "rollout.temperature": differs("parsed", "Not applied to FSDP's reference, or to TIS"),
     "rollout.max_total_tokens": differs("parsed", "Checked before a turn"),
-    "rollout.max_turns": differs("parsed", "Left to the env"),
+    "rollout.max_turns": differs("parsed", "Left to its own envs"),
     "rollout.engine": exact("parsed", only=("vllm", None)),
     "rollout.asynchronous": unsupported("Needs another entry point"),
     "rollout.partial": unsupported("Needs another entry point"),

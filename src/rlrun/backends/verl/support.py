@@ -42,7 +42,7 @@ CELLS: Mapping[str, Support] = {
     "algorithm.dynamic_sampling": differs("parsed", "No limit on redraws"),
     "rollout.max_response_tokens": exact("parsed", "With one turn"),
     "rollout.max_total_tokens": differs("parsed", "Split into a prompt limit and a response limit"),
-    "rollout.max_turns": differs("parsed", "Turns share one token limit"),
+    "rollout.max_turns": differs("parsed", "In its own agent loops, turns share one token limit"),
     "rollout.stop": unsupported("Its agent loop sends none to the engine"),
     "rollout.separate_gpus": differs("parsed", "Asynchronous; mini-batches as they arrive"),
     "rollout.asynchronous": exact("parsed", "With partial rollouts"),
