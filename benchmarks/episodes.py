@@ -35,9 +35,8 @@ def characters():
     def render(messages, tools):
         return "".join(f"{one['role']}: {one['content']}\n" for one in messages)
 
-    chat = Chat(Tokenizer(render, lambda text: list(text.encode()), lambda tokens, _: bytes(tokens).decode()))
-    chat._read_calls = tool_calls.bare_json
-    return chat
+    tokenizer = Tokenizer(render, lambda text: list(text.encode()), lambda tokens, _: bytes(tokens).decode())
+    return Chat(tokenizer, tool_calls.bare_json)
 
 
 async def play_all(pool, tool, count):

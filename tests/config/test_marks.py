@@ -42,7 +42,7 @@ class Critic(Section):
 
 
 class LargerEnv(Env):
-    tools: int = 0
+    images: int = 0
 
 
 class LargerRun(Run):
@@ -53,7 +53,7 @@ class LargerRun(Run):
 
 @pytest.mark.parametrize("opt_out", [Mark.NO_ID, Mark.NO_CELL, Mark.NO_MATHS])
 def test_new_keys_are_in_the_id_the_vocabulary_and_the_maths_unless_marked(opt_out):
-    assert {*keys.unmarked(opt_out, LargerRun)} - {*keys.unmarked(opt_out)} == {"env.tools", "critic.lr"}
+    assert {*keys.unmarked(opt_out, LargerRun)} - {*keys.unmarked(opt_out)} == {"env.images", "critic.lr"}
 
 
 def test_the_keys_in_the_id():

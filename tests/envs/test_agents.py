@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pty
+import random
 import shutil
 import subprocess
 import sys
@@ -143,6 +144,57 @@ def test_a_framework_makes_room_for_the_whole_episode(backend):
 
     assert lengths(planned) == lengths(plain) != []
     assert "RLRUN_SKYRL_OVERLONG_TOKENS" not in planned.command.variables  # The loop applies it, by the longest turn.
+
+
+def test_a_higher_total_never_lowers_the_prompt_limit_and_the_two_limits_make_it_up(samples):
+    run, rng = job(*PLAYED).run, random.Random(0)
+    for _ in range(samples(200, 2000)):
+        given = {
+            f"rollout.max_{part}_tokens": rng.choice([None, rng.randint(1, 300)]) for part in ("prompt", "response")
+        }
+        totals = sorted(rng.sample(range(2, 3000), 8))
+        seen = [
+            run.with_values(given | {"rollout.max_total_tokens": one}).with_episodes_merged().rollout for one in totals
+        ]
+        assert [one.max_prompt_tokens + one.max_response_tokens for one in seen] == totals
+        assert [one.max_prompt_tokens for one in seen] == sorted(one.max_prompt_tokens for one in seen)
+
+
+def test_verl_has_no_more_workers_than_episodes_at_once():
+    assert "actor_rollout_ref.rollout.agent.num_workers=3" in job(*on("verl", "env.max_episodes=3")).command.args
+
+
+def test_diff_sees_episodes_as_supported_and_names_the_code_that_changed(rlrun):
+    shown = rlrun("diff", *on("slime"), "--", *on("megatron", "env.interaction=guess")).out
+    assert ("contents of env.interaction" in shown, "not supported" in shown) == (True, False)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_tools_of_several_files_and_packages_load_in_any_order(rlrun, order):
+    write("kit/base.py", "ONE = 1")
+    write("kit/more.py", "from .base import ONE\ndef one() -> int:\n    return ONE")
+    tools = ",".join(["tools.py:double", "kit/more.py:one"][::order])
+    call = '--response=<tool_call>{"name": "one"}</tool_call>'
+    tried = rlrun("try", *GRADED, f"env.tools=[{tools}]", "env.include=kit", call, "--json").json
+    assert tried["trials"][0]["messages"][-1]["content"] == "1"
+
+
+def test_try_calls_tools_without_the_tokenizer_and_warns_of_the_limits(rlrun):
+    call = '--response=<tool_call>{"name": "double", "arguments": {"number": 4}}</tool_call>'
+    tried = rlrun("try", *GRADED, "model.path=./absent", call, "--json").json
+    assert tried["trials"][0]["messages"][-1]["content"] == "8"
+    for key, limit in (("rollout.max_response_tokens", 40), ("rollout.max_total_tokens", 330)):
+        tried = rlrun("try", *GRADED, f"{key}={limit}", call, "--response=" + "x" * 39, "--json").json
+        assert [one["keys"] for one in tried["findings"] if one["code"] == "episode-too-long"] == [[key]]
+
+
+def test_a_limit_of_code_that_the_env_lacks_has_no_effect():
+    assert [one.keys for one in findings(*TINY, "env.episode_timeout=9", code="no-effect")] == [
+        ("env.episode_timeout",)
+    ]
+    assert [one.keys for one in findings(*PLAYED, "env.reward_timeout=9", code="no-effect")] == [
+        ("env.reward_timeout",)
+    ]
 
 
 def test_a_fix_of_the_length_is_the_episodes():

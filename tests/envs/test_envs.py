@@ -8,11 +8,16 @@ from rlrun.envs.builtin import WORDS
 from rlrun.envs.rewards import countdown, exact_match
 
 
-@pytest.mark.parametrize("name", envs.DATA_SETS)
+@pytest.mark.parametrize("name", sorted(envs.DATA_SETS.keys() - {"seeds"}))
 def test_held_out_prompts_are_not_trained_on(name):
     data = envs.load(name, None)
     prompts = [problem.prompt for problem in data.train + data.held_out]
     assert len(set(prompts)) == len(prompts) > len(data.train) > len(data.held_out) >= 128
+
+
+def test_held_out_seeds_are_not_trained_on():
+    data = envs.load("seeds", None)
+    assert [problem.row["seed"] for problem in data.held_out + data.train] == list(range(112 + 4096))
 
 
 def test_pick_has_one_right_answer_in_no_favoured_place():

@@ -16,6 +16,7 @@ from rlrun.runtime.chat import Chat, Tokenizer
 from rlrun.runtime.episode import Episode, Limits, Turn
 from rlrun.runtime.episode_pool import Agent, Pool
 from rlrun.runtime.reward_pool import RewardNotLoadedError
+from rlrun.runtime.tool_calls import bare_json
 from tests.helpers import alive, wait_until, write
 
 END = ord("$")
@@ -28,7 +29,8 @@ CHAT = Chat(
         ),
         special={"$": END},
         eos=END,
-    )
+    ),
+    bare_json,
 )
 ROOMY = Limits(4, 200, 1000)
 GAME = """
@@ -74,8 +76,8 @@ def pool_of():
         yield make
 
 
-async def play(pool, *replies, limits=ROOMY, name="x", chat=CHAT):
-    episode, left = Episode([{"role": "user", "content": "hi"}], chat, limits), iter(replies)
+async def play(pool, *replies, limits=ROOMY, name="x"):
+    episode, left = Episode([{"role": "user", "content": "hi"}], CHAT, limits), iter(replies)
 
     async def generate(tokens, limit):
         turn = list(f"{next(left, 'bye')}$".encode())[:limit]
@@ -162,6 +164,40 @@ def test_episodes_share_no_random_state_and_stay_in_their_process(pool_of):
         assert (first, drawn) == (last, [str(rng.random()), str(rng.random())])
 
 
+@pytest.mark.parametrize(
+    "maker", ["random.Random(0)", "numpy.random.default_rng()", "numpy.random.RandomState(1)", "numpy.random"]
+)
+def test_workers_draw_different_numbers_from_a_generator_that_the_import_made(pool_of, maker):
+    source = f"""
+        import random, numpy.random
+
+        class Game:
+            rng = {maker}
+
+            def step(self, reply):
+                return self.rng.random(), 0, True
+    """
+    pool = pool_of(source=source)
+    assert len({said(episode)[0] for episode in together(*(play(pool) for _ in range(6)))}) == 6
+
+
+def test_a_fork_that_fails_costs_one_episode(pool_of):
+    failing = """
+    fork, forks = os.fork, []
+    os.fork = lambda: forks.append(1) or (fork() if len(forks) != 3 else os.stat("no process"))
+    """
+    pool = pool_of(source=GAME + failing)
+    assert sorted(one.finish for one in together(*(play(pool, "nap") for _ in range(5)))) == ["error", *["stop"] * 4]
+
+
+def test_neither_a_secret_nor_the_info_of_a_reset_reaches_the_model(pool_of, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "k3y-8f7a6b5c4d3e")
+    (episode,) = together(play(pool_of(), "k3y-8f7a6b5c4d3e"[::-1]))
+    assert (b"8f7a6b5c4d3e" in bytes(episode.response), len(episode.turns)) == (False, 2)
+    (episode,) = together(play(pool_of(source=GAME.replace('return "go"', 'return "go", {"solution": 1}'))))
+    assert (bytes(episode.prompt), episode.outcome["message"]) == (b"u:hi$a:", "returned a tuple from reset, not text")
+
+
 @pytest.mark.parametrize("last", ["exit", "bye"])
 def test_nothing_outlasts_the_pool(pool_of, last):
     before = set(psutil.Process().children(recursive=True))
@@ -220,10 +256,7 @@ TOOLS = '''
 '''
 
 
-def test_tools_are_called_and_a_broken_call_is_answered_and_counted(pool_of, monkeypatch):
-    from rlrun.runtime import tool_calls
-
-    monkeypatch.setitem(vars(CHAT), "_read_calls", tool_calls.bare_json)
+def test_tools_are_called_and_a_broken_call_is_answered_and_counted(pool_of):
     pool = pool_of("", source=TOOLS, tools=["add", "Box"])
     calls = ['"add", "parameters": {"a": 1, "b": 2}}', '"add", "parameters": {"a": "1", "b": 2}}', '"_hidden"}']
     put = '{"name": "put", "parameters": {"item": "y"}}'

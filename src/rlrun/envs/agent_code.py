@@ -6,12 +6,12 @@ import ast
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from rlrun import envs
-from rlrun.config.schema.env import AgentKeys, is_url
 from rlrun.envs.reward_code import CodeFile, Imports, copied_files, follow_imports
 from rlrun.findings import RlrunError, did_you_mean, error
 
@@ -59,16 +59,15 @@ class AgentCode:
         return self.is_interaction or any(map(_may_have_get_reward, self.entries))
 
 
-def find_agent(keys: AgentKeys, run_root: str) -> AgentCode:
+def find_agent(
+    interaction: str | None, url: str, tools: Sequence[str], include: Sequence[str], run_root: str
+) -> AgentCode:
     """Find and hash an env's files. `run_root` is never copied, though it may be in an included folder."""
-    key, url = "env.interaction" if keys.interaction else "env.tools", keys.interaction or ""
-    url = url if is_url(url) else ""
-    named = (
-        [_OPENENV] if url else [_named(text, key) for text in ([keys.interaction] if keys.interaction else keys.tools)]
-    )
+    key, texts = ("env.interaction", [interaction]) if interaction else ("env.tools", tools)
+    named = [_OPENENV] if url else [_named(text, key) for text in texts]
     # The user's files keep their places around one another, and a built-in goes beside them.
     paths = list(dict.fromkeys(one.file for one in sorted(named, key=lambda one: one.version)))
-    include = () if all(one.version for one in named) else keys.include
+    include = () if all(one.version for one in named) else include
     files = copied_files(paths[0], [*map(str, paths[1:]), *include], run_root, key)
     by_path = {file.path: file for file in files}
     entries = tuple(Entry(by_path[one.file], one.name, one.version) for one in named)

@@ -39,7 +39,7 @@ class Contents:
         elif self.rewards and self.rewards[0].version != 1:
             code["env.reward"] = self.rewards[0].digest
         if self.agents:
-            code["env.interaction"] = _of_each_set(self.agents, (one.agent for one in self.data.sets))
+            code[self.agents[0].key] = _of_each_set(self.agents, (one.agent for one in self.data.sets))
         train, held_out = self.data.train[0].scan.source, self.data.eval[0].scan.source
         if self.is_built_in and not (train.columns.template or train.system_prompt):
             return {"env.train_data": envs.load(train.origins[0], held_out.origins[0]).digest, **code}

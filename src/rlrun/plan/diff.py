@@ -98,7 +98,7 @@ def _usual_native_keys(side: Side, values: Mapping[str, Any]) -> set[str]:
 
 
 def _backend_differences(side: Side, other: Side) -> list[Finding]:
-    run = side.run
+    run = side.run.with_episodes_merged()
     backend = backends.get(run.backend.name)
     findings = [*config.check(run, backend, side.facts), *backend.check(run, side.facts)]
     found = [finding for finding in findings if finding.is_difference or finding.code == "unsupported"]

@@ -52,7 +52,7 @@ class EnvProbe:
         return self._once(self._rewards, run)
 
     def agents(self, run: Run) -> list[AgentCode]:
-        return _each(self.cached, [(find_agent, keys, run.run.root) for keys in run.env.agents])
+        return _each(self.cached, [(find_agent, *keys, run.run.root) for keys in run.env.agents])
 
     def data(self, run: Run) -> Data:
         return self._once(self._data, run)

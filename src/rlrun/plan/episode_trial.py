@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rlrun.config.schema import Run
 from rlrun.envs.agent_code import CAPACITY_CLASS, AgentCode
-from rlrun.findings import Finding, Level, finding, needs, note, warning
+from rlrun.findings import Finding, Level, error, finding, needs, note, warning
 from rlrun.plan.reward_trial import INCLUDE, Interpreter
 from rlrun.probe.tokenizer import WORDS, Tokenizer, UnreadableError
 from rlrun.runtime import chat
@@ -23,13 +23,14 @@ from rlrun.runtime.episode import Episode, Limits, Turn
 from rlrun.runtime.episode_pool import EnvFailedError, Pool
 from rlrun.runtime.reward import one_safe_line
 from rlrun.runtime.reward_pool import RewardNotLoadedError
-from rlrun.runtime.tool_calls import Message, NoToolsError
+from rlrun.runtime.tool_calls import Message, NoToolsError, json_in_tags, reader_for
 from rlrun.store.env import copy_agent
 
 Replier = Callable[[Sequence[Message]], str | None]
 """From the transcript so far, the next reply, or None to stop."""
 
-PLAIN_REPLY = "I do not know."
+_YOURS = "your replies"
+_TURN, _TOTAL = "rollout.max_response_tokens", "rollout.max_total_tokens"
 _LONGEST_TEXT = 10_000_000
 
 
@@ -71,8 +72,10 @@ class EpisodeTrial:
         reward_key: str | None,
         tokenizer: Tokenizer | None,
     ) -> EpisodeTrial:
-        messages, problem, where = row
-        limits = Limits(run.rollout.max_turns, sys.maxsize, run.rollout.episode_tokens or sys.maxsize)
+        (messages, problem, where), rollout = row, run.rollout
+        limits = Limits(
+            rollout.max_turns, rollout.max_response_tokens or sys.maxsize, rollout.episode_tokens or sys.maxsize
+        )
         settings = limits, run.env.episode_timeout, not run.launcher.properties.is_multi_node
         try:
             (tokenizer := tokenizer or WORDS).lengths([messages])
@@ -81,13 +84,19 @@ class EpisodeTrial:
         return cls(code, json.dumps(messages), problem, where, reward_key, Interpreter.of(run), tokenizer, *settings)
 
     def findings(self) -> Sequence[Finding]:
-        return self.play(in_turn([PLAIN_REPLY]), "a plain reply").findings
+        return self.play(None).findings
 
-    def play(self, reply: Replier, replies: str = "your replies") -> Played:
+    def play(self, given: Replier | None) -> Played:
+        """Play with the user's replies, or else with one plain reply."""
+        reply, replies = (given, _YOURS) if given else (in_turn(["I do not know."]), "a plain reply")
         # A token is a character here, so that a trial needs no vocabulary, and shows each text as it was given.
         characters = chat.Tokenizer(self.tokenizer.render, _code_points, _text, eos=sys.maxsize)
-        limits = replace(self.limits, total_tokens=sys.maxsize)
-        episode = Episode(json.loads(self.messages), chat.Chat(characters), limits)
+        try:
+            reader = reader_for(self.tokenizer.render)
+        except NoToolsError:  # The template is not here, or its own check refuses it.
+            reader = json_in_tags
+        limits = Limits(self.limits.turns, sys.maxsize, sys.maxsize)
+        episode = Episode(json.loads(self.messages), chat.Chat(characters, reader), limits)
 
         async def generate(*_: object) -> Turn:
             text = None if episode.outcome else reply(episode.messages)
@@ -95,10 +104,9 @@ class EpisodeTrial:
 
         try:
             with self._pool() as pool:
-                with contextlib.suppress(NoToolsError):  # The check of the template says so.
-                    asyncio.run(episode.play(generate, pool, json.loads(self.problem)[1]))
+                asyncio.run(episode.play(generate, pool, json.loads(self.problem)[1]))
                 prompt = _text(episode.prompt)
-                found = [*self._failure(episode, replies), *self._grading(pool), *self._length(prompt)]
+                found = [*self._failure(episode, replies), *self._grading(pool), *self._lengths(episode, replies)]
         except RewardNotLoadedError as problem:
             return Played(None, "", [self._not_loaded(problem)])
         except OSError as problem:
@@ -120,7 +128,7 @@ class EpisodeTrial:
             if limit := asyncio.run(ask(pool)):
                 message = f"{self.code.url} allows {limit} sessions at once, and the run would open {wanted:,}."
                 otherwise, fix = "a higher max_concurrent_envs on the server", [f"env.max_episodes={limit}"]
-                return [finding("error", "too-few-sessions", message, "env.max_episodes", fix=fix, otherwise=otherwise)]
+                return [error("too-few-sessions", message, "env.max_episodes", fix=fix, otherwise=otherwise)]
         return []
 
     @contextlib.contextmanager
@@ -130,7 +138,9 @@ class EpisodeTrial:
             agent = copy_agent(self.code, Path(folder), 0)
             agent = replace(agent, interaction=interaction or agent.interaction)
             options = {"stderr": log, "env": os.environ | dict(own.variables)}
-            pool = Pool(own.python or sys.executable, Path(folder), agent, self.timeout, _LONGEST_TEXT, **options)
+            pool = Pool(
+                own.python or sys.executable, Path(folder), agent, self.timeout, _LONGEST_TEXT, own.secrets, **options
+            )
             with contextlib.closing(pool):
                 yield pool
 
@@ -153,15 +163,21 @@ class EpisodeTrial:
                 "Nothing grades an episode. Add env.reward=FILE.py:FUNCTION, or get_reward() to a class."
             )
 
-    def _length(self, prompt: str) -> Iterator[Finding]:
-        (tokens,), total, key = (
-            self.tokenizer.lengths_of([prompt]),
-            self.limits.total_tokens,
-            "rollout.max_total_tokens",
-        )
-        if tokens >= total:
-            message = f"On {self.where}, the env's prompt has {tokens:,} tokens, and a whole episode only {total:,}."
-            yield finding("error", "prompts-too-long", message, key, fix=[f"{key}={tokens + total}"])
+    def _lengths(self, episode: Episode, replies: str) -> Iterator[Finding]:
+        """Say where training would have cut the episode off."""
+        parts = [episode.prompt, *(part for before, turn in episode.turns for part in (before, turn.tokens))]
+        prompt, *lengths = self.tokenizer.lengths_of([_text(part) for part in parts])
+        longest, whole = max(lengths[1::2], default=0) + 1, prompt + sum(lengths)  # A turn has its end token too.
+        total, limit = self.limits.total_tokens, self.limits.turn_tokens
+        if prompt >= total:
+            message = f"On {self.where}, the env's prompt has {prompt:,} tokens, and a whole episode only {total:,}."
+            yield error("prompts-too-long", message, _TOTAL, fix=[f"{_TOTAL}={prompt + total}"])
+        elif replies == _YOURS and longest > limit:
+            message = f"A turn of yours has about {longest:,} tokens, so training would end the episode there."
+            yield warning("episode-too-long", message, _TURN, fix=[f"{_TURN}={2 * longest}"])
+        elif replies == _YOURS and whole >= total:
+            message = f"This episode has about {whole:,} tokens, and training would cut it off at {total:,}."
+            yield warning("episode-too-long", message, _TOTAL, fix=[f"{_TOTAL}={2 * whole}"])
 
     @property
     def _name(self) -> str:

@@ -15,7 +15,7 @@ from rlrun.envs.data import Problem, as_response, for_reward
 from rlrun.envs.sets import Data, DataSet
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.plan.checks import episodes
-from rlrun.plan.episode_trial import PLAIN_REPLY, EpisodeTrial, Replier, in_turn
+from rlrun.plan.episode_trial import EpisodeTrial, Replier, in_turn
 from rlrun.plan.planner import open_catalog, plan_one
 from rlrun.plan.probe import Probe
 from rlrun.plan.reward_trial import RewardTrial, Trial, row_in_words
@@ -86,7 +86,7 @@ def try_env(
         if by_hand and not responses:
             tried = _played(tried, trial, lambda messages: by_hand(masked(messages)))
         else:
-            tried = _played(tried, trial, in_turn(responses or [PLAIN_REPLY]))
+            tried = _played(tried, trial, in_turn(responses) if responses else None)
         responses = [one.response for one in tried.trials if one.score is None and not one.failure]
     if chosen.reward is not None and (responses or chosen.agent is None):
         reward = probe.envs.rewards(run)[chosen.reward]
@@ -98,7 +98,7 @@ def try_env(
     return Tried(*texts, trials, by_severity(tried.findings), masked(tried.transcript))
 
 
-def _played(tried: Tried, trial: EpisodeTrial, reply: Replier) -> Tried:
+def _played(tried: Tried, trial: EpisodeTrial, reply: Replier | None) -> Tried:
     played = trial.play(reply)
     tried, episode = replace(tried, findings=[*tried.findings, *played.findings]), played.episode
     if not (episode and episode.turns):
@@ -159,4 +159,6 @@ def _as_seen(run: Run, probe: Probe, messages: tokenizer.Chat) -> tuple[str, int
             return prompt, tokens, [warning("prompts-too-long", message, "rollout.max_prompt_tokens")] * is_too_long
     source = run.model.tokenizer or run.model.path or run.model.name
     message = f"The tokenizer of {source} cannot be read here, so the prompt is shown without its chat template."
+    if any(one.tools for one in run.env.agents):
+        message += " Tool calls are read as JSON in <tool_call> tags."
     return tokenizer.WORDS.render(messages), None, [note("no-tokenizer", message, "model.path")]

@@ -154,7 +154,7 @@ def _trainer(run: LoadedRun) -> tuple[str | None, ...]:
 
 def _differences(run: LoadedRun) -> Iterator[Finding]:
     backend, env = backend_of(run.config), run.config.env
-    for finding in backend.check(run.config, run.facts):
+    for finding in backend.check(run.config.with_episodes_merged(), run.facts):
         if finding.is_difference and not any(key.startswith(_BOOKKEEPING) for key in finding.keys):
             yield finding
     if not env.is_portable:

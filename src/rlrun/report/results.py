@@ -252,7 +252,8 @@ def _is_step(value: object) -> bool:
 
 def _grader(run: LoadedRun) -> str | None:
     env = run.config.env
-    reward, agents = run.facts.digests.get("env.reward") or env.reward, run.facts.digests.get("env.interaction")
+    digests = run.facts.digests
+    reward, agents = digests.get("env.reward") or env.reward, digests.get("env.interaction") or digests.get("env.tools")
     return f"{agents} {reward}" if agents else reward or env.name
 
 

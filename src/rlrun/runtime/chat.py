@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from . import tool_calls
@@ -65,8 +64,9 @@ def render_with(tokenizer: Any, messages: Sequence[Message], variables: Mapping[
 class Chat:
     """Writes prompts and observations in a model's chat format, and reads its replies."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._special = tokenizer, set(tokenizer.special.values())
+    def __init__(self, tokenizer: Tokenizer, reader: tool_calls.Reader | None = None) -> None:
+        """Without a `reader`, calls are read in the template's own format."""
+        self._tokenizer, self._reader, self._special = tokenizer, reader, set(tokenizer.special.values())
         controls = {*tokenizer.special, *filter(_TAG.fullmatch, tokenizer.added)}
         self._control = re.compile(f"(?={'|'.join(map(re.escape, sorted(controls))) or '(?!)'})(.)", re.DOTALL)
         after = self._after_reply([_QUESTION])
@@ -101,11 +101,8 @@ class Chat:
 
     def calls(self, turn: Sequence[int], tools: Sequence[Schema]) -> list[Call]:
         written = turn[:-1] if turn[-1] in self.ends else turn
-        return self._read_calls(self.spoken(self._tokenizer.decode(written, False)), tools)
-
-    @cached_property
-    def _read_calls(self) -> tool_calls.Reader:
-        return tool_calls.reader_for(self._tokenizer.render)
+        self._reader = self._reader or tool_calls.reader_for(self._tokenizer.render)
+        return self._reader(self.spoken(self._tokenizer.decode(written, False)), tools)
 
     def _after_reply(self, messages: Sequence[Message]) -> str:
         """Render messages after a made-up history. Alone, most templates would give them a system turn or a BOS."""

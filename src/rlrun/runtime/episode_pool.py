@@ -19,6 +19,7 @@ from typing import Any
 
 from .episode_worker import GRACE_SECONDS
 from .reward_pool import Reply, RewardNotLoadedError
+from .secrets import Redactor, secret_values
 from .tool_schema import Schema
 
 _LOAD_SECONDS = 600.0
@@ -58,9 +59,9 @@ class EnvFailedError(Exception):
 class Worker:
     """One process, which serves one episode at a time. It belongs to no event loop."""
 
-    def __init__(self, own: socket.socket, timeout: float) -> None:
+    def __init__(self, own: socket.socket, timeout: float, redactor: Redactor) -> None:
         own.setblocking(False)
-        self._socket, self._timeout, self._spent = own, timeout, 0.0
+        self._socket, self._timeout, self._redactor, self._spent = own, timeout, redactor, 0.0
         self.is_ready = True
         """Whether it has answered every request, and none with a failure."""
 
@@ -77,7 +78,8 @@ class Worker:
             late = f"took over env.episode_timeout={self._timeout:g} seconds{reply.get('place', '')}"
             raise EnvFailedError(kind, reply.get("message") or ("ended its process" if kind == "died" else late))
         self.is_ready = True
-        return reply
+        # An error's text may quote a key. It would become tokens, which frameworks dump and the model may learn.
+        return reply | {name: self._redactor.masked_in(reply[name]) for name in reply.keys() & {"text", "fault"}}
 
     def is_alive(self) -> bool:
         try:
@@ -102,10 +104,19 @@ class Worker:
 class Pool:
     """An env's workers: as many as have been in use at once."""
 
-    def __init__(self, python: str, folder: Path, agent: Agent, timeout: float, longest: int, **options: Any) -> None:
+    def __init__(
+        self,
+        python: str,
+        folder: Path,
+        agent: Agent,
+        timeout: float,
+        longest: int,
+        secrets: Sequence[str] = (),
+        **options: Any,
+    ) -> None:
         """`longest` is the most characters of an observation. `options` go to Popen."""
         self.agent, self._timeout, self._options = agent, timeout, options
-        self._file = folder / agent.file
+        self._file, self._redactor = folder / agent.file, Redactor(secret_values(secrets).values())
         settings = json.dumps(asdict(agent) | {"timeout": timeout, "longest_text": longest})
         self._command = [python, "-c", _START, str(self._file), settings, str(Path(__file__).parent)]
         self._lock, self._idle = threading.Lock(), list[Worker]()
@@ -154,7 +165,7 @@ class Pool:
             ours, theirs = socket.socketpair()
             with theirs, contextlib.suppress(OSError):  # The episode then finds that its worker has died.
                 socket.send_fds(self._server[1], [b"."], [theirs.fileno()])
-        return Worker(ours, self._timeout)
+        return Worker(ours, self._timeout, self._redactor)
 
     def _start(self) -> None:
         _allow_many_sockets()

@@ -10,15 +10,17 @@ import asyncio
 import contextlib
 import faulthandler
 import gc
+import importlib
 import inspect
 import json
 import os
+import random
 import signal
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from .reward_worker import Reply, load, place_of, raised, scored
@@ -45,7 +47,7 @@ class Code:
                 imported = (
                     one for one in list(sys.modules.values()) if getattr(one, "__dict__", {}).get("__file__") == path
                 )
-                modules[path] = next(imported, None) or load(path, "")
+                modules[path] = next(imported, None) or _load_beside(path, file, settings["package"])
             return getattr(modules[path], name)
 
         self.arguments = [settings["url"]] if settings["url"] else []
@@ -58,6 +60,10 @@ class Code:
                 raise TypeError(f"{name} is not a class with a method step(reply)")
         for file, name in settings["tools"]:
             self._add_tools(name, find(file, name))
+        graders = [one.__name__ for one in self.classes if hasattr(one, "get_reward")]
+        if graders[1:]:
+            raise TypeError(f"{' and '.join(graders)} each have get_reward(), and an episode has one reward")
+        self.has_reward = bool(graders)
 
     def _add_tools(self, name: str, found: Any) -> None:
         if inspect.isclass(found):
@@ -88,7 +94,10 @@ class Instance:
         for kind in self._code.classes:
             self._objects.append(made := self._run(kind, *self._code.arguments))
             if hasattr(made, "reset"):
-                texts.append(self._text(self._run(made.reset, **_taken_by(made.reset, row))))
+                given = self._run(made.reset, **_taken_by(made.reset, row))
+                if not isinstance(given, str | None):  # Gymnasium's second value may hold the solution.
+                    return {"failure": "raised", "message": f"returned a {type(given).__name__} from reset, not text"}
+                texts.append(self._text(given))
         return {"text": "\n\n".join(filter(None, texts))}
 
     def step(self, reply: str) -> Reply:
@@ -165,8 +174,8 @@ def main() -> NoReturn:
     except BaseException as problem:
         _send(control, {**raised(problem), "lacks_module": isinstance(problem, ImportError)})
         _end_group()
-    has_reward = any(hasattr(one, "get_reward") for one in code.classes)
-    _send(control, {"tools": list(code.schemas.values()), "has_reward": has_reward})
+    _send(control, {"tools": list(code.schemas.values()), "has_reward": code.has_reward})
+    generators, new_instance = _generators(), partial(Instance, code, settings["timeout"], settings["longest_text"])
     _settle_pages()
     workers: set[int] = set()
     signal.signal(signal.SIGCHLD, lambda *_: _reap(workers))
@@ -174,7 +183,10 @@ def main() -> NoReturn:
         while given := socket.recv_fds(control, 1, 1)[1]:
             with socket.socket(fileno=given[0]) as own:
                 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})  # Until the worker has been noted.
-                workers.add(_fork(control, own, lambda: Instance(code, settings["timeout"], settings["longest_text"])))
+                try:
+                    workers.add(_fork(control, own, new_instance, generators))
+                except OSError as problem:  # The episodes under way can still end.
+                    print(f"rlrun: an episode got no process: {problem}. Lower env.max_episodes.", file=sys.stderr)
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
     deadline = time.monotonic() + GRACE_SECONDS
     while workers and time.monotonic() < deadline:  # They close their envs as they find the trainer gone.
@@ -182,6 +194,22 @@ def main() -> NoReturn:
     for worker in list(workers):
         _kill_group(worker)
     _end_group()
+
+
+def _generators() -> list[Any]:
+    """Find the random generators that loading the env has made. Each worker would draw the same numbers from them."""
+    kinds = (random.Random, getattr(sys.modules.get("numpy.random"), "BitGenerator", random.Random))
+    return [one for one in gc.get_objects() if issubclass(type(one), kinds)]
+
+
+def _reseed(generators: list[Any]) -> None:
+    for one in generators:
+        if isinstance(one, random.Random):
+            one.seed()
+        else:
+            one.state = type(one)().state
+    for name in sys.modules.keys() & {"numpy.random", "torch.random"}:
+        sys.modules[name].seed()
 
 
 def _settle_pages() -> None:
@@ -192,7 +220,9 @@ def _settle_pages() -> None:
     gc.freeze()
 
 
-def _fork(control: socket.socket, own: socket.socket, new_instance: Callable[[], Instance]) -> int:
+def _fork(
+    control: socket.socket, own: socket.socket, new_instance: Callable[[], Instance], generators: list[Any]
+) -> int:
     if worker := os.fork():
         return worker
     try:
@@ -201,8 +231,7 @@ def _fork(control: socket.socket, own: socket.socket, new_instance: Callable[[],
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
         _outlast_sigterm()
-        for name in sys.modules.keys() & {"numpy.random", "torch.random"}:  # `random` reseeds itself in a fork.
-            sys.modules[name].seed()
+        _reseed(generators)
         _serve(own, new_instance)
     finally:
         _end_group()
@@ -264,6 +293,12 @@ def _run_out_of_time(*_: object) -> NoReturn:
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
+
+
+def _load_beside(path: str, file: str, package: str) -> Any:
+    """Load a further file of tools, as a part of its package if it is in one."""
+    parts = [*filter(None, [package]), *file.removesuffix(".py").split(os.sep)]
+    return importlib.import_module(".".join(parts)) if parts[1:] else load(path, "")
 
 
 def _taken_by(reset: Callable[..., Any], row: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Spec:
     timeout: float
     at_once: int
     template_kwargs: Mapping[str, Any]
+    secrets: Sequence[str]
 
 
 class Player:
@@ -48,8 +49,8 @@ class Player:
         total = min(spec.limits["total_tokens"], context or sys.maxsize)
         self._limits = Limits(**{**spec.limits, "total_tokens": total})
         self._chat, self._grader = Chat(Tokenizer.of(tokenizer, spec.template_kwargs)), grader
-        agents = [Agent(**one) for one in spec.agents]
-        self._pools = [Pool(sys.executable, env_folder, one, spec.timeout, _LONGEST_TOKEN * total) for one in agents]
+        settings = spec.timeout, _LONGEST_TOKEN * total, spec.secrets
+        self._pools = [Pool(sys.executable, env_folder, Agent(**one), *settings) for one in spec.agents]
         self.at_once = max(1, spec.at_once // processes)
         self._places: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 

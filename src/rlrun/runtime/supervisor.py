@@ -399,7 +399,7 @@ def _final_state(run_dir: Path) -> tuple[Phase, str | None]:
         cause = "all samples of each prompt had the same reward"
     else:
         return "done", None
-    reason = f"it learnt nothing, as no step had a gradient from the reward: {cause}. Check env.reward and the limits"
+    reason = f"it learnt nothing, as no step had a gradient from the reward: {cause}. Check the reward and the limits"
     return "failed" if len(rows) > _SMOKE_TEST_STEPS else "done", reason
 
 

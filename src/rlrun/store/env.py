@@ -96,6 +96,7 @@ def _write_agents(job: Job, contents: Contents) -> None:
         timeout=run.env.episode_timeout,
         at_once=run.env.max_episodes,
         template_kwargs=backends.get(run.backend.name).template_kwargs(run),
+        secrets=run.run.secrets,
     )
     _write_package(folder / _RUNNER_PACKAGE, _RUNNER_INIT + _PLAYER_INIT, _PLAYER_MODULES)
     _write(folder / SPEC_FILE, json.dumps(asdict(spec), indent=1) + "\n")

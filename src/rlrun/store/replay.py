@@ -171,7 +171,7 @@ def _agent(record: Record, own: AgentKeys, copies: Path) -> dict[str, Any]:
     """Return an env's keys: the files that the run named while they are as its copies, or else those."""
     files = sorted(file for file in copies.rglob("*") if file.is_file())
     with contextlib.suppress(RlrunError):
-        found = find_agent(own, record.run.run.root).files
+        found = find_agent(*own, record.run.run.root).files
         if sorted(copies / one.name for one in found) == files and all(
             file_digest(copies / one.name) == one.digest for one in found
         ):

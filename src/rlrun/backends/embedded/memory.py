@@ -26,6 +26,8 @@ def usage(run: Run, facts: Facts) -> Usage | None:
     limits = [limit for limit in (rollout.max_response_tokens, total and max(total - prompt, 1)) if limit]
     if layout is None or not limits:
         return None
+    if run.env.agents:  # An episode has the room that its prompt leaves.
+        limits = [limits[0] + (rollout.max_prompt_tokens or prompt) - prompt]
     response, has_adapters = min(limits), run.model.lora.rank > 0
     number_bytes = BF16 if options.uses_bf16(run, sizes_of(layout.shape).parameters) else FP32
     trains = run.run.steps != 0

@@ -34,6 +34,7 @@ from rlrun.config.schema import Run
 
 CHECKPOINTS = "checkpoints"
 NEVER = 10**9
+_AGENT_WORKERS = 8
 USUAL_TOKEN_BUDGET = 16384
 DATA = {"env.train_data": "data.train_files", "env.eval_data": "data.val_files"}
 
@@ -142,6 +143,8 @@ def default_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
         return
     if limits and inference_engine(run) == "vllm" and version_of(run).has_model_engine:
         yield Setting(f"{ROLLOUT}.max_model_len", within_context(run, limits.total), LENGTH_KEYS)
+    if run.env.agents and run.env.max_episodes < _AGENT_WORKERS:  # Each plays at least one.
+        yield Setting(f"{ROLLOUT}.agent.num_workers", run.env.max_episodes, ("env.max_episodes",))
     if run.rollout.max_turns > 1:
         yield Setting(f"{ROLLOUT}.agent.default_agent_loop", "tool_agent", ("rollout.max_turns",))
     if run.rollout.separate_gpus:

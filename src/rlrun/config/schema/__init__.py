@@ -120,8 +120,9 @@ class Run(Section):
         rollout, total = self.rollout, self.rollout.episode_tokens
         if not (total and self.env.agents):
             return self
-        prompt = rollout.max_prompt_tokens or total - rollout.max_turns * (rollout.max_response_tokens or total)
-        prompt = prompt if 0 < prompt < total else max(1, total // 2)
+        turn = rollout.max_response_tokens or total
+        prompt = rollout.max_prompt_tokens or max(total - rollout.max_turns * turn, total // 2)
+        prompt = max(1, min(prompt, total - min(turn, total // 2)))
         limits = {"max_prompt_tokens": prompt, "max_response_tokens": max(1, total - prompt), "max_total_tokens": None}
         values = {f"rollout.{name}": value for name, value in limits.items()}
         return self.with_values({**values, "rollout.max_turns": 1, "algorithm.overlong_fraction": 0.0})

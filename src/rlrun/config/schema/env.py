@@ -48,6 +48,8 @@ class AgentKeys(NamedTuple):
     """What answers the model's turns: an interaction, or else tools."""
 
     interaction: str | None
+    url: str
+    """The interaction, if that is one."""
     tools: tuple[str, ...]
     include: tuple[str, ...]
 
@@ -73,7 +75,8 @@ class NamedSet(Section):
 
     @property
     def agent(self) -> AgentKeys | None:
-        keys = AgentKeys(self.interaction, tuple(self.tools or ()), tuple(self.include or ()))
+        url = self.interaction if self.interaction and is_url(self.interaction) else ""
+        keys = AgentKeys(self.interaction, url, tuple(self.tools or ()), tuple(self.include or ()))
         return keys if self.interaction or self.tools else None
 
     @property

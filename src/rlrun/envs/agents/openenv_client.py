@@ -123,7 +123,7 @@ class Capacity:
     def __init__(self, url: str) -> None:
         self._url, self._sessions = _base(url), list[Session]()
 
-    def reset(self, wanted: int) -> int | None:
+    def reset(self, wanted: int) -> str | None:
         for _ in range(wanted):
             self._sessions.append(Session(self._url))
             try:
@@ -131,7 +131,7 @@ class Capacity:
             except ServerError as refusal:
                 if refusal.data.get("code") == _FULL:
                     limit = int(refusal.data["max_sessions"])
-                    return limit if limit < wanted else None
+                    return str(limit) if limit < wanted else None
         return None
 
     def step(self, reply: str) -> tuple[str, float, bool]:

@@ -186,7 +186,7 @@ def _needed_gib(jobs: Sequence[Job]) -> int:
 
 def _host_bytes(job: Job) -> int:
     with contextlib.suppress(OverflowError):  # Counts have no upper bound.
-        if usage := backends.get(job.run.backend.name).memory(job.run, job.facts):
+        if usage := backends.get(job.run.backend.name).memory(job.run.with_episodes_merged(), job.facts):
             return estimate(usage).host_bytes
     return 0
 

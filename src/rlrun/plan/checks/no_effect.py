@@ -18,12 +18,16 @@ from rlrun.plan.types import PlannedRun
 _CLAMPS = ("algorithm.clamp_eps_lower", "algorithm.clamp_eps_upper")
 _PAIRS = (_CLAMPS, ("optim.adam_beta1", "optim.adam_beta2"), ("rollout.eval_samples", "rollout.eval_top_p"))
 """A finding's first key is the one without effect, and so is the other of its pair if the finding names that too."""
+_LIMITS_OF_CODE = {
+    **dict.fromkeys(("env.reward_timeout", "env.reward_workers"), ("rewards", "env.reward")),
+    **dict.fromkeys(("env.episode_timeout", "env.max_episodes"), ("agents", "env.interaction or env.tools")),
+}
 _ONE_UPDATE = "With one update a rollout the ratio is always 1"
 
 
 def check(run: Run, facts: Facts) -> Iterator[Finding]:
     yield from _unused_settings(run)
-    yield from _token_limits(run)
+    yield from token_limits(run)
     if run.evaluates_only:
         return
     if run.algorithm.group_size == 1 and run.algorithm.compares_within_groups:
@@ -83,13 +87,16 @@ def _unused_settings(run: Run) -> Iterator[Finding]:
             "is penalised."
         )
         yield note("no-effect", message, "algorithm.overlong_fraction", fix=["algorithm.overlong_fraction=0"])
+    for key, (needed, lack) in _LIMITS_OF_CODE.items():
+        if run.value(key) != keys.DEFAULTS[key] and run.env.is_portable and not getattr(run.env, needed):
+            yield warning("no-effect", f"{key} has no effect without {lack}.", key)
     if rollout.eval_temperature == 0 and (rollout.eval_samples > 1 or rollout.eval_top_p < 1):
         message = "Greedy evaluation has no use for rollout.eval_samples or rollout.eval_top_p."
         about = ("rollout.eval_samples", "rollout.eval_top_p", "rollout.eval_temperature")
         yield warning("no-effect", message, *about, fix=["rollout.eval_temperature=1"])
 
 
-def _token_limits(run: Run) -> Iterator[Finding]:
+def token_limits(run: Run) -> Iterator[Finding]:
     total_key, total = "rollout.max_total_tokens", run.rollout.max_total_tokens
     for key in ("rollout.max_prompt_tokens", "rollout.max_response_tokens"):
         if total and (run.value(key) or 0) >= total:

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 from rlrun import backends
 from rlrun.backends.base import Facts
 from rlrun.config.compose import Composed
-from rlrun.config.keys import flatten, holding, like
+from rlrun.config.keys import AGENTS, DATA, flatten, holding, like
 from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.replay import Replay
 from rlrun.config.schema import RunSettings
+from rlrun.config.schema.env import is_url
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import Finding, Level, RlrunError, error, finding, needs, note, shell_words, warning
 from rlrun.plan.identity import deciding_values, run_id, why_length_decides
@@ -37,7 +38,7 @@ from rlrun.store.job import Job
 from rlrun.store.layout import RECORD_FILE, is_set_aside, rows_folder
 
 _OF_THE_PROCESS = ("backend.variables.", "env.variables.", "backend.entrypoint", "run.secrets")
-_KNOWN_BY_CONTENTS = ("model.path", "model.tokenizer", "env.train_data", "env.eval_data", "env.reward", "env.include")
+_KNOWN_BY_CONTENTS = ("model.path", "model.tokenizer", *DATA, *AGENTS, "env.reward", "env.include")
 _OF_A_MACHINE = re.compile(r"""(?:^|[\s'"\[=,:])(?:~/|/[\w.-])|^\w+://|oc\.env""")
 """A path, an address, or the reading of a variable."""
 
@@ -277,7 +278,9 @@ def _check_foreign_values(job: Job, composed: Composed, replay: Replay) -> Itera
     foreign = {
         key: value
         for key, value in replay.unfamiliar.items()
-        if key.startswith(_OF_THE_PROCESS) or (like(key) not in _KNOWN_BY_CONTENTS and _OF_A_MACHINE.search(str(value)))
+        if key.startswith(_OF_THE_PROCESS)
+        or is_url(str(value))
+        or (like(key) not in _KNOWN_BY_CONTENTS and _OF_A_MACHINE.search(str(value)))
         if is_in_effect(key, value)
     }
     if foreign:
