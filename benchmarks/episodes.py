@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from rlrun.runtime import tool_calls
+from rlrun.runtime import environment, tool_calls
 from rlrun.runtime.chat import Chat, Tokenizer
 from rlrun.runtime.episode import Episode, Limits, Turn
 from rlrun.runtime.episode_pool import Agent, Pool
@@ -51,6 +51,7 @@ async def play_all(pool, tool, count):
 
 
 def main(count):
+    environment.allow_open_files()  # As on a run's nodes.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tools.py").write_text(TOOLS)
         for tool in ("plain", "awaited"):

@@ -118,6 +118,19 @@ def test_an_env_that_raises_hangs_or_dies_costs_only_its_own_episode(trainer, no
     assert not alive(one for one in psutil.process_iter(["cmdline"]) if str(folder) in str(one.info["cmdline"]))
 
 
+@pytest.mark.slow
+def test_slime_abandons_the_episodes_that_it_does_not_need(node):
+    write(
+        "game.py",
+        GAME.replace("            digits =", "            time.sleep(int(self.secret) > 4)\n            digits ="),
+    )
+    write("games.csv", "question,secret\n" + "".join(f"4 2,{secret}\n" for secret in range(1, 9)))
+    surplus = ("algorithm.dynamic_sampling=true", "native.slime.over-sampling-batch-size=8")
+    folder = node.train(*TRAINERS["slime"](), *SETTINGS, *surplus, "run.steps=3", "run.eval_every=null")
+    assert [len(groups) < 8 for groups in logged(folder, "train").values()] == [True] * 3
+    assert read_failures(folder).total == 0
+
+
 def embedded(*, precision="fp32", change=None):
     """The weights' change under the script. `change` alters each sample before it is trained on."""
     planned = job(*SCRIPTED, "backend=embedded", "hardware=cpu", f"native.embedded.precision={precision}")

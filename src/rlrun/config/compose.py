@@ -140,11 +140,8 @@ class Composer:
         own = {key: value for key, value in presets.values.items() if presets.origins[key].rank == Rank.USER}
         own |= typed
         data, has_reward = own.get("env.train_data"), own.get("env.reward") not in (None, REMOVED)
-        if (
-            is_gym(data)
-            or any(own.get(key) for key in keys.AGENTS)
-            or any(keys.mapping_of(key) == "env.train_data" for key in own)
-        ):
+        has_agent = any(map(own.get, keys.AGENTS))
+        if has_agent or is_gym(data) or any(keys.mapping_of(key) == "env.train_data" for key in own):
             return self._catalog.is_inherited("env", dict(choices))
         if data in (None, REMOVED) or str(data).isidentifier():  # A built-in data set has a bare name.
             return False

@@ -76,9 +76,8 @@ class EnvProbe:
         training, held_out, sampling = env.training_sets, env.held_out_sets, run.eval_sampling
         if not training:
             message = f"env.reward={env.reward} has no data to grade. Add env.train_data=FILE."
-            message = (
-                "The env has no rows. Add env.train_data=FILE, or env.train_data=seeds." if env.agents else message
-            )
+            if env.agents:
+                message = "The env has no rows. Add env.train_data=FILE, or env.train_data=seeds."
             raise RlrunError(error("missing-value", message, "env.train_data"))
         entries: list[tuple[Split, str, NamedSet]] = [("train", name, one) for name, one in training.items()]
         entries += [("eval", name, one) for name, one in held_out.items()]

@@ -103,8 +103,9 @@ class EpisodeTrial:
             return Turn([] if text is None else [*_code_points(text), sys.maxsize])
 
         try:
-            with self._pool() as pool:
-                asyncio.run(episode.play(generate, pool, json.loads(self.problem)[1]))
+            # `asyncio.run` would hold back a Ctrl-C until the line that is being typed has ended.
+            with self._pool() as pool, contextlib.closing(asyncio.new_event_loop()) as loop:
+                loop.run_until_complete(episode.play(generate, pool, json.loads(self.problem)[1]))
                 prompt = _text(episode.prompt)
                 found = [*self._failure(episode, replies), *self._grading(pool), *self._lengths(episode, replies)]
         except RewardNotLoadedError as problem:

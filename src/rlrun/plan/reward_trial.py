@@ -103,11 +103,8 @@ class RewardTrial:
                     self._grade(asked, prefix if responses else "", copy_code(self.code.files, Path(folder)), log)
                 )
         except RewardNotLoadedError as problem:
-            return [], [
-                self._not_loaded(
-                    one_safe_line(str(problem), self.interpreter.secrets), lacks_module=problem.lacks_module
-                )
-            ]
+            what = one_safe_line(str(problem), self.interpreter.secrets)
+            return [], [self._not_loaded(what, lacks_module=problem.lacks_module)]
         except OSError as problem:
             return [], [warning("reward-not-tried", f"The reward could not be tried here: {problem}.", _KEY)]
         return trials, [*self._failures(trials), *self._confusions(trials)]
@@ -143,10 +140,8 @@ class RewardTrial:
     def _pool(self, file: Path, log: IO[str]) -> Pool:
         from rlrun.runtime.reward_pool import Function, Pool, Worker
 
-        function, python = (
-            Function(file, self.code.function, self.code.imports.package),
-            self.interpreter.python or sys.executable,
-        )
+        function = Function(file, self.code.function, self.code.imports.package)
+        python = self.interpreter.python or sys.executable
         variables = os.environ | dict(self.interpreter.variables)
         return Pool(
             lambda: Worker(python, function, self.timeout, load_timeout=_LOAD_SECONDS, stderr=log, env=variables), 1

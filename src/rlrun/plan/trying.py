@@ -149,11 +149,8 @@ def _as_seen(run: Run, probe: Probe, messages: tokenizer.Chat) -> tuple[str, int
     backend = backends.get(run.backend.name)
     if found := probe.tokenizer(run, backend):
         with contextlib.suppress(tokenizer.UnreadableError):
-            prompt, (tokens,), limit = (
-                found.render(messages),
-                found.lengths([messages]),
-                backend.prompt_limit(run.with_episodes_merged()),
-            )
+            prompt, (tokens,) = found.render(messages), found.lengths([messages])
+            limit = backend.prompt_limit(run.with_episodes_merged())
             message = f"This prompt has {tokens:,} tokens, and so would be left out: the limit is {limit}."
             is_too_long = limit is not None and tokens > limit
             return prompt, tokens, [warning("prompts-too-long", message, "rollout.max_prompt_tokens")] * is_too_long

@@ -21,7 +21,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 def prepare(python: str, run_variables: Collection[str]) -> None:
-    _allow_open_files()
+    allow_open_files()
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     # SLURM sets all three, and verl refuses to see more than one.
     if "CUDA_VISIBLE_DEVICES" in os.environ:
@@ -94,7 +94,7 @@ def bypass_proxy(hosts: Iterable[str]) -> None:
     os.environ.update(dict.fromkeys(_EXCEPTIONS, listed))
 
 
-def _allow_open_files() -> None:
+def allow_open_files() -> None:
     # Each sample in flight is a connection. SLURM passes the login shell's limit on, and `ray start` keeps it.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)

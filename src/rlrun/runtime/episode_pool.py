@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import json
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -25,7 +24,6 @@ from .tool_schema import Schema
 _LOAD_SECONDS = 600.0
 _SPARE_SECONDS = 60.0
 """A worker keeps its own deadline. This is for one that cannot, and allows for a busy machine."""
-_FILES_WANTED = 65_536
 _START = (
     # The folder has modules named as the standard library's, so it must not be on the path.
     "import sys; sys.path[:] = filter(None, sys.path); own = sys.modules['_rlrun'] = type(sys)('_rlrun'); "
@@ -168,7 +166,6 @@ class Pool:
         return Worker(ours, self._timeout, self._redactor)
 
     def _start(self) -> None:
-        _allow_many_sockets()
         control, theirs = socket.socketpair()
         with theirs:
             options = {"stdin": theirs, "cwd": self._file.parent, "start_new_session": True, **self._options}
@@ -195,12 +192,3 @@ class Pool:
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-
-
-def _allow_many_sockets() -> None:
-    """Each episode has one, and the usual limit is 1,024 files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _FILES_WANTED if hard == resource.RLIM_INFINITY else min(_FILES_WANTED, hard)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -197,9 +197,8 @@ class Grader:
     def _counted(self, response: str, problem: str, penalty: float, outcome: Reply | None = None) -> Result:
         if outcome and "failure" in outcome:
             outcome = {"failure": OF_THE_ENV + outcome["failure"], "message": ENV_FAILED + outcome["message"]}
-        result = (
-            self._result(outcome, response, problem, penalty) if outcome else self._call(response, problem, penalty)
-        )
+        call = response, problem, penalty
+        result = self._result(outcome, *call) if outcome else self._call(*call)
         if result.failure:
             self._tally.add(result.failure.kind, result.failure.message)
         return result
