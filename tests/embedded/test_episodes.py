@@ -66,7 +66,7 @@ def test_a_resumed_run_is_the_same_run_however_many_episodes_are_played_at_once(
     for steps in (2, 4):
         (parts := trainer(f"run.steps={steps}", base=small)).train()
     assert untimed_rows(parts.run_dir) == untimed_rows(whole.run_dir)
-    (waves := trainer("run.steps=1", "env.max_episodes=5", "run.root=waves", base=small)).train()
+    (waves := trainer("run.steps=2", "env.max_episodes=5", "run.root=waves", base=small)).train()
     assert untimed_rows(waves.run_dir)[1] == pytest.approx(untimed_rows(whole.run_dir)[1], abs=1e-4)
 
 

@@ -11,7 +11,7 @@ from selenium.webdriver.support.select import Select
 
 from rlrun.report import sample_page
 from rlrun.runtime.sample_log import SampleLog, path_of
-from rlrun.runtime.sample_metrics import Sample
+from rlrun.runtime.sample_metrics import Played, Sample
 from tests.report.planting import plant, plant_samples
 
 FIELDS = "step split source group prompt response answer score parts tokens finish failure"
@@ -183,3 +183,15 @@ def test_a_models_text_stays_text_in_the_page(open_page, hostile):
     page = open_page(hostile)
     assert (page.title, texts(page, ".response")) == ("Samples of <b>name</b>", list(HOSTILE))
     assert (texts(page, "img, b"), len(texts(page, "script"))) == ([], 2)
+
+
+def test_the_page_shows_and_searches_an_episodes_turns_after_its_prompt(open_page):
+    (folder,) = plant()
+    roles = ["user", "assistant", "user", "assistant", "tool", "assistant"]
+    said = ["An example?", "Its answer", "Go", "first", HOSTILE[0], "last"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, said, strict=True)]
+    SampleLog(folder).add(1, "train", [[Sample("Go", "last", 1, 2, "turns", played=Played("[]", messages, 2, 1, 0))]])
+    page = open_page(folder)
+    page.find_element(By.ID, "search").send_keys("onerror")
+    assert (texts(page, "article pre"), texts(page, ".observation")) == (said[3:], [HOSTILE[0]])
+    assert texts(page, "article span") == ["2 tokens · out of turns"]
