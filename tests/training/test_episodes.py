@@ -120,15 +120,13 @@ def test_an_env_that_raises_hangs_or_dies_costs_only_its_own_episode(trainer, no
 
 @pytest.mark.slow
 def test_slime_abandons_the_episodes_that_it_does_not_need(node):
-    write(
-        "game.py",
-        GAME.replace("            digits =", "            time.sleep(int(self.secret) > 4)\n            digits ="),
-    )
-    write("games.csv", "question,secret\n" + "".join(f"4 2,{secret}\n" for secret in range(1, 9)))
-    surplus = ("algorithm.dynamic_sampling=true", "native.slime.over-sampling-batch-size=8")
-    folder = node.train(*TRAINERS["slime"](), *SETTINGS, *surplus, "run.steps=3", "run.eval_every=null")
-    assert [len(groups) < 8 for groups in logged(folder, "train").values()] == [True] * 3
-    assert read_failures(folder).total == 0
+    slow = "            time.sleep(30 * (int(secret) > 4))\n            self.secret ="
+    write("game.py", GAME.replace("            self.secret =", slow))
+    write("games.csv", "question,secret\n" + "".join(f"4 {secret},{secret}\n" for secret in range(1, 9)))
+    surplus = ("native.slime.over-sampling-batch-size=8", "env.episode_timeout=100")
+    folder = node.train(*TRAINERS["slime"](), *SETTINGS, *surplus, "run.steps=2", "run.eval_every=null")
+    drawn = [sorted(group[0]["prompt"][2] for group in groups) for groups in logged(folder, "train").values()]
+    assert (drawn, read_failures(folder).total) == ([list("1234")] * 2, 0)
 
 
 def embedded(*, precision="fp32", change=None):
