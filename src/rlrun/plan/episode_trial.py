@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rlrun.config.schema import Run
 from rlrun.envs.agent_code import CAPACITY_CLASS, AgentCode
-from rlrun.findings import Finding, Level, error, finding, needs, note, warning
+from rlrun.findings import Finding, Level, count, error, finding, needs, note, warning
 from rlrun.plan.reward_trial import INCLUDE, Interpreter
 from rlrun.probe.tokenizer import WORDS, Tokenizer, UnreadableError
 from rlrun.runtime import chat
@@ -127,7 +127,7 @@ class EpisodeTrial:
 
         with contextlib.suppress(EnvFailedError, RewardNotLoadedError, OSError), self._pool(CAPACITY_CLASS) as pool:
             if limit := asyncio.run(ask(pool)):
-                message = f"{self.code.url} allows {limit} sessions at once, and the run would open {wanted:,}."
+                message = f"{self.code.url} allows {count(int(limit), 'session')}, and the run would open {wanted:,}."
                 otherwise, fix = "a higher max_concurrent_envs on the server", [f"env.max_episodes={limit}"]
                 return [error("too-few-sessions", message, "env.max_episodes", fix=fix, otherwise=otherwise)]
         return []
