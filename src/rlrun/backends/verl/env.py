@@ -100,7 +100,7 @@ def managed_settings(run: Run, run_dir: Path) -> Iterator[Setting]:
     yield Setting("reward.custom_reward_function.path", str(run_dir / ENV_FOLDER / _reward_file(run)), keys)
     yield Setting("reward.custom_reward_function.name", "compute_score", keys)
     if run.env.agents:
-        keys = ("env.interaction" if run.env.agents[0].interaction else "env.tools",)
+        keys = (run.env.agents[0].key,)
         yield Setting(f"{ROLLOUT}.agent.agent_loop_config_path", str(run_dir / _LOOPS), keys)
         yield Setting(f"{ROLLOUT}.agent.default_agent_loop", _LOOP, keys)
 

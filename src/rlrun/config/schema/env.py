@@ -53,6 +53,10 @@ class AgentKeys(NamedTuple):
     tools: tuple[str, ...]
     include: tuple[str, ...]
 
+    @property
+    def key(self) -> str:
+        return "env.interaction" if self.interaction else "env.tools"
+
 
 class NamedSet(Section):
     """One entry of `env.train_data` or `env.eval_data`. Where it has null, the key of that name in `env` counts."""

@@ -18,7 +18,7 @@ _PROMPT, _RESPONSE, _TOTAL = (f"rollout.max_{part}_tokens" for part in ("prompt"
 
 
 def check(run: Run, backend: Backend, facts: Facts, probe: Probe) -> Iterator[Finding]:
-    key, rollout = "env.interaction" if run.env.agents[0].interaction else "env.tools", run.rollout
+    key, rollout = run.env.agents[0].key, run.rollout
     if why := backend.why_not_episodes(run):
         yield error("unsupported", f"{backend.title} cannot play the episodes of {key} here: {why}.", key)
     if rollout.partial:
