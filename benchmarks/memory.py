@@ -1,6 +1,8 @@
-"""The embedded trainer's peak memory on a CPU, beside the plan's estimate of it.
+"""The embedded trainer's peak memory, beside the plan's estimate of it, and the time of a step.
 
-python benchmarks/memory.py [SHAPE ...]
+python benchmarks/memory.py [SHAPE ...] [KEY=VALUE ...]
+
+With `hardware=1x1h100` or the like, the memory is the GPU's.
 """
 
 import json
@@ -10,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from rlrun.plan.planner import Request, plan_one
+from rlrun.runtime.metrics import last_row
 from rlrun.store.freeze import freeze
 
 FULL = "model.lora.rank=0 optim.lr=1e-6"
@@ -18,6 +21,7 @@ STORIES = (
     "algorithm.prompts_per_step=2 algorithm.group_size=4 algorithm.minibatches=1"
 )
 LONG_RESPONSES = f"{STORIES} rollout.max_response_tokens=160"
+MANY_RESPONSES = f"{STORIES} rollout.max_response_tokens=256 algorithm.prompts_per_step=4 algorithm.group_size=64"
 LONG_PROMPTS = f"{STORIES.replace('stories', 'documents')} rollout.max_response_tokens=8"
 GPT2 = "model=hf model.path=distilbert/distilgpt2"
 WIDE = "model=tiny " + " ".join(
@@ -29,6 +33,8 @@ SHAPES = {
     "full": FULL,
     "full-kl": f"{FULL} algorithm.kl_beta=0.01",
     "lora-long-responses": LONG_RESPONSES,
+    "lora-many-responses": MANY_RESPONSES,
+    "full-many-responses": f"{MANY_RESPONSES} {FULL}",
     "lora-long-prompts": LONG_PROMPTS,
     "lora-recompute": f"{LONG_RESPONSES} model.recompute=true",
     "lora-padded-entropy": f"{LONG_RESPONSES} native.embedded.share_prefixes=false algorithm.entropy_bonus=0.01",
@@ -45,6 +51,14 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 """
+# torch keeps what it has reserved, so the GPU's use at the end is its peak, with CUDA's own context.
+WATCH_GPU = """
+import runpy, sys, torch
+sys.argv = ["", sys.argv[-1]]
+runpy.run_module("rlrun.embedded", run_name="__main__")
+free, total = torch.cuda.mem_get_info()
+print(total - free)
+"""
 
 
 def write_env(root):
@@ -58,22 +72,29 @@ def write_env(root):
     Path(root, "reward.py").write_text("def reward(response, answer):\n    return sum(response.encode()) % 97\n")
 
 
-def measure(shape, root):
+def measure(shape, root, *others):
     """Return the estimated and the measured peak, in GiB. Step 2 is the first that has Adam's state throughout."""
     write_env(root)
     overrides = [word.format(root=root) for word in SHAPES[shape].split()]
-    request = Request(overrides=[*overrides, "run.steps=2", f"run.root={root}"])
+    request = Request(overrides=[*overrides, *others, "run.steps=2", f"run.root={root}"])
     planned = plan_one(request)
     freeze(planned.job, fresh=False)
-    trainer = subprocess.run([sys.executable, "-c", WATCH, *planned.job.command.argv], capture_output=True, text=True)
+    watch = WATCH_GPU if planned.job.run.hardware.gpus else WATCH
+    trainer = subprocess.run([sys.executable, "-c", watch, *planned.job.command.argv], capture_output=True, text=True)
     if trainer.returncode:
         sys.exit(trainer.stderr)
     # The first plan had no estimate if the model was still to be downloaded.
-    return plan_one(request).memory.host_bytes / 2**30, int(trainer.stdout) / 2**30
+    memory = plan_one(request).memory
+    estimated = max(memory.training_bytes, memory.generating_bytes) if watch is WATCH_GPU else memory.host_bytes
+    return estimated / 2**30, int(trainer.stdout) / 2**30
 
 
 if __name__ == "__main__":
-    for shape in sys.argv[1:] or SHAPES:
+    given = [word for word in sys.argv[1:] if "=" in word]
+    on_cpu = [shape for shape in SHAPES if "many" not in shape]
+    for shape in [word for word in sys.argv[1:] if word not in given] or on_cpu:
         with tempfile.TemporaryDirectory() as root:
-            estimated, measured = measure(shape, root)
-        print(f"{shape:24} estimated {estimated:.2f} GiB, measured {measured:.2f} ({estimated / measured - 1:+.0%})")
+            estimated, measured = measure(shape, root, *given)
+            seconds = last_row(next(Path(root).glob("*/metrics.jsonl")).parent)["seconds"]
+        error = estimated / measured - 1
+        print(f"{shape:24} estimated {estimated:.2f} GiB, measured {measured:.2f} ({error:+.0%}); {seconds:.1f} s")

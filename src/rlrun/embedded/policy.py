@@ -161,6 +161,8 @@ def _device(kind: str) -> torch.device:
     if not torch.get_device_module(kind).is_available():
         message, advice = f"torch {torch.__version__} finds no {kind} device.", "install a build that does"
         raise RlrunError(error("no-device", message, "hardware.gpus_per_node", fix=["hardware=cpu"], otherwise=advice))
+    # On an H100, torch prefers cuDNN's attention, which makes a plan for each new shape. Here most shapes are new.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device(kind)
 
 
