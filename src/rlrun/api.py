@@ -98,7 +98,7 @@ def train(
     jobs = [run.job for run in plan.runs]
     launch.download(jobs, fresh=fresh)
     results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=allow_changed_code)
-    if launch.was_interrupted(results, wait=wait):
+    if launch.was_interrupted(results):
         raise KeyboardInterrupt  # The launcher took the signal, but the caller's loop must stop too.
     outcomes = {str(result.job.directory): {"state": result.state, "remark": result.remark} for result in results}
     return [row | outcomes[row["dir"]] for row in load_runs(list(outcomes))]

@@ -16,6 +16,8 @@ from rlrun.runtime.state import Submission, write_submission
 from tests.helpers import write
 from tests.report.planting import plant, plant_grid, rename, rewrite
 
+BY_STEP = {"by": None, "cost": None}
+
 
 @pytest.fixture
 def report(rlrun):
@@ -37,13 +39,17 @@ def ramp(steps):
 def test_a_planted_effect_is_found(report):
     plant_grid(0.2)
     shown = lines(report())
-    # A deviation of 0.01 over three seeds: 4.303 x 0.01 / sqrt(3) = 0.025, and for a lead 2.776 x 0.01 x sqrt(2/3).
+    # A deviation of 0.01 over three seeds: 4.303 x 0.01 / sqrt(3) = 0.025, and for a lead 2.999 x 0.01 x sqrt(2/3).
     assert shown[:2] == [
-        "12 runs in 4 settings: 12 done.",
+        "12 runs in 4 settings: 12 done. They took 4,608 samples.",
         "Ranked by eval_reward at step 4, highest first: the mean over seeds, with its 95% interval.",
     ]
-    assert shown[3:6] == ["# group_size kl_beta eval_reward seeds", "1 8 0.01 0.900 ± 0.025 3", "2 8 0 0.700 ± 0.025 3"]
-    assert shown[9].startswith("A clear winner. #1 (group_size=8 kl_beta=0.01) leads #2 by 0.200 ± 0.023")
+    assert shown[3:6] == [
+        "# group_size kl_beta eval_reward seeds by seed samples",
+        "1 8 0.01 0.900 (0.875 to 0.925) 3 0.890 0.900 0.910 512",
+        "2 8 0 0.700 (0.675 to 0.725) 3 0.710 0.690 0.700 512",
+    ]
+    assert shown[9].startswith("A clear winner. #1 (group_size=8 kl_beta=0.01) leads #2 by 0.200 ± 0.024")
     assert shown[12].startswith("group_size 4 -> 8 +0.300 ±")
     assert shown[12].endswith("clear 6 pairs")
 
@@ -59,7 +65,7 @@ def test_no_effect_is_within_noise(report):
 def test_json_has_the_ranking_and_its_runs(report):
     folders = plant_grid(0.2)
     found = report("--json", "--minimize", "--metric", "eval_reward", "--window", "3").json
-    assert found["measure"] == {"metric": "eval_reward", "step": 4, "window": 3, "minimize": True}
+    assert found["measure"] == {"metric": "eval_reward", "step": 4, "window": 3, "minimize": True} | BY_STEP
     worst = found["settings"][-1]
     assert worst["values"] == {"algorithm.group_size": 8, "algorithm.kl_beta": 0.01}
     assert worst["runs"] == [folder.name for folder in folders[-3:]]
@@ -90,7 +96,7 @@ def test_runs_in_progress_are_compared_at_a_step_that_most_have_reached(report):
     assert (found.json["settings"][0]["mean"], found.json["settings"][0]["seeds"]) == (6, 3)
     names = [folder.name for folder in folders]
     assert caveats(found) == {"not-there-yet": set(names[3:]), "went-further": set(names[:2])}
-    assert "1 6.000 ± 0.000 3 of 5" in lines(report())
+    assert "1 6.000 (6.000 to 6.000) 3 of 5 6.000 6.000 6.000 - -" in lines(report())
 
 
 def test_finished_runs_of_unequal_length_share_a_step_unless_asked(report):
@@ -101,7 +107,7 @@ def test_finished_runs_of_unequal_length_share_a_step_unless_asked(report):
     assert [setting["mean"] for setting in report("--json").json["settings"]] == [3, 3, 3]
     at_end = report("--json", "--step", "end")
     assert [setting["mean"] for setting in at_end.json["settings"]] == [9, 9, 3]
-    assert list(caveats(at_end)) == ["different-steps"]
+    assert list(caveats(at_end)) == ["different-steps", "costs-differ"]
     assert caveats(report("--json", "--step", "5"))["no-score"] == {short.name}
 
 
@@ -123,7 +129,11 @@ def test_nan_a_torn_line_and_a_failure_are_named_and_break_nothing(report):
     found = report("--json")
     assert "NaN" not in found.out
     assert found.json["measure"]["step"] == 4
-    assert caveats(found) == {"run-failed": {failed.name}, "no-score": {failed.name, diverged.name}}
+    assert caveats(found) == {
+        "run-failed": {failed.name},
+        "no-score": {failed.name, diverged.name},
+        "costs-differ": set(),
+    }
     assert found.json["verdict"]["outcome"] == "one_seed"
     assert f"1 run ({failed.name}) failed: exit status 1; likely cause: out of GPU memory." in report().out
 
@@ -151,7 +161,7 @@ def test_runs_without_metrics_are_still_listed(report):
 
 def test_the_training_reward_stands_in_where_only_step_0_was_evaluated(report):
     rewrite(*plant(), [{"step": 0, "eval_reward": 0.1}, {"step": 1, "reward": 0.3}])
-    assert report("--json").json["measure"] == {"metric": "reward", "step": 1, "window": 1, "minimize": False}
+    assert report("--json").json["measure"] == {"metric": "reward", "step": 1, "window": 1, "minimize": False} | BY_STEP
 
 
 def test_a_folder_that_was_set_aside_is_no_second_seed(report):
@@ -159,9 +169,9 @@ def test_a_folder_that_was_set_aside_is_no_second_seed(report):
     old = shutil.copytree(folder, folder.with_name(f"{folder.name}.old1"))
     rewrite(old, ramp(9))
     found = report("--json")
-    assert found.json["settings"] == [
-        {"values": {}, "seeds": 1, "mean": 0.5, "low": None, "high": None, "runs": [folder.name]}
-    ]
+    score, cost = {"seeds": 1, "mean": 0.5, "low": None, "high": None}, {"samples": 4 * 128, "gpu_hours": 0}
+    runs = {"runs": [folder.name], "scores": [0.5], "dropped_at": None}
+    assert found.json["settings"] == [{"values": {}} | score | cost | runs]
     assert caveats(found) == {"repeated-run": {old.name}}
 
 

@@ -23,6 +23,8 @@ def test_a_run_row_has_what_varied_and_the_last_metrics():
         "steps": 4,
         "seed": 1,
         "algorithm.group_size": 8,
+        "gpu_hours": None,
+        "samples": 4 * 16 * 8,
         "eval_reward": 0.8,
         "reward": 0.4,
     }

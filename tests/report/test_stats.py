@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from rlrun.report.stats import critical_t, difference, estimate, pooled_difference
+from rlrun.report.stats import critical_t, difference, estimate
 
 # The textbook table of two-sided critical values.
 TABLE = {
@@ -36,12 +36,6 @@ def test_one_value_has_no_interval():
 def test_equal_spreads_add_their_degrees_of_freedom_and_a_lopsided_one_does_not():
     assert difference([4, 5, 6], [1, 2, 3]).margin == pytest.approx(2.776 * math.sqrt(2 / 3), abs=1e-3)
     assert difference([4, 5, 6], [2, 2, 2]).margin == pytest.approx(4.303 * math.sqrt(1 / 3), abs=1e-3)
-
-
-def test_a_tie_borrows_the_noise_of_other_groups():
-    groups = [[9, 9], [7, 7], [0, 1, 2], [4]]
-    assert difference(*groups[:2]).margin is None
-    assert pooled_difference(*groups[:2], groups).margin == pytest.approx(2.776 * math.sqrt(2 / 4), abs=1e-3)
 
 
 def test_rounding_is_not_noise():

@@ -72,7 +72,11 @@ class Parser(argparse.ArgumentParser):
         self.add_config_dir()
 
     def add_wait(self) -> None:
-        self.add_switch("--wait", summary="follow the runs to their end, as local runs always are")
+        either = self.add_mutually_exclusive_group()
+        either.add_argument(
+            "--wait", action="store_true", help="follow a cluster's runs to their end, as local ones are"
+        )
+        either.add_argument("--detach", action="store_true", help="leave local runs to train in the background")
 
     def add_allow_changed_code(self) -> None:
         self.add_switch("--allow-changed-code", summary="resume even if backend.checkout changed")

@@ -32,11 +32,11 @@ def launch_jobs(
     jobs: Sequence[Job], labels: Sequence[Sequence[str]], options: Options, *, fresh: bool
 ) -> tuple[list[Progress], int]:
     """Launch jobs, and return their results and the exit status. `labels` has headings, then each job's cells."""
-    stream, wait = options.stream, options.wait
+    stream, flags = options.stream, {name: getattr(options, name) for name in ("wait", "detach", "allow_changed_code")}
     launch.download(jobs, fresh=fresh)
     with progress.watching(len(jobs), stream) as watcher:
-        results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=options.allow_changed_code)
+        results = launch.launch(jobs, watcher, fresh=fresh, **flags)
     progress.print_summary(results, labels, stream, fresh=fresh)
-    if launch.was_interrupted(results, wait=wait):
+    if launch.was_interrupted(results):
         return results, output.INTERRUPTED
     return results, output.FAILED if any(result.state == "failed" for result in results) else 0

@@ -19,7 +19,16 @@ from rlrun.runtime.metrics import for_json
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
-_COLORS = {"error": 31, "failed": 31, "needs": 35, "warning": 33, "cancelled": 33, "note": 36, "done": 32}
+_COLORS = {
+    "error": 31,
+    "failed": 31,
+    "needs": 35,
+    "warning": 33,
+    "cancelled": 33,
+    "note": 36,
+    "done": 32,
+    "stopped": 36,
+}
 _INDENT = " " * 9
 
 

@@ -26,7 +26,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlrun.config import keys
+from rlrun.config import gpus, keys
 from rlrun.config.layers import Layer, Rank
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import RlrunError, did_you_mean, error
@@ -106,6 +106,20 @@ class _Folder(ConfigSource):
         return self._elsewhere[group] / rest if group in self._elsewhere else self.root / config_path
 
 
+class _SpeltHardware(_Folder):
+    """The options of `hardware=` that need no file, such as `3x8h200`. A file of that name comes first."""
+
+    def __init__(self) -> None:
+        super().__init__(Path(os.devnull), Rank.PACKAGED)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        content, name = OmegaConf.create(_spelt(config_path)), config_path.removesuffix(".yaml").replace("/", "=")
+        return ConfigResult(provider=self.provider, path=name, config=content, header={"package": None})
+
+    def is_config(self, config_path: str) -> bool:
+        return _spelt(config_path) is not None
+
+
 class _Repository(ConfigRepository):
     """Hydra's repository over rlrun's folders, which reads each file once."""
 
@@ -136,7 +150,7 @@ class Catalog:
             _Folder(root / "conf", Rank.PACKAGED, {"launcher": root / "launchers", SWEEP: root / "sweeps"})
         )
         self._folders += [_Folder(folder, Rank.PACKAGED) for folder in plugin_folders]
-        self._repository = _Repository(self._folders)
+        self._repository = _Repository([*self._folders, _SpeltHardware()])
 
     @classmethod
     def discover(cls, config_dirs: Sequence[str] = (), plugin_folders: Sequence[Path] = ()) -> Catalog:
@@ -165,6 +179,10 @@ class Catalog:
             raise self._no_such_option(group, option, where)
         return path
 
+    def check(self, group: str, option: str, where: str = "") -> None:
+        if not _spelt(f"{group}/{option}"):
+            self.require(group, option, where)
+
     def summary(self, group: str, option: str) -> str:
         """Return the first comment of an option's file."""
         path = self.file(f"{group}/{option}")
@@ -176,7 +194,7 @@ class Catalog:
         """Return the selected files, in the order in which they apply."""
         choices = _options_among(choices)
         for group, option in choices.items():
-            self.require(group, option)
+            self.check(group, option)
         found = self._defaults(choices)
         selected, chosen = found.defaults, found.overrides.known_choices
         if inherited := self._inherited_overlays(selected, chosen):
@@ -274,18 +292,35 @@ class Catalog:
         for overlay, groups in OVERLAYS.items():
             own = [f for f in self._folders if f.rank == Rank.USER and f.is_group(overlay)]
             pairs = {"_".join(pair) for pair in itertools.product(*map(self.options, groups))} if own else set()
-            unused += [f.file(f"{overlay}/{name}") for f in own for name in f.list(overlay, None) if name not in pairs]
+            names = [(folder, name) for folder in own for name in folder.list(overlay, None) if name not in pairs]
+            spelt = {
+                name for _, name in names for first in self.options(groups[0]) if _is_spelt(name, first, groups[1])
+            }
+            unused += [folder.file(f"{overlay}/{name}") for folder, name in names if name not in spelt]
         return list(filter(None, unused))
 
     def _no_such_option(self, group: str, option: str, where: str) -> RlrunError:
         options, (parent, _, inner) = self.options(group), group.rpartition("/")
         listing = f" The options are {', '.join(options)}." if options else ""
+        if group == "hardware" and (advice := gpus.hint_for(option)):
+            return RlrunError(error("unknown-option", f"{group}={option} is not an option{where}.{advice}", group))
+        if group == "hardware":
+            listing += " So is any NODESxGPUS and a kind of GPU, as in 3x8h200."
         if parent and inner in GROUPS:
             listing = f" To choose another group's option, write `- override /{inner}: {option}`."
         elif where == "":
             listing += f" Your own go in conf/{group}/, or in that folder under --config-dir."
         hint = did_you_mean(option, options, f"{group}=")
         return RlrunError(error("unknown-option", f"{group}={option} is not an option{where}.{hint}{listing}", group))
+
+
+def _spelt(config_path: str) -> dict[str, Any] | None:
+    group, _, option = config_path.removesuffix(".yaml").partition("/")
+    return gpus.hardware_of(option) if group == "hardware" else None
+
+
+def _is_spelt(overlay: str, first: str, group: str) -> bool:
+    return overlay.startswith(f"{first}_") and _spelt(f"{group}/{overlay.removeprefix(f'{first}_')}") is not None
 
 
 def _options_among(choices: Mapping[str, str]) -> dict[str, str]:

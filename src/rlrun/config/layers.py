@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrun.config import keys, secrets
+from rlrun.config.gpus import GPUS
 from rlrun.config.schema.env import GYM_REWARD, INHERITED, is_gym
 from rlrun.findings import Finding, did_you_mean, error
 
@@ -16,8 +17,6 @@ REMOVED = object()
 """The value of `~key`."""
 
 _CONFLICTING_KEYS = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
-GPU_MEMORY_GIB = {"h100": 80, "h800": 80, "h200": 140, "h20": 95, "b200": 179, "l40s": 45, "l4": 22, "a10g": 22}
-"""What CUDA can use. Kinds that come in several sizes, such as the A100, are left out."""
 _USUAL_TURNS = 8
 _LORA_DEFAULTS = ("optim.lr", "model.lora.alpha")
 
@@ -191,8 +190,8 @@ def update_dependent_defaults(settings: Settings) -> None:
     origin = settings.origins.get(key)
     if gpu and (origin is None or origin.values.get("hardware.gpu", gpu) != gpu):
         settings.remove(key)
-        if gib := GPU_MEMORY_GIB.get(str(gpu).lower()):
-            settings.values[key], settings.origins[key] = gib, settings.origins["hardware.gpu"]
+        if kind := GPUS.get(str(gpu).lower()):
+            settings.values[key], settings.origins[key] = kind.memory_gib, settings.origins["hardware.gpu"]
 
 
 def _imply_reward(settings: Settings) -> None:

@@ -27,6 +27,7 @@ from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics, reward_failures, sample_log
 from rlrun.runtime.files import write_atomically
+from rlrun.runtime.limits import Limits
 from rlrun.runtime.player import Player
 from rlrun.runtime.reward import tag_of
 from rlrun.runtime.sample_metrics import Group
@@ -102,20 +103,22 @@ class Trainer:
                 self.player.close()
 
     def _train_from(self, saved: int, stop_requested: threading.Event) -> None:
-        settings, ended = self.run.run, time.monotonic()
+        settings, limits, ended = self.run.run, Limits.read(self.run_dir), time.monotonic()
         for step in range(saved + 1, self.steps + 1):
             row: metrics.Row = {"step": step}
             last = step == self.steps
             try:
                 row |= self.train_step(step)
-                if last or _is_due(step, settings.eval_every):
+                if last or step == limits.until or _is_due(step, settings.eval_every):
                     row |= self.evaluate(step)
             except DivergedError as diverged:
                 self._record(row | diverged.row)
                 raise
             started, ended = ended, time.monotonic()
             self._record(row | {"seconds": round(ended - started, 3)})
-            is_exiting = last or _is_due(step, settings.exit_every) or stop_requested.is_set()
+            # The supervisor would see these too, but steps can be quicker than it.
+            is_stopping = step == limits.until or limits.rule_met(self.run_dir, since=step)
+            is_exiting = last or is_stopping or _is_due(step, settings.exit_every) or stop_requested.is_set()
             if is_exiting or _is_due(step, settings.save_every):
                 self.checkpoints.save(step)
             if is_exiting:

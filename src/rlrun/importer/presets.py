@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rlrun.config import keys
+from rlrun.config import gpus, keys
 from rlrun.config.catalog import Catalog
 from rlrun.config.layers import Settings
 from rlrun.config.yaml_file import read_yaml
@@ -78,4 +78,4 @@ def values_of(catalog: Catalog, options: tuple[tuple[str, str], ...]) -> Mapping
 
 def hardware_preset(values: Mapping[str, Any], catalog: Catalog) -> str:
     name = f"{values.get('hardware.nodes')}x{values.get('hardware.gpus_per_node')}{values.get('hardware.gpu')}"
-    return name if name in catalog.options("hardware") else ANY_GPU
+    return name if name in catalog.options("hardware") or gpus.hardware_of(name) else ANY_GPU

@@ -78,3 +78,7 @@ class Scheduler(Launcher):
     @abstractmethod
     def cancel(self, submissions: Mapping[Path, Submission]) -> None:
         """Cancel these jobs, given by run folder. The folders already ask their supervisors to stop."""
+
+    def run_after(self, job_ids: Sequence[str], like: Job, command: Sequence[str], log: Path) -> bool:
+        """Have the cluster run a command of rlrun's once these jobs have ended. Return False if it cannot."""
+        return False

@@ -7,15 +7,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
+from pathlib import Path
 
-from rlrun.findings import RlrunError, error
+from rlrun.findings import Finding, RlrunError, error
 from rlrun.launch.base import Batch
 from rlrun.launch.registry import SCHEDULERS
 from rlrun.launch.status import Progress, Watcher, states
 from rlrun.runtime.processes import FINISH_SECONDS
 from rlrun.runtime.state import State, Submission, break_stale_lock, read_submission, write_submission
 from rlrun.store.folder import RunFolder
-from rlrun.store.freeze import enrol, freeze, hand_over_secrets, has_reached_its_end
+from rlrun.store.freeze import enrol, freeze, hand_over_secrets, is_left_alone
 from rlrun.store.submissions import submitting
 
 POLL_SECONDS = 0.5
@@ -50,12 +51,15 @@ def submit(launched: Sequence[Progress], *, fresh: bool) -> None:
                 return
 
 
+def under_its_job(run_dir: Path) -> Finding:
+    return error("run-is-live", f"--fresh would pull {run_dir.name} from under its job. First: rlrun cancel {run_dir}")
+
+
 def _should_submit(progress: Progress, state: State, fresh: bool) -> bool:
     job, folder = progress.job, RunFolder(progress.job.directory)
     if folder.is_taken(state.state):
         if fresh:
-            message = f"--fresh would pull {job.id} from under its job. First: rlrun cancel {job.directory}"
-            raise RlrunError(error("run-is-live", message))
+            raise RlrunError(under_its_job(job.directory))
         progress.start_from_checkpoint()
         submission = read_submission(job.directory)
         progress.state, progress.job_id = state.state, submission.job_id if submission else None
@@ -63,7 +67,7 @@ def _should_submit(progress: Progress, state: State, fresh: bool) -> bool:
         if (steps := folder.read().steps) < job.facts.steps:
             progress.remark += f", for {steps} steps; repeat this command once it has ended"
         return False
-    if not fresh and has_reached_its_end(job):
+    if not fresh and is_left_alone(job):
         progress.skip()
         return False
     return True
@@ -123,6 +127,7 @@ def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
             if is_query or recorded.get(progress) != filed:
                 has_changed |= (progress.state, progress.remark) != (state.state, state.reason)
                 progress.state, progress.remark, recorded[progress] = state.state, state.reason, filed
+                progress.is_waiting = state.is_waiting
             if has_changed:
                 watcher(progress)
         still_live = [progress for progress in live if progress.is_live]

@@ -35,6 +35,7 @@ def train_here(launched: Sequence[Progress], watcher: Watcher, *, fresh: bool) -
         _run_all([child for child in children if child.progress.state == "pending"], interrupted)
         for child in children:
             child.withdraw()
+            child.progress.is_interrupted = interrupted.is_set() and child.progress.state != "done"
 
 
 def _run_all(waiting: list[_Child], interrupted: threading.Event) -> None:
@@ -144,7 +145,8 @@ class _Child:
             start_new_session=True,
         )
         share.pin(self.process.pid)
-        self._share, self._started, self.progress.state = share, time.monotonic(), "running"
+        self._share, self.progress.state = share, "running"
+        self._started = time.monotonic() - self.progress.seconds  # Those of earlier rounds.
         self._watcher(self.progress)
         return True
 
@@ -161,7 +163,9 @@ class _Child:
 
     def _conclude(self, status: int) -> None:
         progress = self.progress
-        if status == 0 and progress.step < self.job.facts.steps:
+        if status == 0 and (state := self._folder.state()).state == "stopped":
+            progress.take(state)
+        elif status == 0 and progress.step < self.job.facts.steps:
             progress.state, progress.remark = "failed", "another `train` shortened it; repeat this command to resume"
         elif status == 0:
             progress.state, progress.caveat = "done", self._folder.state().reason
@@ -170,6 +174,6 @@ class _Child:
         else:
             progress.state = "failed"
             progress.remark = self._folder.state().reason or f"its supervisor ended with status {status}"
-        if progress.state != "done":  # It may have died before it could say so.
+        if progress.state not in ("done", "stopped"):  # It may have died before it could say so.
             self._folder.settle(replace(self._folder.state(), state=progress.state, reason=progress.remark), None)
         self._watcher(progress)

@@ -23,6 +23,7 @@ from rlrun.runtime.state import (
     seconds_of_silence,
 )
 from rlrun.store.folder import RunFolder
+from rlrun.store.freeze import has_reached_its_end
 from rlrun.store.job import Job
 from rlrun.store.submissions import is_being_submitted, writing_to
 
@@ -43,20 +44,21 @@ def states(folders: Sequence[RunFolder]) -> list[State]:
     return [found[folder] for folder in folders]
 
 
-def cancel(folders: Sequence[RunFolder]) -> list[RunFolder]:
+def cancel(folders: Sequence[RunFolder], *, as_a_sweep: bool = False) -> list[RunFolder]:
     """Cancel runs, wait a while for them to stop, and return those that have not."""
-    live = {folder: state for folder, state in zip(folders, states(folders), strict=True) if state.is_live}
+    found = zip(folders, states(folders), strict=True)
+    live = {folder: state for folder, state in found if state.is_live or state.is_waiting}
     submissions = {folder: read_submission(folder.path) for folder in live}
     try:
         for folder in live:
             with writing_to(folder.path):
-                (folder.path / CANCEL_FILE).touch()
+                (folder.path / CANCEL_FILE).write_text("sweep" if as_a_sweep else "")
     finally:  # A full disk must not keep a job on its GPUs.
         for name, scheduler in SCHEDULERS.items():
             if own := {folder.path: each for folder, each in submissions.items() if each and each.launcher == name}:
                 scheduler.cancel(own)
     for folder, state in live.items():
-        if state.state == "pending":
+        if state.state == "pending" or state.is_waiting:
             folder.settle(replace(state, state="cancelled", reason=None), submissions[folder])
     waiting, deadline = list(live), time.monotonic() + CANCEL_TIMEOUT_SECONDS
     while waiting and time.monotonic() < deadline:
@@ -86,14 +88,36 @@ class Progress:
     """The scheduler's id for it."""
     awaits_room: bool = False
     """Whether it was left out because the scheduler's queue takes no more of this user's jobs."""
+    is_waiting: bool = False
+    """Whether it is stopped only until its halving's next round."""
+    is_interrupted: bool = False
+    """Whether a signal to this process kept it from being followed to its end."""
+    is_detached: bool = False
     _metrics_seen: tuple[int, int, int] | None = None
 
     @property
     def is_live(self) -> bool:
         return self.state in ("pending", "running")
 
+    @property
+    def is_left_running(self) -> bool:
+        """Whether it goes on once this process has ended."""
+        if self.is_detached:
+            return self.is_live or self.is_waiting
+        return self.is_live and self.job.run.launcher.name in SCHEDULERS
+
     def values(self, metric: str) -> list[float]:
         return [row[metric] for row in self.rows if metric in row]
+
+    def take(self, state: State) -> None:
+        self.state, self.is_waiting = state.state, state.is_waiting
+        self.remark, self.caveat = (None, state.reason) if state.state == "done" else (state.reason, None)
+
+    def renewed(self, job: Job) -> Progress:
+        """Make it pending again, for another round."""
+        self.job, self.awaits_room = job, False
+        self.take(State())
+        return self
 
     def start_from_checkpoint(self) -> None:
         """Begin at the saved step. Until the trainer writes, the metrics hold an earlier attempt's unsaved steps."""
@@ -104,6 +128,11 @@ class Progress:
 
     def skip(self) -> None:
         self.start_from_checkpoint()
+        if not has_reached_its_end(self.job):
+            self.take(read_state(self.job.directory))
+            self._metrics_seen = None
+            self.refresh()
+            return
         if not self.step:  # It only evaluated, or its checkpoints have been removed.
             self.first_step = self.step = self.job.facts.steps
             self.rows = [row for row in metrics.read_rows(self.job.directory) if row["step"] <= (self.step or math.inf)]

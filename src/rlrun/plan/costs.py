@@ -36,6 +36,8 @@ class Cost(NamedTuple):
 
 
 def in_figures(hours: float) -> str:
+    if 0 < hours < 0.1:
+        return f"{hours:.2g}"
     return f"{hours:,.2f}".rstrip("0").rstrip(".")
 
 
@@ -47,10 +49,10 @@ def in_words(costs: Sequence[Cost]) -> str:
     return f"{count(gpus, 'GPU-hour')} for each hour that a run takes" if gpus else "time, but no GPU-hours"
 
 
-def check_gpu_hours(costs: Sequence[Cost], site: Site, *, yes: bool) -> Iterator[Finding]:
+def check_gpu_hours(costs: Sequence[Cost], site: Site, budget: float | None, *, yes: bool) -> Iterator[Finding]:
     """Check the costs of the runs that are still to train against the site's limit."""
     limit = site.content.limits.gpu_hours
-    if limit is None:
+    if limit is None or (budget and budget <= limit):
         return
     rule = f"the limit of {in_figures(limit)} GPU-hours (limits.gpu_hours in {site.path})"
     timed = [cost for cost in costs if cost.gpu_hours]

@@ -14,23 +14,26 @@ from rlrun.config.catalog import Catalog
 from rlrun.config.compose import Composed, Composer
 from rlrun.config.layers import REMOVED
 from rlrun.config.overrides import Override, format_value
-from rlrun.config.replay import Replay
+from rlrun.config.replay import Replay, is_site_key
 from rlrun.config.resolve import with_run_dir
 from rlrun.config.schema import Run
+from rlrun.config.sweep.design import SEED
 from rlrun.config.sweep.expand import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.memory.estimate import Estimate
-from rlrun.plan import branching, costs, identity, install, native_env
-from rlrun.plan.checks import config, env, episodes, no_effect, prompts, sets, wandb
+from rlrun.plan import branching, costs, halving, identity, install, native_env
+from rlrun.plan.checks import config, env, episodes, limits, no_effect, prompts, sets, wandb
 from rlrun.plan.checks.memory import MemoryAdvisor
 from rlrun.plan.checks.resume import ExistingRuns
+from rlrun.plan.precedent import Precedents
 from rlrun.plan.probe import Probe, without_downloads
 from rlrun.plan.types import Plan, PlannedRun, Request, resume_states
+from rlrun.runtime.limits import Halving, Limits, SweepLimits
 from rlrun.store.checkpoints import as_trained
 from rlrun.store.job import Job
 from rlrun.store.replay import read_original
-from rlrun.store.sweeps import SweepTag
+from rlrun.store.sweeps import SHARED_FOLDER, SweepTag, sweeps_of
 
 __all__ = ["Plan", "PlannedRun", "Request", "make_plan", "open_catalog", "plan_one", "run_root"]
 
@@ -70,7 +73,13 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
         return Plan((), by_severity(problem.findings))
 
     points, findings = _plan_points(context)
-    runs = _tag_sweep(_distinct(points), context.sweep)
+    try:
+        rounds = halving.halving_of(_distinct(points), context.sweep.economy)
+    except RlrunError as problem:
+        rounds, findings = None, [*findings, *problem.findings]
+    if rounds:
+        points, findings = _replan_for(rounds, points, findings, context)
+    runs = _with_limits(_tag_sweep(_distinct(points), context), context.sweep, rounds)
     runs = _check_existing_runs(runs, context, ask_schedulers=use_network)
     findings += _check_sweep(points, runs, context)
 
@@ -178,6 +187,7 @@ def _translate(composed: Composed, probed: _Probed, backend: Backend, coordinate
         composition=composed.composition,
         parent=start.parent,
         source=start.source,
+        limits=Limits(tuple(run.run.stop_if)),
     )
 
 
@@ -206,6 +216,7 @@ def _check(
         *wandb.check(run, backend),
         *probe.unmet(needs),
         *config.check_evaluation(job.run, backend),
+        *limits.check_rules(job),
     ]
     if run.env.agents:
         findings = [*episodes.with_episode_fixes(findings, job.run), *episodes.check(job.run, backend, facts, probe)]
@@ -247,6 +258,23 @@ def _plan_points(context: _Context) -> tuple[list[PlannedRun], list[Finding]]:
     return points, findings
 
 
+def _replan_for(
+    rounds: Halving, points: Sequence[PlannedRun], findings: Sequence[Finding], context: _Context
+) -> tuple[list[PlannedRun], list[Finding]]:
+    """Plan again the points that would not be evaluated and saved as each round ends. Their ids stay."""
+    replanned, changes = [], list[Override]()
+    for point in points:
+        if added := halving.intervals_for(point.job.run, rounds):
+            kept = [one for one in point.composed.overrides if one.key not in {override.key for override in added}]
+            try:
+                point = plan_point(context.composer.compose([*kept, *added]), context)
+            except RlrunError as problem:
+                point = point.with_findings(problem.findings)
+            changes += added
+        replanned.append(point)
+    return replanned, [*findings, *halving.note_intervals(changes, rounds), *halving.check(replanned)]
+
+
 def _distinct(points: Sequence[PlannedRun]) -> list[PlannedRun]:
     """Keep one run for each folder: a refused one, so that its errors are seen, or else the longest."""
 
@@ -259,11 +287,25 @@ def _distinct(points: Sequence[PlannedRun]) -> list[PlannedRun]:
     return list(by_folder.values())
 
 
-def _tag_sweep(runs: list[PlannedRun], sweep: Sweep) -> list[PlannedRun]:
-    if not (sweep.name or sweep.axes):
-        return runs
-    tag = SweepTag.of(sweep.name or "sweep", (run.job.id for run in runs), sweep.varied)
-    return [replace(run, job=replace(run.job, sweep=tag)) for run in runs]
+def _tag_sweep(runs: list[PlannedRun], context: _Context) -> list[PlannedRun]:
+    sweep, tag = context.sweep, None
+    if sweep.name or sweep.axes or sweep.economy.gpu_hours:
+        tag = SweepTag.of(sweep.name or "sweep", (run.job.id for run in runs), sweep.varied)
+    # More seeds of a run belong to its sweeps, so that their reports count them.
+    typed = {key for table in sweep.tables for row in table for key in row if not is_site_key(key)}
+    joined = sweeps_of(context.replay.folder) if context.replay and typed == {SEED} else []
+    return [replace(run, job=replace(run.job, sweep=tag, joins=joined)) for run in runs] if tag or joined else runs
+
+
+def _with_limits(runs: list[PlannedRun], sweep: Sweep, rounds: Halving | None) -> list[PlannedRun]:
+    """Give the runs their sweep's halving and budget, and the rates of earlier runs."""
+    precedents, shared = Precedents(), None
+    if runs and (tag := runs[0].job.sweep) and (rounds or sweep.economy.gpu_hours):
+        file = runs[0].job.directory.parent / SHARED_FOLDER / f"{tag.id}.json"
+        gpus = {str(run.job.directory): run.job.run.hardware.gpus for run in runs}
+        shared = SweepLimits(str(file), gpus, sweep.economy.gpu_hours, rounds)
+        runs = [replace(run, job=run.job.within(shared)) for run in runs]
+    return [replace(run, rate=rate) if (rate := precedents.rate(run.job.run)) else run for run in runs]
 
 
 def _check_existing_runs(runs: Sequence[PlannedRun], context: _Context, *, ask_schedulers: bool) -> list[PlannedRun]:
@@ -286,7 +328,9 @@ def _check_sweep(points: Sequence[PlannedRun], runs: Sequence[PlannedRun], conte
         yield note("same-run", message)
     yield from install.check_checkouts([point.job for point in points])
     yield from no_effect.check_axes(points)
-    yield from costs.check_gpu_hours(Plan(runs).costs(), context.composer.site, yes=context.request.yes)
+    plan, budget = Plan(runs), context.sweep.economy.gpu_hours
+    yield from limits.check_sweep(runs, plan.limits, fresh=context.request.fresh)
+    yield from costs.check_gpu_hours(plan.costs(), context.composer.site, budget, yes=context.request.yes)
 
 
 def _check_with_frameworks(runs: Sequence[PlannedRun]) -> list[PlannedRun]:

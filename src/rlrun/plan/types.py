@@ -13,9 +13,11 @@ from rlrun.config.overrides import Override
 from rlrun.findings import Finding, Level, by_severity
 from rlrun.memory.estimate import Estimate
 from rlrun.plan import costs
+from rlrun.plan.precedent import Rate
+from rlrun.runtime.limits import SweepLimits
 from rlrun.runtime.state import Phase
 from rlrun.store.folder import RunFolder
-from rlrun.store.freeze import has_reached_its_end
+from rlrun.store.freeze import has_reached_its_end, stays_stopped
 from rlrun.store.job import Job
 from rlrun.store.sweeps import SweepTag
 
@@ -73,6 +75,7 @@ class PlannedRun:
     findings: Sequence[Finding]
     resume_state: ResumeState = NEW
     memory: Estimate | None = None
+    rate: Rate | None = None
 
     @property
     def has_errors(self) -> bool:
@@ -80,8 +83,20 @@ class PlannedRun:
 
     @property
     def cost(self) -> costs.Cost:
-        saved = 0 if self.resume_state.action == "start" else self.resume_state.saved_step
-        return costs.Cost.of(self.job.run, self.job.facts.steps, saved)
+        return costs.Cost.of(self.job.run, self.job.facts.steps, self._first_step)
+
+    @property
+    def expected_gpu_hours(self) -> float | None:
+        """What the launch will probably spend on it, going by earlier runs. In a halving, that is on average."""
+        steps, sweep = self.job.facts.steps, self.job.sweep_limits
+        if self.rate is None or not steps:
+            return None
+        left = sweep.halving.steps_after(self._first_step) if sweep and sweep.halving else steps - self._first_step
+        return 0.0 if self.resume_state.action == "skip" else self.rate.gpu_hours * left
+
+    @property
+    def _first_step(self) -> int:
+        return 0 if self.resume_state.action == "start" else self.resume_state.saved_step
 
     def with_findings(self, findings: Iterable[Finding]) -> PlannedRun:
         added = list(findings)
@@ -95,6 +110,7 @@ class PlannedRun:
             "action": self.resume_state.action,
             "memory": self.memory and self.memory.to_json(),
             "gpu_hours": self.cost.gpu_hours if self.job.run.launcher.time else None,
+            "expected_gpu_hours": self.expected_gpu_hours,
             "findings": [finding.to_json() for finding in self.findings],
         }
 
@@ -111,12 +127,22 @@ class Plan:
     def sweep(self) -> SweepTag | None:
         return self.runs[0].job.sweep if self.runs else None
 
+    @property
+    def limits(self) -> SweepLimits | None:
+        return self.runs[0].job.sweep_limits if self.runs else None
+
     def to_train(self) -> list[Job]:
         """Return the jobs that are neither finished nor under way."""
         return [run.job for run in self.runs if run.resume_state.action != "skip"]
 
     def costs(self) -> list[costs.Cost]:
-        return [run.cost for run in self.runs if run.resume_state.action != "skip"]
+        """Return the costs of the runs that are left. In a halving, the first stand for those that will go on."""
+        left = [run.cost for run in self.runs if run.resume_state.action != "skip"]
+        if not (halving := self.limits and self.limits.halving):
+            return left
+        going_on = [len(left) * size // halving.sizes[0] for size in halving.sizes[1:]]
+        later = (sum(place < runs for runs in going_on) for place in range(len(left)))
+        return [cost._replace(allocations=cost.allocations + more) for cost, more in zip(left, later, strict=True)]
 
     def all_findings(self) -> Sequence[Finding]:
         return by_severity([*self.findings, *(finding for run in self.runs for finding in run.findings)])
@@ -131,8 +157,10 @@ class Plan:
 
     def to_lazy_json(self) -> dict[str, Any]:
         """Return the JSON with the runs as an iterator: in JSON a sweep takes more memory than its plan."""
+        halving = self.limits and self.limits.halving
         return {
             "runs": (run.to_json() for run in self.runs),
+            **({"halving": {"steps": list(halving.rounds), "settings": halving.sizes}} if halving else {}),
             "findings": [finding.to_json() for finding in self.findings],
         }
 
@@ -145,6 +173,8 @@ def _resume_state(job: Job, state: Phase, *, fresh: bool) -> ResumeState:
         return ResumeState("skip", state, saved)
     if has_reached_its_end(job):
         return ResumeState("skip", "done", saved)
+    if state == "stopped" and stays_stopped(job):
+        return ResumeState("skip", state, saved)
     if state == "failed":
         return ResumeState("retry", state, saved)
     return ResumeState("resume" if saved else "start", state, saved)

@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlrun.findings import Finding, count, difference, note, warning
+from rlrun.report.measure import UNITS, Measure, at_equal_cost, in_figures
 from rlrun.report.results import LoadedRun, Results, backend_of, task_difference
-from rlrun.report.variants import Measure, Variant
+from rlrun.report.variants import Variant, rank
 from rlrun.runtime.reward_failures import read_failures
 
 _LISTED = 6
+UNEQUAL = 1.25
+"""Costs that differ by this factor are worth a word."""
 _BOOKKEEPING = ("run.keep_", "run.exit_", "run.save_")
 
 
@@ -36,8 +39,11 @@ def find_caveats(results: Results, variants: Sequence[Variant], measure: Measure
         *_failed(runs),
         *_unhealthy(runs),
         *_ungraded(runs),
-        *_unscored(runs, measure),
-        *_unequal_lengths(runs, measure),
+        *_stopped(runs),
+        *_halved(variants),
+        *_unscored([run for run in runs if not run.dropped_at], measure),
+        *(_interpolated(runs, measure) if measure.by else _unequal_lengths(runs, measure)),
+        *_unequal_costs(variants, measure),
         *_only_evaluated(runs, measure),
         *_different_tasks(runs, measure),
         *_backend_differences(variants),
@@ -55,6 +61,52 @@ def _failed(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
     for reason, failed in by_reason.items():
         message = f"{_named(failed)} failed: {reason}. See `rlrun logs {failed[0].id}`."
         yield Caveat(warning("run-failed", message), failed)
+
+
+def _stopped(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
+    for by in ("rule", "budget"):
+        if stopped := [run for run in runs if run.state.stopped_by == by]:
+            message = f"A {by} stopped {_named(stopped)}. For the first, {stopped[0].state.reason}."
+            yield Caveat(note("run-stopped", message), stopped)
+
+
+def _halved(variants: Sequence[Variant]) -> Iterator[Caveat]:
+    if dropped := [variant for variant in variants if variant.dropped_at]:
+        message = (
+            f"A halving dropped {count(len(dropped), 'setting')}, and a slow starter among them might have ended "
+            "higher. The others were picked for doing well on these seeds, so new seeds may score a little lower."
+        )
+        yield Caveat(note("halved", message), [run for variant in dropped for run in variant.runs])
+
+
+def _unequal_costs(variants: Sequence[Variant], measure: Measure) -> Iterator[Caveat]:
+    """Say who leads at equal cost, where equal steps are not that."""
+    scored = [variant for variant in variants if variant.scores and not variant.runs[0].config.evaluates_only]
+    for by, unit in reversed(UNITS.items()) if not measure.by else ():
+        costs = [variant.cost(by, measure) or 0 for variant in scored]
+        if costs and 0 < UNEQUAL * min(costs) < max(costs):
+            runs = [run for variant in scored for run in variant.runs if run.costs[by][-1]]
+            equal = at_equal_cost(measure, runs, by)
+            first = rank([(variant.values, variant.runs) for variant in scored], equal)[0]
+            place = 1 + [variant.values for variant in variants].index(first.values)
+            message = (
+                f"The settings are compared after spending from {in_figures(min(costs))} to {in_figures(max(costs))} "
+                f"{unit} a run. By {equal}, #{place} comes first: --by {by} shows that ranking."
+            )
+            yield Caveat(note("costs-differ", message))
+            return
+
+
+def _interpolated(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
+    def is_before_the_first(run: LoadedRun) -> bool:
+        return 0 < (measure.step_of(run) or 0) < min(filter(None, run.curves.get(measure.metric, ())), default=0)
+
+    if early := list(filter(is_before_the_first, runs)):
+        message = (
+            f"{_named(early)} reached that cost before logging {measure.metric} after step 0, so their scores are "
+            "rough. Evaluate more often, or give a higher cost with --at."
+        )
+        yield Caveat(warning("rough-score", message), early)
 
 
 def _unhealthy(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
@@ -81,9 +133,9 @@ def _ungraded(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
 
 def _unscored(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
     unscored = [run for run in runs if measure.step_of(run) is None]
-    if waiting := [run for run in unscored if run.state.is_live]:
+    if waiting := [run for run in unscored if run.state.is_live or run.state.is_waiting]:
         yield Caveat(note("not-there-yet", f"Left out for now, with no {measure} yet: {_named(waiting)}."), waiting)
-    if ended := [run for run in unscored if not run.state.is_live]:
+    if ended := [run for run in unscored if run not in waiting]:
         message = (
             f"Left out, having ended with no finite {measure}: {_named(ended)}. "
             "If they went badly, their settings look better than they are."
@@ -97,7 +149,7 @@ def _unscored(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
 
 
 def _is_scored_later(run: LoadedRun, measure: Measure) -> bool:
-    return measure.step != "end" and any(step > measure.step for step in run.curves.get(measure.metric, ()))
+    return isinstance(measure.step, int) and any(step > measure.step for step in run.curves.get(measure.metric, ()))
 
 
 def _unequal_lengths(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
@@ -138,13 +190,13 @@ def _backend_differences(variants: Sequence[Variant]) -> Iterator[Caveat]:
     if len(trainers) < 2:
         return
     touched = defaultdict[Finding, dict[int, Variant]](dict)
-    for rank, variant in enumerate(variants, 1):
+    for place, variant in enumerate(variants, 1):
         for finding in _differences(variant.runs[0]):
-            touched[finding][rank] = variant
+            touched[finding][place] = variant
     for finding, some in touched.items():
         if len(some) < len(variants):
             runs = [run for variant in some.values() for run in variant.runs]
-            message = f"{count(len(runs), 'run')} ({_listing([f'#{rank}' for rank in some])}): {finding.message}"
+            message = f"{count(len(runs), 'run')} ({_listing([f'#{place}' for place in some])}): {finding.message}"
             yield Caveat(replace(finding, level="note", message=message), runs)
 
 

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from rlrun.config.overrides import format_value
 from rlrun.report.analysis import Effect, Report
+from rlrun.report.measure import UNITS
 from rlrun.report.results import Row
 from rlrun.report.variants import Variant
 from rlrun.report.wording import Wording
@@ -32,7 +33,7 @@ def run_rows(report: Report) -> list[Row]:
 def variant_rows(report: Report) -> list[Row]:
     measured = {"metric": report.measure.metric, "step": report.measure.step}
     return [
-        {"rank": rank if variant.score else None, **variant.values, **measured, **_score(variant)}
+        {"rank": rank if variant.score else None, **variant.values, **measured, **_score(variant, report)}
         for rank, variant in enumerate(report.variants, 1)
     ]
 
@@ -45,7 +46,7 @@ TABLES: dict[str, Callable[[Report], list[Row]]] = {
 
 
 def to_json(report: Report) -> dict[str, Any]:
-    verdict = report.verdict
+    verdict, best = report.verdict, report.checkpoint
     return {
         "measure": asdict(report.measure),
         "varied": list(report.results.varied.columns),
@@ -54,12 +55,21 @@ def to_json(report: Report) -> dict[str, Any]:
             "rival": verdict.rival,
             "lead": verdict.lead and verdict.lead.to_json(),
             "message": ". ".join(Wording(report).verdict()),
+            "seeds_needed": verdict.seeds_needed,
+            "commands": list(report.seed_commands),
         },
+        "checkpoint": best
+        and {"run": best.run.id, "step": best.step, "eval_reward": best.eval_reward, "command": best.command},
         "settings": [
-            {"values": variant.values, **_score(variant), "runs": [run.id for run in variant.runs]}
+            {
+                "values": variant.values,
+                **_score(variant, report),
+                "runs": [run.id for run in variant.runs],
+                "scores": [variant.shown_scores.get(run.seed) for run in variant.runs],
+            }
             for variant in report.variants
         ],
-        "effects": [_effect(effect) for effect in report.effects],
+        "effects": [_effect(effect) | {"step": report.grid_measure.step} for effect in report.effects],
         "runs": run_rows(report),
         "findings": [caveat.to_json() for caveat in report.caveats],
     }
@@ -74,8 +84,9 @@ def write_csv(rows: Iterable[Row], stream: TextIO, headings: Iterable[str] = ())
         writer.writerows(map(_cell, row.values()) for row in itertools.chain(first, rows))
 
 
-def _score(variant: Variant) -> Row:
-    return {"seeds": len(variant.scores), **(variant.score.to_json() if variant.score else _NO_SCORE)}
+def _score(variant: Variant, report: Report) -> Row:
+    score = {"seeds": len(variant.scores), **(variant.score.to_json() if variant.score else _NO_SCORE)}
+    return score | {by: variant.cost(by, report.measure) for by in UNITS} | {"dropped_at": variant.dropped_at}
 
 
 def _effect(effect: Effect) -> dict[str, Any]:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 from rlrun import backends, health, launch
 from rlrun.backends.base import Backend, Command, Facts
@@ -17,15 +22,23 @@ from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, warning
 from rlrun.plan.identity import deciding_values
 from rlrun.probe.needs import Need
+from rlrun.report.stats import UNBOUNDED, Bounds
+from rlrun.runtime.limits import Limits
 from rlrun.runtime.state import State
 from rlrun.store.folder import HeldOut, Record, RunFolder
 from rlrun.store.layout import shown_id
 from rlrun.store.select import select_runs
+from rlrun.store.spending import HOUR, Spending
 from rlrun.store.sweeps import SweepTag, sweeps_of
 
 Row = dict[str, Any]
 Curve = Mapping[int, float]
 """A metric by step, in order."""
+Cost = Literal["samples", "gpu_hours"]
+_UNBOUNDED_ABOVE = re.compile(
+    r"entropy|response_tokens|grad_norm|lr|logprob_gap|seconds|samples|(eval_)?(turns|stderr)"
+)
+_MOST_STEPS = 1_000_000
 _DIVERGED = 1e100
 """Larger values count as infinite, so that no sum of squares overflows."""
 
@@ -58,6 +71,23 @@ class LoadedRun:
     held_out: HeldOut | None = None
     remarks: Sequence[Finding] = ()
     """On its health."""
+    spending: Spending = field(default_factory=Spending)
+    dropped_at: int | None = None
+    """The step at which a halving stopped it."""
+
+    @property
+    def was_cut_short(self) -> bool:
+        return self.state.state in ("cancelled", "failed") or self.state.stopped_by in ("rule", "halving")
+
+    @cached_property
+    def costs(self) -> dict[Cost, list[float]]:
+        """The cost of the steps up to each one. It leaves out lost steps, which are no fault of the setting's."""
+        steps, gpus = range(1, min(self.step, _MOST_STEPS) + 1), self.config.hardware.gpus
+        samples, seconds = self.curves.get("samples", {}), self.curves.get("seconds", {})
+        drawn = [samples.get(step, self.config.algorithm.samples_per_step) for step in steps]
+        usual = fmean(seconds.values()) * gpus / HOUR if seconds else (self.spending.gpu_hours or 0) / max(self.step, 1)
+        hours = [seconds[step] * gpus / HOUR if step in seconds else usual for step in steps]
+        return {"samples": list(accumulate(drawn, initial=0)), "gpu_hours": list(accumulate(hours, initial=0))}
 
     @property
     def seed(self) -> int:
@@ -113,6 +143,8 @@ def load_run(folder: RunFolder, state: State) -> LoadedRun:
         curves=_curves(rows),
         held_out=record.held_out,
         remarks=health.remarks(record.run, rows, folder.path, folder.path.name),
+        spending=Spending.of(folder.path, record.run, rows, state),
+        dropped_at=Limits.read(folder.path).until if state.stopped_by == "halving" else None,
     )
 
 
@@ -159,16 +191,26 @@ class Results:
         others = sorted(logged.difference(_USUAL_METRICS), key=lambda name: (not name.startswith("reward/"), name))
         return [metric for metric in _USUAL_METRICS if metric in logged] + others
 
+    def bounds(self, metric: str) -> Bounds:
+        """Return a metric's range. A reward's is not declared, so it is the usual one that holds all its values."""
+        if metric in ("loss", "kl"):
+            return UNBOUNDED
+        curves = [run.curves[metric].values() for run in self.runs if metric in run.curves]
+        low, high = min(map(min, curves), default=0), max(map(max, curves), default=0)
+        usual = [(0, math.inf)] if _UNBOUNDED_ABOVE.fullmatch(metric) else [(0, 1), (-1, 1), (0, math.inf)]
+        return next((bounds for bounds in usual if bounds[0] <= low and high <= bounds[1]), UNBOUNDED)
+
     def values_of(self, index: int) -> Row:
         """Return the varied values of the run at this index."""
         return {key: column[index] for key, column in self.varied.columns.items()}
 
     def run_rows(self) -> list[Row]:
-        """Return a row a run: `id`, `name`, `dir`, `state`, `step`, `steps`, `seed`, varied keys and last metrics."""
+        """Return a row a run: `id`, `name`, `dir`, `state`, `step`, `steps`, `seed`, what varied, cost, metrics."""
         rows, metrics = [], self.metrics
         for index, run in enumerate(self.runs):
             row: Row = {"id": run.id, "name": run.name, "dir": str(run.path), "state": run.state.state}
             row |= {"step": run.step, "steps": run.facts.steps, "seed": run.seed, **self.values_of(index)}
+            row |= run.spending._asdict()
             last = {metric: curve[max(curve)] for metric, curve in run.curves.items()}
             rows.append(row | {metric: last.get(metric) for metric in metrics if metric not in row})
         return rows

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean
 
 RISK = 0.05
 """How often an interval may miss the truth."""
+Bounds = tuple[float, float]
+UNBOUNDED = -math.inf, math.inf
 
 
 @dataclass(frozen=True)
@@ -19,18 +21,23 @@ class Estimate:
     mean: float
     margin: float | None
     """Half of the interval's width; None where the noise cannot be measured."""
+    bounds: Bounds = UNBOUNDED
+    """The metric's range, at which the interval ends."""
 
     @property
     def low(self) -> float | None:
-        return None if self.margin is None else self.mean - self.margin
+        return None if self.margin is None else max(self.mean - self.margin, self.bounds[0])
 
     @property
     def high(self) -> float | None:
-        return None if self.margin is None else self.mean + self.margin
+        return None if self.margin is None else min(self.mean + self.margin, self.bounds[1])
 
     @property
     def excludes_zero(self) -> bool:
         return bool(self.margin and abs(self.mean) > self.margin)
+
+    def within(self, bounds: Bounds) -> Estimate:
+        return replace(self, bounds=bounds)
 
     def to_json(self) -> dict[str, float | None]:
         return {"mean": self.mean, "low": self.low, "high": self.high}
@@ -54,16 +61,6 @@ def difference(first: Sequence[float], second: Sequence[float], risk: float = RI
     freedom = 1 / sum((error / total) ** 2 / degrees for error, degrees in errors)
     # Rounding down errs towards a wider interval.
     return Estimate(gap, critical_t(math.floor(freedom + 1e-9), risk) * math.sqrt(total))
-
-
-def pooled_difference(first: Sequence[float], second: Sequence[float], groups: Iterable[Sequence[float]]) -> Estimate:
-    """Estimate the first mean less the second, with the variance pooled over all the groups."""
-    spreads = [(variance(group), len(group) - 1) for group in groups if len(group) > 1]
-    freedom, squares = sum(degrees for _, degrees in spreads), sum(spread * degrees for spread, degrees in spreads)
-    if not squares:
-        return Estimate(fmean(first) - fmean(second), None)
-    error = math.sqrt(squares / freedom * (1 / len(first) + 1 / len(second)))
-    return Estimate(fmean(first) - fmean(second), critical_t(freedom, RISK) * error)
 
 
 def variance(values: Sequence[float]) -> float:

@@ -26,6 +26,17 @@ def mean(values: Iterable[float]) -> float:
         return sum(values) / len(values)
 
 
+def value_at(curve: Mapping[Any, float], step: float) -> float | None:
+    """Read a metric by step, on a straight line between the steps that have it. After the last, it stays."""
+    if step in curve:
+        return curve[step]
+    before = max((at for at in curve if at < step), default=None)
+    after = min((at for at in curve if at > step), default=None)
+    if before is None or after is None:
+        return curve.get(before)
+    return float(curve[before] + (curve[after] - curve[before]) * (step - before) / (after - before))
+
+
 def for_json(value: Any) -> Any:
     """Return a value with each number in it that is not finite as its name."""
     if isinstance(value, float):

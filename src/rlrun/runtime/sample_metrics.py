@@ -59,7 +59,7 @@ def of_training(groups: Sequence[Group]) -> Row:
     samples = _all(groups)
     cut_off = [sample for sample in samples if sample.finish == "length"]
     row = {"reward": _score(samples), **_parts("reward", samples), **_pass_rates("pass", groups)}
-    row["truncated"] = len(cut_off) / len(samples)
+    row |= {"samples": len(samples), "truncated": len(cut_off) / len(samples)}
     if cut_off:
         row["truncated_pass"] = mean(sample.score >= PASSING_SCORE for sample in cut_off)
     if compared := [group for group in groups if len(group) > 1]:

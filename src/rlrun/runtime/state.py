@@ -10,12 +10,14 @@ from typing import Literal
 
 from .files import write_atomically
 
-Phase = Literal["pending", "running", "done", "failed", "cancelled"]
+Phase = Literal["pending", "running", "done", "failed", "cancelled", "stopped"]
+Stopper = Literal["rule", "budget", "halving", "round"]
+"""What has stopped a run. With `round`, its halving has yet to decide."""
 
 STATE_FILE = "state.json"
 LOCK_FILE = "lock"
 CANCEL_FILE = "cancel"
-"""Asks whoever has the run, on whichever machine, to stop."""
+"""Asks whoever has the run, on whichever machine, to stop. It is empty unless a whole sweep was cancelled."""
 HEARTBEAT_SECONDS = 30
 """How often a supervisor writes the state file."""
 SILENT_SECONDS = 300
@@ -31,7 +33,7 @@ class State:
     attempt: int = 0
     """How many times the trainer has been started; it names the log."""
     reason: str | None = None
-    """Why the run failed, or what it waits for."""
+    """Why the run failed or was stopped, or what it waits for."""
     from_step: int = 0
     """The checkpoint that the latest attempt began from."""
     tries: int = 0
@@ -40,17 +42,22 @@ class State:
     """What the supervisor has put in the place of `run.save_every`, which did not fit an allocation."""
     seconds: float | None = None
     """How long supervisors have held the run, in all. None if none has counted."""
+    stopped_by: Stopper | None = None
 
     @property
     def is_live(self) -> bool:
         return self.state in ("pending", "running")
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.stopped_by == "round"
 
 
 def read_state(run_dir: Path) -> State:
     try:
         saved = json.loads((run_dir / STATE_FILE).read_bytes())
         tries = saved["from_step"], saved["tries"]
-        later = saved.get("save_every"), saved.get("seconds")
+        later = saved.get("save_every"), saved.get("seconds"), saved.get("stopped_by")
         return State(saved["state"], saved["attempt"], saved["reason"], *tries, *later)
     except (OSError, ValueError, LookupError, TypeError):
         # Checkpoints, not this file, say how far a run is, so losing it loses no training.
@@ -67,6 +74,14 @@ def seconds_of_silence(run_dir: Path) -> float:
         return time.time() - (run_dir / STATE_FILE).stat().st_mtime
     except OSError:
         return 0.0
+
+
+def seconds_held(run_dir: Path, state: State) -> float | None:
+    """Return how long supervisors have held the run, up to now or to the last heartbeat of one that was killed."""
+    if state.seconds is None:
+        return None if state.attempt else 0.0
+    since = min(max(seconds_of_silence(run_dir), 0), HEARTBEAT_SECONDS) if state.state == "running" else 0
+    return state.seconds + since
 
 
 def break_stale_lock(run_dir: Path) -> None:

@@ -21,6 +21,7 @@ from rlrun.runtime.duration import as_slurm_time
 from rlrun.runtime.files import try_lock
 from rlrun.runtime.job_environment import JobEnvironment, JobOutcome, job_environment
 from rlrun.runtime.launch_spec import SCRIPT_FILE, LaunchSpec, read_launch_spec
+from rlrun.runtime.limits import LIMITS_FILE, WAITING, Budget, Limits, Stop, has_ended_round
 from rlrun.runtime.mailbox import CHECK_IMAGE, HALT, SAVE, Mailbox, Outcome
 from rlrun.runtime.pace import Pace
 from rlrun.runtime.processes import accompanied
@@ -41,7 +42,7 @@ from rlrun.runtime.state import (
     write_submission,
 )
 
-EXIT_STATUS = {"done": 0, "failed": 1, "pending": 75, "cancelled": 130}
+EXIT_STATUS = {"done": 0, "failed": 1, "stopped": 0, "pending": 75, "cancelled": 130}
 _SMOKE_TEST_STEPS = 4
 
 
@@ -60,6 +61,9 @@ class Supervisor:
         self._last_beat = self._counted_until = time.monotonic()
         self._has_whole_allocation = True
         self._notices: list[str] = []
+        self._limits, self._budget = Limits(), Budget(run_dir)
+        self._stop: Stop | None = None
+        self._judged: object = None
 
     def run(self) -> int:
         if self._spec.nodes > 1 and not self._job.node_runner and not self._ticket:
@@ -71,6 +75,7 @@ class Supervisor:
             self._counted_until = time.monotonic()
             if not self._ticket and not self._parent:
                 self._take_over_by_hand()
+            self._limits = Limits.read(self._run_dir)
             Collector.catch_up(self._run_dir, self._spec.feeds, self._saved())
             self._train_or_requeue(lock)
             if self._state.state != "pending":
@@ -99,6 +104,8 @@ class Supervisor:
     def _take_over_by_hand(self) -> None:
         (self._run_dir / CANCEL_FILE).unlink(missing_ok=True)
         write_submission(self._run_dir, None)
+        if self._state.state == "stopped":  # As `rlrun resume` does.
+            Limits.read(self._run_dir).lifted(self._run_dir).write(self._run_dir)
         self._state = replace(self._state, tries=0)
 
     def _train_or_requeue(self, lock: BinaryIO) -> None:
@@ -122,6 +129,8 @@ class Supervisor:
             return _final_state(self._run_dir)
         if self._is_cancelled():
             return "cancelled", None
+        if not is_trained and (stop := self._find_stop(self._saved())):
+            return "stopped", stop.reason
         if refusal := self._changed_model():
             return "failed", refusal
         if is_trained:
@@ -146,6 +155,10 @@ class Supervisor:
         why = why_stop(self._run_dir)
         if why and not self._is_cancelled():
             return "failed", why.rstrip(".")
+        is_whole = outcome.status == 0 and self._saved() >= spec.steps
+        is_crash = outcome.status != 0 and self._stop is None
+        if not (is_whole or is_crash or self._is_cancelled()) and (stop := self._find_stop(before)):
+            return "stopped", stop.reason
         if outcome.status and self._job.is_allocation and self._job_outcome == "running":
             job_outcome = self._job.outcome()  # SLURM's signal may reach the trainer first, or only the trainer.
             self._job_outcome = "running" if job_outcome == "unknown" else job_outcome
@@ -155,6 +168,17 @@ class Supervisor:
                 return self._save_sooner(self._job.limit, pace)
             self._job.close()
         return self._next_state(outcome, before)
+
+    def _find_stop(self, since: int, *, is_settled: bool = True) -> Stop | None:
+        """Return what ends the run early, if anything. Rules are judged from step `since` on."""
+        saved, until = self._saved(), self._limits.until
+        now = metrics.version(self._run_dir), saved, since, is_settled
+        if self._stop is None and now != self._judged:
+            self._judged, self._stop = now, self._limits.rule_met(self._run_dir, since)
+            if not self._stop and until and is_settled and has_ended_round(self._run_dir, saved, until):
+                self._stop = WAITING if _has_position(self._run_dir, self._spec, saved) else None
+        self._stop = self._stop or self._budget.stop()
+        return self._stop
 
     def _lacks_closing_evaluation(self) -> bool:
         last = metrics.last_row(self._run_dir) or {}
@@ -254,12 +278,21 @@ class Supervisor:
                 return False
             if why_stop(self._run_dir):
                 return False
-            if not self._job.is_allocation:
+            if not self._job.is_allocation and not (self._run_dir / LIMITS_FILE).exists():
                 continue
             saved, now = self._saved(), time.monotonic()
             pace.observe(now, collector.newest_step(), saved)
             has_finished_save = (pace.step or 0) > saved or _has_position(self._run_dir, spec, saved)
             is_settled = has_finished_save and collector.has_reported(saved)
+            # A trainer that has taken its last step is left to save it.
+            is_ending = 0 < spec.steps <= max(saved, pace.step or 0)
+            if not is_ending and (stop := self._find_stop(self._state.from_step, is_settled=is_settled)):
+                if spec.saves_on_sigterm and stop != WAITING:
+                    attempt.ask_to_save()
+                elif (is_settled or saved == self._state.from_step) and not self._is_saving(saved, pace):
+                    return False
+            if not self._job.is_allocation:
+                continue
             if spec.saves_on_sigterm:
                 self._job.is_closing(pace.notice(now))
             elif is_settled and self._job.ends_before(pace.soonest(self._next_save(saved, spec.steps) or 0)):
@@ -276,6 +309,10 @@ class Supervisor:
             if self._job.is_over():
                 return True
         return False
+
+    def _is_saving(self, saved: int, pace: Pace) -> bool:
+        """Tell whether the step that the trainer has just reported is one that it has yet to save."""
+        return pace.step is not None and pace.step == self._next_save(saved, self._spec.steps)
 
     def _next_save(self, step: int, steps: int) -> int | None:
         saving = self._spec.saving
@@ -322,7 +359,8 @@ class Supervisor:
     def _record(self, phase: Phase, reason: str | None = None) -> None:
         since, self._counted_until = self._counted_until, time.monotonic()
         seconds = round((self._state.seconds or 0) + self._counted_until - since, 3)
-        self._state = replace(self._state, state=phase, reason=reason, seconds=seconds)
+        by = self._stop.by if self._stop and phase == "stopped" else None
+        self._state = replace(self._state, state=phase, reason=reason, seconds=seconds, stopped_by=by)
         write_state(self._run_dir, self._state)
 
     def _heartbeat(self) -> None:

@@ -138,7 +138,7 @@ def clean(found: Survey) -> None:
 
 
 def _why_live(folder: RunFolder, state: State) -> str | None:
-    if state.is_live or folder.is_owned():
+    if state.is_live or state.is_waiting or folder.is_owned():
         return "it is live"
     # A cluster's file system may hide the lock, and the checkpoint being written would then pass for a torn one.
     says_running = read_state(folder.path).state == "running" and not read_submission(folder.path)

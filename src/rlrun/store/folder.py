@@ -23,7 +23,6 @@ from rlrun.runtime.files import Tail, is_locked, read_end, try_lock
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import (
     CANCEL_FILE,
-    HEARTBEAT_SECONDS,
     LOCK_FILE,
     Phase,
     SaveMarker,
@@ -32,7 +31,6 @@ from rlrun.runtime.state import (
     log_path,
     read_state,
     read_submission,
-    seconds_of_silence,
     write_state,
 )
 from rlrun.store.layout import RECORD_FILE
@@ -174,10 +172,16 @@ class RunFolder:
 
     def settle(self, ending: State, submission: Submission | None) -> None:
         """Record an end that no supervisor could, unless the run has moved on since."""
-        with contextlib.suppress(OSError), try_lock(self.path / LOCK_FILE) or contextlib.nullcontext() as lock:
-            if lock and read_state(self.path).is_live and read_submission(self.path) == submission:
-                write_state(self.path, ending)
+        with contextlib.suppress(OSError), self.locked() as state:
+            if state and (state.is_live or state.is_waiting) and read_submission(self.path) == submission:
+                write_state(self.path, replace(ending, stopped_by=None))
                 self.forget_secrets()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[State | None]:
+        """Hold the run's lock, and give its recorded state. Give None if the run has an owner."""
+        with try_lock(self.path / LOCK_FILE) or contextlib.nullcontext() as lock:
+            yield read_state(self.path) if lock else None
 
     def forget_secrets(self) -> None:
         with contextlib.suppress(OSError):
@@ -193,16 +197,14 @@ class RunFolder:
     def is_asked_to_cancel(self) -> bool:
         return os.path.exists(self.path / CANCEL_FILE)
 
+    def was_cancelled_with_its_sweep(self) -> bool:
+        return self.is_asked_to_cancel() and os.path.getsize(self.path / CANCEL_FILE) > 0
+
     def rows(self) -> list[metrics.Row]:
         return metrics.read_rows(self.path)
 
-    def seconds_held(self, state: State) -> float | None:
-        """Return how long supervisors have held the run, up to now or to the last heartbeat of one that was killed."""
-        recorded = read_state(self.path).seconds
-        if recorded is None:
-            return None if state.attempt else 0.0
-        since = min(max(seconds_of_silence(self.path), 0), HEARTBEAT_SECONDS)
-        return recorded + (since if state.state == "running" else 0)
+    def saved_step(self) -> int:
+        return self.read().marker.saved_step(self.path)
 
     def log(self) -> Path:
         """Return the latest attempt's log, or the cluster job's own output if that job started no attempt."""

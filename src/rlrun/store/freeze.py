@@ -14,6 +14,7 @@ import sys
 import time
 import uuid
 import zipfile
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,7 @@ from rlrun.findings import RlrunError, error
 from rlrun.runtime.files import try_lock, write_atomically
 from rlrun.runtime.image_check import CHECKED_FILE
 from rlrun.runtime.launch_spec import LAUNCH_SPEC_FILE, SCRIPT_FILE
+from rlrun.runtime.limits import Limits, Stop, SweepLimits
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import CANCEL_FILE, LOCK_FILE, State, Submission, read_state, write_state, write_submission
 from rlrun.store.base_model import cache_of
@@ -72,9 +74,9 @@ fi
 
 
 def freeze(
-    job: Job, *, fresh: bool, submission: Submission | None = None, queue: str = ""
+    job: Job, *, fresh: bool, submission: Submission | None = None, queue: str = "", stop: Stop | None = None
 ) -> Literal["ready", "finished", "busy"]:
-    """Make the job's folder ready to run, unless it has already reached its end or has another owner."""
+    """Make the job's folder ready to run, or with `stop` to wait, unless it needs no training or has another owner."""
     folder = job.directory
     enrol(job)
     with writing_to(folder):
@@ -84,8 +86,8 @@ def freeze(
             state = read_state(folder)
             if fresh and (state.attempt or job.command.marker.saved_step(folder) or has_inherited(folder)):
                 folder.rename(set_aside_name(folder))
-                return freeze(job, fresh=False, submission=submission, queue=queue)
-            if has_reached_its_end(job):
+                return freeze(job, fresh=False, submission=submission, queue=queue, stop=stop)
+            if is_left_alone(job):
                 return "finished"
             job = replace(job, finished=finished_lengths(folder))
             inherit(job)
@@ -93,7 +95,9 @@ def freeze(
             if queue:
                 write_atomically(folder / QUEUE_FILE, queue)
             write_submission(folder, submission)
-            write_state(folder, State("pending", state.attempt, seconds=state.seconds))
+            state = State("pending", state.attempt, seconds=state.seconds)
+            write_state(folder, state)
+            job.limits.write(folder)
             for stale in (CANCEL_FILE, SECRETS_FILE, CHECKED_FILE):
                 (folder / stale).unlink(missing_ok=True)
             if not job.is_frozen:
@@ -104,6 +108,8 @@ def freeze(
                 write_atomically(folder / LAUNCH_SPEC_FILE, json.dumps(asdict(launch_spec_of(job)), indent=1) + "\n")
                 write_atomically(folder / SCRIPT_FILE, script(job), mode=0o777)
                 write_atomically(folder / RECORD_FILE, json.dumps(_record(job), indent=1) + "\n")
+            if stop:
+                write_state(folder, replace(state, state="stopped", stopped_by=stop.by, reason=stop.reason))
     return "ready"
 
 
@@ -111,8 +117,10 @@ def enrol(job: Job) -> None:
     """Create a job's folder and add it to its sweep, which it belongs to even if it needs no training."""
     with writing_to(job.directory):
         job.directory.mkdir(parents=True, exist_ok=True)
-        if job.sweep:
-            join_sweep(job.directory, job.sweep)
+        for sweep in filter(None, [job.sweep, *job.joins]):
+            join_sweep(job.directory, sweep)
+        if job.sweep_limits and job.sweep_limits.gpu_hours:  # A run that is under way counts against it too.
+            replace(Limits.read(job.directory), sweep=job.limits.sweep).write(job.directory)
 
 
 def hand_over_secrets(job: Job) -> None:
@@ -134,8 +142,26 @@ def finished_lengths(run_dir: Path) -> list[int]:
     return sorted({*record.finished, length} if is_done else set(record.finished))
 
 
+def is_left_alone(job: Job) -> bool:
+    return has_reached_its_end(job) or stays_stopped(job)
+
+
+def stays_stopped(job: Job) -> bool:
+    """Return whether the run was stopped by a limit that the job still has."""
+    sweep = job.sweep_limits
+    match read_state(job.directory).stopped_by:
+        case "rule":
+            return job.limits.rule_met(job.directory) is not None
+        case "budget":
+            return sweep is not None and sweep.is_spent
+        case "halving" if sweep and sweep.halving and job.limits.until is None:  # No round has called it back.
+            with contextlib.suppress(RlrunError):
+                return RunFolder(job.directory).read().steps >= job.facts.steps
+    return False
+
+
 def has_reached_its_end(job: Job) -> bool:
-    """Return whether the job needs no training. Asking for fewer steps than are saved keeps the longer run."""
+    """Return whether the job has its length. Asking for fewer steps than are saved keeps the longer run."""
     is_done, steps = read_state(job.directory).state == "done", job.facts.steps
     if job.is_frozen:
         return is_done
@@ -178,6 +204,13 @@ def script(job: Job) -> str:
     return text + " \\\n  ".join(lines) + "\n"
 
 
+def load_jobs(folders: Iterable[RunFolder]) -> list[Job]:
+    """Load runs with their sweeps' limits. Which round a run is in is for its halving to say."""
+    read = cache(SweepLimits.read)
+    jobs = map(load_job, folders)
+    return [replace(job, limits=replace(job.limits, until=None), sweep_limits=read(job.limits.sweep)) for job in jobs]
+
+
 def load_job(folder: RunFolder) -> Job:
     record = folder.read()
     saved, home = record.saved, Path(record.run.run.root, record.id)
@@ -198,7 +231,7 @@ def load_job(folder: RunFolder) -> Job:
     )
     facts = Facts(record.steps, None, record.digests, id_covers_install=record.id_covers_install)
     fields = record.id, record.name, home, record.run, facts, command, saved["overrides"]
-    return Job(*fields, is_frozen=True, parent=read_parent(home), pins=record.pins)
+    return Job(*fields, is_frozen=True, parent=read_parent(home), pins=record.pins, limits=Limits.read(home))
 
 
 def _record(job: Job) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rlrun.backends.base import Command, Facts
 from rlrun.config.schema import Run
 from rlrun.runtime.base_model import Pin
+from rlrun.runtime.limits import Limits, SweepLimits
 from rlrun.store.base_model import pinned
 from rlrun.store.checkpoints import Parent, Source, as_trained
 from rlrun.store.sweeps import SweepTag
@@ -40,6 +41,14 @@ class Job:
     """The weights and the tokenizer that it starts from, by key. The launch fills them in."""
     finished: Sequence[int] = ()
     """The lengths at which its folder has been done. Freezing fills them in."""
+    limits: Limits = field(default_factory=Limits)
+    sweep_limits: SweepLimits | None = field(default=None, compare=False)
+    """What is to be in the file that `limits` names."""
+    joins: Sequence[SweepTag] = ()
+    """Earlier sweeps to which it adds a seed."""
+
+    def within(self, sweep: SweepLimits, until: int | None = None) -> Job:
+        return replace(self, limits=Limits(self.limits.rules, until, sweep.file), sweep_limits=sweep)
 
     def as_trained(self) -> Run:
         return pinned(as_trained(self.run, self.parent, self.directory), self.pins)

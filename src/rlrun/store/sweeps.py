@@ -14,6 +14,8 @@ from pathlib import Path
 from rlrun.runtime.files import write_atomically
 
 SWEEPS_FOLDER = "sweeps"
+SHARED_FOLDER = ".sweeps"
+"""Under the root: each sweep's limits, and the log of what carries it on in the background."""
 
 
 @dataclass(frozen=True)

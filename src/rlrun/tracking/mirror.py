@@ -28,7 +28,7 @@ from rlrun.store.sweeps import sweeps_of
 
 WANDB_FOLDER = "wandb"
 POLL_SECONDS = 1.0
-_EXIT_CODES = {"done": 0, "failed": 1}
+_EXIT_CODES = {"done": 0, "stopped": 0, "failed": 1}
 _INTERRUPTED = 255
 _DEFAULT_VARIABLES = {
     "WANDB_ERROR_REPORTING": "false",

@@ -2,6 +2,7 @@
 
 rlrun report grpo_grid
 rlrun report grpo_grid --html report.html
+rlrun report group_size --by samples
 rlrun report 4881 0865 --metric kl --minimize --csv"""
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from rlrun.cli.views.report import print_caveats, print_report
 from rlrun.findings import RlrunError
 from rlrun.probe.extras import PLOTS
 from rlrun.report import analyse, export, load
-from rlrun.report.variants import Step
+from rlrun.report.measure import UNITS, Step
 
 
 def parser() -> Parser:
@@ -24,6 +25,10 @@ def parser() -> Parser:
     parser.add_argument("--metric", help="what to rank by; by default eval_reward, or else reward")
     parser.add_switch("--minimize", summary="lower is better")
     parser.add_argument("--step", type=_step, help="where to compare: a step, or `end` for each finished run's last")
+    parser.add_argument("--by", choices=UNITS, help="compare at equal cost, in place of equal steps")
+    parser.add_argument(
+        "--at", type=float, metavar="COST", help="with --by; by default, what all finished runs reached"
+    )
     parser.add_argument("--window", type=int, default=1, metavar="N", help="average over the N steps up to there")
     parser.add_html("also write a page with plots")
     parser.add_switch("--csv", summary="put a table on standard output")
@@ -37,13 +42,16 @@ def run(options: Options) -> int:
         parser().error("--csv and --json both take standard output, so give only one")
     if options.per and not options.csv:
         parser().error("--per chooses the rows of the CSV, so add --csv")
+    if options.by and options.step is not None:
+        parser().error("--by compares at a cost, and not at a --step; give that cost with --at")
+    if options.at is not None and not options.by:
+        parser().error("--at is a cost, so add --by samples or --by gpu_hours")
     missing = PLOTS.check(use_network=False) if options.html else None
     if missing:
         raise RlrunError(missing)
     results = load(options.runs, options.run_root)
-    report = analyse(
-        results, metric=options.metric, step=options.step, window=options.window, minimize=options.minimize
-    )
+    flags = {name: getattr(options, name) for name in ("metric", "step", "window", "minimize", "by")}
+    report = analyse(results, **flags, cost=options.at)
     if options.html:
         from rlrun.report.page import render  # Only this needs the extra.
 

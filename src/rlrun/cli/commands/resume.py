@@ -1,6 +1,11 @@
-"""Start failed, cancelled or interrupted runs again, as they were frozen and on the same launcher."""
+"""Start failed, cancelled, interrupted or stopped runs again, as they were frozen and on the same launcher.
+
+A stopped run is trained to its end, without the limit that stopped it."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from rlrun import launch
 from rlrun.cli import output
@@ -13,7 +18,9 @@ from rlrun.plan.probe import Probe
 from rlrun.plan.types import resume_states
 from rlrun.store import base_model
 from rlrun.store.code import Checkouts
-from rlrun.store.freeze import load_job
+from rlrun.store.folder import RunFolder
+from rlrun.store.freeze import load_jobs
+from rlrun.store.job import Job
 
 
 def parser() -> Parser:
@@ -26,7 +33,7 @@ def parser() -> Parser:
 
 
 def run(options: Options) -> int:
-    jobs = [load_job(folder) for folder in options.run_folders()]
+    jobs = _without_stops(load_jobs(options.run_folders()))
     allowed, checkouts = options.allow_changed_code, Checkouts()
     findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
     for job, resume_state in zip(jobs, resume_states(jobs, fresh=False, ask_schedulers=True), strict=True):
@@ -47,3 +54,11 @@ def run(options: Options) -> int:
         ]
         output.print_runs_json(runs, findings)
     return status
+
+
+def _without_stops(jobs: Sequence[Job]) -> Sequence[Job]:
+    """Lift the limits of the stopped runs, unless others are unfinished: resuming a sweep then means finishing it."""
+    states = launch.states([RunFolder(job.directory) for job in jobs])
+    if any(state.is_waiting or state.state not in ("done", "stopped") for state in states):
+        return jobs
+    return [replace(job, limits=job.limits.lifted(job.directory), sweep_limits=None) for job in jobs]

@@ -51,7 +51,7 @@ def _watch(options: Options) -> None:
                 _CLEAR_SCREEN if screen.isatty() else "\n" * bool(shown), screen.getvalue(), sep="", end="", flush=True
             )
             shown = screen.getvalue()
-        if not any(state.is_live for state in states):
+        if not any(state.is_live or state.is_waiting for state in states):
             return
         time.sleep(SECONDS_BETWEEN_UPDATES)
 

@@ -30,7 +30,7 @@ def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
     if len(plan.runs) == 1:
         job = plan.runs[0].job
         so_far = [("so far", _resume_status(plan.runs[0]))] if with_command and plan.runs[0].resume_state.state else []
-        output.print_table([*_description(job), *_memory_rows(plan.runs), *so_far], stream)
+        output.print_table([*_description(job), *_memory_rows(plan.runs), *_economy(plan), *so_far], stream)
         if with_command:
             print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
     elif plan.runs:
@@ -106,13 +106,15 @@ def _print_sweep(plan: Plan, stream: TextIO) -> None:
     shared = set.intersection(*(set(_description(run.job)) for run in runs))
     print(file=stream)
     common = [line for line in _description(runs[0].job) if line in shared]
-    output.print_table([*common, *_memory_rows(runs), _work(plan)], stream)
+    output.print_table([*common, *_memory_rows(runs), *_economy(plan), _work(plan)], stream)
 
 
 def _resume_status(run: PlannedRun) -> str:
     action, state, saved = run.resume_state
     if state is None:
         return ""
+    if action == "skip" and state == "stopped":
+        return f"stopped at step {saved}"
     if action == "skip":
         return "queued" if state == "pending" else state
     if saved and action != "start":
@@ -130,6 +132,24 @@ def _work(plan: Plan) -> tuple[str, str]:
     if left and all(cost.gpu_hours for cost in left):
         summary += f", asking for {costs.in_words(left)}; more if they meet their time limit"
     return "to train", summary
+
+
+def _economy(plan: Plan) -> Iterator[tuple[str, str]]:
+    sweep = plan.limits
+    if halving := sweep and sweep.halving:
+        rounds = [f"{size:,} to step {step:,}" for size, step in zip(halving.sizes, halving.rounds, strict=True)]
+        rounds[0] = rounds[0].replace(" ", " settings ", 1)
+        share = halving.steps_after(0) / halving.rounds[-1]
+        yield "halving", f"{', then '.join(rounds)}, by eval_reward: {share:.0%} of the steps"
+    if sweep and sweep.gpu_hours:
+        spent = f", of which {costs.in_figures(sweep.spent)} are spent" if sweep.spent else ""
+        yield "budget", f"{sweep.gpu_hours:g} GPU-hours{spent}"
+    left = [run for run in plan.runs if run.resume_state.action != "skip"]
+    if known := [run for run in left if run.expected_gpu_hours]:
+        hours = costs.in_figures(sum(run.expected_gpu_hours or 0 for run in known))
+        earlier = count(sum(rate.runs for rate in {run.rate for run in known} if rate), "earlier run")
+        part = f" for {len(known):,} of the {len(left):,} runs" if len(known) < len(left) else ""
+        yield "expected", f"about {hours} GPU-hours{part}, going by {earlier} of the same shape"
 
 
 def _sampling(job: Job) -> Iterator[tuple[str, str]]:
@@ -207,6 +227,7 @@ def _description(job: Job) -> list[tuple[str, str]]:
         *_baseline_description(run),
         ("loss", _native(run, "algorithm.policy_loss") or f"{algorithm.policy_loss}, {clamp}, {terms}"),
         ("length", ", ".join(length)),
+        *([("stop if", "; or ".join(run.run.stop_if))] if run.run.stop_if else []),
         ("samples", _sample_log(job)),
     ]
 

@@ -15,6 +15,7 @@ from rlrun.findings import Finding, count
 from rlrun.launch import Progress, Watcher
 from rlrun.plan.planner import run_root
 from rlrun.runtime import reward_failures
+from rlrun.runtime.limits import WAITING
 from rlrun.runtime.metrics import for_json
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.folder import RunFolder
@@ -49,15 +50,17 @@ def print_summary(results: Sequence[Progress], labels: Sequence[Sequence[str]], 
         _print_failure(result, stream)
     if len(failed) > FAILURES_SHOWN:
         print(f"\n`rlrun status` says why the other {len(failed) - FAILURES_SHOWN:,} failed.", file=stream)
-    on_cluster = [result for result in results if result.is_live and launch.is_on_a_cluster(result.job)]
-    if on_cluster:
+    _print_stops(results, stream)
+    if any(result.is_left_running for result in results):
         reference = _reference(results)
         print("\nYou can log out. To follow it, or to stop it:", file=stream)
         for command in ("status", "logs -f", "cancel"):
             print(f"  rlrun {command} {reference}".rstrip(), file=stream)
-    if sum(result.is_live or result.state == "cancelled" for result in results) > len(on_cluster):
-        without = ", without --fresh," if fresh else ""
+    without, cancelled = ", without --fresh," if fresh else "", sum(one.state == "cancelled" for one in results)
+    if launch.was_interrupted([result for result in results if not result.is_left_running]):
         print(f"\nInterrupted. The same command{without} resumes from the last checkpoint.", file=stream)
+    elif cancelled:
+        print(f"\nThe same command{without} resumes the {count(cancelled, 'cancelled run')}.", file=stream)
 
 
 def result_json(result: Progress) -> dict[str, Any]:
@@ -139,7 +142,7 @@ def _bars(runs: int, stream: TextIO) -> Iterator[Watcher]:
             say(line)
         if not progress.is_live:
             bars.remove_task(tasks.pop(progress))
-            bars.advance(whole)
+            bars.advance(whole, 0 if progress.is_waiting else 1)
             if runs > 1:
                 say(_line(progress))
 
@@ -175,9 +178,9 @@ def _print_table(results: Sequence[Progress], labels: Sequence[Sequence[str]], s
         for row, result in zip(rows, results, strict=True):
             row += [result.job_id or "", (result.remark or "") if result.is_live else ""]
     output.print_table([heading, *rows], stream)
-    states = [result.state for result in results]
+    states = [row[len(labels[0]) + 1] for row in rows]
     tally = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
-    if "done" in states and results[0].job.sweep:
+    if {"done", "stopped"} & set(states) and results[0].job.sweep:
         print(f"\nTo compare them: rlrun report {_reference(results)}", end="", file=stream)
     print(f"\n{count(len(results), 'run')}: {tally}.", file=stream)
 
@@ -190,6 +193,17 @@ def _print_reward_failures(results: Sequence[Progress], stream: TextIO) -> None:
         print(f"\n{prefix}{output.printable(failures.describe())}", file=stream)
     if len(found) > FAILURES_SHOWN:
         print(f"\nThe reward also failed in {count(len(found) - FAILURES_SHOWN, 'other run')}.", file=stream)
+
+
+def _print_stops(results: Sequence[Progress], stream: TextIO) -> None:
+    waiting = {result.remark for result in results if result.is_waiting} - {WAITING.reason}
+    stopped = [result for result in results if result.state == "stopped" and not result.is_waiting]
+    for remark in waiting:
+        print(f"\nThe runs wait, as {remark}. The same command tries again.", file=stream)
+    if stopped:
+        first, others = stopped[0], "" if len(stopped) == 1 else " `rlrun status` has the others' reasons."
+        print(f"\n{first.job.id} is stopped: {output.printable(str(first.remark))}.{others}", file=stream)
+        print(f"To train {'one' if others else 'it'} to its end: rlrun resume {_reference([first])}", file=stream)
 
 
 def _print_failure(result: Progress, stream: TextIO) -> None:
@@ -215,7 +229,7 @@ def _summary(result: Progress) -> Iterator[tuple[str, str]]:
     reached = f"step {result.step}" + (f" of {job.facts.steps}" if job.facts.steps else "")
     if result.state == "done" and result.remark:
         yield result.state, f"{result.remark}; --fresh starts over"
-    elif result.is_live and launch.is_on_a_cluster(job):
+    elif result.is_left_running:
         yield result.state, "; ".join(filter(None, [f"at {reached}", result.remark]))
     else:
         resumed = f", resumed after step {result.first_step}" if result.first_step else ""
@@ -233,7 +247,13 @@ def _summary(result: Progress) -> Iterator[tuple[str, str]]:
 def _result_cells(result: Progress) -> list[str]:
     spent = output.duration(result.seconds) if result.seconds else "-"
     steps = output.fraction(result.step, result.job.facts.steps)
-    return [result.state, steps, _change(result, "reward"), _change(result, "eval_reward"), spent]
+    return [
+        "waiting" if result.is_waiting else result.state,
+        steps,
+        _change(result, "reward"),
+        _change(result, "eval_reward"),
+        spent,
+    ]
 
 
 def _change(result: Progress, metric: str) -> str:

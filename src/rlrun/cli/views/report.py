@@ -21,6 +21,10 @@ def print_report(report: Report, stream: TextIO) -> None:
     _print_ranking(report, words, stream)
     print(file=stream)
     _say(". ".join(words.verdict()), stream)
+    for sentence, commands in words.next_steps():
+        _say(sentence, stream)
+        for command in commands:
+            print(f"  {output.printable(command)}", file=stream)
     if report.effects:
         print(file=stream)
         _print_effects(report, words, stream)
@@ -35,17 +39,19 @@ def print_caveats(report: Report, stream: TextIO) -> None:
 
 
 def _print_ranking(report: Report, words: Wording, stream: TextIO) -> None:
-    rows = [["#", *words.headings.values(), report.measure.metric, "seeds"]]
+    rows = [["#", *words.headings.values(), report.measure.metric, "seeds", "by seed", *words.costs, ""]]
     for rank, variant in enumerate(report.variants[:VARIANTS_SHOWN], 1):
         values = map(wording.label, variant.values.values())
-        rows.append([str(rank), *values, words.estimate(variant.score), wording.seeds(variant)])
+        scores = words.score(variant), wording.seeds(variant), words.by_seed(variant)
+        costs = (column[rank - 1] for column in words.costs.values())
+        rows.append([str(rank), *values, *scores, *costs, wording.standing(variant)])
     output.print_table(rows, stream, indent="  ")
     if hidden := len(report.variants[VARIANTS_SHOWN:]):
         print(f"  and {count(hidden, 'more setting')}; `--csv --per setting` and --html have all.", file=stream)
 
 
 def _print_effects(report: Report, words: Wording, stream: TextIO) -> None:
-    _say(wording.EFFECTS_METHOD, stream)
+    _say(words.effects_method(), stream)
     rows = [
         [
             words.axis(effect.axis),

@@ -18,6 +18,7 @@ from rlrun.runtime.reward_failures import read_failures
 from rlrun.runtime.state import State, read_submission
 from rlrun.store.folder import RunFolder
 from rlrun.store.layout import is_set_aside, shown_id
+from rlrun.store.spending import Spending
 from rlrun.store.sweeps import sweeps_of
 
 STEPS_TIMED = 20
@@ -102,11 +103,12 @@ def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
     state, steps = folder.result(state, record)
     rows = folder.rows()
     step = int(rows[-1]["step"]) if rows else record.marker.saved_step(folder.path)
-    step_seconds, held = _step_seconds(rows, state), folder.seconds_held(state)
+    step_seconds = _step_seconds(rows, state)
     is_counting_down = state.is_live and steps and step_seconds is not None
     if_known = {
         "job": submission and submission.job_id,
         "reason": state.reason,
+        "stopped_by": state.stopped_by,
         "cause": state.state == "failed" and folder.likely_cause(),
         "reward_failures": read_failures(folder.path).counts,
         "sweeps": [sweep.id for sweep in sweeps_of(folder.path)],
@@ -121,7 +123,7 @@ def _entry(folder: RunFolder, state: State) -> dict[str, Any]:
         "metrics": {name: value for row in rows for name, value in row.items()},
         "step_seconds": step_seconds,
         "seconds_left": max(steps - step, 0) * (step_seconds or 0) if is_counting_down else None,
-        "gpu_hours": None if held is None else held * record.run.hardware.gpus / 3_600,
+        **Spending.of(folder.path, record.run, rows, state)._asdict(),
         "findings": health.remarks(record.run, rows, folder.path, folder.path.name),
         **{name: value for name, value in if_known.items() if value},
     }

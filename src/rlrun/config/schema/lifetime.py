@@ -30,6 +30,8 @@ class RunSettings(Section):
     """Rollouts between checkpoints; null saves only at the end."""
     exit_every: Annotated[Count | None, Mark.BOOKKEEPING] = None
     """Rollouts after which the trainer saves and exits, to be started again."""
+    stop_if: Annotated[Texts, Mark.BOOKKEEPING] = []
+    """Rules such as `entropy < 0.05 for 5`. A run that meets one is stopped, and keeps its last checkpoint."""
     keep_checkpoints: Annotated[Count | None, Mark.BOOKKEEPING] = 2
     """How many of the newest checkpoints stay; null keeps all."""
     keep_every: Annotated[Count | None, Mark.BOOKKEEPING] = None

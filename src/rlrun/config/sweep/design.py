@@ -20,19 +20,19 @@ Table = list[Row]
 
 @dataclass(frozen=True)
 class Design:
-    """An unexpanded sweep: its tables, its axes and how it samples."""
+    """An unexpanded sweep: its tables, its axes and its settings."""
 
     tables: Sequence[Table] = ()
     axes: Sequence[str] = ()
     """The keys that tell points apart, in the order of a run's name. A pinned one is still among them."""
-    sampling: Mapping[str, Axis] = field(default_factory=dict)
-    """`samples` and `sample_seed`, where they are given."""
+    settings: Mapping[str, Axis] = field(default_factory=dict)
+    """Those of the whole sweep that are given, such as `samples` or `halving`."""
     findings: Sequence[Finding] = ()
 
     @classmethod
-    def of(cls, tables: Sequence[Table], sampling: Mapping[str, Axis], findings: Sequence[Finding]) -> Design:
+    def of(cls, tables: Sequence[Table], settings: Mapping[str, Axis], findings: Sequence[Finding]) -> Design:
         swept = (key for table in tables for row in table for key, override in row.items() if override.is_swept)
-        return cls(tables, list(dict.fromkeys(swept)), sampling, findings)
+        return cls(tables, list(dict.fromkeys(swept)), settings, findings)
 
     def distributions(self) -> Row:
         return {key: first for table in self.tables for key, first in table[0].items() if is_drawn(first)}
@@ -56,7 +56,7 @@ class Design:
         axes = sorted(dict.fromkeys([*self.axes, *top.axes]), key=lambda key: key == SEED)
         place = {key: number for number, key in enumerate(axes)}
         tables.sort(key=lambda table: min(place.get(key, -1) for key in columns(table)))
-        return Design(tables, axes, {**self.sampling, **top.sampling}, findings)
+        return Design(tables, axes, {**self.settings, **top.settings}, findings)
 
 
 def columns(table: Table) -> list[str]:

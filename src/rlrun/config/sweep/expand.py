@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 from rlrun.config.catalog import SWEEP, Catalog
 from rlrun.config.distributions import distinct_samples
 from rlrun.config.overrides import MAX_POINTS, Axis, Override, parse_overrides, too_large
+from rlrun.config.sweep import economy
 from rlrun.config.sweep.design import SEED, Design, Table, columns, crossed, paired, row_of, seeds, whole_number
 from rlrun.config.sweep.file import SAMPLING, read_sweep
 from rlrun.findings import Finding, RlrunError, count, did_you_mean, error, note
 
-SETTINGS = tuple(f"{SWEEP}.{name}" for name in ("paired", "seeds", *SAMPLING))
+SETTINGS = tuple(f"{SWEEP}.{name}" for name in ("paired", "seeds", *SAMPLING, *economy.NAMES))
 """The headings of a sweep's file that can be typed too."""
 
 
@@ -31,6 +32,7 @@ class Sweep:
     varied: Sequence[str]
     """The axes that are not the same at every point."""
     findings: Sequence[Finding]
+    economy: economy.Economy
 
     def points(self) -> Iterator[list[Override]]:
         """Yield each point's overrides. The last table changes fastest."""
@@ -48,8 +50,7 @@ def expand(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) ->
     if name:
         in_file = read_sweep(name, catalog)
         design, draws = in_file.under(design), draws or bool(in_file.distributions())
-    if not draws and design.sampling:
-        given = next(iter(design.sampling.values()))[0]
+    if not draws and (given := next((design.settings[name][0] for name in SAMPLING if name in design.settings), None)):
         message = (
             f"{given.key} is set {given.where}, but nothing is drawn at random. "
             "Give a key a distribution, such as 'optim.lr=tag(log,interval(1e-6,1e-4))'."
@@ -58,7 +59,8 @@ def expand(texts: Sequence[str], catalog: Catalog, *, multirun: bool = False) ->
     tables, findings = _with_samples(design)
     findings += _rounding_errors(tables)
     differing = {key for table in tables for key in columns(table) if _differs(key, table)}
-    return Sweep(name, tables, design.axes, [key for key in design.axes if key in differing], findings)
+    varied = [key for key in design.axes if key in differing]
+    return Sweep(name, tables, design.axes, varied, findings, economy.Economy.of(design.settings))
 
 
 def _name(axis: Axis) -> str | None:
@@ -83,8 +85,7 @@ def _typed_design(axes: dict[str, Axis], findings: Sequence[Finding]) -> Design:
         for key, axis in axes.items()
         if key not in together[1:]
     ]
-    sampling = {name: settings[f"{SWEEP}.{name}"] for name in SAMPLING if f"{SWEEP}.{name}" in settings}
-    return Design.of(tables, sampling, findings)
+    return Design.of(tables, {key.removeprefix(f"{SWEEP}."): axis for key, axis in settings.items()}, findings)
 
 
 def _paired_keys(listed: Axis, axes: dict[str, Axis]) -> list[str]:
@@ -105,19 +106,19 @@ def _with_samples(design: Design) -> tuple[list[Table], list[Finding]]:
     drawn, findings = design.distributions(), list(design.findings)
     tables = [table for table in design.tables if drawn.keys().isdisjoint(table[0])]
     sizes = {" with ".join(columns(table)): len(table) for table in tables if len(table) > 1}
-    if drawn and "samples" not in design.sampling:
+    if drawn and "samples" not in design.settings:
         first = next(iter(drawn.values()))
         message = f"{first.key} is drawn at random ({first.where}), but nothing says how often."
         fix = [f"{SWEEP}.samples=8"]
         raise RlrunError(error("bad-override", message, first.key, fix=fix, otherwise="list its values"))
-    wanted = whole_number(design.sampling["samples"], least=1) if drawn else 1
+    wanted = whole_number(design.settings["samples"], least=1) if drawn else 1
     if math.prod(map(len, tables)) * wanted > MAX_POINTS:
         places = (one.where for table in design.tables for one in table[0].values() if one.is_swept)
         raise too_large(sizes | ({" with ".join(drawn): wanted} if drawn else {}), places)
     if not drawn:
         return tables, findings
 
-    seed = whole_number(design.sampling["sample_seed"], least=0) if "sample_seed" in design.sampling else 0
+    seed = whole_number(design.settings["sample_seed"], least=0) if "sample_seed" in design.settings else 0
     stream = distinct_samples({key: override.value for key, override in drawn.items()}, seed)
     samples = [
         row_of(replace(drawn[key], value=value) for key, value in sample.items())

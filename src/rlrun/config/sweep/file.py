@@ -16,12 +16,13 @@ from rlrun.config.catalog import GROUPS, SWEEP, Catalog
 from rlrun.config.distributions import Choice
 from rlrun.config.layers import REMOVED, Layer, Rank, unknown_keys
 from rlrun.config.overrides import Axis, Override, drawn_from, format_value, parse_axis
+from rlrun.config.sweep import economy
 from rlrun.config.sweep.design import Design, Table, columns, crossed, paired, row_of, seeds
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding, RlrunError, did_you_mean, error, note
 
 SAMPLING = ("samples", "sample_seed")
-HEADINGS = ("grid", "paired", "points", "random", *SAMPLING, "seeds", "fixed", "defaults")
+HEADINGS = ("grid", "paired", "points", "random", *SAMPLING, "seeds", *economy.NAMES, "fixed", "defaults")
 _HYDRA_AXES = "hydra.sweeper.params."
 
 
@@ -44,7 +45,7 @@ class _SweepFile:
         self._tables: list[Table] = []
         self._points: Table = []
         self._fixed: list[Override] = []
-        self._sampling: dict[str, Axis] = {}
+        self._settings: dict[str, Axis] = {}
         self._notes: list[Finding] = []
         self.parents: list[str] = []
         """The sweeps that it extends."""
@@ -66,7 +67,7 @@ class _SweepFile:
             if times > 1:
                 raise self._refuse(f"gives {key} twice. Keep it under one heading.", key)
         self._check([override for table in tables for row in table for override in row.values()])
-        return Design().under(Design.of(tables, self._sampling, self._notes))
+        return Design().under(Design.of(tables, self._settings, self._notes))
 
     def _read(self, heading: str, body: Any) -> None:
         if heading == "grid":
@@ -82,8 +83,8 @@ class _SweepFile:
         elif heading == "random":
             axes = [self._axis(key, values) for key, values in self._lines(heading, body)]
             self._tables += [crossed(drawn_from(axis)) for axis in axes]
-        elif heading in SAMPLING:
-            self._sampling[heading] = self._one_or_grammar(heading, body)
+        elif heading in (*SAMPLING, *economy.NAMES):
+            self._settings[heading] = self._one_or_grammar(heading, body)
         elif heading == "seeds":
             self._tables.append(crossed(seeds(self._one_or_grammar(heading, body))))
         elif heading == "fixed":
@@ -175,7 +176,7 @@ class _SweepFile:
             options = override.value.values if isinstance(override.value, Choice) else [override.value]
             for option in options:
                 if override.is_group and (override.key, option) != ("experiment", "null"):
-                    self._catalog.require(override.key, str(option), f" ({self._where})")
+                    self._catalog.check(override.key, str(option), f" ({self._where})")
 
     def _refuse(self, problem: str, *about: str) -> RlrunError:
         return RlrunError(error("bad-sweep", f"{self._path} {problem}", *about))

@@ -117,14 +117,12 @@ class Array:
         lines = ["#!/bin/bash", *(_directive(name, value) for name, value in self.options(after).items()), ""]
         if not self._is_valid_log_root():
             lines += [f"exec >>{self._log('$SLURM_ARRAY_TASK_ID')} 2>&1"]
-        if setup := self.jobs[0].run.launcher.setup:
-            lines += [f"cd {_bash_word(os.getcwd())}"]
-            lines += [*(_SETUP.format(line=line, number=number) for number, line in enumerate(setup, 1)), "set +e"]
+        lines += setup_lines(self.jobs[0].run)
         if self.is_array:
             lines += [f"ids=({' '.join(job.id for job in self.jobs)})"]
-            lines += [f"run={_bash_word(str(self.root))}/${{ids[$SLURM_ARRAY_TASK_ID]}}"]
+            lines += [f"run={bash_word(str(self.root))}/${{ids[$SLURM_ARRAY_TASK_ID]}}"]
         else:
-            lines += [f"run={_bash_word(str(self.jobs[0].directory))}"]
+            lines += [f"run={bash_word(str(self.jobs[0].directory))}"]
         job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if self.is_array else "$SLURM_JOB_ID"
         return "\n".join([*lines, _START.format(script=SCRIPT_FILE, ticket=self.ticket, state=STATE_FILE, job=job)])
 
@@ -135,6 +133,11 @@ class Array:
     def _is_valid_log_root(self) -> bool:
         # SLURM reads these as a pattern even in the folder that the log's name is relative to.
         return not {"%", "\\"} & set(str(self.root))
+
+
+def setup_lines(run: Run) -> list[str]:
+    lines = [_SETUP.format(line=line, number=number) for number, line in enumerate(run.launcher.setup, 1)]
+    return [f"cd {bash_word(os.getcwd())}", *lines, "set +e"] if lines else []
 
 
 def by_shape(jobs: Sequence[Job]) -> list[list[Job]]:
@@ -162,7 +165,7 @@ def _directive(name: str, value: str | None) -> str:
     return f"#SBATCH --{name}=" + (value if is_plain else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"')
 
 
-def _bash_word(text: str) -> str:
+def bash_word(text: str) -> str:
     # sbatch refuses a script with a DOS line end in it, even between quotes.
     if text.isascii() and text.isprintable():
         return shlex.quote(text)

@@ -13,7 +13,7 @@ from rlrun.backends.base import Command
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count
 from rlrun.launch.base import Batch, JobStatus, Scheduler
-from rlrun.launch.slurm import client, defaults
+from rlrun.launch.slurm import client, defaults, follow_up
 from rlrun.launch.slurm.array import Array, by_shape, check_options, options_of
 from rlrun.probe.needs import Need, Program
 from rlrun.runtime.files import write_atomically
@@ -76,6 +76,9 @@ class SlurmLauncher(Scheduler):
         live = (seen.job_id for seen in self.query(list(submissions.values())) if seen.phase in ("pending", "running"))
         if job_ids := list(filter(None, live)):
             client.call(["scancel", "--quiet", *job_ids])
+
+    def run_after(self, job_ids: Sequence[str], like: Job, command: Sequence[str], log: Path) -> bool:
+        return follow_up.submit(job_ids, like.run, command, log)
 
 
 def _send(array: Array, sent: list[str]) -> list[str]:

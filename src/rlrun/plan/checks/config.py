@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rlrun import backends, envs
@@ -10,14 +11,16 @@ from rlrun.backends.support import Support
 from rlrun.config import keys
 from rlrun.config.architecture import Architecture, differing_size
 from rlrun.config.compose import Composed
+from rlrun.config.gpus import GPUS
 from rlrun.config.layers import Rank
-from rlrun.config.overrides import assignment, format_value
+from rlrun.config.overrides import assignment, format_value, removal
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, error, note, warning
 from rlrun.plan.checks import no_effect
 from rlrun.plan.native_env import PORTABLE_KEYS
 
 _TOKEN_LIMITS = ("rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_total_tokens")
+_TRAINS_IN_FP8 = re.compile(r"(^|\.)fp8(-format|-param-gather)?$")
 _OTHER_LENGTH = {"run.steps": ["run.steps=null", "run.epochs=1"], "run.epochs": ["run.epochs=null", "run.steps=100"]}
 _DEMANDED_BY = {
     "algorithm.loss_divisor": "algorithm.loss_aggregation",
@@ -34,7 +37,19 @@ def check(run: Run, backend: Backend, facts: Facts) -> Iterator[Finding]:
     yield from _algorithm(run)
     yield from _combinations(run)
     yield from _token_limits(run)
+    yield from _fp8(run)
     yield from no_effect.check(run, facts)
+
+
+def _fp8(run: Run) -> Iterator[Finding]:
+    """Refuse training in FP8 on a GPU without it. Engines can still hold their weights in it there."""
+    kind = GPUS.get((run.hardware.gpu or "").lower())
+    if kind and not kind.has_fp8 and run.hardware.gpus:
+        asking = (name for name, value in run.native_args.items() if value and _TRAINS_IN_FP8.search(name))
+        if keys := [f"native.{run.backend.name}.{name}" for name in asking]:
+            message = f"{keys[0]} trains in FP8, which the {run.hardware.gpu} does not have."
+            fix = [removal(key) for key in keys]
+            yield error("no-fp8", message, *keys, "hardware.gpu", fix=fix, otherwise="a GPU such as the h100")
 
 
 def without_covered(general: Iterable[Finding], of_backend: Sequence[Finding]) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from rlrun.report import wording
 from rlrun.report.analysis import Report
 from rlrun.report.page import charts
 from rlrun.report.page.heat import Scale, heat_maps
+from rlrun.report.stats import Estimate
 
 _MOST_METRICS = 18
 _MOST_AXES = 12
@@ -33,9 +34,14 @@ def render(report: Report, title: str) -> str:
         words=words,
         wording=wording,
         drawn=list(zip(drawn, charts.COLORS, strict=False)),
-        curves=[(metric, charts.curves(drawn, metric, report.measure)) for metric in metrics[:_MOST_METRICS]],
+        curves=[
+            (metric, charts.curves(drawn, metric, report.measure, report.results.bounds(metric)))
+            for metric in metrics[:_MOST_METRICS]
+        ],
         axis_charts=axis_charts[:_MOST_AXES],
         heat_maps=heat_maps(report),
-        score_scale=Scale.around(scores),
+        score_scale=Scale.around(
+            [*scores, *(Estimate(one, None) for own in report.variants for one in own.scores.values())]
+        ),
         effect_scale=Scale.around([effect.change for effect in report.effects], centred=True),
     )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import matplotlib.style
@@ -17,8 +18,10 @@ from matplotlib.ticker import MaxNLocator
 
 from rlrun.report import wording
 from rlrun.report.analysis import MOST_LEVELS, Axis, Level, Report, lines_along
-from rlrun.report.stats import Estimate, estimate
-from rlrun.report.variants import Measure, Variant, overall
+from rlrun.report.measure import UNITS, Measure
+from rlrun.report.results import LoadedRun
+from rlrun.report.stats import Bounds, Estimate, estimate
+from rlrun.report.variants import Variant, overall
 
 COLORS = ("#3b7dd8", "#e8822a", "#2ca57c", "#d9525e", "#9670d6", "#b59a1f", "#d873b8", "#3fb0c9")
 _GREY = "#8a909a"
@@ -45,11 +48,18 @@ _styled = matplotlib.style.context(["default", _STYLE])
 
 
 @_styled
-def curves(variants: Sequence[Variant], metric: str, measure: Measure) -> Markup:
-    """Plot each variant's mean over the seeds that reached a step, with its 95% band."""
+def curves(variants: Sequence[Variant], metric: str, measure: Measure, bounds: Bounds) -> Markup:
+    """Plot each variant's mean over the seeds that reached a step, with its 95% band, and the ranked metric's seeds."""
     is_ranked = metric == measure.metric
     figure, plot = _figure(_LARGE if is_ranked else _SMALL)
-    bands = [_band(variant, metric) for variant in variants]
+    bands = [_band(variant, metric, measure, bounds) for variant in variants]
+    for index, variant in enumerate(variants if is_ranked else ()):
+        seeds = [
+            [(_place([run], step, measure), run.curves[metric][step]) for step in _thinned(run.curves[metric])]
+            for run in variant.runs
+            if metric in run.curves
+        ]
+        plot.add_collection(LineCollection(seeds, colors=COLORS[index], linewidths=0.5, gid=f"seeds-{index}"))
     for index, band in enumerate(bands):
         dots = "o" if len(band) <= (20 if is_ranked else 1) else ""
         means = [point.mean for point in band.values()]
@@ -64,16 +74,16 @@ def curves(variants: Sequence[Variant], metric: str, measure: Measure) -> Markup
         plot.fill_between(list(band), lows, highs, color=COLORS[index], lw=0, gid=f"band-{index}")
     room = (high - low) / 3
     plot.set_ylim(max(plot.get_ylim()[0], low - room), min(plot.get_ylim()[1], high + room))
-    if is_ranked and measure.step != "end":
-        plot.axvline(measure.step, color=_GREY, lw=0.8, ls=":")
-    plot.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    plot.set_xlabel("step")
+    if is_ranked and isinstance(read_at := measure.cost or measure.step, int | float):
+        plot.axvline(read_at, color=_GREY, lw=0.8, ls=":")
+    plot.xaxis.set_major_locator(MaxNLocator(6, integer=measure.by != "gpu_hours", steps=[1, 2, 5, 10], min_n_ticks=1))
+    plot.set_xlabel(UNITS[measure.by] if measure.by else "step")
     return _svg(figure)
 
 
 def along(report: Report, axis: Axis, words: wording.Wording) -> Iterator[tuple[str, Markup]]:
     """Plot the score against an axis; for a search over numbers, against each of its keys."""
-    scored = [variant for variant in report.variants if variant.score]
+    scored = [variant for variant in report.grid if variant.score]
     numeric = [key for key in axis.keys if all(type(variant.values[key]) in (int, float) for variant in scored)]
     if len(axis.levels) > MOST_LEVELS and numeric:
         yield from ((words.headings[key], _scatter(scored, key)) for key in numeric)
@@ -91,7 +101,9 @@ def _slopes(variants: Sequence[Variant], axis: Axis) -> Markup:
     plot.plot(*zip(*(point for line in shown for point in line), strict=True), "o", color=_GREY, ms=3)
     if whole := [line for line in lines if len(line) == len(places)]:
         scores = [overall([line[level] for line in whole]) for level in places]
-        means, margins = [score.mean for score in scores], [score.margin or 0 for score in scores]
+        means = [score.mean for score in scores]
+        ends = [(score.mean, score.mean) if score.margin is None else (score.low, score.high) for score in scores]
+        margins = [[abs((end[side] or 0) - mean) for end, mean in zip(ends, means, strict=True)] for side in (0, 1)]
         plot.errorbar(list(places.values()), means, margins, color=COLORS[0], lw=2, elinewidth=1, marker="o", zorder=3)
     labelled = axis.levels[:: 1 + len(places) // 13]
     labels = [_shortened(wording.level(level)) for level in labelled]
@@ -119,11 +131,24 @@ def _points(line: Mapping[Level, Variant], places: Mapping[Level, int]) -> list[
     return [(places[level], variant.score.mean) for level, variant in line.items() if variant.score]
 
 
-def _band(variant: Variant, metric: str) -> dict[int, Estimate]:
-    seeds = [run.curves[metric] for run in variant.runs if metric in run.curves]
-    steps = sorted({step for curve in seeds for step in curve})
-    kept = steps[:: 1 + len(steps) // _MOST_POINTS] + steps[-1:]
-    return {step: estimate([curve[step] for curve in seeds if step in curve]) for step in kept}
+def _band(variant: Variant, metric: str, measure: Measure, bounds: Bounds) -> dict[float, Estimate]:
+    band = {}
+    for step in _thinned({step for run in variant.runs for step in run.curves.get(metric, ())}):
+        runs = [run for run in variant.runs if step in run.curves.get(metric, ())]
+        band[_place(runs, step, measure)] = estimate([run.curves[metric][step] for run in runs]).within(bounds)
+    return band
+
+
+def _thinned(steps: Iterable[int]) -> list[int]:
+    ordered = sorted(steps)
+    return ordered[:: 1 + len(ordered) // _MOST_POINTS] + ordered[-1:]
+
+
+def _place(runs: Sequence[LoadedRun], step: int, measure: Measure) -> float:
+    """Return where a step lies on the horizontal axis."""
+    return (
+        fmean(run.costs[measure.by][min(step, len(run.costs[measure.by]) - 1)] for run in runs) if measure.by else step
+    )
 
 
 def _shortened(text: str) -> str:
@@ -145,5 +170,5 @@ def _svg(figure: Figure) -> Markup:
             text, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
         )
     svg = text.getvalue()
-    svg = re.sub(r'<g id="(line|band)-(\d+)"', r'<g class="\1" data-setting="\2"', svg[svg.index("<svg") :])
+    svg = re.sub(r'<g id="(line|band|seeds)-(\d+)"', r'<g class="\1" data-setting="\2"', svg[svg.index("<svg") :])
     return Markup(re.sub(r'<g id="[^"]*"', "<g", svg))  # Every plot has the same ids, and a page may not.

@@ -63,10 +63,10 @@ def heat_maps(report: Report) -> tuple[list[HeatMap], Scale]:
 
 def _cells(report: Report, rows: Axis, columns: Axis) -> dict[tuple[Level, Level], Cell]:
     members = defaultdict[tuple[Level, Level], list[Variant]](list)
-    for variant in report.variants:
+    for variant in report.grid:
         if variant.scores:
             members[variant.at(rows.keys), variant.at(columns.keys)].append(variant)
-    whole = len(lines_along(report.variants, Axis(rows.keys + columns.keys, ())))
+    whole = len(lines_along(report.grid, Axis(rows.keys + columns.keys, ())))
     return {place: _cell(variants, whole) for place, variants in members.items()}
 
 

@@ -17,7 +17,7 @@ function sortBy(heading) {
 }
 
 function pickOut(event) {
-  const setting = event.target.closest("[data-setting]:not(.band)")?.dataset.setting;
+  const setting = event.target.closest("[data-setting]:not(.band, .seeds)")?.dataset.setting;
   document.body.classList.toggle("picking", setting !== undefined);
   for (const part of document.querySelectorAll("svg [data-setting]")) {
     part.classList.toggle("picked", part.dataset.setting === setting);
