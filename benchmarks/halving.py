@@ -92,7 +92,7 @@ def regrets(draw, kind, halving):
 
 
 def simulated():
-    draw, usual = random.Random(0), first_round(SETTINGS, FACTOR, STEPS, 0)
+    draw, usual = random.Random(0), first_round(SETTINGS, FACTOR, STEPS)
     print("curves                  first round  steps  within noise  mean loss  (full sweep)")
     for kind in ("never cross", "cross at random", "the higher, the slower"):
         for first in (usual, usual * FACTOR):

@@ -36,7 +36,7 @@ def outcome(score, settings, seeds):
 
 def outcome_after_halving(draw, truths, lasting, seeds=3):
     """`lasting` is the share of a run's variance that stays with it from round to round."""
-    first = first_round(len(truths), 3, 270, 0)
+    first = first_round(len(truths), 3, 270)
     halving = Halving(3, rounds_of(len(truths), 3, first, 270), [[]] * len(truths))
     luck = [[draw.gauss(true, math.sqrt(lasting)) for _ in range(seeds)] for true in truths]
     alive, earlier, dropped = list(range(len(truths))), [{} for _ in truths], []
@@ -55,7 +55,7 @@ def rate(trial):
 
 
 def print_row(label, cells):
-    print(f"{label:40}", *(f"{cell:>7}" if isinstance(cell, str) else f"{cell:7.1%}" for cell in cells), flush=True)
+    print(f"{label:45}", *(f"{cell:>7}" if isinstance(cell, str) else f"{cell:7.1%}" for cell in cells), flush=True)
 
 
 def main():

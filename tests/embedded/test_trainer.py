@@ -21,7 +21,7 @@ from tests.helpers import untimed_rows, write
 pytestmark = pytest.mark.heavy
 
 METRICS = {"step", "reward", "entropy", "clip_fraction", "response_tokens", "loss", "grad_norm", "lr", "logprob_gap"}
-OF_SAMPLES = {"pass@1", "pass@2", "pass@4", "pass@8", "truncated", "truncated_pass", "flat_groups"}
+OF_SAMPLES = {"pass@1", "pass@2", "pass@4", "pass@8", "truncated", "truncated_pass", "flat_groups", "samples"}
 
 
 def remarks(one, rows):

@@ -1,20 +1,26 @@
 """Successive halving: here, and on a real SLURM, left alone and interrupted."""
 
+import contextlib
 import math
 import os
 import random
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
-from rlrun.launch.halving import Score, best_first, score_at
-from rlrun.runtime.metrics import read_rows
-from rlrun.runtime.state import read_state
+from rlrun.launch.halving import Score, best_first, score_at, standing
+from rlrun.runtime.limits import WAITING, SweepLimits
+from rlrun.runtime.metrics import read_rows, write_rows
+from rlrun.runtime.state import State, read_state, write_state
 from rlrun.store.folder import RunFolder, find_runs
-from tests.helpers import TINY, untimed_rows, wait_until
+from rlrun.store.freeze import freeze, load_job
+from tests.helpers import TINY, plan, untimed_rows, wait_until
 from tests.launch.cluster import COUNTER, RLRUN, own_processes, release, starts, variables
+from tests.store.saving import save
 
 heavy = pytest.mark.heavy
 
@@ -67,6 +73,60 @@ def test_a_score_between_two_evaluations_lies_on_their_line():
     assert (score_at([{"step": 2, "eval_reward": math.nan}], 2), score_at([], 2)) == (None, None)
 
 
+def planted(*scores, more=()):
+    """A halving of these settings, each at the end of its first round with this score, or else failed."""
+    betas = ",".join(map(str, range(len(scores))))
+    planned = plan(*TINY, "run.steps=8", "sweep.halving=3", "sweep.min_steps=4", f"algorithm.kl_beta={betas}", *more)
+    for run, score in zip(planned.runs, scores, strict=True):
+        freeze(run.job, fresh=False, stop=WAITING)
+        if score is None:
+            write_state(run.job.directory, State("failed", 1, tries=1))
+        else:
+            write_rows(run.job.directory, [{"step": 4, "eval_reward": score}])
+            save(run.job.directory, 4)
+    return planned.limits.halving, [run.job.directory for run in planned.runs]
+
+
+@pytest.mark.parametrize(("rule", "chosen"), [("entropy < 0.05", [1]), ("eval_reward > 0.4", [])])
+def test_a_run_that_a_rule_stopped_keeps_its_place_only_if_it_was_for_doing_well(rule, chosen):
+    halving, folders = planted(0, 0.45, 0.3, more=[f"run.stop_if={rule}"])
+    write_rows(folders[0], [{"step": 2, "eval_reward": 0.5, "entropy": 0}])
+    write_state(folders[0], State("stopped", 1, stopped_by="rule"))
+    assert list(standing(halving).due) == [folders[index] for index in chosen]
+
+
+def test_it_goes_on_with_the_runs_that_are_left_after_failures_and_a_deletion():
+    halving, folders = planted(None, 0.9, 0.1)
+    shutil.rmtree(folders[1])
+    assert list(standing(halving).due) == [folders[2]]
+
+
+def test_no_round_undoes_a_cancellation():
+    halving, folders = planted(0.1, 0.9)
+    (folders[1] / "cancel").touch()
+    assert standing(halving).due == {}
+    late = load_job(RunFolder(folders[1])).within(SweepLimits("file", {}, halving=halving), 8)
+    assert (freeze(late, fresh=False), read_state(folders[1]).state) == ("finished", "cancelled")
+
+
+def test_without_its_sweep_s_file_a_waiting_run_is_not_resumed(rlrun):
+    planted(0.1, 0.9)
+    result = rlrun("resume", "outputs")
+    assert (result.status, "damaged-run-folder" in result.err) == (2, True)
+
+
+@heavy
+def test_a_halving_that_its_budget_halts_says_so_and_goes_on_with_more(train, rlrun, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = (*HALVING, "hardware=1gpu", *variables(HOLD_AT=4))
+    assert train(*command, f"sweep.gpu_hours={15 / 3600}").status == 0
+    assert "budget" in {folder.state().stopped_by for folder in runs().values()}
+    assert (rlrun("status", "--watch").status, train(*command, f"sweep.gpu_hours={15 / 3600}").status) == (0, 0)
+    release()
+    assert (train(*command, "sweep.gpu_hours=1").status, ending()) == (0, END)
+
+
 @heavy
 def test_a_halving_trains_the_better_half_on_and_is_then_left_alone(train, rlrun):
     result = train(*HALVING, "sweep.seeds=2")
@@ -78,6 +138,7 @@ def test_a_halving_trains_the_better_half_on_and_is_then_left_alone(train, rlrun
     settings = rlrun("report", "--json").json["settings"]
     shown = [(one["values"]["algorithm.kl_beta"], one["dropped_at"]) for one in settings]
     assert shown == [(0.6, None), (0.4, 4), (0.2, 2), (1, 2)]
+    assert (rlrun("resume", "outputs").status, attempts()) == (0, before)
     assert rlrun("resume", runs()[1, 0].path).status == 0
     assert ending() == END | {1: ("done", 8)}
 
@@ -163,7 +224,8 @@ def test_on_slurm_a_preemption_and_a_kill_between_rounds_change_nothing(slurm):
         release()
         slurm.drain()
         for process in trains:
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
     assert set(ending().values()) == {("stopped", 2)}
     slurm.submit(*command)
     slurm.submit(*command)

@@ -29,6 +29,7 @@ from tests.launch.cluster import (
     starts,
     variables,
 )
+from tests.launch.test_halving import END, HALVING, ending
 
 pytestmark = pytest.mark.heavy
 
@@ -196,3 +197,10 @@ def test_cancelling_a_jobs_last_run_stops_the_job(ray, token_file):
     assert ray.rlrun("cancel", run["id"], "--json").json["runs"][0]["state"] == "cancelled"
     wait_until(lambda: "STOPPED" in ray.ask(RAY_PYTHON, "-c", GET, f"{ADDRESS}/api/jobs/{run['job']}", token_file), 60)
     assert own_processes() == []
+
+
+def test_a_halving_is_carried_on_from_the_submitting_machine(ray):
+    ray.submit(*HALVING, "launcher=ray", *marked())
+    wait_until(lambda: not own_processes("rlrun.cli.background"), 600, every=1)
+    ended(ray)
+    assert ending() == END

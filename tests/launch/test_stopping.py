@@ -37,6 +37,11 @@ def test_a_rule_stops_a_trainer_that_cannot_be_asked_to_save_and_resume_goes_on(
     assert [(one["state"], one["step"], one["samples"]) for one in by_seed(rlrun)] == [("done", 6, 6 * 128 + 128)]
 
 
+def test_a_trainer_that_hangs_in_its_save_is_stopped_all_the_same(train):
+    command = (*SCORED, "run.stop_if=entropy < 0.6", *variables(HANG_AFTER=2), "launcher.startup_time=3s")
+    assert (train(*command).status, read_state(job(*command).directory).stopped_by) == (0, "rule")
+
+
 def test_the_embedded_trainer_saves_the_very_step_that_meets_a_rule(train):
     command = (*TINY, "run.steps=8", "run.save_every=null")
     assert train(*command, "run.stop_if=reward >= 0 for 2 after 1").status == 0

@@ -11,6 +11,7 @@ from rlrun.runtime.metrics import write_rows
 from rlrun.runtime.state import State, write_state
 from rlrun.store.freeze import freeze
 from tests.helpers import TINY, findings, fixed, job, plan, the_error, write, write_site
+from tests.store.saving import stored
 
 GRID = (*TINY, "algorithm.kl_beta=0,0.1,1", "algorithm.group_size=2,4,8", "optim.lr=1e-3,2e-3,3e-3")
 TWO = (*TINY, "algorithm.kl_beta=0,0.1")
@@ -35,7 +36,9 @@ def test_rounds_grow_by_the_factor_and_each_has_a_choice_to_make():
     draw = random.Random(0)
     for _ in range(500):
         settings, factor, steps = draw.randint(2, 300), draw.randint(2, 5), draw.randint(10, 2_000)
-        rounds = rounds_of(settings, factor, first_round(settings, factor, steps, draw.choice([0, 1, 20])), steps)
+        rounds = rounds_of(
+            settings, factor, first_round(settings, factor, steps, draw.choice([[], [4, 5], [20]])), steps
+        )
         halving = Halving(factor, rounds, [[]] * settings)
         assert (rounds[-2] < rounds[-1] == steps, halving.sizes[-2] > 1) == (True, True)
         assert all(later == factor * step for step, later in itertools.pairwise(rounds[:-1]))
@@ -105,3 +108,21 @@ def test_the_plan_estimates_from_earlier_runs_of_the_same_shape(train):
     assert [run.expected_gpu_hours for run in runs] == [pytest.approx(6), None]
     runs = plan(*later, "algorithm.kl_beta=0,1", "sweep.halving=2", "sweep.min_steps=100").runs
     assert sum(run.expected_gpu_hours for run in runs) == pytest.approx(0.02 * (100 + 300))
+
+
+def test_a_round_ends_where_earlier_runs_were_evaluated():
+    stored("algorithm.kl_beta=0.1", "algorithm.group_size=2", "optim.lr=1e-3", saved=[20])
+    wider = (*GRID, "run.steps=90", "sweep.halving=3")
+    assert plan(*wider).limits.halving.rounds == [20, 90]
+    assert fixed("bad-sweep", *wider, "sweep.min_steps=10").fix == ("sweep.min_steps=20",)
+    assert plan(*wider, fresh=True).limits.halving.rounds == [10, 30, 90]
+
+
+@pytest.mark.parametrize(("more", "intervals"), [((), (5, 5)), (["sweep.min_steps=37"], (37, 37))])
+def test_no_interval_becomes_much_shorter_than_was_asked(more, intervals):
+    run = (
+        plan(*TWO, "run.steps=111", "sweep.halving=3", "run.eval_every=5", "run.save_every=4", *more)
+        .runs[0]
+        .job.run.run
+    )
+    assert (run.eval_every, run.save_every) == intervals

@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from rlrun.runtime.limits import Limits
 from rlrun.runtime.state import State, write_state
 from rlrun.store.freeze import freeze
 from rlrun.store.sweeps import sweeps_of
@@ -98,3 +99,13 @@ def test_the_leader_s_best_saved_step_is_named(report):
     for folder, step in ((first, 4), (second, 2), (second, 4)):
         save(folder, step)
     assert f"  rlrun export outputs/{second.name}@2 models/{second.name}\n" in report().out
+
+
+def test_a_lone_finalist_that_was_behind_is_not_said_to_lead(report):
+    folders = plant("algorithm.kl_beta=0,1", "run.seed=0,1,2", score=lambda run: 0.9 + run.run.seed / 100)
+    for seed, folder in enumerate(folders[3:]):
+        rewrite(folder, curve(0.1 + seed / 100, 2))
+        write_state(folder, State("stopped", 1, stopped_by="halving"))
+        Limits(until=2).write(folder)
+    assert "leads #2 by 0.345" in report("--json").json["verdict"]["message"]
+    assert "it was behind #2 by 0.345 at step 2" in report("--json", "--minimize").json["verdict"]["message"]

@@ -1,9 +1,10 @@
 """A trainer that only counts steps, so that a test of launching need not wait for torch.
 
-Its variables: SECONDS_A_STEP; HOLD_AT, a step before which it waits for the file `release` in the run root; CRASH_AT,
-a step before which it prints CRASH_WITH and exits with 3; and TEXT, which it records, as it does the
-model's files with READ. `--save-interval N` beats the run's own. With SCORES, it logs an entropy of 1 / step and a
-held-out reward, and it waits at its round's end to be stopped, as a framework with long steps would.
+Its variables: SECONDS_A_STEP; HOLD_AT, a step before which it waits for the file `release` in the run root; HANG_AFTER,
+a step that it reports and never saves; CRASH_AT, a step before which it prints CRASH_WITH and exits with 3; and TEXT,
+which it records, as it does the model's files with READ. `--save-interval N` beats the run's own. With SCORES, it logs
+an entropy of 1 / step and a held-out reward, and it waits at its round's end to be stopped, as a framework with long
+steps would.
 """
 
 import json
@@ -59,6 +60,8 @@ for step in range(saved + 1, record["steps"] + 1):
     with metrics.open("a") as file:
         print(json.dumps(row(step)), file=file)
     print("step", step)
+    if os.environ.get("HANG_AFTER") == str(step):
+        time.sleep(600)
     leaving = step == record["steps"] or step % (settings["exit_every"] or step + 1) == 0
     if leaving or step % (settings["save_every"] or step + 1) == 0:
         marker.with_suffix(".new").write_text(str(step))

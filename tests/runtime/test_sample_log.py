@@ -42,7 +42,7 @@ def test_pass_at_k_is_the_share_of_all_k_samples_with_a_pass(samples):
 def test_a_steps_metrics():
     cut_off = [Sample("?", "", 1, 9, "length", parts={"a": 1}), Sample("?", "", 0, 9, "length", parts={"a": 0, "b": 3})]
     row = sample_metrics.of_training([group(0.5, 0.5), cut_off, group(1, 1), group(1, -1)])
-    shares = {"truncated": 0.25, "truncated_pass": 0.5, "flat_groups": 0.5, "pass@1": 0.5, "pass@2": 0.75}
+    shares = {"samples": 8, "truncated": 0.25, "truncated_pass": 0.5, "flat_groups": 0.5, "pass@1": 0.5, "pass@2": 0.75}
     assert row == {"reward": 0.5, "reward/a": 0.5, "reward/b": 3, **shares}
     assert "flat_groups" not in sample_metrics.of_training([group(1), group(0)])
 

@@ -28,6 +28,7 @@ def training_metrics(groups):
         "reward": fmean(sample["score"] for sample in samples),
         **{f"reward/{part}": fmean(sample["parts"][part] for sample in samples) for part in samples[0]["parts"]},
         **{f"pass@{k}": pass_at(k, groups) for k in (1, 2, len(groups[0]))},
+        "samples": len(samples),
         "truncated": fmean(sample["finish"] == "length" for sample in samples),
         "flat_groups": fmean(
             min(one["score"] for one in group) == max(one["score"] for one in group) for group in groups

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rlrun.launch import background, rounds
@@ -60,7 +60,8 @@ def launch(
     for _, own in halvings:
         rounds.freeze_for_later(own, fresh=fresh, stop=WAITING)  # A failed or cancelled run so gets another try.
     if detach and not all(map(is_on_a_cluster, jobs)):
-        _detach(launched, others, fresh=fresh)
+        rounds.freeze_for_later(others, fresh=fresh)
+        _detach(launched, [*(progress.job.directory for progress in others), *(sweep.file for sweep, _ in halvings)])
         return launched
     rounds.start(others, watcher, fresh=fresh, wait=wait)
     for sweep, own in halvings:
@@ -69,13 +70,15 @@ def launch(
     return launched
 
 
-def carry_on(jobs: Sequence[Job], watcher: Watcher, *, wait: bool) -> None:
+def carry_on(
+    jobs: Sequence[Job], sweeps: Iterable[SweepLimits], watcher: Watcher, *, wait: bool, is_in_a_job: bool
+) -> None:
     """Start what an earlier launch froze and left. What has failed or been cancelled since is not tried again."""
-    halvings, others = _by_halving([Progress(job) for job in jobs])
-    pending = [progress for progress in others if RunFolder(progress.job.directory).state().state == "pending"]
+    pending = [Progress(job) for job in jobs if RunFolder(job.directory).state().state == "pending"]
     rounds.start(pending, watcher, fresh=False, wait=wait)
-    for sweep, own in halvings:
-        rounds.run_halving(sweep, own, watcher, wait=wait)
+    for sweep in sweeps:
+        if sweep.halving:
+            rounds.run_halving(sweep, [], watcher, wait=wait, is_in_a_job=is_in_a_job)
 
 
 def was_interrupted(results: Sequence[Progress]) -> bool:
@@ -96,12 +99,11 @@ def _by_halving(launched: Sequence[Progress]) -> tuple[list[tuple[SweepLimits, l
     return list(halvings.values()), others
 
 
-def _detach(launched: Sequence[Progress], unfrozen: Sequence[Progress], *, fresh: bool) -> None:
-    """Freeze the jobs here, where a failure is seen, and leave them to a process in the background."""
-    rounds.freeze_for_later(unfrozen, fresh=fresh)
+def _detach(launched: Sequence[Progress], paths: Sequence[str | Path]) -> None:
+    """Leave frozen runs to a process in the background."""
     first = launched[0].job
     log = first.directory.parent / SHARED_FOLDER / f"{first.sweep.id if first.sweep else first.id}.log"
-    background.spawn(background.command(progress.job.directory for progress in launched), log)
+    background.spawn(background.command(paths), log)
     rounds.update(launched, lambda _: None)
     for progress in launched:
         progress.is_detached = True

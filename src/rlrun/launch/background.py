@@ -11,9 +11,9 @@ from rlrun.runtime.files import make_shared_folder
 from rlrun.store.submissions import writing_to
 
 
-def command(folders: Iterable[Path]) -> list[str]:
-    """Return the command that starts those of these runs that are pending, or the next round of their halving."""
-    return [sys.executable, "-P", "-m", "rlrun.cli.background", *map(str, folders)]
+def command(paths: Iterable[str | Path], *flags: str) -> list[str]:
+    """Return the command that starts the pending runs among these folders, and carries on these sweeps' halvings."""
+    return [sys.executable, "-P", "-m", "rlrun.cli.background", *map(str, paths), *flags]
 
 
 def spawn(words: Sequence[str], log: Path) -> None:

@@ -13,6 +13,7 @@ from rlrun.findings import Finding, RlrunError, error
 from rlrun.launch.base import Batch
 from rlrun.launch.registry import SCHEDULERS
 from rlrun.launch.status import Progress, Watcher, states
+from rlrun.runtime.limits import Limits
 from rlrun.runtime.processes import FINISH_SECONDS
 from rlrun.runtime.state import State, Submission, break_stale_lock, read_submission, write_submission
 from rlrun.store.folder import RunFolder
@@ -66,6 +67,9 @@ def _should_submit(progress: Progress, state: State, fresh: bool) -> bool:
         progress.remark = f"already {'running' if state.state == 'running' else 'queued'}"
         if (steps := folder.read().steps) < job.facts.steps:
             progress.remark += f", for {steps} steps; repeat this command once it has ended"
+        earlier = Limits.read(job.directory)
+        if (earlier.rules, earlier.sweep) != (job.limits.rules, job.limits.sweep):
+            progress.remark += ", under its earlier stop rules, halving and budget"
         return False
     if not fresh and is_left_alone(job):
         progress.skip()
@@ -127,7 +131,7 @@ def follow(launched: Sequence[Progress], watcher: Watcher) -> None:
             if is_query or recorded.get(progress) != filed:
                 has_changed |= (progress.state, progress.remark) != (state.state, state.reason)
                 progress.state, progress.remark, recorded[progress] = state.state, state.reason, filed
-                progress.is_waiting = state.is_waiting
+                progress.stopped_by = state.stopped_by
             if has_changed:
                 watcher(progress)
         still_live = [progress for progress in live if progress.is_live]

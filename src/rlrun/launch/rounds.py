@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlrun.findings import RlrunError
+from rlrun.findings import RlrunError, error
 from rlrun.launch import background, cluster, halving
 from rlrun.launch.foreground import train_here
 from rlrun.launch.registry import SCHEDULERS
@@ -14,6 +14,7 @@ from rlrun.runtime.limits import Limits, Stop, SweepLimits
 from rlrun.store.folder import RunFolder
 from rlrun.store.freeze import enrol, freeze, load_job
 from rlrun.store.job import Job
+from rlrun.store.submissions import submitting
 
 
 def is_on_a_cluster(job: Job) -> bool:
@@ -28,37 +29,44 @@ def start(launched: Sequence[Progress], watcher: Watcher, *, fresh: bool, wait: 
 def freeze_for_later(launched: Sequence[Progress], *, fresh: bool, stop: Stop | None = None) -> None:
     """Freeze the runs that are not under way, so that another process can start them."""
     folders = [RunFolder(progress.job.directory) for progress in launched]
-    taken = [folder for folder, state in zip(folders, states(folders), strict=True) if folder.is_taken(state.state)]
-    if fresh and taken:
-        raise RlrunError(cluster.under_its_job(taken[0].path))
-    for progress, folder in zip(launched, folders, strict=True):
-        if folder in taken:
-            enrol(progress.job)
-        else:
-            freeze(progress.job, fresh=fresh, stop=stop)
+    with submitting({folder.path.parent for folder in folders}):
+        found = zip(folders, states(folders), strict=True)
+        taken = {folder.path for folder, state in found if folder.is_taken(state.state)}
+        if fresh and taken:
+            raise RlrunError(cluster.under_its_job(min(taken)))
+        for job in (progress.job for progress in launched):
+            if job.directory in taken:
+                enrol(job)
+            else:
+                freeze(job, fresh=fresh, stop=stop)
 
 
-def run_halving(sweep: SweepLimits, launched: Sequence[Progress], watcher: Watcher, *, wait: bool) -> None:
+def run_halving(
+    sweep: SweepLimits, launched: Sequence[Progress], watcher: Watcher, *, wait: bool, is_in_a_job: bool = False
+) -> None:
     """Train the rounds that are left. On a cluster, start only the next unless `wait`, and arrange for the rest."""
     assert sweep.halving
-    known, before = {progress.job.directory: progress for progress in launched}, None
+    known, tried = {progress.job.directory: progress for progress in launched}, None
     while True:
         now = halving.standing(sweep.halving)
         halving.record_drops(now.dropped)
+        to_try = now.step, [(run, state.state, state.attempt) for run, state in now.due.items()]
+        is_stuck = bool(now.due) and to_try == tried
+        if now.halt or is_stuck:
+            halving.record_halt(sweep.halving, now.halt or "a round could not be started")
         update(launched, watcher)
-        # If a round changed nothing, its runs cannot be started.
-        if not now.due or now == before:
-            for progress in launched:
-                if progress.is_waiting:
-                    progress.remark = f"its halving cannot go on: {now.halt or 'a round could not be started'}"
+        if is_stuck or not now.due:
             return
-        before = now
+        tried = to_try
         known |= {run: Progress(load_job(RunFolder(run))) for run in now.due if run not in known}
         due = [known[run].renewed(known[run].job.within(sweep, now.step)) for run in now.due]
         _submit(due, fresh=False)
         is_remote = all(is_on_a_cluster(progress.job) for progress in due)
-        if is_remote and (now.step < sweep.halving.rounds[-1] or not _are_queued(due)):
-            _arrange_next_round(sweep, due, wait=wait)
+        has_sequel = now.step < sweep.halving.rounds[-1] or not _are_queued(due)
+        if is_remote and has_sequel and not _queue_next_round(sweep, due) and not wait:
+            if is_in_a_job:  # A process in the background would end with it.
+                raise RlrunError(error("slurm-failed", "The job that starts the next round could not be queued."))
+            background.spawn(background.command([sweep.file], "--wait"), Path(sweep.file).with_suffix(".log"))
         if is_remote and not wait:
             return
         _follow(due, watcher, fresh=False, wait=True)
@@ -71,13 +79,13 @@ def _are_queued(due: Sequence[Progress]) -> bool:
     return not any(one.awaits_room or Limits.read(one.job.directory).until != one.job.limits.until for one in due)
 
 
-def _arrange_next_round(sweep: SweepLimits, due: Sequence[Progress], *, wait: bool) -> None:
-    """Leave it to the scheduler, so that it outlives this machine's login too, or else to a process of this machine."""
+def _queue_next_round(sweep: SweepLimits, due: Sequence[Progress]) -> bool:
+    """Have the scheduler start it, so that it outlives this machine's processes too. Return whether it will."""
     job, live = due[0].job, [progress.job_id for progress in due if progress.job_id and progress.is_live]
-    command, log = background.command([job.directory]), Path(sweep.file).with_suffix(".log")
-    is_one_kind = {progress.job.run.launcher.name for progress in due} == {job.run.launcher.name}
-    if not (is_one_kind and live and SCHEDULERS[job.run.launcher.name].run_after(live, job, command, log)) and not wait:
-        background.spawn([*command, "--wait"], log)
+    if not live or {progress.job.run.launcher.name for progress in due} != {job.run.launcher.name}:
+        return False
+    command, log = background.command([sweep.file], "--in-a-job"), Path(sweep.file).with_suffix(".log")
+    return SCHEDULERS[job.run.launcher.name].run_after(live, job, command, log)
 
 
 def _submit(launched: Sequence[Progress], *, fresh: bool) -> None:
@@ -105,5 +113,5 @@ def update(launched: Sequence[Progress], watcher: Watcher) -> None:
         was_waiting = progress.is_waiting
         progress.take(state)
         progress.refresh()
-        if was_waiting and state.stopped_by == "halving":
+        if was_waiting and not state.is_waiting and not state.is_live:
             watcher(progress)

@@ -17,6 +17,7 @@ from rlrun.runtime.state import (
     SILENT_SECONDS,
     Phase,
     State,
+    Stopper,
     Submission,
     read_state,
     read_submission,
@@ -88,8 +89,7 @@ class Progress:
     """The scheduler's id for it."""
     awaits_room: bool = False
     """Whether it was left out because the scheduler's queue takes no more of this user's jobs."""
-    is_waiting: bool = False
-    """Whether it is stopped only until its halving's next round."""
+    stopped_by: Stopper | None = None
     is_interrupted: bool = False
     """Whether a signal to this process kept it from being followed to its end."""
     is_detached: bool = False
@@ -98,6 +98,11 @@ class Progress:
     @property
     def is_live(self) -> bool:
         return self.state in ("pending", "running")
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it is stopped only until its halving's next round."""
+        return self.stopped_by == "round"
 
     @property
     def is_left_running(self) -> bool:
@@ -110,7 +115,7 @@ class Progress:
         return [row[metric] for row in self.rows if metric in row]
 
     def take(self, state: State) -> None:
-        self.state, self.is_waiting = state.state, state.is_waiting
+        self.state, self.stopped_by = state.state, state.stopped_by
         self.remark, self.caveat = (None, state.reason) if state.state == "done" else (state.reason, None)
 
     def renewed(self, job: Job) -> Progress:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from rlrun.config.schema import Run
 from rlrun.config.site import Site
 from rlrun.findings import Finding, Level, count, finding, needs, note
-from rlrun.runtime.duration import seconds_in
+from rlrun.runtime.duration import HOUR, seconds_in
 from rlrun.store.job import Job
 
-_HOUR = 3_600
 _BYTES_A_TOKEN, _BYTES_A_LINE = 4, 250
 
 
@@ -32,13 +31,15 @@ class Cost(NamedTuple):
     @property
     def gpu_hours(self) -> float:
         """The GPU-hours that it asks for, or 0 if it has no time limit."""
-        return self.allocations * self.run.hardware.gpus * (seconds_in(self.run.launcher.time or "") or 0) / _HOUR
+        return self.allocations * self.run.hardware.gpus * (seconds_in(self.run.launcher.time or "") or 0) / HOUR
 
 
-def in_figures(hours: float) -> str:
-    if 0 < hours < 0.1:
-        return f"{hours:.2g}"
-    return f"{hours:,.2f}".rstrip("0").rstrip(".")
+def in_figures(number: float) -> str:
+    if 0 < number < 0.1:
+        return f"{number:.2g}"
+    if number >= 1_000:
+        return f"{number:,.0f}"
+    return f"{number:,.2f}".rstrip("0").rstrip(".")
 
 
 def in_words(costs: Sequence[Cost]) -> str:

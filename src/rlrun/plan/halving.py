@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rlrun import backends
 from rlrun.config.overrides import Override, format_value
@@ -14,6 +15,7 @@ from rlrun.config.sweep.economy import Economy
 from rlrun.findings import Finding, RlrunError, count, error, note
 from rlrun.plan.types import PlannedRun
 from rlrun.runtime.limits import Halving
+from rlrun.store.folder import RunFolder
 
 KEY = "sweep.halving"
 _INTERVALS = ("run.eval_every", "run.save_every")
@@ -21,7 +23,7 @@ _WHERE = f"for {KEY}"
 _GRADED_BY = ("env.reward", "env.interaction", "env.tools")
 
 
-def halving_of(runs: Sequence[PlannedRun], economy: Economy) -> Halving | None:
+def halving_of(runs: Sequence[PlannedRun], economy: Economy, *, fresh: bool) -> Halving | None:
     if not (economy.halving and runs):
         return None
     settings = defaultdict(list)
@@ -33,7 +35,9 @@ def halving_of(runs: Sequence[PlannedRun], economy: Economy) -> Halving | None:
         message = f"{KEY} chooses among settings, and there is one. Seeds are no settings: sweep another key too."
         raise RlrunError(error("bad-sweep", message, KEY))
     intervals = [every for run in runs for every in map(run.job.run.value, _INTERVALS) if every]
-    first = economy.min_steps or first_round(len(settings), economy.halving, steps, math.gcd(*intervals))
+    first = economy.min_steps or first_round(len(settings), economy.halving, steps, intervals)
+    if not fresh:
+        first = _where_scored(first, steps, runs, is_chosen=economy.min_steps is not None)
     if first >= steps:
         message = f"A halving's first round must be shorter than the runs, which take {count(steps, 'step')}."
         fix = [f"sweep.min_steps={steps // economy.halving}"] if steps >= economy.halving else []
@@ -41,13 +45,14 @@ def halving_of(runs: Sequence[PlannedRun], economy: Economy) -> Halving | None:
     return Halving(economy.halving, rounds_of(len(settings), economy.halving, first, steps), list(settings.values()))
 
 
-def first_round(settings: int, factor: int, steps: int, interval: int) -> int:
+def first_round(settings: int, factor: int, steps: int, intervals: Iterable[int] = ()) -> int:
     """Choose its length so that at least two settings reach the end, where a report can compare them."""
     cuts = 1
     while factor ** (cuts + 1) < settings:
         cuts += 1
     exact: int = -(-steps // factor**cuts)
-    return exact // interval * interval if 0 < interval <= exact else exact
+    interval = max((every for every in intervals if every <= exact), default=1)
+    return exact // interval * interval
 
 
 def rounds_of(settings: int, factor: int, first: int, steps: int) -> list[int]:
@@ -66,7 +71,8 @@ def intervals_for(run: Run, halving: Halving) -> list[Override]:
         if not every or first % every:
             small = [number for number in range(1, math.isqrt(first) + 1) if first % number == 0]
             divisors = [*small, *(first // number for number in small)]
-            nearest = min(divisors, key=lambda number: abs(math.log(number / (every or first))))
+            affordable = (number for number in divisors if 2 * number >= min(every or first, first))
+            nearest = min(affordable, key=lambda number: abs(math.log(number / (every or first))))
             overrides.append(Override(key, nearest, where=_WHERE))
     return overrides
 
@@ -96,6 +102,24 @@ def check(runs: Sequence[PlannedRun]) -> Iterator[Finding]:
             message = f"{KEY} pauses runs at their checkpoints, and rlrun cannot follow those of this {title} run."
             yield error("unsupported", message, KEY, fix=[f"{KEY}=null"])
             return
+
+
+def _where_scored(first: int, steps: int, runs: Sequence[PlannedRun], *, is_chosen: bool) -> int:
+    """Move the first round's end to a step at which the runs that are past it were evaluated, so that all compare."""
+    intervals = {}
+    for job in (run.job for run in runs if run.job.command.marker.saved_step(run.job.directory) > first):
+        with contextlib.suppress(RlrunError):
+            intervals[job.id] = RunFolder(job.directory).read().run.run.eval_every or steps
+    interval = math.lcm(*intervals.values())
+    nearest = max(round(first / interval), 1) * interval
+    if nearest != first and (is_chosen or nearest >= steps):
+        lacking = [run for run, every in intervals.items() if first % every]
+        message = (
+            f"{count(len(lacking), 'run')}, such as {lacking[0]}, passed step {first} without an evaluation there."
+        )
+        fix = [f"sweep.min_steps={nearest}" if nearest < steps else f"{KEY}=null"]
+        raise RlrunError(error("bad-sweep", message, "sweep.min_steps", fix=fix, otherwise="--fresh"))
+    return nearest
 
 
 def _shared_length(runs: Sequence[PlannedRun]) -> int:

@@ -74,7 +74,7 @@ def make_plan(request: Request, *, use_network: bool = False) -> Plan:
 
     points, findings = _plan_points(context)
     try:
-        rounds = halving.halving_of(_distinct(points), context.sweep.economy)
+        rounds = halving.halving_of(_distinct(points), context.sweep.economy, fresh=request.fresh)
     except RlrunError as problem:
         rounds, findings = None, [*findings, *problem.findings]
     if rounds:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from rlrun.config.schema import Run
 from rlrun.runtime import metrics
+from rlrun.runtime.duration import HOUR
 from rlrun.runtime.state import read_state, seconds_held
 from rlrun.store.folder import find_runs
 from rlrun.store.layout import RECORD_FILE
-from rlrun.store.spending import HOUR
 
 _SHAPE = (
     *("backend.name", "backend.engine", "model.name", "model.path", "model.lora.rank"),

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlrun.findings import Finding, count, difference, note, warning
-from rlrun.report.measure import UNITS, Measure, at_equal_cost, in_figures
+from rlrun.plan.costs import in_figures
+from rlrun.report.measure import UNITS, Measure, at_equal_cost
 from rlrun.report.results import LoadedRun, Results, backend_of, task_difference
 from rlrun.report.variants import Variant, rank
 from rlrun.runtime.reward_failures import read_failures
@@ -64,9 +65,9 @@ def _failed(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
 
 
 def _stopped(runs: Sequence[LoadedRun]) -> Iterator[Caveat]:
-    for by in ("rule", "budget"):
+    for by, cause in {"rule": "A rule", "budget": "The budget", "halt": "A halt of the halving"}.items():
         if stopped := [run for run in runs if run.state.stopped_by == by]:
-            message = f"A {by} stopped {_named(stopped)}. For the first, {stopped[0].state.reason}."
+            message = f"{cause} stopped {_named(stopped)}. For the first, {stopped[0].state.reason}."
             yield Caveat(note("run-stopped", message), stopped)
 
 

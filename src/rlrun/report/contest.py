@@ -20,11 +20,11 @@ from rlrun.report.stats import RISK, Estimate, critical_t, difference, estimate,
 Scores = Mapping[int, float]
 """By seed."""
 
-_RISK, _POOLED_RISK = 0.04, 0.03
-"""What they leave of `RISK` is for noise that is not normal, or not the same for all."""
-_NEAR = 2.0
+_RISK, _SECOND_RISK = 0.04, 0.03
+"""What a test leaves of `RISK` is for uneven noise. A pair's own test has less where the pool's is a chance too."""
+_NEAR = 1.8
 """A setting is near the runner-up within this many standard deviations."""
-_FEWEST_POOLED = 6
+_FEWEST_POOLED = 7
 _NOISIER = 3.0
 """A pair with over this many times the pool's variance is judged by its own."""
 _WILDER = 5.0
@@ -75,6 +75,7 @@ class Contest:
         pool = Noise.beyond_luck(near)
         is_wild = pool.of(self._best) > _WILDER * fmean([pool.of(own) for own in near[1:]])
         self._pool = pool if len(near) >= _FEWEST_POOLED and not is_wild else None
+        self._own_risk = _SECOND_RISK if 1 + len(others) >= _FEWEST_POOLED else _RISK
 
     def lead(self, other: Scores) -> Estimate:
         """Estimate how far the first is ahead of another. The margin is None if nothing measures the noise."""
@@ -86,7 +87,7 @@ class Contest:
             own = pool.of(best) / len(best) + pool.of(other) / len(other)
             pooled = pool.variance * (1 / len(best) + 1 / len(other))
             if own <= _NOISIER * pooled:
-                return Estimate(gap, critical_t(pool.freedom, _POOLED_RISK) * math.sqrt(max(own, pooled)))
+                return Estimate(gap, critical_t(pool.freedom, _RISK) * math.sqrt(max(own, pooled)))
         return Estimate(gap, self._own_margin(other) or self._borrowed_margin(other))
 
     def seeds_to_show(self, others: Iterable[Scores]) -> int | None:
@@ -96,7 +97,7 @@ class Contest:
             noise = self._pool or Noise.within([self._best, other])
             spread = max(noise.of(self._best) + noise.of(other), 2 * noise.variance) or 2 * self._all.variance
             gap, needed = _mean(self._best) - _mean(other), max(needed, min(len(self._best), len(other)) + 1)
-            while needed <= MOST_SEEDS and gap <= _errors_to_show(needed) * math.sqrt(spread / needed):
+            while needed <= MOST_SEEDS and gap <= _errors_to_show(needed, self._own_risk) * math.sqrt(spread / needed):
                 needed += 1
             if needed > MOST_SEEDS:
                 return None
@@ -105,8 +106,8 @@ class Contest:
     def _own_margin(self, other: Scores) -> float | None:
         best = self._best
         is_paired = best.keys() == other.keys() and len(best) >= _FEWEST_PAIRS
-        paired = estimate([best[seed] - other[seed] for seed in best], _RISK).margin if is_paired else None
-        return paired or difference(list(best.values()), list(other.values()), _RISK).margin
+        paired = estimate([best[seed] - other[seed] for seed in best], self._own_risk).margin if is_paired else None
+        return paired or difference(list(best.values()), list(other.values()), self._own_risk).margin
 
     def _borrowed_margin(self, other: Scores) -> float | None:
         """Seeds can tie by luck on a small held-out set. The noise is then that of all the settings."""
@@ -114,9 +115,9 @@ class Contest:
         return critical_t(self._all.freedom, RISK) * error if error else None
 
 
-def _errors_to_show(seeds: int) -> float:
+def _errors_to_show(seeds: int, risk: float) -> float:
     """Return how many standard errors a true lead must be, for so many seeds to show it with `_POWER`."""
-    return critical_t(seeds - 1 if seeds >= _FEWEST_PAIRS else 2 * seeds - 3, _RISK) + NormalDist().inv_cdf(_POWER)
+    return critical_t(seeds - 1 if seeds >= _FEWEST_PAIRS else 2 * seeds - 3, risk) + NormalDist().inv_cdf(_POWER)
 
 
 def _mean(scores: Scores) -> float:

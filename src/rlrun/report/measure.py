@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Literal
 
 from rlrun.findings import RlrunError, did_you_mean, error
+from rlrun.plan.costs import in_figures
 from rlrun.report.results import Cost, LoadedRun
 from rlrun.runtime.metrics import value_at
 
@@ -60,10 +61,6 @@ class Measure:
         else:
             where = f"over steps {max(0, self.step - self.window + 1)} to {self.step}"
         return f"{self.metric} {where}"
-
-
-def in_figures(cost: float) -> str:
-    return f"{cost:,.0f}" if cost >= 100 else f"{cost:.3g}"
 
 
 def choose_measure(

@@ -23,12 +23,13 @@ from rlrun.findings import Finding, RlrunError, warning
 from rlrun.plan.identity import deciding_values
 from rlrun.probe.needs import Need
 from rlrun.report.stats import UNBOUNDED, Bounds
+from rlrun.runtime.duration import HOUR
 from rlrun.runtime.limits import Limits
 from rlrun.runtime.state import State
 from rlrun.store.folder import HeldOut, Record, RunFolder
 from rlrun.store.layout import shown_id
 from rlrun.store.select import select_runs
-from rlrun.store.spending import HOUR, Spending
+from rlrun.store.spending import Spending
 from rlrun.store.sweeps import SweepTag, sweeps_of
 
 Row = dict[str, Any]

@@ -63,10 +63,11 @@ def _by_scores(ranked: Sequence[Variant], sign: int) -> Verdict:
         dropped = [index for index in then if ranked[index].dropped_at == step]
         if verdict.outcome in ("winner", "one_setting") and dropped and 0 in then:
             earlier = _against(then, dropped, sign)
+            if earlier.outcome == "two_seeds" and len(scores) == 1:
+                return earlier
             if earlier.outcome != "winner":
-                return replace(
-                    earlier, outcome="best_finalist" if len(scores) > 1 else earlier.outcome, seeds_needed=None
-                )
+                outcome = "best_finalist" if len(scores) > 1 else earlier.outcome
+                return replace(earlier, outcome=outcome, seeds_needed=None)
             verdict = verdict if verdict.lead else earlier
     return verdict
 

@@ -11,10 +11,11 @@ from typing import Any
 
 from rlrun.config.overrides import format_value
 from rlrun.findings import count
+from rlrun.plan.costs import in_figures
 from rlrun.report.analysis import Axis, Effect, Report
 from rlrun.report.caveats import UNEQUAL
 from rlrun.report.contest import MOST_SEEDS
-from rlrun.report.measure import UNITS, in_figures
+from rlrun.report.measure import UNITS
 from rlrun.report.stats import Estimate
 from rlrun.report.variants import Variant
 
@@ -63,13 +64,15 @@ class Wording:
         best, rival = variants[0], f"#{verdict.rival + 1}"
         dropped_at, gap = variants[verdict.rival].dropped_at, self.estimate(verdict.lead)
         lead = f"#1 ({self.variant(best)}) leads {rival} by {gap}"
+        then = f" at step {dropped_at}, where that was dropped" if dropped_at else ""
+        lead, is_behind = lead + then, verdict.lead.mean < 0
+        deficit = f"it was behind {rival} by {self.number(-verdict.lead.mean)}"
+        standing = deficit if is_behind else f"its lead over {rival} was only {gap}"
         if verdict.outcome == "best_finalist":
             beaten = f"#1 ({self.variant(best)}) is ahead of the other finalists by more than the noise"
-            return (
-                "The best finalist",
-                f"{beaten}. But it led {rival} by only {gap} at step {dropped_at}, where that was dropped.",
-            )
-        lead += f" at step {dropped_at}, where that was dropped" if dropped_at else ""
+            return "The best finalist", f"{beaten}. But {standing}{then}."
+        if is_behind:
+            return "No verdict", f"Only #1 ({self.variant(best)}) was trained this far, and {standing}{then}."
         if verdict.outcome == "one_seed":
             alone = 1 if len(best.scores) == 1 else verdict.rival + 1
             advice = "Add seeds, as in run.seed=0,1,2."
@@ -95,7 +98,7 @@ class Wording:
         if len(commands) > _COMMANDS_SHOWN:
             seeds = f"sweep.seeds={self._report.verdict.seeds_needed}"
             yield (
-                f"To add them, repeat the sweep with {seeds}, or run the {len(commands)} commands that --json has.",
+                f"To add them, repeat the sweep with {seeds} in place of its seeds, or run the {len(commands)} commands that --json has.",
                 [],
             )
         elif commands:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-_DAY, _HOUR, _MINUTE = 86_400, 3_600, 60
-_UNITS = {"d": _DAY, "h": _HOUR, "m": _MINUTE, "min": _MINUTE, "s": 1}
+_DAY, HOUR, _MINUTE = 86_400, 3_600, 60
+_UNITS = {"d": _DAY, "h": HOUR, "m": _MINUTE, "min": _MINUTE, "s": 1}
 _WITH_UNIT = r"(\d+(?:\.\d+)?) *(d|h|min|m|s) *"
-_WITHOUT_DAYS = {1: (_MINUTE,), 2: (_MINUTE, 1), 3: (_HOUR, _MINUTE, 1)}
+_WITHOUT_DAYS = {1: (_MINUTE,), 2: (_MINUTE, 1), 3: (HOUR, _MINUTE, 1)}
 
 
 def seconds_in(text: str) -> int | None:
@@ -24,5 +24,5 @@ def seconds_in(text: str) -> int | None:
 
 def as_slurm_time(seconds: int) -> str:
     days, rest = divmod(seconds, _DAY)
-    clock = f"{rest // _HOUR:02}:{rest % _HOUR // _MINUTE:02}:{rest % _MINUTE:02}"
+    clock = f"{rest // HOUR:02}:{rest % HOUR // _MINUTE:02}:{rest % _MINUTE:02}"
     return f"{days}-{clock}" if days else clock

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlrun.runtime import metrics, stop_rules
+from rlrun.runtime.duration import HOUR
 from rlrun.runtime.files import stamp, write_atomically
 from rlrun.runtime.state import Stopper, read_state, seconds_held
 
 LIMITS_FILE = "limits.json"
 SCORE = "eval_reward"
 """What a halving ranks by."""
-_HOUR = 3_600
 _SECONDS_TO_READ_A_RUN = 0.005
 
 
@@ -82,7 +82,7 @@ class SweepLimits:
     def spent(self) -> float:
         """The GPU-hours of all attempts of all the runs, when this was first asked."""
         held = ((Path(folder), gpus) for folder, gpus in self.gpus.items() if gpus)
-        return sum(gpus * (seconds_held(folder, read_state(folder)) or 0) for folder, gpus in held) / _HOUR
+        return sum(gpus * (seconds_held(folder, read_state(folder)) or 0) for folder, gpus in held) / HOUR
 
     @property
     def is_spent(self) -> bool:
@@ -145,11 +145,11 @@ class Budget:
             return None
         sweep = SweepLimits.read(file)
         if sweep is None or sweep.gpu_hours is None:
-            self._due = time.monotonic() + _HOUR if sweep else 0
+            self._due = time.monotonic() + HOUR if sweep else 0
             return None
         if sweep.is_spent:
             return Stop("budget", f"its sweep has spent sweep.gpu_hours={sweep.gpu_hours:g}")
         # It cannot run out sooner than if every run trained at once.
-        soonest = (sweep.gpu_hours - sweep.spent) * _HOUR / max(sum(sweep.gpus.values()), 1)
+        soonest = (sweep.gpu_hours - sweep.spent) * HOUR / max(sum(sweep.gpus.values()), 1)
         self._due = time.monotonic() + max(soonest, _SECONDS_TO_READ_A_RUN * len(sweep.gpus))
         return None

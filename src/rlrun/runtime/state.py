@@ -11,8 +11,8 @@ from typing import Literal
 from .files import write_atomically
 
 Phase = Literal["pending", "running", "done", "failed", "cancelled", "stopped"]
-Stopper = Literal["rule", "budget", "halving", "round"]
-"""What has stopped a run. With `round`, its halving has yet to decide."""
+Stopper = Literal["rule", "budget", "halving", "round", "halt"]
+"""What has stopped a run. With `round` its halving has yet to decide, and with `halt` it could not."""
 
 STATE_FILE = "state.json"
 LOCK_FILE = "lock"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rlrun.runtime.metrics import Row
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_OF_SUCCESS = re.compile(r"(eval_)?(reward|pass@[0-9]+)|eval/[^/]+(/pass@[0-9]+)?")
 _RULE = re.compile(
     r"(?P<metric>[^\s<>=]+)\s*(?P<comparison>[<>]=?)\s*(?P<bound>[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
     r"(?:\s+for\s+(?P<times>[1-9][0-9]{0,8}))?(?:\s+after\s+(?P<after>[0-9]{1,9}))?"
@@ -31,6 +32,10 @@ class Rule(NamedTuple):
             return None
         counts = int(found["times"] or 1), int(found["after"] or 0)
         return cls(found["metric"], found["comparison"], float(found["bound"]), *counts)
+
+    @property
+    def marks_success(self) -> bool:
+        return self.comparison.startswith(">") and bool(_OF_SUCCESS.fullmatch(self.metric))
 
     def first_met(self, rows: Iterable[Row], since: int = 0) -> Row | None:
         """Return the first row, from step `since` on, that completes the rule."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -172,6 +173,7 @@ class Supervisor:
     def _find_stop(self, since: int, *, is_settled: bool = True) -> Stop | None:
         """Return what ends the run early, if anything. Rules are judged from step `since` on."""
         saved, until = self._saved(), self._limits.until
+        until = None if until == self._spec.steps else until  # The last round ends as any run does.
         now = metrics.version(self._run_dir), saved, since, is_settled
         if self._stop is None and now != self._judged:
             self._judged, self._stop = now, self._limits.rule_met(self._run_dir, since)
@@ -267,7 +269,7 @@ class Supervisor:
 
     def _watch(self, attempt: Attempt, collector: Collector, pruner: Pruner, pace: Pace) -> bool:
         """Follow an attempt, and return whether the allocation would end before its next checkpoint."""
-        spec, saved_at_warning = self._spec, None
+        spec, saved_at_warning, patience = self._spec, None, math.inf
         while not attempt.has_ended(self._poll_seconds):
             self._heartbeat()
             collector.poll()
@@ -284,12 +286,10 @@ class Supervisor:
             pace.observe(now, collector.newest_step(), saved)
             has_finished_save = (pace.step or 0) > saved or _has_position(self._run_dir, spec, saved)
             is_settled = has_finished_save and collector.has_reported(saved)
-            # A trainer that has taken its last step is left to save it.
-            is_ending = 0 < spec.steps <= max(saved, pace.step or 0)
-            if not is_ending and (stop := self._find_stop(self._state.from_step, is_settled=is_settled)):
-                if spec.saves_on_sigterm and stop != WAITING:
-                    attempt.ask_to_save()
-                elif (is_settled or saved == self._state.from_step) and not self._is_saving(saved, pace):
+            if stop := self._find_stop(self._state.from_step, is_settled=is_settled):
+                # A trainer that hangs gets as long as a start-up may take, beyond its step.
+                patience = min(patience, now + 2 * (pace.step_seconds or 0) + spec.startup_seconds)
+                if now > patience or self._can_end_now(attempt, stop, pace, saved, is_settled=is_settled):
                     return False
             if not self._job.is_allocation:
                 continue
@@ -310,9 +310,16 @@ class Supervisor:
                 return True
         return False
 
-    def _is_saving(self, saved: int, pace: Pace) -> bool:
-        """Tell whether the step that the trainer has just reported is one that it has yet to save."""
-        return pace.step is not None and pace.step == self._next_save(saved, self._spec.steps)
+    def _can_end_now(self, attempt: Attempt, stop: Stop, pace: Pace, saved: int, *, is_settled: bool) -> bool:
+        """Tell whether a trainer that is to stop has nothing left to save. One that can be asked to save is asked."""
+        spec = self._spec
+        if 0 < spec.steps <= max(saved, pace.step or 0):
+            return False
+        if spec.saves_on_sigterm and stop != WAITING:
+            attempt.ask_to_save()
+            return False
+        is_saving = pace.step is not None and pace.step == self._next_save(saved, spec.steps)
+        return (is_settled or saved == self._state.from_step) and not is_saving
 
     def _next_save(self, step: int, steps: int) -> int | None:
         saving = self._spec.saving

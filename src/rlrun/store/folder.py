@@ -155,6 +155,8 @@ class RunFolder:
             state = read_state(self.path)  # It may have ended between the two reads.
             if state.state == "running":
                 return replace(state, state="failed", reason="its supervisor was killed")
+        if state.is_waiting and self.is_asked_to_cancel():
+            return replace(state, state="cancelled", reason=None, stopped_by=None)
         if state.state == "pending" and not read_submission(self.path) and is_abandoned(self.path):
             return replace(state, state="cancelled", reason="the `train` that was to start it has ended")
         return state

@@ -89,13 +89,21 @@ def freeze(
                 return freeze(job, fresh=False, submission=submission, queue=queue, stop=stop)
             if is_left_alone(job):
                 return "finished"
+            if job.limits.until and (folder / CANCEL_FILE).exists():  # Only the user's own command undoes that.
+                write_state(folder, replace(state, state="cancelled", reason=None, stopped_by=None))
+                return "finished"
             job = replace(job, finished=finished_lengths(folder))
             inherit(job)
             (folder / QUEUE_FILE).unlink(missing_ok=True)
             if queue:
                 write_atomically(folder / QUEUE_FILE, queue)
             write_submission(folder, submission)
-            state = State("pending", state.attempt, seconds=state.seconds)
+            state = State(
+                "pending",
+                state.attempt,
+                save_every=state.save_every if job.limits.until else None,
+                seconds=state.seconds,
+            )
             write_state(folder, state)
             job.limits.write(folder)
             for stale in (CANCEL_FILE, SECRETS_FILE, CHECKED_FILE):
@@ -152,7 +160,7 @@ def stays_stopped(job: Job) -> bool:
     match read_state(job.directory).stopped_by:
         case "rule":
             return job.limits.rule_met(job.directory) is not None
-        case "budget":
+        case "budget" | "halt":
             return sweep is not None and sweep.is_spent
         case "halving" if sweep and sweep.halving and job.limits.until is None:  # No round has called it back.
             with contextlib.suppress(RlrunError):

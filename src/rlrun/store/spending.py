@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from rlrun.config.schema import Run
 from rlrun.runtime import metrics
+from rlrun.runtime.duration import HOUR
 from rlrun.runtime.state import State, read_state, seconds_held
-
-HOUR = 3_600
 
 
 class Spending(NamedTuple):

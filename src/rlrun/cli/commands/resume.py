@@ -12,7 +12,7 @@ from rlrun.cli import output
 from rlrun.cli.arguments import Options, Parser
 from rlrun.cli.launching import launch_jobs
 from rlrun.cli.views import progress
-from rlrun.findings import RlrunError
+from rlrun.findings import RlrunError, error
 from rlrun.plan.checks import resume
 from rlrun.plan.probe import Probe
 from rlrun.plan.types import resume_states
@@ -33,7 +33,8 @@ def parser() -> Parser:
 
 
 def run(options: Options) -> int:
-    jobs = _without_stops(load_jobs(options.run_folders()))
+    folders = options.run_folders()
+    jobs = _without_stops(load_jobs(folders), are_named=len(folders) <= len(options.runs))
     allowed, checkouts = options.allow_changed_code, Checkouts()
     findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
     for job, resume_state in zip(jobs, resume_states(jobs, fresh=False, ask_schedulers=True), strict=True):
@@ -56,9 +57,18 @@ def run(options: Options) -> int:
     return status
 
 
-def _without_stops(jobs: Sequence[Job]) -> Sequence[Job]:
-    """Lift the limits of the stopped runs, unless others are unfinished: resuming a sweep then means finishing it."""
+def _without_stops(jobs: Sequence[Job], *, are_named: bool) -> Sequence[Job]:
+    """Lift the limits of stopped runs. To resume a whole sweep is to finish it, and never undoes its halving."""
     states = launch.states([RunFolder(job.directory) for job in jobs])
-    if any(state.is_waiting or state.state not in ("done", "stopped") for state in states):
-        return jobs
-    return [replace(job, limits=job.limits.lifted(job.directory), sweep_limits=None) for job in jobs]
+    is_finished = all(state.state in ("done", "stopped") and not state.is_waiting for state in states)
+    resumed = []
+    for job, state in zip(jobs, states, strict=True):
+        is_halved = job.sweep_limits is not None and job.sweep_limits.halving is not None
+        is_over = state.state in ("done", "stopped") and not state.is_waiting
+        if job.limits.sweep and not job.sweep_limits and not (is_over and (are_named or state.state == "done")):
+            message = f"{job.limits.sweep}, which has the limits of {job.id}, is missing or damaged."
+            raise RlrunError(error("damaged-run-folder", f"{message} Repeating its `train` command writes it again."))
+        if is_over and (are_named or (is_finished and not is_halved)):
+            job = replace(job, limits=job.limits.lifted(job.directory), sweep_limits=None)
+        resumed.append(job)
+    return resumed

@@ -21,6 +21,7 @@ examples:
   train model=tiny env=copy                the same in seconds, with no download
   train -m algorithm.kl_beta=0,0.01        a sweep
   train sweep=grpo_grid                    a named sweep; the same command again trains only what is left
+  train sweep=grpo_grid sweep.halving=2    after each round, only the better half of the settings goes on
   train --from RUN/run.json run.seed=1     a colleague's experiment, on this site, with another seed
   train model=nemotron5_56b env=dapo hardware=2x8h100 --dry-run
 

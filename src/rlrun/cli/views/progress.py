@@ -15,7 +15,6 @@ from rlrun.findings import Finding, count
 from rlrun.launch import Progress, Watcher
 from rlrun.plan.planner import run_root
 from rlrun.runtime import reward_failures
-from rlrun.runtime.limits import WAITING
 from rlrun.runtime.metrics import for_json
 from rlrun.runtime.reward_failures import read_failures
 from rlrun.store.folder import RunFolder
@@ -196,14 +195,14 @@ def _print_reward_failures(results: Sequence[Progress], stream: TextIO) -> None:
 
 
 def _print_stops(results: Sequence[Progress], stream: TextIO) -> None:
-    waiting = {result.remark for result in results if result.is_waiting} - {WAITING.reason}
     stopped = [result for result in results if result.state == "stopped" and not result.is_waiting]
-    for remark in waiting:
-        print(f"\nThe runs wait, as {remark}. The same command tries again.", file=stream)
+    stopped.sort(key=lambda result: result.stopped_by == "halving")  # Of those, the table says enough.
     if stopped:
         first, others = stopped[0], "" if len(stopped) == 1 else " `rlrun status` has the others' reasons."
         print(f"\n{first.job.id} is stopped: {output.printable(str(first.remark))}.{others}", file=stream)
         print(f"To train {'one' if others else 'it'} to its end: rlrun resume {_reference([first])}", file=stream)
+    if any(result.stopped_by == "budget" for result in stopped):
+        print("To go on with all that the budget stopped, repeat the command with a higher one.", file=stream)
 
 
 def _print_failure(result: Progress, stream: TextIO) -> None:

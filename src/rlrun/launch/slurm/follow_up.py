@@ -16,6 +16,8 @@ _SHARED = ("account", "partition", "qos", "reservation", "wckey", "comment")
 _SMALL = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--time=10", "--export=ALL", f"--output={os.devnull}")
 _ASKS = (("--mem=2G",), (), ("--gpus-per-node=1",))
 """Some clusters count no memory, and some take no job without a GPU."""
+_RETRY = f'[ $? != {os.EX_TEMPFAIL} ] || [ "${{SLURM_RESTART_COUNT:-0}}" -ge 500 ] || scontrol requeue "$SLURM_JOB_ID"'
+"""While sbatch fails or the queue is full. SLURM starts a requeued job after about two minutes."""
 
 
 def submit(after: Sequence[str], run: Run, command: Sequence[str], log: Path) -> bool:
@@ -25,6 +27,7 @@ def submit(after: Sequence[str], run: Run, command: Sequence[str], log: Path) ->
     options = [f"--{option}={value}" for option, value in options_of(run).items() if option in _SHARED]
     options += [*_SMALL, f"--job-name={name}", f"--dependency=afterany:{':'.join(arrays)}", "--requeue"]
     lines = ["#!/bin/bash", f"exec >>{bash_word(str(log))} 2>&1", *setup_lines(run), " ".join(map(bash_word, command))]
+    lines += [_RETRY]
     for asks in _ASKS:
         with contextlib.suppress(client.SlurmError):
             own = [f"--user={os.getuid()}", f"--name={name}", "--states=PENDING"]

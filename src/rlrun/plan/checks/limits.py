@@ -57,7 +57,7 @@ def check_sweep(runs: Sequence[PlannedRun], sweep: SweepLimits | None, *, fresh:
         return
     if not any(sweep.gpus.values()):
         yield warning("no-effect", f"These runs use no GPU, so {BUDGET} stops none.", BUDGET, fix=[f"{BUDGET}=null"])
-    elif not fresh and sweep.is_spent and any(run.resume_state.action != "skip" for run in runs) and not sweep.halving:
+    elif not fresh and sweep.is_spent and any(run.resume_state.action != "skip" for run in runs):
         message = f"{BUDGET} is {budget:g}, and the sweep's runs have already spent {in_figures(sweep.spent)}."
         yield error("budget-spent", message, BUDGET, fix=[f"{BUDGET}={2 * sweep.spent:.2g}"])
 
