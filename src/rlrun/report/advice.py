@@ -44,17 +44,21 @@ def best_checkpoint(variant: Variant) -> Checkpoint | None:
 
 def seed_commands(ranked: Sequence[Variant], verdict: Verdict) -> list[str]:
     """Return a command for each contender that lacks seeds. They get the same ones, and join their sweeps."""
-    needed = verdict.seeds_needed or 0
-    contenders = [ranked[index] for index in (0, *verdict.unbeaten)] if needed else []
-    taken = {run.seed for variant in contenders for run in variant.runs}
+    taken = {run.seed for index in verdict.seeds for run in ranked[index].runs}
     commands = []
-    for variant in contenders:
+    for index, needed in verdict.seeds.items():
+        variant = ranked[index]
         unused = itertools.chain(sorted(taken - {run.seed for run in variant.runs}), itertools.count(max(taken) + 1))
         if seeds := list(itertools.islice(unused, max(needed - len(variant.scores), 0))):
             folder = variant.runs[0].path
-            settings = [f"run.seed={','.join(map(str, seeds))}", assignment("run.root", _short(folder.parent))]
+            settings = [f"run.seed={_listed(seeds)}", assignment("run.root", _short(folder.parent))]
             commands.append(shlex.join(["train", "--from", _short(folder / RECORD_FILE), "-m", *settings]))
     return commands
+
+
+def _listed(seeds: Sequence[int]) -> str:
+    is_a_range = len(seeds) > 3 and seeds[-1] - seeds[0] == len(seeds) - 1
+    return f"range({seeds[0]},{seeds[-1] + 1})" if is_a_range else ",".join(map(str, seeds))
 
 
 def _short(path: Path) -> str:

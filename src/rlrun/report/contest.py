@@ -11,7 +11,7 @@ their number is what leaves room for a pool that is too quiet. `benchmarks/verdi
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ _WILDER = 5.0
 _FEWEST_PAIRS = 6
 """With fewer, pairing by seed costs more degrees of freedom than it is likely to gain."""
 _POWER = 0.8
-MOST_SEEDS = 20
+MOST_SEEDS = 50
 
 
 class Noise(NamedTuple):
@@ -87,21 +87,18 @@ class Contest:
             own = pool.of(best) / len(best) + pool.of(other) / len(other)
             pooled = pool.variance * (1 / len(best) + 1 / len(other))
             if own <= _NOISIER * pooled:
-                return Estimate(gap, critical_t(pool.freedom, _RISK) * math.sqrt(max(own, pooled)))
+                risk = _RISK if len(best) <= 3 else _RISK / 2  # More seeds have power to spare.
+                return Estimate(gap, critical_t(pool.freedom, risk) * math.sqrt(max(own, pooled)))
         return Estimate(gap, self._own_margin(other) or self._borrowed_margin(other))
 
-    def seeds_to_show(self, others: Iterable[Scores]) -> int | None:
-        """Count the seeds of each that would probably show the leads over these, were they real. None is too many."""
-        needed = 3
-        for other in others:
-            noise = self._pool or Noise.within([self._best, other])
-            spread = max(noise.of(self._best) + noise.of(other), 2 * noise.variance) or 2 * self._all.variance
-            gap, needed = _mean(self._best) - _mean(other), max(needed, min(len(self._best), len(other)) + 1)
-            while needed <= MOST_SEEDS and gap <= _errors_to_show(needed, self._own_risk) * math.sqrt(spread / needed):
-                needed += 1
-            if needed > MOST_SEEDS:
-                return None
-        return needed
+    def seeds_to_show(self, other: Scores) -> int | None:
+        """Count the seeds of each that would probably show the lead, were it real. None is too many."""
+        noise, gap = self._pool or Noise.within([self._best, other]), _mean(self._best) - _mean(other)
+        spread = max(noise.of(self._best) + noise.of(other), 2 * noise.variance) or 2 * self._all.variance
+        for seeds in range(max(min(len(self._best), len(other)) + 1, 3), MOST_SEEDS + 1):
+            if gap > _errors_to_show(seeds, self._own_risk) * math.sqrt(spread / seeds):
+                return seeds
+        return None
 
     def _own_margin(self, other: Scores) -> float | None:
         best = self._best

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rlrun.report.contest import Contest, Scores
@@ -36,10 +36,13 @@ class Verdict:
     """The index of the first variant that the best does not clearly beat; for a winner, the runner-up's."""
     lead: Estimate | None = None
     """How far the best is ahead of that one: where a halving dropped it, if it did."""
-    unbeaten: Sequence[int] = ()
-    """The indices of all that it does not clearly beat."""
-    seeds_needed: int | None = None
-    """How many of each of those, and of the best, would probably settle it. None if they are too close for that."""
+    seeds: Mapping[int, int] = field(default_factory=dict)
+    """By index, the seeds that would probably settle it: of the best, and of each that it does not clearly beat.
+    It is empty if one of those is too close for that."""
+
+    @property
+    def seeds_needed(self) -> int | None:
+        return self.seeds.get(0)
 
 
 def judge(ranked: Sequence[Variant], metric: str = "eval_reward", *, minimize: bool = False) -> Verdict:
@@ -48,7 +51,7 @@ def judge(ranked: Sequence[Variant], metric: str = "eval_reward", *, minimize: b
     if verdict.rival is not None and task_difference(scored, metric):
         return Verdict("different_tasks")
     if verdict.outcome in ("winner", "best_finalist", "two_seeds") and ranked[0].lost_seeds:
-        return replace(verdict, outcome="lost_seeds", seeds_needed=None)
+        return replace(verdict, outcome="lost_seeds", seeds={})
     return verdict
 
 
@@ -67,7 +70,7 @@ def _by_scores(ranked: Sequence[Variant], sign: int) -> Verdict:
                 return earlier
             if earlier.outcome != "winner":
                 outcome = "best_finalist" if len(scores) > 1 else earlier.outcome
-                return replace(earlier, outcome=outcome, seeds_needed=None)
+                return replace(earlier, outcome=outcome, seeds={})
             verdict = verdict if verdict.lead else earlier
     return verdict
 
@@ -79,13 +82,13 @@ def _against(scores: dict[int, Scores], rivals: Sequence[int], sign: int) -> Ver
     unbeaten = [index for index, lead in leads.items() if not (lead.mean > 0 and lead.excludes_zero)]
     if not unbeaten:
         if len(scores[0]) == 2 and sum(map(len, scores.values())) < _FEWEST_RUNS:
-            return Verdict("two_seeds", rivals[0], leads[rivals[0]], rivals, 3)
+            return Verdict("two_seeds", rivals[0], leads[rivals[0]], dict.fromkeys([0, *rivals], 3))
         return Verdict("winner", rivals[0], leads[rivals[0]])
     rival = unbeaten[0]
     if min(len(scores[0]), len(scores[rival])) < 2:
-        return Verdict("one_seed", rival, leads[rival], unbeaten)
+        return Verdict("one_seed", rival, leads[rival])
     if leads[rival].margin is None:
-        return Verdict("no_spread", rival, leads[rival], unbeaten)
-    return Verdict(
-        "within_noise", rival, leads[rival], unbeaten, contest.seeds_to_show(map(signed.__getitem__, unbeaten))
-    )
+        return Verdict("no_spread", rival, leads[rival])
+    seeds = {index: needed for index in unbeaten if (needed := contest.seeds_to_show(signed[index]))}
+    is_in_reach = len(seeds) == len(unbeaten)
+    return Verdict("within_noise", rival, leads[rival], {0: max(seeds.values()), **seeds} if is_in_reach else {})

@@ -96,11 +96,8 @@ class Wording:
         """Yield sentences, each with the commands that go with it."""
         commands, best = self._report.seed_commands, self._report.checkpoint
         if len(commands) > _COMMANDS_SHOWN:
-            seeds = f"sweep.seeds={self._report.verdict.seeds_needed}"
-            yield (
-                f"To add them, repeat the sweep with {seeds} in place of its seeds, or run the {len(commands)} commands that --json has.",
-                [],
-            )
+            seeds = f"sweep.seeds={self._report.verdict.seeds_needed} in place of its seeds"
+            yield f"To add them, repeat the sweep with {seeds}, or run the {len(commands)} commands in --json.", []
         elif commands:
             yield "To add them:", commands
         if best:
@@ -136,10 +133,9 @@ class Wording:
     def _seeds_needed(self) -> str:
         verdict = self._report.verdict
         if verdict.seeds_needed is None:
-            return f" They are so close that {MOST_SEEDS} seeds would probably not tell them apart."
-        contenders = [self._report.variants[index] for index in (0, *verdict.unbeaten)]
-        more = count(verdict.seeds_needed - min(len(variant.scores) for variant in contenders), "more seed")
-        added = f"{more} of {len(contenders)} settings"
+            return f" So small a lead would take over {MOST_SEEDS} seeds to show."
+        more = max(needed - len(self._report.variants[index].scores) for index, needed in verdict.seeds.items())
+        added = f"up to {count(more, 'more seed')} of {len(verdict.seeds)} settings"
         return f" There are too few seeds: if the lead is real, {added} would probably show it."
 
     def variant(self, variant: Variant) -> str:
