@@ -68,12 +68,13 @@ def train(
     from_run: PathName | Row | None = None,
     allow_changed_code: bool = False,
     wait: bool = False,
+    detach: bool = False,
     watch: Callable[[Row], object] | None = None,
 ) -> list[Row]:
     """Launch what `dry_run` plans, and return the runs as `load_runs` does, each with a `remark`.
 
-    Local runs are followed to their end, and others with `wait`. `watch` is called with a run's `id`, `name`, `state`
-    and newest metrics whenever they change. A run that fails raises nothing: its `state` is "failed".
+    Local runs are followed to their end unless `detach`, and others with `wait`. `watch` is called with a run's `id`,
+    `name`, `state` and newest metrics whenever they change. A run that fails raises nothing: its `state` is "failed".
     """
     request = Request(
         overrides=_words(overrides, grid),
@@ -97,7 +98,7 @@ def train(
 
     jobs = [run.job for run in plan.runs]
     launch.download(jobs, fresh=fresh)
-    results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, allow_changed_code=allow_changed_code)
+    results = launch.launch(jobs, watcher, fresh=fresh, wait=wait, detach=detach, allow_changed_code=allow_changed_code)
     if launch.was_interrupted(results):
         raise KeyboardInterrupt  # The launcher took the signal, but the caller's loop must stop too.
     outcomes = {str(result.job.directory): {"state": result.state, "remark": result.remark} for result in results}
