@@ -7,17 +7,17 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from rlrun.probe import hub
+from rlrun.runtime.chat import QUESTION, ends_in_thought, rendered
 
 Chat = Sequence[Mapping[str, Any]]
 
 _CONFIG, _TEMPLATE, _VOCABULARY = "tokenizer_config.json", "chat_template.jinja", "tokenizer.json"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
-_QUESTION = [{"role": "user", "content": "?"}]
 
 
 class UnreadableError(Exception):
@@ -51,24 +51,15 @@ class Tokenizer:
         if name not in (self.variables or ()) or self._template is None:
             return False
         try:
-            return self._template(_QUESTION) != self._template(_QUESTION, **{name: value})
+            return self._template([QUESTION]) != self._template([QUESTION], **{name: value})
         except Exception as problem:  # A template is a program.
             raise UnreadableError from problem
 
     def render(self, chat: Chat, tools: Sequence[Mapping[str, Any]] = ()) -> str:
-        """Return the text that the model continues. Without a template, the turns are plain lines."""
         try:
-            if self._template is None:
-                return "".join(f"{message['content']}\n" for message in chat)
-            return self._template(chat, tools=tools or None)
-        except Exception as problem:  # A template is a program.
-            if len(chat) < 2 or chat[0]["role"] != "system":
-                raise UnreadableError from problem
-        # Some templates, such as Gemma's, refuse a system turn.
-        system, user, *rest = chat
-        return self.render(
-            [{"role": user["role"], "content": f"{system['content']}\n\n{user['content']}"}, *rest], tools
-        )
+            return rendered(self._template and partial(self._template, tools=tools or None), chat)
+        except Exception as problem:  # Any of the files may be broken.
+            raise UnreadableError from problem
 
     def lengths(self, chats: Sequence[Chat]) -> list[int]:
         """Count the tokens in each prompt."""
@@ -84,12 +75,10 @@ class Tokenizer:
     @cached_property
     def opens_thought(self) -> bool:
         try:
-            prompt = self.render(_QUESTION)
+            prompt = self.render([QUESTION])
         except UnreadableError:
             return False
-        # A default system turn may mention the tag, so only what follows the question counts.
-        ending = prompt.rpartition("?")[2]
-        return ending.rfind("<think>") > ending.rfind("</think>") and self._shows("</think>")
+        return ends_in_thought(prompt) and self._shows("</think>")
 
     def _shows(self, text: str) -> bool:
         """Tell whether a reward would see `text` in a response. It sees no special token."""

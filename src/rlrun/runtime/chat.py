@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from . import tool_calls
@@ -13,7 +14,7 @@ from .tool_calls import Call, Message, Render, Schema
 _MARK = "RLRUN0MARK"
 _CUT = "\ufdd0"
 """A code point that Unicode leaves to programs. The texts on its two sides are encoded apart."""
-_QUESTION: Message = {"role": "user", "content": "?"}
+QUESTION: Message = {"role": "user", "content": "?"}
 _TAG = re.compile(r"<.+>|\[.+\]")
 
 
@@ -48,17 +49,30 @@ class Tokenizer:
 
 
 def render_with(tokenizer: Any, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    template = partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False, **variables)
+    return rendered(template if tokenizer.chat_template else None, messages)
+
+
+def rendered(
+    template: Callable[[Sequence[Mapping[str, Any]]], Any] | None, messages: Sequence[Mapping[str, Any]]
+) -> str:
     """Return the text that the model continues. Without a template, the turns are plain lines."""
-    if not tokenizer.chat_template:
+    if template is None:
         return "".join(f"{message['content']}\n" for message in messages)
     try:
-        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables))
+        return str(template(messages))
     except Exception:  # A template is a program.
         if len(messages) < 2 or messages[0]["role"] != "system":
             raise
     # Some templates, such as Gemma's, refuse a system turn.
     system, user, *rest = messages
-    return render_with(tokenizer, [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest], variables)
+    return rendered(template, [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest])
+
+
+def ends_in_thought(prompt: str) -> bool:
+    """Tell whether a thought is open after `QUESTION`. A default system turn before it may mention the tag."""
+    ending = prompt.rpartition(QUESTION["content"])[2]
+    return ending.rfind("<think>") > ending.rfind("</think>")
 
 
 class Chat:
@@ -69,13 +83,11 @@ class Chat:
         self._tokenizer, self._reader, self._special = tokenizer, reader, set(tokenizer.special.values())
         controls = {*tokenizer.special, *filter(_TAG.fullmatch, tokenizer.added)}
         self._control = re.compile(f"(?={'|'.join(map(re.escape, sorted(controls))) or '(?!)'})(.)", re.DOTALL)
-        after = self._after_reply([_QUESTION])
+        after = self._after_reply([QUESTION])
         self._end = min((text for text in tokenizer.special if text in after), key=after.index, default="")
         """The token with which the template ends the model's turn."""
         self.ends = {tokenizer.eos, tokenizer.special.get(self._end)}
-        # A default system turn may mention the tag, so only what follows the question counts.
-        opening = after.rpartition("?")[2]
-        self._starts_in_thought = opening.rfind("<think>") > opening.rfind("</think>")
+        self._starts_in_thought = ends_in_thought(after)
 
     def prompt(self, messages: Sequence[Message], addition: str = "", tools: Sequence[Schema] = ()) -> list[int]:
         text = self._tokenizer.render(with_addition(messages, self._harmless(addition)), tools)
@@ -106,7 +118,7 @@ class Chat:
 
     def _after_reply(self, messages: Sequence[Message]) -> str:
         """Render messages after a made-up history. Alone, most templates would give them a system turn or a BOS."""
-        history = [_QUESTION, {"role": "assistant", "content": _MARK}]
+        history = [QUESTION, {"role": "assistant", "content": _MARK}]
         return self._tokenizer.render([*history, *messages], ()).partition(_MARK)[2]
 
     def _harmless(self, text: str) -> str:

@@ -12,6 +12,7 @@ from rlrun.findings import Finding, error, shell_words, warning
 from rlrun.plan.checks import no_effect
 from rlrun.plan.probe import Probe
 from rlrun.probe.tokenizer import UnreadableError
+from rlrun.runtime.chat import QUESTION
 from rlrun.runtime.tool_calls import NoToolsError, reader_for
 
 _PROMPT, _RESPONSE, _TOTAL = (f"rollout.max_{part}_tokens" for part in ("prompt", "response", "total"))
@@ -58,7 +59,7 @@ def _check_template(run: Run, backend: Backend, probe: Probe) -> Iterator[Findin
     if not (tokenizer := probe.tokenizer(run, backend)):
         return
     try:
-        tokenizer.render([{"role": "user", "content": "?"}])
+        tokenizer.render([QUESTION])
         reader_for(tokenizer.render)
     except UnreadableError:
         return
