@@ -51,7 +51,7 @@ def test_no_name_of_the_api_is_that_of_a_module():
 
 
 def test_every_flag_that_changes_a_launch_is_an_argument():
-    only_for_printing = {"dry_run", "json", "cfg", "resolve", "help"}
+    only_for_printing = {"dry_run", "json", "cfg", "resolve", "notes", "help"}
     flags = {flag.name.replace("config_dir", "config_dirs") for flag in _parameters("train")} - only_for_printing
     assert flags <= set(inspect.signature(api.train).parameters)
 

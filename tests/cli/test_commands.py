@@ -21,7 +21,7 @@ def test_the_headline_plan_is_readable(train):
         "# torchrun, on each of the 2 nodes",
         "torch.distributed.run --nnodes=2 --nproc-per-node=8",
         "--global-batch-size 1024",
-        "note     offload",
+        "more: ignored-key, offload",
     ):
         assert part in out
 
@@ -33,7 +33,7 @@ def test_the_printed_command_is_the_planned_one(train):
         "conf/experiment/e.yaml",
         "# @package _global_\n" + json.dumps({"backend": {"python": str(python), "checkout": str(python.parent)}}),
     )
-    printed = train(*HEADLINE, "experiment=e", "--dry-run").out.split("\n\n")[1]
+    printed = train(*HEADLINE, "experiment=e", "--dry-run").out.split("\n\n")[2]
     received = subprocess.run(["sh", "-c", printed], capture_output=True, text=True, check=True).stdout.splitlines()
     assert received == [str(python.parent), "720", *job(*HEADLINE, "experiment=e").command.argv]
 
@@ -110,3 +110,13 @@ def test_a_damaged_run_does_not_hide_the_others(rlrun):
     status = rlrun("status", "--json").json
     assert [(run["id"], run["state"]) for run in status["runs"]] == [(jobs[2].id, "pending")]
     assert {finding["code"] for finding in status["findings"]} == {"damaged-run-folder", "newer-run-folder"}
+
+
+def test_a_plan_s_first_screen_has_what_is_wrong_and_folds_the_routine_notes(train):
+    first = train(*HEADLINE, "--dry-run").out.partition("# torchrun")[0]
+    assert (len(first.splitlines()) <= 24, "missing-path" in first, "clamp-has-no-effect  With" in first) == (True,) * 3
+    (run,) = train(*HEADLINE, "--dry-run", "--json").json["runs"]
+    every = train(*HEADLINE, "--dry-run", "--notes").out
+    assert all(finding["code"] in first and finding["message"] in every for finding in run["findings"])
+    assert "Nothing in Megatron reads" not in first
+    assert "Nothing in Megatron reads" in train(*HEADLINE, "native.megatron.inference-max-requests=4", "--dry-run").out

@@ -1,4 +1,5 @@
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -193,3 +194,14 @@ def test_a_shape_that_the_tiny_model_cannot_take_is_refused(override):
 def test_a_bad_values_fix_is_the_value_that_it_replaced(train):
     (finding,) = train("--json", "--dry-run", "rollout.top_p=2").json["findings"]
     assert (finding["code"], finding["fix"]) == ("bad-value", ["rollout.top_p=1.0"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("qwen3_5_9b", None), ("llama3_1_405b", None), ("qwen2.5-7b", "qwen2_5_7b"), ("tiney", "tiny")]
+)
+def test_no_model_of_another_size_is_suggested(typed, meant):
+    assert re.findall(r"Did you mean model=(\w+)", the_error(f"model={typed}").message) == [meant] * bool(meant)
+
+
+def test_a_missing_value_is_no_fix():
+    assert the_error("model=hf", "model.path=[a,b]").fix == ()

@@ -15,7 +15,7 @@ from rlrun.store.job import Job
 
 
 def launch_plan(plan: Plan, options: Options) -> int:
-    print_plan(plan, options.stream, with_command=False)
+    print_plan(plan, options.stream, with_command=False, with_all_notes=options.notes)
     print(file=options.stream, flush=True)
     labels = [varied_headings(plan.runs), *map(varied_cells, plan.runs)]
     results, status = launch_jobs([run.job for run in plan.runs], labels, options, fresh=options.fresh)

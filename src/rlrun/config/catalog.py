@@ -309,8 +309,12 @@ class Catalog:
         if parent and inner in GROUPS:
             listing = f" To choose another group's option, write `- override /{inner}: {option}`."
         elif where == "":
+            listing += " Any other is model=hf model.path=NAME." if group == "model" else ""
             listing += f" Your own go in conf/{group}/, or in that folder under --config-dir."
-        hint = did_you_mean(option, options, f"{group}=")
+        # Another number is another model, or another machine, and no slip of the keyboard.
+        digits = re.sub(r"\D", "", option)
+        alike = [one for one in options if re.sub(r"\D", "", one).endswith(digits)]
+        hint = did_you_mean(option, alike, f"{group}=")
         return RlrunError(error("unknown-option", f"{group}={option} is not an option{where}.{hint}{listing}", group))
 
 

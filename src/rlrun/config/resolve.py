@@ -63,7 +63,7 @@ def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | 
         usual = presets.get(key)
         if settings.origins.get(key) is presets.origins.get(key):
             usual = keys.DEFAULTS.get(key)
-        return [f"{key}={format_value(usual)}"] if key in keys.DEFAULTS else []
+        return [f"{key}={format_value(usual)}"] if key in keys.DEFAULTS and usual != MISSING else []
 
     try:
         run = Run.model_validate(keys.nest(values))

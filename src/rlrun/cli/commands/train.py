@@ -34,6 +34,7 @@ def parser() -> Parser:
     parser.add_switch("-m", "--multirun", summary="sweep over overrides with several values")
     parser.add_switch("--dry-run", summary="print the plan and launch nothing")
     parser.add_switch("--deep", summary="with --dry-run, check each run with its framework's own parser")
+    parser.add_switch("--notes", summary="show the routine notes too, such as where the backend's maths differs")
     parser.add_json()
     parser.add_switch("--strict", summary="refuse on warnings too")
     parser.add_wait()
@@ -65,7 +66,7 @@ def run(options: Options) -> int:
     if options.json:
         output.print_json(plan.to_lazy_json())
     elif options.dry_run and plan.runs:
-        print_plan(plan, sys.stdout, with_command=True)
+        print_plan(plan, sys.stdout, with_command=True, with_all_notes=options.notes)
     else:
         print_findings([finding for finding in plan.all_findings() if finding.level != "note"], sys.stderr)
         if plan.runs:

@@ -1,4 +1,4 @@
-"""A plan as text: what will run where, its memory and cost, the command, and the findings."""
+"""A plan as text: what will run where, its memory and cost, the findings, and the command."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from rlrun import backends, launch
 from rlrun.backends.base import Command
 from rlrun.cli import output
 from rlrun.cli.views import data
+from rlrun.config.layers import Rank
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, count
+from rlrun.findings import Finding, count, note
 from rlrun.memory.estimate import Estimate
 from rlrun.plan import costs
 from rlrun.plan.checks.memory import in_gib, itemised
@@ -26,21 +27,33 @@ ALIKE_SHOWN = 4
 MEMORY_PARTS_SHOWN = 4
 
 
-def print_plan(plan: Plan, stream: TextIO, *, with_command: bool) -> None:
+def print_plan(plan: Plan, stream: TextIO, *, with_command: bool, with_all_notes: bool) -> None:
     if len(plan.runs) == 1:
         job = plan.runs[0].job
         so_far = [("so far", _resume_status(plan.runs[0]))] if with_command and plan.runs[0].resume_state.state else []
         output.print_table([*_description(job), *_memory_rows(plan.runs), *_economy(plan), *so_far], stream)
-        if with_command:
-            print("", *(f"  {line}" for line in command_lines(job.command)), sep="\n", file=stream)
     elif plan.runs:
         _print_sweep(plan, stream)
-    lines = launch.preview(plan.to_train()) if with_command else []
-    if lines:
-        print("", *(f"  {line}".rstrip() for line in lines), sep="\n", file=stream)
     if findings := plan.all_findings():
         print(file=stream)
-        print_findings(findings, stream)
+        routine = [] if with_all_notes else [finding for finding in findings if _is_routine(finding, plan)]
+        folded = routine if len(routine) > 1 else []
+        print_findings([finding for finding in findings if finding not in folded], stream)
+        if folded:
+            codes = ", ".join(dict.fromkeys(finding.code for finding in folded))
+            output.print_findings([note("routine", f"--notes shows {len(folded):,} more: {codes}.")], stream)
+    if with_command:
+        command = list(command_lines(plan.runs[0].job.command)) if len(plan.runs) == 1 else []
+        for lines in filter(None, [command, launch.preview(plan.to_train())]):
+            print("", *(f"  {line}".rstrip() for line in lines), sep="\n", file=stream)
+
+
+def _is_routine(finding: Finding, plan: Plan) -> bool:
+    """Tell whether a note comes with every run of this backend and these presets, and asks for no decision."""
+    if finding.level == "note" and finding.code == "ignored-key":
+        origins = (plan.runs[0].composed.settings.origins.get(key) for key in finding.keys)
+        return all(origin and origin.rank == Rank.PACKAGED for origin in origins)
+    return finding.level == "note" and (finding.is_difference or finding.code in ("will-download", "offload"))
 
 
 def print_findings(findings: Sequence[Finding], stream: TextIO) -> None:
