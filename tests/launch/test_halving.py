@@ -218,7 +218,7 @@ def test_on_slurm_a_preemption_and_a_kill_between_rounds_change_nothing(slurm):
             lambda: [line.split()[0] for line in slurm.queue("%i %j") if ".next." in line], every=0.3
         )
         slurm.ask("scancel", follower)
-        trains = own_processes("--wait")
+        trains = own_processes("rlrun train")
         for process in trains:
             process.suspend()
         release()

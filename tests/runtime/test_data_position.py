@@ -30,6 +30,9 @@ for rollout in range(start + 1, 6, 2):
         Path("killed").touch()
         if os.environ["HOW"] == "torn":
             position.write_bytes(b"PK\\x03\\x04")
+        if os.environ["HOW"] == "unmarked":
+            zipfile.ZipFile(position, "w").close()
+            marker.write_text("")
         time.sleep(0.3)  # The supervisor prunes.
         os.kill(os.getpid(), 9)
     if os.environ["HOW"] != "never":
@@ -47,11 +50,19 @@ for rollout in range(start + 1, 6, 2):
     ],
 )
 def test_a_kill_in_between_costs_a_checkpoint_and_not_the_order_of_the_data(step, how, resumed, said):
+    notice, start = log_after_a_kill(step, how)
+    assert (said in notice, start) == (True, f"from {resumed}")
+
+
+def test_a_kill_while_the_marker_is_written_costs_nothing():
+    assert log_after_a_kill(4, "unmarked") == ["from 4"]
+
+
+def log_after_a_kill(step, how):
     folder = frozen(TRAINER, variables={"KILLED_AT": str(step), "HOW": how})
     file = Path(folder.path, "launch.json")
     changes = {"steps": 6, "retries": 1, "marker": asdict(MARKER), "saving": {"every": 2}}
     changes["retention"] = asdict(Retention(layout(job(*SLIME).run), 1, None))
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     assert subprocess.run(folder.path / "run.sh").returncode == 0
-    notice, start = folder.log().read_text().splitlines()
-    assert (said in notice, start) == (True, f"from {resumed}")
+    return folder.log().read_text().splitlines()

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from rlrun.runtime import image_check, inheritance, metrics, processes, sample_log
 from rlrun.runtime.base_model import digests_of
-from rlrun.runtime.checkpoints import DAMAGED, Pruner
+from rlrun.runtime.checkpoints import Pruner
 from rlrun.runtime.code import admit
 from rlrun.runtime.collector import Collector
 from rlrun.runtime.duration import as_slurm_time
@@ -26,6 +26,7 @@ from rlrun.runtime.limits import LIMITS_FILE, WAITING, Budget, Limits, Stop, has
 from rlrun.runtime.mailbox import CHECK_IMAGE, HALT, SAVE, Mailbox, Outcome
 from rlrun.runtime.pace import Pace
 from rlrun.runtime.processes import accompanied
+from rlrun.runtime.recovery import fall_back, has_position, mend_marker, newest_is_whole
 from rlrun.runtime.reward_failures import forget_stop, why_stop
 from rlrun.runtime.secrets import SECRETS_FILE
 from rlrun.runtime.state import (
@@ -77,6 +78,7 @@ class Supervisor:
             if not self._ticket and not self._parent:
                 self._take_over_by_hand()
             self._limits = Limits.read(self._run_dir)
+            mend_marker(self._run_dir, self._spec)
             Collector.catch_up(self._run_dir, self._spec.feeds, self._saved())
             self._train_or_requeue(lock)
             if self._state.state != "pending":
@@ -125,7 +127,7 @@ class Supervisor:
     def _next_attempt(self, lock: BinaryIO, companions: Collection[int]) -> tuple[Phase, str | None] | None:
         """Run an attempt, and return the state to end in, or None to start another. `pending` asks for a requeue."""
         spec = self._spec
-        is_trained = 0 < spec.steps <= self._saved() and _newest_is_whole(self._run_dir, spec)
+        is_trained = 0 < spec.steps <= self._saved() and newest_is_whole(self._run_dir, spec)
         if is_trained and not self._lacks_closing_evaluation():
             return _final_state(self._run_dir)
         if self._is_cancelled():
@@ -136,7 +138,7 @@ class Supervisor:
             return "failed", refusal
         if is_trained:
             self._notify("The last step was saved but not evaluated, so it is evaluated now.")
-        elif notice := _fall_back(self._run_dir, spec, self._next_save(0, steps=0)):
+        elif notice := fall_back(self._run_dir, spec, self._next_save(0, steps=0)):
             self._notify(notice)
         before = self._saved()
         tries = self._state.tries if self._state.from_step == before else 0
@@ -178,7 +180,7 @@ class Supervisor:
         if self._stop is None and now != self._judged:
             self._judged, self._stop = now, self._limits.rule_met(self._run_dir, since)
             if not self._stop and until and is_settled and has_ended_round(self._run_dir, saved, until):
-                self._stop = WAITING if _has_position(self._run_dir, self._spec, saved) else None
+                self._stop = WAITING if has_position(self._run_dir, self._spec, saved) else None
         self._stop = self._stop or self._budget.stop()
         return self._stop
 
@@ -263,6 +265,7 @@ class Supervisor:
             is_too_slow = self._watch(attempt, collector, pruner, pace)
         finally:
             outcome = attempt.finish(companions)
+            mend_marker(self._run_dir, self._spec)
             collector.finish(self._saved())
         pruner.finish()
         return outcome, pace, is_too_slow
@@ -284,7 +287,7 @@ class Supervisor:
                 continue
             saved, now = self._saved(), time.monotonic()
             pace.observe(now, collector.newest_step(), saved)
-            has_finished_save = (pace.step or 0) > saved or _has_position(self._run_dir, spec, saved)
+            has_finished_save = (pace.step or 0) > saved or has_position(self._run_dir, spec, saved)
             is_settled = has_finished_save and collector.has_reported(saved)
             if stop := self._find_stop(self._state.from_step, is_settled=is_settled):
                 # A trainer that hangs gets as long as a start-up may take, beyond its step.
@@ -446,38 +449,3 @@ def _final_state(run_dir: Path) -> tuple[Phase, str | None]:
         return "done", None
     reason = f"it learnt nothing, as no step had a gradient from the reward: {cause}. Check the reward and the limits"
     return "failed" if len(rows) > _SMOKE_TEST_STEPS else "done", reason
-
-
-def _has_position(run_dir: Path, spec: LaunchSpec, step: int) -> bool:
-    return spec.retention is None or spec.retention.layout.has_position(run_dir, spec.marker, step)
-
-
-def _newest_is_whole(run_dir: Path, spec: LaunchSpec) -> bool:
-    """Return whether the marker's checkpoint is complete. With no other to fall back to, it is assumed to be."""
-    whole = spec.retention.layout.whole(run_dir, spec.marker) if spec.retention else []
-    return not whole or whole[-1].step == spec.marker.saved_step(run_dir)
-
-
-def _fall_back(run_dir: Path, spec: LaunchSpec, first_save: int | None) -> str | None:
-    """Rewind the marker if its checkpoint is damaged or lacks its position in the data, and return a notice."""
-    saved = spec.marker.saved_step(run_dir)
-    if spec.retention is None or not saved:
-        return None
-    layout = spec.retention.layout
-    layout.unshelter(run_dir, spec.marker)
-    whole = [one.step for one in layout.whole(run_dir, spec.marker)]
-    if whole and saved not in whole:
-        earlier = max((step for step in whole if _has_position(run_dir, spec, step)), default=whole[-1])
-        for one in layout.found(run_dir, spec.marker):
-            if one.step > earlier:  # SkyRL would refuse the folder. The weights in it may still be of use.
-                one.path.rename(one.path.with_name(f"{DAMAGED}{one.path.name}-{int(time.time())}"))
-        spec.marker.rewind(run_dir, earlier)
-        return f"The checkpoint of step {saved} is damaged or gone, so the run resumes from step {earlier}."
-    if _has_position(run_dir, spec, saved):
-        return None
-    earlier = max((step for step in whole if _has_position(run_dir, spec, step)), default=0)
-    problem = f"The checkpoint of step {saved} lacks its place in the data"
-    if not earlier and saved != first_save:  # A fork may keep it elsewhere, and its training must not be undone.
-        return f"{problem}, as do all others, so the data starts again from its first row."
-    spec.marker.rewind(run_dir, earlier)
-    return f"{problem}, so the run resumes from step {earlier}."
