@@ -124,7 +124,7 @@ def test_a_branch_outlives_its_parent_and_is_only_evaluated(trainer, train, rlru
     assert not Path(run["dir"], "checkpoints").exists()
 
     report = rlrun("report").out
-    assert report.count(f"{scores['eval_reward']:.3f}") == 2
+    assert report.count(f"{scores['eval_reward']:.3f}") == 4  # As each setting's mean, and as its one seed.
     assert "only-evaluated" in report
     assert "warning" not in report
     shutil.rmtree(parent.run_dir)
