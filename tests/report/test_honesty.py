@@ -99,7 +99,7 @@ def test_a_halving_s_choice_is_no_evidence_of_a_winner(ahead, samples):
 def test_the_whole_grid_s_noise_shows_an_effect_that_three_numbers_could_not():
     draw = random.Random(0)
     found = [effects(lambda a, b, c, seed: 2 * a + draw.gauss(0, 1))["a"].change.excludes_zero for _ in range(300)]
-    assert statistics.fmean(found) > 0.75
+    assert statistics.fmean(found) > 0.55  # With their own noise alone, about a third.
 
 
 @pytest.mark.parametrize(

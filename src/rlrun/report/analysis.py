@@ -20,7 +20,7 @@ from rlrun.report.verdict import Verdict, judge
 
 MOST_LEVELS = 8
 """An axis with more values is a search, to be read from its plot."""
-_FEWEST_DEGREES, _NOISIER = 6, 3
+_FEWEST_DEGREES, _NOISIER = 6, 1.5
 """The grid's noise serves an effect if it is measured this well, and the effect's own is at most so much larger."""
 
 Level = tuple[Hashable, ...]
@@ -161,7 +161,8 @@ def _change(pairs_by_seed: Sequence[Sequence[tuple[float, float]]], noise: Noise
     expected = fmean([2 * noise.variance / len(pairs) for pairs in pairs_by_seed])
     if not has_pool or variance(changes) > _NOISIER * expected:
         return own
-    pooled = critical_t(noise.freedom, risk) * math.sqrt(max(variance(changes), expected) / len(changes))
+    # Where runs share luck that the grid's noise misses, this test errs more often than its risk says.
+    pooled = critical_t(noise.freedom, risk / 5) * math.sqrt(max(variance(changes), expected) / len(changes))
     return Estimate(own.mean, min(pooled, own.margin or math.inf))
 
 
