@@ -96,7 +96,7 @@ def test_a_search_is_plotted_against_each_key_and_fits_a_phone_in_the_dark(open_
     for _ in range(10):
         plant(f"optim.lr={10 ** draw.uniform(-6, -2)}", f"algorithm.kl_beta={draw.random()}")
     page = open_page()
-    assert sorted(texts(page, "#axes figcaption")) == ["eval_reward by kl_beta", "eval_reward by lr"]
+    assert sorted(texts(page, "#axes figcaption")) == [f"eval_reward at step 4, by {key}" for key in ("kl_beta", "lr")]
     assert (len(find(page, "#curves .line")), find(page, "#heat")) == (8, [])
     phone = {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     page.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
