@@ -122,12 +122,13 @@ def analyse(
     runs = [run for _, own in groups for run in own]
     measure = choose_measure(runs, metric, step, window, minimize=minimize)
     measure = at_equal_cost(measure, runs, by, cost) if by else measure
-    variants = rank(groups, measure, results.bounds(measure.metric))
+    bounds = results.bounds(measure.metric)
+    variants = rank(groups, measure, bounds)
     axes, verdict = find_axes(variants), judge(variants, measure.metric, minimize=minimize)
     # Only a halving's first round has the whole grid: its finalists were picked for their scores.
     first_drop = min((variant.dropped_at for variant in variants if variant.dropped_at), default=None)
     of_grid = replace(measure, step=first_drop, by=None, cost=None) if first_drop else measure
-    grid = rank(groups, of_grid, results.bounds(measure.metric)) if first_drop else variants
+    grid = rank(groups, of_grid, bounds) if first_drop else variants
     effects = [effect for effect in find_effects(grid, axes) if _keeps_the_task(effect.axis, grid, measure)]
     caveats = find_caveats(results, variants, measure)
     is_ranked = variants[0].scores and verdict.outcome != "different_tasks"

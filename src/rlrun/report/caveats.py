@@ -136,7 +136,7 @@ def _unscored(runs: Sequence[LoadedRun], measure: Measure) -> Iterator[Caveat]:
     unscored = [run for run in runs if measure.step_of(run) is None]
     if waiting := [run for run in unscored if run.state.is_live or run.state.is_waiting]:
         yield Caveat(note("not-there-yet", f"Left out for now, with no {measure} yet: {_named(waiting)}."), waiting)
-    if ended := [run for run in unscored if run not in waiting]:
+    if ended := [run for run in unscored if not (run.state.is_live or run.state.is_waiting)]:
         message = (
             f"Left out, having ended with no finite {measure}: {_named(ended)}. "
             "If they went badly, their settings look better than they are."

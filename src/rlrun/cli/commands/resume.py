@@ -60,11 +60,10 @@ def run(options: Options) -> int:
 def _without_stops(jobs: Sequence[Job], *, are_named: bool) -> Sequence[Job]:
     """Lift the limits of stopped runs. To resume a whole sweep is to finish it, and never undoes its halving."""
     states = launch.states([RunFolder(job.directory) for job in jobs])
-    is_finished = all(state.state in ("done", "stopped") and not state.is_waiting for state in states)
-    resumed = []
-    for job, state in zip(jobs, states, strict=True):
+    are_over = [state.state in ("done", "stopped") and not state.is_waiting for state in states]
+    is_finished, resumed = all(are_over), []
+    for job, state, is_over in zip(jobs, states, are_over, strict=True):
         is_halved = job.sweep_limits is not None and job.sweep_limits.halving is not None
-        is_over = state.state in ("done", "stopped") and not state.is_waiting
         if job.limits.sweep and not job.sweep_limits and not (is_over and (are_named or state.state == "done")):
             message = f"{job.limits.sweep}, which has the limits of {job.id}, is missing or damaged."
             raise RlrunError(error("damaged-run-folder", f"{message} Repeating its `train` command writes it again."))

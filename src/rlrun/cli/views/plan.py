@@ -37,7 +37,7 @@ def print_plan(plan: Plan, stream: TextIO, *, with_command: bool, with_all_notes
     if findings := plan.all_findings():
         print(file=stream)
         routine = [] if with_all_notes else [finding for finding in findings if _is_routine(finding, plan)]
-        folded = routine if len(routine) > 1 else []
+        folded = dict.fromkeys(routine if len(routine) > 1 else ())
         print_findings([finding for finding in findings if finding not in folded], stream)
         if folded:
             codes = ", ".join(dict.fromkeys(finding.code for finding in folded))
