@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import job, the_error, write
+from rlrun.config.yaml_file import read_yaml
+from tests.helpers import ROOT, job, the_error, write
 
 CLEAN = """\
 # @package _global_
@@ -75,3 +76,10 @@ def test_a_number_may_be_quoted_or_have_leading_zeros():
     write("conf/experiment/e.yaml", "# @package _global_\nrun: {seed: 010, steps: '1200'}")
     run = job("experiment=e").run.run
     assert (run.seed, run.steps) == (10, 1200)
+
+
+def test_the_built_in_files_read_the_same_by_their_faster_way():
+    files = [file for folder in ("conf", "launchers", "sweeps") for file in (ROOT / folder).rglob("*.yaml")]
+    assert files
+    for file in files:
+        assert repr(read_yaml(file, is_built_in=True)) == repr(read_yaml(file)), file

@@ -12,7 +12,7 @@ import os
 import re
 import stat
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,12 @@ from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, OverrideType, ValueType
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import Container, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlrun.config import gpus, keys
 from rlrun.config.layers import Layer, Rank
-from rlrun.config.yaml_file import read_yaml
+from rlrun.config.yaml_file import YamlFile, read_yaml
 from rlrun.findings import RlrunError, did_you_mean, error
 
 SWEEP = "sweep"
@@ -60,12 +60,29 @@ def _find_project() -> Path:
     return Path()
 
 
+@dataclass
+class _Loaded(ConfigResult):
+    """A file as Hydra sees it, and its settings as plain data, which is much faster to build."""
+
+    settings: Mapping[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, file: YamlFile, provider: str, path: str) -> _Loaded:
+        # Hydra needs only `defaults`, but warns of a primary config that has settings and no `_self_`.
+        is_primary = Path(path).stem == PRIMARY
+        shown = {key: value for key, value in file.content.items() if is_primary or key == "defaults"}
+        settings = {key: value for key, value in file.content.items() if key != "defaults"}
+        return cls(provider, path, OmegaConf.create(shown), {"package": file.package}, settings=settings)
+
+
 class _Folder(ConfigSource):
     """A folder of config files, some of whose groups may lie elsewhere."""
 
-    def __init__(self, root: Path, rank: Rank, elsewhere: Mapping[str, Path] | None = None) -> None:
+    def __init__(
+        self, root: Path, rank: Rank, elsewhere: Mapping[str, Path] | None = None, *, is_built_in: bool = False
+    ) -> None:
         super().__init__(rank.name, f"file://{root}")
-        self.root, self.rank, self._elsewhere = root, rank, elsewhere or {}
+        self.root, self.rank, self._elsewhere, self._is_built_in = root, rank, elsewhere or {}, is_built_in
 
     @property
     def project(self) -> Path:
@@ -85,8 +102,7 @@ class _Folder(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.file(config_path)
         assert path is not None
-        content, package = read_yaml(path)
-        return ConfigResult(provider=self.provider, path=str(path), config=content, header={"package": package})
+        return _Loaded.of(read_yaml(path, is_built_in=self._is_built_in), self.provider, str(path))
 
     def is_group(self, config_path: str) -> bool:
         return os.path.isdir(self._path(config_path))
@@ -113,8 +129,8 @@ class _SpeltHardware(_Folder):
         super().__init__(Path(os.devnull), Rank.PACKAGED)
 
     def load_config(self, config_path: str) -> ConfigResult:
-        content, name = OmegaConf.create(_spelt(config_path)), config_path.removesuffix(".yaml").replace("/", "=")
-        return ConfigResult(provider=self.provider, path=name, config=content, header={"package": None})
+        name = config_path.removesuffix(".yaml").replace("/", "=")
+        return _Loaded.of(YamlFile(_spelt(config_path) or {}, package=None), self.provider, name)
 
     def is_config(self, config_path: str) -> bool:
         return _spelt(config_path) is not None
@@ -146,9 +162,8 @@ class Catalog:
         self._folders = [_Folder(folder, Rank.USER) for folder in user_folders]
         if sweeps:
             self._folders.append(_Folder(Path(os.devnull), Rank.USER, {SWEEP: sweeps}))  # It holds no other group.
-        self._folders.append(
-            _Folder(root / "conf", Rank.PACKAGED, {"launcher": root / "launchers", SWEEP: root / "sweeps"})
-        )
+        elsewhere = {"launcher": root / "launchers", SWEEP: root / "sweeps"}
+        self._folders.append(_Folder(root / "conf", Rank.PACKAGED, elsewhere, is_built_in=True))
         self._folders += [_Folder(folder, Rank.PACKAGED) for folder in plugin_folders]
         self._repository = _Repository([*self._folders, _SpeltHardware()])
 
@@ -271,8 +286,8 @@ class Catalog:
     def _layers_of(self, default: ResultDefault) -> list[Layer]:
         config_path, package = str(default.config_path), default.package or ""
         loaded = self._repository.load_config(config_path)
-        assert loaded is not None
-        values = _values(loaded.config, package, loaded.path)
+        assert isinstance(loaded, _Loaded)
+        values = _values(loaded.settings, package, loaded.path)
         layer = Layer(Rank[loaded.provider], f"in {loaded.path}", values, config_path.rpartition("/")[0])
         if layer.rank == Rank.USER:
             layer = replace(layer, base=next(one.project for one in self._folders if one.file(config_path)))
@@ -335,11 +350,11 @@ def _options_among(choices: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _values(content: Container, package: str, path: str) -> dict[str, Any]:
+def _values(content: Mapping[Any, Any], package: str, path: str) -> dict[str, Any]:
     if not content:
         return {}
     values: dict[str, Any] = {}
-    for key, value in keys.flatten(OmegaConf.to_container(content), package):
+    for key, value in keys.flatten(content, package):
         if key in values:
             raise RlrunError(error("bad-yaml", f"{path} sets {key} twice.", key))
         # A section whose lines are all commented out reads as null.

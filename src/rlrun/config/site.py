@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from rlrun.config import keys, secrets, validation
@@ -116,7 +115,7 @@ class Site:
                 message = f"RLRUN_SITE names {path}, which does not exist. `rlrun init` writes it."
                 raise RlrunError(error("no-site-file", message))
             return cls(path, SiteContent.model_construct())
-        data, where = _without_nulls(OmegaConf.to_container(read_yaml(path).content)), f" (in {path})"
+        data, where = _without_nulls(read_yaml(path).content), f" (in {path})"
         if problems := list(_unsafe_values(data, where)):
             raise RlrunError(*problems)
         try:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
@@ -19,15 +19,24 @@ _Loader = get_yaml_loader()
 """It reads 1e-6 as a number, and refuses a repeated key. `OmegaConf.load` uses it, but would parse the text again."""
 
 
+class _FastParser(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """libyaml's parser, if PyYAML has it. Users' files do without: its errors say less, and deep nesting crashes it."""
+
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+
 class YamlFile(NamedTuple):
     """A parsed config file."""
 
-    content: DictConfig
+    content: dict[Any, Any]
+    """With its interpolations as they were written."""
     package: str | None
     """From a `# @package` line."""
 
 
-def read_yaml(path: Path) -> YamlFile:
+def read_yaml(path: Path, *, is_built_in: bool = False) -> YamlFile:
+    """Read and check a file. rlrun's own take a faster way, and the tests hold that it gives the same."""
+
     def refuse(problem: str) -> RlrunError:
         return RlrunError(error("bad-yaml", f"{path} {problem}"))
 
@@ -42,20 +51,22 @@ def read_yaml(path: Path) -> YamlFile:
     text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)  # PyYAML refuses a tab even at the end of a line.
     try:
         loader = _Loader(text)
-        root = loader.get_single_node()
+        root = (_FastParser(text) if is_built_in else loader).get_single_node()
         if not (root is None or isinstance(root, yaml.MappingNode) or root.tag.endswith(":null")):
             raise refuse("must hold `key: value` lines, with a space after each colon.")
         if _repeated_by_aliases(root) > MAX_REPEATED_VALUES:
             raise refuse(f"repeats over {MAX_REPEATED_VALUES:,} values through its aliases. Use fewer.")
         _keep_lookalikes_as_text(root)
-        content = OmegaConf.create((root and loader.construct_document(root)) or {})
+        content = (root and loader.construct_document(root)) or {}
+        if not is_built_in:  # OmegaConf refuses a malformed interpolation, and keys and values of other types.
+            content = OmegaConf.to_container(OmegaConf.create(content))
     except yaml.MarkedYAMLError as problem:
         raise refuse(_describe(problem, text)) from problem
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as problem:
         key = getattr(problem, "full_key", None)
         place, cause = f" at {key}" if key else "", str(problem).partition("\n")[0]
         raise refuse(f"is not valid YAML{place}: {cause}") from problem
-    assert isinstance(content, DictConfig)
+    assert isinstance(content, dict)
     return YamlFile(content, _package(text))
 
 

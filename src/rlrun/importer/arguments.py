@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from rlrun.backends.importing import Reader
 from rlrun.backends.native.syntax import BadArgumentError, NativeArg, flattened
 from rlrun.config import secrets
@@ -162,8 +160,7 @@ def _config_keys(
     file: Path, own_configs: Collection[str], bases: list[object], depth: int = 0
 ) -> Iterator[tuple[str, Any, Path]]:
     """Yield a config's keys in the order that they apply. Append to `bases` the `defaults` that are not user files."""
-    content = OmegaConf.to_container(read_yaml(file).content)
-    assert isinstance(content, dict)
+    content = read_yaml(file).content
     listed = content.pop("defaults", None)
     entries = listed[:10] if isinstance(listed, list) else []
     if "_self_" not in entries:

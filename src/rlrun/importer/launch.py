@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omegaconf import OmegaConf
-
 from rlrun.config.yaml_file import read_yaml
 from rlrun.findings import Finding
 from rlrun.importer.shell.source import Place
@@ -103,7 +101,7 @@ class Program(NamedTuple):
             path = os.path.join(directory, file)
             if "\0" in path or not os.path.isfile(path):
                 raise ValueError
-            runtime = OmegaConf.to_container(read_yaml(Path(path)).content)
+            runtime = read_yaml(Path(path)).content
         listed = runtime.get("env_vars") if isinstance(runtime, dict) else None
         return found | ({name: str(value) for name, value in listed.items()} if isinstance(listed, dict) else {})
 

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from rlrun.config import gpus, keys
 from rlrun.config.catalog import Catalog
 from rlrun.config.layers import Settings
@@ -65,7 +63,7 @@ def preset_of_file(paths: Iterable[str], catalog: Catalog) -> str:
 # Each run of a loop asks for the same files.
 @lru_cache(maxsize=64)
 def _model_file(catalog: Catalog, option: str) -> Mapping[str, Any]:
-    return dict(keys.flatten(OmegaConf.to_container(read_yaml(catalog.require("model", option)).content)))
+    return dict(keys.flatten(read_yaml(catalog.require("model", option)).content))
 
 
 @lru_cache(maxsize=64)

@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from rlrun.config import keys, overrides
 from rlrun.config.catalog import GROUPS, SWEEP, Catalog
 from rlrun.config.distributions import Choice
@@ -49,9 +47,7 @@ class _SweepFile:
         self._notes: list[Finding] = []
         self.parents: list[str] = []
         """The sweeps that it extends."""
-        content = OmegaConf.to_container(read_yaml(path).content)
-        assert isinstance(content, dict)
-        for heading, body in content.items():
+        for heading, body in read_yaml(path).content.items():
             # A heading whose lines are all commented out reads as null.
             if body is not None or not (heading in (*HEADINGS, "hydra") or keys.is_section(str(heading))):
                 self._read(str(heading), body)
