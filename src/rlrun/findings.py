@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
@@ -127,6 +128,12 @@ def count(number: int, noun: str) -> str:
     """`count(1, "node")` is "1 node", and `count(2, "node")` is "2 nodes"."""
     plural = "es" if noun.endswith(("s", "tch")) else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def relative_path(path: Path) -> str:
+    """Write a path relative to the working folder, if it is inside it."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def is_placeholder(value: object) -> bool:

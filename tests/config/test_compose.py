@@ -116,7 +116,7 @@ def test_every_packaged_option_composes_and_is_described(group):
 @pytest.mark.heavy
 def test_composition_equals_hydras_own(samples, tmp_path, monkeypatch):
     monkeypatch.setattr("rlrun.plan.native_env.choose_env", lambda composed, backend: composed)
-    monkeypatch.setattr("rlrun.plan.checks.prompts.choose_thinking", lambda composed, *_: composed)
+    monkeypatch.setattr("rlrun.plan.thinking.choose_thinking", lambda composed, *_: composed)
     conf = tmp_path / "flat"
     conf.mkdir()
     for entry in [*(ROOT / "conf").iterdir(), ROOT / "launchers"]:

@@ -135,6 +135,16 @@ def test_a_run_that_would_never_save_warns():
         assert not findings(*fine, code="never-saves")
 
 
+def test_one_warning_names_all_that_could_end_a_run_before_it_saves():
+    unsaved = ("backend.entrypoint=counter", "run.save_every=null", "run.stop_if=entropy < 0.1")
+    (on_slurm,) = findings(*ON_SLURM, *unsaved, code="never-saves")
+    assert "so a stop rule, a time limit, a preemption or a crash can lose" in on_slurm.message
+    (here,) = findings(*TINY, *unsaved, "sweep.gpu_hours=1", code="never-saves")
+    assert "so a stop rule or the budget can lose" in here.message
+    # The embedded trainer saves when it is stopped.
+    assert not findings(*TINY, *unsaved[1:], code="never-saves")
+
+
 def test_megatron_is_asked_to_save_only_between_rollouts():
     for more, expected in [((), True), (("algorithm.minibatches=4",), False), (("launcher=local",), False)]:
         command = job(*HEADLINE, *more).command

@@ -68,6 +68,7 @@ def test_a_file_may_ask_for_them_and_null_takes_that_back():
         ((*TINY, "sweep.halving=2", "sweep.seeds=3"), "Seeds are no settings"),
         ((*TINY, "sweep.halving=2", "algorithm.prompts_per_step=8,16", "run.epochs=1"), "from 50 to 100 steps"),
         (("model=tiny", "env=copy,pick", "run.steps=8", "sweep.halving=2"), "differ in their reward or their held-out"),
+        ((*TINY, "env.reward=exact_match,countdown", "sweep.halving=2"), "differ in their reward"),
         *(((*TWO, f"sweep.gpu_hours={value}"), "one number above 0") for value in (0, -1, "4h", "inf", "nan", "true")),
         ((*TINY, "run.stop_if=entrpy < 1"), "Did you mean entropy?"),
         ((*TINY, "run.stop_if=entropy is low"), "a rule is METRIC < NUMBER"),

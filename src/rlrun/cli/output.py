@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from rlrun.findings import Finding, RlrunError, error
+from rlrun.findings import Finding, RlrunError, error, relative_path
 from rlrun.runtime.metrics import for_json
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
@@ -113,8 +113,7 @@ def printable(text: str) -> str:
 
 def short_path(path: Path) -> str:
     """Quote a path for the shell, relative to the working folder if it is inside it."""
-    here = Path.cwd()
-    return shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))
+    return shlex.quote(relative_path(path))
 
 
 def duration(seconds: float) -> str:

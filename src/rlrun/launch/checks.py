@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from rlrun.backends.base import Command, Facts
+from rlrun.backends.base import Command
 from rlrun.config import keys
 from rlrun.config.overrides import format_value, removal
 from rlrun.config.schema import Run
@@ -19,12 +19,11 @@ from rlrun.store.base_model import placed_by_setup
 from rlrun.store.launch_spec import container_runtime, shared_paths
 
 
-def check(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
+def check(run: Run, command: Command) -> Iterator[Finding]:
     yield from registry.get(run.launcher.name).check(run, command)
     yield from _keys_of_other_launchers(run)
     yield from _container(run)
     yield from _cache_in_setup(run)
-    yield from _never_saves(run, command, facts)
 
 
 def needs(run: Run, of_backend: Iterable[Need]) -> Iterator[Need]:
@@ -92,14 +91,3 @@ def _cache_in_setup(run: Run) -> Iterator[Finding]:
             f"Export it in your shell instead, or set backend.variables.{name}."
         )
         yield warning("cache-in-setup", message, "launcher.setup")
-
-
-def _never_saves(run: Run, command: Command, facts: Facts) -> Iterator[Finding]:
-    intervals = [every for every in (run.run.save_every, run.run.exit_every) if every]
-    if run.launcher.name not in registry.SCHEDULERS or facts.steps == 1 or run.evaluates_only:
-        return
-    if not intervals or 0 < facts.steps <= min(intervals):
-        risks = "a preemption or a crash" if command.saves_on_sigterm else "a time limit, a preemption or a crash"
-        every = max(1, facts.steps // 10) if facts.steps else 10
-        message = f"The run saves only at its end, so {risks} can lose all of it."
-        yield warning("never-saves", message, "run.save_every", fix=[f"run.save_every={every}"])

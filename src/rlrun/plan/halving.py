@@ -13,6 +13,7 @@ from rlrun.config.schema import Run
 from rlrun.config.sweep.design import SEED
 from rlrun.config.sweep.economy import Economy
 from rlrun.findings import Finding, RlrunError, count, error, note
+from rlrun.plan.identity import grader
 from rlrun.plan.types import PlannedRun
 from rlrun.runtime.limits import Halving
 from rlrun.store.folder import RunFolder
@@ -20,7 +21,6 @@ from rlrun.store.folder import RunFolder
 KEY = "sweep.halving"
 _INTERVALS = ("run.eval_every", "run.save_every")
 _WHERE = f"for {KEY}"
-_GRADED_BY = ("env.reward", "env.interaction", "env.tools")
 
 
 def halving_of(runs: Sequence[PlannedRun], economy: Economy, *, fresh: bool) -> Halving | None:
@@ -86,14 +86,8 @@ def note_intervals(overrides: Sequence[Override], halving: Halving) -> Iterator[
 
 def check(runs: Sequence[PlannedRun]) -> Iterator[Finding]:
     jobs = [run.job for run in runs]
-    tasks = {
-        (
-            *map(job.facts.digests.get, _GRADED_BY),
-            env.data.held_out_digest if (env := job.facts.env) else job.run.env.name,
-        )
-        for job in jobs
-    }
-    if len(tasks) > 1:
+    held_out = {job.facts.env.data.held_out_digest if job.facts.env else job.run.env.name for job in jobs}
+    if len(held_out) > 1 or len({grader(job.run, job.facts) for job in jobs}) > 1:
         message = f"{KEY} ranks by eval_reward, but the settings differ in their reward or their held-out rows."
         yield error("different-tasks", message, KEY, fix=[f"{KEY}=null"])
     for job in jobs:

@@ -117,6 +117,14 @@ def _has_begun(folder: Path) -> bool:
     return os.path.isdir(folder) and bool(read_state(folder).attempt or read_submission(folder))
 
 
+def grader(run: Run, facts: Facts) -> str:
+    """Identify what scores the run's samples. Two runs' rewards compare only if this is equal."""
+    digests = facts.digests
+    reward = digests.get("env.reward") or run.env.reward
+    agents = digests.get("env.interaction") or digests.get("env.tools")
+    return f"{agents} {reward}" if agents else reward or run.env.name
+
+
 def check_earlier_reward(reward: str | None, newest: Facts, begun: Facts) -> Iterator[Finding]:
     if begun is not newest:
         message = (

@@ -28,7 +28,6 @@ from rlrun.findings import Finding, Level, error, finding, note, warning
 from rlrun.plan import install_cache
 from rlrun.plan.install_cache import Install, Source
 from rlrun.runtime import inspection
-from rlrun.runtime.reward import one_safe_line
 from rlrun.store import image
 from rlrun.store.job import Job
 
@@ -164,6 +163,8 @@ def read_source(source: Source) -> Installed:
         _output(command, path)
         answer = json.loads(answered.read_bytes()) if answered.exists() else {"problem": "its reader gave no answer"}
     if "problem" in answer:
+        from rlrun.runtime.reward import one_safe_line  # It imports asyncio, for which a plan has no other use.
+
         home = next((one for one in source.folders if holds_package(one, backend.packages)), source.folders[-1])
         problem = one_safe_line(answer["problem"], ()).rstrip(".")
         raise UnreadError(f"The keys of the {backend.title} in {home} could not be read: {problem}.")

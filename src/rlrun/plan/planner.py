@@ -22,7 +22,7 @@ from rlrun.config.sweep.expand import Sweep, expand
 from rlrun.envs import hub_data
 from rlrun.findings import Finding, RlrunError, by_severity, count, did_you_mean, error, note, warning
 from rlrun.memory.estimate import Estimate
-from rlrun.plan import branching, costs, halving, identity, install, native_env
+from rlrun.plan import branching, costs, halving, identity, install, native_env, thinking
 from rlrun.plan.checks import config, env, episodes, limits, no_effect, prompts, sets, wandb
 from rlrun.plan.checks.memory import MemoryAdvisor
 from rlrun.plan.checks.resume import ExistingRuns
@@ -32,7 +32,6 @@ from rlrun.plan.types import Plan, PlannedRun, Request, resume_states
 from rlrun.runtime.limits import Halving, Limits, SweepLimits
 from rlrun.store.checkpoints import as_trained
 from rlrun.store.job import Job
-from rlrun.store.replay import read_original
 from rlrun.store.sweeps import SHARED_FOLDER, SweepTag, sweeps_of
 
 __all__ = ["Plan", "PlannedRun", "Request", "make_plan", "open_catalog", "plan_one", "run_root"]
@@ -147,7 +146,7 @@ def _resolve(composed: Composed, backend: Backend, origin: branching.Origin | No
     cell = backend.support_of(run).get(key) if from_site else None
     if cell and not cell.covers(key, run.model.tokenizer):
         run = run.with_values({key: composed.before_site[key]})  # The site lists it for another backend.
-    return prompts.choose_thinking(replace(composed, run=run), backend, found.from_source)
+    return thinking.choose_thinking(replace(composed, run=run), backend, found.from_source)
 
 
 def _probe(
@@ -212,11 +211,12 @@ def _check(
         *sets.check(composed, job, backend),
         *prompts.check(composed, run, backend, facts, probe),
         *env.check_prompt_lengths(run, facts),
-        *launch.check(run, job.command, facts),
+        *launch.check(run, job.command),
         *wandb.check(run, backend),
         *probe.unmet(needs),
         *config.check_evaluation(job.run, backend),
         *limits.check_rules(job),
+        *limits.check_saves(job, has_budget=bool(context.sweep.economy.gpu_hours)),
     ]
     if run.env.agents:
         findings = [*episodes.with_episode_fixes(findings, job.run), *episodes.check(job.run, backend, facts, probe)]
@@ -241,7 +241,11 @@ def _default_name(run: Run, coordinates: Sequence[Override]) -> str:
 def _open_context(request: Request, *, use_network: bool) -> _Context:
     catalog = open_catalog(request.config_dirs)
     sweep = expand(request.overrides, catalog, multirun=request.multirun)
-    replay = read_original(request.from_run, catalog, lambda: run_root(None, request.config_dirs))
+    replay = None
+    if request.from_run is not None:
+        from rlrun.store.replay import read_original  # Its pydantic models are slow to define.
+
+        replay = read_original(request.from_run, catalog, lambda: run_root(None, request.config_dirs))
     composer = Composer(catalog, apply_variables=request.from_env, replay=replay)
     probe = Probe(use_network=use_network, is_offline=composer.site.content.offline)
     return _Context(request, sweep, replay, composer, probe, MemoryAdvisor())

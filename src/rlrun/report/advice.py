@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from rlrun.config.overrides import assignment
-from rlrun.findings import RlrunError
+from rlrun.findings import RlrunError, relative_path
 from rlrun.report.results import LoadedRun
 from rlrun.report.variants import Variant
 from rlrun.report.verdict import Verdict
@@ -29,7 +27,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def command(self) -> str:
-        return shlex.join(["rlrun", "export", f"{_short(self.run.path)}@{self.step}", f"models/{self.run.id}"])
+        return shlex.join(["rlrun", "export", f"{relative_path(self.run.path)}@{self.step}", f"models/{self.run.id}"])
 
 
 def best_checkpoint(variant: Variant) -> Checkpoint | None:
@@ -51,15 +49,11 @@ def seed_commands(ranked: Sequence[Variant], verdict: Verdict) -> list[str]:
         unused = itertools.chain(sorted(taken - {run.seed for run in variant.runs}), itertools.count(max(taken) + 1))
         if seeds := list(itertools.islice(unused, max(needed - len(variant.scores), 0))):
             folder = variant.runs[0].path
-            settings = [f"run.seed={_listed(seeds)}", assignment("run.root", _short(folder.parent))]
-            commands.append(shlex.join(["train", "--from", _short(folder / RECORD_FILE), "-m", *settings]))
+            settings = [f"run.seed={_listed(seeds)}", assignment("run.root", relative_path(folder.parent))]
+            commands.append(shlex.join(["train", "--from", relative_path(folder / RECORD_FILE), "-m", *settings]))
     return commands
 
 
 def _listed(seeds: Sequence[int]) -> str:
     is_a_range = len(seeds) > 3 and seeds[-1] - seeds[0] == len(seeds) - 1
     return f"range({seeds[0]},{seeds[-1] + 1})" if is_a_range else ",".join(map(str, seeds))
-
-
-def _short(path: Path) -> str:
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

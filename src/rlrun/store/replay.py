@@ -55,10 +55,8 @@ class _Saved(BaseModel):
     composition: _Composition
 
 
-def read_original(reference: str | None, catalog: Catalog, root: Callable[[], Path]) -> Replay | None:
+def read_original(reference: str, catalog: Catalog, root: Callable[[], Path]) -> Replay:
     """Read the run to replay. `reference` is a record under any file name, or whatever names a run."""
-    if reference is None:
-        return None
     file = Path(os.path.expanduser(reference)).absolute()
     if not os.path.isfile(file):
         file = select_run(os.path.expanduser(reference), root).path / RECORD_FILE

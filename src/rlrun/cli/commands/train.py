@@ -9,7 +9,6 @@ from omegaconf import OmegaConf
 
 from rlrun.cli import output
 from rlrun.cli.arguments import Options, Parser
-from rlrun.cli.launching import launch_plan
 from rlrun.cli.views.plan import print_findings, print_plan
 from rlrun.config.catalog import GROUPS, Catalog
 from rlrun.findings import RlrunError, by_severity, error
@@ -62,6 +61,8 @@ def run(options: Options) -> int:
     plan = make_plan(options.request(), use_network=not options.dry_run)
     refused = plan.is_refused(launching=not options.dry_run, strict=options.strict)
     if not (refused or options.dry_run):
+        from rlrun.cli.launching import launch_plan  # A dry run has no use for the views of a launch.
+
         return launch_plan(plan, options)
     if options.json:
         output.print_json(plan.to_lazy_json())

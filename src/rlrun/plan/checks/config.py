@@ -76,6 +76,13 @@ def check_evaluation(run: Run, backend: Backend) -> Iterator[Finding]:
         yield error("cannot-evaluate", message, "run.steps", fix=["run.steps=1"])
 
 
+def check_overlong(run: Run) -> Iterator[Finding]:
+    if run.algorithm.overlong_fraction and run.rollout.max_response_tokens is None:
+        message = "The overlong penalty needs rollout.max_response_tokens."
+        about = ("algorithm.overlong_fraction", "rollout.max_response_tokens")
+        yield error("conflict", message, *about, fix=["algorithm.overlong_fraction=0"])
+
+
 def check_unused_weights(composed: Composed, command: Command) -> Iterator[Finding]:
     """Refuse a typed checkpoint that the backend would ignore. A site may list a model in every format."""
     key, run = "model.megatron_checkpoint", composed.run
@@ -219,7 +226,7 @@ def _algorithm(run: Run) -> Iterator[Finding]:
 
 
 def _combinations(run: Run) -> Iterator[Finding]:
-    algorithm, rollout, optim = run.algorithm, run.rollout, run.optim
+    algorithm, optim = run.algorithm, run.optim
     if algorithm.dual_clip and algorithm.policy_loss not in ("ppo", "native"):
         message = f"algorithm.policy_loss={algorithm.policy_loss} has no dual clip."
         about = ("algorithm.dual_clip", "algorithm.policy_loss")
@@ -236,10 +243,7 @@ def _combinations(run: Run) -> Iterator[Finding]:
         message = "Dynamic sampling would drop every group of one."
         about = ("algorithm.dynamic_sampling", "algorithm.group_size")
         yield error("conflict", message, *about, fix=["algorithm.group_size=8"])
-    if algorithm.overlong_fraction and rollout.max_response_tokens is None:
-        message = "The overlong penalty needs rollout.max_response_tokens."
-        about = ("algorithm.overlong_fraction", "rollout.max_response_tokens")
-        yield error("conflict", message, *about, fix=["algorithm.overlong_fraction=0"])
+    yield from check_overlong(run)
     if optim.micro_batch_size and optim.micro_batch_tokens:
         message = "optim.micro_batch_size and optim.micro_batch_tokens both size a forward pass."
         about = ("optim.micro_batch_size", "optim.micro_batch_tokens")

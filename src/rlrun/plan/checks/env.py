@@ -17,7 +17,7 @@ from rlrun.envs.contents import Contents
 from rlrun.envs.reward_code import RewardCode, check_source
 from rlrun.envs.scans import Scan
 from rlrun.envs.sets import Data, DataSet
-from rlrun.findings import Finding, Level, RlrunError, finding, note, warning
+from rlrun.findings import Finding, Level, RlrunError, finding, note, relative_path, warning
 from rlrun.plan.env_probe import EnvProbe
 from rlrun.plan.probe import Probe
 from rlrun.plan.reward_trial import RewardTrial, row_in_words, search_path
@@ -169,7 +169,7 @@ def _check_imports(run: Run, code: RewardCode | AgentCode, included: Sequence[st
     main, left_out = code.files[0].path, code.imports.left_out
     if left_out and str(main.parent) not in search_path(run).split(os.pathsep):
         paths = [*map(Path, included), *left_out]
-        include = [str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path) for path in paths]
+        include = list(map(relative_path, paths))
         message = (
             f"{main.name} imports {', '.join(path.name for path in left_out)} from its folder, but runs from a copy "
             "that has only env.include."

@@ -9,7 +9,7 @@ from rlrun.backends.base import Backend, Facts
 from rlrun.config.schema import Run
 from rlrun.envs.contents import Contents
 from rlrun.findings import Finding, error, shell_words, warning
-from rlrun.plan.checks import no_effect
+from rlrun.plan.checks import config, no_effect
 from rlrun.plan.probe import Probe
 from rlrun.probe.tokenizer import UnreadableError
 from rlrun.runtime.chat import QUESTION
@@ -27,10 +27,9 @@ def check(run: Run, backend: Backend, facts: Facts, probe: Probe) -> Iterator[Fi
         yield error("unsupported", message, "rollout.partial", key, fix=["rollout.partial=false"])
     if not rollout.episode_tokens:
         yield error("no-length-limit", "Nothing limits an episode's length.", _TOTAL, fix=[f"{_TOTAL}=4096"])
+    # The other checks saw the run with its episodes merged, which has neither the real limits nor the penalty.
     yield from no_effect.token_limits(run)
-    if run.algorithm.overlong_fraction and not rollout.max_response_tokens:
-        message, fix = f"The overlong penalty needs {_RESPONSE}.", ["algorithm.overlong_fraction=0"]
-        yield error("conflict", message, "algorithm.overlong_fraction", _RESPONSE, fix=fix)
+    yield from config.check_overlong(run)
     if any(one.tools for one in run.env.agents):
         yield from _check_template(run, backend, probe)
         if rollout.max_turns == 1:

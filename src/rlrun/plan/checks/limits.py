@@ -1,4 +1,4 @@
-"""Checks of stop rules and budgets: each must be able to act."""
+"""Checks of what can end a run early: stop rules and budgets must be able to act, and find a checkpoint."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
+from rlrun import launch
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, count, did_you_mean, error, note, warning
 from rlrun.plan.costs import in_figures
@@ -38,6 +39,27 @@ def check_rules(job: Job) -> Iterator[Finding]:
             yield warning("no-effect", f'"{text}" in {RULES} can never stop the run: {why}.', RULES)
 
 
+def check_saves(job: Job, *, has_budget: bool) -> Iterator[Finding]:
+    """Warn if something can end the run before its only checkpoint."""
+    run, steps = job.run, job.facts.steps
+    saves, exits = (0 < (every or 0) < (steps or math.inf) for every in (run.run.save_every, run.run.exit_every))
+    if saves or steps == 1 or run.evaluates_only:
+        return
+    is_one_long_job, is_abrupt = launch.is_on_a_cluster(job) and not exits, not job.command.saves_on_sigterm
+    threats = {
+        "a stop rule": is_abrupt and job.limits.rules,
+        "the budget": is_abrupt and has_budget,
+        "a time limit": is_abrupt and is_one_long_job,
+        "a preemption": is_one_long_job,
+        "a crash": is_one_long_job,
+    }
+    if risks := [name for name, applies in threats.items() if applies]:
+        listed = " or ".join(filter(None, [", ".join(risks[:-1]), risks[-1]]))
+        message = f"The run saves only at its end, so {listed} can lose all of it."
+        every = max(1, steps // 10) if steps else 10
+        yield warning("never-saves", message, "run.save_every", fix=[f"run.save_every={every}"])
+
+
 def check_sweep(runs: Sequence[PlannedRun], sweep: SweepLimits | None, *, fresh: bool) -> Iterator[Finding]:
     budget = sweep and sweep.gpu_hours
     stopped = [run.job for run in runs if run.resume_state[:2] == ("skip", "stopped")]
@@ -46,13 +68,6 @@ def check_sweep(runs: Sequence[PlannedRun], sweep: SweepLimits | None, *, fresh:
         raising = f" A higher {BUDGET} goes on with those that it stopped." if sweep and sweep.is_spent else ""
         message = f"Left alone: {count(len(stopped), 'stopped run')}. One is {first.id}, as {reason}."
         yield note("stays-stopped", f"{message} To train it to its end: rlrun resume {first.directory}.{raising}")
-    for job in (run.job for run in runs if budget or run.job.limits.rules):
-        if not job.command.saves_on_sigterm and not 0 < (job.run.run.save_every or 0) < (job.facts.steps or math.inf):
-            message = "The run saves only at its end, so it has no checkpoint if it is stopped."
-            yield warning(
-                "never-saves", message, "run.save_every", fix=[f"run.save_every={job.facts.steps // 10 or 1}"]
-            )
-            break
     if not (sweep and budget):
         return
     if not any(sweep.gpus.values()):

@@ -4,57 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 
 from rlrun.backends.base import Backend, Facts
 from rlrun.config.compose import Composed
-from rlrun.config.installed import Installed
-from rlrun.config.layers import Rank
 from rlrun.config.overrides import assignment, removal
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, did_you_mean, error, warning
 from rlrun.plan.probe import Probe
+from rlrun.plan.thinking import SWITCH, THINKING, is_short, is_the_presets
 from rlrun.probe.tokenizer import Tokenizer, UnreadableError
 
-THINKING, KWARGS, SWITCH = "rollout.thinking", "rollout.chat_template_kwargs", "enable_thinking"
-ROOM_TO_THINK = 8192
-"""A response limit up to this cuts most thoughts off: Qwen3's makers ask for four times as much."""
-_MODEL = ("model.path", "model.tokenizer")
+KWARGS = "rollout.chat_template_kwargs"
 _GIVEN_BY_THE_TRAINER = {"messages", "add_generation_prompt", "bos_token", "eos_token", "pad_token", "unk_token"}
-
-
-def choose_thinking(composed: Composed, backend: Backend, installed: Installed | None) -> Composed:
-    """Keep a packaged model's `rollout.thinking: false` only under a short limit, and where nothing else decides."""
-    run, origins = composed.run, composed.settings.origins
-    if not _is_the_presets(composed):
-        return composed
-    is_its_model = all(origins.get(key) in (None, origins[THINKING]) or key in composed.before_site for key in _MODEL)
-    # A script's env, or another grader than the preset's, may look for thoughts.
-    of_the_env = (key for layer in composed.settings.files if layer.group == "env" for key in layer.values)
-    has_own_grader = any(
-        key.startswith("native.") and key in origins and origins[key].rank > Rank.PACKAGED for key in of_the_env
-    )
-    is_scripted = not run.env.is_portable and (has_own_grader or run.env.name == "native" or _has_experiment(composed))
-    is_taken = SWITCH in run.rollout.chat_template_kwargs or backend.leaves_template_to_native_keys(run)
-    is_supported = backend.support_of(run.with_installed(installed))[THINKING].level == "exact"
-    if _is_short(run) and is_its_model and is_supported and not (is_scripted or is_taken):
-        return composed
-    settings = composed.settings.copy()
-    settings.remove(THINKING)
-    return replace(composed, run=run.with_values({THINKING: None}), settings=settings)
-
-
-def _is_the_presets(composed: Composed) -> bool:
-    origin = composed.settings.origins.get(THINKING)
-    return origin is not None and (origin.rank, origin.group) == (Rank.PACKAGED, "model")
-
-
-def _is_short(run: Run) -> bool:
-    return 0 < (run.rollout.max_response_tokens or run.rollout.max_total_tokens or 0) <= ROOM_TO_THINK
-
-
-def _has_experiment(composed: Composed) -> bool:
-    return any(layer.group == "experiment" for layer in composed.settings.files)
 
 
 def check(composed: Composed, run: Run, backend: Backend, facts: Facts, probe: Probe) -> Iterator[Finding]:
@@ -63,10 +24,10 @@ def check(composed: Composed, run: Run, backend: Backend, facts: Facts, probe: P
         key = f"{KWARGS}.{SWITCH}"
         yield error("conflict", f"{THINKING} and {key} are one switch.", THINKING, key, fix=[removal(key)])
     marked = next((one.scan for one in sets if one.scan.marked), None)
-    may_think = run.env.is_portable and _is_short(composed.run) and SWITCH not in backend.template_kwargs(run)
+    may_think = run.env.is_portable and is_short(composed.run) and SWITCH not in backend.template_kwargs(run)
     # Only what could refuse the launch is worth a download.
     may_refuse = bool(
-        marked or rollout.chat_template_kwargs or (rollout.thinking is not None and not _is_the_presets(composed))
+        marked or rollout.chat_template_kwargs or (rollout.thinking is not None and not is_the_presets(composed))
     )
     tokenizer = probe.tokenizer(run, backend, may_download=may_refuse) if may_refuse or may_think else None
     with contextlib.suppress(UnreadableError):
@@ -79,7 +40,7 @@ def check(composed: Composed, run: Run, backend: Backend, facts: Facts, probe: P
             yield error("templated-twice", message, marked.source.key)
         if tokenizer:
             # A site may keep a preset's model with another template, which then has no thinking to turn off.
-            yield from _check_variables(run, tokenizer, None if _is_the_presets(composed) else rollout.thinking)
+            yield from _check_variables(run, tokenizer, None if is_the_presets(composed) else rollout.thinking)
         if tokenizer and may_think and tokenizer.changes_with(SWITCH, False):
             message = f"{run.model.path} thinks by default, and rollout.max_response_tokens cuts most thoughts off."
             otherwise = f"{THINKING}=true if you mean it"
