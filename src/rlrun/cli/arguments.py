@@ -14,6 +14,7 @@ from rlrun.findings import RlrunError, did_you_mean, error
 if TYPE_CHECKING:
     from rlrun.plan.types import Request
     from rlrun.store.folder import RunFolder
+    from rlrun.store.select import Selection
 
 
 class Options(argparse.Namespace):
@@ -29,10 +30,13 @@ class Options(argparse.Namespace):
 
         return run_root(self.root, self.config_dir)
 
-    def run_folders(self) -> list[RunFolder]:
+    def selection(self) -> Selection:
         from rlrun.store.select import select_runs
 
         return select_runs(self.runs, self.run_root)
+
+    def run_folders(self) -> list[RunFolder]:
+        return self.selection().folders
 
     def request(self, **given: Any) -> Request:
         """Build a request from `given`, and from the flags that are named after its fields."""

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 from rlrun.launch.base import JobStatus, Scheduler
@@ -45,7 +45,7 @@ def states(folders: Sequence[RunFolder]) -> list[State]:
     return [found[folder] for folder in folders]
 
 
-def cancel(folders: Sequence[RunFolder], *, as_a_sweep: bool = False) -> list[RunFolder]:
+def cancel(folders: Sequence[RunFolder], *, with_their_sweep: Container[RunFolder] = ()) -> list[RunFolder]:
     """Cancel runs, wait a while for them to stop, and return those that have not."""
     found = zip(folders, states(folders), strict=True)
     live = {folder: state for folder, state in found if state.is_live or state.is_waiting}
@@ -53,7 +53,7 @@ def cancel(folders: Sequence[RunFolder], *, as_a_sweep: bool = False) -> list[Ru
     try:
         for folder in live:
             with writing_to(folder.path):
-                (folder.path / CANCEL_FILE).write_text("sweep" if as_a_sweep else "")
+                (folder.path / CANCEL_FILE).write_text("sweep" if folder in with_their_sweep else "")
     finally:  # A full disk must not keep a job on its GPUs.
         for name, scheduler in SCHEDULERS.items():
             if own := {folder.path: each for folder, each in submissions.items() if each and each.launcher == name}:

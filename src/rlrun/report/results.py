@@ -20,7 +20,7 @@ from rlrun.config.overrides import format_value
 from rlrun.config.resolve import RUN_DIR
 from rlrun.config.schema import Run
 from rlrun.findings import Finding, RlrunError, warning
-from rlrun.plan.identity import deciding_values
+from rlrun.plan.identity import deciding_values, grader
 from rlrun.probe.needs import Need
 from rlrun.report.stats import UNBOUNDED, Bounds
 from rlrun.runtime.duration import HOUR
@@ -90,6 +90,13 @@ class LoadedRun:
         hours = [seconds[step] * gpus / HOUR if step in seconds else usual for step in steps]
         return {"samples": list(accumulate(drawn, initial=0)), "gpu_hours": list(accumulate(hours, initial=0))}
 
+    def cost_at(self, by: Cost, step: float) -> float:
+        """Return the cost up to a step, which may fall between two. After the last step it stays."""
+        costs, before = self.costs[by], int(step)
+        if before >= len(costs) - 1:
+            return costs[-1]
+        return costs[before] + (costs[before + 1] - costs[before]) * (step - before)
+
     @property
     def seed(self) -> int:
         return self.config.run.seed
@@ -155,7 +162,7 @@ def task_difference(runs: Iterable[LoadedRun], metric: str) -> str | None:
     of_training = metric == "reward" or metric.startswith(("reward/", "pass@", "source/"))
     if not (of_training or metric.startswith(("eval_reward", "eval_pass@", "eval/"))):
         return None
-    if len(set(map(_grader, runs))) > 1:
+    if len({grader(run.config, run.facts) for run in runs}) > 1:
         return "reward"
     if of_training:
         return "training data" if _differ(runs, [run.facts.digests.get("env.train_data") for run in runs]) else None
@@ -232,7 +239,7 @@ class Results:
 def load(references: Sequence[str], root: Callable[[], Path]) -> Results:
     """Load runs by folder, name, start of id, or sweep. With no references, load every run under the root."""
     runs, findings = [], list[Finding]()
-    folders = select_runs(references, root)
+    folders = select_runs(references, root).folders
     for folder, state in zip(folders, launch.states(folders), strict=True):
         try:
             runs.append(load_run(folder, state))
@@ -291,13 +298,6 @@ def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 def _is_step(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**53 and value % 1 == 0
-
-
-def _grader(run: LoadedRun) -> str | None:
-    env = run.config.env
-    digests = run.facts.digests
-    reward, agents = digests.get("env.reward") or env.reward, digests.get("env.interaction") or digests.get("env.tools")
-    return f"{agents} {reward}" if agents else reward or env.name
 
 
 def _eval_data(run: LoadedRun) -> str | None:

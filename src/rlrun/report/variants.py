@@ -12,7 +12,6 @@ from typing import Any
 from rlrun.report.measure import Measure
 from rlrun.report.results import Cost, LoadedRun, Results, hashable
 from rlrun.report.stats import UNBOUNDED, Bounds, Estimate, estimate
-from rlrun.runtime.metrics import value_at
 from rlrun.store.layout import is_set_aside
 
 Group = tuple[Mapping[str, Any], Sequence[LoadedRun]]
@@ -49,9 +48,8 @@ class Variant:
     def cost(self, by: Cost, measure: Measure) -> float | None:
         """Return what a run had spent where it is scored, on average."""
         steps = ((run, self.dropped_at or measure.step_of(run)) for run in self.runs if run.seed in self.shown_scores)
-        spent = [value_at(dict(enumerate(run.costs[by])), step or 0) for run, step in steps]
-        known = [cost for cost in spent if cost is not None]
-        return fmean(known) if known else None
+        spent = [run.cost_at(by, step or 0) for run, step in steps]
+        return fmean(spent) if spent else None
 
     @property
     def lost_seeds(self) -> int:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from rlrun.findings import RlrunError, did_you_mean, error
 from rlrun.store.folder import Record, RunFolder, find_runs
@@ -17,16 +18,25 @@ from rlrun.store.sweeps import SweepTag, sweeps_of
 _LISTED = 8
 
 
-def select_runs(references: Sequence[str], root: Callable[[], Path]) -> list[RunFolder]:
+class Selection(NamedTuple):
+    """The runs that some references stand for."""
+
+    folders: list[RunFolder]
+    named: frozenset[RunFolder] = frozenset()
+    """Those that were named by themselves, and not only through a sweep or a folder of runs."""
+
+
+def select_runs(references: Sequence[str], root: Callable[[], Path]) -> Selection:
     """Resolve references: a folder, a `run.json`, a run's name, an id prefix, or a sweep. With none, select all."""
     if not references:
-        return find_runs(root())
-    index = _Index(root)
-    return list(dict.fromkeys(folder for reference in references for folder in index.resolve(reference)))
+        return Selection(find_runs(root()))
+    found = list(map(_Index(root).resolve, references))
+    folders = dict.fromkeys(folder for one in found for folder in one.folders)
+    return Selection(list(folders), frozenset(folder for one in found for folder in one.named))
 
 
 def select_run(reference: str, root: Callable[[], Path]) -> RunFolder:
-    first, *others = select_runs([reference], root)
+    first, *others = select_runs([reference], root).folders
     if others:
         raise _ambiguous(reference, [folder.path.name for folder in (first, *others)])
     return first
@@ -38,18 +48,20 @@ class _Index:
     def __init__(self, root: Callable[[], Path]) -> None:
         self._root = root
 
-    def resolve(self, reference: str) -> list[RunFolder]:
+    def resolve(self, reference: str) -> Selection:
         path = Path(reference).absolute()
         if reference and os.path.isfile(path) and path.name == RECORD_FILE:
-            return [RunFolder(path.parent)]
+            return _named(RunFolder(path.parent))
         if reference and os.path.isfile(path / RECORD_FILE):
-            return [RunFolder(path)]
+            return _named(RunFolder(path))
         inside = find_runs(path) if reference and os.path.isdir(path) else []
         if inside:
-            return inside
+            return Selection(inside)
         if exact := [folder for folder in self._folders if folder.path.name == reference]:
-            return exact
-        return self._sweep(reference) or [self._run(reference)]
+            return _named(*exact)
+        if members := self._sweep(reference):
+            return Selection(members)
+        return _named(self._run(reference))
 
     def _run(self, reference: str) -> RunFolder:
         named = [folder for folder, record in self._records.items() if record.name == reference]
@@ -99,6 +111,10 @@ class _Index:
             for sweep in sweeps_of(folder.path):
                 members[sweep].append(folder)
         return members
+
+
+def _named(*folders: RunFolder) -> Selection:
+    return Selection(list(folders), frozenset(folders))
 
 
 def _ambiguous(reference: str, choices: Sequence[str]) -> RlrunError:

@@ -18,8 +18,8 @@ def parser() -> Parser:
 
 
 def run(options: Options) -> int:
-    folders = options.run_folders()
-    unstopped = launch.cancel(folders, as_a_sweep=len(folders) > len(options.runs))
+    folders, named = options.selection()
+    unstopped = launch.cancel(folders, with_their_sweep=set(folders) - named)
     print_status(folders, launch.states(folders), sys.stdout, as_json=options.json)
     for folder in unstopped:
         print(f"{folder.path.name} has been asked to stop, but has not yet.", file=sys.stderr)

@@ -33,8 +33,8 @@ def parser() -> Parser:
 
 
 def run(options: Options) -> int:
-    folders = options.run_folders()
-    jobs = _without_stops(load_jobs(folders), are_named=len(folders) <= len(options.runs))
+    folders, named = options.selection()
+    jobs = _without_stops(load_jobs(folders), [folder in named for folder in folders])
     allowed, checkouts = options.allow_changed_code, Checkouts()
     findings = Probe(use_network=False).unmet({need: None for job in jobs for need in launch.needs(job.run, ())})
     for job, resume_state in zip(jobs, resume_states(jobs, fresh=False, ask_schedulers=True), strict=True):
@@ -57,17 +57,17 @@ def run(options: Options) -> int:
     return status
 
 
-def _without_stops(jobs: Sequence[Job], *, are_named: bool) -> Sequence[Job]:
+def _without_stops(jobs: Sequence[Job], are_named: Sequence[bool]) -> Sequence[Job]:
     """Lift the limits of stopped runs. To resume a whole sweep is to finish it, and never undoes its halving."""
     states = launch.states([RunFolder(job.directory) for job in jobs])
     are_over = [state.state in ("done", "stopped") and not state.is_waiting for state in states]
     is_finished, resumed = all(are_over), []
-    for job, state, is_over in zip(jobs, states, are_over, strict=True):
+    for job, state, is_over, is_named in zip(jobs, states, are_over, are_named, strict=True):
         is_halved = job.sweep_limits is not None and job.sweep_limits.halving is not None
-        if job.limits.sweep and not job.sweep_limits and not (is_over and (are_named or state.state == "done")):
+        if job.limits.sweep and not job.sweep_limits and not (is_over and (is_named or state.state == "done")):
             message = f"{job.limits.sweep}, which has the limits of {job.id}, is missing or damaged."
             raise RlrunError(error("damaged-run-folder", f"{message} Repeating its `train` command writes it again."))
-        if is_over and (are_named or (is_finished and not is_halved)):
+        if is_over and (is_named or (is_finished and not is_halved)):
             job = replace(job, limits=job.limits.lifted(job.directory), sweep_limits=None)
         resumed.append(job)
     return resumed

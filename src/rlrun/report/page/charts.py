@@ -146,9 +146,7 @@ def _thinned(steps: Iterable[int]) -> list[int]:
 
 def _place(runs: Sequence[LoadedRun], step: int, measure: Measure) -> float:
     """Return where a step lies on the horizontal axis."""
-    return (
-        fmean(run.costs[measure.by][min(step, len(run.costs[measure.by]) - 1)] for run in runs) if measure.by else step
-    )
+    return fmean(run.cost_at(measure.by, step) for run in runs) if measure.by else step
 
 
 def _shortened(text: str) -> str:
