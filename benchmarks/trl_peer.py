@@ -24,7 +24,8 @@ def chat(problem):
 class Peer:
     """TRL's trainer, configured from a frozen run."""
 
-    def __init__(self, run_dir, bf16, attention, micro_batch):
+    def __init__(self, run_dir, bf16, attention, micro_batch, **options):
+        """`options` go to `GRPOConfig`."""
         self.run = run = RunFolder(run_dir).read().run
         self.problems, self.held_out, self.grader = open_env(run_dir)
         algorithm, optim, lora = run.algorithm, run.optim, run.model.lora
@@ -34,7 +35,7 @@ class Peer:
             use_cpu=True,
             bf16=bf16,
             model_init_kwargs={"dtype": weights, "attn_implementation": attention},
-            activation_checkpointing=False,
+            gradient_checkpointing=False,  # The name that the older transformers beside vLLM knows too.
             seed=run.run.seed,
             max_steps=run.run.steps * algorithm.minibatches,
             num_generations=algorithm.group_size,
@@ -56,6 +57,7 @@ class Peer:
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **options,
         )
         adapters = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
         rows = [{"prompt": chat(problem), "problem": problem.for_reward} for problem in self.problems]
