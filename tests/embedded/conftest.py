@@ -17,6 +17,9 @@ FAMILIES = {
     "qwen2": {"num_key_value_heads": 2},
     "qwen3": {"num_key_value_heads": 2, "head_dim": 8},
     "gpt2": {},
+    # Its keys are wider than its values.
+    "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "v_head_dim": 4}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "first_k_dense_replace": 2},
     "mistral": {"num_key_value_heads": 2, "sliding_window": 8},
     "gemma2": {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 8},
     "bloom": {},

@@ -1,17 +1,15 @@
-"""The embedded trainer's episodes: the cache across turns, the mask, and that the game is learnt from its hints."""
+"""The embedded trainer's episodes: the mask, and that the game is learnt from its hints."""
 
 import itertools
-import random
 from pathlib import Path
 
 import pytest
 import torch
 
 from rlrun import envs
-from rlrun.embedded import turns
+from rlrun.backends.embedded.batches import Batches
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout
-from rlrun.embedded.samples import Sample, Sampler
-from rlrun.embedded.turns import Memory, generate_turns
+from rlrun.embedded.samples import Sample
 from tests.helpers import untimed_rows, write
 
 pytestmark = pytest.mark.heavy
@@ -25,26 +23,6 @@ def plain_log_probs(model, tokens):
     return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
 
 
-@pytest.mark.parametrize("room", [1000, 40])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
-@torch.no_grad()
-def test_a_turn_reads_only_what_is_new_and_draws_as_if_it_read_all(small_model, family, room, monkeypatch):
-    monkeypatch.setattr(turns, "DECODE_TOKENS_PER_PACK_TOKEN", room)
-    model, rng, read = small_model(family), random.Random(0), []
-    so_far = [rng.choices(range(1, 32), k=rng.randint(1, 5)) for _ in range(9)]
-    memories = [Memory() for _ in so_far]
-    for _ in range(3):
-        samples = [Sample(list(tokens), 5, [rng.random() for _ in range(5)]) for tokens in so_far]
-        read.append(sum(len(tokens) - len(memory) for tokens, memory in zip(so_far, memories, strict=True)))
-        generate_turns(TrieLayout(model, 1), samples, memories, Sampler(frozenset(range(8))))
-        assert 0 < sum(map(len, memories)) <= room
-        for tokens, sample in zip(so_far, samples, strict=True):
-            expected = plain_log_probs(model, tokens + sample.response)[len(tokens) - 1 :]
-            assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
-            tokens += [*sample.response, 9, 9]
-    assert (read[1:] == [9 * 3] * 2) == (room == 1000)  # A turn's last token, and the observation.
-
-
 @pytest.mark.parametrize("kind", [TrieLayout, PaddedLayout])
 def test_observations_are_read_and_have_no_gradient(small_model, kind):
     model = small_model("llama")
@@ -53,7 +31,7 @@ def test_observations_are_read_and_have_no_gradient(small_model, kind):
         Sample([1, 2], response=[3, 4, 7], observations={2: [20]}),
     ]
     first, second = plain_log_probs(model, [1, 2, 3, 4, 20, 21, 5, 22, 6]), plain_log_probs(model, [1, 2, 3, 4, 20, 7])
-    expected, found = torch.cat([first[[1, 2, 5, 7]], second[[1, 2, 4]]]), kind(model, 64).log_probs(pack, 1.0)
+    expected, found = torch.cat([first[[1, 2, 5, 7]], second[[1, 2, 4]]]), kind(model, Batches(64)).log_probs(pack, 1.0)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     gradients = [torch.autograd.grad(one.sum(), list(model.parameters())) for one in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)

@@ -7,9 +7,10 @@ import peft
 import pytest
 import torch
 
-from rlrun.backends.embedded import options
+from rlrun.backends.embedded.batches import Batches
 from rlrun.config.schema import Lora
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
+from rlrun.embedded.packed import PackedWeights
 from rlrun.embedded.policy import with_adapters
 from rlrun.embedded.samples import Sample, Sampler, log_probs_at
 from rlrun.probe import machine
@@ -34,7 +35,7 @@ def scored(layout, samples, autocast=False):
 def drawn(model):
     samples = requests()
     with torch.no_grad():
-        TrieLayout(model, 1024).generate(samples, Sampler(frozenset({0}), 0.7))
+        TrieLayout(model, Batches()).generate(samples, Sampler(frozenset({0}), 0.7))
     return samples
 
 
@@ -43,12 +44,12 @@ def distance(found, expected):
 
 
 @pytest.mark.parametrize("family", SHARING)
-@pytest.mark.parametrize(("name", "value"), [("BLOCK_QUERIES", [7]), ("BLOCK_QUERIES", [1000]), ("MAX_SCORES", 0)])
+@pytest.mark.parametrize(("name", "value"), [("CPU_BLOCK", 7), ("CPU_BLOCK", 1000), ("MAX_SCORES", 0)])
 def test_attention_in_blocks_gives_the_padded_gradients(small_model, monkeypatch, family, name, value):
     monkeypatch.setattr(f"rlrun.embedded.trie.{name}", value)
     model = small_model(family)
     samples = drawn(model)
-    fast, plain = (scored(kind(model, 1024), samples) for kind in (TrieLayout, PaddedLayout))
+    fast, plain = (scored(kind(model, Batches()), samples) for kind in (TrieLayout, PaddedLayout))
     sampled = torch.tensor([log_prob for sample in samples for log_prob in sample.log_probs])
     assert max(distance(sampled, plain[0]), *map(distance, fast, plain)) < 1e-5
 
@@ -58,8 +59,8 @@ def test_attention_in_blocks_gives_the_padded_gradients(small_model, monkeypatch
 def test_in_bf16_a_trie_is_as_near_to_fp32_as_padded_rows_are(small_model, family, weights):
     exact = small_model(family).to(weights).float()
     model, samples = copy.deepcopy(exact).to(weights), drawn(exact)
-    truth = scored(PaddedLayout(exact, 1024), samples)[1]
-    fast, plain = (scored(kind(model, 1024), samples, autocast=True)[1] for kind in (TrieLayout, PaddedLayout))
+    truth = scored(PaddedLayout(exact, Batches()), samples)[1]
+    fast, plain = (scored(kind(model, Batches()), samples, autocast=True)[1] for kind in (TrieLayout, PaddedLayout))
     assert distance(fast, truth) < 2 * distance(plain, truth) < 0.2
 
 
@@ -68,7 +69,7 @@ def test_bf16_weights_do_not_change_which_models_share_prefixes(small_model, fam
     assert can_share_prefixes(small_model(family).bfloat16()) == (family in SHARING)
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:target_parameters")
 @pytest.mark.parametrize("family", SHARING)
 def test_adapters_compute_what_pefts_do(small_model, family):
     ours, theirs = small_model(family), small_model(family)
@@ -80,11 +81,16 @@ def test_adapters_compute_what_pefts_do(small_model, family):
     theirs.load_state_dict(ours.state_dict())
     samples = drawn(ours)
     assert (
-        max(map(distance, scored(TrieLayout(ours, 1024), samples), scored(PaddedLayout(theirs, 1024), samples))) < 1e-5
+        max(
+            map(
+                distance, scored(TrieLayout(ours, Batches()), samples), scored(PaddedLayout(theirs, Batches()), samples)
+            )
+        )
+        < 1e-5
     )
     with adapted.disable_adapter():
-        without = TrieLayout(ours, 1024).log_probs(samples, 1)
-    assert distance(without, PaddedLayout(small_model(family), 1024).log_probs(samples, 1)) < 1e-5
+        without = TrieLayout(ours, Batches()).log_probs(samples, 1)
+    assert distance(without, PaddedLayout(small_model(family), Batches()).log_probs(samples, 1)) < 1e-5
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -117,19 +123,40 @@ def test_chunks_do_not_change_what_is_drawn(small_model, monkeypatch):
 @pytest.mark.parametrize(("samples", "prompt", "response"), [(600, 3, 2), (100, 120, 2), (70, 3, 128)])
 def test_no_pass_grows_with_the_batch(small_model, samples, prompt, response):
     model, rng, passes = small_model("llama"), random.Random(0), []
-    model.register_forward_pre_hook(lambda _, __, named: passes.append(named["attention_mask"].shape), with_kwargs=True)
+    model.register_forward_pre_hook(lambda _, __, named: passes.append(named["input_ids"].numel()), with_kwargs=True)
     batch = [
         Sample(rng.choices(range(32), k=prompt), response, [rng.random() for _ in range(response)])
         for _ in range(samples)
     ]
-    layout = TrieLayout(model, 256)
+    layout = TrieLayout(model, Batches(256))
     with torch.no_grad():
         layout.generate(batch, Sampler(frozenset()))
-        assert max(keys for *_, keys in passes) <= 2 * options.TRIE_DECODE_TOKENS
-        passes.clear()
         for pack in layout.packs(batch):
             layout.log_probs(pack, 1)
-    assert max(keys for *_, keys in passes) <= 256
+    assert max(passes) <= 256
+
+
+@pytest.mark.skipif(not machine.has_bf16(), reason="this processor has no bf16 instructions")
+@pytest.mark.parametrize("rank", [0, 4])
+@torch.no_grad()
+def test_packed_weights_follow_training_and_leave_the_model_as_it_was(small_model, rank):
+    model, tokens = small_model("qwen2"), torch.tensor([[1, 2, 3, 4]])
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.normal_()
+    if rank:
+        with_adapters(model, Lora(rank=rank))
+    packed, seen = PackedWeights(model), []
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16), packed.in_use():
+            seen.append(model(tokens).logits.float())
+        with torch.enable_grad():
+            plain = model(tokens).logits
+            assert gradient(model, plain.sum()).any()
+        assert distance(seen[-1], plain) < 0.03
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.add_(torch.randn_like(weight), alpha=0.1)
+    assert distance(*seen) > 0.2
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])

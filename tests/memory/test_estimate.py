@@ -190,3 +190,12 @@ def test_what_is_not_known_is_not_claimed(train):
 )
 def test_odd_values_do_not_break_the_plan(backend, odd):
     assert len(plan("model=qwen3_8b", "hardware=1x1h100", f"backend={backend}", odd).runs) == 1
+
+
+@pytest.mark.parametrize(("gib", "tokens"), [(24, 1024), (80, 4096), (180, 8192), (10_000, 16384)])
+def test_the_embedded_trainers_passes_grow_with_the_gpu(gib, tokens):
+    # Of 80 GiB, the weights and CUDA leave 63.7. Half of that holds 4,549 tokens of 7.2 MiB.
+    lora = ("model=qwen3_8b", "backend=embedded", "hardware=1gpu", "model.lora.rank=16")
+    lora += (f"hardware.gpu_memory_gib={gib}", "rollout.max_prompt_tokens=256", "rollout.max_response_tokens=512")
+    assert memory(*lora).pass_tokens == tokens
+    assert memory(*lora, "optim.micro_batch_tokens=3000").pass_tokens == 3000

@@ -6,9 +6,9 @@ import asyncio
 import random
 from collections.abc import Callable, Sequence
 
+from rlrun.embedded.decoding import Memory
 from rlrun.embedded.prompts import Problem
 from rlrun.embedded.samples import Sample
-from rlrun.embedded.turns import Memory
 from rlrun.runtime.episode import Episode, Turn
 from rlrun.runtime.player import Player
 from rlrun.runtime.reward import Result

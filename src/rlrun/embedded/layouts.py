@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache, GenerationConfig
+from transformers import GenerationConfig
 
-from rlrun.backends.embedded.options import (
-    DECODE_ROWS,
-    DECODE_TOKENS_PER_PACK_TOKEN,
-    MAX_TRIE_RESPONSE_TOKENS,
-    TRIE_DECODE_TOKENS,
-)
+from rlrun.backends.embedded.batches import Batches
+from rlrun.embedded.attention import logits_at, logits_with
+from rlrun.embedded.decoding import Decoder, Memory
 from rlrun.embedded.samples import Sample, Sampler, entropy_of, log_probs_at
-from rlrun.embedded.trie import Trie, in_blocks
+from rlrun.embedded.trie import Trie, TrieAttention, tries_within
 
 
 class PaddedLayout:
     """Runs a model with one padded row for each sample."""
 
-    def __init__(self, model: Any, pack_tokens: int, max_samples: int | None = None) -> None:
-        self.model = model
-        self.pack_tokens = pack_tokens
-        self.max_samples = max_samples
-        self._parameters = inspect.signature(model.forward).parameters
+    def __init__(self, model: Any, batches: Batches) -> None:
+        self.model, self.batches = model, batches
 
     def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
         """Split samples, in order, into packs that are small enough for one forward and backward pass."""
-        return rows_within(samples, self.pack_tokens, self.max_samples or len(samples))
+        return _rows_within(samples, self.batches.pack_tokens, self.batches.pack_samples or len(samples))
 
     def log_probs(self, pack: Sequence[Sample], temperature: float) -> Tensor:
         """Compute the log-probability of every response token of a pack, one sample after another."""
@@ -48,10 +41,11 @@ class PaddedLayout:
         if not with_entropies:
             return log_probs_at(logits, places, temperature), None
         table = (logits.float() / temperature).log_softmax(dim=-1)
-        return table.flatten().gather(0, places), entropy_of(table).gather(0, index)
+        return table.flatten().gather(0, places), entropy_of(table, table.exp()).gather(0, index)
 
-    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
-        for batch in rows_within(samples, DECODE_TOKENS_PER_PACK_TOKEN * self.pack_tokens, DECODE_ROWS):
+    def generate(self, samples: Sequence[Sample], sampler: Sampler, memories: Sequence[Memory] = ()) -> None:
+        """Draw each sample's response. Padded rows keep no memories: an episode is read anew at each turn."""
+        for batch in _rows_within(samples, self.batches.cache_tokens, self.batches.rows):
             self._generate_rows(batch, sampler)
 
     def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
@@ -62,24 +56,13 @@ class PaddedLayout:
         first = min(len(sample.prompt) for sample in pack) - 1
         input_ids = torch.tensor(padded, device=self.model.device)
         inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        logits = self.forward(range(first, width), **inputs, use_cache=False)
+        logits = logits_at(self.model, range(first, width), **inputs)
         rows = [
             number * (width - first) + position - first
             for number, sample in enumerate(pack)
             for position in sample.predicting
         ]
         return logits.flatten(0, 1), rows
-
-    def forward(self, positions: Sequence[int], **inputs: Any) -> Tensor:
-        """Compute logits only at these positions; over a large vocabulary, the others are expensive."""
-        wanted = torch.tensor(positions, device=self.model.device)
-        if "logits_to_keep" in self._parameters:
-            return cast(Tensor, self.model(**inputs, logits_to_keep=wanted).logits)
-        return cast(Tensor, self.model(**inputs).logits[:, wanted])
-
-    def with_cache(self, cache: Any) -> dict[str, Any]:
-        # transformers is renaming this argument.
-        return {"use_cache": True, "cache" if "cache" in self._parameters else "past_key_values": cache}
 
     def _generate_rows(self, batch: Sequence[Sample], sampler: Sampler) -> None:
         """Generate with transformers' loop, which knows each model's cache, while the sampler picks the tokens."""
@@ -116,42 +99,20 @@ class TrieLayout(PaddedLayout):
 
     def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
         # A pack with room for only one long sample would share nothing.
-        room = max(self.pack_tokens, 2 * max((len(sample.prompt) for sample in samples), default=0))
-        return _tries_within(samples, room, self.max_samples or len(samples))
+        room = max(self.batches.pack_tokens, 2 * max((len(sample.prompt) for sample in samples), default=0))
+        return tries_within(samples, lambda sample: sample.inputs, room, self.batches.pack_samples or len(samples))
 
-    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
-        longest = max((sample.max_tokens for sample in samples), default=1)
-        if longest > MAX_TRIE_RESPONSE_TOKENS:
-            super().generate(samples, sampler)
-            return
-        for batch in _tries_within(samples, TRIE_DECODE_TOKENS, min(DECODE_ROWS, TRIE_DECODE_TOKENS // longest)):
-            self._generate_trie(batch, sampler)
+    def generate(self, samples: Sequence[Sample], sampler: Sampler, memories: Sequence[Memory] = ()) -> None:
+        Decoder(self.model, self.batches, sampler, samples, memories).run()
 
     def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
         trie = Trie()
         paths = [trie.add(sample.inputs) for sample in pack]
         nodes = [path[at] for sample, path in zip(pack, paths, strict=True) for at in sample.predicting]
-        return self._logits_at(nodes, trie, use_cache=False)
-
-    def _generate_trie(self, batch: Sequence[Sample], sampler: Sampler) -> None:
-        trie = Trie()
-        cache = self.with_cache(DynamicCache(config=self.model.config))
-        tips = [trie.add(sample.prompt)[-1] for sample in batch]
-        while batch:
-            logits, rows = self._logits_at(tips, trie, **cache)
-            sampler.extend(batch, logits, rows)
-            unfinished = [(one, tip) for one, tip in zip(batch, tips, strict=True) if not sampler.is_finished(one)]
-            batch = [sample for sample, _ in unfinished]
-            tips = [trie.child(tip, sample.response[-1]) for sample, tip in unfinished]
-
-    def _logits_at(self, nodes: Sequence[int], trie: Trie, **options: Any) -> tuple[Tensor, list[int]]:
-        """Feed the trie's new nodes, and return the logits of the distinct `nodes` and each node's row in them."""
-        inputs = trie.feed(self.model.device, self.model.dtype)
-        first = len(trie) - inputs["input_ids"].shape[1]
         row_of = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
-        options |= in_blocks(inputs["attention_mask"])
-        logits = self.forward([node - first for node in row_of], **inputs, **options)
-        return logits.squeeze(0), [row_of[node] for node in nodes]
+        attention = TrieAttention(trie, self.model.device)
+        logits = logits_with(attention, self.model, trie.tokens, trie.depths, list(row_of))
+        return logits, [row_of[node] for node in nodes]
 
 
 def can_share_prefixes(model: Any) -> bool:
@@ -162,14 +123,14 @@ def can_share_prefixes(model: Any) -> bool:
     windowed = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
     if windowed or config._attn_implementation != "sdpa":
         return False
-    trial = [Sample([1, 2, 3], 2, [0.1, 0.1]), Sample([1, 2, 3], 2, [0.9, 0.9]), Sample([5, 2], 2, [0.5, 0.5])]
+    trial = [Sample([1, 2, 3], 3, [0.1] * 3), Sample([1, 2, 3], 2, [0.9] * 2), Sample([5, 2], 3, [0.5] * 3)]
     with torch.no_grad(), _InFp32():
         try:
-            TrieLayout(model, 64).generate(trial, Sampler(frozenset()))
-            scored = TrieLayout(model, 64).log_probs(trial, 1.0).cpu()
-        except Exception:  # Models refuse a 4D mask in too many ways to list.
+            TrieLayout(model, Batches()).generate(trial, Sampler(frozenset()))
+            scored = TrieLayout(model, Batches()).log_probs(trial, 1.0).cpu()
+        except Exception:  # Models refuse such inputs in too many ways to list.
             return False
-        expected = PaddedLayout(model, 64).log_probs(trial, 1.0).cpu()
+        expected = PaddedLayout(model, Batches()).log_probs(trial, 1.0).cpu()
     sampled = torch.tensor([log_prob for sample in trial for log_prob in sample.log_probs])
     return all(torch.allclose(found, expected, atol=1e-3, rtol=0) for found in (sampled, scored))
 
@@ -183,7 +144,7 @@ class _InFp32(TorchFunctionMode):
         return func(*map(_upcast, args), **{name: _upcast(value) for name, value in (kwargs or {}).items()})
 
 
-def rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
+def _rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
     batch: list[Sample] = []
     width = 0
     for sample in samples:
@@ -193,19 +154,6 @@ def rows_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[S
             batch, width = [], 0
         batch.append(sample)
         width = max(width, length)
-    if batch:
-        yield batch
-
-
-def _tries_within(samples: Sequence[Sample], tokens: int, rows: int) -> Iterator[Sequence[Sample]]:
-    batch: list[Sample] = []
-    trie = Trie()
-    for sample in samples:
-        if batch and (len(batch) == rows or len(trie) + trie.new_tokens(sample.inputs) > tokens):
-            yield batch
-            batch, trie = [], Trie()
-        batch.append(sample)
-        trie.add(sample.inputs)
     if batch:
         yield batch
 

@@ -18,12 +18,17 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlrun.backends.embedded import options
-from rlrun.backends.embedded.options import FEW_WEIGHTS, PACK_TOKENS, Options
+from rlrun.backends.embedded.batches import Batches
+from rlrun.backends.embedded.memory import batches_of
+from rlrun.backends.embedded.options import FEW_WEIGHTS, Options
+from rlrun.config.architecture import from_hf_config
 from rlrun.config.schema import Lora, Run
+from rlrun.embedded.decoding import Memory
 from rlrun.embedded.layouts import PaddedLayout, TrieLayout, can_share_prefixes
+from rlrun.embedded.packed import PackedWeights
 from rlrun.embedded.samples import Sample, Sampler
-from rlrun.embedded.turns import Memory, generate_turns
 from rlrun.findings import RlrunError, error
+from rlrun.memory.usage import BF16, FP32
 from rlrun.probe import hub
 
 log = logging.getLogger(__name__)
@@ -32,19 +37,18 @@ log = logging.getLogger(__name__)
 class Policy:
     """The model being trained, with its adapters and its KL reference."""
 
-    def __init__(self, run: Run, weights: str, options: Options) -> None:
+    def __init__(self, run: Run, weights: str, native: Options) -> None:
         self.device = _device(run.hardware.device)
         self._temperature = run.rollout.temperature
         lora = run.model.lora
         self.model, self.low_precision = _load_model(run, weights, self.device)
-        if self.model.num_parameters() < FEW_WEIGHTS:
+        weight_count = self.model.num_parameters()
+        if weight_count < FEW_WEIGHTS:
             torch.set_num_threads(1)
         _feed_head_contiguously(self.model)
 
-        layout = TrieLayout if options.share_prefixes and can_share_prefixes(self.model) else PaddedLayout
-        make_layout = partial(
-            layout, pack_tokens=run.optim.micro_batch_tokens or PACK_TOKENS, max_samples=run.optim.micro_batch_size
-        )
+        layout = TrieLayout if native.share_prefixes and can_share_prefixes(self.model) else PaddedLayout
+        make_layout = partial(layout, batches=self._batches(run))
         self.layout = self._reference = make_layout(self.model)
         self._adapted = None
         if lora.rank:
@@ -56,13 +60,15 @@ class Policy:
         self.model.eval()
         if run.model.recompute:
             _recompute_layers(self.model)
+        self._packed = PackedWeights(self.model) if options.packs_weights(run, weight_count) else None
 
         self.trainable = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         precision = "bf16" if self.low_precision else "fp32"
         packing = "sharing prefixes" if layout is TrieLayout else "padded"
         size = f"{sum(weight.numel() for weight in self.trainable.values()):,}"
         name = type(self.model).__name__
-        log.info("%s on %s in %s, %s; training %s weights", name, self.device, precision, packing, size)
+        passes = f"{packing}, {self.layout.batches.pack_tokens:,} tokens a pass"
+        log.info("%s on %s in %s, %s; training %s weights", name, self.device, precision, passes, size)
 
     @property
     def sampler_is_exact(self) -> bool:
@@ -70,18 +76,10 @@ class Policy:
         return isinstance(self.layout, TrieLayout) and not self.low_precision
 
     @torch.no_grad()
-    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
-        with self._precision():
-            self.layout.generate(samples, sampler)
-
-    @torch.no_grad()
-    def continue_episodes(self, samples: Sequence[Sample], memories: Sequence[Memory], sampler: Sampler) -> None:
-        """Generate one turn of each episode, from its memory where the model's cache is plain keys and values."""
-        with self._precision():
-            if isinstance(self.layout, TrieLayout):
-                generate_turns(self.layout, samples, memories, sampler)
-            else:
-                self.layout.generate(samples, sampler)
+    def generate(self, samples: Sequence[Sample], sampler: Sampler, memories: Sequence[Memory] = ()) -> None:
+        """Draw each sample's response. For the turns of episodes, `memories` hold what has been read before."""
+        with self._precision(), self._packed.in_use() if self._packed else contextlib.nullcontext():
+            self.layout.generate(samples, sampler, memories)
 
     def forward(self, pack: Sequence[Sample], *, with_entropies: bool) -> tuple[Tensor, Tensor | None]:
         with self._precision():
@@ -112,6 +110,12 @@ class Policy:
             self.model.load_state_dict(saved.state_dict())
         else:
             peft.set_peft_model_state_dict(self._adapted, peft.load_peft_weights(str(folder), device="cpu"))
+
+    def _batches(self, run: Run) -> Batches:
+        room = None
+        if self.device.type == "cuda":  # What other programs hold is not ours to plan with.
+            room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        return batches_of(run, from_hf_config(self.model.config.to_dict()), room, BF16 if self.low_precision else FP32)
 
     def _precision(self) -> contextlib.AbstractContextManager[object]:
         if self.low_precision:

@@ -50,8 +50,8 @@ class Sample:
         return list(accumulate(steps, initial=len(self.prompt) - 2))[1:]
 
 
-def entropy_of(log_probs: Tensor) -> Tensor:
-    return -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(dim=-1)
+def entropy_of(log_probs: Tensor, probabilities: Tensor) -> Tensor:
+    return -(probabilities * log_probs.clamp(min=-1e4)).sum(dim=-1)
 
 
 @dataclass(frozen=True)
@@ -81,17 +81,19 @@ class Sampler:
                 self._sample([samples[place] for place in places], chunk, [rows[place] % size for place in places])
 
     def _sample(self, samples: Sequence[Sample], logits: Tensor, rows: Sequence[int]) -> None:
-        log_probs = (logits.float() / self.temperature).log_softmax(dim=-1)
+        scaled = logits.float() / self.temperature
+        # On a CPU, a second softmax is several times faster than `exp`.
+        log_probs, probabilities = scaled.log_softmax(dim=-1), scaled.softmax(dim=-1)
         index = torch.tensor(rows, device=logits.device)
         if self.greedy:
             tokens = log_probs.argmax(dim=-1)[index]
         else:
             uniforms = torch.tensor([sample.uniforms[len(sample.response)] for sample in samples], device=logits.device)
-            cumulative = self._nucleus(log_probs.exp()).cumsum(dim=-1)[index]
+            cumulative = self._nucleus(probabilities).cumsum(dim=-1).index_select(0, index)
             # The first token whose running total reaches (0, total] is never one of probability 0.
             targets = (1 - uniforms[:, None]).clamp(min=1e-12) * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, targets).squeeze(1).clamp(max=logits.shape[-1] - 1)
-        entropies = entropy_of(log_probs)[index]
+        entropies = entropy_of(log_probs, probabilities)[index]
         drawn = zip(samples, tokens.tolist(), log_probs[index, tokens].tolist(), entropies.tolist(), strict=True)
         for sample, token, log_prob, entropy in drawn:
             sample.response.append(token)

@@ -18,11 +18,11 @@ from rlrun.backends.embedded.options import MARKER, MAX_SAMPLING_ROUNDS, PRECISI
 from rlrun.config.schema import Run
 from rlrun.embedded import episodes, objective, prompts, scratch
 from rlrun.embedded.checkpoints import Checkpoints
+from rlrun.embedded.decoding import Memory
 from rlrun.embedded.learner import DivergedError, Learner
 from rlrun.embedded.policy import Policy, load_pretrained
 from rlrun.embedded.prompts import Problem, Prompt, open_env
 from rlrun.embedded.samples import Sample, Sampler
-from rlrun.embedded.turns import Memory
 from rlrun.envs.layout import ENV_FOLDER
 from rlrun.findings import RlrunError, error
 from rlrun.runtime import metrics, reward_failures, sample_log
@@ -193,7 +193,7 @@ class Trainer:
         assert self.player is not None
 
         def generate(turns: Sequence[Sample], memories: Sequence[Memory]) -> None:
-            self.policy.continue_episodes(turns, memories, sampler)
+            self.policy.generate(turns, sampler, memories)
             _refuse_nan(turns)
 
         problems = [prompt.problem for prompt in requested]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from rlrun.backends.base import Facts
 from rlrun.backends.embedded import options
+from rlrun.backends.embedded.batches import CACHE_TOKENS_PER_PACK_TOKEN, MAX_PACK_TOKENS, PACK_TOKENS, Batches
+from rlrun.config.architecture import Architecture
 from rlrun.config.schema import Run
 from rlrun.memory.sizes import sizes_of
 from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Parallelism, Pass, State, Usage
@@ -16,7 +18,7 @@ _CUDA_CONTEXT = GIB
 _CHARACTERS_A_TOKEN, _TEMPLATE_TOKENS = 4, 32
 _UNREAD_PROMPT_TOKENS = 256
 _SAMPLER_TABLES = 3
-"""Copies of a row's logits, in fp32, that transformers' decoding loop holds."""
+"""Copies of a row's logits, in fp32, that sampling holds."""
 
 
 def usage(run: Run, facts: Facts) -> Usage | None:
@@ -28,26 +30,50 @@ def usage(run: Run, facts: Facts) -> Usage | None:
         return None
     if run.env.agents:  # An episode has the room that its prompt leaves.
         limits = [limits[0] + (rollout.max_prompt_tokens or prompt) - prompt]
-    response, has_adapters = min(limits), run.model.lora.rank > 0
-    number_bytes = BF16 if options.uses_bf16(run, sizes_of(layout.shape).parameters) else FP32
+    response, parameters = min(limits), sizes_of(layout.shape).parameters
+    number_bytes = BF16 if options.uses_bf16(run, parameters) else FP32
+    batches = batches_of(run, layout.shape, layout.capacity, number_bytes)
     trains = run.run.steps != 0
-    state = State(
+    return Usage(
+        layout=layout,
+        state=_state(run, parameters, number_bytes),
+        largest_pass=_largest_pass(run, batches, prompt, response, number_bytes) if trains else Pass(0, 0, 0),
+        engine=_engine(run, batches, layout, facts, prompt, response, number_bytes),
+        sample_tokens=prompt + response,
+        runtime_bytes=_CUDA_CONTEXT if run.hardware.device == "cuda" else _LIBRARIES,
+    )
+
+
+def batches_of(run: Run, shape: Architecture | None, gpu_bytes: int | None, number_bytes: int) -> Batches:
+    """Size the batches. On a GPU they may take up to half of what the weights and the optimiser leave."""
+    tokens = PACK_TOKENS
+    if shape and gpu_bytes:
+        sizes = sizes_of(shape)
+        state = _state(run, sizes.parameters, number_bytes)
+        trained = 0 if run.model.lora.rank else state.gradients + state.optimizer
+        held = sizes.parameters * (state.weights + state.reference + state.working_copies + trained)
+        training = sizes.body.activations * EAGER * number_bytes + sizes.vocabulary * _logit_bytes(run, number_bytes)
+        decoding = CACHE_TOKENS_PER_PACK_TOKEN * sizes.body.cached * number_bytes
+        fitting = (gpu_bytes - _CUDA_CONTEXT - held) / 2 / max(training, decoding)
+        # By doubling, so that a little more or less free memory gives the same batches.
+        while 2 * tokens <= min(fitting, MAX_PACK_TOKENS):
+            tokens *= 2
+    return Batches(run.optim.micro_batch_tokens or tokens, run.optim.micro_batch_size)
+
+
+def _state(run: Run, parameters: int, number_bytes: int) -> State:
+    has_adapters, trains = run.model.lora.rank > 0, run.run.steps != 0
+    # Autocast's copy of trained weights, or the packed copy of frozen ones.
+    has_copies = options.packs_weights(run, parameters) if has_adapters else number_bytes == BF16
+    return State(
         weights=number_bytes if has_adapters else FP32,
         gradients=FP32 * trains,
         optimizer=2 * FP32 * trains,
         reference=FP32 if run.algorithm.uses_reference and not has_adapters else 0,
-        working_copies=BF16 if number_bytes == BF16 and not has_adapters else 0,  # Autocast's.
+        working_copies=BF16 * has_copies,
         loading=number_bytes if has_adapters else FP32,
         frees_gradients=True,
         saves_frozen_weights=False,
-    )
-    return Usage(
-        layout=layout,
-        state=state,
-        largest_pass=_largest_pass(run, prompt, response, number_bytes) if trains else Pass(0, 0, 0),
-        engine=_engine(run, layout, facts, prompt, response, number_bytes),
-        sample_tokens=prompt + response,
-        runtime_bytes=_CUDA_CONTEXT if run.hardware.device == "cuda" else _LIBRARIES,
     )
 
 
@@ -62,12 +88,13 @@ def _shares_prompts(run: Run) -> bool:
     return run.native_args.get("share_prefixes", True) is not False
 
 
-def _pack_tokens(run: Run) -> int:
-    return run.optim.micro_batch_tokens or options.PACK_TOKENS
+def _logit_bytes(run: Run, number_bytes: int) -> int:
+    """The logits and their gradient. An entropy needs the log-softmax, two more tables and three gradients."""
+    return 6 * FP32 if run.algorithm.entropy_bonus else 2 * number_bytes
 
 
-def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pass:
-    algorithm, room = run.algorithm, _pack_tokens(run)
+def _largest_pass(run: Run, batches: Batches, prompt: int, response: int, number_bytes: int) -> Pass:
+    algorithm, room = run.algorithm, batches.pack_tokens
     samples = max(min(algorithm.samples_per_update, run.optim.micro_batch_size or algorithm.samples_per_update), 1)
     fed = response - 1  # The last token is predicted, and never read.
     if _shares_prompts(run):
@@ -80,26 +107,33 @@ def _largest_pass(run: Run, prompt: int, response: int, number_bytes: int) -> Pa
     return Pass(
         tokens=tokens,
         likely_tokens=tokens,
-        # The logits and their gradient. An entropy needs the log-softmax, two more tables and three gradients.
-        logit_bytes=6 * FP32 if algorithm.entropy_bonus else 2 * number_bytes,
+        logit_bytes=_logit_bytes(run, number_bytes),
         number_bytes=number_bytes,
         scored_share=min(samples * response / whole, 1),
         waste=_HEAP_FRAGMENTATION if run.hardware.device == "cpu" else 0,
     )
 
 
-def _engine(run: Run, layout: Parallelism, facts: Facts, prompt: int, response: int, number_bytes: int) -> Engine:
-    sizes = sizes_of(layout.shape)
-    asked = max(run.algorithm.samples_per_step, facts.eval_samples)
-    as_trie = _shares_prompts(run) and response <= options.MAX_TRIE_RESPONSE_TOKENS
-    if as_trie:
-        fitting = options.TRIE_DECODE_TOKENS // max(prompt, response)
-    else:
-        fitting = options.DECODE_TOKENS_PER_PACK_TOKEN * _pack_tokens(run) // (prompt + response)
-    rows = max(min(asked, options.DECODE_ROWS, fitting), 1)
-    reading_prompts = rows * prompt * max(layer.activations for layer in sizes.layers) * EAGER * number_bytes
+def _engine(
+    run: Run, batches: Batches, layout: Parallelism, facts: Facts, prompt: int, response: int, number_bytes: int
+) -> Engine:
+    sizes, algorithm = sizes_of(layout.shape), run.algorithm
+
+    def demand(prompts: int, samples: int) -> tuple[int, int, int]:
+        """Return the tokens that are cached, the rows, and the tokens of prompts that are read at once."""
+        if _shares_prompts(run) and not sizes.body.state:
+            prompts, rows = batches.slots(prompts, samples, prompt, response)
+            return prompts * prompt + rows * response, rows, min(prompts * prompt, max(batches.pack_tokens, 2 * prompt))
+        rows = max(min(samples, batches.rows, batches.cache_tokens // (prompt + response)), 1)
+        return rows * (prompt + response), rows, rows * prompt
+
+    held_out = max(facts.eval_samples // run.rollout.eval_samples, 1)
+    cached, rows, read = max(
+        demand(algorithm.prompts_per_step, algorithm.samples_per_step), demand(held_out, max(facts.eval_samples, 1))
+    )
+    reading_prompts = read * max(layer.activations for layer in sizes.layers) * EAGER * number_bytes
     return Engine(
-        cache_bytes=rows * ((prompt + response) * sizes.body.cached * number_bytes + sizes.body.state * FP32),
+        cache_bytes=cached * sizes.body.cached * number_bytes + rows * sizes.body.state * FP32,
         workspace_bytes=int(max(reading_prompts, rows * sizes.vocabulary * _SAMPLER_TABLES * FP32)),
         number_bytes=number_bytes,
         has_own_weights=False,

@@ -22,17 +22,10 @@ SCRATCH_MODEL = "base_model"
 MAX_SAMPLING_ROUNDS = 10
 """Dynamic sampling would never end once a task is solved."""
 
-PACK_TOKENS = 1024
-DECODE_ROWS = 128
-"""Most samples decoded at once: each holds a row of logits."""
-DECODE_TOKENS_PER_PACK_TOKEN = 32
-"""Decoding keeps only keys and values, so it has room for many more tokens than a training pass."""
-TRIE_DECODE_TOKENS = 4096
-"""A trie that is being decoded has room for this many tokens of prompts, and as many of responses."""
-MAX_TRIE_RESPONSE_TOKENS = 128
-"""A trie's one cache holds every sample, so it has room for few long responses."""
 FEW_WEIGHTS = 5_000_000
 """Below this, a CPU spends longer converting numbers, or waiting for its threads, than computing."""
+MAX_PACKED_WEIGHTS = 1_000_000_000
+"""Above this, a second copy of the weights costs more memory than its tenth of the sampling time is worth."""
 
 SCRATCH_FIELDS = {
     "layers": "num_hidden_layers",
@@ -64,3 +57,9 @@ def uses_bf16(run: Run, weight_count: int = FEW_WEIGHTS, *, gpu_has_it: bool = T
         return gpu_has_it
     # Emulated, bf16 is several times slower than fp32.
     return run.hardware.device == "cpu" and weight_count >= FEW_WEIGHTS and machine.has_bf16()
+
+
+def packs_weights(run: Run, weight_count: int) -> bool:
+    """Tell whether sampling has a copy of the weights, laid out for the CPU's bf16 matmuls."""
+    is_native = run.hardware.device == "cpu" and machine.has_bf16()
+    return is_native and uses_bf16(run, weight_count) and weight_count <= MAX_PACKED_WEIGHTS

@@ -1,0 +1,195 @@
+"""Sampling with continuous batching: a finished sample leaves the batch, and a waiting one takes its slot.
+
+Each distinct prompt is read and stored once, and samples that have been the same so far are computed once.
+An episode keeps its states between turns, so that a turn reads only what is new.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlrun.backends.embedded.batches import Batches
+from rlrun.embedded.attention import logits_with
+from rlrun.embedded.cache import CachedAttention, Reading, Slots, Write
+from rlrun.embedded.samples import Sample, Sampler
+from rlrun.embedded.trie import Trie, TrieAttention, tries_within
+
+REFILL_SHARE = 0.25
+"""Reading new prompts takes a pass of its own, so it waits until this share of the rows is free."""
+
+
+@dataclass(eq=False)
+class Prefix:
+    """The tokens that a group's samples start with."""
+
+    tokens: tuple[int, ...]
+    states: Tensor | None = None
+
+
+@dataclass
+class Memory:
+    """The states of the tokens that an episode's model has read."""
+
+    prefix: Prefix | None = None
+    own: Tensor | None = None
+
+
+@dataclass(eq=False)
+class _Row:
+    sample: Sample
+    memory: Memory | None
+    prefix: Prefix
+    stored: int
+    """How many of its tokens after the prefix have been read."""
+    history: Hashable
+    """Equal for rows that have read the same tokens."""
+
+    def unread(self, most: int) -> tuple[int, ...]:
+        prompt, start = self.sample.prompt, len(self.prefix.tokens) + self.stored
+        return (*prompt[start : start + most], *self.sample.response[max(start - len(prompt), 0) :])[:most]
+
+    @property
+    def has_read_all(self) -> bool:
+        return len(self.prefix.tokens) + self.stored == len(self.sample.prompt) + len(self.sample.response)
+
+
+class Decoder:
+    """Generates the responses of some samples. With memories, each sample's prompt is its episode so far."""
+
+    def __init__(
+        self, model: Any, batches: Batches, sampler: Sampler, samples: Sequence[Sample], memories: Sequence[Memory]
+    ) -> None:
+        self._model, self._batches, self._sampler = model, batches, sampler
+        self._groups = _grouped(samples, memories)
+        self._waiting = deque(row for rows in self._groups.values() for row in rows)
+        self._running: list[_Row] = []
+        self._remembered_prefixes: set[Prefix] = set()
+        self._room_to_remember = batches.cache_tokens
+        shared = max(len(prefix.tokens) for prefix in self._groups)
+        own = max(len(row.sample.prompt) - len(row.prefix.tokens) + row.sample.max_tokens for row in self._waiting)
+        prefixes, rows = batches.slots(len(self._groups), len(samples), shared, own)
+        self._prefixes, self._own = Slots(prefixes, shared), Slots(rows, own)
+
+    def run(self) -> None:
+        while self._waiting or self._running:
+            if not self._admit():
+                self._step()
+            for row in [row for row in self._running if self._sampler.is_finished(row.sample)]:
+                self._retire(row)
+
+    def _admit(self) -> bool:
+        """Give the free slots to waiting samples, and tell whether there were any."""
+        admitted, new = list[_Row](), list[Prefix]()
+        is_worth_a_pass = self._own.free >= min(REFILL_SHARE * self._own.slots, len(self._waiting))
+        while self._waiting and len(admitted) < self._own.free:
+            prefix = self._waiting[0].prefix
+            if prefix not in self._prefixes.slot_of and prefix not in new[-1:]:
+                if len(new) == self._prefixes.free or not is_worth_a_pass:
+                    break
+                new.append(prefix)
+            admitted.append(self._waiting.popleft())
+        for prefix in new:
+            if prefix.states is not None:
+                self._load(prefix, prefix.states)
+        unread = [prefix for prefix in new if prefix.states is None]
+        room = max(self._batches.pack_tokens, 2 * self._prefixes.tokens)
+        for batch in tries_within(unread, lambda prefix: prefix.tokens, room, len(unread)):
+            self._read(batch)
+        for row in admitted:
+            self._own.add(row, row.memory.own if row.memory else None)
+            if row.memory:
+                row.memory.prefix = row.memory.own = None
+        self._running += admitted
+        return bool(admitted)
+
+    def _read(self, prefixes: Sequence[Prefix]) -> None:
+        """Read whole prompts in one trie, and draw the first token of all their samples."""
+        trie, layers = Trie(), []
+        paths = [trie.add(prefix.tokens) for prefix in prefixes]
+        attention = TrieAttention(trie, self._model.device)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+            layers.append(torch.cat([key, value], dim=2))
+            return attention(query, key, value, scaling)
+
+        logits = logits_with(attend, self._model, trie.tokens, trie.depths, [path[-1] for path in paths])
+        rows = [(row.sample, number) for number, prefix in enumerate(prefixes) for row in self._groups[prefix]]
+        self._sampler.extend([sample for sample, _ in rows], logits, [number for _, number in rows])
+        states = torch.stack(layers)
+        for prefix, path in zip(prefixes, paths, strict=True):
+            self._load(prefix, states.index_select(2, torch.tensor(path, device=states.device)))
+
+    def _load(self, prefix: Prefix, states: Tensor) -> None:
+        self._prefixes.allocate(like=states)
+        self._own.allocate(like=states)
+        self._prefixes.add(prefix, states)
+
+    def _step(self) -> None:
+        """Read each row's newest token, or a part of its observation, and draw the next token where that is due."""
+        chunk = max(self._batches.pack_tokens // len(self._running), 1)
+        tokens, readers, places, writes = list[int](), list[_Row](), list[int](), list[Write]()
+        first_of: dict[Hashable, int] = {}
+        due: dict[_Row, int] = {}
+        histories: dict[int, object] = {}
+        for row in self._running:
+            new = row.unread(chunk)
+            first = first_of.setdefault((row.history, new), len(tokens))
+            if first == len(tokens):
+                tokens += new
+                readers += [row] * len(new)
+                places += range(row.stored, row.stored + len(new))
+            writes += [Write(first + at, self._own.slot_of[row], row.stored + at) for at in range(len(new))]
+            row.stored += len(new)
+            row.history = histories.setdefault(first, object())
+            if row.has_read_all:
+                due[row] = first + len(new) - 1
+
+        starts = [len(row.prefix.tokens) for row in readers]
+        prompts = Reading(self._prefixes, [row.prefix for row in readers], starts)
+        own = Reading(self._own, readers, [place + 1 for place in places])
+        positions = [start + place for start, place in zip(starts, places, strict=True)]
+        row_of = {place: number for number, place in enumerate(dict.fromkeys(due.values()))}
+        attention = CachedAttention(prompts, own, self._own, writes)
+        logits = logits_with(attention, self._model, tokens, positions, list(row_of))
+        self._sampler.extend([row.sample for row in due], logits, [row_of[place] for place in due.values()])
+
+    def _retire(self, row: _Row) -> None:
+        if row.memory:
+            self._remember(row, row.memory)
+        self._running.remove(row)
+        self._own.remove(row, max((other.stored for other in self._running), default=0))
+        self._groups[row.prefix].remove(row)
+        if not self._groups[row.prefix]:
+            self._prefixes.remove(row.prefix, self._prefixes.tokens)
+
+    def _remember(self, row: _Row, memory: Memory) -> None:
+        """Keep an episode's states for its next turn. Memories hold as much as one batch; the others read anew."""
+        prefix = row.prefix
+        tokens = row.stored + (0 if prefix in self._remembered_prefixes else len(prefix.tokens))
+        if tokens <= self._room_to_remember:
+            self._room_to_remember -= tokens
+            self._remembered_prefixes.add(prefix)
+            if prefix.states is None:
+                prefix.states = self._prefixes.states(prefix, len(prefix.tokens)).clone()
+            memory.prefix, memory.own = prefix, self._own.states(row, row.stored).clone()
+
+
+def _grouped(samples: Sequence[Sample], memories: Sequence[Memory]) -> dict[Prefix, list[_Row]]:
+    groups: dict[Prefix, list[_Row]] = {}
+    fresh: dict[tuple[int, ...], Prefix] = {}
+    for sample, memory in zip_longest(samples, memories):
+        prompt = tuple(sample.prompt)
+        if memory and memory.prefix and memory.own is not None:
+            prefix, stored = memory.prefix, memory.own.shape[2]
+        else:
+            prefix, stored = fresh.setdefault(prompt, Prefix(prompt)), 0
+        row = _Row(sample, memory, prefix, stored, history=prompt[: len(prefix.tokens) + stored])
+        groups.setdefault(prefix, []).append(row)
+    return groups
