@@ -81,30 +81,25 @@ def rlrun(run_dir):
     from rlrun.embedded.trainer import Trainer
 
     trainer, samples = Trainer(RunFolder(run_dir)), []
-    policy, learn = trainer.policy, trainer.learner.learn
+    policy, generate, learn = trainer.policy, trainer.policy.generate, trainer.learner.learn
 
-    def scripted(generate):
-        def run(batch, *arguments):
-            # A stop rule, and not `max_tokens`, so that the sampler cannot know the lengths beforehand.
-            *memories, sampler = arguments
-            ends = {id(sample.response): next(lengths) for sample in batch}
-            rule = {"stop_tokens": frozenset(), "has_stop_text": lambda response: len(response) >= ends[id(response)]}
-            start = time.process_time()
-            with watchers["sampling"]:
-                generate(batch, *memories, dataclasses.replace(sampler, **rule))
-            figures["sampling"] += time.process_time() - start
-            for sample in batch:
-                sample.response[-1] = trainer.tokenizer.eos_token_id
-
-        return run
+    def scripted_generate(batch, sampler, memories=()):
+        # A stop rule, and not `max_tokens`, so that the sampler cannot know the lengths beforehand.
+        ends = {id(sample.response): next(lengths) for sample in batch}
+        rule = {"stop_tokens": frozenset(), "has_stop_text": lambda response: len(response) >= ends[id(response)]}
+        start = time.process_time()
+        with watchers["sampling"]:
+            generate(batch, dataclasses.replace(sampler, **rule), memories)
+        figures["sampling"] += time.process_time() - start
+        for sample in batch:
+            sample.response[-1] = trainer.tokenizer.eos_token_id
 
     def watched_learn(rollout, lr):
         samples[:] = rollout
         with watchers["learning"]:
             return learn(rollout, lr)
 
-    policy.generate, policy.continue_episodes = scripted(policy.generate), scripted(policy.continue_episodes)
-    trainer.learner.learn = watched_learn
+    policy.generate, trainer.learner.learn = scripted_generate, watched_learn
     for step, request in enumerate(map(json.loads, sys.stdin), 1):
         lengths = (length for turn in request["lengths"] for length in turn)
         watcher = OperatorSeconds if request.get("profile") else contextlib.nullcontext
