@@ -68,6 +68,9 @@ class ScriptedPeer(Peer):
         """Use vLLM's own reload. TRL's fails on a CPU, where vLLM keeps only repacked weights."""
         generation = self.trainer.vllm_generation
         generation.llm.collective_rpc("reload_weights", args=(generation._iter_named_params(),))
+        # The reload leaves the packed copy of a tied head as it was.
+        (head,) = generation.llm.apply_model(lambda model: model.lm_head)
+        head.quant_method.process_weights_after_loading(head)
         generation.llm.reset_prefix_cache()
 
     def play(self, prompts, trainer):
