@@ -388,3 +388,8 @@ def test_an_axis_that_would_change_nothing_and_a_rounding_error_are_reported():
     (inexact,) = findings(*TINY, f"{BETA}=range(0.1,0.4,0.1)", multirun=True, code="inexact-range")
     assert f"={0.1 + 0.2} " in inexact.message
     assert not findings(*TINY, f"{BETA}=range(0,1,0.25)", multirun=True, code="inexact-range")
+
+
+def test_a_point_is_not_taken_for_an_earlier_one_whose_value_is_only_equal():
+    refusal = the_error(*TINY, "model.lora.rank=1,true", multirun=True)
+    assert (refusal.code, refusal.keys) == ("bad-value", ("model.lora.rank",))

@@ -108,7 +108,7 @@ class FrameworkBackend(Backend):
         """List all that rlrun writes, by the names of the run's version."""
         managed, table = self.managed(run, steps, run_dir), self.table(run)
         nulls = self.version_of(run).syntax.nulls(run.native_args)
-        taken = {*run.native_args, *nulls, *(setting.name for setting in managed)}
+        taken = {*run.native_args, *nulls} | {setting.name for setting in managed}
         settings = [*managed, *(setting for setting in self._defaults(run, run_dir) if setting.name not in taken)]
         # A key that the config lacks is added only to change what the code takes for it.
         return [one for one in settings if table.is_in_config(one.name) or one.value != table.default(one.name)]

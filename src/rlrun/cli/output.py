@@ -53,7 +53,7 @@ def print_json(value: Any) -> None:
         return
     # A sweep gets one line a run, since `indent` turns off json's fast encoder.
     for number, run in enumerate(itertools.chain(first, value["runs"])):
-        print("," if number else '{\n "runs": [', json.dumps(run), sep="\n  ", end="")
+        print("," if number else '{\n "runs": [', json.dumps(run, check_circular=False), sep="\n  ", end="")
     others = (f",\n {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items() if key != "runs")
     print("\n ]", *others, "\n}", sep="")
 

@@ -26,7 +26,7 @@ from rlrun.config.layers import (
 )
 from rlrun.config.overrides import TYPED, Override, Repeat, format_value
 from rlrun.config.replay import Replay, composition
-from rlrun.config.resolve import Interpolator, missing_site_values, resolve
+from rlrun.config.resolve import Interpolator, Validator, missing_site_values, resolve
 from rlrun.config.schema import Run
 from rlrun.config.schema.env import is_gym
 from rlrun.config.schema.placement import LAUNCHER_PROPERTIES
@@ -75,7 +75,7 @@ class Composer:
             *map(_unused_overlay, catalog.unused_overlays()),
         ]
         """Findings about the files themselves, whichever point is composed."""
-        self._interpolator = Interpolator()
+        self._interpolator, self._validator = Interpolator(), Validator()
         self._read: Callable[[_Choices], _Selection] = partial(call_once, {}, self._read_files)
 
     def compose(self, typed: Sequence[Override]) -> Composed:
@@ -186,7 +186,8 @@ class Composer:
         findings += [_missing_site_value(key, settings) for key in missing_site_values(settings)]
         overrides = [*(override for found in implied.values() for override in found), *typed]
         overrides = _without_replaced(overrides) if self._replay else overrides
-        return Composed(resolve(settings, presets, self._interpolator), settings, overrides, before_site, findings)
+        run = resolve(settings, presets, self._interpolator, self._validator)
+        return Composed(run, settings, overrides, before_site, findings)
 
     def _is_harmless_removal(self, override: Override, presets: Settings) -> bool:
         """Tell whether an override removes an absent key on purpose, as the null in `native.verl.KEY=null,1` does."""

@@ -113,8 +113,10 @@ class Settings:
                     self.values[heir], self.origins[heir] = self.values[own], self.origins[own]
 
     def _at_or_under(self, key: str) -> list[str]:
+        if key in keys.FIELDS and key in self.values:  # `apply` never leaves keys under one that has a value.
+            return [key]
         if key in keys.FIELDS and key not in keys.MAPPINGS:
-            return [key] if key in self.values else []
+            return []
         under = f"{key}."
         return [name for name in self.values if name == key or name.startswith(under)]
 

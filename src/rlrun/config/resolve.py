@@ -17,7 +17,7 @@ from rlrun.config.layers import Settings
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
 from rlrun.config.schema.env import GYM_SOURCE, is_url
-from rlrun.config.types import Mark
+from rlrun.config.types import Mark, Section
 from rlrun.findings import RlrunError, error, is_placeholder
 from rlrun.runtime.secrets import secret_values
 
@@ -25,6 +25,7 @@ MISSING = "???"
 RUN_DIR = "<run.dir>"
 """What `${run.dir}` stands for until the id, and so the folder, is known."""
 _NOT_TEXT = {key for key in keys.FIELDS if not keys.takes_text(key)}
+_TYPED_SECTIONS = [name for name, field in Run.model_fields.items() if keys.section_of(field)]
 _PATHS = keys.marked(Mark.PATH)
 _PATHS_OR_NAMES = [key for key in keys.marked(Mark.PATH_OR_NAME) if key not in keys.DATA]
 _VARIABLES = ("backend.variables.", "env.variables.")
@@ -41,11 +42,13 @@ _REFERENCE = re.compile(r"\$\{(?!oc\.env:|rlrun\.percent:)([^{}]*)")
 OmegaConf.register_new_resolver("rlrun.percent", lambda percent, whole: int(whole) * int(percent) // 100, replace=True)
 
 
-def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | None = None) -> Run:
+def resolve(
+    settings: Settings, presets: Settings, interpolator: Interpolator | None = None, validator: Validator | None = None
+) -> Run:
     """Interpolate and validate the settings. `presets` holds the values to suggest in place of bad ones."""
     values = {key: value for key, value in settings.values.items() if not key.startswith("from_env.")}
     values |= {key: f"<{key}>" for key in missing_site_values(settings)}
-    if unset := [key for key, value in values.items() if value == MISSING and not key.startswith("site.")]:
+    if unset := [key for key in _missing(values) if not key.startswith("site.")]:
         each = (
             error("missing-value", f"{key} needs a value{settings.where(key)}: add {key}=...", key) for key in unset
         )
@@ -56,7 +59,7 @@ def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | 
         raise RlrunError(*leaks)
     values |= resolved
     values = {key: value for key, value in values.items() if not key.startswith("site.")}
-    values |= {key: _as_number(value) for key, value in values.items() if isinstance(value, str) and key in _NOT_TEXT}
+    values |= {key: _as_number(values[key]) for key in _NOT_TEXT & values.keys() if isinstance(values[key], str)}
     values |= _absolute_paths(values, settings)
 
     def fix(key: str) -> list[str]:
@@ -66,7 +69,7 @@ def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | 
         return [f"{key}={format_value(usual)}"] if key in keys.DEFAULTS and usual != MISSING else []
 
     try:
-        run = Run.model_validate(keys.nest(values))
+        run = (validator or Validator()).validate(values)
     except ValidationError as problem:
         raise RlrunError(*validation.describe(problem, where=settings.where, fix=fix)) from problem
     _check_texts(run, values, settings)
@@ -75,7 +78,7 @@ def resolve(settings: Settings, presets: Settings, interpolator: Interpolator | 
 
 def missing_site_values(settings: Settings) -> list[str]:
     """Return the `site.*` keys that a preset declares, that nothing has filled in, and that something reads."""
-    unset = [key for key, value in settings.values.items() if value == MISSING and key.startswith("site.")]
+    unset = [key for key in _missing(settings.values) if key.startswith("site.")]
     return [key for key in unset if any(f"${{{key}}}" in str(value) for value in settings.values.values())]
 
 
@@ -119,6 +122,27 @@ class Interpolator:
         return self._resolved[cache_key]
 
 
+class Validator:
+    """Builds Runs. Use one for each plan, whose points then share the sections in which they are alike."""
+
+    def __init__(self) -> None:
+        self._sections: dict[tuple[str, str], Section] = {}
+
+    def validate(self, values: Mapping[str, Any]) -> Run:
+        tree = keys.nest(values)
+        given = {name: (name, repr(tree.get(name, {}))) for name in _TYPED_SECTIONS}  # As text, 1 is not 1.0 or true.
+        known = {name: self._sections[text] for name, text in given.items() if text in self._sections}
+        run = Run.model_validate(tree | known)
+        self._sections |= {text: getattr(run, name) for name, text in given.items()}
+        return run
+
+
+def _missing(values: Mapping[str, Any]) -> list[str]:
+    if MISSING not in values.values():  # Much the faster test, and each point of a sweep asks three times.
+        return []
+    return [key for key, value in values.items() if value == MISSING]
+
+
 def _check_texts(run: Run, values: Mapping[str, Any], settings: Settings) -> None:
     for key in keys.holding("\0", values):
         raise RlrunError(error("bad-value", f"{key} holds a NUL character{settings.where(key)}.", key))
@@ -154,7 +178,8 @@ def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, Any
     def source(key: str, text: Any) -> Any:
         if not isinstance(text, str) or text.isidentifier() or text.startswith(GYM_SOURCE):
             return text
-        return absolute(key, text) if os.path.exists(absolute(key, text)) or not _HUB_DATA.fullmatch(text) else text
+        path = absolute(key, text)
+        return path if not _HUB_DATA.fullmatch(text) or os.path.exists(path) else text
 
     def code(key: str, text: Any) -> Any:
         is_file = isinstance(text, str) and re.search(r"\.py(:|$)", text) and not is_url(text)
@@ -162,7 +187,9 @@ def _absolute_paths(values: dict[str, Any], settings: Settings) -> dict[str, Any
 
     paths: dict[str, Any] = {}
     for key, value in values.items():
-        kind = keys.like(key) if key.startswith("env.") else ""
+        if not key.startswith("env."):
+            continue
+        kind = keys.like(key)
         if kind == "env.reward" or kind in keys.AGENTS:
             paths[key] = [code(key, one) for one in value] if isinstance(value, list) else code(key, value)
         elif kind == "env.include" and value:

@@ -161,7 +161,7 @@ class Site:
         if self.content.offline:  # Otherwise each load of a cached model first waits for the hub to time out.
             values["backend.variables.HF_HUB_OFFLINE"] = "1"
         for section, part in parts:
-            if part is not None:
+            if part is not None and part.model_fields_set:
                 values.update(keys.flatten(part.model_dump(exclude_none=True, exclude={"versions", "data"}), section))
         values.update(keys.flatten(self.content.launchers.get(settings.get("launcher.name"), {}), "launcher"))
         values.update(keys.flatten(self.content.wandb, "wandb"))
@@ -169,8 +169,8 @@ class Site:
         if "run.secrets" in values and isinstance(named, list | str):
             values["run.secrets"] += [named] if isinstance(named, str) else named
         for key in keys.DATA:
-            if settings.has(key) and key not in settings.values:
-                values.pop(key, None)  # The site's one file cannot stand for named sets.
+            if key in values and key not in settings.values and settings.has(key):
+                del values[key]  # The site's one file cannot stand for named sets.
         path = settings.origins.get("model.path")
         if path and path.rank > Rank.SITE and settings.get("model.path"):
             values.pop("model.megatron_checkpoint", None)  # It is a conversion of other weights than those typed.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import Flag, auto
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
@@ -99,9 +99,15 @@ class Section(BaseModel):
 
     def with_values(self, values: Mapping[str, object]) -> Self:
         """Return a copy with these values at their dotted keys. They are not validated."""
-        changed = self
+        update: dict[str, Any] = {}
+        inside: dict[str, dict[str, object]] = {}
         for key, value in values.items():
             name, _, rest = key.partition(".")
-            inner = getattr(changed, name).with_values({rest: value}) if rest else value
-            changed = changed.model_copy(update={name: inner})
-        return changed
+            if rest:
+                inside.setdefault(name, {})[rest] = value
+            else:
+                update[name] = value
+                inside.pop(name, None)
+        for name, inner in inside.items():
+            update[name] = update.get(name, getattr(self, name)).with_values(inner)
+        return self.model_copy(update=update) if update else self

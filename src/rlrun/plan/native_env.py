@@ -21,7 +21,7 @@ _REPLACED = (*keys.DATA, "env.reward", *PORTABLE_KEYS, *EVALUATION_KEYS)
 def choose_env(composed: Composed, backend: Backend) -> Composed:
     """Keep either the preset's data and reward, or its native keys."""
     run, origins = composed.run, composed.settings.origins
-    preset = next(filter(_has_native_form, origins.values()), None)
+    preset = next(filter(_has_native_form, dict.fromkeys(origins.values())), None)
     several = [key for key in keys.DATA if isinstance(run.value(key), list | dict)]
     if several and not run.env.is_portable:
         message = (

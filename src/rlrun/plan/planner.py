@@ -287,7 +287,8 @@ def _distinct(points: Sequence[PlannedRun]) -> list[PlannedRun]:
 
     by_folder: dict[Path, PlannedRun] = {}
     for run in points:
-        by_folder[run.job.directory] = max(by_folder.get(run.job.directory, run), run, key=priority)
+        earlier = by_folder.get(run.job.directory)
+        by_folder[run.job.directory] = max(earlier, run, key=priority) if earlier else run
     return list(by_folder.values())
 
 

@@ -29,6 +29,7 @@ _PARQUET_GROUP_ROWS = 4096
 _SPARE_STEPS = 8
 """For a trainer that reads ahead. One that comes to the end of a mix starts it again."""
 _DYNAMIC_SAMPLING_FACTOR = 8
+"""Dynamic sampling reads more prompts than it trains on. Past this many times more, a mix's order repeats."""
 
 Write = Callable[[dict[str, Any]], object]
 

@@ -38,14 +38,6 @@ class FlagsBackend(FrameworkBackend):
 
     def without_spare_flags(self, run: Run) -> Run:
         """Turn off the presets' native flags that the install lacks, and can do without."""
-        version = self.version_of(run)
-        spare = {
-            name: False
-            for name, value in run.native_args.items()
-            if name in version.preset_flags and version.preset_flags[name] in (None, value) and not version.has(name)
-        }
-        return (
-            run.with_values({"native": {**run.native, run.backend.name: {**run.native_args, **spare}}})
-            if spare
-            else run
-        )
+        native, lacking = run.native_args, self.version_of(run).lacking_preset_flags
+        spare = {name: False for name, usual in lacking.items() if name in native and usual in (None, native[name])}
+        return run.with_values({"native": {**run.native, run.backend.name: {**native, **spare}}}) if spare else run

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from rlrun.backends.base import Setting
 from rlrun.backends.mapping import renamed
+from rlrun.config.architecture import Architecture
 from rlrun.config.schema import Run
 from rlrun.config.types import NativeValue
 
@@ -99,16 +101,20 @@ def training_settings(run: Run) -> Iterator[Setting]:
 
 def shape_settings(run: Run) -> Iterator[Setting]:
     shape = run.model.architecture
-    if shape is None:
-        return
+    return iter(_shape_settings(shape, bool(run.native_args.get("multi-latent-attention"))) if shape else ())
 
+
+@lru_cache(maxsize=64)  # The points of a sweep mostly share their model.
+def _shape_settings(shape: Architecture, has_latent_attention: bool) -> tuple[Setting, ...]:
     def from_field(name: str, value: NativeValue | None, field: str) -> Setting:
         return Setting(name, value, (f"model.architecture.{field}",))
 
-    # Megatron counts a hybrid's layers itself.
-    yield from_field("num-layers", None if shape.layer_pattern else shape.layers, "layers")
-    yield from (from_field(name, getattr(shape, field), field) for name, field in SHAPE_RENAMES.items())
-    yield from_field("group-query-attention", not run.native_args.get("multi-latent-attention"), "kv_heads")
-    yield from_field("untie-embeddings-and-output-weights", not shape.tied_embeddings, "tied_embeddings")
-    yield from_field("use-rope-scaling", shape.llama3_rope_factor is not None, "llama3_rope_factor")
-    yield from (from_field(name, value, "family") for name, value in FAMILIES.get(shape.family, {}).items())
+    return (
+        # Megatron counts a hybrid's layers itself.
+        from_field("num-layers", None if shape.layer_pattern else shape.layers, "layers"),
+        *(from_field(name, getattr(shape, field), field) for name, field in SHAPE_RENAMES.items()),
+        from_field("group-query-attention", not has_latent_attention, "kv_heads"),
+        from_field("untie-embeddings-and-output-weights", not shape.tied_embeddings, "tied_embeddings"),
+        from_field("use-rope-scaling", shape.llama3_rope_factor is not None, "llama3_rope_factor"),
+        *(from_field(name, value, "family") for name, value in FAMILIES.get(shape.family, {}).items()),
+    )

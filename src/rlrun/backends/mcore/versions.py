@@ -30,6 +30,10 @@ class FlagsVersion(Version):
         defaults = super().table().defaults
         return {name: value for name, value in defaults.items() if value is not None}
 
+    @cached_property
+    def lacking_preset_flags(self) -> Mapping[str, NativeValue | None]:
+        return {name: value for name, value in self.preset_flags.items() if not self.has(name)}
+
     def has(self, name: str) -> bool:
         return self.table().has(self.key_name(name))
 

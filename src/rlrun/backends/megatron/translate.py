@@ -167,15 +167,16 @@ def _generation(run: Run) -> Iterator[Setting]:
     rollout = run.rollout
     yield Setting("rl-default-top-p", 0.0 if rollout.top_p == 1 else rollout.top_p, ("rollout.top_p",))  # 0 is off.
     # A rollout that is longer than the training length, or cut off below it, fails after it was generated.
+    length, keys = sequence_length(run), length_keys(run)
     for name in ("seq-length", "inference-max-seq-length", "max-position-embeddings"):
-        yield Setting(name, sequence_length(run), length_keys(run))
+        yield Setting(name, length, keys)
     runs_ahead = rollout.partial or rollout.asynchronous
     yield Setting("rl-partial-rollouts", runs_ahead, ("rollout.partial", "rollout.asynchronous"))
     yield Setting("rl-inference-tensor-model-parallel-size", engine_tensor(run), ("rollout.engine_gpus",))
     cache = None if CACHE_REQUESTS in run.native_args else engine_cache(run)
     most = cache.default_requests() if cache else None
     if most:
-        yield Setting(CACHE_REQUESTS, most, length_keys(run))
+        yield Setting(CACHE_REQUESTS, most, keys)
 
 
 def _model(run: Run) -> Iterator[Setting]:

@@ -59,6 +59,7 @@ V0_21_0 = FlagsVersion(
     },
 )
 VERSIONS = (V0_21_0,)
+_RECORDED: dict[str | None, FlagsVersion] = {version.name: version for version in VERSIONS}
 _UNRECORDED = replace(V0_21_0, nearest_recorded=V0_21_0.name)
 
 
@@ -66,7 +67,7 @@ def version_of(run: Run) -> FlagsVersion:
     """Return the run's version. Megatron is used from any commit, so a plan only warns of one that is not recorded."""
     if run.installed:
         return choose(VERSIONS, run.backend.version, run.installed)
-    return next((version for version in VERSIONS if version.name == run.backend.version), _UNRECORDED)
+    return _RECORDED.get(run.backend.version, _UNRECORDED)
 
 
 def key_of(name: str) -> str:

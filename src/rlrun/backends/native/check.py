@@ -103,7 +103,8 @@ class _Checker:
         self.accepted = _accepted_values(self.version, self.table, self.limits)
 
     def check_each_key(self) -> Iterator[Finding]:
-        unverified, for_fork = [], [name for name in self.run.native_args if self._is_for_fork(name)]
+        unverified, has_fork = [], self.run.backend.checkout and self.table.is_installed
+        for_fork = [name for name in self.run.native_args if self._is_for_fork(name)] if has_fork else []
         if for_fork:
             keys = [self.managed.key(name) for name in for_fork]
             message = (
@@ -164,7 +165,7 @@ class _Checker:
         )
 
     def _is_for_fork(self, name: str) -> bool:
-        if not (self.run.backend.checkout and self.table.is_installed and self.managed.owner(name)):
+        if not self.managed.owner(name):
             return False
         is_left_out = name not in self.managed.settings or self.managed.settings[name].value is None
         return is_left_out and bool(re.fullmatch(self.spec.read_by_forks(self.run), name))
@@ -175,9 +176,10 @@ class _Checker:
         # Leaving a flag out undoes nothing, unless rlrun writes that flag.
         if self.syntax.omits(value) and name not in self.managed.written:
             return None
-        refusal = self.managed.check(name)
+        if (refusal := self.managed.check(name)) is None:
+            return None
         for key, (chief, *_) in self.spec.algorithm_keys.items():
-            if refusal and name == self.version.key_name(chief) and len(refusal.fix) == 1:  # rlrun has no word for it.
+            if name == self.version.key_name(chief) and len(refusal.fix) == 1:  # rlrun has no word for it.
                 return error(refusal.code, refusal.message, *refusal.keys, fix=[f"{key}=native"])
         return refusal
 

@@ -46,13 +46,13 @@ class EffectiveConfig:
             return self._values[name]
         if name.endswith(".*"):
             return {inner.removeprefix(name[:-1]): value for inner, value in self.user_keys_under(key).items()}
-        return self.table.default(name)
+        return None
 
     @cached_property
     def _values(self) -> dict[str, NativeValue | None]:
         defaults = {name: setting.value for name, setting in self.default_settings.items()}
         managed = {name: setting.value for name, setting in self.managed.settings.items()}
-        return {**defaults, **self.user_keys, **managed, **self.implied}
+        return {**self.table.non_null_defaults, **defaults, **self.user_keys, **managed, **self.implied}
 
     @property
     def native(self) -> NativeKeys:

@@ -56,8 +56,7 @@ class Syntax(ABC):
     has_null = False
 
     def write(self, settings: Iterable[Setting], table: KeyTable) -> list[Argument]:
-        written = (setting for setting in settings if setting.value is not None and not self.omits(setting.value))
-        return [self.argument(setting, table) for setting in written]
+        return [self.argument(one, table) for one in settings if one.value is not None and not self.omits(one.value)]
 
     @abstractmethod
     def argument(self, setting: Setting, table: KeyTable) -> Argument:

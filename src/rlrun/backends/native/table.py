@@ -83,6 +83,11 @@ class KeyTable:
         return {name: self.default(name) for name in self.names}
 
     @cached_property
+    def non_null_defaults(self) -> Mapping[str, NativeValue]:
+        names = (name for name in self.entries if not name.endswith(".*"))
+        return {name: value for name in names if (value := self.default(name)) is not None}
+
+    @cached_property
     def references(self) -> dict[str, str]:
         """The defaults that follow other keys, as OmegaConf writes them."""
         return {name: entry[3] for name, entry in self.entries.items() if len(entry) > 3 and entry[3]}

@@ -17,7 +17,7 @@ from rlrun.backends.skyrl.versions import native_keys, version_of
 from rlrun.config.keys import DEFAULTS
 from rlrun.config.overrides import format_value
 from rlrun.config.schema import Run
-from rlrun.findings import Finding, count, error, needs, warning
+from rlrun.findings import Finding, count, error, needs, note, warning
 from rlrun.probe.needs import Need
 
 _WANDB_KEY = "WANDB_API_KEY"
@@ -176,6 +176,11 @@ def _training_engine(run: Run, facts: Facts) -> Iterator[Finding]:
                 fix = [f"{key}={format_value(DEFAULTS[key])}"]
                 yield error("unsupported", message, key, "backend.engine", fix=fix, otherwise="backend.engine=megatron")
         return
+    native = native_keys(run)
+    if not run.evaluates_only and not native.get("trainer.hf_save_interval"):
+        message = "SkyRL's Megatron checkpoints cannot be exported later: only training writes Hugging Face weights."
+        fix = [native.assignment("trainer.hf_save_interval", translate.RARELY)]
+        yield note("cannot-export", message, "backend.engine", fix=fix)
     # distributed/megatron/optimizer.py, get_megatron_optimizer_param_scheduler, for both.
     yield from mcore_checks.check_warmup(run, facts.steps)
     if run.optim.schedule != "constant":

@@ -62,6 +62,7 @@ def extends_trainer(run: Run) -> bool:
 
 
 def logs_samples(run: Run) -> bool:
+    # verl's own dump, trainer.rollout_data_dir, is no substitute: it masks no secret, and has no groups or lengths.
     return bool(_hook_files(run)) and bool(native_keys(run).get("trainer.use_v1", True))
 
 

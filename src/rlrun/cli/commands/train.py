@@ -32,7 +32,7 @@ def parser() -> Parser:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="GROUP=OPTION, KEY=VALUE or ~KEY")
     parser.add_switch("-m", "--multirun", summary="sweep over overrides with several values")
     parser.add_switch("--dry-run", summary="print the plan and launch nothing")
-    parser.add_switch("--deep", summary="with --dry-run, check each run with its framework's own parser")
+    parser.add_switch("--deep", summary="first check each run with its framework's own parser")
     parser.add_switch("--notes", summary="show the routine notes too, such as where the backend's maths differs")
     parser.add_json()
     parser.add_switch("--strict", summary="refuse on warnings too")

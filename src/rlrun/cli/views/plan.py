@@ -40,7 +40,8 @@ def print_plan(plan: Plan, stream: TextIO, *, with_command: bool, with_all_notes
         folded = dict.fromkeys(routine if len(routine) > 1 else ())
         print_findings([finding for finding in findings if finding not in folded], stream)
         if folded:
-            codes = ", ".join(dict.fromkeys(finding.code for finding in folded))
+            counts = Counter(finding.code for finding in folded)
+            codes = ", ".join(code if times == 1 else f"{code} ({times})" for code, times in counts.items())
             output.print_findings([note("routine", f"--notes shows {len(folded):,} more: {codes}.")], stream)
     if with_command:
         command = list(command_lines(plan.runs[0].job.command)) if len(plan.runs) == 1 else []
@@ -318,6 +319,7 @@ def _memory_lines(found: Estimate, *, on_cpu: bool) -> Iterator[str]:
         yield f"{in_gib(found.host_bytes)} of RAM, {checkpoint}"
         return
     capacity = f" of {in_gib(found.capacity)}" if found.capacity else ""
-    yield f"{in_gib(_peak(found))}{capacity} a GPU, {in_gib(found.host_bytes)} or more of RAM a node, {checkpoint}"
+    host = f"{in_gib(found.host_bytes)} or more of RAM a node, " if found.host_bytes else ""
+    yield f"{in_gib(_peak(found))}{capacity} a GPU, {host}{checkpoint}"
     yield f"training {in_gib(found.training_bytes)}: {itemised(found.training, MEMORY_PARTS_SHOWN)}"
     yield f"generating {in_gib(found.generating_bytes)}: {itemised(found.generating, MEMORY_PARTS_SHOWN)}"

@@ -187,8 +187,7 @@ class Env(Section):
     @property
     def agents(self) -> list[AgentKeys]:
         """Each distinct interaction, and each distinct set of tools."""
-        named = (one for data in (self.train_data, self.eval_data) if isinstance(data, dict) for one in data.values())
-        if not any(one.interaction or one.tools for one in (self, *named)):  # A sweep asks often.
+        if not (self.interaction or self.tools or self._named_sets_have_agents()):  # A sweep asks often.
             return []
         return list(dict.fromkeys(one.agent for one in self.sets if one.agent))
 
@@ -197,6 +196,12 @@ class Env(Section):
         """All sets. Without data there is one, that has only the code."""
         sets: list[NamedSet] = [*self.training_sets.values(), *self.held_out_sets.values()]
         return sets or [*self._filled("none", TrainingSet, {}).values()]
+
+    def _named_sets_have_agents(self) -> bool:
+        for data in (self.train_data, self.eval_data):
+            if isinstance(data, dict) and any(one.interaction or one.tools for one in data.values()):
+                return True
+        return False
 
     def _filled(self, given: Any, kind: type[S], namesakes: dict[str, TrainingSet]) -> dict[str, S]:
         named = given if isinstance(given, dict) else {"": kind.model_construct(data=given)} if given else {}

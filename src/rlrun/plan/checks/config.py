@@ -86,8 +86,8 @@ def check_overlong(run: Run) -> Iterator[Finding]:
 def check_unused_weights(composed: Composed, command: Command) -> Iterator[Finding]:
     """Refuse a typed checkpoint that the backend would ignore. A site may list a model in every format."""
     key, run = "model.megatron_checkpoint", composed.run
-    is_used = any(key in argument.keys for argument in command.arguments)
-    if run.model.megatron_checkpoint and not is_used and composed.settings.origins[key].rank > Rank.SITE:
+    is_typed = run.model.megatron_checkpoint and composed.settings.origins[key].rank > Rank.SITE
+    if is_typed and not any(key in argument.keys for argument in command.arguments):
         message = f"backend={run.backend.name} would ignore {key}, and start from model.path."
         yield error("unsupported", message, key, fix=[f"{key}=null"])
 
