@@ -1,5 +1,5 @@
 # Later files beat earlier ones, and may choose an earlier group's option with `override`.
-# Keys that no file sets have the defaults of src/rlrun/config/schema.py.
+# Keys that no file sets have the defaults of src/rlrun/config/schema.
 # `sweep=` is not listed: its file stands for overrides, and so beats all of these.
 defaults:
   - _self_

@@ -18,8 +18,8 @@ from tests.manual import PAGES, SITE_FILE, Reader, blocks, prose
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 BACKEND_HEADINGS = [
-    *("Set-up", "Data and rewards", "The adapter", "Metrics", "Native keys", "Checks", "Checkpoints", "Units"),
-    *("What differs", "What has been run"),
+    *("Set-up", "Data and rewards", "How keys translate", "Native keys", "What differs", "What rlrun patches"),
+    *("Metrics", "Checkpoints", "Versions and forks", "Example"),
 ]
 
 
@@ -64,9 +64,9 @@ def test_the_support_table_omits_a_complete_list(key, only, shown):
 
 
 @pytest.mark.parametrize("name", generate.FRAMEWORKS)
-def test_backend_pages_start_with_the_same_headings(name):
+def test_backend_pages_have_the_same_headings(name):
     headings = re.findall(r"(?m)^## (.*)", prose((ROOT / "docs" / f"{name}.md").read_text()))
-    assert headings[: len(BACKEND_HEADINGS)] == BACKEND_HEADINGS
+    assert headings == BACKEND_HEADINGS
 
 
 def test_no_code_has_two_entries():

@@ -20,5 +20,5 @@ model:
     vocab_size: 151936
     context_tokens: 32768
     norm_eps: 1.0e-6
-    rope_base: 1_000_000
+    rope_base: 1_000_000  # The Instruct model's; slime's script has another.
     parameters: 1_543_714_304

@@ -18,6 +18,6 @@ model:
     head_dim: 128
     vocab_size: 152064
     context_tokens: 32768
-    norm_eps: 1.0e-6
+    norm_eps: 1.0e-6  # The Instruct model's; slime's script has another.
     rope_base: 1_000_000
     parameters: 32_763_876_352

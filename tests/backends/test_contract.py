@@ -27,7 +27,7 @@ SKELETON = {
 }
 OWN_FILES = {
     "slime": {"coding_agent.py"},
-    "embedded": {"options.py"},
+    "embedded": {"batches.py", "options.py"},
     "mcore": {"trainer.py"},
     "verl": {"lengths.py", "placement.py"},
 }

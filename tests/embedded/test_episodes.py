@@ -83,5 +83,6 @@ def test_with_shuffled_hints_it_never_passes_the_blind_score(trainer, samples):
     write("game.py", Path(envs.INTERACTIONS["guess"].file).read_text() + write("part.py", shuffled).read_text())
     steps = samples(["run.steps=50"], [])
     (one := trainer("env.interaction=game.py:Shuffled", *steps, base=GUESS)).train()
-    scores = [row["eval_reward"] for row in untimed_rows(one.run_dir) if "eval_reward" in row]
-    assert 1 / 7 < max(scores) <= BLIND + 1e-9
+    rows = untimed_rows(one.run_dir)
+    assert max(row.get("eval_reward", 0) for row in rows) <= BLIND + 1e-9
+    assert max(row["reward"] for row in rows[-10:]) > 1 / 14 > rows[1]["reward"]  # It did learn to guess.

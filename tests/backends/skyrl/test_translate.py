@@ -114,6 +114,12 @@ def test_an_entry_point_is_told_what_is_added_to_its_trainer():
     assert not findings("experiment=gridsim", code="adapted-entrypoint")
 
 
+def test_the_megatron_engine_says_before_training_how_to_get_weights_out():
+    (finding,) = findings(*SKYRL, "backend.engine=megatron", code="cannot-export")
+    assert not findings(*SKYRL, "backend.engine=megatron", *finding.fix, code="cannot-export")
+    assert not findings(*SKYRL, code="cannot-export")
+
+
 def test_a_native_env_class_cannot_undo_the_reward():
     finding = the_error(*SKYRL, "env=copy", "rollout.max_prompt_tokens=9", "native.skyrl.environment.env_class=aime")
     assert (finding.code, finding.keys[1]) == ("native-key-taken", "env.reward")

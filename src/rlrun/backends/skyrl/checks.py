@@ -177,7 +177,7 @@ def _training_engine(run: Run, facts: Facts) -> Iterator[Finding]:
                 yield error("unsupported", message, key, "backend.engine", fix=fix, otherwise="backend.engine=megatron")
         return
     native = native_keys(run)
-    if not run.evaluates_only and not native.get("trainer.hf_save_interval"):
+    if not run.evaluates_only and not native.count("trainer.hf_save_interval"):
         message = "SkyRL's Megatron checkpoints cannot be exported later: only training writes Hugging Face weights."
         fix = [native.assignment("trainer.hf_save_interval", translate.RARELY)]
         yield note("cannot-export", message, "backend.engine", fix=fix)
