@@ -18,9 +18,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import rlrun
-
-ROOT = Path(rlrun.__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 TRAIN = (sys.executable, Path(sys.executable).with_name("train"))
 PEER = (sys.executable, Path(__file__).resolve().with_name("hydra_peer.py"))
 HEADLINE = ("model=nemotron5_56b", "env=dapo", "hardware=2x8h100")
