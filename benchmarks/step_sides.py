@@ -71,9 +71,9 @@ class OperatorSeconds(TorchDispatchMode):
         self.seconds = Counter()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        start = time.perf_counter()
+        start = time.thread_time()
         result = operator(*args, **kwargs or {})
-        self.seconds[operator.overloadpacket.__name__] += time.perf_counter() - start
+        self.seconds[operator.overloadpacket.__name__] += time.thread_time() - start
         return result
 
 

@@ -49,13 +49,15 @@ def uniform_model(small_model):
 def test_any_batching_of_any_episodes_draws_what_one_sequence_would(small_model, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr("rlrun.backends.embedded.batches.ROWS", rng.choice([1, 3, 8, 128]))
+    monkeypatch.setattr("rlrun.embedded.cache.ZEROED_AHEAD", rng.choice([0, 64]))
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *shape: like.new_full(shape, torch.nan))
     model, batches = small_model(SHARING[seed % len(SHARING)]), Batches(rng.choice([1, 3, 16, 1024]))
     sampler = Sampler(frozenset(range(rng.choice([0, 3, 12]))), temperature=rng.choice([0.2, 1]))
     prompts = [rng.choices(range(32), k=rng.randint(1, 12)) for _ in range(rng.randint(1, 6))]
     episodes = [(list(rng.choice(prompts)), Memory()) for _ in range(rng.randint(1, 14))]
     while episodes:
         samples = [request(rng, tokens, rng.randint(1, 9)) for tokens, _ in episodes]
-        Decoder(model, batches, sampler, samples, [memory for _, memory in episodes]).run()
+        Decoder(model, batches, sampler).generate(samples, [memory for _, memory in episodes])
         for (tokens, _), sample in zip(episodes, samples, strict=True):
             assert sample.log_probs == pytest.approx(alone(model, sample, sampler.temperature).tolist(), abs=2e-4)
             assert sampler.is_finished(sample)
@@ -68,21 +70,37 @@ def test_any_batching_of_any_episodes_draws_what_one_sequence_would(small_model,
 def test_a_prompt_is_read_once_and_a_finished_sample_leaves_the_batch(uniform_model):
     passes = passes_of(uniform_model)
     samples = diverging([1, 2, 3, 4], [1, 2, 4]) + diverging([1, 2, 5], [3, 3])
-    Decoder(uniform_model, Batches(), ENDLESS, samples, ()).run()
+    Decoder(uniform_model, Batches(), ENDLESS).generate(samples)
     assert passes == [5, 4, 3, 1]
 
 
 def test_a_waiting_sample_takes_a_finished_ones_slot(uniform_model, monkeypatch):
     monkeypatch.setattr("rlrun.backends.embedded.batches.ROWS", 2)
     passes = passes_of(uniform_model)
-    Decoder(uniform_model, Batches(), ENDLESS, diverging([1, 2, 3], [10, 4, 4, 4]), ()).run()
+    Decoder(uniform_model, Batches(), ENDLESS).generate(diverging([1, 2, 3], [10, 4, 4, 4]))
     assert passes == [3] + [2] * 9  # The three short ones run, one after another, beside the long one.
+
+
+def test_one_long_prompt_does_not_leave_the_others_fewer_rows(uniform_model):
+    passes = passes_of(uniform_model)
+    samples = [Sample([at // 32, at % 32], 8, [0.5] * 8) for at in range(100)]
+    Decoder(uniform_model, Batches(), ENDLESS).generate([Sample([1] * 2000, 8, [0.5] * 8), *samples])
+    assert passes == [4 + 100, *[100] * 7, 2000, *[1] * 7]
+
+
+def test_an_observation_is_read_in_smaller_parts_after_a_long_prompt(uniform_model, monkeypatch):
+    monkeypatch.setattr("rlrun.embedded.decoding.FULL_PASS_CONTEXT", 10)
+    first, memory = Sample([1] * 40, 1, [0.5]), Memory()
+    Decoder(uniform_model, Batches(40), ENDLESS).generate([first], [memory])
+    passes = passes_of(uniform_model)
+    Decoder(uniform_model, Batches(40), ENDLESS).generate([Sample([1] * 60, 1, [0.5])], [memory])
+    assert passes == [400 // 40, 400 // 50, 2]
 
 
 def test_samples_that_are_the_same_so_far_are_computed_once(uniform_model):
     passes = passes_of(uniform_model)
     samples = [Sample([1], 4, [0.1, 0.1, last, 0.5]) for last in (0.2, 0.2, 0.8)]
-    Decoder(uniform_model, Batches(), ENDLESS, samples, ()).run()
+    Decoder(uniform_model, Batches(), ENDLESS).generate(samples)
     assert passes == [1, 1, 1, 2]
 
 
@@ -90,12 +108,12 @@ def test_samples_that_are_the_same_so_far_are_computed_once(uniform_model):
 def test_a_turn_reads_only_what_is_new_while_there_is_room_to_remember(uniform_model, pack_tokens, remembered):
     # One pack token gives room for 32: the prompt once, and three tokens of each of four episodes.
     first, memories = diverging([1] * 20, [4] * 8), [Memory() for _ in range(8)]
-    Decoder(uniform_model, Batches(pack_tokens), ENDLESS, first, memories).run()
+    Decoder(uniform_model, Batches(pack_tokens), ENDLESS).generate(first, memories)
     kept = [(one, memory) for one, memory in zip(first, memories, strict=True) if memory.prefix]
     assert len(kept) == remembered
     passes = passes_of(uniform_model)
     second = [Sample([*one.prompt, *one.response, 9, 9], 1, [0.5]) for one, _ in kept]
-    Decoder(uniform_model, Batches(pack_tokens), ENDLESS, second, [memory for _, memory in kept]).run()
+    Decoder(uniform_model, Batches(pack_tokens), ENDLESS).generate(second, [memory for _, memory in kept])
     assert sum(passes) == remembered * 3  # A turn's last token, and the observation.
 
 

@@ -199,3 +199,11 @@ def test_the_embedded_trainers_passes_grow_with_the_gpu(gib, tokens):
     lora += (f"hardware.gpu_memory_gib={gib}", "rollout.max_prompt_tokens=256", "rollout.max_response_tokens=512")
     assert memory(*lora).pass_tokens == tokens
     assert memory(*lora, "optim.micro_batch_tokens=3000").pass_tokens == 3000
+
+
+@pytest.mark.parametrize("model", ["qwen3_0_6b", "qwen3_8b", "qwen3_27b"])
+@pytest.mark.parametrize("shares", ["true", "false"])
+def test_batches_that_were_sized_from_the_gpu_fit_it(model, shares):
+    run = (f"model={model}", "backend=embedded", "hardware=1x1h100", "model.lora.rank=16", "model.parallel.tensor=1")
+    large = ("algorithm.prompts_per_step=512", "rollout.max_prompt_tokens=200", "rollout.max_response_tokens=50")
+    assert memory(*run, *large, "model.recompute=true", f"native.embedded.share_prefixes={shares}").fits

@@ -7,8 +7,8 @@ An episode keeps its states between turns, so that a turn reads only what is new
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -23,6 +23,8 @@ from rlrun.embedded.trie import Trie, TrieAttention, tries_within
 
 REFILL_SHARE = 0.25
 """Reading new prompts takes a pass of its own, so it waits until this share of the rows is free."""
+FULL_PASS_CONTEXT = 2048
+"""A pass holds a score for each of its tokens and each that they see, so beyond this context it reads fewer."""
 
 
 @dataclass(eq=False)
@@ -59,38 +61,71 @@ class _Row:
     def has_read_all(self) -> bool:
         return len(self.prefix.tokens) + self.stored == len(self.sample.prompt) + len(self.sample.response)
 
+    @property
+    def longest_own(self) -> int:
+        return len(self.sample.prompt) - len(self.prefix.tokens) + self.sample.max_tokens
+
+
+_Groups = dict[Prefix, list[_Row]]
+
+
+@dataclass
+class _Pass:
+    """The tokens of one decoding pass. Rows that have read the same, and go on alike, share theirs."""
+
+    tokens: list[int] = field(default_factory=list)
+    readers: list[_Row] = field(default_factory=list)
+    """For each token, a row that it belongs to."""
+    places: list[int] = field(default_factory=list)
+    """For each token, its place after the prefix."""
+    writes: list[Write] = field(default_factory=list)
+    due: dict[_Row, int] = field(default_factory=dict)
+    """The rows that draw after this pass, and the token whose logits each draws from."""
+    _seen: dict[Hashable, tuple[int, object]] = field(default_factory=dict)
+
+    def add(self, row: _Row, slot: int, most: int) -> None:
+        new = row.unread(most)
+        if (key := (row.history, new)) not in self._seen:
+            self._seen[key] = len(self.tokens), object()
+            self.tokens += new
+            self.readers += [row] * len(new)
+            self.places += range(row.stored, row.stored + len(new))
+        first, row.history = self._seen[key]
+        self.writes += [Write(first + at, slot, row.stored + at) for at in range(len(new))]
+        row.stored += len(new)
+        if row.has_read_all:
+            self.due[row] = first + len(new) - 1
+
 
 class Decoder:
-    """Generates the responses of some samples. With memories, each sample's prompt is its episode so far."""
+    """Generates responses from one model."""
 
-    def __init__(
-        self, model: Any, batches: Batches, sampler: Sampler, samples: Sequence[Sample], memories: Sequence[Memory]
-    ) -> None:
+    def __init__(self, model: Any, batches: Batches, sampler: Sampler) -> None:
         self._model, self._batches, self._sampler = model, batches, sampler
-        self._groups = _grouped(samples, memories)
-        self._waiting = deque(row for rows in self._groups.values() for row in rows)
         self._running: list[_Row] = []
         self._remembered_prefixes: set[Prefix] = set()
         self._room_to_remember = batches.cache_tokens
-        shared = max(len(prefix.tokens) for prefix in self._groups)
-        own = max(len(row.sample.prompt) - len(row.prefix.tokens) + row.sample.max_tokens for row in self._waiting)
-        prefixes, rows = batches.slots(len(self._groups), len(samples), shared, own)
-        self._prefixes, self._own = Slots(prefixes, shared), Slots(rows, own)
 
-    def run(self) -> None:
-        while self._waiting or self._running:
-            if not self._admit():
-                self._step()
-            for row in [row for row in self._running if self._sampler.is_finished(row.sample)]:
-                self._retire(row)
+    def generate(self, samples: Sequence[Sample], memories: Sequence[Memory] = ()) -> None:
+        """Draw each sample's response. With memories, each sample's prompt is its episode so far."""
+        for groups in _by_length(_grouped(samples, memories), self._batches):
+            self._groups, self._waiting = groups, deque(row for rows in groups.values() for row in rows)
+            shared, own = max(len(prefix.tokens) for prefix in groups), max(row.longest_own for row in self._waiting)
+            prefixes, rows = self._batches.slots(len(groups), len(self._waiting), shared, own)
+            self._prefixes, self._own = Slots(prefixes, shared), Slots(rows, own)
+            while self._waiting or self._running:
+                if not self._admit():
+                    self._step()
+                for row in [row for row in self._running if self._sampler.is_finished(row.sample)]:
+                    self._retire(row)
 
     def _admit(self) -> bool:
         """Give the free slots to waiting samples, and tell whether there were any."""
         admitted, new = list[_Row](), list[Prefix]()
-        is_worth_a_pass = self._own.free >= min(REFILL_SHARE * self._own.slots, len(self._waiting))
+        is_worth_a_pass = self._own.free >= min(REFILL_SHARE * self._own.max_sequences, len(self._waiting))
         while self._waiting and len(admitted) < self._own.free:
             prefix = self._waiting[0].prefix
-            if prefix not in self._prefixes.slot_of and prefix not in new[-1:]:
+            if prefix not in self._prefixes.slot_of and prefix not in new:
                 if len(new) == self._prefixes.free or not is_worth_a_pass:
                     break
                 new.append(prefix)
@@ -99,7 +134,7 @@ class Decoder:
             if prefix.states is not None:
                 self._load(prefix, prefix.states)
         unread = [prefix for prefix in new if prefix.states is None]
-        room = max(self._batches.pack_tokens, 2 * self._prefixes.tokens)
+        room = max(self._batches.pack_tokens, 2 * self._prefixes.max_tokens)
         for batch in tries_within(unread, lambda prefix: prefix.tokens, room, len(unread)):
             self._read(batch)
         for row in admitted:
@@ -133,32 +168,20 @@ class Decoder:
 
     def _step(self) -> None:
         """Read each row's newest token, or a part of its observation, and draw the next token where that is due."""
-        chunk = max(self._batches.pack_tokens // len(self._running), 1)
-        tokens, readers, places, writes = list[int](), list[_Row](), list[int](), list[Write]()
-        first_of: dict[Hashable, int] = {}
-        due: dict[_Row, int] = {}
-        histories: dict[int, object] = {}
+        context = self._prefixes.max_tokens + max(row.stored for row in self._running)
+        room = self._batches.pack_tokens * FULL_PASS_CONTEXT // max(context, FULL_PASS_CONTEXT)
+        one = _Pass()
         for row in self._running:
-            new = row.unread(chunk)
-            first = first_of.setdefault((row.history, new), len(tokens))
-            if first == len(tokens):
-                tokens += new
-                readers += [row] * len(new)
-                places += range(row.stored, row.stored + len(new))
-            writes += [Write(first + at, self._own.slot_of[row], row.stored + at) for at in range(len(new))]
-            row.stored += len(new)
-            row.history = histories.setdefault(first, object())
-            if row.has_read_all:
-                due[row] = first + len(new) - 1
+            one.add(row, self._own.slot_of[row], most=max(room // len(self._running), 1))
 
-        starts = [len(row.prefix.tokens) for row in readers]
-        prompts = Reading(self._prefixes, [row.prefix for row in readers], starts)
-        own = Reading(self._own, readers, [place + 1 for place in places])
-        positions = [start + place for start, place in zip(starts, places, strict=True)]
-        row_of = {place: number for number, place in enumerate(dict.fromkeys(due.values()))}
-        attention = CachedAttention(prompts, own, self._own, writes)
-        logits = logits_with(attention, self._model, tokens, positions, list(row_of))
-        self._sampler.extend([row.sample for row in due], logits, [row_of[place] for place in due.values()])
+        starts = [len(row.prefix.tokens) for row in one.readers]
+        prompts = Reading(self._prefixes, [row.prefix for row in one.readers], starts)
+        own = Reading(self._own, one.readers, [place + 1 for place in one.places])
+        attention = CachedAttention(prompts, own, self._own, one.writes)
+        positions = [start + place for start, place in zip(starts, one.places, strict=True)]
+        row_of = {token: number for number, token in enumerate(dict.fromkeys(one.due.values()))}
+        logits = logits_with(attention, self._model, one.tokens, positions, list(row_of))
+        self._sampler.extend([row.sample for row in one.due], logits, [row_of[token] for token in one.due.values()])
 
     def _retire(self, row: _Row) -> None:
         if row.memory:
@@ -167,7 +190,7 @@ class Decoder:
         self._own.remove(row, max((other.stored for other in self._running), default=0))
         self._groups[row.prefix].remove(row)
         if not self._groups[row.prefix]:
-            self._prefixes.remove(row.prefix, self._prefixes.tokens)
+            self._prefixes.remove(row.prefix, self._prefixes.max_tokens)
 
     def _remember(self, row: _Row, memory: Memory) -> None:
         """Keep an episode's states for its next turn. Memories hold as much as one batch; the others read anew."""
@@ -181,8 +204,8 @@ class Decoder:
             memory.prefix, memory.own = prefix, self._own.states(row, row.stored).clone()
 
 
-def _grouped(samples: Sequence[Sample], memories: Sequence[Memory]) -> dict[Prefix, list[_Row]]:
-    groups: dict[Prefix, list[_Row]] = {}
+def _grouped(samples: Sequence[Sample], memories: Sequence[Memory]) -> _Groups:
+    groups: _Groups = {}
     fresh: dict[tuple[int, ...], Prefix] = {}
     for sample, memory in zip_longest(samples, memories):
         prompt = tuple(sample.prompt)
@@ -193,3 +216,20 @@ def _grouped(samples: Sequence[Sample], memories: Sequence[Memory]) -> dict[Pref
         row = _Row(sample, memory, prefix, stored, history=prompt[: len(prefix.tokens) + stored])
         groups.setdefault(prefix, []).append(row)
     return groups
+
+
+def _by_length(groups: _Groups, batches: Batches) -> Iterator[_Groups]:
+    """Split off groups that are much longer than the rest. Slots are of one size, so they would leave room for few."""
+    lengths = {prefix: len(prefix.tokens) + max(row.longest_own for row in rows) for prefix, rows in groups.items()}
+    batch: _Groups = {}
+    samples = shortest = 0
+    for prefix in sorted(groups, key=lengths.__getitem__):
+        samples += len(groups[prefix])
+        is_crowded = min(samples, batches.rows) * lengths[prefix] > batches.cache_tokens
+        if batch and is_crowded and lengths[prefix] > 2 * shortest:
+            yield batch
+            batch, samples = {}, len(groups[prefix])
+        shortest = shortest if batch else lengths[prefix]
+        batch[prefix] = groups[prefix]
+    if batch:
+        yield batch

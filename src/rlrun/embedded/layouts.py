@@ -103,7 +103,7 @@ class TrieLayout(PaddedLayout):
         return tries_within(samples, lambda sample: sample.inputs, room, self.batches.pack_samples or len(samples))
 
     def generate(self, samples: Sequence[Sample], sampler: Sampler, memories: Sequence[Memory] = ()) -> None:
-        Decoder(self.model, self.batches, sampler, samples, memories).run()
+        Decoder(self.model, self.batches, sampler).generate(samples, memories)
 
     def _response_logits(self, pack: Sequence[Sample]) -> tuple[Tensor, list[int]]:
         trie = Trie()
@@ -121,7 +121,7 @@ def can_share_prefixes(model: Any) -> bool:
     # A window counts places in the input, not positions, and only shows on inputs longer than the trial's.
     layer_types = getattr(config, "layer_types", None)
     windowed = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
-    if windowed or config._attn_implementation != "sdpa":
+    if windowed or hasattr(config, "keep_window_size") or config._attn_implementation != "sdpa":
         return False
     trial = [Sample([1, 2, 3], 3, [0.1] * 3), Sample([1, 2, 3], 2, [0.9] * 2), Sample([5, 2], 3, [0.5] * 3)]
     with torch.no_grad(), _InFp32():

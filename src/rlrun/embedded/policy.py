@@ -48,7 +48,7 @@ class Policy:
         _feed_head_contiguously(self.model)
 
         layout = TrieLayout if native.share_prefixes and can_share_prefixes(self.model) else PaddedLayout
-        make_layout = partial(layout, batches=self._batches(run))
+        make_layout = partial(layout, batches=self._batches(run, is_padded=layout is PaddedLayout))
         self.layout = self._reference = make_layout(self.model)
         self._adapted = None
         if lora.rank:
@@ -111,11 +111,12 @@ class Policy:
         else:
             peft.set_peft_model_state_dict(self._adapted, peft.load_peft_weights(str(folder), device="cpu"))
 
-    def _batches(self, run: Run) -> Batches:
+    def _batches(self, run: Run, *, is_padded: bool) -> Batches:
         room = None
         if self.device.type == "cuda":  # What other programs hold is not ours to plan with.
             room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-        return batches_of(run, from_hf_config(self.model.config.to_dict()), room, BF16 if self.low_precision else FP32)
+        shape = from_hf_config(self.model.config.to_dict())
+        return batches_of(run, shape, room, BF16 if self.low_precision else FP32, is_padded=is_padded)
 
     def _precision(self) -> contextlib.AbstractContextManager[object]:
         if self.low_precision:

@@ -84,37 +84,37 @@ class TrieAttention:
     def __init__(self, trie: Trie, device: torch.device) -> None:
         starts, ends = torch.tensor(trie.spans(), device=device)
         self._size = max(CPU_BLOCK if device.type == "cpu" else DEVICE_BLOCK, -(-len(trie) // MAX_BLOCKS))
-        keys, self._sees = [], []
+        keys, self._masks = [], []
         for queries in starts[:, None].split(self._size):
             sees = (starts <= queries) & (queries < ends)
             seen = sees.any(dim=0).nonzero().flatten()
             filling = (0, -len(seen) % KEY_ALIGNMENT)
             keys.append(pad(seen, filling))
-            self._sees.append(pad(sees[:, seen], filling))
+            self._masks.append(torch.where(pad(sees[:, seen], filling), 0.0, -torch.inf))
         self._keys, self._widths = torch.cat(keys), list(map(len, keys))
         is_small = device.type == "cpu" and self._size * len(self._keys) <= MAX_SCORES
         self._attend = _with_matmuls if is_small else _with_kernel
-        self._masks: list[Tensor] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-        # The heads that share keys become more rows of one matmul: [key head, token and query head, channel].
-        sharing = len(query) // len(key)
-        query = query.unflatten(0, (-1, sharing)).transpose(1, 2).flatten(1, 2)
-        self._masks = self._masks or [
-            torch.where(sees, 0.0, -torch.inf).to(query.dtype).repeat_interleave(sharing, dim=0) for sees in self._sees
-        ]
+        self._masks = [mask.to(query.dtype) for mask in self._masks]  # Once, so that all layers keep the same.
+        # [key head, the query heads that share it, token, channel]
+        queries = query.unflatten(0, (len(key), -1)).split(self._size, dim=2)
         keys, values = (states.index_select(1, self._keys).split(self._widths, dim=1) for states in (key, value))
-        blocks = zip(query.split(self._size * sharing, dim=1), keys, values, self._masks, strict=True)
-        mixed = [self._attend(*block, scaling).unflatten(1, (-1, sharing)).transpose(0, 1) for block in blocks]
-        return torch.cat(mixed).flatten(1, 2)
+        blocks = zip(queries, keys, values, self._masks, strict=True)
+        return torch.cat([self._attend(*block, scaling).permute(2, 0, 1, 3) for block in blocks]).flatten(1, 2)
 
 
 def _with_matmuls(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float) -> Tensor:
-    return mask.add(query.bmm(key.mT), alpha=scaling).softmax(dim=2).bmm(value)
+    _, heads, tokens, _ = query.shape
+    scores = query.flatten(1, 2).bmm(key.mT).unflatten(1, (heads, tokens))
+    weights: Tensor = mask.add(scores, alpha=scaling).softmax(dim=3)
+    return weights.flatten(1, 2).bmm(value).view(len(key), heads, tokens, -1)
 
 
 def _with_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float) -> Tensor:
-    return scaled_dot_product_attention(query[None], key[None], value[None], mask, scale=scaling).squeeze(0)
+    # Not `enable_gqa`: given that and a mask, CUDA keeps all the scores.
+    key, value = (states[:, None].expand(-1, query.shape[1], -1, -1) for states in (key, value))
+    return scaled_dot_product_attention(query, key, value, mask, scale=scaling)
 
 
 def tries_within(

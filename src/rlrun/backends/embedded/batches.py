@@ -31,6 +31,8 @@ class Batches:
         """Return how many prompts and how many samples the cache holds at once."""
         # A group's longest sample keeps its prompt there after the rest have left, so there are prompts to spare.
         prompts_a_row = min(2 * prompts / samples, 1)
-        rows = int(self.cache_tokens // (own_tokens + prompts_a_row * prompt_tokens))
-        rows = max(min(rows, (self.cache_tokens - prompt_tokens) // own_tokens, self.rows, samples), 1)
-        return max(min((self.cache_tokens - rows * own_tokens) // prompt_tokens, prompts, rows), 1), rows
+        on_average = int(self.cache_tokens // (own_tokens + prompts_a_row * prompt_tokens))
+        beside_one_prompt = (self.cache_tokens - prompt_tokens) // own_tokens
+        rows = max(min(on_average, beside_one_prompt, self.rows, samples), 1)
+        left = self.cache_tokens - rows * own_tokens
+        return max(min(left // prompt_tokens, prompts, rows), 1), rows

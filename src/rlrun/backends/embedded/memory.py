@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from rlrun.backends.base import Facts
 from rlrun.backends.embedded import options
-from rlrun.backends.embedded.batches import CACHE_TOKENS_PER_PACK_TOKEN, MAX_PACK_TOKENS, PACK_TOKENS, Batches
+from rlrun.backends.embedded.batches import CACHE_TOKENS_PER_PACK_TOKEN, MAX_PACK_TOKENS, PACK_TOKENS, ROWS, Batches
 from rlrun.config.architecture import Architecture
 from rlrun.config.schema import Run
-from rlrun.memory.sizes import sizes_of
+from rlrun.memory.sizes import Sizes, sizes_of
 from rlrun.memory.usage import BF16, EAGER, FP32, GIB, Engine, Parallelism, Pass, State, Usage
 
 _LIBRARIES = int(0.4 * GIB)
@@ -32,19 +32,21 @@ def usage(run: Run, facts: Facts) -> Usage | None:
         limits = [limits[0] + (rollout.max_prompt_tokens or prompt) - prompt]
     response, parameters = min(limits), sizes_of(layout.shape).parameters
     number_bytes = BF16 if options.uses_bf16(run, parameters) else FP32
-    batches = batches_of(run, layout.shape, layout.capacity, number_bytes)
+    batches = batches_of(run, layout.shape, layout.capacity, number_bytes, is_padded=_is_padded(run, layout))
     trains = run.run.steps != 0
     return Usage(
         layout=layout,
         state=_state(run, parameters, number_bytes),
-        largest_pass=_largest_pass(run, batches, prompt, response, number_bytes) if trains else Pass(0, 0, 0),
+        largest_pass=_largest_pass(run, batches, layout, prompt, response, number_bytes) if trains else Pass(0, 0, 0),
         engine=_engine(run, batches, layout, facts, prompt, response, number_bytes),
         sample_tokens=prompt + response,
         runtime_bytes=_CUDA_CONTEXT if run.hardware.device == "cuda" else _LIBRARIES,
     )
 
 
-def batches_of(run: Run, shape: Architecture | None, gpu_bytes: int | None, number_bytes: int) -> Batches:
+def batches_of(
+    run: Run, shape: Architecture | None, gpu_bytes: int | None, number_bytes: int, *, is_padded: bool
+) -> Batches:
     """Size the batches. On a GPU they may take up to half of what the weights and the optimiser leave."""
     tokens = PACK_TOKENS
     if shape and gpu_bytes:
@@ -54,6 +56,9 @@ def batches_of(run: Run, shape: Architecture | None, gpu_bytes: int | None, numb
         held = sizes.parameters * (state.weights + state.reference + state.working_copies + trained)
         training = sizes.body.activations * EAGER * number_bytes + sizes.vocabulary * _logit_bytes(run, number_bytes)
         decoding = CACHE_TOKENS_PER_PACK_TOKEN * sizes.body.cached * number_bytes
+        if is_padded:  # All its prompts are read in one pass, and each row may have a recurrent state.
+            decoding += int(CACHE_TOKENS_PER_PACK_TOKEN * _reading_bytes(sizes, number_bytes))
+            decoding += ROWS * sizes.body.state * FP32 // PACK_TOKENS
         fitting = (gpu_bytes - _CUDA_CONTEXT - held) / 2 / max(training, decoding)
         # By doubling, so that a little more or less free memory gives the same batches.
         while 2 * tokens <= min(fitting, MAX_PACK_TOKENS):
@@ -84,8 +89,13 @@ def _prompt_tokens(run: Run, facts: Facts) -> int:
     return max(one.scan.longest_prompt for one in facts.env.data.train) // _CHARACTERS_A_TOKEN + _TEMPLATE_TOKENS
 
 
-def _shares_prompts(run: Run) -> bool:
-    return run.native_args.get("share_prefixes", True) is not False
+def _is_padded(run: Run, layout: Parallelism) -> bool:
+    return run.native_args.get("share_prefixes") is False or sizes_of(layout.shape).body.state > 0
+
+
+def _reading_bytes(sizes: Sizes, number_bytes: int) -> float:
+    """Return what a token needs in a pass without gradients: one layer's activations."""
+    return max(layer.activations for layer in sizes.layers) * EAGER * number_bytes
 
 
 def _logit_bytes(run: Run, number_bytes: int) -> int:
@@ -93,11 +103,13 @@ def _logit_bytes(run: Run, number_bytes: int) -> int:
     return 6 * FP32 if run.algorithm.entropy_bonus else 2 * number_bytes
 
 
-def _largest_pass(run: Run, batches: Batches, prompt: int, response: int, number_bytes: int) -> Pass:
+def _largest_pass(
+    run: Run, batches: Batches, layout: Parallelism, prompt: int, response: int, number_bytes: int
+) -> Pass:
     algorithm, room = run.algorithm, batches.pack_tokens
     samples = max(min(algorithm.samples_per_update, run.optim.micro_batch_size or algorithm.samples_per_update), 1)
     fed = response - 1  # The last token is predicted, and never read.
-    if _shares_prompts(run):
+    if not _is_padded(run, layout):
         groups, own = -(-samples // algorithm.group_size), max(prompt - _TEMPLATE_TOKENS, 1)
         whole = prompt + (groups - 1) * own + samples * fed
         tokens = min(whole, max(room, 2 * prompt, prompt + fed))
@@ -121,9 +133,14 @@ def _engine(
 
     def demand(prompts: int, samples: int) -> tuple[int, int, int]:
         """Return the tokens that are cached, the rows, and the tokens of prompts that are read at once."""
-        if _shares_prompts(run) and not sizes.body.state:
+        if not _is_padded(run, layout):
             prompts, rows = batches.slots(prompts, samples, prompt, response)
-            return prompts * prompt + rows * response, rows, min(prompts * prompt, max(batches.pack_tokens, 2 * prompt))
+            copies = 2 if run.env.agents else 1  # Episodes keep their states between turns.
+            return (
+                copies * (prompts * prompt + rows * response),
+                rows,
+                min(prompts * prompt, max(batches.pack_tokens, 2 * prompt)),
+            )
         rows = max(min(samples, batches.rows, batches.cache_tokens // (prompt + response)), 1)
         return rows * (prompt + response), rows, rows * prompt
 
@@ -131,10 +148,11 @@ def _engine(
     cached, rows, read = max(
         demand(algorithm.prompts_per_step, algorithm.samples_per_step), demand(held_out, max(facts.eval_samples, 1))
     )
-    reading_prompts = read * max(layer.activations for layer in sizes.layers) * EAGER * number_bytes
     return Engine(
         cache_bytes=cached * sizes.body.cached * number_bytes + rows * sizes.body.state * FP32,
-        workspace_bytes=int(max(reading_prompts, rows * sizes.vocabulary * _SAMPLER_TABLES * FP32)),
+        workspace_bytes=int(
+            max(read * _reading_bytes(sizes, number_bytes), rows * sizes.vocabulary * _SAMPLER_TABLES * FP32)
+        ),
         number_bytes=number_bytes,
         has_own_weights=False,
     )
