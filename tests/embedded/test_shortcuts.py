@@ -137,15 +137,17 @@ def test_no_pass_grows_with_the_batch(small_model, samples, prompt, response):
 
 
 @pytest.mark.skipif(not machine.has_bf16(), reason="this processor has no bf16 instructions")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 @torch.no_grad()
-def test_packed_weights_follow_training_and_leave_the_model_as_it_was(small_model, rank):
-    model, tokens = small_model("qwen2"), torch.tensor([[1, 2, 3, 4]])
+def test_packed_weights_follow_training_and_leave_the_model_as_it_was(small_model, family, rank):
+    model, tokens = small_model(family), torch.tensor([[1, 2, 3, 4]])
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.normal_()
     if rank:
-        with_adapters(model, Lora(rank=rank))
+        with_adapters(model, Lora(rank=rank, alpha=12))
     packed, seen = PackedWeights(model), []
     for _ in range(2):
         with torch.autocast("cpu", torch.bfloat16), packed.in_use():
