@@ -169,13 +169,13 @@ def search(case, job, arguments):
 
 
 def profile(case, job, _):
-    """Take the totals from a plain step, and the operators' seconds from another, which the watching slows."""
+    """Take the totals from a plain step, and each operator's share from another, which the watching slows."""
     ((plain, watched),) = take_turns(job, [("rlrun", {})], [script(case, 0), script(case, 0) | {"profile": True}])
     print(f"{case:10} rlrun {summary([plain])}; the floor is {plain['floor']:.1f} s")
     for part, total in {"sampling": plain["sampling"], "learning": plain["seconds"] - plain["sampling"]}.items():
-        longest = dict(Counter(watched["operators"][part]).most_common(8))
-        longest["the rest"] = total - sum(longest.values())
-        print(f"  {part} {total:.1f} s:", ", ".join(f"{name} {seconds:.1f}" for name, seconds in longest.items()))
+        operators = Counter(watched["operators"][part])
+        shares = (f"{name} {seconds / operators.total():.0%}" for name, seconds in operators.most_common(8))
+        print(f"  {part} {total:.1f} s; of its time in operators:", ", ".join(shares))
 
 
 def main():
