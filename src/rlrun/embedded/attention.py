@@ -25,13 +25,18 @@ def logits_at(model: Any, places: Sequence[int], **inputs: Any) -> Tensor:
 
 def logits_with(
     attend: Attend, model: Any, tokens: Sequence[int], positions: Sequence[int], places: Sequence[int]
-) -> Tensor:
-    """Compute the logits at `places` of one row of tokens, where `attend` decides what each token sees."""
+) -> tuple[Tensor, list[int]]:
+    """Run one row of tokens, where `attend` decides what each token sees.
+
+    Return the logits of the distinct `places`, and each place's row in them.
+    """
+    row_of = {place: row for row, place in enumerate(dict.fromkeys(places))}
     input_ids, position_ids = torch.tensor([[tokens], [positions]], device=model.device)
     # Given a mask of four dimensions, the model builds none of its own.
     unused = torch.zeros(1, 1, 1, 1, dtype=model.dtype, device=model.device)
     inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": unused}
-    return logits_at(model, places, **inputs, rlrun_attend=attend).squeeze(0)
+    logits = logits_at(model, list(row_of), **inputs, rlrun_attend=attend)
+    return logits.squeeze(0), [row_of[place] for place in places]
 
 
 def _attention(

@@ -134,7 +134,7 @@ class Decoder:
             if prefix.states is not None:
                 self._load(prefix, prefix.states)
         unread = [prefix for prefix in new if prefix.states is None]
-        room = max(self._batches.pack_tokens, 2 * self._prefixes.max_tokens)
+        room = self._batches.trie_tokens(self._prefixes.max_tokens)
         for batch in tries_within(unread, lambda prefix: prefix.tokens, room, len(unread)):
             self._read(batch)
         for row in admitted:
@@ -154,9 +154,9 @@ class Decoder:
             layers.append(torch.cat([key, value], dim=2))
             return attention(query, key, value, scaling)
 
-        logits = logits_with(attend, self._model, trie.tokens, trie.depths, [path[-1] for path in paths])
-        rows = [(row.sample, number) for number, prefix in enumerate(prefixes) for row in self._groups[prefix]]
-        self._sampler.extend([sample for sample, _ in rows], logits, [number for _, number in rows])
+        due = {row: path[-1] for prefix, path in zip(prefixes, paths, strict=True) for row in self._groups[prefix]}
+        logits, rows = logits_with(attend, self._model, trie.tokens, trie.depths, list(due.values()))
+        self._sampler.extend([row.sample for row in due], logits, rows)
         states = torch.stack(layers)
         for prefix, path in zip(prefixes, paths, strict=True):
             self._load(prefix, states.index_select(2, torch.tensor(path, device=states.device)))
@@ -179,9 +179,8 @@ class Decoder:
         own = Reading(self._own, one.readers, [place + 1 for place in one.places])
         attention = CachedAttention(prompts, own, self._own, one.writes)
         positions = [start + place for start, place in zip(starts, one.places, strict=True)]
-        row_of = {token: number for number, token in enumerate(dict.fromkeys(one.due.values()))}
-        logits = logits_with(attention, self._model, one.tokens, positions, list(row_of))
-        self._sampler.extend([row.sample for row in one.due], logits, [row_of[token] for token in one.due.values()])
+        logits, rows = logits_with(attention, self._model, one.tokens, positions, list(one.due.values()))
+        self._sampler.extend([row.sample for row in one.due], logits, rows)
 
     def _retire(self, row: _Row) -> None:
         if row.memory:

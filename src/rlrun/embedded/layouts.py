@@ -98,8 +98,7 @@ class TrieLayout(PaddedLayout):
     """Runs a model with one trie for each pack, so that each distinct prefix is computed once."""
 
     def packs(self, samples: Sequence[Sample]) -> Iterator[Sequence[Sample]]:
-        # A pack with room for only one long sample would share nothing.
-        room = max(self.batches.pack_tokens, 2 * max((len(sample.prompt) for sample in samples), default=0))
+        room = self.batches.trie_tokens(max((len(sample.prompt) for sample in samples), default=0))
         return tries_within(samples, lambda sample: sample.inputs, room, self.batches.pack_samples or len(samples))
 
     def generate(self, samples: Sequence[Sample], sampler: Sampler, memories: Sequence[Memory] = ()) -> None:
@@ -109,10 +108,7 @@ class TrieLayout(PaddedLayout):
         trie = Trie()
         paths = [trie.add(sample.inputs) for sample in pack]
         nodes = [path[at] for sample, path in zip(pack, paths, strict=True) for at in sample.predicting]
-        row_of = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
-        attention = TrieAttention(trie, self.model.device)
-        logits = logits_with(attention, self.model, trie.tokens, trie.depths, list(row_of))
-        return logits, [row_of[node] for node in nodes]
+        return logits_with(TrieAttention(trie, self.model.device), self.model, trie.tokens, trie.depths, nodes)
 
 
 def can_share_prefixes(model: Any) -> bool:

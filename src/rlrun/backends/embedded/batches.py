@@ -27,6 +27,10 @@ class Batches:
         """The most samples that are decoded at once: each holds a row of logits."""
         return min(max(ROWS * self.pack_tokens // PACK_TOKENS, ROWS), MAX_ROWS)
 
+    def trie_tokens(self, longest_prompt: int) -> int:
+        """Return the room of one trie. With room for only one long prompt, it would share nothing."""
+        return max(self.pack_tokens, 2 * longest_prompt)
+
     def slots(self, prompts: int, samples: int, prompt_tokens: int, own_tokens: int) -> tuple[int, int]:
         """Return how many prompts and how many samples the cache holds at once."""
         # A group's longest sample keeps its prompt there after the rest have left, so there are prompts to spare.

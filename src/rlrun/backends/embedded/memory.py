@@ -112,7 +112,7 @@ def _largest_pass(
     if not _is_padded(run, layout):
         groups, own = -(-samples // algorithm.group_size), max(prompt - _TEMPLATE_TOKENS, 1)
         whole = prompt + (groups - 1) * own + samples * fed
-        tokens = min(whole, max(room, 2 * prompt, prompt + fed))
+        tokens = min(whole, max(batches.trie_tokens(prompt), prompt + fed))
     else:
         whole = samples * (prompt + fed)
         tokens = min(samples, max(room // (prompt + fed), 1)) * (prompt + fed)
@@ -139,7 +139,7 @@ def _engine(
             return (
                 copies * (prompts * prompt + rows * response),
                 rows,
-                min(prompts * prompt, max(batches.pack_tokens, 2 * prompt)),
+                min(prompts * prompt, batches.trie_tokens(prompt)),
             )
         rows = max(min(samples, batches.rows, batches.cache_tokens // (prompt + response)), 1)
         return rows * (prompt + response), rows, rows * prompt
