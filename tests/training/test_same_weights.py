@@ -1,8 +1,10 @@
 """Given the same rollouts, each real trainer changes the weights as the embedded trainer does."""
 
+import itertools
 import math
 
 import pytest
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rlrun.backends.support import TRAINED
 from rlrun.config.keys import DEFAULTS
@@ -33,6 +35,9 @@ REFUSED = {
 QUICK = {("verl", "grpo-kl")}
 TWO_RANKS = {"grpo-kl", "dapo"}
 """Under --full, these cases have two data-parallel ranks."""
+PAUSE = 2
+RESUMED = (*CASES["grpo-kl"], "algorithm.minibatches=1", f"run.steps={2 * PAUSE}")
+"""With one update a step every ratio is 1, far from the clamp."""
 
 
 @pytest.fixture
@@ -41,9 +46,28 @@ def scripted(case, monkeypatch):
     reference.write_task()
 
 
-def tolerance(case, exact):
+@pytest.fixture
+def scripted_twice(monkeypatch):
+    monkeypatch.setenv("RIG_SCRIPTED", "0")
+    monkeypatch.setenv("RIG_PERIOD", str(PAUSE * task.SAMPLES))
+    reference.write_task()
+
+
+def tolerance(settings, exact):
     """Twice what rounding alone does: a framework rounds in more places than the embedded trainer, and in others."""
-    return 2 * reference.embedded(*CASES[case], precision="bf16").distance_to(exact)
+    return 2 * reference.embedded(*settings, precision="bf16").distance_to(exact)
+
+
+def advantage_scale(trainer):
+    """Megatron's advantages are larger by this factor, as it takes the population's std."""
+    return math.sqrt(task.GROUP / (task.GROUP - 1)) if trainer == "megatron" else 1
+
+
+def settings_on(trainer, settings):
+    """The KL term and the gradient's limit grow with the advantages."""
+    scale, beta = advantage_scale(trainer), job(*reference.SETTINGS, *settings).run.algorithm.kl_beta
+    scaled = (f"algorithm.kl_beta={beta * scale}", f"optim.grad_clip={scale}")
+    return [*TRAINERS[trainer](), *reference.SETTINGS, *settings, *scaled]
 
 
 @pytest.mark.parametrize("trainer", REFUSED)
@@ -68,7 +92,7 @@ def test_a_wrong_setting_is_further_off_than_rounding(case, scripted):
         "KL beta": ("algorithm.kl_beta=0.4",),
     }
     distances = {name: reference.embedded(*CASES[case], *wrong).distance_to(exact) for name, wrong in mistakes.items()}
-    limit = tolerance(case, exact)
+    limit = tolerance(CASES[case], exact)
     print(f"\n{case}: tolerance {limit:.3f};", *(f"{name} {distance:.3f};" for name, distance in distances.items()))
     assert min(exact.margins) > MARGIN
     assert min(distances.values()) > limit
@@ -85,15 +109,10 @@ def test_a_wrong_setting_is_further_off_than_rounding(case, scripted):
 )
 def test_the_same_rollouts_give_the_same_weights(trainer, case, scripted, node, samples):
     ranks = samples(1, 2) if case in TWO_RANKS else 1
-    settings = [*TRAINERS[trainer](), *reference.SETTINGS, *CASES[case], f"hardware.gpus_per_node={ranks}"]
+    folder = node.train(*settings_on(trainer, CASES[case]), f"hardware.gpus_per_node={ranks}")
     exact = reference.embedded(*CASES[case])
-    # Megatron's advantages are larger by this factor, as it takes the population's std. All else must grow with them.
-    scale = math.sqrt(task.GROUP / (task.GROUP - 1)) if trainer == "megatron" else 1
-    beta = job(*reference.SETTINGS, *CASES[case]).run.algorithm.kl_beta
-    scaled = (f"algorithm.kl_beta={beta * scale}", f"optim.grad_clip={scale}")
-    folder = node.train(*settings, *scaled)
     found = Outcome.of(folder, task.weights_of(node.export(folder, "model")))
-    distance, limit = found.distance_to(exact), tolerance(case, exact)
+    distance, limit = found.distance_to(exact), tolerance(CASES[case], exact)
     if trainer == "megatron" and distance > limit:  # Its log-probabilities are bf16, so MARGIN is not enough.
         near = [at for at, margin in enumerate(exact.margins) if margin < BF16_STEP]
         distance = min(found.distance_to(reference.embedded(*CASES[case], flipped=at)) for at in [None, *near])
@@ -102,4 +121,32 @@ def test_the_same_rollouts_give_the_same_weights(trainer, case, scripted, node, 
     assert [row["response_tokens"] for row in found.rows] == [row["response_tokens"] for row in exact.rows]
     assert distance < limit
     # Adam hides a loss that is off by a constant factor.
-    assert norms[0] == pytest.approx(scale, rel=limit)
+    assert norms[0] == pytest.approx(advantage_scale(trainer), rel=limit)
+
+
+def test_a_lost_optimiser_state_is_further_off_than_rounding(scripted_twice):
+    exact, updates = reference.embedded(*RESUMED), itertools.count()
+
+    def forget(optimizer, *_):
+        if next(updates) == PAUSE:
+            optimizer.state.clear()
+
+    with register_optimizer_step_pre_hook(forget):
+        distance = reference.embedded(*RESUMED).distance_to(exact)
+    print(f"\nlost optimiser state: distance {distance:.3f}")
+    assert distance > tolerance(RESUMED, exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", REFUSED)
+def test_a_resumed_run_gives_the_weights_of_an_unbroken_one(trainer, scripted_twice, node):
+    settings = settings_on(trainer, RESUMED)
+    folder = node.train(*settings, f"run.steps={PAUSE}")
+    assert node.train(*settings) == folder
+    found, exact = Outcome.of(folder, task.weights_of(node.export(folder, "model"))), reference.embedded(*RESUMED)
+    distance, limit = found.distance_to(exact), tolerance(RESUMED, exact)
+    print(f"\n{trainer} resumed: distance {distance:.3f}; tolerance {limit:.3f}")
+    assert [row["response_tokens"] for row in found.rows] == [row["response_tokens"] for row in exact.rows]
+    assert distance < limit
+    # A reference model that was taken from the checkpoint would make this 0.
+    assert found.rows[PAUSE]["kl"] > exact.rows[PAUSE]["kl"] / 2

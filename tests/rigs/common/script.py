@@ -10,5 +10,7 @@ END, DIGITS, LIMIT = 1, range(6, 16), 8
 
 def response(position):
     """The tokens of a run's training sample, counted from 0. Some end by themselves, and some at the limit."""
+    if period := os.environ.get("RIG_PERIOD"):  # After a resume, most trainers' stand-ins count from 0 again.
+        position %= int(period)
     rng = random.Random(f"{os.environ['RIG_SCRIPTED']} {position}")
     return [*rng.choices(DIGITS, k=rng.randint(1, LIMIT + 1)), END][:LIMIT]
