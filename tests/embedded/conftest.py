@@ -22,6 +22,7 @@ FAMILIES = {
     | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "first_k_dense_replace": 2},
     "mistral": {"num_key_value_heads": 2, "sliding_window": 8},
     "gemma2": {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 8},
+    "doge": {"keep_window_size": 12},  # Longer than the trial of shared prefixes.
     "bloom": {},
     "mamba": {"state_size": 4},
 }

@@ -34,7 +34,8 @@ def gradient(model, loss):
     return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
 
 
-@pytest.mark.parametrize("family", SHARING + PADDED_ONLY)
+# Past its window, Doge breaks ties by the row's length, so it has no one right answer for the next test.
+@pytest.mark.parametrize("family", [*SHARING, *PADDED_ONLY, "doge"])
 def test_only_models_that_can_share_prefixes_do(small_model, family):
     assert can_share_prefixes(small_model(family)) == (family in SHARING)
 
