@@ -39,6 +39,11 @@ class Outcome(NamedTuple):
         return float((self.change - reference.change).norm() / reference.change.norm())
 
 
+def advantage_scale(trainer):
+    """Megatron's advantages are larger by this factor, as it takes the population's std."""
+    return math.sqrt(task.GROUP / (task.GROUP - 1)) if trainer == "megatron" else 1
+
+
 def write_task():
     """All prompts are the same, since each trainer draws them in an order of its own."""
     task.write_model()

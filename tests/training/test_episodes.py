@@ -1,6 +1,5 @@
 """One env file on each real trainer: it learns, its failures are counted, and scripted episodes give equal weights."""
 
-import math
 from collections import Counter
 from statistics import fmean
 from unittest import mock
@@ -20,7 +19,7 @@ from rlrun.store.freeze import freeze
 from tests.helpers import alive, job, write
 from tests.rigs.common.episode_script import scripted
 from tests.training import task
-from tests.training.reference import Outcome
+from tests.training.reference import Outcome, advantage_scale
 from tests.training.sample_log import logged
 from tests.training.trainers import TRAINERS
 
@@ -173,8 +172,7 @@ def test_a_wrong_mask_or_context_is_further_off_than_rounding():
 def test_scripted_episodes_give_the_same_weights(trainer, node, monkeypatch):
     exact, rounded = embedded(), embedded(precision="bf16")
     monkeypatch.setenv("RIG_EPISODES", "1")
-    # Megatron's advantages are larger by this factor, as it takes the population's std.
-    scale = math.sqrt(task.GROUP / (task.GROUP - 1)) if trainer == "megatron" else 1
+    scale = advantage_scale(trainer)
     folder = node.train(*TRAINERS[trainer](), *SCRIPTED, f"optim.grad_clip={scale}")
     found = Outcome.of(folder, task.weights_of(node.export(folder, "model")))
     distance, limit = found.distance_to(exact), 2 * rounded.distance_to(exact)

@@ -1,7 +1,6 @@
 """Given the same rollouts, each real trainer changes the weights as the embedded trainer does."""
 
 import itertools
-import math
 
 import pytest
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -10,7 +9,7 @@ from rlrun.backends.support import TRAINED
 from rlrun.config.keys import DEFAULTS
 from tests.helpers import ROOT, findings, job
 from tests.training import reference, task
-from tests.training.reference import Outcome
+from tests.training.reference import Outcome, advantage_scale
 from tests.training.trainers import TRAINERS
 
 pytestmark = pytest.mark.heavy
@@ -56,11 +55,6 @@ def scripted_twice(monkeypatch):
 def tolerance(settings, exact):
     """Twice what rounding alone does: a framework rounds in more places than the embedded trainer, and in others."""
     return 2 * reference.embedded(*settings, precision="bf16").distance_to(exact)
-
-
-def advantage_scale(trainer):
-    """Megatron's advantages are larger by this factor, as it takes the population's std."""
-    return math.sqrt(task.GROUP / (task.GROUP - 1)) if trainer == "megatron" else 1
 
 
 def settings_on(trainer, settings):
